@@ -1,0 +1,269 @@
+"""LogSoftmax."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ort_lite import Builder, TensorSpec, kernels, onnx_op, simd
+from ort_lite.ops._shared import Float, ceiling, checked_axis
+
+
+@onnx_op("ai.ortlite::LogSoftmax")
+def log_softmax(x: NDArray[Float], *, axis: int = -1) -> NDArray[Float]:
+    """``x - log(sum(exp(x)))`` along one axis, accurate for the top class of a confident row too."""
+    along = checked_axis(axis, x.ndim)
+    if x.size == 0:
+        return x.copy()
+    with np.errstate(all="ignore"):
+        below = x - x.max(along, keepdims=True).astype(np.promote_types(x.dtype, np.float32))
+        # One maximum stays out of the sum, where it would swamp the others.
+        is_top = below == 0
+        rest = np.where(is_top, 0, np.exp(below)).sum(along, np.float64, keepdims=True)
+        rest += is_top.sum(along, keepdims=True) - 1
+        return (below - np.log1p(rest).astype(below.dtype)).astype(x.dtype, copy=False)
+
+
+@log_softmax.shape
+def _shape(x: TensorSpec, *, axis: int) -> Any:
+    checked_axis(axis, x.ndim)
+    return x.shape
+
+
+@log_softmax.standard
+def _standard(graph: Builder, x: Any, *, axis: int) -> Any:
+    if graph.opset >= 13 or axis == -1:
+        return graph.call("LogSoftmax", x, axis=axis)
+    # Before opset 13 the standard operator flattens every axis from ``axis`` on.
+    reduced = {"axes": [axis], "keepdims": 1}
+    below = graph.call("Sub", x, graph.call("ReduceMax", x, **reduced))
+    return graph.call(
+        "Sub", below, graph.call("Log", graph.call("ReduceSum", graph.call("Exp", below), **reduced))
+    )
+
+
+# A line is the elements along the axis. Its summary is its peak, and its rest: the sum of
+# exp(x - peak), less 1. A peak is never under the lowest finite number, so a stretch of -inf has
+# the rest -1 and adds nothing when it is merged, while a whole line of them ends as NaN.
+
+_COST = 4
+_BLOCK = 2048  # elements of a row that stay in the first cache between passes
+_SHARE = 1 << 14  # the least elements in one thread's share of a line
+_SUMMANDS = 16  # added in a lane before its sum moves to float64
+_GROUP = 16  # short rows that share one vector logarithm
+
+
+@log_softmax.kernel
+def _resize(x: Any, out: Any, *, axis: int) -> None:
+    along = checked_axis(axis, x.ndim)
+    y = out.allocate(x.shape)
+    if y.size == 0:
+        return
+    outer, length, inner = math.prod(x.shape[:along]), x.shape[along], math.prod(x.shape[along + 1 :])
+    lanes = 2 * simd.width(x)
+    tiles = ceiling(inner, lanes)
+    if outer * tiles < 16 and length * min(inner, lanes) >= 2 * _SHARE:
+        for slab in range(outer):
+            _share_lines(x, y, slab * length * inner, length, inner)
+    elif inner > 1:
+        kernels.parallel(_columns, outer * tiles, _COST * length * lanes, x, y, length, inner)
+    elif length > _BLOCK:
+        kernels.parallel(_long_rows, outer, _COST * length, x, y, length)
+    else:
+        kernels.parallel(_short_rows, outer, _COST * length + 64, x, y, length)
+
+
+@kernels.inline
+def _computed_type(x: Any) -> Any:
+    return np.promote_types(x.dtype, np.float32)
+
+
+@kernels.inline
+def _lowest(x: Any) -> float:
+    return float(np.finfo(_computed_type(x)).min)
+
+
+@kernels.inline
+def _add_terms(terms: Any, tops: Any, below: Any) -> Any:
+    is_top = below == 0
+    return terms + np.where(is_top, 0, simd.exp_of_nonpositive(below)), tops + is_top
+
+
+def _merge(peak: float, rest: float, other_peak: float, other_rest: float) -> tuple[float, float]:
+    if other_peak > peak:
+        return other_peak, other_rest + (rest + 1) * math.exp(peak - other_peak)
+    return peak, rest + (other_rest + 1) * math.exp(other_peak - peak)
+
+
+def _row_peak(x: Any, start: int, stop: int) -> Any:
+    width = simd.width(x)
+    peaks = simd.full(width, _lowest(x), x.dtype)
+    if stop - start >= 4 * width:
+        wide = simd.full(4 * width, _lowest(x), x.dtype)
+        for at in range(start, stop - 4 * width, 4 * width):
+            wide = simd.larger(x.load(at, 4 * width), wide)
+        peaks = simd.fold(simd.larger(x.load(stop - 4 * width, 4 * width), wide), simd.larger, width)
+    else:
+        for at in range(start, stop, width):
+            peaks = simd.larger(x.load(at, width, stop - at, -np.inf), peaks)
+    return simd.highest(peaks)
+
+
+def _row_rest(x: Any, y: Any, start: int, stop: int, peak: Any) -> float:
+    width = simd.width(x)
+    lanes = 2 * width
+    rest, tops = 0.0, simd.full(lanes, 0, np.int32)
+    while start < stop:
+        terms, end = simd.full(lanes, 0, x.dtype), min(start + _SUMMANDS * lanes, stop)
+        while start + lanes <= end:
+            # The other two passes wait on memory, and this one does not, so it fetches for them.
+            x.prefetch(start + _BLOCK)
+            y.prefetch(start)
+            terms, tops = _add_terms(terms, tops, x.load(start, lanes) - peak)
+            start += lanes
+        if start < end:
+            terms, tops = _add_terms(terms, tops, x.load(start, lanes, end - start, -np.inf) - peak)
+        rest += simd.total(terms)
+        start = end
+    return rest + (simd.total(tops) - 1)
+
+
+def _write_row(x: Any, y: Any, start: int, stop: int, peak: Any, log_sum: Any) -> None:
+    width = simd.width(x)
+    if stop - start < width:
+        y.store(start, x.load(start, width, stop - start) - peak - log_sum, stop - start)
+        return
+    while start + 4 * width <= stop:
+        y.store(start, x.load(start, 4 * width) - peak - log_sum)
+        start += 4 * width
+    for at in range(start, stop, width):
+        last = min(at, stop - width)
+        y.store(last, x.load(last, width) - peak - log_sum)
+
+
+def _short_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
+    peaks, rests = kernels.local(_GROUP, _computed_type(x)), kernels.local(_GROUP, _computed_type(x))
+    group = min(_GROUP, _BLOCK // length)
+    for first in range(start, stop, group):
+        count = min(group, stop - first)
+        for row in range(count):
+            peaks[row] = _row_peak(x, (first + row) * length, (first + row + 1) * length)
+        for row in range(count):
+            rests[row] = _row_rest(x, y, (first + row) * length, (first + row + 1) * length, peaks[row])
+        for row in range(0, count, simd.width(x)):
+            rests.store(row, np.log1p(rests.load(row, simd.width(x), count - row)))
+        for row in range(count):
+            _write_row(x, y, (first + row) * length, (first + row + 1) * length, peaks[row], rests[row])
+
+
+def _row_summary(x: Any, y: Any, start: int, stop: int) -> tuple[float, float]:
+    peak, rest = _lowest(x), -1.0
+    for at in range(start, stop, _BLOCK):
+        end = min(at + _BLOCK, stop)
+        block_peak = _row_peak(x, at, end)
+        peak, rest = _merge(peak, rest, np.float64(block_peak), _row_rest(x, y, at, end, block_peak))
+    return peak, rest
+
+
+def _long_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
+    for at in range(start * length, stop * length, length):
+        peak, rest = _row_summary(x, y, at, at + length)
+        _write_row(x, y, at, at + length, peak, math.log1p(rest))
+
+
+def _column_summaries(x: Any, y: Any, start: int, stop: int, inner: int) -> Any:
+    """Of the neighbouring lines that begin at ``start``. Spare lanes read on into the next row, unused."""
+    lanes = 2 * simd.width(x)
+    peaks = simd.full(lanes, _lowest(x), x.dtype)
+    for at in range(start, stop, inner):
+        peaks = simd.larger(x.load(at, lanes, x.size - at), peaks)
+    rests, tops = simd.full(lanes, 0, np.float64), simd.full(lanes, -1, np.float64)
+    for first in range(start, stop, _SUMMANDS * inner):
+        terms, counts = simd.full(lanes, 0, x.dtype), simd.full(lanes, 0, np.int32)
+        for at in range(first, min(first + _SUMMANDS * inner, stop), inner):
+            x.prefetch(at + 2 * lanes)
+            y.prefetch(at + lanes)
+            terms, counts = _add_terms(terms, counts, x.load(at, lanes, x.size - at) - peaks)
+        rests, tops = rests + terms, tops + counts
+    return peaks, rests + tops
+
+
+def _write_columns(x: Any, y: Any, start: int, stop: int, inner: int, peaks: Any, log_sums: Any) -> None:
+    """Spare lanes spill into the next row, which is written after them, but never past ``stop``."""
+    for at in range(start, stop, inner):
+        y.store(at, x.load(at, peaks.lanes, stop - at) - peaks - log_sums, stop - at)
+
+
+def _columns(start: int, stop: int, x: Any, y: Any, length: int, inner: int) -> None:
+    lanes = 2 * simd.width(x)
+    tiles = ceiling(inner, lanes)
+    slab, tile = start // tiles, start % tiles
+    for _ in range(start, stop):
+        at, end = slab * length * inner + _tile_start(tile, lanes, inner), (slab + 1) * length * inner
+        peaks, rests = _column_summaries(x, y, at, end, inner)
+        _write_columns(x, y, at, end, inner, peaks, np.log1p(rests.astype(x.dtype)))
+        slab, tile = (slab, tile + 1) if tile + 1 < tiles else (slab + 1, 0)
+
+
+def _tile_start(tile: int, lanes: int, inner: int) -> int:
+    """The last tile overlaps its neighbour, and writes the same numbers there."""
+    return max(0, min(tile * lanes, inner - lanes))
+
+
+def _share_lines(x: Any, y: Any, start: int, length: int, inner: int) -> None:
+    """Too few lines for the threads: cut them into shares that depend on the shape alone."""
+    shares = 2
+    while shares < 64 and 2 * shares * _SHARE <= length * inner:
+        shares *= 2
+    step = ceiling(length, shares) * inner
+    shares, stop = ceiling(length * inner, step), start + length * inner
+    peaks, rests = kernels.scratch(shares * inner, np.float64), kernels.scratch(shares * inner, np.float64)
+    kernels.parallel(_summarise_shares, shares, _COST * step, x, y, start, stop, step, inner, peaks, rests)
+    for line in range(inner):
+        peak, rest = peaks[line], rests[line]
+        for other in range(line + inner, shares * inner, inner):
+            peak, rest = _merge(peak, rest, peaks[other], rests[other])
+        peaks[line], rests[line] = peak, math.log1p(rest)
+    kernels.parallel(_write_shares, shares, _COST * step, x, y, start, stop, step, inner, peaks, rests)
+
+
+def _summarise_shares(
+    first: int, end: int, x: Any, y: Any, start: int, stop: int, step: int, inner: int, peaks: Any, rests: Any
+) -> None:
+    lanes = 2 * simd.width(x)
+    for share in range(first, end):
+        top, bottom = start + share * step, min(start + (share + 1) * step, stop)
+        if inner == 1:
+            peaks[share], rests[share] = _row_summary(x, y, top, bottom)
+            continue
+        for tile in range(ceiling(inner, lanes)):
+            column = _tile_start(tile, lanes, inner)
+            tile_peaks, tile_rests = _column_summaries(x, y, top + column, bottom, inner)
+            peaks.store(share * inner + column, tile_peaks, inner)
+            rests.store(share * inner + column, tile_rests, inner)
+
+
+def _write_shares(
+    first: int,
+    end: int,
+    x: Any,
+    y: Any,
+    start: int,
+    stop: int,
+    step: int,
+    inner: int,
+    peaks: Any,
+    log_sums: Any,
+) -> None:
+    lanes = 2 * simd.width(x)
+    top, bottom = start + first * step, min(start + end * step, stop)
+    if inner == 1:
+        _write_row(x, y, top, bottom, peaks[0], log_sums[0])
+        return
+    for tile in range(ceiling(inner, lanes)):
+        column = _tile_start(tile, lanes, inner)
+        tile_peaks, tile_logs = peaks.load(column, lanes, inner), log_sums.load(column, lanes, inner)
+        _write_columns(
+            x, y, top + column, bottom, inner, tile_peaks.astype(x.dtype), tile_logs.astype(x.dtype)
+        )

@@ -1,0 +1,44 @@
+"""Write ONNX Runtime operators in Python, and run them compiled, threaded and safely.
+
+The layers, each of which imports only those before it:
+
+- ``ort_lite``, with ``ort_lite.kernels`` and ``ort_lite.simd``: operators, sessions, compiled kernels
+- ``ort_lite.ops``: the five built-in operators
+- ``ort_lite.graphs``: building, examining and rewriting models
+- ``ort_lite.testing``, ``ort_lite.export`` and the command line
+"""
+
+from typing import Any
+
+from ort_lite._checks import require
+from ort_lite._compiler.functions import erf
+from ort_lite._decorator import onnx_op
+from ort_lite._loading import CustomNode
+from ort_lite._operator import Builder, Operator
+from ort_lite._registry import operators
+from ort_lite._session import InferenceSession, LoadError, register
+from ort_lite._shapes import TensorSpec, broadcast_shapes
+
+__all__ = [
+    "Builder",
+    "CustomNode",
+    "InferenceSession",
+    "LoadError",
+    "Operator",
+    "TensorSpec",
+    "broadcast_shapes",
+    "erf",
+    "onnx_op",
+    "operators",
+    "register",
+    "require",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Code written for onnxruntime-extensions imports its type codes on the same line as onnx_op.
+    if name in ("PyCustomOpDef", "PyOp"):
+        import onnxruntime_extensions
+
+        return onnxruntime_extensions.PyCustomOpDef
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

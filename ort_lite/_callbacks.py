@@ -1,0 +1,110 @@
+"""The functions that the bridge calls, by name."""
+
+import gc
+import itertools
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from ort_lite import _description, _library, _loading, _registry
+from ort_lite._compiler import loader
+from ort_lite._dtypes import CODES, DTYPES, name_of
+from ort_lite._errors import describe_exception
+from ort_lite._loading import BoundNode, CustomNode, Loading
+from ort_lite._numpy_node import NumpyNode
+from ort_lite._operator import AnyOperator
+from ort_lite._shapes import TensorSpec
+
+RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
+REFERENCE_DOMAIN = "ort_lite.reference"
+
+RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
+
+collect = gc.collect
+dtype_of = DTYPES.__getitem__
+_unknown_dimensions = itertools.count()
+
+
+def staged_domains() -> list[list[int]]:
+    return _library.staged
+
+
+def describe(error: BaseException) -> bytes:
+    return describe_exception(error).encode(errors="backslashreplace")
+
+
+def _find_operator(description: bytes) -> AnyOperator:
+    loading = _loading.current.get()
+    if loading and description in loading.operators:
+        return loading.operators[description]
+    for operator in _registry.operators():
+        if _library.description_of(operator, operator.schema.domain) == description:
+            return operator
+    raise TypeError("the operator got another signature after these SessionOptions were used; make new ones")
+
+
+def _specs(inputs: list[RawInput]) -> list[TensorSpec | None]:
+    return [raw and TensorSpec(DTYPES[raw[0]], raw[1], raw[2]) for raw in inputs]
+
+
+def bind(
+    description: bytes,
+    name: str,
+    inputs: list[RawInput],
+    output_count: int,
+    given: dict[str, Any],
+    kernels: Any,
+) -> int | tuple[NumpyNode, bool]:
+    """The init step: check a node, and give its kernel's address or its numpy body."""
+    operator = _find_operator(description)
+    loading = _loading.current.get() or Loading(kernels or "auto", {})
+    schema, specs = operator.schema, _specs(inputs)
+    operator.infer(specs, given, output_count)
+    attributes = schema.complete_attributes(given)
+    dtypes = [spec and spec.dtype for spec in specs]
+    specialization = None if loading.kernels == "numpy" else operator._specialize(dtypes, attributes)
+    if specialization is None and loading.kernels == "compiled":
+        types = ", ".join("absent" if dtype is None else name_of(dtype) for dtype in dtypes)
+        raise NotImplementedError(f"no compiled kernel serves inputs of type ({types}); use kernels='auto'")
+    record = CustomNode(name, schema.domain, schema.op_type, "compiled" if specialization else "numpy")
+    loading.nodes.append(BoundNode(record, operator, dtypes, attributes, output_count))
+    if specialization is None:
+        return NumpyNode(operator, dtypes, attributes, output_count), operator._copy_inputs
+    if specialization not in loading.addresses:
+        loading.addresses[specialization] = loader.load(specialization, checked=loading.kernels == "checked")
+    return loading.addresses[specialization]
+
+
+def infer(
+    description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]
+) -> list[Any]:
+    """For each output that can safely be declared, its type and dimensions; None for the others."""
+    operator = _find_operator(description)
+    # Here an unknown rank looks like rank 0.
+    specs = [spec and TensorSpec(spec.dtype, spec.dims or None) for spec in _specs(inputs)]
+    outputs = operator.infer(specs, {name: _decode_attribute(*raw) for name, raw in raw_attributes.items()})
+    if operator.schema.outputs[-1].variadic and RUNTIME_VERSION < (1, 25):
+        # The count of outputs is not shown, and declaring one that the node lacks aborts this version.
+        outputs = outputs[:1]
+    return [
+        None if spec.dims is None else (CODES[spec.dtype], tuple(map(_dimension, spec.dims)))
+        for spec in outputs
+    ]
+
+
+def _dimension(size: int | str | None) -> int | bytes:
+    # A dimension with no name would be taken as a literal -1.
+    if isinstance(size, int):
+        return size
+    return (size or f"unknown_{next(_unknown_dimensions)}_ort_lite").encode(errors="surrogateescape")
+
+
+def _decode_attribute(kind: int, raw: bytes) -> Any:
+    if kind in (_description.TEXT, _description.TEXTS):
+        text = raw.decode(errors="surrogateescape")
+        return text if kind == _description.TEXT else text.split("\0")[:-1]
+    if kind > _description.TEXTS:
+        raise NotImplementedError("the runtime does not show tensor attributes during inference")
+    numbers = np.frombuffer(raw, np.int64 if kind <= _description.INTS else np.float32).tolist()
+    return numbers if kind in (_description.INTS, _description.FLOATS) else numbers[0]

@@ -1,0 +1,59 @@
+"""The processor that code is compiled for."""
+
+import functools
+import os
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+_X86_LEVELS = {
+    "baseline": ("x86-64", ()),
+    "avx2": ("x86-64-v3", ("avx2", "fma", "f16c", "bmi2")),
+    "avx512": ("x86-64-v4", ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl")),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    has_fma: bool
+    has_float16: bool
+
+
+def _make(triple: str, cpu: str, features: str) -> Target:
+    enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    is_arm = triple.startswith(("aarch64", "arm64"))
+    vector_bytes = 64 if "avx512bw" in enabled else 32 if "avx2" in enabled else 16
+    return Target(
+        triple, cpu, features, vector_bytes, is_arm or "fma" in enabled, is_arm or "f16c" in enabled
+    )
+
+
+def portable_targets(triple: str | None = None) -> dict[str, Target]:
+    """The builds that together serve every processor of an architecture, lowest first."""
+    triple = triple or llvm.get_process_triple()
+    levels = _X86_LEVELS if triple.startswith("x86_64") else {"baseline": ("generic", ())}
+    return {
+        level: _make(triple, cpu, ",".join(f"+{feature}" for feature in features))
+        for level, (cpu, features) in levels.items()
+    }
+
+
+@functools.cache
+def native_target() -> Target:
+    return _make(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+
+
+def session_target() -> Target:
+    """This processor, or the lower level that ORT_LITE_CPU names."""
+    level = os.environ.get("ORT_LITE_CPU") or "native"
+    if level == "native":
+        return native_target()
+    levels = portable_targets()
+    if level not in levels:
+        raise ValueError(f"ORT_LITE_CPU is {level!r}, but must be one of native, {', '.join(levels)}")
+    needed = set(filter(None, levels[level].features.split(",")))
+    return levels[level] if needed <= set(native_target().features.split(",")) else native_target()

@@ -1,0 +1,202 @@
+"""``InferenceSession`` and ``register``."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import onnxruntime
+
+from ort_lite import _bridge, _callbacks, _library, _lifecycle, _loading, _registry
+from ort_lite._errors import reraise_interrupt
+from ort_lite._extensions import coexistence, declarations
+from ort_lite._loading import CustomNode, Kernels, Loading
+from ort_lite._operator import AnyOperator
+from ort_lite._source import Source
+
+if TYPE_CHECKING:
+    import onnx
+
+Host = Literal["bridge", "extensions"]
+
+_bridge.set_callbacks(_callbacks)
+
+
+class LoadError(RuntimeError):
+    """A model cannot be opened. The message names the cause."""
+
+
+def _check_settings(threads: int | None, kernels: str, host: str = "bridge") -> None:
+    if _callbacks.RUNTIME_VERSION < (1, 24):
+        raise LoadError(
+            f"ort-lite needs ONNX Runtime 1.24 or later, not {onnxruntime.__version__}; upgrade it"
+        )
+    if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= 1024):
+        raise ValueError(f"threads is {threads!r}, but must be a whole number from 1 to 1024, or None")
+    for name, value, allowed in (("kernels", kernels, get_args(Kernels)), ("host", host, get_args(Host))):
+        if value not in allowed:
+            raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, allowed))}")
+    if host == "extensions" and kernels in ("compiled", "checked"):
+        raise ValueError(f"host='extensions' runs numpy bodies only, so it cannot serve kernels={kernels!r}")
+
+
+def register(
+    options: onnxruntime.SessionOptions, *, threads: int | None = None, kernels: Kernels | None = None
+) -> onnxruntime.SessionOptions:
+    """Add the operators to options from which other code will make a session. Harmless twice."""
+    _check_settings(threads, kernels or "auto")
+    foreign = declarations.foreign_operators()
+    _library.register(options, [operator for operator in _registry.operators() if operator not in foreign])
+    if threads is not None:
+        options.intra_op_num_threads = threads
+    if kernels is not None:
+        options.add_session_config_entry("ort_lite.kernels", kernels)
+    return options
+
+
+def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Counts the call as in flight, and raises what a body raised in the form that the caller needs."""
+
+    @functools.wraps(method)
+    def guarded(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
+        in_flight = _lifecycle.in_flight
+        in_flight.append(None)
+        try:
+            if _lifecycle.exiting:
+                _lifecycle.stop_other_threads()
+            return method(self, *arguments, **keywords)
+        except Exception as error:
+            if self._hosted_error:
+                self._hosted_error(error)
+            reraise_interrupt(error)
+            raise
+        finally:
+            in_flight.pop()
+
+    return guarded
+
+
+class InferenceSession(onnxruntime.InferenceSession):
+    """An ``onnxruntime.InferenceSession`` that has every operator in ``ort_lite.operators()``.
+
+    Args:
+        path_or_bytes: A path, a serialized model or a ``ModelProto``.
+        threads: The intra-op thread count; by default the runtime's own choice.
+        kernels: ``"auto"`` takes a compiled kernel where there is one, ``"numpy"`` never does, and
+            ``"compiled"`` refuses a node that has none. ``"checked"`` is ``"auto"`` with bounds checks.
+        host: ``"extensions"`` runs the numpy bodies through onnxruntime-extensions in place of the bridge.
+        fallback: Serve standard nodes that the runtime has no kernel for, with one warning.
+    """
+
+    _hosted_error: Callable[[Exception], None] | None = None
+
+    @_guarded
+    def __init__(
+        self,
+        path_or_bytes: "str | os.PathLike[str] | bytes | onnx.ModelProto",
+        sess_options: onnxruntime.SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        threads: int | None = None,
+        kernels: Kernels = "auto",
+        host: Host = "bridge",
+        fallback: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        _check_settings(threads, kernels, host)
+        self._threads = threads
+        self._kernels: Kernels = "numpy" if host == "extensions" else kernels
+        self._given_options = sess_options
+        self._runtime_arguments = providers, provider_options, kwargs
+        source, operators = Source.of(path_or_bytes), _registry.operators()
+        self._substitutes: dict[str, CustomNode] = {}
+        try:
+            self._open(source, operators, host)
+        except Exception as error:
+            reraise_interrupt(error)
+            self._recover(error, source, operators, host, fallback)
+
+    def custom_nodes(self) -> list[CustomNode]:
+        """A record of each node that ort-lite serves, with the path that serves it."""
+        return list(self._records)
+
+    run = _guarded(onnxruntime.InferenceSession.run)
+    run_with_iobinding = _guarded(onnxruntime.InferenceSession.run_with_iobinding)
+    run_with_ort_values = _guarded(onnxruntime.InferenceSession.run_with_ort_values)
+    run_with_ortvaluevector = _guarded(onnxruntime.InferenceSession.run_with_ortvaluevector)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: dict[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: onnxruntime.RunOptions | None = None,
+    ) -> None:
+        """Run in the background, then call ``callback(outputs, user_data, error_text)``.
+
+        It runs on a Python thread. The runtime's own version runs on the session's pool, which deadlocks
+        if the session is dropped while a body there waits for the GIL.
+        """
+        feeds = dict(input_feed)
+
+        def run_and_report() -> None:
+            try:
+                outputs, problem = self.run(output_names, feeds, run_options), ""
+            except (Exception, KeyboardInterrupt) as error:
+                outputs, problem = [], str(error) or type(error).__name__
+            try:
+                callback(outputs, user_data, problem)
+            except Exception as error:
+                warnings.warn(f"the callback of run_async raised {error!r}", stacklevel=1)
+
+        _lifecycle.background_pool().submit(run_and_report)
+
+    @_guarded
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """The runtime opens the model again for this, and gets the same operators as before."""
+        self._load(
+            self._sess_options_initial,
+            lambda: super(InferenceSession, self).set_providers(providers, provider_options),
+        )
+
+    def _open(
+        self, source: Source, operators: list[AnyOperator], host: Host, with_extensions: bool = False
+    ) -> None:
+        options = self._given_options or onnxruntime.SessionOptions()
+        source, rename = coexistence.move_contested_nodes(source, operators)
+        if with_extensions or host == "extensions":
+            coexistence.register_extensions(options)
+        if host == "extensions":
+            from ort_lite._extensions import host as extensions_host
+
+            source, self._records = extensions_host.adapt(source, operators, rename, options)
+            self._hosted_error = extensions_host.reraise
+            self._operators = {}
+        else:
+            self._operators = _library.register(options, operators, rename)
+        providers, provider_options, keywords = self._runtime_arguments
+        source.configure(options)
+        open_model = functools.partial(
+            super().__init__, source.data, options, providers, provider_options, **keywords
+        )
+        self._load(options, open_model)
+
+    def _load(self, options: onnxruntime.SessionOptions, open_model: Callable[[], None]) -> None:
+        loading = Loading(self._kernels, self._operators)
+        token, own_threads = _loading.current.set(loading), options.intra_op_num_threads
+        options.intra_op_num_threads = self._threads or own_threads
+        try:
+            open_model()
+        finally:
+            options.intra_op_num_threads = own_threads
+            _loading.current.reset(token)
+        if not self._hosted_error:
+            self._records = [node.record for node in loading.nodes]
+
+    def _recover(
+        self, error: Exception, source: Source, operators: list[AnyOperator], host: Host, fallback: bool
+    ) -> None:
+        raise error

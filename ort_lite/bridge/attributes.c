@@ -1,0 +1,190 @@
+/* Reads a node's attributes into tensors, and checks their kinds and choices.
+ *
+ * An integer is an int64 and a float a float64, alone or in a list. A string's size is its length
+ * in bytes, and a list of strings is an array of C strings. */
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core.h"
+
+static const char* const KIND_NAMES[] = {
+    [ATTR_INT] = "an int",      [ATTR_INTS] = "a list of ints",
+    [ATTR_FLOAT] = "a float",   [ATTR_FLOATS] = "a list of floats",
+    [ATTR_STRING] = "a string", [ATTR_STRINGS] = "a list of strings",
+    [ATTR_TENSOR] = "a tensor",
+};
+
+static bool reserve(Tensor* tensor, int64_t type, size_t count, int64_t rank) {
+  *tensor = (Tensor){calloc(count + 1, 8), (int64_t)count, rank, &tensor->size, type, type_itemsize(type), NULL};
+  return tensor->data;
+}
+
+/* In place, from the end, so that no float is overwritten before it is read. */
+static bool widen_floats(Tensor* tensor) {
+  for (int64_t i = tensor->size; i-- > 0;) {
+    float narrow;
+    memcpy(&narrow, (char*)tensor->data + 4 * i, sizeof narrow);
+    ((double*)tensor->data)[i] = narrow;
+  }
+  return true;
+}
+
+static bool read_strings(Tensor* tensor, const void* info, const char* name, void* allocator) {
+  char** strings = NULL;
+  size_t count = 0;
+  if (!ort.KernelInfoGetAttributeArray_string ||
+      !succeeded(ort.KernelInfoGetAttributeArray_string(info, name, allocator, &strings, &count))) {
+    return false;
+  }
+  size_t bytes = 0;
+  for (size_t i = 0; i < count; i++) bytes += strlen(strings[i]) + 1;
+  bool reserved = reserve(tensor, TYPE_STRING, count + bytes / 8 + 1, 1);
+  tensor->size = (int64_t)count;
+  char* next = reserved ? (char*)tensor->data + count * sizeof(char*) : NULL;
+  for (size_t i = 0; i < count; i++) {
+    if (reserved) {
+      ((char**)tensor->data)[i] = strcpy(next, strings[i]);
+      next += strlen(next) + 1;
+    }
+    succeeded(ort.AllocatorFree(allocator, strings[i]));
+  }
+  if (strings) succeeded(ort.AllocatorFree(allocator, strings));
+  return reserved;
+}
+
+static void release(Tensor* tensor) {
+  if (tensor->value) {
+    ort.ReleaseValue(tensor->value);
+  } else {
+    free(tensor->data);
+  }
+  *tensor = (Tensor){0};
+}
+
+static bool try_kind(Tensor* tensor, const void* info, const char* name, int64_t kind) {
+  size_t count = 0;
+  void* allocator = NULL;
+  if (!succeeded(ort.GetAllocatorWithDefaultOptions(&allocator))) return false;
+  switch (kind) {
+    case ATTR_INT:
+      return reserve(tensor, TYPE_INT64, 1, 0) &&
+             succeeded(ort.KernelInfoGetAttribute_int64(info, name, tensor->data));
+    case ATTR_FLOAT:
+      return reserve(tensor, TYPE_FLOAT64, 1, 0) &&
+             succeeded(ort.KernelInfoGetAttribute_float(info, name, tensor->data)) && widen_floats(tensor);
+    case ATTR_INTS:
+      return succeeded(ort.KernelInfoGetAttributeArray_int64(info, name, NULL, &count)) &&
+             reserve(tensor, TYPE_INT64, count, 1) &&
+             succeeded(ort.KernelInfoGetAttributeArray_int64(info, name, tensor->data, &count));
+    case ATTR_FLOATS:
+      return succeeded(ort.KernelInfoGetAttributeArray_float(info, name, NULL, &count)) &&
+             reserve(tensor, TYPE_FLOAT64, count, 1) &&
+             succeeded(ort.KernelInfoGetAttributeArray_float(info, name, tensor->data, &count)) &&
+             widen_floats(tensor);
+    case ATTR_STRING:
+      return succeeded(ort.KernelInfoGetAttribute_string(info, name, NULL, &count)) &&
+             reserve(tensor, TYPE_STRING, count - 1, 0) &&
+             succeeded(ort.KernelInfoGetAttribute_string(info, name, tensor->data, &count));
+    case ATTR_STRINGS:
+      return read_strings(tensor, info, name, allocator);
+    case ATTR_TENSOR: {
+      Text ignored;
+      text_clear(&ignored);
+      return succeeded(ort.KernelInfoGetAttribute_tensor(info, name, allocator, &tensor->value)) &&
+             tensor_read(tensor, tensor->value, &ignored);
+    }
+    default:
+      return false;
+  }
+}
+
+/* The runtime cannot say what kind an attribute has, so ask for each in turn. 0 if it is absent. */
+static int64_t read_any_kind(Tensor* tensor, const void* info, const Attribute* attribute) {
+  if (try_kind(tensor, info, attribute->name, attribute->kind)) return attribute->kind;
+  int64_t empty_list = 0;
+  for (int64_t kind = ATTR_INT; kind <= ATTR_TENSOR; kind++) {
+    release(tensor);
+    if (kind == attribute->kind || !try_kind(tensor, info, attribute->name, kind)) continue;
+    if (tensor->size || !tensor->rank || kind == ATTR_TENSOR) return kind;
+    empty_list = kind;
+  }
+  release(tensor);
+  return empty_list;
+}
+
+static bool check_choice(const Attribute* attribute, const char* choice, Text* error) {
+  for (int64_t i = 0; i < attribute->choice_count; i++) {
+    if (!strcmp(choice, attribute->choices[i])) return true;
+  }
+  text_add(error, "ValueError: attribute '%s' is '%.200s', but must be one of ", attribute->name, choice);
+  for (int64_t i = 0; i < attribute->choice_count; i++) {
+    text_add(error, "%s'%s'", i ? ", " : "", attribute->choices[i]);
+  }
+  return false;
+}
+
+static bool check_choices(const Attribute* attribute, const Tensor* tensor, Text* error) {
+  if (!attribute->choice_count) return true;
+  if (attribute->kind == ATTR_STRING) {
+    bool whole = strlen(tensor->data) == (size_t)tensor->size;
+    return check_choice(attribute, whole ? tensor->data : "a string with a NUL", error);
+  }
+  for (int64_t i = 0; i < tensor->size; i++) {
+    char digits[24];
+    if (tensor->type == TYPE_INT64) snprintf(digits, sizeof digits, "%" PRId64, ((int64_t*)tensor->data)[i]);
+    if (!check_choice(attribute, tensor->type == TYPE_INT64 ? digits : ((char**)tensor->data)[i], error)) return false;
+  }
+  return true;
+}
+
+static bool read_attribute(Tensor* tensor, const void* info, const Attribute* attribute, Text* error) {
+  if (attribute->kind == ATTR_STRINGS && !ort.KernelInfoGetAttributeArray_string) {
+    return text_add(error, "RuntimeError: attribute '%s' is a list of strings, which needs ONNX Runtime 1.25 or later",
+                    attribute->name);
+  }
+  int64_t kind = read_any_kind(tensor, info, attribute);
+  if (!kind) {
+    *tensor = attribute->fallback;
+    return !attribute->required || text_add(error, "TypeError: attribute '%s' is required", attribute->name);
+  }
+  /* People write scale=2 for 2.0, and onnx.helper then stores an int. */
+  bool whole_numbers = (kind == ATTR_INT && attribute->kind == ATTR_FLOAT) ||
+                       (kind == ATTR_INTS && attribute->kind == ATTR_FLOATS && tensor->type);
+  if (whole_numbers) {
+    for (int64_t i = 0; i < tensor->size; i++) {
+      double real = (double)((int64_t*)tensor->data)[i];
+      memcpy((int64_t*)tensor->data + i, &real, sizeof real);
+    }
+    tensor->type = TYPE_FLOAT64;
+  } else if (kind != attribute->kind) {
+    return text_add(error, "TypeError: attribute '%s' is %s, but must be %s", attribute->name,
+                    KIND_NAMES[kind], KIND_NAMES[attribute->kind]);
+  }
+  if (kind == ATTR_TENSOR && attribute->choice_count) {
+    return check_choice(attribute, type_name(tensor->type), error);
+  }
+  return check_choices(attribute, tensor, error);
+}
+
+bool attributes_read(Node* node, const void* info, Text* error) {
+  const Operator* op = node->overload->op;
+  node->attributes = calloc((size_t)op->attribute_count + 1, sizeof(Tensor));
+  if (!node->attributes) return text_add(error, "MemoryError: out of memory");
+  for (int64_t i = 0; i < op->attribute_count; i++) {
+    if (!read_attribute(&node->attributes[i], info, &op->attributes[i], error)) return false;
+  }
+  return true;
+}
+
+bool attribute_is_given(const Node* node, int64_t position) {
+  return node->attributes[position].data != node->overload->op->attributes[position].fallback.data;
+}
+
+void attributes_free(Node* node) {
+  for (int64_t i = 0; node->attributes && i < node->overload->op->attribute_count; i++) {
+    if (attribute_is_given(node, i)) release(&node->attributes[i]);
+  }
+  free(node->attributes);
+}

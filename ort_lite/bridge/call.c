@@ -1,0 +1,118 @@
+/* One run of one node: its inputs, its outputs and its error. All state lives on this stack. */
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core.h"
+
+enum { TENSORS_ON_STACK = 12 };
+
+bool tensor_read(Tensor* tensor, const void* value, Text* error) {
+  int type = 0;
+  size_t rank = 0;
+  const int64_t* shape = NULL;
+  if (!checked(ort.GetTensorElementTypeAndShapeDataReference(value, &type, &shape, &rank), error)) return false;
+  if (rank > MAX_RANK) return text_add(error, "ValueError: a tensor has rank %zu, but the limit is %d", rank, MAX_RANK);
+  uint64_t size = 1; /* unsigned: the dimensions of an empty tensor may overflow before its zero */
+  for (size_t i = 0; i < rank; i++) size *= (uint64_t)shape[i];
+  *tensor = (Tensor){NULL, (int64_t)size, (int64_t)rank, shape, type, type_itemsize(type), (void*)value};
+  return type == TYPE_STRING || checked(ort.GetTensorMutableData(tensor->value, &tensor->data), error);
+}
+
+static bool overlaps_an_input(const Frame* frame, const Tensor* output) {
+  uintptr_t start = (uintptr_t)output->data, stop = start + (uintptr_t)(output->size * output->itemsize);
+  for (const Tensor* input = frame->inputs; input < frame->inputs + frame->input_count; input++) {
+    uintptr_t from = (uintptr_t)input->data, to = from + (uintptr_t)(input->size * input->itemsize);
+    if (start < to && from < stop) return true;
+  }
+  return false;
+}
+
+static bool check_output_shape(const int64_t* shape, int64_t rank, Text* error) {
+  if (rank > MAX_RANK) {
+    return text_add(error, "ValueError: an output would have rank %" PRId64 ", but the limit is %d", rank, MAX_RANK);
+  }
+  int64_t bound = 64; /* more than any item's size, so no count of bytes overflows either */
+  for (int64_t i = 0; i < rank; i++) {
+    if (shape[i] < 0) return text_add(error, "ValueError: an output would have the dimension %" PRId64, shape[i]);
+    if (shape[i] && __builtin_mul_overflow(bound, shape[i], &bound)) {
+      return text_add(error, "MemoryError: an output is too large: its size overflows");
+    }
+  }
+  return true;
+}
+
+static bool allocate(Call* call, int64_t position, const int64_t* shape, int64_t rank) {
+  Text* error = &call->error;
+  if (position < 0 || position >= call->frame.output_count) {
+    return text_add(error, "IndexError: the node has no output %" PRId64, position);
+  }
+  Tensor* output = &call->frame.outputs[position];
+  if (output->type) return text_add(error, "RuntimeError: output %" PRId64 " is allocated twice", position);
+  if (!check_output_shape(shape, rank, error)) return false;
+  void* value = NULL;
+  Status* status = ort.KernelContext_GetOutput(call->context, (size_t)position, shape, (size_t)rank, &value);
+  if (status) text_add(error, "MemoryError: output %" PRId64 " cannot be allocated: ", position);
+  if (!checked(status, error)) return false;
+  if (!value) return text_add(error, "ValueError: output %" PRId64 " has no name", position);
+  if (!tensor_read(output, value, error)) return false;
+  if (output->type != output_type(call->node->overload, position)) {
+    return text_add(error, "TypeError: output %" PRId64 " is bound to a %s buffer, but is %s", position,
+                    type_name(output->type), type_name(output_type(call->node->overload, position)));
+  }
+  if (!output->size || !overlaps_an_input(&call->frame, output)) return true;
+  output->data = malloc((size_t)(output->size * output->itemsize));
+  return output->data || text_add(error, "MemoryError: output %" PRId64 " cannot be allocated", position);
+}
+
+Tensor* call_allocate(Call* call, int64_t position, const int64_t* shape, int64_t rank) {
+  return allocate(call, position, shape, rank) ? &call->frame.outputs[position] : NULL;
+}
+
+static bool read_inputs(Call* call) {
+  for (int64_t i = 0; i < call->node->given_inputs; i++) {
+    const void* value = NULL;
+    if (!call->node->input_types[i]) continue;
+    if (!checked(ort.KernelContext_GetInput(call->context, (size_t)i, &value), &call->error)) return false;
+    if (!value) return text_add(&call->error, "ValueError: input %" PRId64 " has no value", i);
+    if (!tensor_read(&call->frame.inputs[i], value, &call->error)) return false;
+    if (call->frame.inputs[i].type != call->node->input_types[i]) {
+      return text_add(&call->error, "TypeError: input %" PRId64 " is %s, but the model declares %s", i,
+                      type_name(call->frame.inputs[i].type), type_name(call->node->input_types[i]));
+    }
+  }
+  return true;
+}
+
+static bool finish_outputs(Call* call, bool success) {
+  for (int64_t i = 0; i < call->frame.output_count; i++) {
+    Tensor* output = &call->frame.outputs[i];
+    void* destination = NULL;
+    if (success && !output->type) {
+      success = text_add(&call->error, "RuntimeError: the kernel did not allocate output %" PRId64, i);
+    }
+    if (!output->data || !succeeded(ort.GetTensorMutableData(output->value, &destination))) continue;
+    if (destination == output->data) continue;
+    if (success) memcpy(destination, output->data, (size_t)(output->size * output->itemsize));
+    free(output->data);
+  }
+  return success;
+}
+
+Status* node_compute(void* created, void* context) {
+  const Node* node = created;
+  size_t count = (size_t)(node->input_count + node->output_count);
+  Tensor few[TENSORS_ON_STACK];
+  Tensor* tensors = count <= TENSORS_ON_STACK ? few : malloc(count * sizeof(Tensor));
+  if (!tensors) return ort.CreateStatus(STATUS_FAIL, "MemoryError: out of memory");
+  memset(tensors, 0, count * sizeof(Tensor));
+  Call call; /* no initializer: that would clear the whole error buffer on every run */
+  call.frame = (Frame){tensors, node->input_count, tensors + node->input_count, node->output_count, node->attributes};
+  call.node = node;
+  call.context = context;
+  text_clear(&call.error);
+  bool success = read_inputs(&call) && (node->kernel ? run_kernel(&call) : host_run(&call));
+  success = finish_outputs(&call, success);
+  if (tensors != few) free(tensors);
+  return success ? NULL : node_error(node, &call.error);
+}

@@ -1,0 +1,159 @@
+/* The bridge's core: it knows no operator and no Python.
+ *
+ * A host (python_host.c, or exported_host.c in an exported library) hands it operator
+ * descriptions and chooses the code that serves each node. */
+#ifndef ORT_LITE_CORE_H
+#define ORT_LITE_CORE_H
+
+#include "ort_api.h"
+
+#define EXPORTED __attribute__((visibility("default")))
+#define FORMATTED(position) __attribute__((format(printf, position, position + 1)))
+
+enum { MAX_RANK = 32, MAX_SLOTS = 65536 };
+
+/* Compiled kernels read Tensor and Frame: _compiler/tensor.py and kernel.py mirror them. */
+typedef struct {
+  void* data;
+  int64_t size;
+  int64_t rank;
+  const int64_t* shape;
+  int64_t type; /* ONNX's code, or 0 for an absent input or attribute */
+  int64_t itemsize;
+  void* value; /* the runtime's object, if it holds the data */
+} Tensor;
+
+typedef struct {
+  Tensor* inputs;
+  int64_t input_count;
+  Tensor* outputs;
+  int64_t output_count;
+  const Tensor* attributes;
+} Frame;
+
+typedef int32_t (*Kernel)(const Frame*);
+
+/* ---- text.c: error messages ---- */
+
+enum { TEXT_CAPACITY = 4096 };
+typedef struct {
+  size_t length;
+  char characters[TEXT_CAPACITY];
+} Text;
+
+void text_clear(Text* text);
+/* Returns false, so that a failing function can end with `return text_add(...)`. */
+bool text_add(Text* text, const char* format, ...) FORMATTED(2);
+/* Release a status and say whether it was a success; `checked` keeps its message. */
+bool succeeded(Status* status);
+bool checked(Status* status, Text* error);
+const char* type_name(int64_t type);
+int64_t type_itemsize(int64_t type);
+
+/* ---- operators.c: descriptions, and the tables that the runtime reads ---- */
+
+extern Api ort;
+extern long ort_minor_version;
+
+typedef struct {
+  const char* name;
+  int64_t kind;
+  int64_t minimum_count; /* of a variadic slot */
+  int64_t variable;      /* slots with one non-negative number share a type */
+  int64_t allowed;       /* one bit for each type */
+} Slot;
+
+typedef struct {
+  const char* name;
+  int64_t kind;
+  int64_t required;
+  Tensor fallback;
+  int64_t choice_count;
+  const char** choices;
+} Attribute;
+
+typedef struct Operator Operator;
+typedef struct {
+  CustomOp table;
+  const Operator* op;
+  const int64_t* types; /* inputs, then outputs; 0 matches any */
+} Overload;
+
+struct Operator {
+  const char* domain;
+  const char* name;
+  const char* title;
+  int64_t input_count, output_count, attribute_count, overload_count;
+  Slot* slots; /* inputs, then outputs */
+  Attribute* attributes;
+  Overload* overloads;
+  void* host;
+};
+
+bool connect_runtime(const ApiBase* base, Status** refusal);
+/* The description (see _description.py) must outlive the operator. NULL when out of memory. */
+Operator* operator_parse(const int64_t* description);
+void operator_free(Operator* op);
+Status* domain_create(Operator* const* operators, size_t count, void** domain);
+
+/* ---- node.c and attributes.c: the init step ---- */
+
+typedef struct {
+  const Overload* overload;
+  char* name;
+  int64_t input_count, output_count; /* absent optional inputs are counted */
+  int64_t given_inputs;              /* as many as the node lists */
+  int64_t* input_types;
+  Tensor* attributes;
+  Kernel kernel; /* NULL where the host runs the node */
+  void* host;
+} Node;
+
+Status* node_create(const CustomOp* table, const void* api, const void* info, void** created);
+void node_destroy(void* node);
+Status* node_error(const Node* node, const Text* error);
+const Slot* input_slot(const Operator* op, int64_t position);
+int64_t output_type(const Overload* overload, int64_t position);
+bool attributes_read(Node* node, const void* info, Text* error);
+void attributes_free(Node* node);
+bool attribute_is_given(const Node* node, int64_t position);
+
+/* ---- call.c and kernel_services.c: one run of one node ---- */
+
+typedef struct {
+  Frame frame;
+  const Node* node;
+  void* context;
+  Text error;
+} Call;
+
+Status* node_compute(void* node, void* context);
+bool tensor_read(Tensor* tensor, const void* value, Text* error);
+/* An output that lies over an input gets a buffer of its own, copied out when the call ends. */
+Tensor* call_allocate(Call* call, int64_t position, const int64_t* shape, int64_t rank);
+bool run_kernel(Call* call);
+
+typedef struct {
+  int64_t kind; /* 'i', 'u', 'f', 's' for text, 'h' for a shape, 't' for a type */
+  union {
+    int64_t integer;
+    double real;
+    const void* pointer;
+  };
+  int64_t length;
+} Detail;
+
+typedef int32_t (*Task)(const void* arguments, int64_t start, int64_t stop);
+Tensor* ort_lite_allocate(int64_t position, const int64_t* shape, int64_t rank);
+void* ort_lite_scratch(int64_t count, int64_t itemsize);
+int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64_t cost);
+void ort_lite_fail(const char* template_text, const Detail* details, int64_t count);
+
+/* ---- what each host provides ---- */
+
+bool host_bind(Node* node, const void* info, Text* error);
+bool host_run(Call* call);
+void host_release(Node* node);
+extern Status* (*const host_infer)(const CustomOp*, void*); /* may be NULL */
+
+#endif

@@ -1,0 +1,22 @@
+/* The tables that `ort-lite export` generates for exported_host.c. */
+#ifndef ORT_LITE_EXPORTED_H
+#define ORT_LITE_EXPORTED_H
+
+#include "core.h"
+
+enum { LEVEL_COUNT = 3, MATCH_ABSENT = 0, MATCH_ANY = -1 };
+
+typedef struct {
+  size_t operator_position;
+  const int64_t* pattern;     /* a type, MATCH_ABSENT or MATCH_ANY for each input slot and attribute */
+  Kernel builds[LEVEL_COUNT]; /* baseline, AVX2, AVX-512 */
+} ExportedKernel;
+
+extern const int64_t* const exported_descriptions[]; /* those of one domain stand together */
+extern Operator* exported_operators[];
+extern void* exported_domains[];
+extern const size_t exported_operator_count;
+extern const ExportedKernel exported_kernels[];
+extern const size_t exported_kernel_count;
+
+#endif

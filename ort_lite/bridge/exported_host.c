@@ -1,0 +1,82 @@
+/* The host of an exported library: it serves each node from a table of linked kernels. */
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "exported.h"
+
+/* ORT_LITE_CPU can only lower the level, as it does in Python. */
+static int processor_level(void) {
+  int level = 0;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  /* Every processor with AVX2, FMA and BMI2 has the rest of x86-64-v3. */
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) level = 1;
+  if (level && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512cd")) {
+    level = 2;
+  }
+#endif
+  const char* limit = getenv("ORT_LITE_CPU");
+  if (limit && !strcmp(limit, "baseline")) return 0;
+  return limit && !strcmp(limit, "avx2") && level > 1 ? 1 : level;
+}
+
+static bool matches(int64_t pattern, int64_t type) {
+  return pattern == MATCH_ANY ? type != 0 && type != TYPE_STRING : pattern == type;
+}
+
+static bool serves(const ExportedKernel* kernel, const Node* node) {
+  const Operator* op = node->overload->op;
+  if (exported_operators[kernel->operator_position] != op) return false;
+  for (int64_t i = 0; i < node->input_count; i++) {
+    if (!matches(kernel->pattern[input_slot(op, i) - op->slots], node->input_types[i])) return false;
+  }
+  for (int64_t i = 0; i < op->attribute_count; i++) {
+    if ((kernel->pattern[op->input_count + i] != MATCH_ABSENT) != (node->attributes[i].type != 0)) return false;
+  }
+  return true;
+}
+
+bool host_bind(Node* node, const void* info, Text* error) {
+  (void)info;
+  for (size_t i = 0; i < exported_kernel_count; i++) {
+    if (!serves(&exported_kernels[i], node)) continue;
+    node->kernel = exported_kernels[i].builds[processor_level()];
+    return true;
+  }
+  text_add(error, "TypeError: this library has no kernel for inputs of type (");
+  for (int64_t i = 0; i < node->input_count; i++) {
+    text_add(error, "%s%s", i ? ", " : "", node->input_types[i] ? type_name(node->input_types[i]) : "absent");
+  }
+  return text_add(error, "); export it again from this model");
+}
+
+bool host_run(Call* call) { return text_add(&call->error, "RuntimeError: the node has no kernel"); }
+void host_release(Node* node) { (void)node; }
+Status* (*const host_infer)(const CustomOp*, void*) = NULL;
+
+static Status* add_domains(void* options) {
+  for (size_t i = 0; i < exported_operator_count; i++) {
+    if (!exported_operators[i]) exported_operators[i] = operator_parse(exported_descriptions[i]);
+    if (!exported_operators[i]) return ort.CreateStatus(STATUS_FAIL, "MemoryError: out of memory");
+  }
+  Status* status = NULL;
+  for (size_t first = 0, end = 0; !status && first < exported_operator_count; first = end) {
+    const char* name = exported_operators[first]->domain;
+    while (end < exported_operator_count && !strcmp(exported_operators[end]->domain, name)) end++;
+    if (!exported_domains[first]) status = domain_create(exported_operators + first, end - first, &exported_domains[first]);
+    if (!status) status = ort.AddCustomOpDomain(options, exported_domains[first]);
+  }
+  return status;
+}
+
+/* The library is linked never to unload, so its operators and domains are made once and stay. */
+EXPORTED Status* RegisterCustomOps(void* options, const ApiBase* base) {
+  static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  Status* status;
+  pthread_mutex_lock(&lock);
+  if (connect_runtime(base, &status)) status = add_domains(options);
+  pthread_mutex_unlock(&lock);
+  return status;
+}

@@ -1,0 +1,180 @@
+/* What a compiled kernel may ask for: outputs, scratch memory, threads, and a way to fail. */
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core.h"
+
+/* A task costs at least TASK_COST simple operations, some microseconds, to repay its dispatch. */
+enum { TASK_COST = 1 << 15, MAX_TASKS = 128, ALIGNMENT = 64, SMALL_SCRATCH = 2048 };
+
+/* The resize step, or one task of a run step. Its scratch memory ends with it. */
+typedef struct Step {
+  Call* call; /* NULL in a task */
+  Text* error;
+  struct Step* outer;
+  void* blocks; /* each starts with a pointer to the next */
+  size_t small_used;
+  _Alignas(ALIGNMENT) char small[SMALL_SCRATCH];
+} Step;
+
+/* A key, since _Thread_local would make an exported library depend on the dynamic loader. */
+static pthread_key_t current_step;
+static bool has_key;
+
+__attribute__((constructor)) static void create_key(void) { has_key = !pthread_key_create(&current_step, NULL); }
+
+__attribute__((destructor)) static void delete_key(void) {
+  if (has_key) pthread_key_delete(current_step);
+}
+
+static bool step_begin(Step* step, Call* call, Text* error) {
+  step->call = call;
+  step->error = error;
+  step->outer = has_key ? pthread_getspecific(current_step) : NULL;
+  step->blocks = NULL;
+  step->small_used = 0;
+  return (has_key && !pthread_setspecific(current_step, step)) ||
+         text_add(error, "MemoryError: no thread-local storage is left");
+}
+
+static bool step_end(Step* step, int32_t status) {
+  while (step->blocks) {
+    void* next = *(void**)step->blocks;
+    free(step->blocks);
+    step->blocks = next;
+  }
+  pthread_setspecific(current_step, step->outer);
+  if (status && !step->error->length) text_add(step->error, "RuntimeError: the kernel raised an exception");
+  return !status;
+}
+
+bool run_kernel(Call* call) {
+  Step step;
+  return step_begin(&step, call, &call->error) && step_end(&step, call->node->kernel(&call->frame));
+}
+
+Tensor* ort_lite_allocate(int64_t position, const int64_t* shape, int64_t rank) {
+  Step* step = pthread_getspecific(current_step);
+  if (step->call) return call_allocate(step->call, position, shape, rank);
+  text_add(step->error, "RuntimeError: allocate outputs in the resize step, not in a run step");
+  return NULL;
+}
+
+void* ort_lite_scratch(int64_t count, int64_t itemsize) {
+  Step* step = pthread_getspecific(current_step);
+  void* block = NULL;
+  if (count >= 0 && count < (INT64_C(1) << 56)) {
+    size_t bytes = ((size_t)(count * itemsize) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    if (step->small_used + bytes <= SMALL_SCRATCH) {
+      step->small_used += bytes;
+      return step->small + step->small_used - bytes;
+    }
+    block = malloc(bytes + 2 * ALIGNMENT);
+  }
+  if (!block) {
+    text_add(step->error, "MemoryError: cannot allocate %" PRId64 " items of scratch memory", count);
+    return NULL;
+  }
+  *(void**)block = step->blocks;
+  step->blocks = block;
+  return (char*)block + 2 * ALIGNMENT - (uintptr_t)block % ALIGNMENT;
+}
+
+typedef struct {
+  Task task;
+  const void* arguments;
+  int64_t items, tasks;
+  Text* error;
+  _Atomic int64_t first_failure;
+  pthread_mutex_t failure_lock;
+} Job;
+
+static int64_t task_start(const Job* job, int64_t index) {
+  int64_t longer = job->items % job->tasks;
+  return job->items / job->tasks * index + (index < longer ? index : longer);
+}
+
+/* The earliest task's error is the one reported, so it does not depend on the threads' timing. */
+static void run_task(void* shared, size_t position) {
+  Job* job = shared;
+  int64_t index = (int64_t)position;
+  if (index > job->first_failure) return;
+  Text error;
+  text_clear(&error);
+  Step step;
+  if (step_begin(&step, NULL, &error) &&
+      step_end(&step, job->task(job->arguments, task_start(job, index), task_start(job, index + 1)))) {
+    return;
+  }
+  pthread_mutex_lock(&job->failure_lock);
+  if (index < job->first_failure) {
+    job->first_failure = index;
+    *job->error = error;
+  }
+  pthread_mutex_unlock(&job->failure_lock);
+}
+
+static int64_t count_tasks(int64_t items, int64_t cost) {
+  double wanted = (double)items * (double)(cost > 1 ? cost : 1) / TASK_COST;
+  int64_t tasks = 1; /* a power of two shares evenly among the usual thread counts */
+  while (tasks < MAX_TASKS && 2 * tasks <= wanted) tasks *= 2;
+  return tasks < items ? tasks : items;
+}
+
+int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64_t cost) {
+  if (items <= 0) return 0;
+  Step* step = pthread_getspecific(current_step);
+  /* The runtime's pool does not nest, so a run step's own loops stay on its thread. */
+  int64_t tasks = step->call ? count_tasks(items, cost) : 1;
+  Job job = {task, arguments, items, tasks, step->error, INT64_MAX, PTHREAD_MUTEX_INITIALIZER};
+  if (tasks == 1) {
+    run_task(&job, 0);
+  } else if (!checked(ort.KernelContext_ParallelFor(step->call->context, run_task, (size_t)tasks, 0, &job), step->error)) {
+    return 1;
+  }
+  return job.first_failure != INT64_MAX;
+}
+
+static void add_detail(Text* text, const Detail* detail) {
+  switch (detail->kind) {
+    case 'i':
+      text_add(text, "%" PRId64, detail->integer);
+      break;
+    case 'u':
+      text_add(text, "%" PRIu64, (uint64_t)detail->integer);
+      break;
+    case 'f': /* printf gives a NaN a sign, and Python does not */
+      if (detail->real == detail->real) {
+        text_add(text, "%.9g", detail->real);
+      } else {
+        text_add(text, "nan");
+      }
+      break;
+    case 's':
+      text_add(text, "%s", (const char*)detail->pointer);
+      break;
+    case 't':
+      text_add(text, "%s", type_name(detail->integer));
+      break;
+    default:
+      text_add(text, "[");
+      for (int64_t i = 0; i < detail->length; i++) {
+        text_add(text, "%s%" PRId64, i ? ", " : "", ((const int64_t*)detail->pointer)[i]);
+      }
+      text_add(text, "]");
+  }
+}
+
+void ort_lite_fail(const char* template_text, const Detail* details, int64_t count) {
+  Text* error = ((Step*)pthread_getspecific(current_step))->error;
+  const char* gap;
+  for (int64_t i = 0; i < count && (gap = strstr(template_text, "{}")); i++) {
+    text_add(error, "%.*s", (int)(gap - template_text), template_text);
+    add_detail(error, &details[i]);
+    template_text = gap + 2;
+  }
+  text_add(error, "%s", template_text);
+}

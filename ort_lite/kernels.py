@@ -1,0 +1,11 @@
+"""What a hand-written kernel is made of. docs/kernels.md is the reference.
+
+A kernel's resize step runs once a run. It checks shapes with ``require``, allocates its outputs, and
+hands ranges of work to a run step through ``parallel``. Any plain function that it calls is compiled too.
+"""
+
+from ort_lite._compiler.mapping import converted, elementwise
+from ort_lite._compiler.steps import local, parallel, scratch
+from ort_lite._compiler.trace import inline
+
+__all__ = ["converted", "elementwise", "inline", "local", "parallel", "scratch"]

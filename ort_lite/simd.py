@@ -1,0 +1,41 @@
+"""Vectors as wide as the processor, for hand-written kernels. docs/kernels.md is the reference.
+
+A vector comes from ``tensor.load``. Python's operators and numpy's elementwise functions work on it.
+"""
+
+from ort_lite._compiler.functions import exp_of_nonpositive
+from ort_lite._compiler.lanes import (
+    any_of,
+    arange,
+    first_of,
+    fold,
+    full,
+    highest,
+    lane,
+    take,
+    through_libm,
+    total,
+    transpose,
+    width,
+)
+from ort_lite._compiler.power import power
+from ort_lite._compiler.vector import fma, larger
+
+__all__ = [
+    "any_of",
+    "arange",
+    "exp_of_nonpositive",
+    "first_of",
+    "fma",
+    "fold",
+    "full",
+    "highest",
+    "lane",
+    "larger",
+    "power",
+    "take",
+    "through_libm",
+    "total",
+    "transpose",
+    "width",
+]
