@@ -1,0 +1,21 @@
+"""Building, examining and rewriting models. docs/models.md is the guide.
+
+A function that takes a model takes a path, bytes or an ``onnx.ModelProto``, and leaves it unchanged.
+"""
+
+from ort_lite.graphs._builder import Graph, one_node_model
+from ort_lite.graphs._inspect import Inspection, inspect
+from ort_lite.graphs._lower import lower
+from ort_lite.graphs._optimize import move_to_domain, optimize
+from ort_lite.graphs._rewrite import Rewrite
+
+__all__ = [
+    "Graph",
+    "Inspection",
+    "Rewrite",
+    "inspect",
+    "lower",
+    "move_to_domain",
+    "one_node_model",
+    "optimize",
+]

@@ -71,6 +71,7 @@ def _shape(data: TensorSpec, indices: TensorSpec, axis: TensorSpec | None, *, ou
 
 @gather.standard
 def _standard(graph: Builder, data: Any, indices: Any, axis: Any, *, out_of_range: str) -> Any:
+    """In standard ONNX a bad axis or a non-finite index may go unreported."""
     known = np.array(0) if axis is None else graph.spec(axis).value
     if known is not None:
         return _standard_along(graph, data, indices, known.item(), out_of_range)
@@ -83,15 +84,11 @@ def _standard(graph: Builder, data: Any, indices: Any, axis: Any, *, out_of_rang
     before, length, after = (
         graph.call("Slice", shape, *ends) for ends in (([0], along), (along, past), (past, [2**62]))
     )
-    outer, inner = (
-        graph.call("ReduceProd", graph.call("Concat", part, one, axis=0)) for part in (before, after)
-    )
+    outer, inner = (graph.call("ReduceProd", graph.call("Concat", part, one, axis=0)) for part in (before, after))
     keep_zeros = {"allowzero": 1} if graph.opset >= 14 else {}
     flat = graph.call("Reshape", data, graph.call("Concat", outer, length, inner, axis=0), **keep_zeros)
     result_shape = graph.call("Concat", before, graph.call("Shape", indices), after, axis=0)
-    return graph.call(
-        "Reshape", _standard_along(graph, flat, indices, 1, out_of_range), result_shape, **keep_zeros
-    )
+    return graph.call("Reshape", _standard_along(graph, flat, indices, 1, out_of_range), result_shape, **keep_zeros)
 
 
 def _standard_along(graph: Builder, data: Any, indices: Any, axis: int, out_of_range: str) -> Any:
@@ -102,9 +99,7 @@ def _standard_along(graph: Builder, data: Any, indices: Any, axis: int, out_of_r
         shape, dtype = graph.call("Shape", data), graph.spec(data).dtype
         length = graph.call("Gather", shape, np.array(axis))
         slice_shape = graph.call("ScatterElements", shape, np.array([axis]), np.array([1]))
-        data = graph.call(
-            "Concat", data, graph.call("Expand", np.array(_zero(dtype), dtype), slice_shape), axis=axis
-        )
+        data = graph.call("Concat", data, graph.call("Expand", np.array(_zero(dtype), dtype), slice_shape), axis=axis)
         real, limit = (graph.call("Cast", value, to=np.float64) for value in (indices, length))
         valid = graph.call(
             "And",
@@ -141,9 +136,7 @@ def _resize(data: Any, indices: Any, axis: Any, out: Any, *, out_of_range: Any) 
     else:
         block, pieces = max(1, min(_BLOCK, indices.size, PIECE // 4 // size)), ceiling(size, PIECE)
         items, cost = ceiling(indices.size, block) * rows * pieces, block * (min(size, PIECE) // 4 + 32)
-        kernels.parallel(
-            _gather_slices, items, cost, data, y, indices, rows, length, strict, size, block, pieces
-        )
+        kernels.parallel(_gather_slices, items, cost, data, y, indices, rows, length, strict, size, block, pieces)
 
 
 def _resolve(offsets: Any, indices: Any, first: int, count: int, length: int, strict: bool) -> None:
@@ -212,9 +205,7 @@ def _gather_slices(
             for position in range(count):
                 written = (row * indices.size + first + position) * size + skipped
                 if offsets[position] != _MISSING:
-                    target.copy_from(
-                        written, source, (row * length + offsets[position]) * size + skipped, wanted
-                    )
+                    target.copy_from(written, source, (row * length + offsets[position]) * size + skipped, wanted)
                 else:
                     for offset in range(wanted):
                         target[written + offset] = 0

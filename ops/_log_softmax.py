@@ -33,14 +33,13 @@ def _shape(x: TensorSpec, *, axis: int) -> Any:
 
 @log_softmax.standard
 def _standard(graph: Builder, x: Any, *, axis: int) -> Any:
+    """Standard ONNX loses the accuracy of results near 0, and may not give NaN for a row with an infinity."""
     if graph.opset >= 13 or axis == -1:
         return graph.call("LogSoftmax", x, axis=axis)
     # Before opset 13 the standard operator flattens every axis from ``axis`` on.
     reduced = {"axes": [axis], "keepdims": 1}
     below = graph.call("Sub", x, graph.call("ReduceMax", x, **reduced))
-    return graph.call(
-        "Sub", below, graph.call("Log", graph.call("ReduceSum", graph.call("Exp", below), **reduced))
-    )
+    return graph.call("Sub", below, graph.call("Log", graph.call("ReduceSum", graph.call("Exp", below), **reduced)))
 
 
 # A line is the elements along the axis. Its summary is its peak, and its rest: the sum of
@@ -264,6 +263,4 @@ def _write_shares(
     for tile in range(ceiling(inner, lanes)):
         column = _tile_start(tile, lanes, inner)
         tile_peaks, tile_logs = peaks.load(column, lanes, inner), log_sums.load(column, lanes, inner)
-        _write_columns(
-            x, y, top + column, bottom, inner, tile_peaks.astype(x.dtype), tile_logs.astype(x.dtype)
-        )
+        _write_columns(x, y, top + column, bottom, inner, tile_peaks.astype(x.dtype), tile_logs.astype(x.dtype))

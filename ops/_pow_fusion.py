@@ -33,16 +33,12 @@ def pow_fusion(
         base = x.astype(wide) * wide(scale) + wide(shift or -0.0)
         power = np.float_power(base, exponent)  # unlike np.power, it never swaps in a square root
         if exponent.dtype.kind != "f":
-            power = _mend_rounded_exponent(
-                power, base, exponent.astype(np.float64), exponent.astype(np.int64)
-            )
+            power = _mend_rounded_exponent(power, base, exponent.astype(np.float64), exponent.astype(np.int64))
         return np.asarray(power).astype(wide).astype(x.dtype, copy=False)
 
 
 def _check_integer_base(scale: float, shift: float) -> None:
-    require(
-        scale == 1 and shift == 0, "scale is {} and shift is {}, but an integer x needs 1 and 0", scale, shift
-    )
+    require(scale == 1 and shift == 0, "scale is {} and shift is {}, but an integer x needs 1 and 0", scale, shift)
 
 
 def _mend_rounded_exponent(power: Any, base: Any, rounded: Any, exact: Any) -> Any:
@@ -81,6 +77,8 @@ def _shape(x: TensorSpec, exponent: TensorSpec, *, scale: float, shift: float) -
 
 @pow_fusion.standard
 def _standard(graph: Builder, x: Any, exponent: Any, *, scale: float, shift: float) -> Any:
+    """Standard ONNX rounds integer powers past 2**53, and does not report a result that does not fit."""
+
     def cast(value: Any, dtype: Any) -> Any:
         return value if graph.spec(value).dtype == dtype else graph.call("Cast", value, to=dtype)
 
@@ -91,9 +89,7 @@ def _standard(graph: Builder, x: Any, exponent: Any, *, scale: float, shift: flo
     base = base if shift == 0 else graph.call("Add", base, shift)
     # The runtime's Pow takes exponents of 32 and 64 bits only.
     wide = np.promote_types(exponent_type, np.float32 if exponent_type.kind == "f" else np.int32)
-    return cast(
-        graph.call("Pow", base, cast(exponent, wide if mixes_types else graph.spec(base).dtype)), dtype
-    )
+    return cast(graph.call("Pow", base, cast(exponent, wide if mixes_types else graph.spec(base).dtype)), dtype)
 
 
 @pow_fusion.kernel(types=(np.float16, np.float32, np.float64), untyped=("exponent",))

@@ -31,9 +31,7 @@ def roi_pooling(
     pooled = np.zeros((len(rois), pooled_h, pooled_w, maps.shape[3]), maps.dtype)
     channels = np.arange(maps.shape[3] if pooled.size else 0)
     with np.errstate(all="ignore"):
-        boxes = [
-            _read_box(rois.ravel(), box, scale, box_order == "xyxy", len(maps)) for box in range(len(rois))
-        ]
+        boxes = [_read_box(rois.ravel(), box, scale, box_order == "xyxy", len(maps)) for box in range(len(rois))]
     for box, (image, top, left, bottom, right) in enumerate(boxes if pooled.size else ()):
         rows = [slice(*_bin(i, pooled_h, top, bottom, maps.shape[1])) for i in range(pooled_h)]
         columns = [slice(*_bin(j, pooled_w, left, right, maps.shape[2])) for j in range(pooled_w)]
@@ -52,9 +50,7 @@ def _check(features: Any, rois: Any, pooled_h: int, pooled_w: int, scale: float)
     require(rois.ndim == 2 and rois.shape[1] == 5, "rois has the shape {}, but must be [R, 5]", rois.shape)
 
 
-def _read_box(
-    rois: Any, box: int, scale: float, x_first: bool, images: int
-) -> tuple[int, int, int, int, int]:
+def _read_box(rois: Any, box: int, scale: float, x_first: bool, images: int) -> tuple[int, int, int, int, int]:
     """The image, and the top, left, bottom and right cells, all inclusive."""
     image = np.float64(rois[5 * box])
     require(
@@ -84,9 +80,7 @@ def _bin(position: int, bins: int, first: int, last: int, size: int) -> tuple[in
 
 
 @roi_pooling.shape
-def _shape(
-    features: TensorSpec, rois: TensorSpec, *, pooled_h: int, pooled_w: int, scale: float, layout: str
-) -> Any:
+def _shape(features: TensorSpec, rois: TensorSpec, *, pooled_h: int, pooled_w: int, scale: float, layout: str) -> Any:
     _check(features, rois, pooled_h, pooled_w, scale)
     if rois.value is not None and isinstance(features.shape[0], int):
         with np.errstate(all="ignore"):
@@ -109,6 +103,7 @@ def _standard(
     box_order: str,
     layout: str,
 ) -> Any:
+    """MaxRoiPool computes in float32, may pass on a NaN that ROIPooling skips, and checks no corner."""
     dtype = graph.spec(features).dtype
     if dtype != np.float32:  # the only type that the runtime's MaxRoiPool has
         features, rois = (graph.call("Cast", value, to=np.float32) for value in (features, rois))
@@ -141,18 +136,14 @@ def _resize(
 ) -> None:
     _check(features, rois, pooled_h, pooled_w, scale)
     shape, count, channels_last = features.shape, rois.shape[0], layout == "NHWC"
-    height, width, channels = (
-        (shape[1], shape[2], shape[3]) if channels_last else (shape[2], shape[3], shape[1])
-    )
+    height, width, channels = (shape[1], shape[2], shape[3]) if channels_last else (shape[2], shape[3], shape[1])
     boxes = (rois, scale, box_order == "xyxy", shape[0])
     covered, changes, previous = 0.0, 0, -1
     for box in range(count):
         image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
         covered += min(max(bottom - top, 0) + 1, height) * min(max(right - left, 0) + 1, width)
         changes, previous = changes + (image != previous), image
-    y = out.allocate(
-        (count, pooled_h, pooled_w, channels) if channels_last else (count, channels, pooled_h, pooled_w)
-    )
+    y = out.allocate((count, pooled_h, pooled_w, channels) if channels_last else (count, channels, pooled_h, pooled_w))
     if y.size == 0:
         return
     sizes = (height, width, channels, pooled_h, pooled_w)
@@ -161,13 +152,9 @@ def _resize(
     if channels_last:
         row_cost = cost * max(channels, 4 * narrow) // pooled_h
         if channels >= wide:
-            kernels.parallel(
-                _pool_in_place, count * pooled_h, row_cost, features, y, boxes, sizes, lanes=wide
-            )
+            kernels.parallel(_pool_in_place, count * pooled_h, row_cost, features, y, boxes, sizes, lanes=wide)
         else:
-            kernels.parallel(
-                _pool_in_place, count * pooled_h, row_cost, features, y, boxes, sizes, lanes=narrow
-            )
+            kernels.parallel(_pool_in_place, count * pooled_h, row_cost, features, y, boxes, sizes, lanes=narrow)
         return
     groups = ceiling(count, _BOXES_A_TASK)
     whole_maps = covered > (changes + groups - 1) * height * width
@@ -176,9 +163,7 @@ def _resize(
     if lanes == wide:
         kernels.parallel(_pool_repacked, items, item_cost, features, y, boxes, sizes, whole_maps, lanes=wide)
     else:
-        kernels.parallel(
-            _pool_repacked, items, item_cost, features, y, boxes, sizes, whole_maps, lanes=narrow
-        )
+        kernels.parallel(_pool_repacked, items, item_cost, features, y, boxes, sizes, whole_maps, lanes=narrow)
 
 
 @kernels.inline
@@ -258,9 +243,7 @@ def _pool_repacked(
                     _bin(pooled_h - 1, pooled_h, top, bottom, height)[1],
                 ):
                     cell = row * width + first
-                    _transpose(
-                        cells, cell * block, block, features, read + cell, height * width, block, end - first
-                    )
+                    _transpose(cells, cell * block, block, features, read + cell, height * width, block, end - first)
             elif image != turned:
                 _transpose(cells, 0, block, features, read, height * width, block, height * width)
                 turned = image

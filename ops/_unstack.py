@@ -67,9 +67,7 @@ def _resize(x: Any, outs: Any, *, axis: int, num: int | None) -> None:
         parallel_on_words(_split_words, ceiling(rows, 64), 64 * planes, size, (x, outs, rows))
     else:
         pieces = ceiling(size, PIECE)
-        kernels.parallel(
-            _split_slices, rows * planes * pieces, min(size, PIECE) // 4 + 32, x, outs, size, pieces
-        )
+        kernels.parallel(_split_slices, rows * planes * pieces, min(size, PIECE) // 4 + 32, x, outs, size, pieces)
 
 
 def _split_words(start: int, stop: int, word: Any, x: Any, outs: Any, rows: int) -> None:

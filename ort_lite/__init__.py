@@ -13,10 +13,11 @@ from typing import Any
 from ort_lite._checks import require
 from ort_lite._compiler.functions import erf
 from ort_lite._decorator import onnx_op
+from ort_lite._errors import LoadError
 from ort_lite._loading import CustomNode
 from ort_lite._operator import Builder, Operator
 from ort_lite._registry import operators
-from ort_lite._session import InferenceSession, LoadError, register
+from ort_lite._session import InferenceSession, register
 from ort_lite._shapes import TensorSpec, broadcast_shapes
 
 __all__ = [

@@ -17,7 +17,6 @@ from ort_lite._operator import AnyOperator
 from ort_lite._shapes import TensorSpec
 
 RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
-REFERENCE_DOMAIN = "ort_lite.reference"
 
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
 
@@ -76,9 +75,7 @@ def bind(
     return loading.addresses[specialization]
 
 
-def infer(
-    description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]
-) -> list[Any]:
+def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]) -> list[Any]:
     """For each output that can safely be declared, its type and dimensions; None for the others."""
     operator = _find_operator(description)
     # Here an unknown rank looks like rank 0.
@@ -87,10 +84,7 @@ def infer(
     if operator.schema.outputs[-1].variadic and RUNTIME_VERSION < (1, 25):
         # The count of outputs is not shown, and declaring one that the node lacks aborts this version.
         outputs = outputs[:1]
-    return [
-        None if spec.dims is None else (CODES[spec.dtype], tuple(map(_dimension, spec.dims)))
-        for spec in outputs
-    ]
+    return [None if spec.dims is None else (CODES[spec.dtype], tuple(map(_dimension, spec.dims))) for spec in outputs]
 
 
 def _dimension(size: int | str | None) -> int | bytes:

@@ -22,6 +22,7 @@ def onnx_op(
     *,
     elementwise: bool = False,
     copy_inputs: bool = False,
+    attribute_names: Mapping[str, str] | None = None,
     op_type: str | None = None,
     inputs: Sequence[int] | None = None,
     outputs: Sequence[int] | None = None,
@@ -33,6 +34,7 @@ def onnx_op(
     *,
     elementwise: bool = False,
     copy_inputs: bool = False,
+    attribute_names: Mapping[str, str] | None = None,
     op_type: str | None = None,
     inputs: Sequence[int] | None = None,
     outputs: Sequence[int] | None = None,
@@ -44,6 +46,7 @@ def onnx_op(
         name: ``"domain::Name"``. ``"::Name"`` is in the default domain, and a bare name in ``ai.onnx.contrib``.
         elementwise: Compile the body itself to threaded SIMD code, with broadcasting.
         copy_inputs: Give the body private, writable arrays in place of views of the runtime's memory.
+        attribute_names: For each parameter whose attribute has a name that Python cannot spell, that name.
         op_type, inputs, outputs, attrs: As in onnxruntime-extensions, in place of annotations.
     """
 
@@ -55,12 +58,9 @@ def onnx_op(
             if elementwise:
                 raise TypeError("elementwise=True needs annotations in place of inputs, outputs and attrs")
             operator = from_keywords(body, domain, bare_name, inputs, outputs, attrs)
-        elif elementwise:
-            operator = _elementwise.make_operator(
-                body, read_schema(body, domain, bare_name, scope), copy_inputs
-            )
         else:
-            operator = Operator(body, read_schema(body, domain, bare_name, scope), copy_inputs=copy_inputs)
+            schema = read_schema(body, domain, bare_name, scope, attribute_names or {})
+            operator = (_elementwise.make_operator if elementwise else Operator)(body, schema, copy_inputs=copy_inputs)
         _registry.add(operator)
         return operator
 

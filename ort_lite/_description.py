@@ -50,23 +50,15 @@ def _overloads(schema: Schema) -> list[list[int]]:
     deciding = _deciding_slots(schema)
     choices = [_matched_types(slot) if len(deciding) == 1 else slot.dtypes for slot in deciding.values()]
     if math.prod(map(len, choices)) > _MOST_OVERLOADS:
-        raise TypeError(
-            f"{schema.title} has over {_MOST_OVERLOADS} combinations of output types; narrow its TypeVars"
-        )
+        raise TypeError(f"{schema.title} has over {_MOST_OVERLOADS} combinations of output types; narrow its TypeVars")
     overloads = []
     for dtypes in itertools.product(*choices):
         bound: dict[Any, DType] = dict(zip(deciding, dtypes, strict=True))
         inputs = [
-            CODES[bound[slot.variable]]
-            if slot in deciding.values()
-            else CODES[slot.dtypes[0]]
-            if slot.selects
-            else 0
+            CODES[bound[slot.variable]] if slot in deciding.values() else CODES[slot.dtypes[0]] if slot.selects else 0
             for slot in schema.inputs
         ]
-        overloads.append(
-            inputs + [CODES[bound.get(slot.variable, slot.dtypes[0])] for slot in schema.outputs]
-        )
+        overloads.append(inputs + [CODES[bound.get(slot.variable, slot.dtypes[0])] for slot in schema.outputs])
     return overloads
 
 
@@ -79,7 +71,7 @@ def _matched_types(slot: Slot) -> list[DType]:
 def _attribute(attribute: Attribute) -> bytes:
     choices = (0, 1) if attribute.kind is bool else attribute.choices
     names = [name_of(choice) if attribute.kind is np.ndarray else str(choice) for choice in choices]
-    header = _text(attribute.name) + _words(_KINDS[attribute.kind] + attribute.is_list, attribute.required)
+    header = _text(attribute.stored_as) + _words(_KINDS[attribute.kind] + attribute.is_list, attribute.required)
     return b"".join([header, _default(attribute), _words(len(names)), *map(_text, names)])
 
 

@@ -16,7 +16,7 @@ from ort_lite._schema import Attribute, Schema
 from ort_lite._shapes import broadcast_shapes
 
 
-def make_operator(body: Callable[..., Any], schema: Schema, copy_inputs: bool) -> AnyOperator:
+def make_operator(body: Callable[..., Any], schema: Schema, *, copy_inputs: bool) -> AnyOperator:
     _check_signature(body, schema)
     operator: AnyOperator = Operator(_on_arrays(body, schema), schema, copy_inputs=copy_inputs)
 
@@ -26,9 +26,7 @@ def make_operator(body: Callable[..., Any], schema: Schema, copy_inputs: bool) -
         return [shape] * len(schema.outputs) if schema.returns_sequence else shape
 
     def has_vectors(dtypes: Sequence[DType | None]) -> bool:
-        return all(
-            dtype is None or dtype.isbuiltin == 1 for dtype in (*dtypes, *schema.output_dtypes(dtypes))
-        )
+        return all(dtype is None or dtype.isbuiltin == 1 for dtype in (*dtypes, *schema.output_dtypes(dtypes)))
 
     names = tuple(attribute.name for attribute in schema.attributes)
     operator._kernels.append(Kernel(functools.partial(_resize, body, schema), schema, names, has_vectors))
@@ -89,9 +87,7 @@ def _resize(body: Callable[..., Any], schema: Schema, /, *arguments: Any, **attr
     def compute(settled: dict[str, Any]) -> None:
         @trace.inline
         def on_vectors(*operands: Any) -> tuple[Any, ...]:
-            returned = body(
-                *operands[: len(inputs)], **dict(zip(settled, operands[len(inputs) :], strict=True))
-            )
+            returned = body(*operands[: len(inputs)], **dict(zip(settled, operands[len(inputs) :], strict=True)))
             results = returned if isinstance(returned, tuple) else (returned,)
             _check_results(results, tensors)
             return results
@@ -106,9 +102,7 @@ def _resize(body: Callable[..., Any], schema: Schema, /, *arguments: Any, **attr
     _for_each_choice(switches, attributes, compute)
 
 
-def _for_each_choice(
-    switches: list[Attribute], attributes: dict[str, Any], compute: Callable[[Any], None]
-) -> None:
+def _for_each_choice(switches: list[Attribute], attributes: dict[str, Any], compute: Callable[[Any], None]) -> None:
     """Compile the body once for each value of a bool or a Literal, so that a plain ``if`` can test it."""
     if not switches:
         compute(attributes)

@@ -8,7 +8,11 @@ import numpy as np
 
 _PLUMBING = (str(Path(__file__).parent), str(Path(np.__file__).parent))
 _BUILT_IN_OPERATORS = str(Path(__file__).parent / "ops")
-_INTERRUPTED = re.compile(r"node '.*' \(.*::.*\): KeyboardInterrupt\b")
+_FROM_A_NODE = re.compile(r"node '.*?' \(.*?::.*?\): (\w+)", re.DOTALL)
+
+
+class LoadError(RuntimeError):
+    """A model cannot be opened. The message names the cause."""
 
 
 def place_of(error: BaseException) -> str:
@@ -31,6 +35,10 @@ def describe_exception(error: BaseException) -> str:
     return text
 
 
+def is_from_a_node(error: Exception) -> bool:
+    return bool(_FROM_A_NODE.search(str(error)))
+
+
 def reraise_interrupt(error: Exception) -> None:
-    if _INTERRUPTED.search(str(error)):
+    if (found := _FROM_A_NODE.search(str(error))) and found[1] == "KeyboardInterrupt":
         raise KeyboardInterrupt from None

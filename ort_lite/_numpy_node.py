@@ -22,7 +22,7 @@ class NumpyNode:
     ) -> None:
         schema = operator.schema
         output_dtypes = schema.output_dtypes(dtypes)
-        self._output_dtypes = output_dtypes * output_count if schema.outputs[-1].variadic else output_dtypes
+        self.output_dtypes = output_dtypes * output_count if schema.outputs[-1].variadic else output_dtypes
         self._returns_sequence = schema.returns_sequence
         self._body = operator._body
         self._attributes = attributes
@@ -36,17 +36,14 @@ class NumpyNode:
         @functools.lru_cache(maxsize=16)
         def declared_shapes(*shapes: tuple[int, ...] | None) -> list[Any] | None:
             specs = [
-                None if dtype is None else TensorSpec(dtype, dims)
-                for dtype, dims in zip(dtypes, shapes, strict=True)
+                None if dtype is None else TensorSpec(dtype, dims) for dtype, dims in zip(dtypes, shapes, strict=True)
             ]
             return operator._apply_rule(specs, attributes, output_count)
 
         self._declared_shapes = declared_shapes if operator._shape_rule else None
 
     def __call__(self, *inputs: Any) -> list[NDArray[Any]]:
-        shapes = self._declared_shapes and self._declared_shapes(
-            *[x if x is None else x.shape for x in inputs]
-        )
+        shapes = self._declared_shapes and self._declared_shapes(*[x if x is None else x.shape for x in inputs])
         if self._unicode_inputs:
             inputs = tuple(x.astype(str) if at in self._unicode_inputs else x for at, x in enumerate(inputs))
         attributes = self._attributes
@@ -54,7 +51,7 @@ class NumpyNode:
             attributes = attributes | {name: attributes[name].copy() for name in self._lists}
         returned = self._body(*inputs, **attributes)
         results = self._as_list(returned) if self._returns_sequence else [returned]
-        for position, dtype in enumerate(self._output_dtypes):
+        for position, dtype in enumerate(self.output_dtypes):
             result = results[position]
             if type(result) is not np.ndarray or result.dtype is not dtype or dtype is STRING:
                 result = results[position] = _as_output(result, dtype, position)
@@ -63,7 +60,7 @@ class NumpyNode:
         return results
 
     def _as_list(self, returned: Any) -> list[Any]:
-        count = len(self._output_dtypes)
+        count = len(self.output_dtypes)
         if not isinstance(returned, list | tuple):
             raise TypeError(
                 f"the body returned {type(returned).__name__}, but must return a tuple or list of {count} arrays"
@@ -100,6 +97,4 @@ def _check_shape(actual: tuple[int, ...], declared: tuple[Any, ...] | None, posi
     if len(actual) != len(declared) or any(
         size not in (None, found) for found, size in zip(actual, declared, strict=True)
     ):
-        raise ValueError(
-            f"output {position} has the shape {list(actual)}, but the shape rule gives {list(declared)}"
-        )
+        raise ValueError(f"output {position} has the shape {list(actual)}, but the shape rule gives {list(declared)}")

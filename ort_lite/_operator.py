@@ -48,9 +48,7 @@ class _Attachment:
                 f"any of {', '.join(offered)}: {error}"
             ) from None
 
-    def __call__(
-        self, arguments: Sequence[Any], attributes: Mapping[str, Any], output_count: int | None
-    ) -> Any:
+    def __call__(self, arguments: Sequence[Any], attributes: Mapping[str, Any], output_count: int | None) -> Any:
         offered = {"output_count": output_count, **attributes}
         return self.function(*arguments, **{name: offered[name] for name in self.keywords})
 
@@ -58,9 +56,7 @@ class _Attachment:
 class Operator(Generic[Parameters, Result]):
     """What ``onnx_op`` returns. It is still a plain function of arrays."""
 
-    def __init__(
-        self, body: Callable[Parameters, Result], schema: Schema, *, copy_inputs: bool = False
-    ) -> None:
+    def __init__(self, body: Callable[Parameters, Result], schema: Schema, *, copy_inputs: bool = False) -> None:
         functools.update_wrapper(self, body, updated=())
         self.schema = schema
         self._body = body
@@ -90,7 +86,10 @@ class Operator(Generic[Parameters, Result]):
         return rule
 
     def standard(self, form: Function) -> Function:
-        """Attach the same computation in standard ONNX. It takes a ``Builder`` and a value for each input."""
+        """Attach the same computation in standard ONNX. It takes a ``Builder`` and a value for each input.
+
+        Its docstring, if it has one, says where its results differ, and is shown by ``lower`` and ``optimize``.
+        """
         self._standard_form = _Attachment(form, self.schema, 1, "standard form")
         return form
 
@@ -151,18 +150,19 @@ class Operator(Generic[Parameters, Result]):
         values = self._standard_form([graph, *self.schema.padded(inputs)], complete, output_count)
         values = list(values) if isinstance(values, list | tuple) else [values]
         if len(values) != output_count:
-            raise ValueError(
-                f"the standard form gives {len(values)} outputs, but the node has {output_count}"
-            )
+            raise ValueError(f"the standard form gives {len(values)} outputs, but the node has {output_count}")
         return values
+
+    @property
+    def standard_difference(self) -> str:
+        """Where the standard form's results differ from the body's, or an empty string."""
+        return " ".join((self._standard_form.function.__doc__ or "").split()) if self._standard_form else ""
 
     def is_compiled(self, input_dtypes: Sequence[DType | None]) -> bool:
         """Whether a compiled kernel serves inputs of these types."""
         return self._specialize(self.schema.padded(input_dtypes), {}) is not None
 
-    def _specialize(
-        self, dtypes: Sequence[DType | None], attributes: Mapping[str, Any]
-    ) -> Specialization | None:
+    def _specialize(self, dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> Specialization | None:
         fitting = (kernel for kernel in self._kernels if kernel.serves(dtypes))
         return next((kernel.specialize(dtypes, attributes) for kernel in fitting), None)
 
@@ -179,9 +179,7 @@ class Operator(Generic[Parameters, Result]):
             return None
         shapes = [declared(shape) for shape in (shapes if self.schema.returns_sequence else [shapes])]
         if not self.schema.outputs[-1].variadic and len(shapes) != len(self.schema.outputs):
-            raise ValueError(
-                f"the shape rule gave {len(shapes)} shapes for {len(self.schema.outputs)} outputs"
-            )
+            raise ValueError(f"the shape rule gave {len(shapes)} shapes for {len(self.schema.outputs)} outputs")
         return shapes
 
 

@@ -1,7 +1,8 @@
 """What an operator takes and gives."""
 
+import itertools
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,12 @@ class Attribute:
     choices: tuple[Any, ...] = ()
     required: bool = True
     default: Any = None
+    alias: str | None = None
+
+    @property
+    def stored_as(self) -> str:
+        """Its name in a model."""
+        return self.alias or self.name
 
     def convert(self, value: Any) -> Any:
         """The value as a body gets it, or an error that says what is allowed."""
@@ -51,9 +58,7 @@ class Attribute:
         if not self.is_list:
             return self._convert_item(value)
         if not isinstance(value, list | tuple):
-            raise TypeError(
-                f"attribute '{self.name}' is {value!r}, but must be a list of {self.kind.__name__}"
-            )
+            raise TypeError(f"attribute '{self.name}' is {value!r}, but must be a list of {self.kind.__name__}")
         return [self._convert_item(item) for item in value]
 
     def _convert_item(self, value: Any) -> Any:
@@ -65,9 +70,7 @@ class Attribute:
     def _convert_tensor(self, value: Any) -> Any:
         only_dtype = self.choices[0] if len(self.choices) == 1 and not isinstance(value, np.ndarray) else None
         array = np.array(value, only_dtype)
-        self._check_choice(
-            _dtypes.name_of(_dtypes.canonical(array.dtype)), [*map(_dtypes.name_of, self.choices)]
-        )
+        self._check_choice(_dtypes.name_of(_dtypes.canonical(array.dtype)), [*map(_dtypes.name_of, self.choices)])
         array.flags.writeable = False
         return array
 
@@ -103,6 +106,14 @@ class Schema:
             raise TypeError(f"{len(inputs)} inputs are given, but it takes at most {len(self.inputs)}")
         return [*inputs, *[None] * (self.fixed_input_count - len(inputs))]
 
+    def type_combinations(self) -> Iterator[list[DType | None]]:
+        """Every way to type the input slots, with None for an optional one left out."""
+        groups = {slot.variable or slot: slot.dtypes for slot in self.inputs}
+        for chosen in itertools.product(*groups.values()):
+            bound = dict(zip(groups, chosen, strict=True))
+            options = ([bound[slot.variable or slot], *[None] * slot.optional] for slot in self.inputs)
+            yield from map(list, itertools.product(*options))
+
     def output_dtypes(self, input_dtypes: Sequence[DType | None]) -> list[DType]:
         """One type for each output slot. Raises if the inputs' types do not fit."""
         bound: dict[str, tuple[Slot, DType]] = {}
@@ -126,11 +137,11 @@ class Schema:
     def complete_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, converted, with defaults filled in. Raises if one is wrong or unknown."""
         known = [attribute.name for attribute in self.attributes]
-        if unknown := [name for name in given if name not in known]:
+        if unknown := sorted(given.keys() - {*known, *(attribute.alias for attribute in self.attributes)}):
             raise TypeError(f"there is no attribute '{unknown[0]}'; it has {', '.join(known) or 'none'}")
         complete = {}
         for attribute in self.attributes:
-            value = given.get(attribute.name)
+            value = given.get(attribute.stored_as, given.get(attribute.name))
             if value is None and attribute.required:
                 raise TypeError(f"attribute '{attribute.name}' is required")
             complete[attribute.name] = attribute.default if value is None else attribute.convert(value)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import onnxruntime
 
-from ort_lite import _bridge, _callbacks, _library, _lifecycle, _loading, _registry
-from ort_lite._errors import reraise_interrupt
-from ort_lite._extensions import coexistence, declarations
-from ort_lite._loading import CustomNode, Kernels, Loading
-from ort_lite._operator import AnyOperator
+from ort_lite import _bridge, _callbacks, _library, _lifecycle, _registry
+from ort_lite._errors import LoadError, reraise_interrupt
+from ort_lite._extensions import declarations
+from ort_lite._loading import CustomNode, Kernels
+from ort_lite._opening import Opening
 from ort_lite._source import Source
 
 if TYPE_CHECKING:
@@ -23,15 +23,9 @@ Host = Literal["bridge", "extensions"]
 _bridge.set_callbacks(_callbacks)
 
 
-class LoadError(RuntimeError):
-    """A model cannot be opened. The message names the cause."""
-
-
 def _check_settings(threads: int | None, kernels: str, host: str = "bridge") -> None:
     if _callbacks.RUNTIME_VERSION < (1, 24):
-        raise LoadError(
-            f"ort-lite needs ONNX Runtime 1.24 or later, not {onnxruntime.__version__}; upgrade it"
-        )
+        raise LoadError(f"ort-lite needs ONNX Runtime 1.24 or later, not {onnxruntime.__version__}; upgrade it")
     if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= 1024):
         raise ValueError(f"threads is {threads!r}, but must be a whole number from 1 to 1024, or None")
     for name, value, allowed in (("kernels", kernels, get_args(Kernels)), ("host", host, get_args(Host))):
@@ -67,8 +61,8 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
                 _lifecycle.stop_other_threads()
             return method(self, *arguments, **keywords)
         except Exception as error:
-            if self._hosted_error:
-                self._hosted_error(error)
+            if self._opening and self._opening.translate_error:
+                self._opening.translate_error(error)
             reraise_interrupt(error)
             raise
         finally:
@@ -89,7 +83,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         fallback: Serve standard nodes that the runtime has no kernel for, with one warning.
     """
 
-    _hosted_error: Callable[[Exception], None] | None = None
+    _opening: Any = None
 
     @_guarded
     def __init__(
@@ -106,21 +100,17 @@ class InferenceSession(onnxruntime.InferenceSession):
         **kwargs: Any,
     ) -> None:
         _check_settings(threads, kernels, host)
-        self._threads = threads
-        self._kernels: Kernels = "numpy" if host == "extensions" else kernels
-        self._given_options = sess_options
-        self._runtime_arguments = providers, provider_options, kwargs
-        source, operators = Source.of(path_or_bytes), _registry.operators()
-        self._substitutes: dict[str, CustomNode] = {}
-        try:
-            self._open(source, operators, host)
-        except Exception as error:
-            reraise_interrupt(error)
-            self._recover(error, source, operators, host, fallback)
+        on_extensions = host == "extensions"
+        self._opening = Opening(threads, "numpy" if on_extensions else kernels, on_extensions, sess_options)
+
+        def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
+            onnxruntime.InferenceSession.__init__(self, data, options, providers, provider_options, **kwargs)
+
+        self._opening.open(Source.of(path_or_bytes), open_model, fallback)
 
     def custom_nodes(self) -> list[CustomNode]:
         """A record of each node that ort-lite serves, with the path that serves it."""
-        return list(self._records)
+        return list(self._opening.records)
 
     run = _guarded(onnxruntime.InferenceSession.run)
     run_with_iobinding = _guarded(onnxruntime.InferenceSession.run_with_iobinding)
@@ -157,46 +147,6 @@ class InferenceSession(onnxruntime.InferenceSession):
     @_guarded
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """The runtime opens the model again for this, and gets the same operators as before."""
-        self._load(
-            self._sess_options_initial,
-            lambda: super(InferenceSession, self).set_providers(providers, provider_options),
+        self._opening.reopen(
+            self._sess_options_initial, functools.partial(super().set_providers, providers, provider_options)
         )
-
-    def _open(
-        self, source: Source, operators: list[AnyOperator], host: Host, with_extensions: bool = False
-    ) -> None:
-        options = self._given_options or onnxruntime.SessionOptions()
-        source, rename = coexistence.move_contested_nodes(source, operators)
-        if with_extensions or host == "extensions":
-            coexistence.register_extensions(options)
-        if host == "extensions":
-            from ort_lite._extensions import host as extensions_host
-
-            source, self._records = extensions_host.adapt(source, operators, rename, options)
-            self._hosted_error = extensions_host.reraise
-            self._operators = {}
-        else:
-            self._operators = _library.register(options, operators, rename)
-        providers, provider_options, keywords = self._runtime_arguments
-        source.configure(options)
-        open_model = functools.partial(
-            super().__init__, source.data, options, providers, provider_options, **keywords
-        )
-        self._load(options, open_model)
-
-    def _load(self, options: onnxruntime.SessionOptions, open_model: Callable[[], None]) -> None:
-        loading = Loading(self._kernels, self._operators)
-        token, own_threads = _loading.current.set(loading), options.intra_op_num_threads
-        options.intra_op_num_threads = self._threads or own_threads
-        try:
-            open_model()
-        finally:
-            options.intra_op_num_threads = own_threads
-            _loading.current.reset(token)
-        if not self._hosted_error:
-            self._records = [node.record for node in loading.nodes]
-
-    def _recover(
-        self, error: Exception, source: Source, operators: list[AnyOperator], host: Host, fallback: bool
-    ) -> None:
-        raise error

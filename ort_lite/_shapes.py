@@ -62,15 +62,9 @@ def declared(shape: Any) -> DeclaredShape | None:
     if not isinstance(shape, tuple | list):
         raise TypeError(f"the shape rule gave {shape!r}, but a shape is a tuple of dimensions")
     for size in shape:
-        if not (
-            size is None or isinstance(size, Dimension) or (isinstance(size, int | np.integer) and size >= 0)
-        ):
-            raise TypeError(
-                f"the shape rule gave the dimension {size!r}; use a size, or None if it is unknown"
-            )
-    return tuple(
-        size.name if isinstance(size, Dimension) else size if size is None else int(size) for size in shape
-    )
+        if not (size is None or isinstance(size, Dimension) or (isinstance(size, int | np.integer) and size >= 0)):
+            raise TypeError(f"the shape rule gave the dimension {size!r}; use a size, or None if it is unknown")
+    return tuple(size.name if isinstance(size, Dimension) else size if size is None else int(size) for size in shape)
 
 
 @trace.inline

@@ -20,7 +20,9 @@ _EMPTY = inspect.Parameter.empty
 _LISTS = (list, collections.abc.Sequence)
 
 
-def read_schema(function: Callable[..., Any], domain: str, op_type: str, scope: Mapping[str, Any]) -> Schema:
+def read_schema(
+    function: Callable[..., Any], domain: str, op_type: str, scope: Mapping[str, Any], aliases: Mapping[str, str]
+) -> Schema:
     """``scope`` holds the names beside the function, for annotations that are strings."""
     signature = inspect.signature(function)
     inputs, attributes = [], []
@@ -30,9 +32,13 @@ def read_schema(function: Callable[..., Any], domain: str, op_type: str, scope: 
                 raise TypeError("attributes cannot be listed at run time, so name each one after a *")
             annotation = _evaluate(parameter.annotation, function, scope)
             if parameter.kind is parameter.KEYWORD_ONLY:
-                attributes.append(_read_attribute(parameter, annotation))
+                attributes.append(
+                    dataclasses.replace(_read_attribute(parameter, annotation), alias=aliases.get(parameter.name))
+                )
             else:
                 inputs.append(_read_input(parameter, annotation))
+    if unknown := aliases.keys() - {attribute.name for attribute in attributes}:
+        raise TypeError(f"attribute_names has {unknown.pop()!r}, which is no attribute of {function.__name__}()")
     with _blaming(function, "the return annotation"):
         returned = _evaluate(signature.return_annotation, function, scope)
         outputs = _read_outputs(returned, inputs)
@@ -54,9 +60,7 @@ def _evaluate(annotation: Any, function: Callable[..., Any], scope: Mapping[str,
     function = inspect.unwrap(function)
     variables = {variable.__name__: variable for variable in getattr(function, "__type_params__", ())}
     holder = types.SimpleNamespace(__annotations__={"value": annotation})
-    return typing.get_type_hints(holder, getattr(function, "__globals__", {}), {**scope, **variables})[
-        "value"
-    ]
+    return typing.get_type_hints(holder, getattr(function, "__globals__", {}), {**scope, **variables})["value"]
 
 
 def _alternatives(annotation: Any) -> list[Any]:
@@ -98,9 +102,7 @@ def _dtypes_of(scalar: Any) -> list[DType]:
     if scalar is Any:
         return list(_dtypes.CODES)
     if not (isinstance(scalar, type) and issubclass(scalar, np.generic)):
-        raise TypeError(
-            f"{scalar!r} is not a numpy scalar type; write np.float32, np.int64, np.str_ or the like"
-        )
+        raise TypeError(f"{scalar!r} is not a numpy scalar type; write np.float32, np.int64, np.str_ or the like")
     if issubclass(scalar, np.character):
         return [_dtypes.STRING]
     if found := [dtype for dtype in _dtypes.CODES if issubclass(dtype.type, scalar)]:
@@ -170,6 +172,4 @@ def _read_kind(annotation: Any) -> tuple[type, tuple[Any, ...]]:
     kinds = {type(choice) for choice in choices} or {annotation}
     if len(kinds) == 1 and (kind := kinds.pop()) in ((int, str) if choices else (bool, int, float, str)):
         return kind, choices
-    raise TypeError(
-        "an attribute is an int, float, bool, str, Literal of ints or strings, list of one, or NDArray"
-    )
+    raise TypeError("an attribute is an int, float, bool, str, Literal of ints or strings, list of one, or NDArray")

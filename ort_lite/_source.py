@@ -40,6 +40,9 @@ class Source:
         with open(self.data, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return any(content.find(name.encode()) >= 0 for name in names)
 
+    def is_in_runtime_format(self) -> bool:
+        return self.data.endswith(".ort") if isinstance(self.data, str) else self.data.startswith(b"ORTM", 4)
+
     def parse(self) -> "onnx.ModelProto":
         """External data stays on disk."""
         import onnx
@@ -49,7 +52,8 @@ class Source:
         return onnx.load(self.data, format="protobuf", load_external_data=False)
 
     def replaced_by(self, model: "onnx.ModelProto") -> "Source":
-        return Source(model.SerializeToString(), self.folder)
+        data = model.SerializeToString()
+        return Source(data, self.folder if b"location" in data else None)  # the key that names external data
 
     def configure(self, options: onnxruntime.SessionOptions) -> None:
         if self.folder and isinstance(self.data, bytes):

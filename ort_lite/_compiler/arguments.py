@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from ort_lite._compiler import failure, trace
 from ort_lite._compiler.shape import Shape
 from ort_lite._compiler.tensor import TENSOR, Tensor
-from ort_lite._compiler.trace import I32, I64, POINTER, Traced, builder
+from ort_lite._compiler.trace import I1, I8, I32, I64, POINTER, Traced, builder
 from ort_lite._compiler.vector import Vector, index, scalar
 from ort_lite._dtypes import DType
 
@@ -21,11 +22,13 @@ def tensor_at(array: Any, position: Any) -> Any:
 
 def _allocate(position: Vector, shape: Any, dtype: DType | None) -> Tensor:
     sizes = Shape.of(shape)
-    pointer = trace.external(
-        "ort_lite_allocate", POINTER, position.value, sizes.pointer, sizes.length().value
-    )
+    pointer = trace.external("ort_lite_allocate", POINTER, position.value, sizes.pointer, sizes.length().value)
     trace.return_if(builder().icmp_unsigned("==", pointer, POINTER(None)))
-    return Tensor(dtype, True, tensor_at(pointer, 0))
+    tensor = Tensor(dtype, True, tensor_at(pointer, 0))
+    if trace.current().unit.checked:  # an element that is never written then shows, as NaN or -1
+        whole = tensor.view(np.uint8)
+        trace.external("llvm.memset.p0.i64", ir.VoidType(), whole.pointer, I8(-1), whole.size.value, I1(0))
+    return tensor
 
 
 class Output(Traced):
@@ -57,9 +60,7 @@ class Variadic(Traced):
 
     @staticmethod
     def of(array: Any, first: int, end: Any, dtype: DType | None, is_output: bool) -> "Variadic":
-        return Variadic(
-            dtype, is_output, trace.struct(_SPAN, array, I64(first), builder().sub(end, I64(first)))
-        )
+        return Variadic(dtype, is_output, trace.struct(_SPAN, array, I64(first), builder().sub(end, I64(first))))
 
     def length(self) -> Vector:
         return scalar(builder().extract_value(self.value, 2))

@@ -24,9 +24,7 @@ def machine_for(target: Target) -> Any:
     )
 
 
-def optimized_module(
-    specialization: Specialization, target: Target, symbol: str, checked: bool = False
-) -> Any:
+def optimized_module(specialization: Specialization, target: Target, symbol: str, checked: bool = False) -> Any:
     unit, machine = trace.Unit(target, checked), machine_for(target)
     specialization.emit(unit, symbol)
     # numba's own modules come last: the linker drops their functions if nothing calls them yet.
@@ -46,9 +44,7 @@ def optimized_module(
     return linked
 
 
-def compile_object(
-    specialization: Specialization, target: Target, symbol: str, checked: bool = False
-) -> bytes:
+def compile_object(specialization: Specialization, target: Target, symbol: str, checked: bool = False) -> bytes:
     with lock:
         return machine_for(target).emit_object(optimized_module(specialization, target, symbol, checked))
 
@@ -63,11 +59,7 @@ def _refuse_foreign_symbols(module: Any) -> None:
     c_library = ctypes.CDLL("libm.so.6")  # a lookup there also searches libc
     for value in (*module.functions, *module.global_variables):
         name = value.name
-        if (
-            value.is_declaration
-            and not name.startswith(("llvm.", "ort_lite_"))
-            and not hasattr(c_library, name)
-        ):
+        if value.is_declaration and not name.startswith(("llvm.", "ort_lite_")) and not hasattr(c_library, name):
             raise TypeError(
                 f"the kernel needs {name}, a part of Python or numba; a kernel cannot print or make arrays, "
                 "lists or strings, and gets its memory from kernels.scratch"

@@ -26,7 +26,7 @@ def broadcast_pair(first: Any, second: Any) -> Shape:
         one, other = _from_end(left, rank - axis), _from_end(right, rank - axis)
         fail_unless((one == other) | (one == 1) | (other == 1), f"ValueError: {MISMATCH}", left, right)
         sizes[axis] = np.where(one == 1, other, one)
-    return Shape.at(sizes._address(0, 0), rank)
+    return Shape.at(sizes.pointer, rank)
 
 
 @trace.inline

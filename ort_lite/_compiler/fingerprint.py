@@ -63,11 +63,7 @@ class _Walk:
         self.digest.update(repr(facts).encode())
 
     def add(self, item: Any) -> None:
-        if (
-            item is None
-            or item is ...
-            or isinstance(item, int | float | complex | str | bytes | np.generic | np.dtype)
-        ):
+        if item is None or item is ... or isinstance(item, int | float | complex | str | bytes | np.generic | np.dtype):
             self._note(type(item).__name__, item.value if isinstance(item, enum.Enum) else item)
         elif isinstance(item, tuple | frozenset):
             self._note(type(item).__name__, len(item), getattr(item, "_fields", None))
@@ -118,9 +114,7 @@ class _Walk:
         if _is_fixed(function.__globals__.get("__name__", "")):
             self.add((function.__code__.co_qualname, function.__code__.co_firstlineno, *captured))
             return
-        self.add(
-            (function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *captured)
-        )
+        self.add((function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *captured))
         for name in sorted(_global_names(function.__code__)):
             self.add((name, function.__globals__.get(name, function.__builtins__.get(name))))
 
@@ -130,9 +124,7 @@ class _Walk:
         self._names.update(code.co_names)
         self._note(code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_exceptiontable)
         self._note(code.co_argcount, code.co_kwonlyargcount, code.co_flags)
-        self._note(
-            code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable
-        )  # messages name lines
+        self._note(code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable)  # messages name lines
         self.add(code.co_consts)
 
     def add_module_members(self) -> None:
@@ -152,17 +144,14 @@ class _Walk:
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: CodeType) -> frozenset[str]:
     own = {found.argval for found in dis.get_instructions(code) if found.opname == "LOAD_GLOBAL"}
-    return frozenset(
-        own.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-    )
+    return frozenset(own.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
 
 
 @functools.lru_cache(maxsize=1024)
 def _reaches_outside(code: CodeType) -> bool:
     """Whether it imports, or asks numpy for a file or for chance."""
     return any(
-        second.opname == "IMPORT_NAME"
-        or (first.argval in ("np", "numpy") and second.argval in _IMPURE_IN_NUMPY)
+        second.opname == "IMPORT_NAME" or (first.argval in ("np", "numpy") and second.argval in _IMPURE_IN_NUMPY)
         for first, second in itertools.pairwise(dis.get_instructions(code))
         if isinstance(second.argval, str)
     )

@@ -75,9 +75,7 @@ def split(x: Vector) -> tuple[Vector, Vector]:
 def horner(x: Vector, coefficients: Sequence[float]) -> Vector:
     """Coefficients from the constant term up."""
     highest = convert(coefficients[-1], x.dtype, x.lanes)
-    return functools.reduce(
-        lambda partial, next_lower: fma(partial, x, next_lower), coefficients[-2::-1], highest
-    )
+    return functools.reduce(lambda partial, next_lower: fma(partial, x, next_lower), coefficients[-2::-1], highest)
 
 
 def fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -> list[float]:
@@ -86,12 +84,8 @@ def fit(function: Callable[[Any], Any], low: float, high: float, degree: int) ->
     return interpolant.convert(kind=np.polynomial.Polynomial).coef.tolist()
 
 
-def series(
-    x: Vector, term: Callable[[int], float], low: float, high: float, degrees: tuple[int, int]
-) -> Vector:
+def series(x: Vector, term: Callable[[int], float], low: float, high: float, degrees: tuple[int, int]) -> Vector:
     """A power series on an interval: fitted with the first degree in float32, cut at the second in float64."""
     if x.dtype != FLOAT32:
         return horner(x, [term(power) for power in range(degrees[1] + 1)])
-    return horner(
-        x, fit(np.polynomial.Polynomial([term(power) for power in range(20)]), low, high, degrees[0])
-    )
+    return horner(x, fit(np.polynomial.Polynomial([term(power) for power in range(20)]), low, high, degrees[0]))

@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba.core import compiler, errors, funcdesc, registry, typed_passes
+from numba.core import compiler, errors, funcdesc, registry, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.compiler_machinery import LoweringPass, register_pass
+from numba.core.compiler_machinery import LoweringPass, PassManager, register_pass
 
 from ort_lite._compiler import trace
 from ort_lite._compiler.numba_lowering import Lowering
@@ -57,21 +57,27 @@ class _Lower(LoweringPass):
             inline=False, noalias=False, abi_tags=(),
         )  # fmt: skip
         with state.targetctx.push_code_library(state.library):
-            lowering = Lowering(
-                state.targetctx, state.library, state.cr, state.func_ir, metadata=state.metadata
-            )
+            lowering = Lowering(state.targetctx, state.library, state.cr, state.func_ir, metadata=state.metadata)
             lowering.unit = state.library.unit
             lowering.lower()
         return True
 
 
 class _Pipeline(compiler.CompilerBase):
+    """Only the passes that kernels need."""
+
     def define_pipelines(self) -> list[Any]:
-        passes = compiler.DefaultPassBuilder.define_untyped_pipeline(self.state)
+        passes = PassManager("kernel")
         for step in (
+            untyped_passes.TranslateByteCode,
+            untyped_passes.FixupArgs,
+            untyped_passes.IRProcessing,
+            untyped_passes.GenericRewrites,
+            untyped_passes.RewriteDynamicRaises,
+            untyped_passes.DeadBranchPrune,
+            untyped_passes.ReconstructSSA,
             typed_passes.NopythonTypeInference,
             typed_passes.PreLowerStripPhis,
-            typed_passes.IRLegalization,
             _Lower,
         ):
             passes.add_pass(step, step.name())
@@ -94,24 +100,15 @@ class Helpers:
         self._typing.start(unit, self._context)
         self._compiled: dict[Any, Any] = {}
 
-    def call(
-        self, function: Callable[..., Any], arguments: Sequence[Any], constants: Mapping[str, Any]
-    ) -> Any:
+    def call(self, function: Callable[..., Any], arguments: Sequence[Any], constants: Mapping[str, Any]) -> Any:
         """Integers passed by keyword stay compile-time constants in the function."""
         bound = inspect.signature(function).bind(*arguments, **constants)
         bound.apply_defaults()
-        argument_types = tuple(
-            type_of(item, literal=name in constants) for name, item in bound.arguments.items()
-        )
+        argument_types = tuple(type_of(item, literal=name in constants) for name, item in bound.arguments.items())
         compiled, code = self._compile(function, argument_types), trace.builder()
-        values = [
-            to_numba(self._context, *pair)
-            for pair in zip(bound.arguments.values(), argument_types, strict=True)
-        ]
+        values = [to_numba(self._context, *pair) for pair in zip(bound.arguments.values(), argument_types, strict=True)]
         declared = self._context.declare_function(code.module, compiled)
-        status, result = self._context.call_conv.call_function(
-            code, declared, compiled.restype, argument_types, values
-        )
+        status, result = self._context.call_conv.call_function(code, declared, compiled.restype, argument_types, values)
         trace.return_if(status.is_error)
         return from_numba(self._context, result, compiled.restype)
 

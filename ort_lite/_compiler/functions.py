@@ -151,13 +151,9 @@ def erf(x: Any) -> Any:
     """
     if not isinstance(x, Vector):
         array = np.asarray(x)
-        exact = np.fromiter(map(math.erf, array.ravel().tolist()), np.float64, array.size).reshape(
-            array.shape
-        )
+        exact = np.fromiter(map(math.erf, array.ravel().tolist()), np.float64, array.size).reshape(array.shape)
         return (
-            exact.item()
-            if type(x) in (int, float)
-            else exact.astype(array.dtype if array.dtype.kind == "f" else float)
+            exact.item() if type(x) in (int, float) else exact.astype(array.dtype if array.dtype.kind == "f" else float)
         )
     (x,) = floating(x)
     if x.dtype != FLOAT32:

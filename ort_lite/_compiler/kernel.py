@@ -50,12 +50,10 @@ class Kernel:
             )
         if unknown := set(untyped) - set(inputs):
             raise TypeError(f"untyped names {unknown.pop()!r}, but the inputs are {', '.join(inputs)}")
+        if types is not None and (not inputs or inputs[0] in untyped):
+            raise TypeError("types limits the type of the first input, so that one must exist and cannot be untyped")
         dtypes = None if types is None else [np.dtype(dtype) for dtype in types]
-        mixed = {
-            slot.name
-            for slot in schema.inputs
-            if slot.variadic and not slot.variable and len(slot.dtypes) > 1
-        }
+        mixed = {slot.name for slot in schema.inputs if slot.variadic and not slot.variable and len(slot.dtypes) > 1}
         return Kernel(
             resize,
             schema,
@@ -72,20 +70,14 @@ class Kernel:
         pattern = []
         for position, slot in enumerate(self.schema.inputs):
             dtype = dtypes[position] if position < len(dtypes) else self._type_of_no_inputs(dtypes)
-            pattern.append(
-                ABSENT if dtype is None else UNTYPED if slot.name in self.untyped else CODES[dtype]
-            )
-        pattern += [
-            ABSENT if attributes.get(found.name) is None else UNTYPED for found in self.schema.attributes
-        ]
+            pattern.append(ABSENT if dtype is None else UNTYPED if slot.name in self.untyped else CODES[dtype])
+        pattern += [ABSENT if attributes.get(found.name) is None else UNTYPED for found in self.schema.attributes]
         return Specialization(self, tuple(pattern))
 
     def _type_of_no_inputs(self, dtypes: Sequence[DType | None]) -> DType:
         rest = self.schema.inputs[-1]
         sharing = (
-            dtype
-            for slot, dtype in zip(self.schema.inputs, dtypes, strict=False)
-            if slot.variable == rest.variable
+            dtype for slot, dtype in zip(self.schema.inputs, dtypes, strict=False) if slot.variable == rest.variable
         )
         return next((dtype for dtype in sharing if rest.variable and dtype is not None), rest.dtypes[0])
 
@@ -131,9 +123,7 @@ class Specialization:
             else Tensor(dtype, False, tensor_at(array, at))
             if self.pattern[at]
             else None
-            for at, (slot, dtype) in enumerate(
-                zip(self.kernel.schema.inputs, self._input_dtypes(), strict=True)
-            )
+            for at, (slot, dtype) in enumerate(zip(self.kernel.schema.inputs, self._input_dtypes(), strict=True))
         ]
 
     def _outputs(self, array: Any, count: Any) -> list[Any]:

@@ -56,9 +56,7 @@ def load(specialization: Specialization, checked: bool) -> int:
                 if sys.stderr and sys.stderr.isatty():
                     print(f"ort-lite: compiling {specialization.kernel.schema.title}", file=sys.stderr)
                 code = object_code(specialization, target, symbol, checked)
-            library = (
-                llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
-            )
+            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
             for name, address in _bridge.services().items():
                 library.import_symbol(name, address)
             _loaded[symbol] = library.link(_linker(), symbol)

@@ -50,9 +50,7 @@ def elementwise(function: Callable[..., Any], out: Any, *operands: Any) -> None:
         for stream in streams
     )
     cost = _estimate_cost(function, operands, width) * smaller(outs[0].size, _BLOCK)
-    parallel(
-        _run_blocks, (outs[0].size + _BLOCK - 1) // _BLOCK, cost, function, outs, operands, layouts, width
-    )
+    parallel(_run_blocks, (outs[0].size + _BLOCK - 1) // _BLOCK, cost, function, outs, operands, layouts, width)
 
 
 def _estimate_cost(function: Callable[..., Any], operands: tuple[Any, ...], width: int) -> int:
@@ -97,12 +95,8 @@ def _run_blocks(
                 for operand, window in zip(operands, windows, strict=True)
             ]
             results = trace.call(function, *arguments)
-            for tensor, result in zip(
-                outs, results if isinstance(results, tuple) else (results,), strict=True
-            ):
-                tensor.store(
-                    start + offset, convert(result, computed_as(tensor.dtype), width), count - offset
-                )
+            for tensor, result in zip(outs, results if isinstance(results, tuple) else (results,), strict=True):
+                tensor.store(start + offset, convert(result, computed_as(tensor.dtype), width), count - offset)
 
 
 def _window(

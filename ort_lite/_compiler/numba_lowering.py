@@ -34,9 +34,7 @@ class Lowering(lowering.Lower):
         return super().lower_assign(result_type, assignment)
 
     def lower_inst(self, statement: Any) -> None:
-        if isinstance(statement, ir.SetItem | ir.StaticSetItem) and is_ours(
-            self.typeof(statement.target.name)
-        ):
+        if isinstance(statement, ir.SetItem | ir.StaticSetItem) and is_ours(self.typeof(statement.target.name)):
             position = statement.index_var if isinstance(statement, ir.StaticSetItem) else statement.index
             with self._tracing():
                 self._object(statement.target)[self._object(position)] = self._object(statement.value)
@@ -48,9 +46,7 @@ class Lowering(lowering.Lower):
             return self._lower_call(result_type, expression)
         if expression.op == "getattr":
             if is_ours(self.typeof(expression.value.name)):
-                return self._traced(
-                    result_type, lambda owner: getattr(owner, expression.attr), [expression.value]
-                )
+                return self._traced(result_type, lambda owner: getattr(owner, expression.attr), [expression.value])
             if isinstance(result_type, CompileTime):
                 return self.context.get_dummy_value()
         function, operands = _as_operator(expression)
@@ -75,9 +71,7 @@ class Lowering(lowering.Lower):
             failure.fail(f"{name}: {', '.join(map(str, exc_args or ()))}{trace.current().place}")
 
     def return_dynamic_exception(self, *unused: Any, **ignored: Any) -> None:
-        raise TypeError(
-            "a kernel can raise only a constant message; use require(condition, 'text {}', value)"
-        )
+        raise TypeError("a kernel can raise only a constant message; use require(condition, 'text {}', value)")
 
 
 def _as_operator(expression: Any) -> tuple[Any, list[Any]]:

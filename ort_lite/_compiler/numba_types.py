@@ -71,11 +71,7 @@ def type_of(item: Any, literal: bool = True) -> Any:
 
 def _dtype_of_number(number: Any) -> Any:
     plain = {bool: BOOL, int: INT64, float: FLOAT64}.get(type(number))
-    return (
-        np.promote_types(number.dtype, np.float32 if number.dtype.kind == "f" else bool)
-        if plain is None
-        else plain
-    )
+    return np.promote_types(number.dtype, np.float32 if number.dtype.kind == "f" else bool) if plain is None else plain
 
 
 def to_numba(context: Any, item: Any, numba_type: Any) -> Any:
@@ -102,9 +98,7 @@ def from_numba(context: Any, value: Any, numba_type: Any) -> Any:
         return getattr(item, numba_type.method) if numba_type.method else item
     if isinstance(numba_type, types.SliceType):
         parts = context.make_helper(trace.builder(), numba_type, value)
-        return slice(
-            scalar(parts.start), scalar(parts.stop), scalar(parts.step) if numba_type.has_step else None
-        )
+        return slice(scalar(parts.start), scalar(parts.stop), scalar(parts.step) if numba_type.has_step else None)
     if isinstance(numba_type, types.BaseTuple):
         members = cgutils.unpack_tuple(trace.builder(), value, len(numba_type))
         return tuple(from_numba(context, *pair) for pair in zip(members, numba_type, strict=True))
@@ -137,11 +131,7 @@ def _extreme(prefers: Any, *items: Any) -> Any:
     def choose(best: Any, candidate: Any) -> Any:
         is_better = prefers(candidate, best)
         return (
-            np.where(is_better, candidate, best)
-            if isinstance(is_better, Vector)
-            else candidate
-            if is_better
-            else best
+            np.where(is_better, candidate, best) if isinstance(is_better, Vector) else candidate if is_better else best
         )
 
     return functools.reduce(choose, items[0] if len(items) == 1 else items)
@@ -156,9 +146,7 @@ def substitute(function: Any) -> Any:
 
     function = np.int64 if function is int else np.float64 if function is float else function
     if isinstance(function, type) and issubclass(function, np.number | np.bool_):
-        return trace.inline(
-            lambda item: item.astype(function) if isinstance(item, Vector) else function(item)
-        )
+        return trace.inline(lambda item: item.astype(function) if isinstance(item, Vector) else function(item))
     replacements: dict[Any, Any] = {
         len: _length,
         math.prod: _product,

@@ -1,5 +1,6 @@
 """Type inference for kernels: an operation on our objects is typed by tracing it into a throwaway function."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -37,9 +38,7 @@ def apply(function: Any, *arguments: Any, **constants: Any) -> Any:
 def without_mutation(function: Any) -> Any:
     """Vectors are values, so ``+=`` makes a new one."""
     name = getattr(function, "__name__", "")
-    is_in_place = (
-        getattr(operator, name, None) is function and hasattr(int, f"__r{name[1:]}__") and name[0] == "i"
-    )
+    is_in_place = getattr(operator, name, None) is function and hasattr(int, f"__r{name[1:]}__") and name[0] == "i"
     return getattr(operator, f"__{name[1:]}__") if is_in_place else function
 
 
@@ -66,7 +65,9 @@ class TypingContext(typing.Context):
     def resolve_function_type(self, function: Any, arguments: Sequence[Any], keywords: Any) -> Any:
         keywords = dict(keywords)
         if isinstance(function, str) or not is_traced(function, [*arguments, *keywords.values()]):
-            return super().resolve_function_type(function, arguments, keywords)
+            if keywords or not all(isinstance(argument, types.Number | types.Boolean) for argument in arguments):
+                return super().resolve_function_type(function, arguments, keywords)
+            return self._resolve_arithmetic(function, tuple(arguments))
         if not isinstance(function, types.Type):
             function = CompileTime(function)
         result = self._try(
@@ -75,6 +76,11 @@ class TypingContext(typing.Context):
             keywords,
         )
         return typing.signature(result, *arguments, *keywords.values())
+
+    @functools.cache  # noqa: B019 (there is one context, and it stays)
+    def _resolve_arithmetic(self, function: Any, arguments: tuple[Any, ...]) -> Any:
+        """numba searches all its templates anew for every ``+``, which would double the time to compile."""
+        return super().resolve_function_type(function, arguments, {})
 
     def resolve_getattr(self, owner: Any, name: str) -> Any:
         if not is_ours(owner):
@@ -94,9 +100,7 @@ class TypingContext(typing.Context):
             return super().resolve_setitem(owner, position, value)
         return self.resolve_function_type(operator.setitem, (owner, position, value), {})
 
-    def _try(
-        self, operation: Callable[..., Any], operands: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> Any:
+    def _try(self, operation: Callable[..., Any], operands: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
         key = operation.__name__, tuple(operands), tuple(keywords.items())
         if key not in self._results:
             with trace.new_function(self.unit, ir.Module(), "trial", []):

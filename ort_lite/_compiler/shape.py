@@ -78,9 +78,7 @@ class Shape(Traced):
         given = index(position)
         position = where(given < 0, given + self.length(), given)
         inside = (position >= 0) & (position < self.length())
-        failure.fail_unless(
-            inside, "IndexError: the shape {} has no dimension {}" + trace.current().place, self, given
-        )
+        failure.fail_unless(inside, "IndexError: the shape {} has no dimension {}" + trace.current().place, self, given)
         return self._item(position)
 
     def __iter__(self) -> Any:

@@ -43,9 +43,7 @@ def parallel(run: Callable[..., Any], items: Any, cost: Any, *arguments: Any, **
     with trace.new_function(trace.current().unit, code.module, "task", [POINTER, I64, I64]) as task:
         task.linkage = "internal"
         received = builder().load(builder().bitcast(task.args[0], parcel.as_pointer()))
-        positional, named = _rebuilt(
-            carried, (builder().extract_value(received, at) for at in range(len(values)))
-        )
+        positional, named = _rebuilt(carried, (builder().extract_value(received, at) for at in range(len(values))))
         trace.call(
             run,
             scalar(task.args[1]),
@@ -70,9 +68,7 @@ def local(count: int, dtype: DTypeLike) -> Tensor:
     """Uninitialized memory of a constant size, on the stack. It ends with the function that asked for it."""
     dtype = np.dtype(dtype)
     if type(count) is not int or not 0 <= count * dtype.itemsize <= _LARGEST_LOCAL:
-        raise TypeError(
-            f"local() takes a constant count, of at most {_LARGEST_LOCAL} bytes; use scratch() for others"
-        )
+        raise TypeError(f"local() takes a constant count, of at most {_LARGEST_LOCAL} bytes; use scratch() for others")
     slot = trace.stack_slot(ir.ArrayType(I8, count * dtype.itemsize))
     slot.align = 64
     return Tensor.over(builder().bitcast(slot, POINTER), count, dtype)

@@ -27,9 +27,7 @@ def _make(triple: str, cpu: str, features: str) -> Target:
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     is_arm = triple.startswith(("aarch64", "arm64"))
     vector_bytes = 64 if "avx512bw" in enabled else 32 if "avx2" in enabled else 16
-    return Target(
-        triple, cpu, features, vector_bytes, is_arm or "fma" in enabled, is_arm or "f16c" in enabled
-    )
+    return Target(triple, cpu, features, vector_bytes, is_arm or "fma" in enabled, is_arm or "f16c" in enabled)
 
 
 def portable_targets(triple: str | None = None) -> dict[str, Target]:

@@ -57,11 +57,13 @@ class Tensor(Traced):
         return builder().extract_value(self.value, position)
 
     @property
+    def pointer(self) -> Any:
+        return self._field(_DATA)
+
+    @property
     def dtype(self) -> DType:
         if self._dtype is None:
-            raise TypeError(
-                "an untyped tensor has no dtype; use .holds(dtype), .view(dtype) or .read(i, dtype)"
-            )
+            raise TypeError("an untyped tensor has no dtype; use .holds(dtype), .view(dtype) or .read(i, dtype)")
         return self._dtype
 
     @property
@@ -135,9 +137,7 @@ class Tensor(Traced):
         """A vector from ``start`` on. With ``count``, only so many are read, and the rest are ``fill``."""
         whole = functools.partial(self._load, start, known_count(lanes))
         return (
-            whole()
-            if count is None
-            else trace.branch(index(count) >= lanes, whole, lambda: whole(count, fill), True)
+            whole() if count is None else trace.branch(index(count) >= lanes, whole, lambda: whole(count, fill), True)
         )
 
     def _load(self, start: Any, lanes: int, count: Any = None, fill: Any = 0) -> Vector:
@@ -175,13 +175,11 @@ class Tensor(Traced):
         self._require_writable()
         if source.dtype != self.dtype:
             raise TypeError(f"a {source} cannot be copied into a {self}")
-        copy_bytes(
-            self._address(start, count), source._address(source_start, count), index(count) * self.itemsize
-        )
+        copy_bytes(self._address(start, count), source._address(source_start, count), index(count) * self.itemsize)
 
     def prefetch(self, position: Any) -> None:
         """Start to bring an element into the cache. It may lie outside the tensor."""
-        pointer = builder().gep(self._field(_DATA), [(index(position) * self.itemsize).value])
+        pointer = builder().gep(self.pointer, [(index(position) * self.itemsize).value])
         trace.external("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
 
     @property
@@ -217,18 +215,14 @@ class Tensor(Traced):
         start, count = index(start), index(count)
         if trace.current().unit.checked:
             inside = (count == 0) | ((count > 0) & (start >= 0) & (start <= self.size - count))
-            message = (
-                "IndexError: {} elements from index {} are outside a tensor of {}" + trace.current().place
-            )
+            message = "IndexError: {} elements from index {} are outside a tensor of {}" + trace.current().place
             fail_unless(inside, message, count, start, self.size)
-        elements = builder().bitcast(self._field(_DATA), ir.IntType(8 * self.dtype.itemsize).as_pointer())
+        elements = builder().bitcast(self.pointer, ir.IntType(8 * self.dtype.itemsize).as_pointer())
         return builder().bitcast(builder().gep(elements, [start.value]), POINTER)
 
     def _typed_address(self, start: Any, stored: Vector, count: Any) -> Any:
         touched = max(stored.lanes, 1) if count is None else _clipped(count, stored.lanes)
-        return builder().bitcast(
-            self._address(start, touched), llvm_type_of(stored.dtype, stored.lanes).as_pointer()
-        )
+        return builder().bitcast(self._address(start, touched), llvm_type_of(stored.dtype, stored.lanes).as_pointer())
 
 
 def _clipped(count: Any, lanes: int) -> Vector:

@@ -157,9 +157,7 @@ def return_if(failed: Any) -> None:
         builder().ret(FAILURE)
 
 
-def branch(
-    condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], likely: bool | None = None
-) -> Any:
+def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any], likely: bool | None = None) -> Any:
     """A run-time ``if`` on a scalar. Both sides give None, or values of one type."""
     code, sides = builder(), []
     with code.if_else(condition.value, likely=likely) as arms:

@@ -43,9 +43,7 @@ def llvm_type_of(dtype: DType, lanes: int = 0) -> Any:
 
 def _unavailable(what: str) -> NoReturn:
     names = sorted(function.__name__ for function in OVERLOADS if function.__name__ in vars(np))
-    raise TypeError(
-        f"{what} cannot be compiled; these numpy functions can: {', '.join(names)}, and ort_lite.erf"
-    )
+    raise TypeError(f"{what} cannot be compiled; these numpy functions can: {', '.join(names)}, and ort_lite.erf")
 
 
 class Vector(Traced, NDArrayOperatorsMixin):
@@ -64,11 +62,7 @@ class Vector(Traced, NDArrayOperatorsMixin):
     @property
     def suffix(self) -> str:
         """How LLVM spells the type in an intrinsic's name."""
-        element = (
-            "i1"
-            if self.dtype == BOOL
-            else f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
-        )
+        element = "i1" if self.dtype == BOOL else f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def __repr__(self) -> str:
@@ -92,9 +86,7 @@ class Vector(Traced, NDArrayOperatorsMixin):
         _unavailable("a conversion to an array")
 
     def __bool__(self) -> NoReturn:
-        raise TypeError(
-            "if, and, or, not, min and max cannot test a run-time value here; use np.where, &, | and ~"
-        )
+        raise TypeError("if, and, or, not, min and max cannot test a run-time value here; use np.where, &, | and ~")
 
     def __float__(self) -> NoReturn:
         _unavailable("a conversion to a Python number, as in the math module,")
@@ -159,9 +151,7 @@ def convert(operand: Any, dtype: DType, lanes: int = 0) -> Vector:
     operand = operand.astype(dtype)
     if operand.lanes == lanes:
         return operand
-    single = Vector(
-        dtype, 1, builder().insert_element(llvm_type_of(dtype, 1)(ir.Undefined), operand.value, I32(0))
-    )
+    single = Vector(dtype, 1, builder().insert_element(llvm_type_of(dtype, 1)(ir.Undefined), operand.value, I32(0)))
     return shuffle(single, single, [0] * lanes)
 
 
@@ -204,9 +194,7 @@ def floating(*operands: Any) -> list[Vector]:
 
 def intrinsic(name: str, *operands: Vector) -> Vector:
     first = operands[0]
-    return first.holding(
-        trace.external(f"llvm.{name}.{first.suffix}", first.llvm_type, *(x.value for x in operands))
-    )
+    return first.holding(trace.external(f"llvm.{name}.{first.suffix}", first.llvm_type, *(x.value for x in operands)))
 
 
 def _instruction(ufunc: Any, by_kind: dict[str, str], left: Any, right: Any) -> Vector:
@@ -264,11 +252,7 @@ def where(condition: Any, chosen: Any, otherwise: Any) -> Vector:
 def fma(left: Any, right: Any, addend: Any) -> Vector:
     """``left * right + addend``, rounded once where the processor can."""
     left, right, addend = floating(left, right, addend)
-    return (
-        intrinsic("fma", left, right, addend)
-        if trace.current().unit.target.has_fma
-        else left * right + addend
-    )
+    return intrinsic("fma", left, right, addend) if trace.current().unit.target.has_fma else left * right + addend
 
 
 @trace.inline

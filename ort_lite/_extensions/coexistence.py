@@ -19,9 +19,7 @@ LIBRARY_DOMAINS = frozenset({CONTRIB_DOMAIN, "com.microsoft.extensions"})
 _registered: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def move_contested_nodes(
-    source: Source, operators: Sequence[AnyOperator]
-) -> tuple[Source, Callable[[str], str]]:
+def move_contested_nodes(source: Source, operators: Sequence[AnyOperator]) -> tuple[Source, Callable[[str], str]]:
     """Returns the model to open, and the domain under which to register each domain's operators."""
     contested = LIBRARY_DOMAINS | {operator.schema.domain for operator in foreign_operators()}
 
@@ -33,9 +31,7 @@ def move_contested_nodes(
     if not moving or not source.mentions({op_type for _, op_type in moving}):
         return source, rename
     model = source.parse()
-    nodes = [
-        node for graph in graphs_in(model) for node in graph.node if (node.domain, node.op_type) in moving
-    ]
+    nodes = [node for graph in graphs_in(model) for node in graph.node if (node.domain, node.op_type) in moving]
     for alias in {rename(node.domain) for node in nodes}:
         for importer in (model, *model.functions):
             importer.opset_import.add(domain=alias, version=1)

@@ -41,9 +41,7 @@ def from_keywords(
         returned = function(*arrays, **given)
         results = returned if isinstance(returned, tuple) else (returned,)
         if len(results) != len(output_slots):
-            raise ValueError(
-                f"{len(output_slots)} outputs are declared, but the function returned {len(results)}"
-            )
+            raise ValueError(f"{len(output_slots)} outputs are declared, but the function returned {len(results)}")
         cast = tuple(map(_cast, results, output_slots))
         return cast if schema.returns_sequence else cast[0]
 
@@ -72,9 +70,7 @@ def _slots(role: str, codes: Sequence[int]) -> tuple[Slot, ...]:
 
 def _attribute(function: Callable[..., Any], name: str, code: int) -> Attribute:
     if code not in _ATTRIBUTE_KINDS:
-        raise TypeError(
-            f"attribute '{name}' must be dt_int64, dt_float or dt_string; use annotations for others"
-        )
+        raise TypeError(f"attribute '{name}' must be dt_int64, dt_float or dt_string; use annotations for others")
     kind = _ATTRIBUTE_KINDS[code]
     parameter = inspect.signature(function).parameters.get(name)
     if parameter and parameter.default is not parameter.empty:

@@ -1,0 +1,114 @@
+"""What is known about values and nodes, in the terms of ``ort_lite``."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+import ort_lite
+from ort_lite import Operator, TensorSpec
+
+AnyOperator = Operator[..., Any]
+
+INFERRED = "ort_lite.inferred"  # a value's TypeProto, kept beside the model so that it is not saved
+LARGEST_KNOWN_CONSTANT = 1 << 12
+
+
+class Catalog:
+    """The registered operators, as they were when this was made."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[tuple[str, str], list[AnyOperator]] = {}
+        for operator in ort_lite.operators():
+            self.by_name.setdefault((operator.schema.domain, operator.schema.op_type), []).append(operator)
+
+    def __contains__(self, node: Any) -> bool:
+        return (node.domain, node.op_type) in self.by_name
+
+    def find(self, node: Any, specs: list[TensorSpec | None]) -> AnyOperator:
+        """Among several of one name, the one that takes these types."""
+        candidates = self.by_name[node.domain, node.op_type]
+        for operator in candidates:
+            pairs = zip(specs, operator.schema.inputs, strict=False)
+            if all(spec is None or spec.dtype in slot.dtypes for spec, slot in pairs):
+                return operator
+        return candidates[0]
+
+
+def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
+    """A small constant's array. An initializer that is also an input can be overridden, so is none."""
+    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return None if tensor is None or tensor.size > LARGEST_KNOWN_CONSTANT else tensor.numpy()
+
+
+def type_of(value: ir.Value) -> onnx.TypeProto | None:
+    if INFERRED in value.meta:
+        return value.meta[INFERRED]
+    if value.const_value is not None and value.type is None:
+        return onnx.helper.make_tensor_type_proto(value.const_value.dtype, value.const_value.shape.numpy())
+    return None if value.type is None else ir.serde.serialize_value(value, name="value").type
+
+
+def spec_from(type_proto: onnx.TypeProto | None, value: NDArray[Any] | None = None) -> TensorSpec | None:
+    """None unless it is a tensor of a known type."""
+    if type_proto is None or not type_proto.tensor_type.elem_type:
+        return None
+    tensor = type_proto.tensor_type
+    dims = [_dimension(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
+    return TensorSpec(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), dims, value)
+
+
+def _dimension(dim: Any) -> int | str | None:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return None if dim.dim_param.startswith("unk__") else dim.dim_param or None  # onnx's inference makes those up
+
+
+def spec_of(value: ir.Value | None) -> TensorSpec | None:
+    return None if value is None else spec_from(type_of(value), constant_of(value))
+
+
+def type_from(spec: TensorSpec) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(spec.dtype), spec.dims)
+
+
+def declare(value: ir.Value, spec: TensorSpec) -> ir.Value:
+    value.type = ir.TensorType(ir.DataType.from_numpy(spec.dtype))
+    value.shape = None if spec.dims is None else ir.Shape(spec.dims)
+    return value
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: _plain(attribute.value) for name, attribute in node.attributes.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.numpy() if hasattr(value, "numpy") else value
+
+
+def label_of(node: ir.Node) -> str:
+    return node.name or next((value.name for value in node.outputs if value.name), "")
+
+
+def nodes_of(model: ir.Model) -> Iterator[ir.Node]:
+    """Every node, those of subgraphs included, in an order that the model may change under."""
+    return iter(list(ir.traversal.RecursiveGraphIterator(model.graph)))
+
+
+def is_used_only_by(value: ir.Value, node: ir.Node) -> bool:
+    return not value.is_graph_output() and value.graph is node.graph and [use.node for use in value.uses()] == [node]
+
+
+def standard(node: ir.Node | None, *op_types: str) -> bool:
+    return node is not None and node.domain == "" and node.op_type in op_types
+
+
+def assumed_size(spec: TensorSpec | None) -> float:
+    """To compare nodes whose sizes are unknown, each unknown dimension counts as 64."""
+    dims = (None, None) if spec is None or spec.dims is None else spec.dims
+    return float(np.prod([size if isinstance(size, int) else 64 for size in dims], dtype=float))

@@ -1,0 +1,3 @@
+from ort_lite._cli import main
+
+raise SystemExit(main())

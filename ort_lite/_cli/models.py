@@ -1,0 +1,97 @@
+"""``ort-lite inspect``, ``optimize``, ``lower`` and ``export``."""
+
+import functools
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from ort_lite import graphs
+from ort_lite._cli.display import print_table, printable, shape_text
+from ort_lite._files import replacing
+from ort_lite.export import export_library
+
+_NAMES_SHOWN = 3
+
+
+def _grouped(items: Iterable[Any], describe: Callable[[Any], tuple[str, ...]]) -> Iterator[tuple[Any, ...]]:
+    groups: dict[tuple[str, ...], list[str]] = {}
+    for item in items:
+        groups.setdefault(describe(item), []).append(item.name)
+    for description, names in groups.items():
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        yield len(names), *description, ", ".join(names[:_NAMES_SHOWN]) + more
+
+
+def _signature(node: Any) -> str:
+    types = ", ".join("?" if name is None else name or "-" for name in node.input_types)
+    return f"{node.domain}{'::' * bool(node.domain)}{node.op_type}({types})"
+
+
+def inspect(options: Namespace) -> None:
+    report = graphs.inspect(options.model)
+    if options.stubs:
+        _write_stubs(report, Path(options.stubs))
+    if options.json:
+        print(json.dumps(report.as_data(), indent=2))
+        return
+    for title, values in (("Inputs", report.inputs), ("Outputs", report.outputs)):
+        print_table(
+            title,
+            ["name", "type", "shape"],
+            ((value.name, value.type or "?", shape_text(value.shape)) for value in values),
+        )
+    if report.custom_nodes:
+        rows = _grouped(report.custom_nodes, lambda node: (_signature(node), node.path or node.detail))
+        print_table("Custom nodes", ["nodes", "operator", "path", "names"], rows)
+    if report.problems:
+        rows = _grouped(report.problems, lambda node: (_signature(node), f"{node.reason}: {node.detail}", node.remedy))
+        print_table("Nodes that the runtime cannot run", ["nodes", "operator", "reason", "remedy", "names"], rows)
+    else:
+        print("Every node can run.")
+
+
+def _write_stubs(report: graphs.Inspection, path: Path) -> None:
+    if not any(node.reason == "unknown operator" for node in report.problems):
+        print(f"ort-lite: no operator is unknown, so {path} is not written", file=sys.stderr)
+        return
+    if path.exists() and path.read_bytes() != report.stubs().encode():
+        raise FileExistsError(f"{path} exists and may hold your work; name another file for the stubs")
+    with replacing(path) as partial:
+        partial.write_text(report.stubs())
+    print(f"ort-lite: wrote {path}", file=sys.stderr)
+
+
+def _finish(rewrite: graphs.Rewrite, output: str) -> None:
+    rewrite.save(output)
+    for title, heading, decisions in (("Changed", "into", rewrite.changed), ("Left", "because", rewrite.left)):
+        if decisions:
+            print_table(
+                title,
+                ["nodes", "operator", heading, "names"],
+                _grouped(decisions, lambda found: (found.op_type, found.note)),
+            )
+    for note in rewrite.notes:
+        print(f"Note: {printable(note)}")
+    print(f"Wrote {output}, with {len(rewrite.changed)} changes.")
+
+
+def optimize(options: Namespace) -> None:
+    _finish(graphs.optimize(options.model), options.output)
+
+
+def lower(options: Namespace) -> None:
+    _finish(graphs.lower(options.model), options.output)
+
+
+def export(options: Namespace) -> None:
+    progress = functools.partial(track, description="Compiling", console=Console(stderr=True))
+    titles = export_library(options.model, options.output, cpu=options.cpu, progress=progress)
+    print(
+        f"Wrote {options.output} ({Path(options.output).stat().st_size / 1e6:.2f} MB) with {printable(', '.join(titles))}."
+    )
