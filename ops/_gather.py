@@ -71,7 +71,7 @@ def _shape(data: TensorSpec, indices: TensorSpec, axis: TensorSpec | None, *, ou
 
 @gather.standard
 def _standard(graph: Builder, data: Any, indices: Any, axis: Any, *, out_of_range: str) -> Any:
-    """In standard ONNX a bad axis or a non-finite index may go unreported."""
+    """In standard ONNX a bad axis or a non-finite index may go unreported, and the runtime may drop strings."""
     known = np.array(0) if axis is None else graph.spec(axis).value
     if known is not None:
         return _standard_along(graph, data, indices, known.item(), out_of_range)
@@ -139,16 +139,16 @@ def _resize(data: Any, indices: Any, axis: Any, out: Any, *, out_of_range: Any) 
         kernels.parallel(_gather_slices, items, cost, data, y, indices, rows, length, strict, size, block, pieces)
 
 
-def _resolve(offsets: Any, indices: Any, first: int, count: int, length: int, strict: bool) -> None:
+def _resolve(offsets: Any, indices: Any, first: int, count: int, length: int, strict: bool) -> bool:
+    """Turn indices into offsets along the axis, and say whether all are valid."""
     if indices.holds(np.int64):
-        _resolve_typed(offsets, indices.view(np.int64), first, count, length, strict)
-    elif indices.holds(np.int32):
-        _resolve_typed(offsets, indices.view(np.int32), first, count, length, strict)
-    else:
-        _resolve_typed(offsets, indices.view(np.float32), first, count, length, strict)
+        return _resolve_typed(offsets, indices.view(np.int64), first, count, length, strict)
+    if indices.holds(np.int32):
+        return _resolve_typed(offsets, indices.view(np.int32), first, count, length, strict)
+    return _resolve_typed(offsets, indices.view(np.float32), first, count, length, strict)
 
 
-def _resolve_typed(offsets: Any, indices: Any, first: int, count: int, length: int, strict: bool) -> None:
+def _resolve_typed(offsets: Any, indices: Any, first: int, count: int, length: int, strict: bool) -> bool:
     all_valid = True
     for position in range(count):
         index, whole = indices[first + position], indices.read(first + position, np.int64)
@@ -158,6 +158,7 @@ def _resolve_typed(offsets: Any, indices: Any, first: int, count: int, length: i
     for position in range(count if strict and not all_valid else 0):
         if offsets[position] == _MISSING:
             _refuse_index(indices[first + position], first + position, length)
+    return all_valid
 
 
 def _gather_words(
@@ -168,17 +169,29 @@ def _gather_words(
     while start < stop:
         first, top = start // rows * _BLOCK, start % rows
         count, bottom = min(_BLOCK, indices.size - first), min(rows, top + stop - start)
-        _resolve(offsets, indices, first, count, length, strict)
+        unchecked = count // 8 * 8 if _resolve(offsets, indices, first, count, length, strict) else 0
         # Where most of a row is wanted, fetch the next one in order while this one is read out of order.
-        ahead = length if rows > 1 and 4 * line <= length <= count * line else 0
+        is_dense = rows > 1 and length <= count * line
+        stride = ceiling(8 * length, count) if is_dense else 0
         for row in range(top, bottom):
             row_start, written = row * length, row * indices.size + first
-            for offset in range(0, ahead, line):
-                source.prefetch(row_start + length + offset)
-            for position in range(count):
+            ahead = row_start + length
+            for position in range(0, unchecked, 8):
+                for offset in range(0, stride, line):
+                    source.prefetch(ahead + offset)
+                ahead += stride
+                _move_eight(target, written + position, source, row_start, offsets, position)
+            for position in range(unchecked, count):
                 offset = offsets[position]
                 target[written + position] = source[row_start + offset] if offset != _MISSING else word(0)
         start += bottom - top
+
+
+@kernels.inline
+def _move_eight(target: Any, written: Any, source: Any, row_start: Any, offsets: Any, position: Any) -> None:
+    words = [source[row_start + offsets[position + step]] for step in range(8)]
+    for step, word in enumerate(words):
+        target[written + step] = word
 
 
 def _gather_slices(

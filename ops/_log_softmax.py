@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, simd
-from ort_lite.ops._shared import Float, ceiling, checked_axis
+from ort_lite.ops._shared import Float, ceiling, checked_axis, transpose
 
 
 @onnx_op("ai.ortlite::LogSoftmax")
@@ -50,7 +50,8 @@ _COST = 4
 _BLOCK = 2048  # elements of a row that stay in the first cache between passes
 _SHARE = 1 << 14  # the least elements in one thread's share of a line
 _SUMMANDS = 16  # added in a lane before its sum moves to float64
-_GROUP = 16  # short rows that share one vector logarithm
+_GROUP = 8  # rows that share one vector logarithm
+_SHORT = 96  # rows up to this long are turned into columns, which need no sum across lanes
 
 
 @log_softmax.kernel
@@ -69,8 +70,10 @@ def _resize(x: Any, out: Any, *, axis: int) -> None:
         kernels.parallel(_columns, outer * tiles, _COST * length * lanes, x, y, length, inner)
     elif length > _BLOCK:
         kernels.parallel(_long_rows, outer, _COST * length, x, y, length)
+    elif length > _SHORT or outer < 4:
+        kernels.parallel(_medium_rows, outer, _COST * length, x, y, length)
     else:
-        kernels.parallel(_short_rows, outer, _COST * length + 64, x, y, length)
+        kernels.parallel(_short_rows, ceiling(outer, lanes), _COST * (length + 4) * lanes, x, y, length)
 
 
 @kernels.inline
@@ -86,7 +89,7 @@ def _lowest(x: Any) -> float:
 @kernels.inline
 def _add_terms(terms: Any, tops: Any, below: Any) -> Any:
     is_top = below == 0
-    return terms + np.where(is_top, 0, simd.exp_of_nonpositive(below)), tops + is_top
+    return simd.add_exp(terms, np.where(is_top, -np.inf, below)), tops + is_top.astype(np.int32)
 
 
 def _merge(peak: float, rest: float, other_peak: float, other_rest: float) -> tuple[float, float]:
@@ -95,80 +98,107 @@ def _merge(peak: float, rest: float, other_peak: float, other_rest: float) -> tu
     return peak, rest + (other_rest + 1) * math.exp(other_peak - peak)
 
 
-def _row_peak(x: Any, start: int, stop: int) -> Any:
+def _find_peak(x: Any, start: int, stop: int) -> tuple[Any, int]:
+    """The peak of a block, and the offset of a whole chunk that holds it, or else of the ragged end."""
     width = simd.width(x)
-    peaks = simd.full(width, _lowest(x), x.dtype)
-    if stop - start >= 4 * width:
-        wide = simd.full(4 * width, _lowest(x), x.dtype)
-        for at in range(start, stop - 4 * width, 4 * width):
-            wide = simd.larger(x.load(at, 4 * width), wide)
-        peaks = simd.fold(simd.larger(x.load(stop - 4 * width, 4 * width), wide), simd.larger, width)
-    else:
-        for at in range(start, stop, width):
-            peaks = simd.larger(x.load(at, width, stop - at, -np.inf), peaks)
-    return simd.highest(peaks)
+    chunk = 4 * width
+    whole = (stop - start) // chunk * chunk
+    peaks, places = simd.full(width, _lowest(x), x.dtype), simd.full(width, 0, np.int32)
+    for offset in range(0, whole, chunk):
+        own = simd.fold(x.load(start + offset, chunk), simd.larger, width)
+        peaks, places = simd.larger(own, peaks), np.where(own > peaks, offset, places)
+    for at in range(start + whole, stop, width):
+        own = x.load(at, width, stop - at, -np.inf)
+        peaks, places = simd.larger(own, peaks), np.where(own > peaks, whole, places)
+    peak = simd.highest(peaks)
+    return peak, np.int64(simd.highest(np.where(peaks == peak, places, 0)))
 
 
-def _row_rest(x: Any, y: Any, start: int, stop: int, peak: Any) -> float:
+def _find_rest(x: Any, y: Any, start: int, stop: int, peak: Any, place: int) -> float:
+    """Only the chunk at ``place``, and the ragged end, pay for leaving the peak out of the sum."""
     width = simd.width(x)
-    lanes = 2 * width
-    rest, tops = 0.0, simd.full(lanes, 0, np.int32)
-    while start < stop:
-        terms, end = simd.full(lanes, 0, x.dtype), min(start + _SUMMANDS * lanes, stop)
-        while start + lanes <= end:
-            # The other two passes wait on memory, and this one does not, so it fetches for them.
-            x.prefetch(start + _BLOCK)
-            y.prefetch(start)
-            terms, tops = _add_terms(terms, tops, x.load(start, lanes) - peak)
-            start += lanes
-        if start < end:
-            terms, tops = _add_terms(terms, tops, x.load(start, lanes, end - start, -np.inf) - peak)
-        rest += simd.total(terms)
-        start = end
-    return rest + (simd.total(tops) - 1)
+    chunk = 4 * width
+    whole = (stop - start) // chunk * chunk
+    plain = whole - chunk if place < whole else whole
+    terms, tops = simd.full(width, 0, x.dtype), simd.full(width, 0, np.int32)
+    if place < whole:
+        wide_terms, wide_tops = _add_terms(0, 0, x.load(start + place, chunk) - peak)
+        terms, tops = simd.fold(wide_terms, np.add, width), simd.fold(wide_tops, np.add, width)
+    for at in range(start + whole, stop, width):
+        terms, tops = _add_terms(terms, tops, x.load(at, width, stop - at, -np.inf) - peak)
+    rests = terms.astype(np.float64)
+    for first in range(0, plain, _SUMMANDS * chunk):
+        sums = simd.full(chunk, 0, x.dtype)
+        for offset in range(first, min(first + _SUMMANDS * chunk, plain), chunk):
+            at = start + offset + (chunk if offset >= place else 0)
+            sums = simd.add_exp(sums, x.load(at, chunk) - peak)
+            _fetch_ahead(x, y, at, chunk)
+        rests += simd.fold(sums, np.add, width)
+    return simd.total(rests) + (simd.total(tops) - 1)
 
 
-def _write_row(x: Any, y: Any, start: int, stop: int, peak: Any, log_sum: Any) -> None:
+@kernels.inline
+def _fetch_ahead(x: Any, y: Any, start: Any, lanes: int) -> None:
+    """The other two passes wait on memory, and the exponentials do not, so they fetch for them."""
+    for offset in range(0, lanes, 64 // x.itemsize):
+        x.prefetch(start + offset + _BLOCK)
+        y.prefetch(start + offset)
+
+
+def _write_row(x: Any, y: Any, start: int, stop: int, end: int, peak: Any, log_sum: Any) -> None:
+    """Spare lanes spill into the next row, which is written after them, but never past ``end``."""
     width = simd.width(x)
-    if stop - start < width:
-        y.store(start, x.load(start, width, stop - start) - peak - log_sum, stop - start)
-        return
     while start + 4 * width <= stop:
         y.store(start, x.load(start, 4 * width) - peak - log_sum)
         start += 4 * width
     for at in range(start, stop, width):
-        last = min(at, stop - width)
-        y.store(last, x.load(last, width) - peak - log_sum)
+        y.store(at, x.load(at, width, end - at) - peak - log_sum, end - at)
 
 
 def _short_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
+    lanes = 2 * simd.width(x)
+    turned, summaries = kernels.local(_SHORT * lanes, _computed_type(x)), kernels.local(2 * lanes, _computed_type(x))
+    end = min(stop * lanes * length, x.size)
+    for first in range(start * lanes * length, end, lanes * length):
+        rows = min(lanes, (end - first) // length)
+        transpose(turned, 0, lanes, x, first, length, rows, length)
+        peaks, rests = _column_summaries(turned, turned, 0, length * lanes, lanes)
+        summaries.store(0, peaks)
+        summaries.store(lanes, np.log1p(rests.astype(x.dtype)))
+        for row in range(rows):
+            at = first + row * length
+            _write_row(x, y, at, at + length, end, summaries[row], summaries[lanes + row])
+
+
+def _medium_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
+    """Each pass takes a group of rows, so that the end of one row overlaps the start of the next."""
     peaks, rests = kernels.local(_GROUP, _computed_type(x)), kernels.local(_GROUP, _computed_type(x))
-    group = min(_GROUP, _BLOCK // length)
-    for first in range(start, stop, group):
-        count = min(group, stop - first)
-        for row in range(count):
-            peaks[row] = _row_peak(x, (first + row) * length, (first + row + 1) * length)
-        for row in range(count):
-            rests[row] = _row_rest(x, y, (first + row) * length, (first + row + 1) * length, peaks[row])
-        for row in range(0, count, simd.width(x)):
-            rests.store(row, np.log1p(rests.load(row, simd.width(x), count - row)))
-        for row in range(count):
-            _write_row(x, y, (first + row) * length, (first + row + 1) * length, peaks[row], rests[row])
+    places, group = kernels.local(_GROUP, np.int64), min(_GROUP, _BLOCK // length)
+    for first in range(start * length, stop * length, group * length):
+        rows = min(group, stop - first // length)
+        for row in range(rows):
+            peaks[row], places[row] = _find_peak(x, first + row * length, first + (row + 1) * length)
+        for row in range(rows):
+            rests[row] = _find_rest(x, y, first + row * length, first + (row + 1) * length, peaks[row], places[row])
+        rests.store(0, np.log1p(rests.load(0, _GROUP, rows)))
+        for row in range(rows):
+            at = first + row * length
+            _write_row(x, y, at, at + length, stop * length, peaks[row], rests[row])
 
 
 def _row_summary(x: Any, y: Any, start: int, stop: int) -> tuple[float, float]:
     peak, rest = _lowest(x), -1.0
     for at in range(start, stop, _BLOCK):
         end = min(at + _BLOCK, stop)
-        block_peak = _row_peak(x, at, end)
-        peak, rest = _merge(peak, rest, np.float64(block_peak), _row_rest(x, y, at, end, block_peak))
+        own, place = _find_peak(x, at, end)
+        peak, rest = _merge(peak, rest, np.float64(own), _find_rest(x, y, at, end, own, place))
     return peak, rest
 
 
 def _long_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
     for at in range(start * length, stop * length, length):
         peak, rest = _row_summary(x, y, at, at + length)
-        _write_row(x, y, at, at + length, peak, math.log1p(rest))
+        _write_row(x, y, at, at + length, stop * length, peak, math.log1p(rest))
 
 
 def _column_summaries(x: Any, y: Any, start: int, stop: int, inner: int) -> Any:
@@ -258,7 +288,7 @@ def _write_shares(
     lanes = 2 * simd.width(x)
     top, bottom = start + first * step, min(start + end * step, stop)
     if inner == 1:
-        _write_row(x, y, top, bottom, peaks[0], log_sums[0])
+        _write_row(x, y, top, bottom, bottom, peaks[0], log_sums[0])
         return
     for tile in range(ceiling(inner, lanes)):
         column = _tile_start(tile, lanes, inner)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require, simd
-from ort_lite.ops._shared import Float, ceiling
+from ort_lite.ops._shared import Float, ceiling, transpose
 
 _LARGEST_CORNER = 2**29
 
@@ -36,8 +36,8 @@ def roi_pooling(
         rows = [slice(*_bin(i, pooled_h, top, bottom, maps.shape[1])) for i in range(pooled_h)]
         columns = [slice(*_bin(j, pooled_w, left, right, maps.shape[2])) for j in range(pooled_w)]
         for i, j in itertools.product(range(pooled_h), range(pooled_w)):
-            cells = maps[image, rows[i], columns[j]].reshape(-1, len(channels))
-            if len(cells):  # the first maximum, which decides between 0 and -0
+            cells = maps[image, rows[i], columns[j]].reshape(-1, len(channels))[::-1]
+            if len(cells):  # between 0 and -0 the last wins, as in MaxRoiPool
                 pooled[box, i, j] = cells[cells.argmax(0), channels]
     return pooled if layout == "NHWC" else pooled.transpose(0, 3, 1, 2)
 
@@ -176,11 +176,11 @@ def _maximum(cells: Any, start: int, rows: int, row_step: int, columns: int, ste
     if rows <= 0 or columns <= 0:
         return np.zeros_like(lowest)
     best = lowest
-    for row in range(rows):
-        at = start + row * row_step
+    for row in range(rows - 1, -1, -1):  # backwards, so that the last of equal values wins
+        at = start + row * row_step + (columns - 1) * step
         for _ in range(columns):
             best = simd.larger(cells.load(at, best.lanes, cells.size - at), best)
-            at += step
+            at -= step
     return best
 
 
@@ -243,9 +243,9 @@ def _pool_repacked(
                     _bin(pooled_h - 1, pooled_h, top, bottom, height)[1],
                 ):
                     cell = row * width + first
-                    _transpose(cells, cell * block, block, features, read + cell, height * width, block, end - first)
+                    transpose(cells, cell * block, block, features, read + cell, height * width, block, end - first)
             elif image != turned:
-                _transpose(cells, 0, block, features, read, height * width, block, height * width)
+                transpose(cells, 0, block, features, read, height * width, block, height * width)
                 turned = image
             written, filled = (box * channels + channel) * bins, 0
             for i in range(pooled_h):
@@ -264,44 +264,5 @@ def _pool_repacked(
                     staged.store(filled * lanes, best)
                     filled += 1
                     if filled == _STAGED_BINS or i * pooled_w + j == bins - 1:
-                        _transpose(y, written, bins, staged, 0, lanes, filled, block)
+                        transpose(y, written, bins, staged, 0, lanes, filled, block)
                         written, filled = written + filled, 0
-
-
-def _transpose(
-    target: Any,
-    start: int,
-    step: int,
-    source: Any,
-    source_start: int,
-    source_step: int,
-    rows: int,
-    columns: int,
-) -> None:
-    side = min(simd.width(source), 8)
-    if rows < side or columns < side:
-        for row in range(rows):
-            for column in range(columns):
-                target[start + column * step + row] = source[source_start + row * source_step + column]
-        return
-    for next_column in range(0, columns, side):
-        for next_row in range(0, rows, side):
-            row, column = min(next_row, rows - side), min(next_column, columns - side)
-            _turn_square(
-                target,
-                start + column * step + row,
-                step,
-                source,
-                source_start + row * source_step + column,
-                source_step,
-                side,
-            )
-
-
-@kernels.inline
-def _turn_square(
-    target: Any, start: Any, step: Any, source: Any, source_start: Any, source_step: Any, side: int
-) -> None:
-    rows = [source.load(source_start + row * source_step, side) for row in range(side)]
-    for column, values in enumerate(simd.transpose(rows)):
-        target.store(start + column * step, values)

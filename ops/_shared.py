@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ort_lite import kernels, require
+from ort_lite import kernels, require, simd
 
 Float = TypeVar("Float", np.float16, np.float32, np.float64)
 Element = TypeVar("Element", bound=np.generic)
@@ -44,3 +44,42 @@ def parallel_on_words(run: Any, items: int, cost: int, size: int, arguments: Any
 
 def ceiling(count: int, group: int) -> int:
     return (count + group - 1) // group
+
+
+def transpose(
+    target: Any,
+    start: int,
+    step: int,
+    source: Any,
+    source_start: int,
+    source_step: int,
+    rows: int,
+    columns: int,
+) -> None:
+    side = min(simd.width(source), 8)
+    if rows < side or columns < side:
+        for row in range(rows):
+            for column in range(columns):
+                target[start + column * step + row] = source[source_start + row * source_step + column]
+        return
+    for next_column in range(0, columns, side):
+        for next_row in range(0, rows, side):
+            row, column = min(next_row, rows - side), min(next_column, columns - side)
+            _turn_square(
+                target,
+                start + column * step + row,
+                step,
+                source,
+                source_start + row * source_step + column,
+                source_step,
+                side,
+            )
+
+
+@kernels.inline
+def _turn_square(
+    target: Any, start: Any, step: Any, source: Any, source_start: Any, source_step: Any, side: int
+) -> None:
+    rows = [source.load(source_start + row * source_step, side) for row in range(side)]
+    for column, values in enumerate(simd.transpose(rows)):
+        target.store(start + column * step, values)

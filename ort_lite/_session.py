@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Host = Literal["bridge", "extensions"]
 
 _bridge.set_callbacks(_callbacks)
+_run = onnxruntime.InferenceSession.run
 
 
 def _check_settings(threads: int | None, kernels: str, host: str = "bridge") -> None:
@@ -61,9 +62,7 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
                 _lifecycle.stop_other_threads()
             return method(self, *arguments, **keywords)
         except Exception as error:
-            if self._opening and self._opening.translate_error:
-                self._opening.translate_error(error)
-            reraise_interrupt(error)
+            self._translate(error)
             raise
         finally:
             in_flight.pop()
@@ -112,7 +111,21 @@ class InferenceSession(onnxruntime.InferenceSession):
         """A record of each node that ort-lite serves, with the path that serves it."""
         return list(self._opening.records)
 
-    run = _guarded(onnxruntime.InferenceSession.run)
+    def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Any:
+        """As in ``onnxruntime.InferenceSession``."""
+        # The same as _guarded, whose packing of arguments would show in the time of a small run.
+        in_flight = _lifecycle.in_flight
+        in_flight.append(None)
+        try:
+            if _lifecycle.exiting:
+                _lifecycle.stop_other_threads()
+            return _run(self, output_names, input_feed, run_options)
+        except Exception as error:
+            self._translate(error)
+            raise
+        finally:
+            in_flight.pop()
+
     run_with_iobinding = _guarded(onnxruntime.InferenceSession.run_with_iobinding)
     run_with_ort_values = _guarded(onnxruntime.InferenceSession.run_with_ort_values)
     run_with_ortvaluevector = _guarded(onnxruntime.InferenceSession.run_with_ortvaluevector)
@@ -150,3 +163,8 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._opening.reopen(
             self._sess_options_initial, functools.partial(super().set_providers, providers, provider_options)
         )
+
+    def _translate(self, error: Exception) -> None:
+        if self._opening and self._opening.translate_error:
+            self._opening.translate_error(error)
+        reraise_interrupt(error)

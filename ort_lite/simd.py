@@ -3,7 +3,7 @@
 A vector comes from ``tensor.load``. Python's operators and numpy's elementwise functions work on it.
 """
 
-from ort_lite._compiler.functions import exp_of_nonpositive
+from ort_lite._compiler.functions import add_exp
 from ort_lite._compiler.lanes import (
     any_of,
     arange,
@@ -22,9 +22,9 @@ from ort_lite._compiler.power import power
 from ort_lite._compiler.vector import fma, larger
 
 __all__ = [
+    "add_exp",
     "any_of",
     "arange",
-    "exp_of_nonpositive",
     "first_of",
     "fma",
     "fold",

@@ -1,12 +1,12 @@
 """The parts that vector functions are made of: bit patterns, scaling and polynomials."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from ort_lite._compiler.lanes import in_step
 from ort_lite._compiler.vector import FLOAT32, Vector, convert, fma, larger, smaller
 
 LN2, LOG2_E = math.log(2), 1 / math.log(2)
@@ -72,10 +72,12 @@ def split(x: Vector) -> tuple[Vector, Vector]:
     return mantissa, (above >> mantissa_bits(x)).astype(np.int32)
 
 
-def horner(x: Vector, coefficients: Sequence[float]) -> Vector:
+def horner(x: Vector, coefficients: Sequence[Any]) -> Vector:
     """Coefficients from the constant term up."""
-    highest = convert(coefficients[-1], x.dtype, x.lanes)
-    return functools.reduce(lambda partial, next_lower: fma(partial, x, next_lower), coefficients[-2::-1], highest)
+    partial = convert(coefficients[-1], x.dtype, x.lanes)
+    for coefficient in coefficients[-2::-1]:
+        partial = in_step(fma(partial, x, coefficient))
+    return partial
 
 
 def fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -> list[float]:
@@ -88,4 +90,8 @@ def series(x: Vector, term: Callable[[int], float], low: float, high: float, deg
     """A power series on an interval: fitted with the first degree in float32, cut at the second in float64."""
     if x.dtype != FLOAT32:
         return horner(x, [term(power) for power in range(degrees[1] + 1)])
-    return horner(x, fit(np.polynomial.Polynomial([term(power) for power in range(20)]), low, high, degrees[0]))
+    return horner(x, fit_series(term, low, high, degrees[0]))
+
+
+def fit_series(term: Callable[[int], float], low: float, high: float, degree: int) -> list[float]:
+    return fit(np.polynomial.Polynomial([term(power) for power in range(20)]), low, high, degree)

@@ -39,19 +39,26 @@ def _exp(operand: Any) -> Vector:
 
 
 @trace.inline
-def exp_of_nonpositive(x: Vector) -> Vector:
-    """A faster ``exp`` for sums of probabilities. ``x`` is at most 0, or NaN, and tiny results become 0.
+def add_exp(total: Any, x: Vector) -> Vector:
+    """``total + exp(x)``, for sums of probabilities: ``x`` is at most 0, or NaN.
 
-    In float32 the relative error is under ``2.5e-7 + 1.4e-8 * |x|``.
+    It is faster than ``np.exp``. Terms near the smallest normal number may become 0, and in float32
+    the relative error of a term is under ``3e-7 + 1.4e-8 * |x|``.
     """
     x = larger(-LN2 * floats.exponent_bias(x), x)
-    if x.dtype == FLOAT32 and trace.current().unit.target.has_fma:
-        whole, exponent = floats.nearest_whole(x, LOG2_E)
-        fraction = fma(x, LOG2_E, -whole)
-        slope = floats.series(fraction, lambda k: LN2 ** (k + 1) / math.factorial(k + 1), -0.5, 0.5, (4, 0))
-        return fma(slope, fraction, 1) * floats.power_of_two(exponent, x)
-    excess, exponent = _reduce_exp(x)
-    return (excess + 1) * floats.power_of_two(exponent, x)
+    if x.dtype != FLOAT32 or not trace.current().unit.target.has_fma:
+        excess, exponent = _reduce_exp(x)
+        return fma(excess + 1, floats.power_of_two(exponent, x), total)
+    rounder = 1.5 * 2**23 + 127  # the low bits of a sum with it are the exponent, already biased
+    shifted = fma(x, LOG2_E, rounder)
+    fraction = fma(x, LOG2_E, rounder - shifted)
+    return fma(exp2_near_zero(fraction, 4), (floats.bits_of(shifted) << 23).view(FLOAT32), total)
+
+
+def exp2_near_zero(x: Vector, degree: int) -> Vector:
+    """For ``|x| <= 1 / 2``, to float32's accuracy. It is exactly 1 at 0."""
+    slope = floats.series(x, lambda k: LN2 ** (k + 1) / math.factorial(k + 1), -0.5, 0.5, (degree, 7))
+    return fma(slope, x, 1)
 
 
 @implements(np.expm1)
@@ -164,5 +171,5 @@ def erf(x: Any) -> Any:
 
     near = fma(x, floats.series(x * x, term, 0, 1, (6, 0)), x)
     log_of_tail = floats.fit(np.vectorize(lambda past_one: math.log(math.erfc(past_one + 1))), 0, 3, 8)
-    far = 1 - exp_of_nonpositive(floats.horner(floats.clamp(abs(x), 1, 4) - 1, log_of_tail))
+    far = 1 - add_exp(0, floats.horner(floats.clamp(abs(x), 1, 4) - 1, log_of_tail))
     return where(abs(x) < 1, near, np.copysign(far, x))  # type: ignore[call-overload]

@@ -117,6 +117,28 @@ def first_of(mask: Vector) -> Vector:
     return index(lane(fold(positions, np.minimum), 0))
 
 
+def in_step(x: Vector) -> Vector:
+    """``x`` itself, with all its registers tied to this point of the code.
+
+    LLVM would finish one register's chain of dependent instructions before it starts the next, and a
+    processor cannot look far enough ahead to overlap them. An empty assembly statement prevents that.
+    """
+    target = trace.current().unit.target
+    per_register = target.vector_bytes // x.dtype.itemsize
+    count = x.lanes // per_register
+    if count not in (2, 4) or x.lanes % per_register or not target.triple.startswith("x86_64"):
+        return x
+    parts = [take(x, start, start + per_register) for start in range(0, x.lanes, per_register)]
+    kinds = [part.llvm_type for part in parts]
+    constraints = ",".join(["=x"] * count + [str(position) for position in range(count)])
+    signature = ir.FunctionType(ir.LiteralStructType(kinds), kinds)
+    tied = builder().asm(signature, "", constraints, [part.value for part in parts], side_effect=False)
+    parts = [part.holding(builder().extract_value(tied, position)) for position, part in enumerate(parts)]
+    while len(parts) > 1:
+        parts = [shuffle(low, high, range(2 * low.lanes)) for low, high in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
 def rarely(condition: Vector, unusual: Callable[[], Vector], usual: Vector) -> Vector:
     """``usual``, unless some lane meets the condition. ``unusual`` must be right for every lane."""
     return trace.branch(any_of(condition), unusual, lambda: usual, likely=False)

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler import floats, lanes, trace
-from ort_lite._compiler.floats import LN2, LOG2_E
-from ort_lite._compiler.functions import ATANH_SQUARE_LIMIT, expm1_near_zero
+from ort_lite._compiler.floats import LOG2_E
+from ort_lite._compiler.functions import ATANH_SQUARE_LIMIT, exp2_near_zero, expm1_near_zero
 from ort_lite._compiler.vector import FLOAT32, FLOAT64, Vector, convert, fma, implements, unify, where
 
 _LARGEST_EXPONENT = 1 << 18  # of a result, past which the cores' integer parts are not to be trusted
@@ -65,16 +65,15 @@ def _float32_core(x: Vector, y: Vector) -> tuple[Vector, Vector]:
     narrow, whole = floats.split(x)
     mantissa = narrow.astype(FLOAT64)
     s = (mantissa - 1) / (mantissa + 1)
-    series = np.polynomial.Polynomial([2 * LOG2_E / (2 * k + 1) for k in range(20)])
-    log2 = fma(s, floats.horner(s * s, floats.fit(series, 0, ATANH_SQUARE_LIMIT, 4)), whole.astype(FLOAT64))
+    series = floats.fit_series(lambda k: 2 * LOG2_E / (2 * k + 1), 0, ATANH_SQUARE_LIMIT, 4)
+    log2 = fma(s, floats.horner(s * s, series), whole.astype(FLOAT64))
     # After this sum, the low word is the product's fraction and the high word its whole part.
     aligner = 1.5 * 2**20
     words = fma(y, log2, aligner).view(np.int32)
     low, high = lanes.take(words, 0, step=2), lanes.take(words, 1, step=2)
     # The error before the last rounding stays under half an ULP, so that a power like 3 ** 7 is exact.
     fraction = low.astype(FLOAT32 if trace.current().unit.target.has_fma else FLOAT64) * 2.0**-32
-    slope = floats.series(fraction, lambda k: LN2 ** (k + 1) / math.factorial(k + 1), -0.5, 0.5, (5, 7))
-    return fma(slope, fraction, 1).astype(FLOAT32), high - (floats.pattern(aligner, y) >> 32) - (low >> 31)
+    return exp2_near_zero(fraction, 5).astype(FLOAT32), high - (floats.pattern(aligner, y) >> 32) - (low >> 31)
 
 
 def _exact_product(left: Any, right: Any) -> tuple[Vector, Vector]:

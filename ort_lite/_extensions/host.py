@@ -106,9 +106,10 @@ def adapt(
     model.functions.extend(kept)
     model = onnx.inliner.inline_local_functions(model) if kept else model
     graphs, names = list(graphs_in(model)), {}
+    uses = collections.Counter(node.name or node.output[0] for graph in graphs for node in graph.node if node.output)
     for node in (node for graph in graphs for node in graph.node if (node.domain, node.op_type) in served):
         label = node.name or node.output[0]
-        node.name = f"{label} #{len(names)}"  # nodes in different subgraphs may share a name
+        node.name = label if uses[label] == 1 else f"{label} #{len(names)}"  # subgraphs may share names
         names[node.name] = label
     bound = {node.record.name: node for node in bind(model)}
     hosted = {name: HostedNode(node, names[name]) for name, node in bound.items()}

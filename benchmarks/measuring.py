@@ -1,0 +1,74 @@
+"""Times peers in turn, so that whatever disturbs one disturbs them all."""
+
+import statistics
+import time
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from rich.console import Console
+from rich.progress import track
+
+from benchmarks.peers import Call, Peer
+
+Item = TypeVar("Item")
+_TURN_SECONDS = 0.015
+_SLOW_SECONDS = 0.3  # a peer this slow gets three rounds only
+
+
+@dataclass(frozen=True)
+class Timing:
+    """``spread`` is the interquartile range of the rounds' medians, over their median."""
+
+    seconds: float
+    spread: float
+    rounds: list[float]
+
+    def over(self, other: "Timing", surcharge: float = 0) -> float:
+        """The median of the rounds' own ratios, which cancels the machine's slow drifts."""
+        return statistics.median((own + surcharge) / theirs for own, theirs in zip(self.rounds, other.rounds, strict=False))
+
+
+def shown(items: Iterable[Item], description: str) -> Iterable[Item]:
+    # It draws between items only: a drawing thread would disturb the timing.
+    return track(list(items), description, auto_refresh=False, console=Console(stderr=True))
+
+
+def _turn(call: Call) -> float:
+    durations: list[float] = []
+    for measured in (False, True):  # the first pass warms the caches and grows the runtime's arena
+        durations.clear()
+        deadline = time.perf_counter() + _TURN_SECONDS / (1 if measured else 3)
+        while len(durations) < 2 or time.perf_counter() < deadline:
+            start = time.perf_counter()
+            call()
+            durations.append(time.perf_counter() - start)
+            if durations[-1] > _SLOW_SECONDS and measured:
+                break
+    return statistics.median(durations)
+
+
+def interleave(peers: Mapping[str, Peer], threads: int, rounds: int) -> dict[str, Timing]:
+    turns: dict[str, list[float]] = {name: [] for name in peers}
+    for _ in range(rounds):
+        for name, open_peer in peers.items():
+            if len(turns[name]) < 3 or turns[name][0] < _SLOW_SECONDS:
+                turns[name].append(_turn(open_peer(threads)))
+    quartiles = {name: np.percentile(durations, [25, 50, 75]) for name, durations in turns.items()}
+    return {name: Timing(float(median), float((high - low) / median), turns[name]) for name, (low, median, high) in quartiles.items()}
+
+
+def as_arrays(results: Any) -> list[Any]:
+    return [np.asarray(result) for result in (results if isinstance(results, list | tuple) else [results])]
+
+
+def check(name: str, results: Any, expected: list[Any]) -> None:
+    for found, wanted in zip(as_arrays(results), expected, strict=True):
+        if found.shape != wanted.shape:  # the built-in's own layout
+            found = found.transpose(0, 2, 3, 1)
+        tolerance = 2e-2 if wanted.dtype == np.float16 else 1e-3  # peers sum long rows in float32
+        if not found.flags.c_contiguous and name in ("numpy", "PyTorch"):
+            raise AssertionError(f"{name} returned a view")
+        if not np.allclose(found, wanted, tolerance, tolerance):
+            raise AssertionError(f"{name} gives another result")

@@ -1,0 +1,103 @@
+"""Everything that computes a case. A peer is opened for each round, so that one session lives at a time."""
+
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import ort_lite
+from benchmarks import activations
+from benchmarks.cases import Case
+from ort_lite import graphs, ops
+
+Call = Callable[[], Any]
+Peer = Callable[[int], Call]  # opens it for a thread count
+
+OURS, BUILT_IN, COPY, NUMPY, TORCH = "ort-lite", "built-in", "copy", "numpy", "PyTorch"
+NUMPY_PATH, EXTENSIONS, EXPORTED = "numpy path", "extensions", "exported"
+_declarations = itertools.count()
+
+
+def stock(model: onnx.ModelProto, feeds: dict[str, Any], library: str | None = None) -> Peer:
+    content = model.SerializeToString()
+
+    def open_peer(threads: int) -> Call:
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        if library:
+            options.register_custom_ops_library(library)
+        return functools.partial(onnxruntime.InferenceSession(content, options).run, None, feeds)
+
+    return open_peer
+
+
+def ours(model: Any, feeds: dict[str, Any], kernels: Any = "compiled") -> Peer:
+    return lambda threads: functools.partial(ort_lite.InferenceSession(model, threads=threads, kernels=kernels).run, None, feeds)
+
+
+def empty_run() -> Peer:
+    graph = graphs.Graph()
+    graph.output("y", graph.input("x", np.float32, [1]))
+    return stock(graph.model(), {"x": np.zeros(1, np.float32)})
+
+
+def model_of(case: Case, inputs: list[Any]) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    graph, fed = graphs.Graph(), len(inputs) - case.constants
+    feeds = {f"x{position}": array for position, array in enumerate(inputs[:fed])}
+    values = [graph.input(name, array.dtype, array.shape) for name, array in feeds.items()]
+    outputs = graph.call(case.operator, *values, *inputs[fed:], **case.attributes)
+    for position, value in enumerate(outputs if isinstance(outputs, list) else [outputs]):
+        graph.output(f"y{position}", value)
+    return graph.model(), feeds
+
+
+def built_in(case: Case, inputs: list[Any]) -> Peer:
+    """The built-in has no NHWC, and is not charged for transposing: it gets its own layout."""
+    if case.operator is ops.roi_pooling and case.attributes["layout"] == "NHWC":
+        case = Case(case.label, case.operator, list, case.targets, case.attributes | {"layout": "NCHW"})
+        inputs = [inputs[0].transpose(0, 3, 1, 2).copy(), inputs[1]]
+    model, feeds = model_of(case, inputs)
+    return stock(graphs.lower(model).model, feeds)
+
+
+def plain_copy(byte_count: int) -> Peer:
+    source = np.ones(byte_count, np.uint8)
+    return ours(graphs.one_node_model(activations.copy, source), {"x": source})
+
+
+def under_extensions(case: Case, inputs: list[Any], outputs: list[Any]) -> Peer:
+    """The numpy body, declared with onnxruntime-extensions' own decorator."""
+    import onnxruntime_extensions
+
+    def body(*arrays: Any) -> Any:
+        results = case.operator(*arrays, **case.attributes)
+        return tuple(results) if isinstance(results, list) else results
+
+    domain = f"stock{next(_declarations)}"
+    codes = [[onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for array in arrays] for arrays in (inputs, outputs)]
+    onnxruntime_extensions.onnx_op(op_type=f"{domain}::Body", inputs=codes[0], outputs=codes[1])(body)
+    names = [[f"{letter}{position}" for position in range(len(side))] for letter, side in zip("xy", codes, strict=True)]
+    declared = [list(map(onnx.helper.make_tensor_value_info, *side, [None] * 9)) for side in zip(names, codes, strict=True)]
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Body", *names, domain=domain)], "stock", *declared)
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid(domain, 1)], ir_version=10)
+    return stock(model, dict(zip(names[0], inputs, strict=True)), onnxruntime_extensions.get_library_path())
+
+
+def libraries(case: Case, inputs: list[Any]) -> dict[str, Peer]:
+    found: dict[str, Peer] = {}
+    if with_numpy := case.with_numpy:
+        found[NUMPY] = lambda threads: functools.partial(with_numpy, *inputs)
+    if (with_torch := case.with_torch) and importlib.util.find_spec("torch"):
+        import torch
+
+        def open_torch(threads: int) -> Call:
+            torch.set_num_threads(threads)
+            return functools.partial(with_torch, *map(torch.from_numpy, inputs))
+
+        found[TORCH] = open_torch
+    return found

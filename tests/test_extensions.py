@@ -1,0 +1,96 @@
+import numpy as np
+import onnxruntime_extensions
+import pytest
+from onnx.helper import make_node
+from onnxruntime_extensions import PyCustomOpDef as Types
+
+import ort_lite
+from authoring import F32, session_for, unary
+from ort_lite import InferenceSession
+from support import DOMAIN, assert_same, f32, model_of, node_model, normal, python, quiet_options
+
+DECORATORS = pytest.mark.parametrize(("decorator", "domain"), [(onnxruntime_extensions.onnx_op, "theirs"), (ort_lite.onnx_op, "ours")])
+
+
+def run(title, *inputs, outputs=1, host="bridge", **attributes):
+    model, feeds = node_model(title, inputs, outputs, **attributes)
+    return InferenceSession(model, host=host).run(None, feeds)
+
+
+@DECORATORS
+def test_a_function_written_for_it_runs_unchanged(decorator, domain):
+    keywords = {"inputs": [Types.dt_float], "outputs": [Types.dt_float, Types.dt_int32]}
+
+    @decorator(op_type=f"{domain}::Shift", attrs={"by": Types.dt_float, "tag": Types.dt_string}, **keywords)
+    def shift(x, **attributes):
+        x += attributes["by"]
+        return x.astype(np.float64), np.array([len(attributes["tag"]), 1 // len(x)])
+
+    x = f32([1, 2])
+    shifted, facts = run(f"{domain}::Shift", x, outputs=2, by=2.0**-20)
+    assert_same(shifted, f32([1, 2]) + 2.0**-20)
+    assert_same(facts, np.int32([0, 0]))
+    assert x.tolist() == [1, 2]
+    with pytest.raises(Exception, match="ZeroDivisionError"):
+        run(f"{domain}::Shift", x[:0], outputs=2, by=1.0)
+
+
+@DECORATORS
+@pytest.mark.parametrize("host", ["bridge", "extensions"])
+def test_one_name_may_have_a_body_for_each_type(decorator, domain, host):
+    name = f"Which_{domain}_{host}"
+    decorator(op_type=name)(lambda x: x + 1)
+    decorator(op_type=name, inputs=[Types.dt_int64], outputs=[Types.dt_string])(lambda x: x.astype(str))
+    assert run(f"ai.onnx.contrib::{name}", f32([1]), host=host)[0].tolist() == [2]
+    assert run(f"ai.onnx.contrib::{name}", np.array([1]), host=host)[0].tolist() == ["1"]
+
+
+def test_changing_one_import_is_enough():
+    from ort_lite import PyCustomOpDef, PyOp
+
+    assert PyCustomOpDef is PyOp is Types
+
+
+@pytest.mark.parametrize("host", ["bridge", "extensions"])
+@pytest.mark.parametrize("registered_by_the_user", [False, True])
+def test_its_cpp_operators_share_a_model_and_a_domain_with_ours(host, registered_by_the_user):
+    @ort_lite.onnx_op("Lengths")
+    def lengths(text: np.typing.NDArray[np.str_]) -> F32:
+        return np.strings.count(text, "A").astype(np.float32)
+
+    nodes = [
+        make_node("StringUpper", ["text"], ["upper"], domain="ai.onnx.contrib"),
+        make_node("Lengths", ["upper"], ["counts"], domain="ai.onnx.contrib"),
+        make_node("PowFusion", ["counts", "two"], ["y"], domain=DOMAIN),
+    ]
+    text, options = np.array(["banana", "A"], object), quiet_options()
+    if registered_by_the_user:
+        options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
+    session = InferenceSession(model_of(nodes, {"text": text}, ["y"], {"two": f32(2)}), options, host=host)
+    assert session.run(None, {"text": text})[0].tolist() == [9, 1]
+
+
+def test_the_extensions_host_really_runs_there():
+    session, feeds = session_for(unary(lambda x: np.float32(x.flags.owndata or x.base is not None)), normal(2), host="extensions")
+    assert session.run(None, feeds)[0] == 1
+    assert b"ort_lite.hosted" in session._model_bytes
+    with pytest.raises(ValueError, match="numpy bodies only"):
+        session_for(unary(abs), normal(2), host="extensions", kernels="compiled")
+
+
+@pytest.mark.parametrize("order", ["bridge extensions", "extensions bridge"])
+def test_both_hosts_in_one_process_in_any_order(order):
+    python(
+        """
+        import sys, numpy as np
+        from authoring import session_for
+        from ort_lite import ops
+
+        opened = [
+            session_for(ops.gather, np.arange(3).astype(dtype), np.array(2), host=host, kernels="numpy")
+            for dtype in "fdiq" for host in sys.argv[1].split()
+        ]
+        assert [session.run(None, feeds)[0] for session, feeds in opened] == [2] * 8
+        """,
+        order,
+    )

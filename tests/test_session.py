@@ -1,0 +1,130 @@
+import inspect
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx.helper import make_node
+
+import ort_lite
+from authoring import F32, I64, run, session_for, unary
+from ort_lite import CustomNode, InferenceSession, onnx_op, ops
+from support import DOMAIN, assert_same, f32, model_of, node_model, normal, python
+
+X = normal(2, 3)
+MODEL, FEEDS = node_model(f"{DOMAIN}::PowFusion", [X, f32(2)])
+
+
+def test_a_model_is_a_path_bytes_or_a_proto(tmp_path):
+    onnx.save(MODEL, path := tmp_path / "modèle.onnx")
+    for model in (path, str(path), MODEL, MODEL.SerializeToString()):
+        session = InferenceSession(model, threads=2)
+        assert isinstance(session, onnxruntime.InferenceSession)
+        assert session.get_session_options().intra_op_num_threads == 2
+        assert_same(session.run(None, FEEDS)[0], X * X)
+    with pytest.raises(FileNotFoundError):
+        InferenceSession(tmp_path / "missing.onnx")
+
+
+@pytest.mark.parametrize("keywords", [{"threads": 0}, {"threads": 1.5}, {"kernels": "fast"}, {"host": "gpu"}])
+def test_a_wrong_setting_says_what_is_allowed(keywords):
+    with pytest.raises(ValueError, match=f"{next(iter(keywords))} is .*, but must be"):
+        InferenceSession(MODEL, **keywords)
+
+
+def test_custom_nodes_shows_every_path():
+    unary(abs)
+    nodes = [make_node("Unary", ["x"], ["a"], domain="test"), make_node("LogSoftmax", ["a"], ["y"], "last", domain=DOMAIN)]
+    model = model_of(nodes, {"x": X}, ["y"])
+    first = CustomNode("a", "test", "Unary", "numpy")
+    assert set(InferenceSession(model).custom_nodes()) == {first, CustomNode("last", DOMAIN, "LogSoftmax", "compiled")}
+    assert {node.path for node in InferenceSession(model, kernels="numpy").custom_nodes()} == {"numpy"}
+    with pytest.raises(Exception, match=r"node 'a'.*no compiled kernel serves inputs of type \(float32\)"):
+        InferenceSession(model, kernels="compiled")
+
+
+def test_register_is_harmless_twice_and_carries_its_settings():
+    options = ort_lite.register(ort_lite.register(onnxruntime.SessionOptions(), threads=2))
+    assert options.intra_op_num_threads == 2
+    for session in (onnxruntime.InferenceSession(MODEL.SerializeToString(), options), InferenceSession(MODEL, options)):
+        assert_same(session.run(None, FEEDS)[0], X * X)
+    model, _ = node_model(unary(abs).schema.title, [X])
+    with pytest.raises(Exception, match="no compiled kernel"):
+        onnxruntime.InferenceSession(model.SerializeToString(), ort_lite.register(onnxruntime.SessionOptions(), kernels="compiled"))
+
+
+def test_options_used_again_get_a_new_body_or_a_clear_refusal():
+    options, (model, feeds) = onnxruntime.SessionOptions(), node_model("test::Unary", [f32(1)])
+    for addend in (1, 2):
+        unary(lambda x, addend=addend: x + addend)
+        assert InferenceSession(model, options, threads=addend).run(None, feeds)[0] == 1 + addend
+    assert options.intra_op_num_threads == 0
+
+    @onnx_op("test::Unary")
+    def changed(x: F32) -> I64: ...
+
+    @onnx_op("test::DefinedLate")
+    def late(x: F32) -> F32: ...
+
+    for operator in (changed, late):
+        with pytest.raises(Exception, match="make new ones"):
+            InferenceSession(node_model(operator.schema.title, [X])[0], options)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "shapes", "attributes", "expected"),
+    [
+        ("LogSoftmax", [["n", 3]], {}, ["n", 3]),
+        ("PowFusion", [["n", 1, "a"], [5, "b"]], {}, ["n", 5, None]),
+        ("Gather", [[9, "d"], ["n", 2]], {}, ["n", 2, "d"]),
+        ("ROIPooling", [[1, None, None, "c"], ["r", 5]], {"pooled_h": 2, "pooled_w": 3}, ["r", 2, 3, "c"]),
+        ("Unstack", [["n", 1]], {"axis": 1}, ["n"]),
+    ],
+)
+def test_shapes_are_inferred(op_type, shapes, attributes, expected):
+    inputs = {f"x{at}": (np.int64 if (op_type, at) == ("Gather", 1) else np.float32, shape) for at, shape in enumerate(shapes)}
+    model = model_of([make_node(op_type, list(inputs), ["y"], domain=DOMAIN, **attributes)], inputs, ["y"])
+    found = InferenceSession(model).get_outputs()[0].shape
+    assert [None if str(size).startswith("unknown") else size for size in found] == expected
+
+
+@pytest.mark.parametrize("declared_shape", [None, [None, None], ["n", "n"], [2, 2]])
+@pytest.mark.parametrize("rule", [lambda x: (x.shape[0] * 2, *x.shape[1:]), lambda x: (4, 2) if x.shape[0] == 2 else (0, 0)])
+def test_a_wrong_shape_is_never_declared(declared_shape, rule):
+    """The runtime would fold the Shape node to whatever was declared."""
+    unary(lambda x: np.concatenate([x, x])).shape(rule)
+    nodes = [make_node("Unary", ["x"], ["a"], domain="test"), make_node("Shape", ["a"], ["y"])]
+    session = InferenceSession(model_of(nodes, {"x": (np.float32, declared_shape)}, ["y"]))
+    assert session.run(None, {"x": normal(2, 2)})[0].tolist() == [4, 2]
+
+
+def test_a_bad_constant_is_refused_at_load():
+    node = make_node("Gather", ["x", "at", "axis"], ["y"], domain=DOMAIN)
+    with pytest.raises(Exception, match="index 3 at position 0"):
+        InferenceSession(model_of([node], {"x": X}, ["y"], {"at": [3], "axis": 1}))
+
+
+def test_limits_are_refused_clearly():
+    with pytest.raises(Exception, match="rank 33, but the limit is 32"):
+        run(ops.log_softmax, normal(*[1] * 33), shapes="unknown")
+    with pytest.raises(Exception, match="rank 39, but the limit is 32"):
+        run(ops.gather, normal(*[1] * 20), np.zeros([1] * 20, np.int64))
+    with pytest.raises(Exception, match="65537 outputs, but the limit is 65536"):
+        session_for(ops.unstack, normal(1), outputs=65537)
+
+
+def test_opening_and_running_a_model_imports_little(tmp_path):
+    onnx.save(MODEL, tmp_path / "model.onnx")
+    script = "import sys, ort_lite; ort_lite.InferenceSession('model.onnx'); print({'onnx', 'numba', 'onnx_ir'} & set(sys.modules))"
+    python(script, cwd=tmp_path)
+    assert python(script, cwd=tmp_path).stdout == "set()\n"
+
+
+def test_an_older_runtime_gets_a_clear_message():
+    script = "import onnxruntime; onnxruntime.__version__ = '1.23.2'; import ort_lite; ort_lite.InferenceSession(b'')"
+    assert "needs ONNX Runtime 1.24 or later, not 1.23.2" in python(script, check=False).stderr
+
+
+def test_every_way_to_run_of_the_runtimes_is_guarded():
+    ways = [name for name, _ in inspect.getmembers(onnxruntime.InferenceSession) if name.startswith("run")]
+    assert set(ways) <= set(vars(InferenceSession))
