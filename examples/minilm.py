@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import ort_lite
 from ort_lite import graphs
@@ -19,7 +19,7 @@ SENTENCES = [
 ]
 
 
-def embed(session: onnxruntime.InferenceSession, tokenizer: Tokenizer) -> NDArray[np.float32]:
+def embed(session: onnxruntime.InferenceSession, tokenizer: CompiledTokenizer) -> NDArray[np.float32]:
     embeddings = []
     for sentence in SENTENCES:
         ids = np.array([tokenizer.encode(sentence).ids], np.int64)
@@ -32,7 +32,7 @@ def embed(session: onnxruntime.InferenceSession, tokenizer: Tokenizer) -> NDArra
 
 def main() -> None:
     path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
-    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
     session = ort_lite.InferenceSession(graphs.move_to_domain(path).model)
     served = Counter((node.op_type, node.path) for node in session.custom_nodes())
     for (op_type, kernel), count in sorted(served.items()):

@@ -113,6 +113,9 @@ class Document:
                 new.meta[INFERRED] = old.meta[INFERRED]
         feeding = {value for node in old_nodes for value in node.inputs if value is not None}
         ir.convenience.replace_nodes_and_values(graph, anchor, old_nodes, new_nodes, old_values, new_values)
+        for node in new_nodes:
+            if node.op_type == "Constant" and "value" in node.attributes and node.outputs[0] not in new_values:
+                _make_initializer(node, graph)
         for value in feeding:
             _remove_if_unused_constant(value)
 
@@ -172,6 +175,14 @@ def _is_sorted(graph: ir.Graph, seen: set[ir.Node | None]) -> bool:
                 return False
         seen.add(node)
     return True
+
+
+def _make_initializer(constant: ir.Node, graph: ir.Graph) -> None:
+    (value,) = constant.outputs
+    initializer = ir.Value(name=value.name, const_value=constant.attributes["value"].as_tensor())
+    value.replace_all_uses_with(initializer)
+    graph.remove(constant, safe=True)
+    graph.register_initializer(initializer)
 
 
 def _remove_if_unused_constant(value: ir.Value) -> None:

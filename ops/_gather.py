@@ -71,7 +71,14 @@ def _shape(data: TensorSpec, indices: TensorSpec, axis: TensorSpec | None, *, ou
 
 @gather.standard
 def _standard(graph: Builder, data: Any, indices: Any, axis: Any, *, out_of_range: str) -> Any:
-    """In standard ONNX a bad axis or a non-finite index may go unreported, and the runtime may drop strings."""
+    """In standard ONNX a bad axis or a non-finite index may go unreported."""
+    keep_zeros = {"allowzero": 1} if graph.opset >= 14 else {}
+    if graph.spec(data).dtype.kind == "O":
+        # The runtime's Gather drops all but the first string of a slice, so gather their positions.
+        positions = graph.call("Range", 1, graph.call("Add", graph.call("Size", data), 1), 1)
+        positions = graph.call("Reshape", positions, graph.call("Shape", data), **keep_zeros)
+        strings = graph.call("Concat", np.array([""]), graph.call("Reshape", data, [-1]), axis=0)
+        return graph.call("Gather", strings, _standard(graph, positions, indices, axis, out_of_range=out_of_range))
     known = np.array(0) if axis is None else graph.spec(axis).value
     if known is not None:
         return _standard_along(graph, data, indices, known.item(), out_of_range)
@@ -85,7 +92,6 @@ def _standard(graph: Builder, data: Any, indices: Any, axis: Any, *, out_of_rang
         graph.call("Slice", shape, *ends) for ends in (([0], along), (along, past), (past, [2**62]))
     )
     outer, inner = (graph.call("ReduceProd", graph.call("Concat", part, one, axis=0)) for part in (before, after))
-    keep_zeros = {"allowzero": 1} if graph.opset >= 14 else {}
     flat = graph.call("Reshape", data, graph.call("Concat", outer, length, inner, axis=0), **keep_zeros)
     result_shape = graph.call("Concat", before, graph.call("Shape", indices), after, axis=0)
     return graph.call("Reshape", _standard_along(graph, flat, indices, 1, out_of_range), result_shape, **keep_zeros)
@@ -99,7 +105,7 @@ def _standard_along(graph: Builder, data: Any, indices: Any, axis: int, out_of_r
         shape, dtype = graph.call("Shape", data), graph.spec(data).dtype
         length = graph.call("Gather", shape, np.array(axis))
         slice_shape = graph.call("ScatterElements", shape, np.array([axis]), np.array([1]))
-        data = graph.call("Concat", data, graph.call("Expand", np.array(_zero(dtype), dtype), slice_shape), axis=axis)
+        data = graph.call("Concat", data, graph.call("Expand", np.zeros((), dtype), slice_shape), axis=axis)
         real, limit = (graph.call("Cast", value, to=np.float64) for value in (indices, length))
         valid = graph.call(
             "And",

@@ -43,6 +43,8 @@ class Dimension:
         return Undecided()
 
     def _compute(self, other: object = None) -> "Dimension":
+        if isinstance(other, list | tuple):  # a repeat, of unknown length
+            raise NotKnownYet
         return Dimension()
 
     def _resolve(self, *unused: object) -> NoReturn:

@@ -1,5 +1,6 @@
 """Turns an exception into the text that travels through ONNX Runtime."""
 
+import contextlib
 import re
 import traceback
 from pathlib import Path
@@ -26,7 +27,9 @@ def place_of(error: BaseException) -> str:
 
 def describe_exception(error: BaseException) -> str:
     """Only text leaves a body: the exception itself may hold views of memory that is about to be freed."""
-    message = str(error).replace("\0", "\\0")
+    message = ""
+    with contextlib.suppress(Exception):  # __str__ is the body's code too
+        message = str(error).replace("\0", "\\0")
     text = type(error).__name__ + (f": {message[:2000]}" if message else "") + place_of(error)
     if "read-only" in message or "WRITEABLE" in message:
         text += "; inputs are read-only, so write to a .copy(), or pass copy_inputs=True to onnx_op"

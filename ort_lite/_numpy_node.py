@@ -1,7 +1,9 @@
 """Runs an operator's numpy body for one node, and checks what it returns."""
 
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import numpy as np
@@ -24,7 +26,8 @@ class NumpyNode:
         output_dtypes = schema.output_dtypes(dtypes)
         self.output_dtypes = output_dtypes * output_count if schema.outputs[-1].variadic else output_dtypes
         self._returns_sequence = schema.returns_sequence
-        self._body = operator._body
+        needs_guard = not operator._copy_inputs and _names_at(inspect.unwrap(operator._body))
+        self._body = _guarded_against_at(operator._body) if needs_guard else operator._body
         self._attributes = attributes
         self._lists = [name for name, value in attributes.items() if isinstance(value, list)]
         self._unicode_inputs = [
@@ -68,6 +71,27 @@ class NumpyNode:
         if len(returned) != count:
             raise ValueError(f"the node has {count} outputs, but the body returned {len(returned)}")
         return list(returned)
+
+
+def _names_at(function: Any) -> bool:
+    code = getattr(function, "__code__", function)
+    return isinstance(code, CodeType) and ("at" in code.co_names or any(map(_names_at, code.co_consts)))
+
+
+def _guarded_against_at(body: Callable[..., Any]) -> Callable[..., Any]:
+    """``np.add.at`` and its kin ignore the read-only flag, so such a body gets copies, checked afterwards."""
+
+    def guarded(*inputs: Any, **attributes: Any) -> Any:
+        copies = [None if x is None else x.copy() for x in inputs]
+        pairs = [(x, copy) for x, copy in zip(inputs, copies, strict=True) if copy is not None]
+        for _, copy in pairs:
+            copy.flags.writeable = False
+        returned = body(*copies, **attributes)
+        if any(x.tobytes() != copy.tobytes() for x, copy in pairs):
+            raise ValueError("the body wrote to a read-only input")
+        return returned
+
+    return guarded
 
 
 def _as_output(result: Any, dtype: DType, position: int) -> NDArray[Any]:

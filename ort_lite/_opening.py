@@ -115,6 +115,8 @@ class Opening:
         reraise_interrupt(error)
         if is_from_a_node(error):
             raise error from None
+        if self.on_extensions and "Conflicting with a registered kernel" in str(error):
+            raise LoadError("host='extensions' registers that library itself; pass options without it") from None
         if recovery.explanation:
             raise LoadError(recovery.explanation) from None
         if self.given_options and "is not a registered function/op" in str(error):

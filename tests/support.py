@@ -38,7 +38,9 @@ def model_of(nodes, inputs, outputs, constants=None, opset=21, functions=()):
     outs = [declared(output) if isinstance(output, str) else output for output in outputs]
     weights = [onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in (constants or {}).items()]
     graph = helper.make_graph(nodes, "test", ins, outs, weights)
-    inner = [node for outer in nodes for found in outer.attribute for node in found.g.node]
+    inner = list(nodes)
+    for outer in inner:
+        inner += [node for found in outer.attribute for node in found.g.node]
     domains = {node.domain for node in [*nodes, *inner, *(node for function in functions for node in function.node)]}
     imports = [helper.make_opsetid(domain, 1 if domain else opset) for domain in sorted(domains | {""})]
     return helper.make_model(graph, opset_imports=imports, ir_version=10, functions=functions)

@@ -12,6 +12,7 @@ from authoring import F32, run, session_for, unary
 from ort_lite import onnx_op, ops
 from support import assert_same, f32, normal
 
+pytestmark = pytest.mark.bridge
 HOSTS = pytest.mark.parametrize("host", ["bridge", "extensions"])
 X = normal(3, 4)
 
@@ -106,7 +107,6 @@ def test_a_body_sees_the_callers_own_memory():
         lambda x: x.__iadd__(1),
         lambda x: x.T.sort(),
         lambda x: x.setflags(write=True),
-        lambda x: np.add.at(x.ravel(), [0], 1),
     ],
 )
 def test_writing_to_an_input_says_to_copy(write):
@@ -119,6 +119,19 @@ def test_writing_to_an_input_says_to_copy(write):
         run(unary(body), x)
     run(unary(body, copy_inputs=True), x)
     assert_same(x, X)
+
+
+def test_ufunc_at_cannot_write_through_the_read_only_flag():
+    @onnx_op("test::Scatter")
+    def scatter(x: F32, *, copy: bool) -> F32:
+        x = x.copy() if copy else x
+        np.add.at(x, [0, 0], 1)
+        return x
+
+    x = f32([0, 0])
+    with pytest.raises(Exception, match=r"write to a \.copy\(\)"):
+        run(scatter, x, attributes={"copy": 0})
+    assert (x.tolist(), run(scatter, x, attributes={"copy": 1}).tolist()) == ([0, 0], [2, 0])
 
 
 @pytest.mark.parametrize("part", [lambda x: x, lambda x: x[1:].T, memoryview])

@@ -51,8 +51,7 @@ def test_changing_one_import_is_enough():
     assert PyCustomOpDef is PyOp is Types
 
 
-@pytest.mark.parametrize("host", ["bridge", "extensions"])
-@pytest.mark.parametrize("registered_by_the_user", [False, True])
+@pytest.mark.parametrize(("host", "registered_by_the_user"), [("bridge", False), ("bridge", True), ("extensions", False)])
 def test_its_cpp_operators_share_a_model_and_a_domain_with_ours(host, registered_by_the_user):
     @ort_lite.onnx_op("Lengths")
     def lengths(text: np.typing.NDArray[np.str_]) -> F32:

@@ -11,6 +11,8 @@ from authoring import F32, I64, Float, run, session_for, unary
 from ort_lite import kernels, onnx_op, require, simd
 from support import assert_same, f32, normal
 
+pytestmark = pytest.mark.bridge
+
 
 def test_plain_loops_and_threads():
     @onnx_op("test::RowNorms")

@@ -11,6 +11,7 @@ from authoring import F32, I64, run, session_for, unary
 from ort_lite import CustomNode, InferenceSession, onnx_op, ops
 from support import DOMAIN, assert_same, f32, model_of, node_model, normal, python
 
+pytestmark = pytest.mark.bridge
 X = normal(2, 3)
 MODEL, FEEDS = node_model(f"{DOMAIN}::PowFusion", [X, f32(2)])
 

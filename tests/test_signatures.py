@@ -14,6 +14,7 @@ from authoring import F32, I64, Float, run, session_for, unary
 from ort_lite import onnx_op, ops
 from support import RUNTIME, assert_same, f32, model_of, node_model
 
+pytestmark = pytest.mark.bridge
 HOSTS = pytest.mark.parametrize("host", ["bridge", "extensions"])
 Anything = TypeVar("Anything", bound=np.generic)
 

@@ -23,6 +23,8 @@ from ort_lite._compiler.numba_typing import TypingContext
 _NOISE = re.compile(
     r"\x1b\[[0-9;]*m|^(Failed in .* pipeline|During: |This error may have been caused).*$", re.MULTILINE
 )
+_CANDIDATES = re.compile(r"There are \d+ candidate implementations.*(?=\nFile )", re.DOTALL)
+_NO_ARRAYS = "A kernel has no numpy arrays: it has numbers, vectors, its tensors, and kernels.scratch."
 
 
 class _Collector:
@@ -133,6 +135,7 @@ class Helpers:
                     )
             except (errors.NumbaError, errors.UnsupportedBytecodeError, errors.NumbaRuntimeError) as error:
                 reason = re.sub(r"\n\s*\n", "\n", _NOISE.sub("", str(error))).strip()
+                reason = _CANDIDATES.sub(_NO_ARRAYS, reason)
                 self._compiled[key] = TypeError(f"{function.__name__} does not compile: {reason}")
             except Exception as error:
                 self._compiled[key] = error

@@ -91,6 +91,9 @@ class Vector(Traced, NDArrayOperatorsMixin):
     def __float__(self) -> NoReturn:
         _unavailable("a conversion to a Python number, as in the math module,")
 
+    def __getitem__(self, position: Any) -> NoReturn:
+        raise TypeError("indexing cannot be compiled: the code sees a few elements at a time, not the array")
+
     def __getattr__(self, name: str) -> Any:
         problem = TypeError if hasattr(np.ndarray, name) and not name.startswith("_") else AttributeError
         raise problem(f".{name} cannot be compiled: the code sees a few elements at a time, not the array")

@@ -9,11 +9,13 @@
 
 #include "core.h"
 
+enum { ATTR_UNUSABLE = 7 };
+
 static const char* const KIND_NAMES[] = {
     [ATTR_INT] = "an int",      [ATTR_INTS] = "a list of ints",
     [ATTR_FLOAT] = "a float",   [ATTR_FLOATS] = "a list of floats",
     [ATTR_STRING] = "a string", [ATTR_STRINGS] = "a list of strings",
-    [ATTR_TENSOR] = "a tensor",
+    [ATTR_TENSOR] = "a tensor", [ATTR_UNUSABLE] = "a graph or an empty list",
 };
 
 static bool reserve(Tensor* tensor, int64_t type, size_t count, int64_t rank) {
@@ -100,18 +102,24 @@ static bool try_kind(Tensor* tensor, const void* info, const char* name, int64_t
   }
 }
 
-/* The runtime cannot say what kind an attribute has, so ask for each in turn. 0 if it is absent. */
+static bool is_empty_list(const Tensor* tensor, int64_t kind) {
+  return kind != ATTR_TENSOR && tensor->rank && !tensor->size;
+}
+
+/* The runtime cannot say what kind an attribute has, so ask for each in turn; 0 means that it is absent.
+ * Asked for a list, it gives an empty one for an attribute of any other kind. */
 static int64_t read_any_kind(Tensor* tensor, const void* info, const Attribute* attribute) {
-  if (try_kind(tensor, info, attribute->name, attribute->kind)) return attribute->kind;
-  int64_t empty_list = 0;
-  for (int64_t kind = ATTR_INT; kind <= ATTR_TENSOR; kind++) {
+  bool is_present = false;
+  for (int64_t turn = 0; turn <= ATTR_TENSOR; turn++) {
+    int64_t kind = turn ? turn : attribute->kind;
+    bool is_read = try_kind(tensor, info, attribute->name, kind);
+    if (is_read && !is_empty_list(tensor, kind)) return kind;
+    is_present |= is_read;
     release(tensor);
-    if (kind == attribute->kind || !try_kind(tensor, info, attribute->name, kind)) continue;
-    if (tensor->size || !tensor->rank || kind == ATTR_TENSOR) return kind;
-    empty_list = kind;
   }
+  if (is_present && try_kind(tensor, info, attribute->name, attribute->kind)) return attribute->kind;
   release(tensor);
-  return empty_list;
+  return is_present ? ATTR_UNUSABLE : 0;
 }
 
 static bool check_choice(const Attribute* attribute, const char* choice, Text* error) {
@@ -151,7 +159,7 @@ static bool read_attribute(Tensor* tensor, const void* info, const Attribute* at
   }
   /* People write scale=2 for 2.0, and onnx.helper then stores an int. */
   bool whole_numbers = (kind == ATTR_INT && attribute->kind == ATTR_FLOAT) ||
-                       (kind == ATTR_INTS && attribute->kind == ATTR_FLOATS && tensor->type);
+                       (kind == ATTR_INTS && attribute->kind == ATTR_FLOATS);
   if (whole_numbers) {
     for (int64_t i = 0; i < tensor->size; i++) {
       double real = (double)((int64_t*)tensor->data)[i];

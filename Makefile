@@ -1,0 +1,63 @@
+# Everything installs into $(VENV) on first use. `make demo` and `make test` need only Python and a C compiler.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BRIDGE := $(wildcard ort_lite/bridge/*.[ch])
+TREE := build/tree
+
+.PHONY: demo test lint bench test-levels test-sanitized soak
+
+demo: $(VENV)/base.stamp
+	$(BIN)/ort-lite demo
+
+test: $(VENV)/test.stamp
+	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+
+bench: $(VENV)/bench.stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# The kernels again, compiled for older processors.
+test-levels: $(VENV)/test.stamp
+	for level in avx2 baseline; do \
+	  ORT_LITE_CPU=$$level $(BIN)/pytest -q -n auto --maxprocesses 4 tests/conformance tests/test_elementwise.py \
+	    tests/test_guard_pages.py -k 'not numpy and not extensions' || exit; \
+	done
+
+# The bridge's tests, on a build of it with AddressSanitizer and UBSan.
+test-sanitized: $(VENV)/test.stamp $(TREE)
+	$(CC) -std=gnu11 -g -O1 -fPIC -shared -fvisibility=hidden -fsanitize=address,undefined -fno-sanitize-recover=all \
+	  $(INCLUDES) $(filter-out %/exported_host.c %.h,$(BRIDGE)) -o $(TREE)/ort_lite/_bridge.so
+	PYTHONPATH=$(CURDIR)/$(TREE) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
+	  $(BIN)/pytest -q -n auto --maxprocesses 4 -m bridge
+
+# The long forms of the tests of load, memory and bad input. They need about 20 GB of memory.
+soak: $(VENV)/test.stamp
+	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/test_memory.py tests/test_generated_nodes.py tests/test_load.py $(ARGS)
+
+INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
+
+lint: $(VENV)/lint.stamp $(TREE)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd $(TREE) && $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml ort_lite benchmarks examples
+	for file in $(filter %.c,$(BRIDGE)); do \
+	  $(CC) -std=gnu11 -O2 -Wall -Wextra -Wshadow -Werror $(INCLUDES) -c $$file -o /dev/null || exit; \
+	done
+
+# The sources in their installed shape, as links: mypy does not follow the mapping in pyproject.toml.
+.PHONY: $(TREE)
+$(TREE):
+	rm -rf $@ && mkdir -p $@/ort_lite
+	ln -s $(abspath $(filter-out %.so %__pycache__,$(wildcard ort_lite/*)) ops graphs) $@/ort_lite
+	ln -s $(abspath benchmarks examples) $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+EXTRAS_test := [test]
+EXTRAS_bench := [bench,examples]
+EXTRAS_lint := [lint,bench,examples]
+$(VENV)/%.stamp: pyproject.toml setup.py $(BRIDGE) | $(BIN)/python
+	$(BIN)/pip install --quiet --editable '.$(EXTRAS_$*)'
+	touch $@

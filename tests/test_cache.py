@@ -1,0 +1,74 @@
+import os
+import stat
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support import python
+
+MAIN = """
+import os, signal, sys, numpy as np, helpers
+from authoring import run, unary
+
+operator = unary(None)
+
+@operator.kernel
+def resize(x, out):
+    out.allocate(())[0] = helpers.scaled(x[0])
+
+if os.environ.get("KILL_AT_RENAME"):
+    sys.addaudithook(lambda event, _: event == "os.rename" and os.kill(os.getpid(), signal.SIGKILL))
+print(run(operator, np.ones(1, "f"), kernels="compiled"), "compiled" if "numba" in sys.modules else "cached")
+"""
+HELPERS = "import os\nFACTOR = float(os.environ.get('FACTOR', 2))\ndef scaled(x):\n    return x * FACTOR\n"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    (tmp_path / "main.py").write_text(MAIN)
+    (tmp_path / "helpers.py").write_text(HELPERS)
+
+    def run(check=True, **environment):
+        script = "import runpy, sys; sys.path.insert(0, '.'); sys.dont_write_bytecode = True; runpy.run_path('main.py')"
+        return python(script, cwd=tmp_path, check=check, **{"ORT_LITE_CACHE": tmp_path / "cache", **environment}).stdout.strip()
+
+    return run
+
+
+def entries(tmp_path):
+    return sorted((tmp_path / "cache/kernels").glob("kernel_*"))
+
+
+def test_it_never_serves_stale_code(launch, tmp_path):
+    assert [launch(), launch(), launch(FACTOR=3)] == ["2.0 compiled", "2.0 cached", "3.0 compiled"]
+    (tmp_path / "helpers.py").write_text(HELPERS.replace("x *", "x -"))
+    assert [launch(), launch(ORT_LITE_CPU="baseline")] == ["-1.0 compiled", "-1.0 compiled"]
+
+
+def test_state_that_cannot_be_read_is_not_cached(launch, tmp_path):
+    (tmp_path / "helpers.py").write_text(
+        "import os\nfrom ort_lite import kernels\n@kernels.inline\ndef scaled(x):\n    return x * float(os.getenv('FACTOR'))\n"
+    )
+    assert [launch(FACTOR=factor).split()[0] for factor in (2, 5)] == ["2.0", "5.0"]
+    assert not entries(tmp_path)
+
+
+def test_a_race_a_kill_and_damage(launch, tmp_path):
+    assert launch(check=False, KILL_AT_RENAME=1) == "" and not entries(tmp_path)
+    with ThreadPoolExecutor() as pool:
+        assert {result.split()[0] for result in pool.map(lambda _: launch(), range(2))} == {"2.0"}
+    (entry,) = entries(tmp_path)
+    entry.write_bytes(entry.read_bytes()[:-1] + b"?")
+    assert [launch(), launch()] == ["2.0 compiled", "2.0 cached"]
+
+
+def test_it_is_private_and_distrusts_a_folder_that_others_can_write(launch, tmp_path):
+    launch()
+    (entry,) = entries(tmp_path)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (entry.parent, entry)] == [0o700, 0o600]
+    entry.parent.chmod(0o777)
+    assert launch() == "2.0 compiled"
+
+
+def test_without_a_usable_home(launch):
+    assert launch(ORT_LITE_CACHE="", XDG_CACHE_HOME="", HOME=os.devnull) == "2.0 compiled"

@@ -1,0 +1,29 @@
+"""The Python in the README, the guides and the docstrings runs."""
+
+import doctest
+import importlib
+import re
+
+import pytest
+
+from support import ROOT, python
+
+PAGES = [page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    assert python("page.py", cwd=tmp_path).stderr == ""
+
+
+@pytest.mark.parametrize("module", ["_checks", "_shapes", "_compiler.functions", "graphs._builder"])
+def test_docstring_examples(module):
+    results = doctest.testmod(importlib.import_module(f"ort_lite.{module}"))
+    assert results.attempted and not results.failed
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page.name, link)

@@ -1,0 +1,98 @@
+import os
+import subprocess
+
+import numpy as np
+import pytest
+from onnx.helper import make_node as node
+
+from authoring import F32, unary
+from ort_lite import InferenceSession, onnx_op
+from ort_lite.export import export_library
+from support import DOMAIN, ROOT, assert_same, f32, model_of, node_model, normal, outside_file, python, stock
+
+
+def output_of(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory):
+    library = tmp_path_factory.mktemp("export") / "libops.so"
+    python("-m", "ort_lite", "export", "-o", library, timeout=900)
+    return library
+
+
+@pytest.mark.xdist_group("export")
+def test_the_conformance_tests_pass_in_a_process_without_ort_lite(everything):
+    result = python("-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/conformance", ORT_LITE_TEST_LIBRARY=everything)
+    assert " passed" in result.stdout
+
+
+@pytest.mark.xdist_group("export")
+def test_it_needs_only_the_c_library_and_exports_one_symbol(everything):
+    needed = {line.split("[")[1][:-1] for line in output_of("readelf", "-d", everything).splitlines() if "NEEDED" in line}
+    assert needed <= {"libc.so.6", "libm.so.6"}
+    assert output_of("nm", "-D", "--defined-only", "--format=just-symbols", everything).split() == ["RegisterCustomOps"]
+    assert everything.stat().st_size < 2e6
+
+
+@pytest.mark.xdist_group("export")
+def test_errors_have_the_same_text_and_two_libraries_share_a_process(everything, tmp_path):
+    model, feeds = node_model(f"{DOMAIN}::Gather", [normal(3), np.array([0, 7])])
+    export_library(model, tmp_path / "gather.so", cpu="native")
+    messages = set()
+    for session in (InferenceSession(model), stock(model, everything), stock(model, tmp_path / "gather.so")):
+        with pytest.raises(Exception, match="index 7") as caught:
+            session.run(None, feeds)
+        messages.add(str(caught.value))
+    assert len(messages) == 1
+
+
+def test_attributes_come_from_the_node_and_names_stay_text(tmp_path, monkeypatch):
+    @onnx_op('odd"domain\\::Scale */ né', elementwise=True)
+    def scale(x: F32, *, by: float = 2.0, plus: float | None = None) -> F32:
+        return x * by if plus is None else x * by + plus
+
+    export_library(node_model(scale.schema.title, [normal(2)])[0], library := tmp_path / "lib scale.so")
+    for attributes, expected in [({}, 6), ({"by": 3.0, "plus": 1.0}, 10)]:
+        model, feeds = node_model(scale.schema.title, [f32([[3]])], **attributes)
+        assert_same(stock(model, library).run(None, feeds)[0], f32([[expected]]))
+        with monkeypatch.context() as patch:
+            patch.setenv("ORT_LITE_CPU", "baseline")
+            assert_same(stock(model, library).run(None, feeds)[0], f32([[expected]]))
+
+
+def test_a_type_that_was_not_exported_says_so(tmp_path):
+    export_library(node_model(f"{DOMAIN}::LogSoftmax", [normal(2)])[0], tmp_path / "single.so", cpu="native")
+    with pytest.raises(Exception, match=r"no kernel for inputs of type \(float64\); export it again"):
+        stock(node_model(f"{DOMAIN}::LogSoftmax", [np.zeros(2)])[0], tmp_path / "single.so")
+
+
+def test_refusals_leave_what_was_there(tmp_path, monkeypatch):
+    (library := tmp_path / "libops.so").write_text("earlier")
+    good, _ = node_model(f"{DOMAIN}::LogSoftmax", [normal(2)])
+    with pytest.raises(ValueError, match=r"test::Unary has only a numpy body.*elementwise=True.*\.kernel"):
+        export_library(node_model(unary(abs).schema.title, [normal(2)])[0], library)
+    with pytest.raises(ValueError, match="vendor::Mystery is unknown"):
+        export_library(node_model("vendor::Mystery", [normal(2)])[0], library)
+    with pytest.raises(ValueError, match="no custom node"):
+        export_library(model_of([node("Neg", ["x"], ["y"])], {"x": f32(1)}, ["y"]), library)
+    for compiler, message in [("no-such-cc", "needs a C compiler, and 'no-such-cc' is not found"), ("false", "compiler failed")]:
+        monkeypatch.setenv("CC", compiler)
+        with pytest.raises(RuntimeError, match=message):
+            export_library(good, library, cpu="native")
+    assert os.listdir(tmp_path) == ["libops.so"] and library.read_text() == "earlier"
+
+
+@pytest.mark.xdist_group("export")
+def test_a_cpp_program_runs_a_users_operator(tmp_path):
+    prefix = outside_file("ORT_LITE_RUNTIME_PREFIX", "an installation of ONNX Runtime with its headers")
+    example, model, library, program = ROOT / "examples/deploy", tmp_path / "model.onnx", tmp_path / "libops.so", tmp_path / "main"
+    python(str(example / "swish.py"), model)
+    python("-m", "ort_lite", "export", model, "--ops", example / "swish.py", "-o", library)
+    include = next(prefix.rglob("onnxruntime_cxx_api.h")).parent
+    linking = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined", "-lonnxruntime"]
+    output_of("c++", "-std=c++17", "-Wall", "-Werror", "-isystem", include, example / "main.cpp", *linking, "-o", program)
+    x = np.array([-1, 0.5, 2])
+    swish = x / (1 + np.exp(-1.5 * x))
+    np.testing.assert_allclose(f32(output_of(program, library, model, *x).split()), swish - np.log(np.exp(swish).sum()), 1e-6)

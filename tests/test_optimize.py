@@ -1,0 +1,168 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from onnx.helper import make_node as node
+
+from ort_lite import InferenceSession, graphs
+from support import declared, f32, model_of, normal, stock
+
+X = abs(normal(8, 3, 512))
+NUMBERS = {"two": f32(2), "three": f32(3), "half": f32(0.5), "zero": f32(0), "axis": [1], "many": np.arange(300) % 3}
+NUMBERS |= {f"i{at}": np.array(at) for at in range(3)} | {f"s{at}": [at] for at in range(4)}
+PARTS = ["a", "b", "c"]
+
+
+def optimized(nodes, outputs=("y",), inputs=None, opset=21, rewrite=graphs.optimize, **constants):
+    """Checks that the result means the same, with the library and without."""
+    feeds = inputs or {"x": X}
+    used = {name for found in nodes for name in found.input}
+    model = model_of(nodes, feeds, outputs, {name: x for name, x in NUMBERS.items() if name in used} | constants, opset)
+    result, expected = rewrite(model), stock(model).run(None, feeds)
+    session = InferenceSession(result.model)
+    assert [output.name for output in session.get_outputs()] == list(outputs)
+    for runner in (session, stock(result.model)):
+        for found, wanted in zip(runner.run(None, feeds), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, 1e-5, 1e-5, strict=True)
+    assert len(session.custom_nodes()) == len(result.changed)
+    return result
+
+
+def op_types(result):
+    return [found.op_type for found in result.model.graph.node]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        [node("Split", ["x"], ["A", "B", "C"], axis=1, num_outputs=3), *(node("Squeeze", [n.upper(), "axis"], [n]) for n in PARTS)],
+        [node("Gather", ["x", f"i{at}"], [PARTS[at]], axis=-2) for at in (2, 0, 1)],
+        [
+            made
+            for at, name in enumerate(PARTS)
+            for made in (node("Slice", ["x", f"s{at}", f"s{at + 1}", "axis"], [name * 2]), node("Squeeze", [name * 2, "axis"], [name]))
+        ],
+    ],
+    ids=["split", "gather", "slice"],
+)
+def test_the_forms_of_an_unbind(nodes):
+    result = optimized(nodes, PARTS)
+    assert op_types(result) == ["Unstack"] and not result.model.graph.initializer
+
+
+def test_an_incomplete_unbind_and_a_shared_part_stay():
+    assert not optimized([node("Gather", ["x", f"i{at}"], [PARTS[at]], axis=1) for at in (0, 1)], ["a", "b"]).changed
+    split = node("Split", ["x"], ["A", "B", "C"], axis=1, num_outputs=3)
+    assert not optimized([split, *(node("Squeeze", [name.upper(), "axis"], [name]) for name in PARTS)], [*PARTS, "A"]).changed
+
+
+@pytest.mark.parametrize(
+    ("shift", "outputs", "expected"),
+    [("half", ["y"], ["PowFusion"]), ("half", ["y", "m"], ["Mul", "PowFusion"]), ("zero", ["y"], ["Mul", "Add", "PowFusion"])],
+)
+def test_pow_takes_in_a_mul_and_an_add_that_nothing_else_uses(shift, outputs, expected):
+    nodes = [node("Mul", ["three", "x"], ["m"]), node("Add", ["m", shift], ["s"]), node("Pow", ["s", "half"], ["y"])]
+    assert op_types(optimized(nodes, outputs)) == expected
+
+
+def test_a_constant_that_an_attribute_cannot_hold_or_that_adds_axes_stays():
+    nodes = [node("Mul", ["x", "k"], ["m"]), node("Pow", ["m", "two"], ["y"])]
+    assert op_types(optimized(nodes, inputs={"x": X.astype(float)}, k=0.1)) == ["Mul", "PowFusion"]
+    assert op_types(optimized(nodes, k=f32([[[[2]]]]))) == ["Mul", "PowFusion"]
+
+
+def test_chained_matches_and_max_roi_pool():
+    nodes = [
+        node("MaxRoiPool", ["x", "rois"], ["p"], pooled_shape=[7, 7], spatial_scale=0.5),
+        node("Pow", ["p", "three"], ["q"]),
+        node("LogSoftmax", ["q"], ["r"], axis=1),
+        node("Gather", ["r", "many"], ["y"], axis=3),
+    ]
+    result = optimized(nodes, inputs={"x": normal(1, 32, 9, 9) / 2, "rois": f32([[0, 1, 2, 15, 12]])})
+    assert op_types(result) == ["ROIPooling", "PowFusion", "LogSoftmax", "Gather"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "opset", "reason"),
+    [
+        ([node("Pow", ["x", "two"], ["p"]), node("ReduceMean", ["p"], ["y"])], 21, "layer normalization"),
+        ([node("Pow", ["x", "three"], ["p"]), node("Add", ["p", "x"], ["s"]), node("Tanh", ["s"], ["y"])], 21, "Gelu"),
+        ([node("Shape", ["x"], ["s"]), node("Gather", ["s", "many"], ["y"])], 21, "folds"),
+        ([node("Gather", ["x", "many"], ["y"])], 21, "whole rows"),
+        ([node("ReduceMax", ["x"], ["m"]), node("Pow", ["m", "two"], ["y"])], 21, "too small"),
+        ([node("Transpose", ["x"], ["t"]), node("Pow", ["t", "two"], ["p"]), node("Transpose", ["p"], ["y"])], 21, "transposes"),
+        ([node("LogSoftmax", ["x"], ["y"])], 12, "before opset 13"),
+    ],
+)
+def test_what_is_left_and_why(nodes, opset, reason):
+    result = optimized(nodes, opset=opset)
+    assert not result.changed and [reason in decision.note for decision in result.left] == [True]
+
+
+def test_of_two_standard_forms_the_costlier_wins():
+    nodes = [node("LogSoftmax", ["small"], ["a"], axis=0), node("LogSoftmax", ["x"], ["b"], axis=1), node("LogSoftmax", ["b"], ["c"], axis=1)]
+    result = optimized(nodes, ["a", "c"], {"x": X, "small": normal(2000, 2)})
+    assert [[decision.name for decision in side] for side in (result.changed, result.left)] == [["b", "c"], ["a"]]
+    assert not graphs.optimize(result.model).changed
+
+
+def test_move_to_domain_is_one_for_one():
+    nodes = [node("Gather", ["x", "i1"], ["g"], axis=1), node("Pow", ["g", "two"], ["p"]), node("LogSoftmax", ["p"], ["y"])]
+    result = optimized(nodes, opset=11, rewrite=graphs.move_to_domain)
+    assert op_types(result) == ["Gather", "PowFusion", "LogSoftmax"]
+    assert {found.domain for found in result.model.graph.node} == {"ai.ortlite"}
+
+
+def branch(op_type):
+    return helper.make_graph([node(op_type, ["x"], ["inner"], axis=1)], op_type, [], [declared("inner", np.float32, None)])
+
+
+def test_subgraphs():
+    choice = node("If", ["flag"], ["y"], then_branch=branch("LogSoftmax"), else_branch=branch("LogSoftmax"))
+    assert len(optimized([choice], inputs={"x": X, "flag": np.array(False)}).changed) == 2
+    states = [[declared(name, np.float32, [3, 512])] for name in ("row", "powered")]
+    body = helper.make_graph([node("Pow", ["row", "half"], ["powered"])], "body", *states)
+    result = optimized([node("Scan", ["x"], ["y"], body=body, num_scan_inputs=1)], half=f32(0.5))
+    assert len(result.changed) == 1
+    np.testing.assert_allclose(stock(graphs.lower(result.model).model).run(None, {"x": X})[0], np.sqrt(X), 1e-6)
+
+
+def test_local_functions_unsorted_nodes_sparse_weights_and_metadata():
+    inner = node("LogSoftmax", ["in"], ["out"])
+    inner.attribute.add(name="axis", ref_attr_name="along", type=onnx.AttributeProto.INT)
+    function = helper.make_function("local", "Head", ["in"], ["out"], [inner], [helper.make_opsetid("", 21)], ["along"])
+    nodes = [node("Head", ["s"], ["y"], domain="local", along=1), node("Add", ["x", "bias"], ["s"])]
+    model = model_of(nodes, {"x": (np.float32, ["n", 3, 512])}, [declared("y", np.float32, ["n", 3, None])], functions=[function])
+    values, places = (onnx.numpy_helper.from_array(*pair) for pair in ((f32([5]), "bias"), (np.array([1]), "places")))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [3, 1]))
+    model.metadata_props.add(key="author's", value="née")
+    model.doc_string, model.model_version, before = "about", 7, None
+    before = model.SerializeToString()
+    result = graphs.optimize(model).model
+    assert model.SerializeToString() == before and op_types(graphs.optimize(model)) == ["Add", "LogSoftmax"]
+    assert (result.metadata_props, result.doc_string, result.model_version) == (model.metadata_props, "about", 7)
+    assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
+    np.testing.assert_allclose(InferenceSession(result).run(None, {"x": X}), stock(model).run(None, {"x": X}), 1e-5, 1e-5)
+
+
+def test_a_classifier_that_ends_in_a_map():
+    nodes = [node("LogSoftmax", ["x"], ["s"]), node("ZipMap", ["s"], ["y"], domain="ai.onnx.ml", classlabels_int64s=[1, 2])]
+    maps = helper.make_sequence_type_proto(helper.make_map_type_proto(7, helper.make_tensor_type_proto(1, [])))
+    result = graphs.optimize(model_of(nodes, {"x": (np.float32, [None, 2])}, [helper.make_value_info("y", maps)]))
+    assert len(result.changed) == 1 and result.model.graph.output[0].type == maps
+    assert InferenceSession(result.model).run(None, {"x": f32([[0, 0]])})[0][0][2] == pytest.approx(np.log(0.5))
+
+
+def test_external_data_follows_the_model_even_onto_itself(tmp_path):
+    nodes = [node("MatMul", ["x", "weights"], ["m"]), node("Pow", ["m", "two"], ["y"])]
+    model = model_of(nodes, {"x": X}, ["y"], {"weights": normal(512, 64), "two": f32(2)})
+    expected, source = stock(model).run(None, {"x": X}), tmp_path / "model.onnx"
+    onnx.save(model, source, save_as_external_data=True, location="model.onnx.data", size_threshold=0)
+    (tmp_path / "elsewhere").mkdir()
+    result = graphs.optimize(source)
+    whole = result.model
+    for path in (tmp_path / "elsewhere/out.onnx", source):
+        result.save(path)
+        assert path.stat().st_size < 5000 and sorted(path.parent.glob("*.*")) == [path, path.with_suffix(".onnx.data")]
+    for moved in (tmp_path / "elsewhere/out.onnx", source, whole):
+        np.testing.assert_allclose(InferenceSession(moved).run(None, {"x": X}), expected, 1e-6)

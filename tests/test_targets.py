@@ -1,0 +1,38 @@
+"""Processors that this one cannot stand in for."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from ort_lite import ops
+from ort_lite._compiler import backend, loader, target
+from ort_lite.testing import check_op
+from support import f32, normal
+
+EXAMPLES = [
+    (ops.log_softmax, [normal(5, 9, 37)], {"axis": 1}),
+    (ops.log_softmax, [normal(70, 300)], {}),
+    (ops.gather, [normal(5, 40), np.arange(33), np.array(1)], {}),
+    (ops.unstack, [normal(70, 3)], {"axis": 1}),
+    (ops.pow_fusion, [abs(normal(5, 37)), normal(37)], {}),
+    (ops.roi_pooling, [normal(1, 140, 6, 7), f32([[0, 1, 1, 4, 5]])], {"pooled_h": 3, "pooled_w": 4, "box_order": "xyxy", "layout": "NCHW"}),
+]
+ONE_EACH = pytest.mark.parametrize(("operator", "inputs", "attributes"), EXAMPLES[1:], ids=lambda value: getattr(value, "__name__", ""))
+
+
+@ONE_EACH
+def test_the_kernels_compile_for_aarch64(operator, inputs, attributes):
+    (arm,) = target.portable_targets("aarch64-unknown-linux-gnu").values()
+    defaults = operator.schema.complete_attributes(attributes)
+    code = backend.compile_object(operator._specialize([x.dtype for x in inputs], defaults), arm, "entry")
+    assert code[:4] == b"\x7fELF" and int.from_bytes(code[18:20], "little") == 183
+
+
+@pytest.mark.parametrize(("operator", "inputs", "attributes"), EXAMPLES, ids=lambda value: getattr(value, "__name__", ""))
+def test_the_kernels_are_right_at_the_width_of_avx512(monkeypatch, operator, inputs, attributes):
+    """LLVM splits such vectors for this processor, so the same loops and tails run here."""
+    wide = dataclasses.replace(target.native_target(), vector_bytes=64)
+    monkeypatch.setattr(loader, "session_target", lambda: wide)
+    monkeypatch.setattr(operator.schema.__class__, "type_combinations", lambda schema: iter(()))
+    check_op(operator, *inputs, threads=[2], **attributes)
