@@ -49,11 +49,11 @@ def _turn(call: Call) -> float:
     return statistics.median(durations)
 
 
-def interleave(peers: Mapping[str, Peer], threads: int, rounds: int) -> dict[str, Timing]:
+def interleave(peers: Mapping[str, Peer], threads: int, rounds: int, patient: bool = False) -> dict[str, Timing]:
     turns: dict[str, list[float]] = {name: [] for name in peers}
     for _ in range(rounds):
         for name, open_peer in peers.items():
-            if len(turns[name]) < 3 or turns[name][0] < _SLOW_SECONDS:
+            if patient or len(turns[name]) < 3 or turns[name][0] < _SLOW_SECONDS:
                 turns[name].append(_turn(open_peer(threads)))
     quartiles = {name: np.percentile(durations, [25, 50, 75]) for name, durations in turns.items()}
     return {name: Timing(float(median), float((high - low) / median), turns[name]) for name, (low, median, high) in quartiles.items()}

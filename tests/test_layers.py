@@ -33,7 +33,7 @@ def imports(statements):
         if isinstance(statement, ast.ImportFrom) and statement.module.startswith("ort_lite"):
             for alias in statement.names:
                 inner = f"{statement.module}.{alias.name}"
-                yield inner if inner in MODULES else statement.module
+                yield inner if inner in (*MODULES, "ort_lite._bridge") else statement.module
 
 
 def layer(module):

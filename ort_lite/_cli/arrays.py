@@ -26,8 +26,9 @@ def dtype_of(declared: Any) -> DType:
 
 def _read_file(path: str) -> Any:
     try:
-        loaded = np.load(path, allow_pickle=False)
-        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         if "pickle" in str(error):
             raise ValueError(

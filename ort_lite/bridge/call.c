@@ -2,10 +2,12 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
 
 #include "core.h"
 
-enum { TENSORS_ON_STACK = 12 };
+enum { TENSORS_ON_STACK = 12, SURE_TO_FIT = 1 << 28, STRING_SIZE = 32 };
 
 bool tensor_read(Tensor* tensor, const void* value, Text* error) {
   int type = 0;
@@ -28,18 +30,30 @@ static bool overlaps_an_input(const Frame* frame, const Tensor* output) {
   return false;
 }
 
-static bool check_output_shape(const int64_t* shape, int64_t rank, Text* error) {
+/* After a request that it cannot meet, the runtime's arena fails small ones too, so it gets none that is hopeless. */
+static bool could_fit(uint64_t bytes) {
+  struct rlimit cap;
+  struct sysinfo machine;
+  if (bytes < SURE_TO_FIT) return true;
+  if (!getrlimit(RLIMIT_AS, &cap) && bytes > cap.rlim_cur) return false;
+  return sysinfo(&machine) || bytes / machine.mem_unit <= (uint64_t)machine.totalram + machine.totalswap;
+}
+
+static bool check_output_shape(const int64_t* shape, int64_t rank, int64_t itemsize, Text* error) {
   if (rank > MAX_RANK) {
     return text_add(error, "ValueError: an output would have rank %" PRId64 ", but the limit is %d", rank, MAX_RANK);
   }
   int64_t bound = 64; /* more than any item's size, so no count of bytes overflows either */
+  uint64_t bytes = (uint64_t)(itemsize ? itemsize : STRING_SIZE);
   for (int64_t i = 0; i < rank; i++) {
     if (shape[i] < 0) return text_add(error, "ValueError: an output would have the dimension %" PRId64, shape[i]);
     if (shape[i] && __builtin_mul_overflow(bound, shape[i], &bound)) {
       return text_add(error, "MemoryError: an output is too large: its size overflows");
     }
+    bytes *= (uint64_t)shape[i];
   }
-  return true;
+  return could_fit(bytes) ||
+         text_add(error, "MemoryError: an output of %" PRIu64 " bytes is larger than the memory there is", bytes);
 }
 
 static bool allocate(Call* call, int64_t position, const int64_t* shape, int64_t rank) {
@@ -49,7 +63,7 @@ static bool allocate(Call* call, int64_t position, const int64_t* shape, int64_t
   }
   Tensor* output = &call->frame.outputs[position];
   if (output->type) return text_add(error, "RuntimeError: output %" PRId64 " is allocated twice", position);
-  if (!check_output_shape(shape, rank, error)) return false;
+  if (!check_output_shape(shape, rank, type_itemsize(output_type(call->node->overload, position)), error)) return false;
   void* value = NULL;
   Status* status = ort.KernelContext_GetOutput(call->context, (size_t)position, shape, (size_t)rank, &value);
   if (status) text_add(error, "MemoryError: output %" PRId64 " cannot be allocated: ", position);
