@@ -22,7 +22,9 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="only the cases whose names hold this")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--rounds", type=int, default=21, help="how often each peer takes a turn")
-    parser.add_argument("--quick", action="store_true", help="table: the built-in and the copy only; accuracy: a sample")
+    parser.add_argument(
+        "--quick", action="store_true", help="table: the built-in and the copy only; accuracy: a sample"
+    )
     parser.add_argument("--largest", type=float, default=1e8, help="the last size of the sweep")
     parser.add_argument("-o", "--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
     options = parser.parse_args()

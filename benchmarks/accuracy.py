@@ -56,14 +56,26 @@ def _power_pairs(dtype: Any, chunks: int) -> Iterator[list[Any]]:
 def _worst(operator: Operator[..., Any], exact: Callable[..., Any], batches: Iterator[list[Any]]) -> str:
     session, worst, place = None, -1.0, ""
     for inputs in batches:
-        session = session or InferenceSession(graphs.one_node_model(operator, *(TensorSpec(x.dtype, [None]) for x in inputs)), threads=1, kernels="compiled")
+        session = session or InferenceSession(
+            graphs.one_node_model(operator, *(TensorSpec(x.dtype, [None]) for x in inputs)),
+            threads=1,
+            kernels="compiled",
+        )
         (found,) = session.run(None, {slot.name: x for slot, x in zip(operator.schema.inputs, inputs, strict=True)})
         wanted = exact(*(x.astype(np.float64 if x.itemsize == 4 else np.longdouble) for x in inputs))
         # One that equals the rounded answer is within half an ULP, and measuring those too is slow.
         suspects = np.flatnonzero((found != wanted.astype(found.dtype)) & ~(np.isnan(found) & np.isnan(wanted)))
         errors = _ulps(found[suspects], wanted[suspects])
         if errors.max(initial=-1) > worst:
-            worst, place = errors.max(), ", ".join(repr(x[suspects[errors.argmax()]].item()) if x.itemsize == 8 else f"{x[suspects[errors.argmax()]]:.9g}" for x in inputs)
+            worst, place = (
+                errors.max(),
+                ", ".join(
+                    repr(x[suspects[errors.argmax()]].item())
+                    if x.itemsize == 8
+                    else f"{x[suspects[errors.argmax()]]:.9g}"
+                    for x in inputs
+                ),
+            )
     return f"{worst:.2f} at {place}" if place else "0.5"
 
 
@@ -76,6 +88,9 @@ def accuracy(options: Namespace) -> list[dict[str, str]]:
             double = "the C library's" if function is erf else _worst(operator, function, _sampled(np.float64, chunks))
             rows.append({"Function": function.__name__, "float32": single, "float64": double})
         if options.only in "pow":
-            single, double = (_worst(ops.pow_fusion, np.float_power, _power_pairs(dtype, count)) for dtype, count in ((np.float32, 10 * chunks), (np.float64, chunks)))
+            single, double = (
+                _worst(ops.pow_fusion, np.float_power, _power_pairs(dtype, count))
+                for dtype, count in ((np.float32, 10 * chunks), (np.float64, chunks))
+            )
             rows.append({"Function": "pow", "float32": single, "float64": double})
     return rows

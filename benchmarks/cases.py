@@ -51,7 +51,16 @@ def log_softmax(shape: tuple[int, ...], axis: int, target: Any, dtype: Any = np.
         return below - np.log(np.exp(below).sum(axis, keepdims=True))
 
     label = _label(shape, dtype, f"axis {axis}")
-    return Case(label, ops.log_softmax, lambda: [_normal(shape, dtype) * 3], _both(target), {"axis": axis}, 0, with_numpy, lambda x: x.log_softmax(axis))
+    return Case(
+        label,
+        ops.log_softmax,
+        lambda: [_normal(shape, dtype) * 3],
+        _both(target),
+        {"axis": axis},
+        0,
+        with_numpy,
+        lambda x: x.log_softmax(axis),
+    )
 
 
 def gather(shape: tuple[int, ...], axis: int, count: int, target: float, dtype: Any = np.float32) -> Case:
@@ -64,8 +73,19 @@ def gather(shape: tuple[int, ...], axis: int, count: int, target: float, dtype: 
 
 
 def unstack(shape: tuple[int, ...], axis: int, target: float, dtype: Any = np.float32) -> Case:
-    peers = (lambda x: [part.copy() for part in np.moveaxis(x, axis, 0)]), (lambda x: [part.contiguous() for part in x.unbind(axis)])
-    return Case(_label(shape, dtype, f"axis {axis}"), ops.unstack, lambda: [_normal(shape, dtype)], _both(target), {"axis": axis}, 0, *peers)
+    peers = (
+        (lambda x: [part.copy() for part in np.moveaxis(x, axis, 0)]),
+        (lambda x: [part.contiguous() for part in x.unbind(axis)]),
+    )
+    return Case(
+        _label(shape, dtype, f"axis {axis}"),
+        ops.unstack,
+        lambda: [_normal(shape, dtype)],
+        _both(target),
+        {"axis": axis},
+        0,
+        *peers,
+    )
 
 
 def power(size: int, exponent: float | None, target: float, dtype: Any = np.float32, affine: bool = False) -> Case:
@@ -78,7 +98,9 @@ def power(size: int, exponent: float | None, target: float, dtype: Any = np.floa
 
     label = _label((size,), dtype, f"exponent {exponent or 'each'}", *["scale and shift"] * affine)
     attributes = {"scale": 0.75, "shift": 0.125} if affine else {}
-    return Case(label, ops.pow_fusion, make_inputs, _both(target), attributes, int(exponent is not None), directly, directly)
+    return Case(
+        label, ops.pow_fusion, make_inputs, _both(target), attributes, int(exponent is not None), directly, directly
+    )
 
 
 def roi_pooling(channels: int, layout: str, target: float, boxes: int = 300, dtype: Any = np.float32) -> Case:
@@ -89,7 +111,13 @@ def roi_pooling(channels: int, layout: str, target: float, boxes: int = 300, dty
         return [features, np.hstack([np.zeros((boxes, 1)), corners, corners + sizes]).astype(dtype)]
 
     attributes = {"pooled_h": 7, "pooled_w": 7, "scale": 1 / 16, "box_order": "xyxy", "layout": layout}
-    return Case(_label((38, 50, channels), dtype, f"{boxes} boxes", layout), ops.roi_pooling, make_inputs, _both(target), attributes)
+    return Case(
+        _label((38, 50, channels), dtype, f"{boxes} boxes", layout),
+        ops.roi_pooling,
+        make_inputs,
+        _both(target),
+        attributes,
+    )
 
 
 def _snake_inputs() -> list[Any]:
@@ -121,8 +149,26 @@ MAIN = [
     power(2**20, 2.4, 4, affine=True),
     roi_pooling(512, "NHWC", 25),
     roi_pooling(512, "NCHW", 10),
-    Case("128x8192", activations.snake, _snake_inputs, (3, 3), {}, 1, activations.snake, lambda x, a: x + (a * x).sin() ** 2 / a),
-    Case("1048576", activations.mish, lambda: [_normal((2**20,), np.float32)], (5, 5), {}, 0, activations.mish, _torch_mish),
+    Case(
+        "128x8192",
+        activations.snake,
+        _snake_inputs,
+        (3, 3),
+        {},
+        1,
+        activations.snake,
+        lambda x, a: x + (a * x).sin() ** 2 / a,
+    ),
+    Case(
+        "1048576",
+        activations.mish,
+        lambda: [_normal((2**20,), np.float32)],
+        (5, 5),
+        {},
+        0,
+        activations.mish,
+        _torch_mish,
+    ),
 ]
 
 ODD = [

@@ -25,13 +25,18 @@ def _measure(case: cases.Case, options: Namespace, every_peer: bool) -> Iterator
             export_library(model, f"{folder}/ops.so")
             contenders[EXPORTED] = peers.stock(model, feeds, f"{folder}/ops.so")
             contenders |= peers.libraries(case, inputs)
-            contenders |= {NUMPY_PATH: peers.ours(model, feeds, "numpy"), EXTENSIONS: peers.under_extensions(case, inputs, expected)}
+            contenders |= {
+                NUMPY_PATH: peers.ours(model, feeds, "numpy"),
+                EXTENSIONS: peers.under_extensions(case, inputs, expected),
+            }
         for name, open_peer in contenders.items():
             check(name, open_peer(1)(), expected)
         byte_count = sum(array.nbytes for array in expected)
         del expected
         contenders |= {COPY: peers.plain_copy(byte_count), "empty": peers.empty_run()}
-        order = [name for name in (EXPORTED, OURS, BUILT_IN, COPY) if name in contenders]  # close peers run close in time
+        order = [
+            name for name in (EXPORTED, OURS, BUILT_IN, COPY) if name in contenders
+        ]  # close peers run close in time
         contenders = {name: contenders[name] for name in (*order, *contenders)}
         for threads in options.threads:
             yield _row(case, threads, byte_count, interleave(contenders, threads, options.rounds))
@@ -54,7 +59,9 @@ def _row(case: cases.Case, threads: int, byte_count: int, timings: dict[str, Any
 
 
 def table(options: Namespace) -> list[Row]:
-    chosen = [(case, not options.quick) for case in cases.MAIN] + [(case, False) for case in cases.ODD + cases.OTHER_TYPES]
+    chosen = [(case, not options.quick) for case in cases.MAIN] + [
+        (case, False) for case in cases.ODD + cases.OTHER_TYPES
+    ]
     chosen = [pair for pair in chosen if options.only in pair[0].title]
     return [row for case, every_peer in shown(chosen, "Cases") for row in _measure(case, options, every_peer)]
 

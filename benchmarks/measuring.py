@@ -27,7 +27,9 @@ class Timing:
 
     def over(self, other: "Timing", surcharge: float = 0) -> float:
         """The median of the rounds' own ratios, which cancels the machine's slow drifts."""
-        return statistics.median((own + surcharge) / theirs for own, theirs in zip(self.rounds, other.rounds, strict=False))
+        return statistics.median(
+            (own + surcharge) / theirs for own, theirs in zip(self.rounds, other.rounds, strict=False)
+        )
 
 
 def shown(items: Iterable[Item], description: str) -> Iterable[Item]:
@@ -56,7 +58,10 @@ def interleave(peers: Mapping[str, Peer], threads: int, rounds: int, patient: bo
             if patient or len(turns[name]) < 3 or turns[name][0] < _SLOW_SECONDS:
                 turns[name].append(_turn(open_peer(threads)))
     quartiles = {name: np.percentile(durations, [25, 50, 75]) for name, durations in turns.items()}
-    return {name: Timing(float(median), float((high - low) / median), turns[name]) for name, (low, median, high) in quartiles.items()}
+    return {
+        name: Timing(float(median), float((high - low) / median), turns[name])
+        for name, (low, median, high) in quartiles.items()
+    }
 
 
 def as_arrays(results: Any) -> list[Any]:

@@ -47,7 +47,9 @@ def _exported(layers: Any, forward: Callable[..., Any], **feeds: Any) -> Loaded:
             return forward(self.layers, *inputs)
 
     inputs = tuple(map(torch.from_numpy, feeds.values()))
-    return torch.onnx.export(Head().eval(), inputs, input_names=list(feeds), opset_version=18, verbose=False).model_proto, feeds
+    return torch.onnx.export(
+        Head().eval(), inputs, input_names=list(feeds), opset_version=18, verbose=False
+    ).model_proto, feeds
 
 
 def _fast_rcnn_head() -> Loaded:
@@ -57,7 +59,9 @@ def _fast_rcnn_head() -> Loaded:
     def forward(layers: Any, features: Any, rois: Any) -> Any:
         # The node that torchvision's roi_pool is exported as.
         attributes = {"pooled_shape": [7, 7], "spatial_scale": 1 / 16}
-        pooled = torch.onnx.ops.symbolic("MaxRoiPool", [features, rois], attributes, dtype=torch.float32, shape=(300, 256, 7, 7), version=18)
+        pooled = torch.onnx.ops.symbolic(
+            "MaxRoiPool", [features, rois], attributes, dtype=torch.float32, shape=(300, 256, 7, 7), version=18
+        )
         return layers(pooled.flatten(1)).log_softmax(1)
 
     generator = np.random.default_rng(0)
@@ -70,15 +74,25 @@ def _fast_rcnn_head() -> Loaded:
 def _segmentation_head() -> Loaded:
     from torch import nn
 
-    layers = nn.Sequential(nn.Conv2d(256, 128, 3, padding=1), nn.ReLU(), nn.Conv2d(128, 21, 1), nn.Upsample(scale_factor=8, mode="bilinear"), nn.LogSoftmax(1))
-    return _exported(layers, lambda head, x: head(x), features=np.random.default_rng(0).random((1, 256, 64, 64), np.float32))
+    layers = nn.Sequential(
+        nn.Conv2d(256, 128, 3, padding=1),
+        nn.ReLU(),
+        nn.Conv2d(128, 21, 1),
+        nn.Upsample(scale_factor=8, mode="bilinear"),
+        nn.LogSoftmax(1),
+    )
+    return _exported(
+        layers, lambda head, x: head(x), features=np.random.default_rng(0).random((1, 256, 64, 64), np.float32)
+    )
 
 
 def _optimized(model: onnx.ModelProto) -> onnx.ModelProto:
     return graphs.optimize(model).model
 
 
-def _measure(name: str, load: Callable[[], Loaded], rewrite: Callable[[Any], Any], options: Namespace) -> dict[str, Any]:
+def _measure(
+    name: str, load: Callable[[], Loaded], rewrite: Callable[[Any], Any], options: Namespace
+) -> dict[str, Any]:
     model, feeds = load()
     rewritten = rewrite(model)
     contenders = {"before": peers.stock(model, feeds), "after": peers.ours(rewritten, feeds)}
@@ -87,7 +101,9 @@ def _measure(name: str, load: Callable[[], Loaded], rewrite: Callable[[Any], Any
     row: dict[str, Any] = {"Model": name, "Custom nodes": len(InferenceSession(rewritten).custom_nodes())}
     for threads in options.threads:
         before, after = interleave(contenders, threads, options.rounds, patient=True).values()
-        row[f"{threads} thread{'s' * (threads > 1)}"] = f"{before.over(after):.2f} ({after.seconds * 1e3:.0f} ms ± {after.spread:.0%})"
+        row[f"{threads} thread{'s' * (threads > 1)}"] = (
+            f"{before.over(after):.2f} ({after.seconds * 1e3:.0f} ms ± {after.spread:.0%})"
+        )
     return row
 
 
@@ -99,5 +115,12 @@ def models(options: Namespace) -> list[dict[str, Any]]:
         ("Kokoro, Snake operator", _kokoro, _KOKORO["replace_snakes"]),
     ]
     if importlib.util.find_spec("torch"):
-        chosen += [("Fast R-CNN head, optimize", _fast_rcnn_head, _optimized), ("Segmentation head, optimize", _segmentation_head, _optimized)]
-    return [_measure(name, load, rewrite, options) for name, load, rewrite in shown(chosen, "Models") if options.only in name]
+        chosen += [
+            ("Fast R-CNN head, optimize", _fast_rcnn_head, _optimized),
+            ("Segmentation head, optimize", _segmentation_head, _optimized),
+        ]
+    return [
+        _measure(name, load, rewrite, options)
+        for name, load, rewrite in shown(chosen, "Models")
+        if options.only in name
+    ]

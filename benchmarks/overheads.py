@@ -43,11 +43,18 @@ def _start_up(options: Namespace) -> Iterator[Row]:
         for case in one_each.values():
             onnx.save(peers.model_of(case, case.make_inputs())[0], path)
             colds = [_process_seconds(_OUR_START, path, ORT_LITE_CACHE=f"{folder}/{attempt}") for attempt in range(3)]
-            pairs = [(_process_seconds(_OUR_START, path, ORT_LITE_CACHE=f"{folder}/0"), _process_seconds(_BARE_START)) for _ in range(3)]
+            pairs = [
+                (_process_seconds(_OUR_START, path, ORT_LITE_CACHE=f"{folder}/0"), _process_seconds(_BARE_START))
+                for _ in range(3)
+            ]
             name, warm = case.operator.schema.op_type, statistics.median(ours for ours, _ in pairs)
             yield _row(f"Cold compile, {name}", f"{statistics.median(colds) - warm:.1f} s", "under 5 s")
         ratio = statistics.median(ours / bare for ours, bare in pairs)
-        yield _row("Warm start, over importing onnxruntime and numba and compiling an empty function", f"{ratio:.2f} ({warm:.2f} s)", "at most 1.5")
+        yield _row(
+            "Warm start, over importing onnxruntime and numba and compiling an empty function",
+            f"{ratio:.2f} ({warm:.2f} s)",
+            "at most 1.5",
+        )
 
 
 def _numpy_path(options: Namespace) -> Iterator[Row]:
@@ -58,10 +65,17 @@ def _numpy_path(options: Namespace) -> Iterator[Row]:
     same.shape(lambda x: x.shape)
     for size in (16, 2**20):
         x = np.ones(size, np.float32)
-        contenders = {"body": peers.ours(graphs.one_node_model(same, x), {"x": x}, "numpy"), "copy": peers.plain_copy(x.nbytes)}
+        contenders = {
+            "body": peers.ours(graphs.one_node_model(same, x), {"x": x}, "numpy"),
+            "copy": peers.plain_copy(x.nbytes),
+        }
         timings = interleave(contenders, 1, options.rounds)
         extra = statistics.median(np.subtract(timings["body"].rounds, timings["copy"].rounds)) * 1e6
-        yield _row(f"Numpy path beyond one copy of {size} floats", f"{extra:.1f} µs of {timings['body'].seconds * 1e6:.0f}", "at most 5 µs")
+        yield _row(
+            f"Numpy path beyond one copy of {size} floats",
+            f"{extra:.1f} µs of {timings['body'].seconds * 1e6:.0f}",
+            "at most 5 µs",
+        )
 
 
 def _adopted_function(options: Namespace) -> Iterator[Row]:
@@ -69,30 +83,50 @@ def _adopted_function(options: Namespace) -> Iterator[Row]:
     graph = graphs.Graph()
     graph.output("y", graph.call("adopted::Double", graph.input("x", np.float32, [2**20])))
     model, feeds = graph.model(), {"x": np.ones(2**20, np.float32)}
-    contenders = {"there": peers.stock(model, feeds, onnxruntime_extensions.get_library_path()), "here": peers.ours(model, feeds, "auto")}
+    contenders = {
+        "there": peers.stock(model, feeds, onnxruntime_extensions.get_library_path()),
+        "here": peers.ours(model, feeds, "auto"),
+    }
     timings = interleave(contenders, 1, options.rounds)
-    yield _row("A function decorated for onnxruntime-extensions, 2^20 floats: its time there over here", f"{timings['there'].over(timings['here']):.0f}", "at least 20")
+    yield _row(
+        "A function decorated for onnxruntime-extensions, 2^20 floats: its time there over here",
+        f"{timings['there'].over(timings['here']):.0f}",
+        "at least 20",
+    )
 
 
 def _long_model(count: int) -> onnx.ModelProto:
     kinds = ["Add", "Relu", "Mul", "Pow", "LogSoftmax"]
     nodes = [
-        onnx.helper.make_node(kinds[at % 5], [f"v{at}", *["two"] * (at % 5 in (0, 2, 3))], [f"v{at + 1}"]) for at in range(count)
+        onnx.helper.make_node(kinds[at % 5], [f"v{at}", *["two"] * (at % 5 in (0, 2, 3))], [f"v{at + 1}"])
+        for at in range(count)
     ]
     ends: Any = [[onnx.helper.make_tensor_value_info(f"v{at}", onnx.TensorProto.FLOAT, ["n", 64])] for at in (0, count)]
-    graph = onnx.helper.make_graph(nodes, "long", *ends, initializer=[onnx.numpy_helper.from_array(np.array(2, np.float32), "two")])
+    graph = onnx.helper.make_graph(
+        nodes, "long", *ends, initializer=[onnx.numpy_helper.from_array(np.array(2, np.float32), "two")]
+    )
     return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10)
 
 
 def _graph_tools(options: Namespace) -> Iterator[Row]:
     model = _long_model(_NODES)
     optimize = functools.cache(lambda: graphs.optimize(model).model)
-    for name, tool in {"inspect": lambda: graphs.inspect(model), "optimize": optimize, "lower": lambda: graphs.lower(optimize()).model}.items():
+    for name, tool in {
+        "inspect": lambda: graphs.inspect(model),
+        "optimize": optimize,
+        "lower": lambda: graphs.lower(optimize()).model,
+    }.items():
         start = time.perf_counter()
         tool()
-        yield _row(f"{name}, {_NODES} nodes of which 3 in 5 are rewritten", f"{time.perf_counter() - start:.1f} s", "under 10 s")
+        yield _row(
+            f"{name}, {_NODES} nodes of which 3 in 5 are rewritten",
+            f"{time.perf_counter() - start:.1f} s",
+            "under 10 s",
+        )
 
 
 def overheads(options: Namespace) -> list[Row]:
-    parts = [part for part in (_start_up, _numpy_path, _adopted_function, _graph_tools) if options.only in part.__name__]
+    parts = [
+        part for part in (_start_up, _numpy_path, _adopted_function, _graph_tools) if options.only in part.__name__
+    ]
     return [row for part in shown(parts, "Overheads") for row in part(options)]

@@ -37,7 +37,9 @@ def stock(model: onnx.ModelProto, feeds: dict[str, Any], library: str | None = N
 
 
 def ours(model: Any, feeds: dict[str, Any], kernels: Any = "compiled") -> Peer:
-    return lambda threads: functools.partial(ort_lite.InferenceSession(model, threads=threads, kernels=kernels).run, None, feeds)
+    return lambda threads: functools.partial(
+        ort_lite.InferenceSession(model, threads=threads, kernels=kernels).run, None, feeds
+    )
 
 
 def empty_run() -> Peer:
@@ -82,7 +84,9 @@ def under_extensions(case: Case, inputs: list[Any], outputs: list[Any]) -> Peer:
     codes = [[onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for array in arrays] for arrays in (inputs, outputs)]
     onnxruntime_extensions.onnx_op(op_type=f"{domain}::Body", inputs=codes[0], outputs=codes[1])(body)
     names = [[f"{letter}{position}" for position in range(len(side))] for letter, side in zip("xy", codes, strict=True)]
-    declared = [list(map(onnx.helper.make_tensor_value_info, *side, [None] * 9)) for side in zip(names, codes, strict=True)]
+    declared = [
+        list(map(onnx.helper.make_tensor_value_info, *side, [None] * 9)) for side in zip(names, codes, strict=True)
+    ]
     graph = onnx.helper.make_graph([onnx.helper.make_node("Body", *names, domain=domain)], "stock", *declared)
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid(domain, 1)], ir_version=10)
     return stock(model, dict(zip(names[0], inputs, strict=True)), onnxruntime_extensions.get_library_path())

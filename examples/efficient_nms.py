@@ -33,7 +33,9 @@ def efficient_nms(
 ) -> tuple[NDArray[np.int32], NDArray[Float], NDArray[Float], NDArray[np.int32]]:
     """For each image: how many detections, and their corners, scores and classes, best first and padded with 0."""
     images, count, class_count = scores.shape
-    corners = np.broadcast_to(boxes.reshape(images, count, *(boxes.shape[2:-1] or [1]), 4), (*scores.shape, 4)).astype(np.float32)
+    corners = np.broadcast_to(boxes.reshape(images, count, *(boxes.shape[2:-1] or [1]), 4), (*scores.shape, 4)).astype(
+        np.float32
+    )
     if box_coding == 1:
         corners = np.concatenate([corners[..., :2] - corners[..., 2:] / 2, corners[..., :2] + corners[..., 2:] / 2], -1)
     confidence = (1 + np.tanh(scores.astype(np.float32) / 2)) / 2 if score_activation else scores
@@ -41,7 +43,9 @@ def efficient_nms(
     best_boxes = np.zeros((images, max_output_boxes, 4), boxes.dtype)
     best_scores, best_classes = (np.zeros((images, max_output_boxes), dtype) for dtype in (scores.dtype, np.int32))
     for image in range(images):
-        rows, classes = np.nonzero((confidence[image] >= score_threshold) & (np.arange(class_count) != background_class))
+        rows, classes = np.nonzero(
+            (confidence[image] >= score_threshold) & (np.arange(class_count) != background_class)
+        )
         order = np.argsort(-scores[image, rows, classes], kind="stable")[:_MOST_CANDIDATES]
         rows, classes = rows[order], classes[order]
         kept = _suppress(corners[image, rows, classes], classes * (not class_agnostic), iou_threshold, max_output_boxes)

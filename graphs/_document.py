@@ -100,22 +100,32 @@ class Document:
         anchor, graph = old_nodes[0], old_nodes[0].graph
         assert graph is not None
         stem = anchor.name or old_values[0].name
+        results = set(new_values)
         for position, node in enumerate(new_nodes):
             node.name = anchor.name if node is new_nodes[-1] else self.unique_name(f"{stem}/{node.op_type}_{position}")
             self.model.opset_imports.setdefault(node.domain, 1)
             for value in node.outputs:
-                value.name = self.unique_name(f"{stem}/{position}_{value.index()}")
+                value.name = None if value in results else self.unique_name(f"{stem}/{position}_{value.index()}")
         new_nodes[-1].metadata_props.update(anchor.metadata_props)
         for old, new in zip(old_values, new_values, strict=True):
             new.metadata_props.update(old.metadata_props)
             new.doc_string = old.doc_string
             if INFERRED in old.meta:
                 new.meta[INFERRED] = old.meta[INFERRED]
+            new.name, new.type, new.shape = (
+                old.name,
+                old.type or new.type,
+                new.shape if old.shape is None else old.shape,
+            )
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
         feeding = {value for node in old_nodes for value in node.inputs if value is not None}
-        ir.convenience.replace_nodes_and_values(graph, anchor, old_nodes, new_nodes, old_values, new_values)
-        for node in new_nodes:
-            if node.op_type == "Constant" and "value" in node.attributes and node.outputs[0] not in new_values:
-                _make_initializer(node, graph)
+        constants = [node for node in new_nodes if _is_inner_constant(node, results)]
+        for node in constants:
+            initializer = ir.Value(name=node.outputs[0].name, const_value=node.attributes["value"].value)
+            node.outputs[0].replace_all_uses_with(initializer)
+            graph.register_initializer(initializer)
+        graph.insert_after(anchor, [node for node in new_nodes if node not in constants])
+        graph.remove(old_nodes, safe=True)
         for value in feeding:
             _remove_if_unused_constant(value)
 
@@ -177,12 +187,8 @@ def _is_sorted(graph: ir.Graph, seen: set[ir.Node | None]) -> bool:
     return True
 
 
-def _make_initializer(constant: ir.Node, graph: ir.Graph) -> None:
-    (value,) = constant.outputs
-    initializer = ir.Value(name=value.name, const_value=constant.attributes["value"].as_tensor())
-    value.replace_all_uses_with(initializer)
-    graph.remove(constant, safe=True)
-    graph.register_initializer(initializer)
+def _is_inner_constant(node: ir.Node, results: set[ir.Value]) -> bool:
+    return node.op_type == "Constant" and "value" in node.attributes and node.outputs[0] not in results
 
 
 def _remove_if_unused_constant(value: ir.Value) -> None:

@@ -138,15 +138,25 @@ class Emitter:
             raise ValueError("the count of its outputs is not known here; pass outputs=N")
         if operator is ops.unstack:
             attributes["num"] = len(specs)
-        complete = schema.complete_attributes(attributes)
+        outputs = self._add_custom(operator, values, attributes, specs, name)
+        return outputs if schema.returns_sequence else outputs[0]
+
+    def _add_custom(
+        self,
+        operator: AnyOperator,
+        values: list[Any],
+        attributes: Mapping[str, Any],
+        specs: list[TensorSpec],
+        name: str | None,
+    ) -> list[ir.Value]:
+        schema = operator.schema
         written = [
-            _attribute(found.stored_as, _KINDS[found.kind] + "S" * found.is_list, complete[found.name])
+            _attribute(found.stored_as, _KINDS[found.kind] + "S" * found.is_list, found.convert(given))
             for found in schema.attributes
-            if attributes.get(found.name, attributes.get(found.stored_as)) is not None
+            if (given := attributes.get(found.name, attributes.get(found.stored_as))) is not None
         ]
         node = self._add(schema.domain, schema.op_type, values, written, len(specs), name)
-        outputs = list(map(declare, node.outputs, specs))
-        return outputs if schema.returns_sequence else outputs[0]
+        return list(map(declare, node.outputs, specs))
 
     def _call_standard(self, schema: onnx.defs.OpSchema, inputs: list[Any], attributes: dict[str, Any]) -> Any:
         name, count = attributes.pop("name", None), attributes.pop("outputs", None)

@@ -4,11 +4,10 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from ort_lite.graphs._document import Document, without_collection
-from ort_lite.graphs._emitter import Emitter
-from ort_lite.graphs._portable import expand
+from ort_lite.graphs._portable import Bodies, Body
 from ort_lite.graphs._reading import ModelLike
 from ort_lite.graphs._rewrite import Decision, Rewrite
-from ort_lite.graphs._values import attributes_of, label_of, nodes_of, spec_of, type_of
+from ort_lite.graphs._values import label_of, nodes_of
 
 _STANDARD_DOMAINS = ("", "ai.onnx.ml")
 
@@ -18,47 +17,39 @@ def lower(model: ModelLike) -> Rewrite:
     with without_collection():
         rewrite = Rewrite(document := Document(model))
         document.opset = document.model.opset_imports.setdefault("", 21)
-        pending, refusals = list(nodes_of(document.model)), {}
+        pending, bodies, refusals, used = list(nodes_of(document.model)), Bodies(document.opset), {}, {}
         for node in pending:  # a standard form may itself call a custom operator, so this list grows
             if node not in document.catalog:
                 continue
-            decision = Decision(label_of(node), node.op_type, "standard ONNX")
+            rewrite.changed.append(Decision(label_of(node), node.op_type, "standard ONNX"))
             try:
-                pending += _lower_node(node, rewrite)
+                body = bodies.of_node(node, document.catalog)
             except (NotImplementedError, TypeError, ValueError) as error:
                 if node.op_identifier() not in document.model.functions:
-                    refusals.setdefault(str(error), decision.name)
-            rewrite.changed.append(decision)
+                    refusals.setdefault(str(error), label_of(node))
+                continue
+            used[body.text] = body
+            made, outputs = body.instantiate(node.inputs)
+            document.replace([node], made, node.outputs, outputs)
+            pending += made
         if refusals:
-            raise ValueError(
-                "; ".join(f"node {name!r} cannot be lowered: {reason}" for reason, name in refusals.items())
-            )
+            raise ValueError("; ".join(f"node {name!r} cannot be lowered: {why}" for why, name in refusals.items()))
+        for body in used.values():
+            _note_differences(body, rewrite)
         _drop_functions(rewrite)
     return rewrite
 
 
-def _lower_node(node: ir.Node, rewrite: Rewrite) -> list[ir.Node]:
-    document = rewrite._document
-    operator, emitter = (
-        document.catalog.find(node, [spec_of(value) for value in node.inputs]),
-        Emitter(document.opset),
-    )
-    outputs = expand(operator, emitter, node.inputs, attributes_of(node), len(node.outputs))
-    if any(made.op_identifier() == node.op_identifier() for made in emitter._nodes):
-        raise ValueError(f"the standard form of {operator.schema.title} calls that same operator")
-    for made in emitter._nodes:
-        types = [value and type_of(value) for value in made.inputs]
-        if (
-            made not in document.catalog
-            and (verdict := document.prober.probe(ir.serde.serialize_node(made), types)).reason
-        ):
-            rewrite._note(
-                f"a stock runtime cannot load the {made.op_type} that replaces {node.op_type}: {verdict.detail}"
-            )
-    if operator.standard_difference:
-        rewrite._note(f"{node.op_type}: {operator.standard_difference}")
-    document.replace([node], emitter._nodes, node.outputs, outputs)
-    return emitter._nodes
+def _note_differences(body: Body, rewrite: Rewrite) -> None:
+    document, name = rewrite._document, body.function.name
+    for node in (node for node in body.function if node not in document.catalog):
+        verdict = document.prober.probe(
+            ir.serde.serialize_node(node), [value and body.types[value] for value in node.inputs]
+        )
+        if verdict.reason:
+            rewrite._note(f"a stock runtime cannot load the {node.op_type} that replaces {name}: {verdict.detail}")
+    if difference := document.catalog.by_name[body.function.domain, name][-1].standard_difference:
+        rewrite._note(f"{name}: {difference}")
 
 
 def _drop_functions(rewrite: Rewrite) -> None:

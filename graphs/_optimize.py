@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ort_lite import ops
 from ort_lite.graphs import _rules
 from ort_lite.graphs._document import Document, without_collection
-from ort_lite.graphs._portable import Bodies, attach_functions
+from ort_lite.graphs._portable import Bodies, attach_functions, body_or_none
 from ort_lite.graphs._reading import ModelLike
 from ort_lite.graphs._rewrite import Decision, Rewrite
 from ort_lite.graphs._rules.match import Declined, Match, neighbours
@@ -28,8 +28,10 @@ _RANDOM = (
     "RandomUniform",
     "RandomUniformLike",
 )
-_PASSES_TRANSPOSES = frozenset(
-    ["Abs", "Add", "Cast", "Clip", "Concat", "Div", "Erf", "Exp", "Gather", "LeakyRelu", "Log", "Max", "Min", "Mul", "Neg", "Pad", "Pow", "Relu", "Sigmoid", "Slice", "Softmax", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh", "Unsqueeze", "Where"]
+_LETS_PASS = frozenset(
+    {"Abs", "Add", "Cast", "Clip", "Concat", "Div", "Erf", "Exp", "Gather", "LeakyRelu", "Log", "Max", "Min", "Mul"}
+    | {"Neg", "Pad", "Pow", "Relu", "Sigmoid", "Slice", "Softmax", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh"}
+    | {"Unsqueeze", "Where"}
 )
 
 
@@ -49,6 +51,7 @@ def optimize(model: ModelLike) -> Rewrite:
         document = rewrite._document
         nodes, bodies = list(nodes_of(document.model)), Bodies(document.opset)
         folded = _folded_values(nodes)
+        transposed, dequantized = (_downstream_of(nodes, op_type) for op_type in ("Transpose", "DequantizeLinear"))
         unbinds = {match.nodes[0]: match for match in _rules.unbind.from_picks(nodes)}
         unbound = {node for match in unbinds.values() for node in match.nodes}
 
@@ -60,7 +63,7 @@ def optimize(model: ModelLike) -> Rewrite:
                 match = _WHERE_FASTER[node.op_type](node, document.opset)
             if match:
                 _refuse_if_folded(node, folded)
-                _refuse_unless_faster(match)
+                _refuse_unless_faster(match, transposed, dequantized)
             return match
 
         candidates = [node for node in nodes if node in unbinds or standard(node, "Split", *_WHERE_FASTER)]
@@ -105,24 +108,34 @@ def _refuse_if_folded(node: ir.Node, folded: set[ir.Value]) -> None:
         raise Declined("it computes on constants or shapes, which the runtime folds")
 
 
-def _refuse_unless_faster(match: Match) -> None:
+def _refuse_unless_faster(match: Match, transposed: set[ir.Value], dequantized: set[ir.Value]) -> None:
     specs, node = match.specs, match.nodes[0]
-    if not match.operator.is_compiled([spec.dtype for spec in specs]):
-        raise Declined("no compiled kernel serves its type")
+    if specs[0].dtype.kind == "O":
+        raise Declined("no compiled kernel serves strings")
     if specs[0].dtype == np.float16:
         raise Declined("the runtime computes float16 together with its neighbours, in float32")
     result = spec_of(match.outputs[0])
     dims = (None,) if result is None or result.dims is None else result.dims
     if all(isinstance(size, int) for size in dims) and math.prod(dims) * len(match.outputs) < _SMALLEST_GAIN:  # type: ignore[arg-type]
         raise Declined("it is too small to gain")
-    before, after = (
-        {found.op_type for found in neighbours(node, step, _PASSES_TRANSPOSES, 8)}
-        for step in (ir.Node.predecessors, ir.Node.successors)
-    )
-    if match.operator is not ops.roi_pooling and "Transpose" in before & after:
+    if match.operator is not ops.roi_pooling and _lies_between(node, transposed, "Transpose"):
         raise Declined("the runtime cancels the transposes around it")
-    if "DequantizeLinear" in before and "QuantizeLinear" in after:
+    if _lies_between(node, dequantized, "QuantizeLinear"):
         raise Declined("the runtime may run it on quantized values")
+
+
+def _downstream_of(nodes: list[ir.Node], op_type: str) -> set[ir.Value]:
+    """The values that come from such a node through nothing but operators that let it pass."""
+    reached: set[ir.Value] = set()
+    for node in nodes:
+        if node.op_type == op_type or (node.op_type in _LETS_PASS and not reached.isdisjoint(node.inputs)):
+            reached.update(node.outputs)
+    return reached
+
+
+def _lies_between(node: ir.Node, reached: set[ir.Value], op_type: str) -> bool:
+    following = neighbours(node, ir.Node.successors, _LETS_PASS, 8)
+    return not reached.isdisjoint(node.inputs) and any(found.op_type == op_type for found in following)
 
 
 def _keep_portable(rewrite: Rewrite, matches: list[Match], bodies: Bodies) -> list[Match]:
@@ -130,11 +143,11 @@ def _keep_portable(rewrite: Rewrite, matches: list[Match], bodies: Bodies) -> li
     document = rewrite._document
     costs: defaultdict[str, defaultdict[bytes | None, float]] = defaultdict(lambda: defaultdict(float))
     for node in nodes_of(document.model):
-        if node in document.catalog and (body := bodies.of_node(node, document.catalog)):
+        if node in document.catalog and (body := body_or_none(bodies.of_node, node, document.catalog)):
             costs[f"{node.domain}::{node.op_type}"][body.text] = math.inf
     texts = []
     for match in matches:
-        body = bodies.make(match.operator, match.specs, match.attributes, len(match.outputs))
+        body = body_or_none(bodies.make, match.operator, match.specs, match.attributes, len(match.outputs))
         texts.append(body and body.text)
         costs[match.operator.schema.title][texts[-1]] += assumed_size(spec_of(match.outputs[0])) * len(match.outputs)
     winners = {title: max(by_text, key=by_text.__getitem__) for title, by_text in costs.items()}

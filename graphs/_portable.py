@@ -4,15 +4,26 @@ A registered kernel wins over the function, and a runtime without the library in
 mishandles overloads, so there is one body for each name, made for the model's opset and attributes.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from ort_lite import TensorSpec
 from ort_lite.graphs._emitter import Emitter
-from ort_lite.graphs._values import AnyOperator, Catalog, attributes_of, declare, nodes_of, spec_of
+from ort_lite.graphs._values import (
+    INFERRED,
+    AnyOperator,
+    Catalog,
+    attributes_of,
+    declare,
+    key_of,
+    nodes_of,
+    spec_of,
+    type_of,
+)
 
 _FIRST_IR_WITH_FUNCTIONS = 8
 
@@ -21,72 +32,75 @@ _FIRST_IR_WITH_FUNCTIONS = 8
 class Body:
     function: ir.Function
     text: bytes  # equal for bodies that can stand in for each other
+    types: dict[ir.Value, onnx.TypeProto | None]  # the function itself has none, so that it serves other shapes too
+
+    def instantiate(self, inputs: Sequence[ir.Value | None]) -> tuple[list[ir.Node], list[Any]]:
+        """New nodes that compute it on these inputs, and their results."""
+        twins: dict[Any, ir.Value | None] = dict(zip(self.function.inputs, inputs, strict=False))
+        nodes = []
+        for node in self.function:
+            arguments = [twins.get(value) for value in node.inputs]
+            nodes.append(
+                ir.Node(node.domain, node.op_type, arguments, node.attributes.values(), num_outputs=len(node.outputs))
+            )
+            for value, twin in zip(node.outputs, nodes[-1].outputs, strict=True):
+                twins[value], twin.meta[INFERRED] = twin, self.types[value]
+        return nodes, [twins[value] for value in self.function.outputs]
 
 
 class Bodies:
+    """Each method raises NotImplementedError if the operator has no standard form for such a node."""
+
     def __init__(self, opset: int) -> None:
         self._opset = opset
-        self._made: dict[Any, Body | None] = {}
+        self._made: dict[Any, Body] = {}
 
-    def of_node(self, node: ir.Node, catalog: Catalog) -> Body | None:
+    def of_node(self, node: ir.Node, catalog: Catalog) -> Body:
         specs = [spec_of(value) for value in node.inputs]
         if any(value is not None and spec is None for value, spec in zip(node.inputs, specs, strict=True)):
-            return None
+            raise NotImplementedError("the type of an input is not known")
         return self.make(catalog.find(node, specs), specs, attributes_of(node), len(node.outputs))
 
     def make(
-        self,
-        operator: AnyOperator,
-        specs: Sequence[TensorSpec | None],
-        attributes: Mapping[str, Any],
-        count: int,
-    ) -> Body | None:
-        """None if the operator has no standard form for such a node."""
-        inputs = tuple(spec and (spec.dtype, spec.dims, _exactly(spec.value)) for spec in specs)
-        key = operator, inputs, tuple((name, _exactly(value)) for name, value in attributes.items()), count
+        self, operator: AnyOperator, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], count: int
+    ) -> Body:
+        key = operator, key_of(specs, attributes), count
         if key not in self._made:
-            try:
-                self._made[key] = self._build(operator, specs, attributes, count)
-            except NotImplementedError:
-                self._made[key] = None
+            self._made[key] = self._build(operator, operator.schema.padded(specs), attributes, count)
         return self._made[key]
 
     def _build(
-        self,
-        operator: AnyOperator,
-        specs: Sequence[TensorSpec | None],
-        attributes: Mapping[str, Any],
-        count: int,
+        self, operator: AnyOperator, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], count: int
     ) -> Body:
         schema, emitter = operator.schema, Emitter(self._opset)
-        specs = schema.padded(specs)
         parameters = [ir.Value(name=f"input_{position}") for position in range(len(specs))]
         for parameter, spec in zip(parameters, specs, strict=True):
             if spec:
                 declare(parameter, spec).const_value = None if spec.value is None else ir.tensor(spec.value)
         given = [spec and parameter for parameter, spec in zip(parameters, specs, strict=True)]
-        outputs = expand(operator, emitter, given, attributes, count)
-        for value in (*parameters, *(value for node in emitter._nodes for value in node.outputs)):
-            value.type = value.shape = value.const_value = None  # the body serves nodes of other shapes too
+        outputs: list[ir.Value] = []
+        for value in operator.expand(emitter, given, attributes, count):  # each output must be a value of its own
+            outputs.append(emitter.call("Identity", value) if value in parameters or value in outputs else value)
+        if any((node.domain, node.op_type) == (schema.domain, schema.op_type) for node in emitter._nodes):
+            raise NotImplementedError(f"the standard form of {schema.title} calls that same operator")
+        types = {
+            value: type_of(value)
+            for value in (*parameters, *(value for node in emitter._nodes for value in node.outputs))
+        }
+        for value in types:
+            value.type = value.shape = value.const_value = None
         imports = {node.domain: 1 for node in emitter._nodes} | {"": self._opset}
         graph = ir.Graph(parameters, outputs, nodes=emitter._nodes, opset_imports=imports)
         names = [ir.Attr(found.stored_as, ir.AttributeType.UNDEFINED, None) for found in schema.attributes]
         function = ir.Function(schema.domain, schema.op_type, graph=graph, attributes=names)
-        return Body(function, ir.serde.serialize_function(function).SerializeToString(deterministic=True))
+        return Body(function, ir.serde.serialize_function(function).SerializeToString(deterministic=True), types)
 
 
-def expand(
-    operator: AnyOperator, emitter: Emitter, inputs: Sequence[Any], attributes: Mapping[str, Any], count: int
-) -> list[ir.Value]:
-    """The standard form, with each output a distinct value of its own making."""
-    outputs: list[ir.Value] = []
-    for value in operator.expand(emitter, inputs, attributes, count):
-        outputs.append(emitter.call("Identity", value) if value in inputs or value in outputs else value)
-    return outputs
-
-
-def _exactly(value: Any) -> Any:
-    return (value.dtype, value.shape, value.tobytes()) if hasattr(value, "tobytes") else repr(value)
+def body_or_none(make: Callable[..., Body], *arguments: Any) -> Body | None:
+    try:
+        return make(*arguments)
+    except NotImplementedError:
+        return None
 
 
 def attach_functions(model: ir.Model, catalog: Catalog, bodies: Bodies) -> list[str]:
@@ -94,7 +108,7 @@ def attach_functions(model: ir.Model, catalog: Catalog, bodies: Bodies) -> list[
     found: dict[tuple[str, str], dict[bytes | None, Body | None]] = {}
     for node in nodes_of(model):
         if node in catalog:
-            body = bodies.of_node(node, catalog)
+            body = body_or_none(bodies.of_node, node, catalog)
             found.setdefault((node.domain, node.op_type), {})[body and body.text] = body
     conflicts = []
     for (domain, op_type), distinct in found.items():

@@ -1,9 +1,10 @@
 """What is known about values and nodes, in the terms of ``ort_lite``."""
 
-from collections.abc import Iterator
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from ort_lite import Operator, TensorSpec
 AnyOperator = Operator[..., Any]
 
 INFERRED = "ort_lite.inferred"  # a value's TypeProto, kept beside the model so that it is not saved
+_SPEC = "ort_lite.spec"
 LARGEST_KNOWN_CONSTANT = 1 << 12
 
 
@@ -40,7 +42,10 @@ class Catalog:
 
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
     """A small constant's array. An initializer that is also an input can be overridden, so is none."""
-    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    if value is None or value.is_graph_input():
+        return None
+    is_made = value.const_value is None and standard(value.producer(), "Constant")
+    tensor = ir.convenience.get_const_tensor(value) if is_made else value.const_value
     return None if tensor is None or tensor.size > LARGEST_KNOWN_CONSTANT else tensor.numpy()
 
 
@@ -56,9 +61,14 @@ def spec_from(type_proto: onnx.TypeProto | None, value: NDArray[Any] | None = No
     """None unless it is a tensor of a known type."""
     if type_proto is None or not type_proto.tensor_type.elem_type:
         return None
-    tensor = type_proto.tensor_type
-    dims = [_dimension(dim) for dim in tensor.shape.dim] if tensor.HasField("shape") else None
-    return TensorSpec(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), dims, value)
+    return TensorSpec(*_read_type(type_proto.SerializeToString()), value)
+
+
+@functools.lru_cache(maxsize=4096)
+def _read_type(serialized: bytes) -> tuple[Any, tuple[Any, ...] | None]:
+    tensor = onnx.TypeProto.FromString(serialized).tensor_type
+    dims = tuple(map(_dimension, tensor.shape.dim)) if tensor.HasField("shape") else None
+    return onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type), dims
 
 
 def _dimension(dim: Any) -> int | str | None:
@@ -68,7 +78,40 @@ def _dimension(dim: Any) -> int | str | None:
 
 
 def spec_of(value: ir.Value | None) -> TensorSpec | None:
-    return None if value is None else spec_from(type_of(value), constant_of(value))
+    if value is None:
+        return None
+    meta = value.meta
+    if _SPEC in meta:
+        return meta[_SPEC]
+    spec = spec_from(type_of(value), constant_of(value))
+    if INFERRED in meta or value.is_initializer():  # the builder may still declare the others
+        meta[_SPEC] = spec
+    return spec
+
+
+def key_of(specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any]) -> Any:
+    """Equal for nodes that an operator cannot tell apart."""
+    inputs = tuple(spec and (spec.dtype, spec.dims, _exactly(spec.value)) for spec in specs)
+    return inputs, tuple((name, _exactly(value)) for name, value in attributes.items())
+
+
+_inferred: dict[Any, list[TensorSpec]] = {}
+
+
+def infer_once(
+    operator: AnyOperator, specs: Sequence[Any], attributes: Mapping[str, Any], count: int
+) -> list[TensorSpec]:
+    """For the five, whose rules never change: a large model repeats the same few nodes."""
+    key = operator, key_of(specs, attributes), count
+    if key not in _inferred:
+        if len(_inferred) > 4096:
+            _inferred.clear()
+        _inferred[key] = operator.infer(specs, attributes, count)
+    return _inferred[key]
+
+
+def _exactly(value: Any) -> Any:
+    return (value.dtype, value.shape, value.tobytes()) if hasattr(value, "tobytes") else repr(value)
 
 
 def type_from(spec: TensorSpec) -> onnx.TypeProto:
@@ -97,7 +140,15 @@ def label_of(node: ir.Node) -> str:
 
 def nodes_of(model: ir.Model) -> Iterator[ir.Node]:
     """Every node, those of subgraphs included, in an order that the model may change under."""
-    return iter(list(ir.traversal.RecursiveGraphIterator(model.graph)))
+    return iter(list(_nodes_in(model.graph)))
+
+
+def _nodes_in(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        yield node
+        for attribute in node.attributes.values():
+            if attribute.type is ir.AttributeType.GRAPH:
+                yield from _nodes_in(attribute.value)
 
 
 def is_used_only_by(value: ir.Value, node: ir.Node) -> bool:
@@ -111,4 +162,4 @@ def standard(node: ir.Node | None, *op_types: str) -> bool:
 def assumed_size(spec: TensorSpec | None) -> float:
     """To compare nodes whose sizes are unknown, each unknown dimension counts as 64."""
     dims = (None, None) if spec is None or spec.dims is None else spec.dims
-    return float(np.prod([size if isinstance(size, int) else 64 for size in dims], dtype=float))
+    return math.prod(float(size) if isinstance(size, int) else 64.0 for size in dims)

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 from authoring import session_for
+
 from ort_lite import ops
 from support import normal
 
@@ -15,11 +16,13 @@ regions = [np.frombuffer(mmap.mmap(-1, SPAN + 2 * PAGE), np.uint8) for _ in rang
 for region, offset in itertools.product(regions, (0, PAGE + SPAN)):
     assert libc.mprotect(ctypes.c_void_p(region.ctypes.data + offset), PAGE, 0) == 0
 
+
 def placed(array, region, at_end):
     start = PAGE + (SPAN - array.nbytes if at_end else 0)
     view = region[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     view[...] = array
     return view
+
 
 def cases(name, dtype):
     def x(*shape):
@@ -36,10 +39,18 @@ def cases(name, dtype):
             yield from (([x(n, planes)], {"axis": 1}) for planes in (2, 3, 4, 5))
             yield [x(2, n)], {"axis": 0}
         elif name == "pow_fusion":
-            yield from (([x(2, n), exponent], {}) for exponent in (np.float32(2), np.float32(2.2), x(n), x(2, n), x(2, 1)))
+            yield from (
+                ([x(2, n), exponent], {}) for exponent in (np.float32(2), np.float32(2.2), x(n), x(2, n), x(2, 1))
+            )
         elif name == "roi_pooling" and n < 131:
-            for boxes, (shape, layout) in itertools.product((1, 3), [((1, 3, 3, n), "NHWC"), ((1, n, 3, 3), "NCHW"), ((1, 9, 1, n), "NCHW")]):
-                yield [x(*shape), np.array([[0, 0, 0, 200, 200]] * boxes, dtype)], {"pooled_h": 3, "pooled_w": 3, "layout": layout}
+            for boxes, (shape, layout) in itertools.product(
+                (1, 3), [((1, 3, 3, n), "NHWC"), ((1, n, 3, 3), "NCHW"), ((1, 9, 1, n), "NCHW")]
+            ):
+                yield (
+                    [x(*shape), np.array([[0, 0, 0, 200, 200]] * boxes, dtype)],
+                    {"pooled_h": 3, "pooled_w": 3, "layout": layout},
+                )
+
 
 name, sessions, count = sys.argv[1], {}, 0
 for dtype in (np.float32, np.float16, np.float64):
@@ -48,13 +59,22 @@ for dtype in (np.float32, np.float16, np.float64):
         outputs = inputs[0].shape[attributes["axis"]] if name == "unstack" else 1
         key = repr(([(x.dtype, x.ndim) for x in inputs], attributes, outputs))
         if key not in sessions:
-            sessions[key] = session_for(getattr(ops, name), *inputs, outputs=outputs, attributes=attributes, kernels="compiled")[0]
+            sessions[key] = session_for(
+                getattr(ops, name), *inputs, outputs=outputs, attributes=attributes, kernels="compiled"
+            )[0]
         expected = sessions[key].run(None, {f"x{at}": x for at, x in enumerate(inputs)})
         for at_end in (False, True):
-            views = [placed(x, region, at_end) for x, region in zip([*inputs, *map(np.ones_like, expected)], regions, strict=False)]
+            views = [
+                placed(x, region, at_end)
+                for x, region in zip([*inputs, *map(np.ones_like, expected)], regions, strict=False)
+            ]
             binding = sessions[key].io_binding()
             for at, view in enumerate(views):
-                bind, label = (binding.bind_input, f"x{at}") if at < len(inputs) else (binding.bind_output, f"y{at - len(inputs)}")
+                bind, label = (
+                    (binding.bind_input, f"x{at}")
+                    if at < len(inputs)
+                    else (binding.bind_output, f"y{at - len(inputs)}")
+                )
                 bind(label, "cpu", 0, view.dtype, view.shape, view.ctypes.data)
             sessions[key].run_with_iobinding(binding)
             for view, wanted in zip(views[len(inputs) :], expected, strict=True):

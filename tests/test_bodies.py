@@ -7,8 +7,8 @@ import time
 
 import numpy as np
 import pytest
-
 from authoring import F32, run, session_for, unary
+
 from ort_lite import onnx_op, ops
 from support import assert_same, f32, normal
 

@@ -12,7 +12,10 @@ CONSTANTS = {
     "TYPE_STRING": "ONNX_TENSOR_ELEMENT_DATA_TYPE_STRING",
     "TYPE_FLOAT64": "ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE",
     **{f"SLOT_{kind}": f"INPUT_OUTPUT_{kind}" for kind in ("REQUIRED", "OPTIONAL", "VARIADIC")},
-    **{f"ATTR_{kind}": f"ORT_OP_ATTR_{kind}" for kind in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS", "TENSOR")},
+    **{
+        f"ATTR_{kind}": f"ORT_OP_ATTR_{kind}"
+        for kind in ("INT", "INTS", "FLOAT", "FLOATS", "STRING", "STRINGS", "TENSOR")
+    },
 }
 # Two functions are called alike if their parameters and results are passed alike.
 SOURCE = """

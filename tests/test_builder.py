@@ -3,8 +3,8 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-
 from authoring import unary
+
 from ort_lite import InferenceSession, TensorSpec, graphs, ops
 from support import assert_same, f32, normal, stock
 
@@ -103,7 +103,13 @@ def test_nodes_that_need_different_standard_forms_need_the_library():
     with pytest.warns(UserWarning, match="needs the library.*LogSoftmax"):
         model = graph.model()
     assert not model.functions
-    np.testing.assert_allclose(*(session.run(None, {"x": normal(2, 3)}) for session in (InferenceSession(model), stock(graphs.lower(model).model))), 1e-5)
+    np.testing.assert_allclose(
+        *(
+            session.run(None, {"x": normal(2, 3)})
+            for session in (InferenceSession(model), stock(graphs.lower(model).model))
+        ),
+        1e-5,
+    )
 
 
 def test_one_node_model():
@@ -111,7 +117,9 @@ def test_one_node_model():
         model = graphs.one_node_model(ops.unstack, TensorSpec(np.int32, ["n", 2]), axis=1)
     onnx.checker.check_model(model)
     assert_same(InferenceSession(model).run(["output_1"], {"x": np.int32([[1, 2]])})[0], np.int32([2]))
-    assert InferenceSession(graphs.one_node_model(unary(np.negative), f32([1]))).run(["output"], {"x": f32([1])}) == [-1]
+    assert InferenceSession(graphs.one_node_model(unary(np.negative), f32([1]))).run(["output"], {"x": f32([1])}) == [
+        -1
+    ]
 
 
 def test_lower_names_an_operator_without_a_standard_form():
@@ -132,13 +140,22 @@ def test_lower_says_what_differs_and_what_will_not_load():
         (ops.gather, [np.array([["a", "b"], ["c", "d"]], object), np.int32([1, 5])], {"out_of_range": "zero"}),
         (ops.pow_fusion, [np.int32([2, 3]), np.uint8(3)], {}),
         (ops.pow_fusion, [normal(4, dtype=np.float16), np.float64(2)], {"scale": 0.5, "shift": 1}),
-        (ops.roi_pooling, [normal(1, 3, 8, 8), BOXES], {"pooled_h": 2, "pooled_w": 3, "scale": 0.5, "box_order": "xyxy", "layout": "NCHW"}),
+        (
+            ops.roi_pooling,
+            [normal(1, 3, 8, 8), BOXES],
+            {"pooled_h": 2, "pooled_w": 3, "scale": 0.5, "box_order": "xyxy", "layout": "NCHW"},
+        ),
     ],
 )
 def test_lower_covers_every_attribute(operator, inputs, attributes, opset):
     graph, feeds = graphs.Graph(opset=opset), {f"x{position}": np.asarray(x) for position, x in enumerate(inputs)}
-    graph.output("y", graph.call(operator, *(graph.input(name, x.dtype, x.shape) for name, x in feeds.items()), **attributes))
-    assert_same(stock(graphs.lower(graph.model()).model).run(None, feeds)[0], InferenceSession(graph.model()).run(None, feeds)[0])
+    graph.output(
+        "y", graph.call(operator, *(graph.input(name, x.dtype, x.shape) for name, x in feeds.items()), **attributes)
+    )
+    assert_same(
+        stock(graphs.lower(graph.model()).model).run(None, feeds)[0],
+        InferenceSession(graph.model()).run(None, feeds)[0],
+    )
 
 
 def test_a_model_with_our_nodes_can_be_quantized(tmp_path):
@@ -152,7 +169,9 @@ def test_a_model_with_our_nodes_can_be_quantized(tmp_path):
             return self.remaining.pop() if self.remaining else None
 
     graph = graphs.Graph()
-    hidden = graph.call(ops.pow_fusion, graph.call("MatMul", graph.input("x", np.float32, [4, 16]), normal(16, 16) / 4), 2)
+    hidden = graph.call(
+        ops.pow_fusion, graph.call("MatMul", graph.input("x", np.float32, [4, 16]), normal(16, 16) / 4), 2
+    )
     graph.output("y", graph.call(ops.log_softmax, graph.call("MatMul", hidden, normal(16, 8, seed=1) / 8)))
     onnx.save(graph.model(), source := tmp_path / "model.onnx")
     quantization.quantize_dynamic(source, tmp_path / "dynamic.onnx")
@@ -161,4 +180,6 @@ def test_a_model_with_our_nodes_can_be_quantized(tmp_path):
         session = InferenceSession(tmp_path / f"{name}.onnx")
         assert len(session.custom_nodes()) == 2
         assert any("Quantize" in node.op_type for node in onnx.load(tmp_path / f"{name}.onnx").graph.node)
-        np.testing.assert_allclose(session.run(None, {"x": normal(4, 16)}), stock(source).run(None, {"x": normal(4, 16)}), atol=0.2)
+        np.testing.assert_allclose(
+            session.run(None, {"x": normal(4, 16)}), stock(source).run(None, {"x": normal(4, 16)}), atol=0.2
+        )

@@ -30,7 +30,9 @@ def launch(tmp_path):
 
     def run(check=True, **environment):
         script = "import runpy, sys; sys.path.insert(0, '.'); sys.dont_write_bytecode = True; runpy.run_path('main.py')"
-        return python(script, cwd=tmp_path, check=check, **{"ORT_LITE_CACHE": tmp_path / "cache", **environment}).stdout.strip()
+        return python(
+            script, cwd=tmp_path, check=check, **{"ORT_LITE_CACHE": tmp_path / "cache", **environment}
+        ).stdout.strip()
 
     return run
 

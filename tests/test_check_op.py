@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
+from authoring import Float, unary
 from numpy.typing import NDArray
 
-from authoring import Float, unary
 from ort_lite import kernels, onnx_op, ops
 from ort_lite.testing import check_op
 from support import f32, normal
@@ -17,7 +17,11 @@ from support import f32, normal
         (ops.gather, [normal(5, 4), np.array([0, 9, -2])], {"out_of_range": "zero"}),
         (ops.unstack, [normal(5, 3)], {"axis": 1}),
         (ops.pow_fusion, [abs(normal(5, 3)) + 1, f32([2, 3, 1])], {}),
-        (ops.roi_pooling, [normal(1, 6, 7, 3), f32([[0, 1, 1, 4, 5], [0, 0, 2, 9, 3]])], {"pooled_h": 2, "pooled_w": 3, "box_order": "yxyx"}),
+        (
+            ops.roi_pooling,
+            [normal(1, 6, 7, 3), f32([[0, 1, 1, 4, 5], [0, 0, 2, 9, 3]])],
+            {"pooled_h": 2, "pooled_w": 3, "box_order": "yxyx"},
+        ),
     ],
 )
 def test_the_five_pass(operator, inputs, attributes):

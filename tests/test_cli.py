@@ -44,7 +44,10 @@ def test_run_prints_a_summary(command):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("run model.onnx --input a=b=two.npy", "no --input gives 'x'; the model expects 'x' (tensor(float) [n, 50]), 'a=b'"),
+        (
+            "run model.onnx --input a=b=two.npy",
+            "no --input gives 'x'; the model expects 'x' (tensor(float) [n, 50]), 'a=b'",
+        ),
         ("run model.onnx --input y=two.npy", "there is no input 'y'; the model expects 'x'"),
         ("run model.onnx --input two.npy", "pass it as NAME=two.npy"),
         ("run model.onnx --input x=two.npy", "has the shape [], but must have [n, 50]"),

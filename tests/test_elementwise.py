@@ -3,9 +3,9 @@ from typing import Literal, TypeVar
 
 import numpy as np
 import pytest
+from authoring import F32, Float, run, session_for, unary
 from numpy.typing import NDArray
 
-from authoring import F32, Float, run, session_for, unary
 from ort_lite import erf, onnx_op
 from support import assert_same, f32, normal, ulps
 
@@ -31,9 +31,15 @@ def test_functions_are_within_four_ulps(dtype):
         return tuple(function(x) for function in FUNCTIONS)
 
     x = everywhere(dtype)
-    for function, found in zip(FUNCTIONS, run(functions, x, outputs=len(FUNCTIONS), kernels="compiled", threads=2), strict=True):
+    for function, found in zip(
+        FUNCTIONS, run(functions, x, outputs=len(FUNCTIONS), kernels="compiled", threads=2), strict=True
+    ):
         with np.errstate(all="ignore"):
-            wide = np.array([math.erf(item) for item in x.tolist()]) if function is erf else function(x.astype(np.longdouble))
+            wide = (
+                np.array([math.erf(item) for item in x.tolist()])
+                if function is erf
+                else function(x.astype(np.longdouble))
+            )
         assert ulps(found, wide).max() <= 4, function.__name__
 
 
@@ -87,7 +93,12 @@ def test_float16_is_computed_in_float32_and_rounded_once(kernels):
 def test_attributes_optional_inputs_and_mixed_types(kernels):
     @onnx_op("test::Gate", elementwise=True)
     def gate(
-        x: F32, mask: NDArray[np.bool_] | None = None, *, gain: float, mode: Literal["add", "pow"] = "add", flip: bool = False
+        x: F32,
+        mask: NDArray[np.bool_] | None = None,
+        *,
+        gain: float,
+        mode: Literal["add", "pow"] = "add",
+        flip: bool = False,
     ) -> tuple[F32, NDArray[np.bool_]]:
         y = x + gain if mode == "add" else x**gain
         y = -y if flip else y
@@ -112,7 +123,9 @@ def test_attributes_optional_inputs_and_mixed_types(kernels):
     ],
 )
 def test_anything_else_is_an_error_with_the_line(body, message):
-    with pytest.raises(Exception, match=rf"TypeError: .*{message}.*test_elementwise.py:{body.__code__.co_firstlineno} "):
+    with pytest.raises(
+        Exception, match=rf"TypeError: .*{message}.*test_elementwise.py:{body.__code__.co_firstlineno} "
+    ):
         session_for(unary(body, elementwise=True), normal(4))
 
 

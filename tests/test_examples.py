@@ -17,15 +17,27 @@ def efficient_nms():
 
 
 def detect(boxes, scores, **attributes):
-    attributes = {"score_threshold": 0.3, "iou_threshold": 0.4, "max_output_boxes": 500, "plugin_version": "1"} | attributes
+    attributes = {
+        "score_threshold": 0.3,
+        "iou_threshold": 0.4,
+        "max_output_boxes": 500,
+        "plugin_version": "1",
+    } | attributes
     model, feeds = node_model("TRT::EfficientNMS_TRT", [boxes, scores], 4, **attributes)
     return InferenceSession(model).run(None, feeds)
 
 
 def test_a_detector_goes_from_stubs_to_a_run():
-    nodes = [node("Sigmoid", ["logits"], ["scores"]), node("EfficientNMS_TRT", ["boxes", "scores"], list("nbsc"), domain="TRT2", max_output_boxes=9)]
+    nodes = [
+        node("Sigmoid", ["logits"], ["scores"]),
+        node("EfficientNMS_TRT", ["boxes", "scores"], list("nbsc"), domain="TRT2", max_output_boxes=9),
+    ]
     source = graphs.inspect(model_of(nodes, {"boxes": f32([[[0] * 4]]), "logits": f32([[[0]]])}, list("nbsc"))).stubs()
-    assert "def efficient_nms_trt(" in source and "max_output_boxes: int," in source and "does not settle the type" in source
+    assert (
+        "def efficient_nms_trt(" in source
+        and "max_output_boxes: int," in source
+        and "does not settle the type" in source
+    )
 
 
 @pytest.mark.parametrize("box_coding", [0, 1])
@@ -40,8 +52,13 @@ def test_efficient_nms_keeps_what_the_standard_operator_keeps(efficient_nms, box
     (chosen,) = stock(standard).run(None, feeds)
     counts, best_boxes, best_scores, classes = detect(boxes, scores, box_coding=box_coding, background_class=1)
     for image, (count,) in enumerate(counts):
-        expected = sorted(((scores[image, box, label], label, box) for at, label, box in chosen if at == image and label != 1), reverse=True)
-        assert list(zip(best_scores[image, :count], classes[image, :count], strict=True)) == [row[:2] for row in expected]
+        expected = sorted(
+            ((scores[image, box, label], label, box) for at, label, box in chosen if at == image and label != 1),
+            reverse=True,
+        )
+        assert list(zip(best_scores[image, :count], classes[image, :count], strict=True)) == [
+            row[:2] for row in expected
+        ]
         np.testing.assert_array_equal(best_boxes[image, :count], corners[image, [row[2] for row in expected]])
         assert 20 < count < 200 and not best_scores[image, count:].any()
 
@@ -60,7 +77,9 @@ def test_from_pytorch():
     assert "matches eager PyTorch" in python(str(EXAMPLES / "from_pytorch.py")).stdout
 
 
-@pytest.mark.parametrize(("name", "expected"), [("minilm", "52 Gather nodes, compiled"), ("kokoro_snake", "48 Snake nodes")])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("minilm", "52 Gather nodes, compiled"), ("kokoro_snake", "48 Snake nodes")]
+)
 def test_an_example_that_downloads_a_model(name, expected):
     if name not in os.environ.get("ORT_LITE_DOWNLOADS", "").split(","):
         pytest.skip(f"it downloads a model; set ORT_LITE_DOWNLOADS={name} and install the examples extra")

@@ -3,9 +3,9 @@ import subprocess
 
 import numpy as np
 import pytest
+from authoring import F32, unary
 from onnx.helper import make_node as node
 
-from authoring import F32, unary
 from ort_lite import InferenceSession, onnx_op
 from ort_lite.export import export_library
 from support import DOMAIN, ROOT, assert_same, f32, model_of, node_model, normal, outside_file, python, stock
@@ -24,13 +24,17 @@ def everything(tmp_path_factory):
 
 @pytest.mark.xdist_group("export")
 def test_the_conformance_tests_pass_in_a_process_without_ort_lite(everything):
-    result = python("-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/conformance", ORT_LITE_TEST_LIBRARY=everything)
+    result = python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/conformance", ORT_LITE_TEST_LIBRARY=everything
+    )
     assert " passed" in result.stdout
 
 
 @pytest.mark.xdist_group("export")
 def test_it_needs_only_the_c_library_and_exports_one_symbol(everything):
-    needed = {line.split("[")[1][:-1] for line in output_of("readelf", "-d", everything).splitlines() if "NEEDED" in line}
+    needed = {
+        line.split("[")[1][:-1] for line in output_of("readelf", "-d", everything).splitlines() if "NEEDED" in line
+    }
     assert needed <= {"libc.so.6", "libm.so.6"}
     assert output_of("nm", "-D", "--defined-only", "--format=just-symbols", everything).split() == ["RegisterCustomOps"]
     assert everything.stat().st_size < 2e6
@@ -77,7 +81,10 @@ def test_refusals_leave_what_was_there(tmp_path, monkeypatch):
         export_library(node_model("vendor::Mystery", [normal(2)])[0], library)
     with pytest.raises(ValueError, match="no custom node"):
         export_library(model_of([node("Neg", ["x"], ["y"])], {"x": f32(1)}, ["y"]), library)
-    for compiler, message in [("no-such-cc", "needs a C compiler, and 'no-such-cc' is not found"), ("false", "compiler failed")]:
+    for compiler, message in [
+        ("no-such-cc", "needs a C compiler, and 'no-such-cc' is not found"),
+        ("false", "compiler failed"),
+    ]:
         monkeypatch.setenv("CC", compiler)
         with pytest.raises(RuntimeError, match=message):
             export_library(good, library, cpu="native")
@@ -87,12 +94,21 @@ def test_refusals_leave_what_was_there(tmp_path, monkeypatch):
 @pytest.mark.xdist_group("export")
 def test_a_cpp_program_runs_a_users_operator(tmp_path):
     prefix = outside_file("ORT_LITE_RUNTIME_PREFIX", "an installation of ONNX Runtime with its headers")
-    example, model, library, program = ROOT / "examples/deploy", tmp_path / "model.onnx", tmp_path / "libops.so", tmp_path / "main"
+    example, model, library, program = (
+        ROOT / "examples/deploy",
+        tmp_path / "model.onnx",
+        tmp_path / "libops.so",
+        tmp_path / "main",
+    )
     python(str(example / "swish.py"), model)
     python("-m", "ort_lite", "export", model, "--ops", example / "swish.py", "-o", library)
     include = next(prefix.rglob("onnxruntime_cxx_api.h")).parent
     linking = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined", "-lonnxruntime"]
-    output_of("c++", "-std=c++17", "-Wall", "-Werror", "-isystem", include, example / "main.cpp", *linking, "-o", program)
+    output_of(
+        "c++", "-std=c++17", "-Wall", "-Werror", "-isystem", include, example / "main.cpp", *linking, "-o", program
+    )
     x = np.array([-1, 0.5, 2])
     swish = x / (1 + np.exp(-1.5 * x))
-    np.testing.assert_allclose(f32(output_of(program, library, model, *x).split()), swish - np.log(np.exp(swish).sum()), 1e-6)
+    np.testing.assert_allclose(
+        f32(output_of(program, library, model, *x).split()), swish - np.log(np.exp(swish).sum()), 1e-6
+    )

@@ -1,15 +1,17 @@
 import numpy as np
 import onnxruntime_extensions
 import pytest
+from authoring import F32, session_for, unary
 from onnx.helper import make_node
 from onnxruntime_extensions import PyCustomOpDef as Types
 
 import ort_lite
-from authoring import F32, session_for, unary
 from ort_lite import InferenceSession
 from support import DOMAIN, assert_same, f32, model_of, node_model, normal, python, quiet_options
 
-DECORATORS = pytest.mark.parametrize(("decorator", "domain"), [(onnxruntime_extensions.onnx_op, "theirs"), (ort_lite.onnx_op, "ours")])
+DECORATORS = pytest.mark.parametrize(
+    ("decorator", "domain"), [(onnxruntime_extensions.onnx_op, "theirs"), (ort_lite.onnx_op, "ours")]
+)
 
 
 def run(title, *inputs, outputs=1, host="bridge", **attributes):
@@ -51,7 +53,9 @@ def test_changing_one_import_is_enough():
     assert PyCustomOpDef is PyOp is Types
 
 
-@pytest.mark.parametrize(("host", "registered_by_the_user"), [("bridge", False), ("bridge", True), ("extensions", False)])
+@pytest.mark.parametrize(
+    ("host", "registered_by_the_user"), [("bridge", False), ("bridge", True), ("extensions", False)]
+)
 def test_its_cpp_operators_share_a_model_and_a_domain_with_ours(host, registered_by_the_user):
     @ort_lite.onnx_op("Lengths")
     def lengths(text: np.typing.NDArray[np.str_]) -> F32:
@@ -70,7 +74,9 @@ def test_its_cpp_operators_share_a_model_and_a_domain_with_ours(host, registered
 
 
 def test_the_extensions_host_really_runs_there():
-    session, feeds = session_for(unary(lambda x: np.float32(x.flags.owndata or x.base is not None)), normal(2), host="extensions")
+    session, feeds = session_for(
+        unary(lambda x: np.float32(x.flags.owndata or x.base is not None)), normal(2), host="extensions"
+    )
     assert session.run(None, feeds)[0] == 1
     assert b"ort_lite.hosted" in session._model_bytes
     with pytest.raises(ValueError, match="numpy bodies only"):

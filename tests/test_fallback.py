@@ -30,7 +30,10 @@ def test_only_the_nodes_without_a_kernel_fall_back(host):
     ]
     model = model_of(nodes, feeds, ["a", "b", "c"], {"no": False, "zero": f32(0), "limit": np.int16(1)})
     session = served(model, host=host)
-    assert set(session.custom_nodes()) == {CustomNode("a", "", "Where", "reference"), CustomNode("c", "", "Min", "reference")}
+    assert set(session.custom_nodes()) == {
+        CustomNode("a", "", "Where", "reference"),
+        CustomNode("c", "", "Min", "reference"),
+    }
     assert [result.tolist() for result in session.run(None, feeds)] == [[False, False], [1, 0], [1, -4]]
     with pytest.raises(LoadError, match=r"(?s)Where \(type\).*Min \(type\).*fallback=True"):
         InferenceSession(model, fallback=False)
@@ -38,7 +41,9 @@ def test_only_the_nodes_without_a_kernel_fall_back(host):
 
 def test_erf_and_conv_keep_float64_accuracy():
     x = normal(1, 1, 9, dtype=float)
-    model = model_of([node("Conv", ["x", "w"], ["c"]), node("Erf", ["c"], ["y"])], {"x": x}, ["y"], {"w": [[[0.1, 0.7]]]})
+    model = model_of(
+        [node("Conv", ["x", "w"], ["c"]), node("Erf", ["c"], ["y"])], {"x": x}, ["y"], {"w": [[[0.1, 0.7]]]}
+    )
     expected = [math.erf(0.1 * left + 0.7 * right) for left, right in zip(x.flat, x.flat[1:], strict=False)]
     np.testing.assert_allclose(served(model).run(None, {"x": x})[0].ravel(), expected, 1e-14)
 
@@ -59,7 +64,10 @@ def test_an_opset_without_a_kernel(op_type, inputs, attributes, path):
 
 def test_in_a_subgraph_after_a_custom_node_and_with_external_data(tmp_path):
     inner = helper.make_graph([node("Erf", ["p"], ["e"])], "inner", [], [declared("e", float, None)])
-    nodes = [node("PowFusion", ["x", "w"], ["p"], domain="ai.ortlite"), node("If", ["yes"], ["y"], then_branch=inner, else_branch=inner)]
+    nodes = [
+        node("PowFusion", ["x", "w"], ["p"], domain="ai.ortlite"),
+        node("If", ["yes"], ["y"], then_branch=inner, else_branch=inner),
+    ]
     feeds = {"x": np.array(0.5), "yes": np.array(True)}
     onnx.save(model_of(nodes, feeds, ["y"], {"w": np.ones(5000)}), tmp_path / "m.onnx", save_as_external_data=True)
     assert_same(served(tmp_path / "m.onnx").run(None, feeds)[0], np.full(5000, math.erf(0.5)))
@@ -79,8 +87,14 @@ def test_a_model_stamped_newer_than_the_runtime_opens():
 def is_plain(case):
     arrays = [x for side in case.data_sets[0] for x in side]
     is_random = any(found.op_type.startswith(("Random", "Bernoulli", "Dropout")) for found in case.model.graph.node)
-    are_tensors = all(found.type.HasField("tensor_type") for found in (*case.model.graph.input, *case.model.graph.output))
-    return are_tensors and not is_random and all(isinstance(x, np.ndarray | np.generic) and x.dtype.isbuiltin == 1 for x in arrays)
+    are_tensors = all(
+        found.type.HasField("tensor_type") for found in (*case.model.graph.input, *case.model.graph.output)
+    )
+    return (
+        are_tensors
+        and not is_random
+        and all(isinstance(x, np.ndarray | np.generic) and x.dtype.isbuiltin == 1 for x in arrays)
+    )
 
 
 def test_onnx_node_cases_that_the_runtime_has_no_kernel_for():

@@ -16,7 +16,9 @@ pytestmark = pytest.mark.bridge
 TYPES = ["f4", "f8", "f2", "i4", "i8", "u1", "u8", "?", "O"]
 EXTREME_FLOATS = [0.0, -0.0, 1e-45, 3e38, -3e38, 2.0**29, 2.0**63, np.inf, -np.inf, np.nan]
 EXTREME_INTS = [0, -1, 33, 2**31, -(2**31), 2**63 - 1, -(2**63)]
-CLEAN = re.compile(r"node 'the_node' \(ai.ortlite::\w+\): (Value|Type|Memory|Index)Error|This is an invalid model|invalid node")
+CLEAN = re.compile(
+    r"node 'the_node' \(ai.ortlite::\w+\): (Value|Type|Memory|Index)Error|This is an invalid model|invalid node"
+)
 
 
 class Generator(random.Random):
@@ -27,7 +29,10 @@ class Generator(random.Random):
         return [self.choice([0, 1, 1, 2, 3, 3, 5, 17]) for _ in range(self.randint(0, 4))]
 
     def tensor(self, types, shape, low=-3, high=4):
-        dtype, shape = np.dtype(self.choice(TYPES if self.rarely() else types)), self.shape() if self.rarely() else shape
+        dtype, shape = (
+            np.dtype(self.choice(TYPES if self.rarely() else types)),
+            self.shape() if self.rarely() else shape,
+        )
         values = np.random.default_rng(self.getrandbits(32)).uniform(low, high, shape)
         with np.errstate(all="ignore"):
             array = np.asarray(values).astype(str if dtype.kind == "O" else dtype).astype(dtype)
@@ -42,7 +47,12 @@ class Generator(random.Random):
         return {name: value for name, value in chosen.items() if value is not None}
 
     def node(self):
-        op_type, shape, floats, outputs = self.choice(["LogSoftmax", "Gather", "Unstack", "PowFusion", "ROIPooling"]), self.shape(), TYPES[:3], 1
+        op_type, shape, floats, outputs = (
+            self.choice(["LogSoftmax", "Gather", "Unstack", "PowFusion", "ROIPooling"]),
+            self.shape(),
+            TYPES[:3],
+            1,
+        )
         axes = [None, 0, 1, -1, -2]
         if op_type == "LogSoftmax":
             inputs, attributes = [self.tensor(floats, shape)], self.attributes(axis=axes)
@@ -58,7 +68,10 @@ class Generator(random.Random):
             attributes = self.attributes(scale=[None, None, 0.5], shift=[None, None, 1.0])
         else:
             dtype = [self.choice(floats)]
-            inputs = [self.tensor(dtype, [2, *(self.shape() + [3] * 3)[:3]]), self.tensor(dtype, [self.randint(0, 3), 5], 0, 2)]
+            inputs = [
+                self.tensor(dtype, [2, *(self.shape() + [3] * 3)[:3]]),
+                self.tensor(dtype, [self.randint(0, 3), 5], 0, 2),
+            ]
             attributes = self.attributes(pooled_h=[1, 3], pooled_w=[1, 2], scale=[None, 3.0], layout=[None, "NCHW"])
         if self.rarely():
             inputs = self.choice([inputs[1:], inputs * 2, [None, *inputs[1:]]])

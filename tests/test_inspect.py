@@ -38,16 +38,28 @@ def test_every_problem_is_listed_at_once():
         ("g", "invalid", None),
         ("i", "invalid", None),
     ]
-    assert json.loads(json.dumps(report.as_data()))["inputs"][1] == {"name": "whole", "type": "int32", "shape": ["n", 2]}
+    assert json.loads(json.dumps(report.as_data()))["inputs"][1] == {
+        "name": "whole",
+        "type": "int32",
+        "shape": ["n", 2],
+    }
 
 
 def test_a_session_names_every_unknown_operator_with_near_matches():
-    nodes = [node("Gathr", ["x", "x"], ["a"], domain=DOMAIN), node("Mystery", ["a"], ["b"], domain="vendor"), node("Nope", ["b"], ["y"])]
-    with pytest.raises(LoadError, match=r"(?s)ai.ortlite::Gathr.*did you mean .*ai.ortlite::Gather.*vendor::Mystery.*Nope"):
+    nodes = [
+        node("Gathr", ["x", "x"], ["a"], domain=DOMAIN),
+        node("Mystery", ["a"], ["b"], domain="vendor"),
+        node("Nope", ["b"], ["y"]),
+    ]
+    with pytest.raises(
+        LoadError, match=r"(?s)ai.ortlite::Gathr.*did you mean .*ai.ortlite::Gather.*vendor::Mystery.*Nope"
+    ):
         InferenceSession(model_of(nodes, {"x": X}, ["y"]))
 
 
-@pytest.mark.parametrize("name", ["Plain", "class", "np", "9 lives", 'a"""\n\'); import os #\\', "né\u2028", "__import__"])
+@pytest.mark.parametrize(
+    "name", ["Plain", "class", "np", "9 lives", 'a"""\n\'); import os #\\', "né\u2028", "__import__"]
+)
 def test_stubs_keep_names_as_data_and_fit_the_nodes(tmp_path, name):
     attributes = {name: 1, "lambda": [0.5], "x0": "text"}
     nodes = [
@@ -57,7 +69,9 @@ def test_stubs_keep_names_as_data_and_fit_the_nodes(tmp_path, name):
     feeds = {"x": X, "wide": X.astype(float), "at": np.array(1)}
     model = model_of(nodes, feeds, [declared("a", np.float32), declared("b", float)])
     source = graphs.inspect(model).stubs()
-    assert "os" not in {alias.name for found in ast.walk(ast.parse(source)) if isinstance(found, ast.Import) for alias in found.names}
+    assert "os" not in {
+        alias.name for found in ast.walk(ast.parse(source)) if isinstance(found, ast.Import) for alias in found.names
+    }
     (tmp_path / "stubs.py").write_text(source, encoding="ascii")
     runpy.run_path(str(tmp_path / "stubs.py"))
     assert not graphs.inspect(model).problems

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import pytest
+from authoring import F32, I64, Float, run, session_for, unary
 from numpy.typing import NDArray
 
-from authoring import F32, I64, Float, run, session_for, unary
 from ort_lite import kernels, onnx_op, require, simd
 from support import assert_same, f32, normal
 

@@ -10,7 +10,15 @@ import pytest
 import ort_lite
 from support import ROOT
 
-PUBLIC = {"ort_lite", "ort_lite.kernels", "ort_lite.simd", "ort_lite.ops", "ort_lite.graphs", "ort_lite.testing", "ort_lite.export"}
+PUBLIC = {
+    "ort_lite",
+    "ort_lite.kernels",
+    "ort_lite.simd",
+    "ort_lite.ops",
+    "ort_lite.graphs",
+    "ort_lite.testing",
+    "ort_lite.export",
+}
 ABOVE_GRAPHS = ("ort_lite._cli", "ort_lite.__main__", "ort_lite.testing", "ort_lite.export")
 EXCEPTIONS = {
     ("ort_lite._opening", "ort_lite.graphs._recovery"),  # after a failed load only
@@ -22,7 +30,10 @@ EXCEPTIONS = {
 def modules():
     for folder, package in [("ort_lite", "ort_lite"), ("ops", "ort_lite.ops"), ("graphs", "ort_lite.graphs")]:
         for path in (ROOT / folder).rglob("*.py"):
-            yield ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]).removesuffix(".__init__"), path
+            yield (
+                ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]).removesuffix(".__init__"),
+                path,
+            )
 
 
 MODULES = dict(modules())
@@ -37,7 +48,13 @@ def imports(statements):
 
 
 def layer(module):
-    return 3 if module.startswith(ABOVE_GRAPHS) else 2 if module.startswith("ort_lite.graphs") else int(module.startswith("ort_lite.ops"))
+    return (
+        3
+        if module.startswith(ABOVE_GRAPHS)
+        else 2
+        if module.startswith("ort_lite.graphs")
+        else int(module.startswith("ort_lite.ops"))
+    )
 
 
 def test_imports_run_one_way():
@@ -46,11 +63,17 @@ def test_imports_run_one_way():
             if (module, used) not in EXCEPTIONS:
                 assert layer(used) <= layer(module), (module, used)
                 assert layer(module) not in (1, 2) or layer(used) == layer(module) or used in PUBLIC, (module, used)
-    graphlib.TopologicalSorter({module: set(imports(ast.parse(path.read_text()).body)) for module, path in MODULES.items()}).prepare()
+    graphlib.TopologicalSorter(
+        {module: set(imports(ast.parse(path.read_text()).body)) for module, path in MODULES.items()}
+    ).prepare()
 
 
 def test_only_these_modules_are_public():
-    found = {f"ort_lite.{module.name}" for module in pkgutil.iter_modules(ort_lite.__path__) if not module.name.startswith("_")}
+    found = {
+        f"ort_lite.{module.name}"
+        for module in pkgutil.iter_modules(ort_lite.__path__)
+        if not module.name.startswith("_")
+    }
     assert found <= PUBLIC
 
 

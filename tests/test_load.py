@@ -8,15 +8,19 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from authoring import F32, run, session_for
 from onnx import helper
 from onnx.helper import make_node as node
 
-from authoring import F32, run, session_for
 from ort_lite import InferenceSession, onnx_op, ops
 from support import DOMAIN, IS_SOAK, assert_same, declared, f32, model_of, node_model, normal, python, quiet_options
 
 pytestmark = pytest.mark.bridge
-PATHS = pytest.mark.parametrize("keywords", [{"kernels": "compiled"}, {"kernels": "numpy"}, {"host": "extensions"}], ids=["compiled", "numpy", "extensions"])
+PATHS = pytest.mark.parametrize(
+    "keywords",
+    [{"kernels": "compiled"}, {"kernels": "numpy"}, {"host": "extensions"}],
+    ids=["compiled", "numpy", "extensions"],
+)
 KERNELS = pytest.mark.parametrize("kernels", ["compiled", "numpy"])
 
 
@@ -100,9 +104,14 @@ def test_outputs_bound_crosswise_over_their_input(kernels):
 @PATHS
 def test_parallel_execution_with_nodes_inside_loop_and_if(keywords):
     def branch(exponent):
-        return helper.make_graph([node("PowFusion", ["state", exponent], ["p"], domain=DOMAIN)], "branch", [], [declared("p", np.float32)])
+        return helper.make_graph(
+            [node("PowFusion", ["state", exponent], ["p"], domain=DOMAIN)], "branch", [], [declared("p", np.float32)]
+        )
 
-    steps = [node("If", ["square"], ["next"], then_branch=branch("two"), else_branch=branch("three")), node("Identity", ["go"], ["still"])]
+    steps = [
+        node("If", ["square"], ["next"], then_branch=branch("two"), else_branch=branch("three")),
+        node("Identity", ["go"], ["still"]),
+    ]
     ins = [declared("step", np.int64, []), declared("go", bool, []), declared("state", np.float32, [2])]
     body = helper.make_graph(steps, "body", ins, [declared("still", bool, []), declared("next", np.float32, [2])])
     nodes = [node("Loop", ["times", "", "x"], ["a"], body=body), node("Gather", ["x", "at"], ["b"], domain=DOMAIN)]
@@ -115,7 +124,10 @@ def test_parallel_execution_with_nodes_inside_loop_and_if(keywords):
     with pytest.raises(Exception, match="index 5"):
         session.run(None, feeds | {"at": np.array(5)})
     for square, expected in [(True, 16), (False, 512)]:
-        assert [result.tolist() for result in session.run(None, feeds | {"square": np.array(square)})] == [[expected, 1], 1]
+        assert [result.tolist() for result in session.run(None, feeds | {"square": np.array(square)})] == [
+            [expected, 1],
+            1,
+        ]
 
 
 @pytest.mark.parametrize("method", ["spawn", "fork"])

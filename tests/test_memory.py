@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-
 from authoring import run
+
 from ort_lite import ops
 from support import IS_SOAK, f32, python
 
@@ -88,7 +88,11 @@ def test_an_offset_past_32_bits(kernels):
 def test_outputs_past_32_bits():
     x = np.zeros((PAST // 2, 2), np.float16)
     x[-1] = 3, 3
-    assert [plane[-2:].tolist() for plane in run(ops.unstack, x, outputs=2, attributes={"axis": 1}, threads=2)] == [[0, 3]] * 2
+    assert [plane[-2:].tolist() for plane in run(ops.unstack, x, outputs=2, attributes={"axis": 1}, threads=2)] == [
+        [0, 3]
+    ] * 2
     assert run(ops.gather, x.reshape(1, -1), np.array(0), threads=2)[-3:].tolist() == [0, 3, 3]
     assert run(ops.pow_fusion, x, f32(2), threads=2)[-2:].tolist() == [[0, 0], [9, 9]]
-    np.testing.assert_allclose(run(ops.log_softmax, x.ravel(), threads=2)[-3:], np.array([0, 3, 3]) - np.log(PAST), 1e-3)
+    np.testing.assert_allclose(
+        run(ops.log_softmax, x.ravel(), threads=2)[-3:], np.array([0, 3, 3]) - np.log(PAST), 1e-3
+    )

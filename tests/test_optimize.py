@@ -35,12 +35,18 @@ def op_types(result):
 @pytest.mark.parametrize(
     "nodes",
     [
-        [node("Split", ["x"], ["A", "B", "C"], axis=1, num_outputs=3), *(node("Squeeze", [n.upper(), "axis"], [n]) for n in PARTS)],
+        [
+            node("Split", ["x"], ["A", "B", "C"], axis=1, num_outputs=3),
+            *(node("Squeeze", [n.upper(), "axis"], [n]) for n in PARTS),
+        ],
         [node("Gather", ["x", f"i{at}"], [PARTS[at]], axis=-2) for at in (2, 0, 1)],
         [
             made
             for at, name in enumerate(PARTS)
-            for made in (node("Slice", ["x", f"s{at}", f"s{at + 1}", "axis"], [name * 2]), node("Squeeze", [name * 2, "axis"], [name]))
+            for made in (
+                node("Slice", ["x", f"s{at}", f"s{at + 1}", "axis"], [name * 2]),
+                node("Squeeze", [name * 2, "axis"], [name]),
+            )
         ],
     ],
     ids=["split", "gather", "slice"],
@@ -53,12 +59,18 @@ def test_the_forms_of_an_unbind(nodes):
 def test_an_incomplete_unbind_and_a_shared_part_stay():
     assert not optimized([node("Gather", ["x", f"i{at}"], [PARTS[at]], axis=1) for at in (0, 1)], ["a", "b"]).changed
     split = node("Split", ["x"], ["A", "B", "C"], axis=1, num_outputs=3)
-    assert not optimized([split, *(node("Squeeze", [name.upper(), "axis"], [name]) for name in PARTS)], [*PARTS, "A"]).changed
+    assert not optimized(
+        [split, *(node("Squeeze", [name.upper(), "axis"], [name]) for name in PARTS)], [*PARTS, "A"]
+    ).changed
 
 
 @pytest.mark.parametrize(
     ("shift", "outputs", "expected"),
-    [("half", ["y"], ["PowFusion"]), ("half", ["y", "m"], ["Mul", "PowFusion"]), ("zero", ["y"], ["Mul", "Add", "PowFusion"])],
+    [
+        ("half", ["y"], ["PowFusion"]),
+        ("half", ["y", "m"], ["Mul", "PowFusion"]),
+        ("zero", ["y"], ["Mul", "Add", "PowFusion"]),
+    ],
 )
 def test_pow_takes_in_a_mul_and_an_add_that_nothing_else_uses(shift, outputs, expected):
     nodes = [node("Mul", ["three", "x"], ["m"]), node("Add", ["m", shift], ["s"]), node("Pow", ["s", "half"], ["y"])]
@@ -90,7 +102,11 @@ def test_chained_matches_and_max_roi_pool():
         ([node("Shape", ["x"], ["s"]), node("Gather", ["s", "many"], ["y"])], 21, "folds"),
         ([node("Gather", ["x", "many"], ["y"])], 21, "whole rows"),
         ([node("ReduceMax", ["x"], ["m"]), node("Pow", ["m", "two"], ["y"])], 21, "too small"),
-        ([node("Transpose", ["x"], ["t"]), node("Pow", ["t", "two"], ["p"]), node("Transpose", ["p"], ["y"])], 21, "transposes"),
+        (
+            [node("Transpose", ["x"], ["t"]), node("Pow", ["t", "two"], ["p"]), node("Transpose", ["p"], ["y"])],
+            21,
+            "transposes",
+        ),
         ([node("LogSoftmax", ["x"], ["y"])], 12, "before opset 13"),
     ],
 )
@@ -100,21 +116,31 @@ def test_what_is_left_and_why(nodes, opset, reason):
 
 
 def test_of_two_standard_forms_the_costlier_wins():
-    nodes = [node("LogSoftmax", ["small"], ["a"], axis=0), node("LogSoftmax", ["x"], ["b"], axis=1), node("LogSoftmax", ["b"], ["c"], axis=1)]
+    nodes = [
+        node("LogSoftmax", ["small"], ["a"], axis=0),
+        node("LogSoftmax", ["x"], ["b"], axis=1),
+        node("LogSoftmax", ["b"], ["c"], axis=1),
+    ]
     result = optimized(nodes, ["a", "c"], {"x": X, "small": normal(2000, 2)})
     assert [[decision.name for decision in side] for side in (result.changed, result.left)] == [["b", "c"], ["a"]]
     assert not graphs.optimize(result.model).changed
 
 
 def test_move_to_domain_is_one_for_one():
-    nodes = [node("Gather", ["x", "i1"], ["g"], axis=1), node("Pow", ["g", "two"], ["p"]), node("LogSoftmax", ["p"], ["y"])]
+    nodes = [
+        node("Gather", ["x", "i1"], ["g"], axis=1),
+        node("Pow", ["g", "two"], ["p"]),
+        node("LogSoftmax", ["p"], ["y"]),
+    ]
     result = optimized(nodes, opset=11, rewrite=graphs.move_to_domain)
     assert op_types(result) == ["Gather", "PowFusion", "LogSoftmax"]
     assert {found.domain for found in result.model.graph.node} == {"ai.ortlite"}
 
 
 def branch(op_type):
-    return helper.make_graph([node(op_type, ["x"], ["inner"], axis=1)], op_type, [], [declared("inner", np.float32, None)])
+    return helper.make_graph(
+        [node(op_type, ["x"], ["inner"], axis=1)], op_type, [], [declared("inner", np.float32, None)]
+    )
 
 
 def test_subgraphs():
@@ -132,7 +158,9 @@ def test_local_functions_unsorted_nodes_sparse_weights_and_metadata():
     inner.attribute.add(name="axis", ref_attr_name="along", type=onnx.AttributeProto.INT)
     function = helper.make_function("local", "Head", ["in"], ["out"], [inner], [helper.make_opsetid("", 21)], ["along"])
     nodes = [node("Head", ["s"], ["y"], domain="local", along=1), node("Add", ["x", "bias"], ["s"])]
-    model = model_of(nodes, {"x": (np.float32, ["n", 3, 512])}, [declared("y", np.float32, ["n", 3, None])], functions=[function])
+    model = model_of(
+        nodes, {"x": (np.float32, ["n", 3, 512])}, [declared("y", np.float32, ["n", 3, None])], functions=[function]
+    )
     values, places = (onnx.numpy_helper.from_array(*pair) for pair in ((f32([5]), "bias"), (np.array([1]), "places")))
     model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [3, 1]))
     model.metadata_props.add(key="author's", value="née")
@@ -142,11 +170,16 @@ def test_local_functions_unsorted_nodes_sparse_weights_and_metadata():
     assert model.SerializeToString() == before and op_types(graphs.optimize(model)) == ["Add", "LogSoftmax"]
     assert (result.metadata_props, result.doc_string, result.model_version) == (model.metadata_props, "about", 7)
     assert (result.graph.input, result.graph.output) == (model.graph.input, model.graph.output)
-    np.testing.assert_allclose(InferenceSession(result).run(None, {"x": X}), stock(model).run(None, {"x": X}), 1e-5, 1e-5)
+    np.testing.assert_allclose(
+        InferenceSession(result).run(None, {"x": X}), stock(model).run(None, {"x": X}), 1e-5, 1e-5
+    )
 
 
 def test_a_classifier_that_ends_in_a_map():
-    nodes = [node("LogSoftmax", ["x"], ["s"]), node("ZipMap", ["s"], ["y"], domain="ai.onnx.ml", classlabels_int64s=[1, 2])]
+    nodes = [
+        node("LogSoftmax", ["x"], ["s"]),
+        node("ZipMap", ["s"], ["y"], domain="ai.onnx.ml", classlabels_int64s=[1, 2]),
+    ]
     maps = helper.make_sequence_type_proto(helper.make_map_type_proto(7, helper.make_tensor_type_proto(1, [])))
     result = graphs.optimize(model_of(nodes, {"x": (np.float32, [None, 2])}, [helper.make_value_info("y", maps)]))
     assert len(result.changed) == 1 and result.model.graph.output[0].type == maps

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from authoring import F32, I64, run, session_for, unary
 from onnx.helper import make_node
 
 import ort_lite
-from authoring import F32, I64, run, session_for, unary
 from ort_lite import CustomNode, InferenceSession, onnx_op, ops
 from support import DOMAIN, assert_same, f32, model_of, node_model, normal, python
 
@@ -35,7 +35,10 @@ def test_a_wrong_setting_says_what_is_allowed(keywords):
 
 def test_custom_nodes_shows_every_path():
     unary(abs)
-    nodes = [make_node("Unary", ["x"], ["a"], domain="test"), make_node("LogSoftmax", ["a"], ["y"], "last", domain=DOMAIN)]
+    nodes = [
+        make_node("Unary", ["x"], ["a"], domain="test"),
+        make_node("LogSoftmax", ["a"], ["y"], "last", domain=DOMAIN),
+    ]
     model = model_of(nodes, {"x": X}, ["y"])
     first = CustomNode("a", "test", "Unary", "numpy")
     assert set(InferenceSession(model).custom_nodes()) == {first, CustomNode("last", DOMAIN, "LogSoftmax", "compiled")}
@@ -51,7 +54,9 @@ def test_register_is_harmless_twice_and_carries_its_settings():
         assert_same(session.run(None, FEEDS)[0], X * X)
     model, _ = node_model(unary(abs).schema.title, [X])
     with pytest.raises(Exception, match="no compiled kernel"):
-        onnxruntime.InferenceSession(model.SerializeToString(), ort_lite.register(onnxruntime.SessionOptions(), kernels="compiled"))
+        onnxruntime.InferenceSession(
+            model.SerializeToString(), ort_lite.register(onnxruntime.SessionOptions(), kernels="compiled")
+        )
 
 
 def test_options_used_again_get_a_new_body_or_a_clear_refusal():
@@ -83,14 +88,18 @@ def test_options_used_again_get_a_new_body_or_a_clear_refusal():
     ],
 )
 def test_shapes_are_inferred(op_type, shapes, attributes, expected):
-    inputs = {f"x{at}": (np.int64 if (op_type, at) == ("Gather", 1) else np.float32, shape) for at, shape in enumerate(shapes)}
+    inputs = {
+        f"x{at}": (np.int64 if (op_type, at) == ("Gather", 1) else np.float32, shape) for at, shape in enumerate(shapes)
+    }
     model = model_of([make_node(op_type, list(inputs), ["y"], domain=DOMAIN, **attributes)], inputs, ["y"])
     found = InferenceSession(model).get_outputs()[0].shape
     assert [None if str(size).startswith("unknown") else size for size in found] == expected
 
 
 @pytest.mark.parametrize("declared_shape", [None, [None, None], ["n", "n"], [2, 2]])
-@pytest.mark.parametrize("rule", [lambda x: (x.shape[0] * 2, *x.shape[1:]), lambda x: (4, 2) if x.shape[0] == 2 else (0, 0)])
+@pytest.mark.parametrize(
+    "rule", [lambda x: (x.shape[0] * 2, *x.shape[1:]), lambda x: (4, 2) if x.shape[0] == 2 else (0, 0)]
+)
 def test_a_wrong_shape_is_never_declared(declared_shape, rule):
     """The runtime would fold the Shape node to whatever was declared."""
     unary(lambda x: np.concatenate([x, x])).shape(rule)

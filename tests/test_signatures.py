@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from authoring import F32, I64, Float, run, session_for, unary
 from numpy.typing import NDArray
 
 import ort_lite
-from authoring import F32, I64, Float, run, session_for, unary
 from ort_lite import onnx_op, ops
 from support import RUNTIME, assert_same, f32, model_of, node_model
 
@@ -130,8 +130,13 @@ def test_attributes_arrive_whole(host):
     given |= {"floats": [0.5], "table": onnx.numpy_helper.from_array(np.array([[0.1]])), "lambda": 4.0}
     session, feeds = session_for(settings, f32([1]), attributes=given, host=host)
     session.run(None, feeds), session.run(None, feeds)
-    assert repr(seen) == repr([(2**62 + 1, 1 + 2**-23, 2.0, True, "né {}", "b", [1, -(2**40)], [0.5], [[0.1]], 4.0, None)] * 2)
-    for wrong, message in [({"flag": 2}, "'flag' is '2'"), ({"ints": 3}, "'ints' is an int, but must be a list of ints")]:
+    assert repr(seen) == repr(
+        [(2**62 + 1, 1 + 2**-23, 2.0, True, "né {}", "b", [1, -(2**40)], [0.5], [[0.1]], 4.0, None)] * 2
+    )
+    for wrong, message in [
+        ({"flag": 2}, "'flag' is '2'"),
+        ({"ints": 3}, "'ints' is an int, but must be a list of ints"),
+    ]:
         with pytest.raises(Exception, match=message):
             session_for(settings, f32([1]), attributes=given | wrong, host=host)
 
@@ -149,7 +154,9 @@ def test_a_list_of_strings_works_or_names_the_version_it_needs():
 
 
 @HOSTS
-@pytest.mark.parametrize(("name", "title"), [("::Halve", "::Halve"), ("Halve", "ai.onnx.contrib::Halve"), ("a.b::Relu",) * 2])
+@pytest.mark.parametrize(
+    ("name", "title"), [("::Halve", "::Halve"), ("Halve", "ai.onnx.contrib::Halve"), ("a.b::Relu",) * 2]
+)
 def test_any_domain(host, name, title):
     @onnx_op(name)
     def halve(x: F32) -> F32:

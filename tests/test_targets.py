@@ -16,9 +16,15 @@ EXAMPLES = [
     (ops.gather, [normal(5, 40), np.arange(33), np.array(1)], {}),
     (ops.unstack, [normal(70, 3)], {"axis": 1}),
     (ops.pow_fusion, [abs(normal(5, 37)), normal(37)], {}),
-    (ops.roi_pooling, [normal(1, 140, 6, 7), f32([[0, 1, 1, 4, 5]])], {"pooled_h": 3, "pooled_w": 4, "box_order": "xyxy", "layout": "NCHW"}),
+    (
+        ops.roi_pooling,
+        [normal(1, 140, 6, 7), f32([[0, 1, 1, 4, 5]])],
+        {"pooled_h": 3, "pooled_w": 4, "box_order": "xyxy", "layout": "NCHW"},
+    ),
 ]
-ONE_EACH = pytest.mark.parametrize(("operator", "inputs", "attributes"), EXAMPLES[1:], ids=lambda value: getattr(value, "__name__", ""))
+ONE_EACH = pytest.mark.parametrize(
+    ("operator", "inputs", "attributes"), EXAMPLES[1:], ids=lambda value: getattr(value, "__name__", "")
+)
 
 
 @ONE_EACH
@@ -29,7 +35,9 @@ def test_the_kernels_compile_for_aarch64(operator, inputs, attributes):
     assert code[:4] == b"\x7fELF" and int.from_bytes(code[18:20], "little") == 183
 
 
-@pytest.mark.parametrize(("operator", "inputs", "attributes"), EXAMPLES, ids=lambda value: getattr(value, "__name__", ""))
+@pytest.mark.parametrize(
+    ("operator", "inputs", "attributes"), EXAMPLES, ids=lambda value: getattr(value, "__name__", "")
+)
 def test_the_kernels_are_right_at_the_width_of_avx512(monkeypatch, operator, inputs, attributes):
     """LLVM splits such vectors for this processor, so the same loops and tails run here."""
     wide = dataclasses.replace(target.native_target(), vector_bytes=64)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ort_lite import TensorSpec
 from ort_lite.graphs._document import Document
 from ort_lite.graphs._emitter import Emitter
-from ort_lite.graphs._values import AnyOperator, spec_of
+from ort_lite.graphs._values import AnyOperator, infer_once, spec_of
 
 
 class Declined(Exception):
@@ -28,8 +28,11 @@ class Match:
     def __post_init__(self) -> None:
         if any(spec is None for spec in self.specs):
             raise Declined("the type of an input is not known")
+        self._inferred()
+
+    def _inferred(self) -> list[TensorSpec]:
         try:
-            self.operator.infer(self.specs, self.attributes, len(self.outputs))
+            return infer_once(self.operator, self.specs, self.attributes, len(self.outputs))
         except (TypeError, ValueError) as error:
             raise Declined(str(error)) from None
 
@@ -44,8 +47,8 @@ class Match:
         """``successors`` has the values that earlier matches replaced, and gets this one's."""
         emitter = Emitter(document.opset)
         inputs = [successors.get(given, given) if isinstance(given, ir.Value) else given for given in self.inputs]
-        made = emitter.call(self.operator, *inputs, outputs=len(self.outputs), **self.attributes)
-        made = made if isinstance(made, list) else [made]
+        values = [emitter.constant(given) if isinstance(given, np.ndarray) else given for given in inputs]
+        made = emitter._add_custom(self.operator, values, self.attributes, self._inferred(), None)
         document.replace(self.nodes, emitter._nodes, self.outputs, made)
         successors.update(zip(self.outputs, made, strict=True))
 

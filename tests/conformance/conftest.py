@@ -41,7 +41,9 @@ class Runner:
         model, feeds = node_model(f"{DOMAIN}::{op_type}", inputs, outputs or 1, shapes, **attributes)
         if not self.has(*(array.dtype for array in feeds.values())):
             pytest.skip(f"the {self.path} path does not have this type")
-        first, *others = (self.open(model, threads).run(None, feeds) for threads in THREADS[: 1 if self.path == "extensions" else 3])
+        first, *others = (
+            self.open(model, threads).run(None, feeds) for threads in THREADS[: 1 if self.path == "extensions" else 3]
+        )
         for results in others:
             for result, expected in zip(results, first, strict=True):
                 assert_same(result, expected)

@@ -84,7 +84,10 @@ def test_confident_lines_ties_and_special_values(run, shape, axis):
         check(run, laid_out(variant), axis)
     for poisoned in (planted(NAN), planted(INF), lines * 0 - INF, planted(NAN, lines * 0 - INF)):
         poisoned[1::2] = lines[1::2]
-        assert_same(np.isnan(run("LogSoftmax", laid_out(poisoned), axis=axis)), laid_out(poisoned != lines).any(axis, keepdims=True) | np.zeros(shape, bool))
+        assert_same(
+            np.isnan(run("LogSoftmax", laid_out(poisoned), axis=axis)),
+            laid_out(poisoned != lines).any(axis, keepdims=True) | np.zeros(shape, bool),
+        )
 
 
 @pytest.mark.parametrize("shape", [(1_000_000,), (1_000_000, 2)])
@@ -94,7 +97,9 @@ def test_a_million_equal_terms_do_not_drift(run, shape):
     check(run, x, 0)
 
 
-@given(st.lists(st.sampled_from([1, 2, 3, 8, 17, 33]), min_size=1, max_size=3), st.sampled_from([0.01, 1, 30]), st.data())
+@given(
+    st.lists(st.sampled_from([1, 2, 3, 8, 17, 33]), min_size=1, max_size=3), st.sampled_from([0.01, 1, 30]), st.data()
+)
 def test_any_axis(run, shape, spread, draws):
     check(run, normal(*shape) * np.float32(spread), draws.draw(st.integers(-len(shape), len(shape) - 1)))
 
@@ -106,6 +111,10 @@ def test_empty_input(run, shape):
 
 def test_refusals(run):
     run.refuses("must have rank 1 or more", "LogSoftmax", f32(1), at_load=True)
-    run.refuses(r"axis 2 is out of range for rank 2; it must be in \[-2, 1\]", "LogSoftmax", normal(2, 2), axis=2, at_load=True)
-    run.refuses("'x' is int32, but must be float32, float16 or float64", "LogSoftmax", np.ones(2, np.int32), at_load=True)
+    run.refuses(
+        r"axis 2 is out of range for rank 2; it must be in \[-2, 1\]", "LogSoftmax", normal(2, 2), axis=2, at_load=True
+    )
+    run.refuses(
+        "'x' is int32, but must be float32, float16 or float64", "LogSoftmax", np.ones(2, np.int32), at_load=True
+    )
     run.refuses("'axis' is a float, but must be an int", "LogSoftmax", normal(2), axis=0.5, at_load=True)

@@ -4,7 +4,6 @@ import mpmath
 import numpy as np
 import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from support import assert_same, f32, normal, ulps
@@ -23,7 +22,9 @@ def check(run, x, exponent, **attributes):
     found = run("PowFusion", x, exponent, **attributes)
     base = x.astype(np.promote_types(x.dtype, np.float32))
     if attributes:
-        base = base * base.dtype.type(np.float32(attributes["scale"])) + base.dtype.type(np.float32(attributes["shift"]))
+        base = base * base.dtype.type(np.float32(attributes["scale"])) + base.dtype.type(
+            np.float32(attributes["shift"])
+        )
     exact = exactly(base, exponent)
     assert (found.dtype, found.shape) == (x.dtype, exact.shape)
     assert ulps(found, exact).max(initial=0) <= 2
@@ -44,7 +45,21 @@ def test_powers_that_a_float_can_hold_are_exact(run):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_special_values_follow_c_on_every_path(run, dtype):
     info = np.finfo(dtype)
-    sizes = [0, info.smallest_subnormal, info.tiny, 0.5, 1 - info.epsneg, 1, 1 + info.eps, 2, 3, 2.5, 1001, info.max, INF]
+    sizes = [
+        0,
+        info.smallest_subnormal,
+        info.tiny,
+        0.5,
+        1 - info.epsneg,
+        1,
+        1 + info.eps,
+        2,
+        3,
+        2.5,
+        1001,
+        info.max,
+        INF,
+    ]
     values = np.array([NAN, *sizes, *np.negative(sizes)], dtype)
     check(run, values[:, None], values)
     for exponent in values:
@@ -58,7 +73,9 @@ def test_two_ulps_over_the_whole_range_of_results(run, dtype):
     for base in (anywhere, generator.uniform(0.7, 1.42, count), 1 + generator.uniform(-1, 1, count) * 300 * info.eps):
         base = base.astype(dtype)
         with np.errstate(all="ignore"):
-            exponent = generator.uniform(info.minexp - info.nmant - 2, info.maxexp + 1, count) / np.log2(base.astype(float))
+            exponent = generator.uniform(info.minexp - info.nmant - 2, info.maxexp + 1, count) / np.log2(
+                base.astype(float)
+            )
             check(run, base, exponent.astype(dtype))
             check(run, -base, np.rint(exponent).astype(dtype))
             check(run, base, exponent)
@@ -77,7 +94,10 @@ def test_any_type_of_exponent(run, dtype):
 
 
 def test_an_integer_exponent_past_float64_keeps_its_parity_and_its_low_bits(run):
-    assert_same(run("PowFusion", f32([-1, -1, -2, -0.5]), np.array([2**60 + 1, 2**60, 2**62 + 1, 2**62 + 1])), f32([-1, 1, -INF, -0.0]))
+    assert_same(
+        run("PowFusion", f32([-1, -1, -2, -0.5]), np.array([2**60 + 1, 2**60, 2**62 + 1, 2**62 + 1])),
+        f32([-1, 1, -INF, -0.0]),
+    )
     assert_same(run("PowFusion", f32([-1]), np.array(2**64 - 1, np.uint64)), f32([-1]))
     base, exponent = 1 + 2.0**-52, 2**60 + 127
     with mpmath.workdps(60):
@@ -90,7 +110,9 @@ def test_broadcasting(run, shapes):
     check(run, np.asarray(abs(normal(*shapes.input_shapes[0]))), normal(*shapes.input_shapes[1], seed=1))
 
 
-@pytest.mark.parametrize("shapes", [((30_001, 3), (3,)), ((41, 1), (2003,)), ((3, 1, 5, 1, 701), (7, 1, 2, 1)), ((), (70_001,))])
+@pytest.mark.parametrize(
+    "shapes", [((30_001, 3), (3,)), ((41, 1), (2003,)), ((3, 1, 5, 1, 701), (7, 1, 2, 1)), ((), (70_001,))]
+)
 def test_broadcasting_across_blocks_and_threads(run, shapes):
     check(run, np.asarray(abs(normal(*shapes[0]))), normal(*shapes[1], seed=1))
 
@@ -109,7 +131,10 @@ def test_integer_powers_wrap_and_truncate(run, dtype):
     assert_same(run("PowFusion", np.array(bases, dtype)[:, None], np.array(exponents)), table)
     for column, exponent in enumerate(exponents):
         assert_same(run("PowFusion", np.array(bases, dtype), np.array(exponent)), table[:, column])
-    assert run("PowFusion", np.array([3, 0], dtype), np.array(2**64 - 1, np.uint64)).tolist() == [expected(3, 2**64 - 1), 0]
+    assert run("PowFusion", np.array([3, 0], dtype), np.array(2**64 - 1, np.uint64)).tolist() == [
+        expected(3, 2**64 - 1),
+        0,
+    ]
 
 
 def test_an_integer_base_with_a_floating_exponent_is_truncated(run):

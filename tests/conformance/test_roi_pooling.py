@@ -11,7 +11,9 @@ GRID = np.arange(1, 65, dtype=np.float32).reshape(1, 8, 8, 1)
 
 def check(run, features, rois, pooled_h, pooled_w, scale=1.0):
     """Against MaxRoiPool, in both layouts and both orders. ``features`` is NCHW, and holds float32 numbers."""
-    model, feeds = node_model("MaxRoiPool", [f32(features), f32(rois)], pooled_shape=[pooled_h, pooled_w], spatial_scale=scale)
+    model, feeds = node_model(
+        "MaxRoiPool", [f32(features), f32(rois)], pooled_shape=[pooled_h, pooled_w], spatial_scale=scale
+    )
     expected = stock(model).run(None, feeds)[0].astype(features.dtype)
     sizes = {"pooled_h": pooled_h, "pooled_w": pooled_w, "scale": scale}
     assert_same(run("ROIPooling", features, rois, box_order="xyxy", layout="NCHW", **sizes), expected)
@@ -32,15 +34,23 @@ def test_halves_round_away_from_zero(run):
 
 
 def test_a_box_off_the_map_gives_zeros(run):
-    assert_same(run("ROIPooling", -GRID, f32([[0, 20, 20, 30, 30]]), pooled_h=2, pooled_w=2), np.zeros((1, 2, 2, 1), "f"))
+    assert_same(
+        run("ROIPooling", -GRID, f32([[0, 20, 20, 30, 30]]), pooled_h=2, pooled_w=2), np.zeros((1, 2, 2, 1), "f")
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 @pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 def test_nan_is_skipped_and_the_start_is_the_lowest_finite_value(run, dtype, layout):
-    for cells, expected in [([np.nan, -3, np.nan], -3), ([np.nan, -np.inf, np.nan], np.finfo(dtype).min), ([1, np.inf, 2], np.inf)]:
+    for cells, expected in [
+        ([np.nan, -3, np.nan], -3),
+        ([np.nan, -np.inf, np.nan], np.finfo(dtype).min),
+        ([1, np.inf, 2], np.inf),
+    ]:
         features = np.array(cells, dtype).reshape((1, 1, 3, 1) if layout == "NHWC" else (1, 1, 1, 3))
-        assert run("ROIPooling", features, np.array([[0, 0, 0, 0, 2]], dtype), layout=layout, **ONE_BIN).item() == expected
+        assert (
+            run("ROIPooling", features, np.array([[0, 0, 0, 0, 2]], dtype), layout=layout, **ONE_BIN).item() == expected
+        )
 
 
 def test_the_last_of_two_zeros_wins_as_in_the_built_in(run):
@@ -52,7 +62,11 @@ def test_bin_edges_are_computed_in_float32(run, extent):
     check(run, np.arange(70 * 70, dtype=np.float32).reshape(1, 1, 70, 70), f32([[0, 1, 2, extent, extent + 1]]), 7, 7)
 
 
-@given(st.sampled_from([1, 3, 8, 9, 19, 63, 64, 65, 131]), st.sampled_from([1, 7, 40]), st.sampled_from([(1, 1), (2, 3), (7, 7), (9, 8)]))
+@given(
+    st.sampled_from([1, 3, 8, 9, 19, 63, 64, 65, 131]),
+    st.sampled_from([1, 7, 40]),
+    st.sampled_from([(1, 1), (2, 3), (7, 7), (9, 8)]),
+)
 def test_against_the_built_in(run, channels, count, bins):
     check(run, normal(2, channels, 11, 14), boxes(count, 2, 24, channels), *bins, scale=0.5)
 
@@ -66,7 +80,9 @@ def test_work_that_threads_share(run, dtype):
 
 @pytest.mark.parametrize("shape", [(1, 0, 4, 2), (1, 4, 4, 0)])
 def test_empty_input(run, shape):
-    assert_same(run("ROIPooling", normal(*shape), f32([[0, 0, 0, 1, 1]]), **ONE_BIN), np.zeros((1, 1, 1, shape[3]), "f"))
+    assert_same(
+        run("ROIPooling", normal(*shape), f32([[0, 0, 0, 1, 1]]), **ONE_BIN), np.zeros((1, 1, 1, shape[3]), "f")
+    )
     assert run("ROIPooling", GRID, normal(0, 5), pooled_h=2, pooled_w=3).shape == (0, 2, 3, 1)
 
 
@@ -76,15 +92,34 @@ def test_a_batch_index_is_truncated(run):
 
 def test_refusals(run):
     box = f32([[0, 0, 0, 1, 1]])
-    run.refuses(r"rois has the shape \[1, 4\], but must be \[R, 5\]", "ROIPooling", GRID, box[:, :4], at_load=True, **ONE_BIN)
-    run.refuses(r"features has the shape \[8, 8, 1\], but must have rank 4", "ROIPooling", GRID[0], box, at_load=True, **ONE_BIN)
-    run.refuses("'rois' is float64, but must have the type of 'features'", "ROIPooling", GRID, box.astype(float), at_load=True, **ONE_BIN)
+    run.refuses(
+        r"rois has the shape \[1, 4\], but must be \[R, 5\]", "ROIPooling", GRID, box[:, :4], at_load=True, **ONE_BIN
+    )
+    run.refuses(
+        r"features has the shape \[8, 8, 1\], but must have rank 4", "ROIPooling", GRID[0], box, at_load=True, **ONE_BIN
+    )
+    run.refuses(
+        "'rois' is float64, but must have the type of 'features'",
+        "ROIPooling",
+        GRID,
+        box.astype(float),
+        at_load=True,
+        **ONE_BIN,
+    )
     run.refuses("'pooled_w' is required", "ROIPooling", GRID, box, pooled_h=1, at_load=True)
     run.refuses("pooled_h is 0", "ROIPooling", GRID, box, pooled_h=0, pooled_w=1, at_load=True)
     run.refuses("'layout' is 'nchw'", "ROIPooling", GRID, box, layout="nchw", at_load=True, **ONE_BIN)
     for scale in (0.0, -1.0, np.inf, np.nan):
         run.refuses(f"scale is {scale:g}", "ROIPooling", GRID, box, scale=scale, at_load=True, **ONE_BIN)
     for image in (-1, 1, np.nan):
-        run.refuses(rf"box 1 has the batch index {image}, but must be in \[0, 1\)", "ROIPooling", GRID, f32([box[0], [image, 0, 0, 1, 1]]), **ONE_BIN)
+        run.refuses(
+            rf"box 1 has the batch index {image}, but must be in \[0, 1\)",
+            "ROIPooling",
+            GRID,
+            f32([box[0], [image, 0, 0, 1, 1]]),
+            **ONE_BIN,
+        )
     for corner in (np.nan, -np.inf, 2.0**29 + 64):
-        run.refuses(f"box 0 has the scaled corner {corner:.9g}", "ROIPooling", GRID, f32([[0, 0, 0, corner, 1]]), **ONE_BIN)
+        run.refuses(
+            f"box 0 has the scaled corner {corner:.9g}", "ROIPooling", GRID, f32([[0, 0, 0, corner, 1]]), **ONE_BIN
+        )
