@@ -13,7 +13,7 @@ from benchmarks.measuring import shown
 from ort_lite import InferenceSession, Operator, TensorSpec, erf, graphs, onnx_op, ops
 
 Float = TypeVar("Float", np.float32, np.float64)
-_FUNCTIONS = [np.exp, np.expm1, np.log, np.log1p, np.tanh, np.sin, np.cos, erf]
+_FUNCTIONS: list[Any] = [np.exp, np.expm1, np.log, np.log1p, np.tanh, np.sin, np.cos, erf]
 _CHUNK = 1 << 16
 _ulps = runpy.run_path(str(Path(__file__).parents[1] / "tests/support.py"))["ulps"]
 

@@ -1,6 +1,5 @@
 """What starting up costs, and what the numpy path and the graph tools add."""
 
-import functools
 import os
 import statistics
 import subprocess
@@ -95,34 +94,34 @@ def _adopted_function(options: Namespace) -> Iterator[Row]:
     )
 
 
-def _long_model(count: int) -> onnx.ModelProto:
-    kinds = ["Add", "Relu", "Mul", "Pow", "LogSoftmax"]
+def _long_model(count: int, period: int) -> onnx.ModelProto:
+    kinds = [*(["Add", "Relu"] * period)[: period - 3], "Mul", "Pow", "LogSoftmax"]
     nodes = [
-        onnx.helper.make_node(kinds[at % 5], [f"v{at}", *["two"] * (at % 5 in (0, 2, 3))], [f"v{at + 1}"])
+        onnx.helper.make_node(
+            kinds[at % period], [f"v{at}", *["two"] * (kinds[at % period] in ("Add", "Mul", "Pow"))], [f"v{at + 1}"]
+        )
         for at in range(count)
     ]
     ends: Any = [[onnx.helper.make_tensor_value_info(f"v{at}", onnx.TensorProto.FLOAT, ["n", 64])] for at in (0, count)]
     graph = onnx.helper.make_graph(
-        nodes, "long", *ends, initializer=[onnx.numpy_helper.from_array(np.array(2, np.float32), "two")]
+        nodes, "long", ends[0], ends[1], initializer=[onnx.numpy_helper.from_array(np.array(2, np.float32), "two")]
     )
     return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 21)], ir_version=10)
 
 
 def _graph_tools(options: Namespace) -> Iterator[Row]:
-    model = _long_model(_NODES)
-    optimize = functools.cache(lambda: graphs.optimize(model).model)
-    for name, tool in {
-        "inspect": lambda: graphs.inspect(model),
-        "optimize": optimize,
-        "lower": lambda: graphs.lower(optimize()).model,
-    }.items():
-        start = time.perf_counter()
-        tool()
-        yield _row(
-            f"{name}, {_NODES} nodes of which 3 in 5 are rewritten",
-            f"{time.perf_counter() - start:.1f} s",
-            "under 10 s",
-        )
+    for period in (50, 5):
+        model = _long_model(_NODES, period)
+        tools: list[Any] = [
+            (graphs.inspect, model),
+            (graphs.optimize, model),
+            (graphs.lower, graphs.optimize(model).model),
+        ]
+        for tool, given in tools:
+            start = time.perf_counter()
+            getattr(tool(given), "model", None)
+            seconds = time.perf_counter() - start
+            yield _row(f"{tool.__name__}, {_NODES} nodes, 3 in {period} rewritten", f"{seconds:.1f} s", "under 10 s")
 
 
 def overheads(options: Namespace) -> list[Row]:

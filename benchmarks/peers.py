@@ -83,13 +83,14 @@ def under_extensions(case: Case, inputs: list[Any], outputs: list[Any]) -> Peer:
     domain = f"stock{next(_declarations)}"
     codes = [[onnx.helper.np_dtype_to_tensor_dtype(array.dtype) for array in arrays] for arrays in (inputs, outputs)]
     onnxruntime_extensions.onnx_op(op_type=f"{domain}::Body", inputs=codes[0], outputs=codes[1])(body)
-    names = [[f"{letter}{position}" for position in range(len(side))] for letter, side in zip("xy", codes, strict=True)]
+    ins, outs = ([f"{letter}{at}" for at in range(len(side))] for letter, side in zip("xy", codes, strict=True))
     declared = [
-        list(map(onnx.helper.make_tensor_value_info, *side, [None] * 9)) for side in zip(names, codes, strict=True)
+        onnx.helper.make_tensor_value_info(*pair, None) for pair in zip(ins + outs, codes[0] + codes[1], strict=True)
     ]
-    graph = onnx.helper.make_graph([onnx.helper.make_node("Body", *names, domain=domain)], "stock", *declared)
+    body_node = onnx.helper.make_node("Body", ins, outs, domain=domain)
+    graph = onnx.helper.make_graph([body_node], "stock", declared[: len(ins)], declared[len(ins) :])
     model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid(domain, 1)], ir_version=10)
-    return stock(model, dict(zip(names[0], inputs, strict=True)), onnxruntime_extensions.get_library_path())
+    return stock(model, dict(zip(ins, inputs, strict=True)), onnxruntime_extensions.get_library_path())
 
 
 def libraries(case: Case, inputs: list[Any]) -> dict[str, Peer]:

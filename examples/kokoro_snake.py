@@ -38,7 +38,7 @@ def replace_snakes(original: onnx.ModelProto) -> onnx.ModelProto:
         total = _only_user(scaled, "Add")
         if not (sine and square and scaled and total) or total.inputs[0] is not angle.inputs[1]:
             continue
-        exponent = square.inputs[1] and ir.convenience.get_const_tensor(square.inputs[1])
+        exponent = ir.convenience.get_const_tensor(square.inputs[1]) if square.inputs[1] else None
         if exponent is None or exponent.numpy().tolist() != 2 or scaled.inputs[1] is not square.outputs[0]:
             continue
         fused = ir.Node("kokoro", "Snake", [angle.inputs[1], angle.inputs[0], scaled.inputs[0]])

@@ -83,7 +83,8 @@ class Document:
             self._names = {
                 value.name for graph in self.model.graphs() for value in (*graph.inputs, *graph.initializers.values())
             }
-            self._names.update(item.name for node in nodes_of(self.model) for item in (node, *node.outputs))
+            for node in nodes_of(self.model):
+                self._names.update([node.name, *(value.name for value in node.outputs)])
         while wanted in self._names:
             wanted += "_"
         self._names.add(wanted)

@@ -29,7 +29,7 @@ class Emitter:
         """An array as a value. A Python float is float32 unless ``dtype`` says otherwise."""
         tensor = _tensor(value, dtype)
         (output,) = self._add("", "Constant", [], [ir.AttrTensor("value", tensor)], 1, None).outputs
-        output.type, output.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape)
+        output.type, output.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
         return output
 
     def spec(self, value: ir.Value) -> TensorSpec:
@@ -133,7 +133,7 @@ class Emitter:
         )
         if operator is ops.roi_pooling and "box_order" not in attributes:
             raise TypeError("name box_order: 'xyxy' for ONNX and torchvision, or 'yxyx' for MindSpore Lite")
-        specs = operator.infer([value and self.spec(value) for value in values], attributes, count)
+        specs = operator.infer([self.spec(value) if value else None for value in values], attributes, count)
         if not specs:
             raise ValueError("the count of its outputs is not known here; pass outputs=N")
         if operator is ops.unstack:
@@ -158,14 +158,13 @@ class Emitter:
         node = self._add(schema.domain, schema.op_type, values, written, len(specs), name)
         return list(map(declare, node.outputs, specs))
 
-    def _call_standard(self, schema: onnx.defs.OpSchema, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    def _call_standard(self, schema: Any, inputs: list[Any], attributes: dict[str, Any]) -> Any:
         name, count = attributes.pop("name", None), attributes.pop("outputs", None)
         if len(inputs) > schema.max_input:
             raise TypeError(f"{len(inputs)} inputs are given, but it takes at most {schema.max_input}")
         if unknown := [word for word in attributes if word not in schema.attributes]:
-            raise TypeError(
-                f"there is no attribute '{unknown[0]}' at opset {self.opset}; it has {', '.join(schema.attributes) or 'none'}"
-            )
+            known = ", ".join(schema.attributes) or "none"
+            raise TypeError(f"there is no attribute '{unknown[0]}' at opset {self.opset}; it has {known}")
         groups = [schema.inputs[min(position, len(schema.inputs) - 1)].type_str for position in range(len(inputs))]
         values = self._as_values(inputs, groups, [None] * len(inputs))
         written = [_attribute(word, schema.attributes[word].type.name, value) for word, value in attributes.items()]
@@ -173,7 +172,7 @@ class Emitter:
             count or attributes.get("num_outputs") or max(1, sum(slot.option == _SINGLE for slot in schema.outputs))
         )
         node = self._add(schema.domain, schema.name, values, written, outputs, name)
-        types = {value.name or "": type_of(value) for value in values if value}
+        types: dict[str, Any] = {value.name or "": type_of(value) for value in values if value}
         if all(found is not None for found in types.values()):
             constants = {
                 value.name or "": onnx.numpy_helper.from_array(array)
@@ -183,7 +182,7 @@ class Emitter:
             imports = [onnx.helper.make_opsetid(*pair) for pair in self._opsets(schema.domain).items()]
             inferred = onnx.shape_inference.infer_node_outputs(
                 schema, ir.serde.serialize_node(node), types, constants, opset_imports=imports
-            )  # type: ignore[arg-type]
+            )
             _adopt_types(node, inferred)
         return list(node.outputs) if count or outputs > 1 else node.outputs[0]
 
@@ -192,9 +191,7 @@ class Emitter:
         name, count = attributes.pop("name", None), attributes.pop("outputs", None)
         values = self._as_values(inputs, [None] * len(inputs), [None] * len(inputs))
         node = self._add(domain, op_type, values, ir.convenience.convert_attributes(attributes), count or 1, name)
-        verdict = _runtime.Prober(self._opsets(domain)).probe(
-            ir.serde.serialize_node(node), [value and type_of(value) for value in values]
-        )
+        verdict = _runtime.Prober(self._opsets(domain)).probe(ir.serde.serialize_node(node), [*map(type_of, values)])
         if verdict.reason:
             raise ValueError(verdict.detail)
         for value, type_name in zip(node.outputs, verdict.output_types, strict=False):

@@ -24,7 +24,7 @@ class Plan:
 def verdict_on(node: ir.Node, document: Document) -> _runtime.Verdict:
     if node.op_type == "Constant" and not node.domain:
         return _runtime.Verdict()
-    types = [value and type_of(value) for value in node.inputs]
+    types = [type_of(value) for value in node.inputs]
     has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
     if has_subgraph and (node.domain, node.op_type) in _runtime.known_operators():
         return _runtime.Verdict()
@@ -52,7 +52,9 @@ def plan_for(node: ir.Node, document: Document, verdict: _runtime.Verdict) -> Pl
 
 def substitute(document: Document) -> tuple[list[str], dict[str, Any]]:
     """Returns the operators of the nodes that were replaced, and the ``Reference`` for each new domain."""
-    model, served, references, successors = document.model, [], {}, {}  # type: ignore[var-annotated]
+    model, served = document.model, list[str]()
+    references: dict[str, Any] = {}
+    successors: dict[ir.Value, ir.Value] = {}
     opsets = dict(model.opset_imports)
     for node in nodes_of(model):
         if node.graph is None or node in document.catalog or not (verdict := verdict_on(node, document)).reason:

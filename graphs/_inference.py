@@ -112,7 +112,9 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
     _register_placeholder()
     light, inference = _without_weights(proto), _Inference(catalog, prober)
     light.opset_import.add(domain=_DOMAIN, version=1)
-    is_standard = functools.cache(lambda *name: _runtime.standard_schema(*name, model.opset_imports) is not None)
+    is_standard = functools.cache(
+        lambda domain, name: _runtime.standard_schema(domain, name, model.opset_imports) is not None
+    )
     for graph in list(graphs_of(light.graph)):
         for node in graph.node:
             if node in catalog or not is_standard(node.domain, node.op_type):

@@ -66,7 +66,7 @@ def inspect(model: ModelLike) -> Inspection:
 
 
 def examine(document: Document) -> Inspection:
-    graph, custom, problems, remedies = document.model.graph, [], [], {}
+    graph, custom, problems, remedies = document.model.graph, list[NodeReport](), list[NodeReport](), {}
     for node in nodes_of(document.model):
         if node in document.catalog:
             report = _custom_report(node, document)
@@ -101,7 +101,9 @@ def _custom_report(node: ir.Node, document: Document) -> NodeReport:
         return _report(
             node, reason="invalid", detail=str(error), remedy="correct the node, or the operator's signature"
         )
-    return _report(node, path="compiled" if operator.is_compiled([spec and spec.dtype for spec in specs]) else "numpy")
+    return _report(
+        node, path="compiled" if operator.is_compiled([spec.dtype if spec else None for spec in specs]) else "numpy"
+    )
 
 
 def _type_name(type_proto: onnx.TypeProto | None) -> str | None:

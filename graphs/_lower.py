@@ -17,7 +17,8 @@ def lower(model: ModelLike) -> Rewrite:
     with without_collection():
         rewrite = Rewrite(document := Document(model))
         document.opset = document.model.opset_imports.setdefault("", 21)
-        pending, bodies, refusals, used = list(nodes_of(document.model)), Bodies(document.opset), {}, {}
+        pending, bodies, used = list(nodes_of(document.model)), Bodies(document.opset), {}
+        refusals: dict[str, str] = {}
         for node in pending:  # a standard form may itself call a custom operator, so this list grows
             if node not in document.catalog:
                 continue
@@ -44,7 +45,7 @@ def _note_differences(body: Body, rewrite: Rewrite) -> None:
     document, name = rewrite._document, body.function.name
     for node in (node for node in body.function if node not in document.catalog):
         verdict = document.prober.probe(
-            ir.serde.serialize_node(node), [value and body.types[value] for value in node.inputs]
+            ir.serde.serialize_node(node), [body.types[value] if value else None for value in node.inputs]
         )
         if verdict.reason:
             rewrite._note(f"a stock runtime cannot load the {node.op_type} that replaces {name}: {verdict.detail}")

@@ -81,7 +81,7 @@ def _begin(model: ModelLike) -> Rewrite:
 
 
 def _collect(rewrite: Rewrite, nodes: list[ir.Node], find: Callable[[ir.Node], Match | None]) -> list[Match]:
-    matches = []
+    matches: list[Match] = []
     for node in nodes:
         try:
             matches += filter(None, [find(node)])
@@ -148,7 +148,7 @@ def _keep_portable(rewrite: Rewrite, matches: list[Match], bodies: Bodies) -> li
     texts = []
     for match in matches:
         body = body_or_none(bodies.make, match.operator, match.specs, match.attributes, len(match.outputs))
-        texts.append(body and body.text)
+        texts.append(body.text if body else None)
         costs[match.operator.schema.title][texts[-1]] += assumed_size(spec_of(match.outputs[0])) * len(match.outputs)
     winners = {title: max(by_text, key=by_text.__getitem__) for title, by_text in costs.items()}
     kept = []
@@ -162,7 +162,7 @@ def _keep_portable(rewrite: Rewrite, matches: list[Match], bodies: Bodies) -> li
 
 
 def _apply(rewrite: Rewrite, matches: list[Match], bodies: Bodies) -> Rewrite:
-    document, successors = rewrite._document, {}  # type: ignore[var-annotated]
+    document, successors = rewrite._document, dict[ir.Value, ir.Value]()
     for match in matches:
         replaced = "+".join(dict.fromkeys(node.op_type for node in match.nodes))
         rewrite.changed.append(Decision(label_of(match.nodes[0]), replaced, match.operator.schema.title))

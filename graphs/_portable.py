@@ -109,7 +109,7 @@ def attach_functions(model: ir.Model, catalog: Catalog, bodies: Bodies) -> list[
     for node in nodes_of(model):
         if node in catalog:
             body = body_or_none(bodies.of_node, node, catalog)
-            found.setdefault((node.domain, node.op_type), {})[body and body.text] = body
+            found.setdefault((node.domain, node.op_type), {})[body.text if body else None] = body
     conflicts = []
     for (domain, op_type), distinct in found.items():
         body, *others = distinct.values()

@@ -21,7 +21,7 @@ from ort_lite.graphs import _runtime
 class Erf(OpRun):
     """onnx's own is only as accurate as float32."""
 
-    def _run(self, x: Any) -> tuple[Any]:  # type: ignore[override]
+    def _run(self, x: Any) -> tuple[Any]:
         return (erf(x.astype(np.float64)).astype(x.dtype),)
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 import onnxruntime
@@ -61,7 +61,7 @@ def known_operators() -> frozenset[tuple[str, str]]:
     return frozenset((schema.domain, schema.name) for schema in internals.get_all_operator_schema())
 
 
-def standard_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
+def standard_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> Any:
     try:
         return onnx.defs.get_schema(op_type, opsets.get(domain, 1), domain)
     except (onnx.defs.SchemaError, TypeError):

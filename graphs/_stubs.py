@@ -123,7 +123,7 @@ def _stub(nodes: list["NodeReport"], taken: set[str]) -> str:
 
 def _attributes(nodes: list["NodeReport"], taken: set[str]) -> tuple[list[str], dict[str, str]]:
     kinds = {name: kind for node in nodes for name, kind in node.attributes.items() if kind in _ANNOTATIONS}
-    parameters, renamed = [], {}
+    parameters, renamed = [], dict[str, str]()
     for name, kind in kinds.items():
         parameter = _identifier(name, taken)
         optional = "" if all(name in node.attributes for node in nodes) else " | None = None"

@@ -49,7 +49,9 @@ def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
     return None if tensor is None or tensor.size > LARGEST_KNOWN_CONSTANT else tensor.numpy()
 
 
-def type_of(value: ir.Value) -> onnx.TypeProto | None:
+def type_of(value: ir.Value | None) -> onnx.TypeProto | None:
+    if value is None:
+        return None
     if INFERRED in value.meta:
         return value.meta[INFERRED]
     if value.const_value is not None and value.type is None:

@@ -111,7 +111,7 @@ def _find_peak(x: Any, start: int, stop: int) -> tuple[Any, int]:
         own = x.load(at, width, stop - at, -np.inf)
         peaks, places = simd.larger(own, peaks), np.where(own > peaks, whole, places)
     peak = simd.highest(peaks)
-    return peak, np.int64(simd.highest(np.where(peaks == peak, places, 0)))
+    return peak, int(simd.highest(np.where(peaks == peak, places, 0)))
 
 
 def _find_rest(x: Any, y: Any, start: int, stop: int, peak: Any, place: int) -> float:

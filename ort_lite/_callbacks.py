@@ -61,7 +61,7 @@ def bind(
     schema, specs = operator.schema, _specs(inputs)
     operator.infer(specs, given, output_count)
     attributes = schema.complete_attributes(given)
-    dtypes = [spec and spec.dtype for spec in specs]
+    dtypes = [spec.dtype if spec else None for spec in specs]
     specialization = None if loading.kernels == "numpy" else operator._specialize(dtypes, attributes)
     if specialization is None and loading.kernels == "compiled":
         types = ", ".join("absent" if dtype is None else name_of(dtype) for dtype in dtypes)

@@ -80,7 +80,7 @@ def _default(attribute: Attribute) -> bytes:
     if isinstance(attribute.default, str):
         return _words(CODES[STRING], len(attribute.default.encode()), 0) + _text(attribute.default)
     if attribute.default is not None:
-        wide = {bool: np.int64, int: np.int64, float: np.float64, str: STRING}.get(attribute.kind)
+        wide: Any = {bool: np.int64, int: np.int64, float: np.float64, str: STRING}.get(attribute.kind)
         array = np.asarray(attribute.default, wide)
         if array.dtype != STRING and array.dtype in CODES:
             return _words(CODES[array.dtype], array.size, array.ndim, *array.shape) + _bytes(array.tobytes())

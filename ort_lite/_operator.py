@@ -97,7 +97,7 @@ class Operator(Generic[Parameters, Result]):
     def kernel(self, resize: Function, /) -> Function: ...
     @overload
     def kernel(
-        self, *, types: Collection[DTypeLike] | None = None, untyped: Collection[str] = ()
+        self, /, *, types: Collection[DTypeLike] | None = None, untyped: Collection[str] = ()
     ) -> Callable[[Function], Function]: ...
     def kernel(
         self,

@@ -71,33 +71,30 @@ def _specializations(operator: AnyOperator, dtypes: Sequence[DType | None]) -> I
 
 
 def _kernels_of(model: Any) -> dict[Specialization, AnyOperator]:
-    inspection, kernels, refusals = graphs.inspect(model), {}, {}
+    inspection, kernels = graphs.inspect(model), dict[Specialization, AnyOperator]()
+    if refusals := dict.fromkeys(filter(None, map(_refusal, inspection.problems + inspection.custom_nodes))):
+        raise ValueError("; ".join(refusals))
+    if not inspection.custom_nodes:
+        raise ValueError("the model has no custom node; `ort-lite optimize` moves nodes into the domain")
     by_name = {(operator.schema.domain, operator.schema.op_type): operator for operator in _registry.operators()}
-    for node in inspection.problems:
-        if node.reason in ("unknown operator", "invalid"):
-            remedy = "load its definition with --ops" if node.reason == "unknown operator" else node.detail
-            refusals[
-                f"{node.domain}::{node.op_type} is {'unknown' if node.reason != 'invalid' else 'misused'}: {remedy}"
-            ] = None
     for node in inspection.custom_nodes:
         operator = by_name[node.domain, node.op_type]
-        if node.path != "compiled":
-            lack = f"has only a numpy body for ({', '.join(name or 'absent' for name in node.input_types)})"
-            remedy = "pass elementwise=True to onnx_op, or attach a kernel with .kernel"
-            refusals[f"{operator.schema.title} {lack}: {remedy}" if node.path else f"{node.name!r}: {node.detail}"] = (
-                None
-            )
-            continue
         # The runtime may hand a float16 node float32, to match its neighbours.
         for names in (node.input_types, ["float32" if name == "float16" else name for name in node.input_types]):
             dtypes = [_BY_NAME.get(name or "") for name in names]
             if _fits(operator, dtypes):
                 kernels |= dict.fromkeys(_specializations(operator, dtypes), operator)
-    if refusals or not kernels:
-        raise ValueError(
-            "; ".join(refusals) or "the model has no custom node; `ort-lite optimize` moves nodes into the domain"
-        )
     return kernels
+
+
+def _refusal(node: Any) -> str | None:
+    title = f"{node.domain}::{node.op_type}"
+    if node.reason == "unknown operator":
+        return f"{title} is unknown: load its definition with --ops"
+    if node.path == "numpy":
+        types = ", ".join(name or "absent" for name in node.input_types)
+        return f"{title} has only a numpy body for ({types}): pass elementwise=True to onnx_op, or attach a .kernel"
+    return None if node.path or node.reason in ("type", "opset") else f"node {node.name!r} ({title}): {node.detail}"
 
 
 def _fits(operator: AnyOperator, dtypes: Sequence[DType | None]) -> bool:
@@ -147,10 +144,10 @@ def _tables(kernels: dict[Specialization, AnyOperator], symbols: dict[Specializa
     """C source for exported.h. Names travel inside the descriptions as numbers, so none is ever source text."""
     operators = sorted(dict.fromkeys(kernels.values()), key=lambda operator: operator.schema.domain)
     descriptions = (_description.describe(operator.schema, operator.schema.domain) for operator in operators)
-    rows = [
-        f"{{{operators.index(operator)}, {_words([*kernel.pattern, 0])}, {{{', '.join((symbols[kernel] * _LEVEL_COUNT)[:_LEVEL_COUNT])}}}}},"
-        for kernel, operator in kernels.items()
-    ]
+    rows = []
+    for kernel, operator in kernels.items():
+        builds = ", ".join((symbols[kernel] * _LEVEL_COUNT)[:_LEVEL_COUNT])
+        rows.append(f"{{{operators.index(operator)}, {_words([*kernel.pattern, 0])}, {{{builds}}}}},")
     return "\n".join(
         [
             '#include "exported.h"',

@@ -23,7 +23,8 @@ SOURCE = """
 #include <tuple>
 #include <type_traits>
 #include "ort_api.h"
-template <class T> using Passed = std::conditional_t<std::is_pointer_v<T>, void*, std::conditional_t<std::is_enum_v<T>, int, T>>;
+template <class T>
+using Passed = std::conditional_t<std::is_pointer_v<T>, void*, std::conditional_t<std::is_enum_v<T>, int, T>>;
 template <class R, class... A> std::tuple<Passed<R>*, Passed<A>...> passed(R (*)(A...));
 #define ALIKE(a, b) static_assert(std::is_same_v<decltype(passed(a)), decltype(passed(b))>, #a);
 #define CHECK(slot, result, name, parameters) \\

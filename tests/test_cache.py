@@ -6,6 +6,7 @@ import pytest
 
 from support import python
 
+pytestmark = pytest.mark.slow
 MAIN = """
 import os, signal, sys, numpy as np, helpers
 from authoring import run, unary
@@ -49,7 +50,8 @@ def test_it_never_serves_stale_code(launch, tmp_path):
 
 def test_state_that_cannot_be_read_is_not_cached(launch, tmp_path):
     (tmp_path / "helpers.py").write_text(
-        "import os\nfrom ort_lite import kernels\n@kernels.inline\ndef scaled(x):\n    return x * float(os.getenv('FACTOR'))\n"
+        "import os\nfrom ort_lite import kernels\n"
+        "@kernels.inline\ndef scaled(x):\n    return x * float(os.getenv('FACTOR'))\n"
     )
     assert [launch(FACTOR=factor).split()[0] for factor in (2, 5)] == ["2.0", "5.0"]
     assert not entries(tmp_path)

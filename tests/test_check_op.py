@@ -7,6 +7,8 @@ from ort_lite import kernels, onnx_op, ops
 from ort_lite.testing import check_op
 from support import f32, normal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("operator", "inputs", "attributes"),

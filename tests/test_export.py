@@ -10,6 +10,8 @@ from ort_lite import InferenceSession, onnx_op
 from ort_lite.export import export_library
 from support import DOMAIN, ROOT, assert_same, f32, model_of, node_model, normal, outside_file, python, stock
 
+pytestmark = pytest.mark.slow
+
 
 def output_of(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout

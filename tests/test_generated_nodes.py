@@ -61,7 +61,7 @@ class Generator(random.Random):
             inputs = [self.tensor(TYPES, shape), self.tensor(["i4", "i8", "f4"], self.shape()[:2], -2, 2), axis]
             attributes = self.attributes(out_of_range=[None, "zero"])
         elif op_type == "Unstack":
-            outputs = max(shape[-1:] + [1])
+            outputs = max([*shape[-1:], 1])
             inputs, attributes = [self.tensor(TYPES, shape)], self.attributes(axis=[-1, -1, 0], num=[None, outputs])
         elif op_type == "PowFusion":
             inputs = [self.tensor(TYPES[:5], shape), self.tensor(TYPES[:7], shape[self.randint(0, 4) :])]

@@ -53,8 +53,8 @@ def test_an_output_too_large_is_an_error_under_a_memory_cap(kernels):
 
         features, box = np.ones((1, 2, 2, 4), "f"), np.zeros((1, 5), "f")
         pooling = [
-            session_for(ops.roi_pooling, features, box, attributes={"pooled_h": bins, "pooled_w": bins}, kernels=sys.argv[1])
-            for bins in (2**17, 2**40)
+            session_for(ops.roi_pooling, features, box, attributes=bins, kernels=sys.argv[1])
+            for bins in ({"pooled_h": 2**17, "pooled_w": 2**17}, {"pooled_h": 2**40, "pooled_w": 2**40})
         ]
         session, feeds = session_for(ops.pow_fusion, np.ones((10**6, 1), "f"), np.ones(10**6, "f"), kernels=sys.argv[1])
         resource.setrlimit(resource.RLIMIT_AS, (8 << 30, 8 << 30))

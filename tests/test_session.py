@@ -125,7 +125,8 @@ def test_limits_are_refused_clearly():
 
 def test_opening_and_running_a_model_imports_little(tmp_path):
     onnx.save(MODEL, tmp_path / "model.onnx")
-    script = "import sys, ort_lite; ort_lite.InferenceSession('model.onnx'); print({'onnx', 'numba', 'onnx_ir'} & set(sys.modules))"
+    script = "import sys, ort_lite; ort_lite.InferenceSession('model.onnx')"
+    script += "; print({'onnx', 'numba', 'onnx_ir'} & set(sys.modules))"
     python(script, cwd=tmp_path)
     assert python(script, cwd=tmp_path).stdout == "set()\n"
 

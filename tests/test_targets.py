@@ -10,6 +10,7 @@ from ort_lite._compiler import backend, floats, loader, target
 from ort_lite.testing import check_op
 from support import f32, normal
 
+pytestmark = pytest.mark.slow
 EXAMPLES = [
     (ops.log_softmax, [normal(5, 9, 37)], {"axis": 1}),
     (ops.log_softmax, [normal(70, 300)], {}),

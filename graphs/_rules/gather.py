@@ -1,6 +1,7 @@
 """Gather."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -19,7 +20,7 @@ def convert(node: ir.Node, opset: int) -> Match:
 def where_faster(node: ir.Node, opset: int) -> Match:
     match = convert(node, opset)
     data, axis = match.specs[0], integer_attribute(node, "axis", 0)
-    trailing = () if axis == -1 else (None,) if data.dims is None else data.dims[axis:][1:]
+    trailing: Any = () if axis == -1 else (None,) if data.dims is None else data.dims[axis:][1:]
     if not all(isinstance(size, int) for size in trailing):
         raise Declined("the size of its slices is not known, and the built-in copies large ones as fast")
     if math.prod(trailing) * data.dtype.itemsize > _LARGEST_SLOW_SLICE:

@@ -17,7 +17,8 @@ from ort_lite._cli.display import printable
 from ort_lite._errors import describe_exception
 
 _RUNTIME_PREFIX = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: |Non-zero status code .*? Status Message: (?=node ')"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: "
+    r"|Non-zero status code .*? Status Message: (?=node ')"
 )
 
 
@@ -89,7 +90,7 @@ def _load_operators(source: str) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     onnxruntime.set_default_logger_severity(4)  # every error comes back as an exception too
-    warnings.showwarning = lambda message, *unused: print(f"ort-lite: {printable(str(message))}", file=sys.stderr)  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *unused: print(f"ort-lite: {printable(str(message))}", file=sys.stderr)
     try:
         for source in options.ops:
             _load_operators(source)

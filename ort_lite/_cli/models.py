@@ -92,6 +92,5 @@ def lower(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     progress = functools.partial(track, description="Compiling", console=Console(stderr=True))
     titles = export_library(options.model, options.output, cpu=options.cpu, progress=progress)
-    print(
-        f"Wrote {options.output} ({Path(options.output).stat().st_size / 1e6:.2f} MB) with {printable(', '.join(titles))}."
-    )
+    megabytes = Path(options.output).stat().st_size / 1e6
+    print(f"Wrote {options.output} ({megabytes:.2f} MB) with {printable(', '.join(titles))}.")

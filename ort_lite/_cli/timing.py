@@ -43,9 +43,8 @@ def bench(options: Namespace) -> None:
     print_table("Inputs", ["name", "type", "shape", "from"], rows)
     feeds |= generated
     low, median, high = statistics.quantiles(durations := time_calls(lambda: session.run(None, feeds), options.seconds))
-    print(
-        f"Median {duration_text(median)} a run; half of {len(durations)} runs took {duration_text(low)} to {duration_text(high)}.\n"
-    )
+    spread = f"half of {len(durations)} runs took {duration_text(low)} to {duration_text(high)}"
+    print(f"Median {duration_text(median)} a run; {spread}.\n")
     paths = {(node.name, node.op_type): node.path for node in session.custom_nodes()}
     session = None  # type: ignore[assignment]  # an idle pool would spin beside the next session
     print_table(
@@ -70,7 +69,7 @@ def _generate(inputs: list[Any], settings: list[str]) -> dict[str, Any]:
             [size if isinstance(size, int) else sizes.get(size, 1) for size in found.shape],
         )
         # Integers are usually indices or lengths, for which 1 is the safest guess.
-        values = generator.random(shape) if dtype.kind == "f" else np.full(shape, "text" if dtype == object else 1)
+        values = generator.random(shape) if dtype.kind == "f" else np.full(shape, "text" if dtype.kind == "O" else 1)
         feeds[found.name] = np.asarray(values, dtype)
     return feeds
 

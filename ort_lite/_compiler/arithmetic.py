@@ -47,7 +47,7 @@ def _divmod(left: Any, right: Any) -> tuple[Vector, Vector]:
 def _float_divmod(left: Vector, right: Vector) -> tuple[Vector, Vector]:
     remainder = lanes.through_libm("fmod", left, right)
     overshot = (remainder != 0) & ((remainder < 0) != (right < 0))
-    quotient = -_floor(0.5 - ((left - remainder) / right - overshot))
+    quotient = -_rounded("floor", 0.5 - ((left - remainder) / right - overshot))
     quotient = where(right == 0, left / right, where(quotient == 0, _copysign(0.0, left / right), quotient))
     remainder = where(remainder == 0, _copysign(0.0, right), where(overshot, remainder + right, remainder))
     return left.holding(quotient.value), left.holding(remainder.value)
@@ -147,7 +147,7 @@ def _rounded(name: str, x: Vector) -> Vector:
     return _copysign(by_name[name], x)
 
 
-_floor = implements(np.floor)(lambda x: _rounded("floor", x))
+implements(np.floor)(lambda x: _rounded("floor", x))
 implements(np.ceil)(lambda x: _rounded("ceil", x))
 implements(np.trunc)(lambda x: _rounded("trunc", x))
 implements(np.rint)(lambda x: _rounded("rint", *floating(x)))

@@ -80,7 +80,7 @@ def horner(x: Vector, coefficients: Sequence[Any]) -> Vector:
     return partial
 
 
-def fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -> list[float]:
+def fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -> list[Any]:
     """The polynomial through a function's values at Chebyshev's points, which is close to the best one."""
     interpolant = np.polynomial.Chebyshev.interpolate(function, degree, (low, high))
     return interpolant.convert(kind=np.polynomial.Polynomial).coef.tolist()

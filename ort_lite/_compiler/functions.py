@@ -39,7 +39,7 @@ def _exp(operand: Any) -> Vector:
 
 
 @trace.inline
-def add_exp(total: Any, x: Vector) -> Vector:
+def add_exp(total: Any, x: Any) -> Vector:
     """``total + exp(x)``, for sums of probabilities: ``x`` is at most 0, or NaN.
 
     It is faster than ``np.exp``. Terms near the smallest normal number may become 0, and in float32
@@ -75,7 +75,7 @@ def _tanh(operand: Any) -> Vector:
     excess, exponent = _reduce_exp(floats.clamp(abs(x) * 2, 0, 40))
     scale = floats.power_of_two(exponent, x)
     grown = fma(scale, excess, scale - 1)
-    return np.copysign(grown / (grown + 2), x)  # type: ignore[call-overload]
+    return np.copysign(grown / (grown + 2), x)
 
 
 def _log_of_normal(x: Vector, extra_exponent: Any = 0) -> Vector:
@@ -104,7 +104,7 @@ def _log(operand: Any) -> Vector:
 def _log1p(operand: Any) -> Vector:
     (x,) = floating(operand)
     rounded = x + 1
-    usual = np.copysign(_log_of_normal(rounded) + (x - (rounded - 1)) / rounded, x)  # type: ignore[call-overload]
+    usual = np.copysign(_log_of_normal(rounded) + (x - (rounded - 1)) / rounded, x)
     at_edge = floats.not_positive_normal(rounded)
     edges = where(x < 0, where(x == -1, -x.dtype.type(math.inf), math.nan), x)
     return lanes.rarely(at_edge, lambda: where(at_edge, edges, usual), usual)
@@ -172,4 +172,4 @@ def erf(x: Any) -> Any:
     near = fma(x, floats.series(x * x, term, 0, 1, (6, 0)), x)
     log_of_tail = floats.fit(np.vectorize(lambda past_one: math.log(math.erfc(past_one + 1))), 0, 3, 8)
     far = 1 - add_exp(0, floats.horner(floats.clamp(abs(x), 1, 4) - 1, log_of_tail))
-    return where(abs(x) < 1, near, np.copysign(far, x))  # type: ignore[call-overload]
+    return where(abs(x) < 1, near, np.copysign(far, x))

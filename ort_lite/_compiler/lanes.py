@@ -39,7 +39,7 @@ def width(of: Any) -> int:
 
 
 @inline
-def full(lanes: int, value: Any, dtype: DTypeLike) -> Vector:
+def full(lanes: int, value: Any, dtype: DTypeLike) -> Any:
     """``value`` in every lane."""
     return convert(value, computed_as(dtype), known_count(lanes))
 
@@ -96,7 +96,7 @@ def total(x: Vector) -> Vector:
 
 
 @inline
-def highest(x: Vector) -> Vector:
+def highest(x: Any) -> Any:
     """The greatest of lanes that hold no NaN."""
     return lane(fold(x, larger), 0)
 

@@ -124,7 +124,7 @@ def _compile_time_value(numba_type: Any) -> Any:
 
 
 def _length(item: Any) -> Any:
-    return item.length() if isinstance(item, Traced) else len(item)
+    return item.length() if hasattr(item, "length") else len(item)
 
 
 def _extreme(prefers: Any, *items: Any) -> Any:
@@ -138,7 +138,7 @@ def _extreme(prefers: Any, *items: Any) -> Any:
 
 
 def _product(items: Any) -> Any:
-    return items.product() if isinstance(items, Traced) else functools.reduce(operator.mul, items, 1)
+    return items.product() if hasattr(items, "product") else functools.reduce(operator.mul, items, 1)
 
 
 def substitute(function: Any) -> Any:

@@ -14,17 +14,17 @@ _LARGEST_EXPONENT = 1 << 18  # of a result, past which the cores' integer parts 
 
 
 @implements(np.power)
-def _power(base: Any, exponent: Any) -> Vector:
+def _power(base: Any, exponent: Any) -> Any:
     x, y = unify(base, exponent)
     known = None if isinstance(exponent, Vector) else float(exponent)
     if x.dtype.kind != "f":
         if known is None or not 0 <= known <= 64:
             raise TypeError("an integer's power compiles only for a constant exponent from 0 to 64")
-        return math.prod([x] * int(known), start=convert(1, x.dtype, x.lanes))  # type: ignore[arg-type]
+        return math.prod([x] * int(known), start=convert(1, x.dtype, x.lanes))
     if known in (1, 2, 3):
-        return math.prod([x] * (int(known) - 1), start=x)  # type: ignore[arg-type]
+        return math.prod([x] * (int(known) - 1), start=x)
     if known == 0.5:  # as numpy does, though pow differs at -0 and -inf
-        return np.sqrt(x)  # type: ignore[call-overload]
+        return np.sqrt(x)
     return 1 / x if known == -1 else x.holding(power(x, y).value)
 
 
@@ -48,8 +48,8 @@ def _with_special_values(x: Vector, y: Vector, mantissa: Vector, exponent: Vecto
     limit = 2 * floats.exponent_bias(x) - 4
     size = floats.scaled(mantissa, floats.clamp(exponent, -limit, limit))
     size = where((x == 0) & (y != 0), where(y < 0, x.dtype.type(math.inf), 0), size)
-    is_whole, half_is_whole = (np.rint(part) == part for part in (y, y * 0.5))  # type: ignore[call-overload]
-    signed = where(is_whole & ~half_is_whole, np.copysign(size, x), size)  # type: ignore[call-overload]
+    is_whole, half_is_whole = (np.rint(part) == part for part in (y, y * 0.5))
+    signed = where(is_whole & ~half_is_whole, np.copysign(size, x), size)
     result = where((x < 0) & ~is_whole, math.nan, signed)
     is_hard = floats.not_positive_normal(abs(x)) & (x != 0)
     is_hard = is_hard | floats.outside(exponent, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)

@@ -153,7 +153,7 @@ class Tensor(Traced):
             )
         return float16.widen(stored) if self.dtype == np.float16 else stored.astype(self.dtype)
 
-    def store(self, start: Any, values: Vector, count: Any = None) -> None:
+    def store(self, start: Any, values: Any, count: Any = None) -> None:
         """Write a vector from ``start`` on, or only its first ``count`` lanes."""
         self._require_writable()
         whole = functools.partial(self._store, start, self._to_stored(values.astype(self.dtype)))

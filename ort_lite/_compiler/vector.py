@@ -129,8 +129,8 @@ class Vector(Traced, NDArrayOperatorsMixin):
             raise TypeError(f"{self} cannot be viewed as {dtype}")
         return Vector(dtype, lanes, builder().bitcast(self.value, llvm_type_of(dtype, lanes)))
 
-    def clip(self, min: Any = None, max: Any = None) -> "Vector":
-        return np.clip(self, min, max)  # type: ignore[call-overload]
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return np.clip(self, min, max)
 
 
 def constant(number: Any, dtype: DType, lanes: int = 0) -> Vector:
@@ -171,7 +171,9 @@ def scalar(value: Any, dtype: DType = INT64) -> Vector:
 
 def unify(*operands: Any) -> list[Vector]:
     """The operands in their common type and width."""
-    strong, weak, numbers = [], [], []
+    strong: list[DType] = []
+    weak: list[DType] = []
+    numbers: list[float] = []
     for operand in operands:
         if isinstance(operand, Vector):
             (weak if operand.weak else strong).append(operand.dtype)
@@ -259,7 +261,7 @@ def fma(left: Any, right: Any, addend: Any) -> Vector:
 
 
 @trace.inline
-def larger(candidate: Any, best: Any) -> Vector:
+def larger(candidate: Any, best: Any) -> Any:
     """``candidate`` if it is greater, else ``best``: one instruction, which skips a NaN candidate."""
     return where(candidate > best, candidate, best)
 

@@ -105,7 +105,7 @@ def adapt(
     model.ClearField("functions")
     model.functions.extend(kept)
     model = onnx.inliner.inline_local_functions(model) if kept else model
-    graphs, names = list(graphs_in(model)), {}
+    graphs, names = list(graphs_in(model)), dict[str, str]()
     uses = collections.Counter(node.name or node.output[0] for graph in graphs for node in graph.node if node.output)
     for node in (node for graph in graphs for node in graph.node if (node.domain, node.op_type) in served):
         label = node.name or node.output[0]

@@ -38,7 +38,7 @@ def size_of(case: Case) -> int:
 
 def _type_combinations(schema: Schema) -> list[list[DType | None]]:
     """Enough of them for each slot to have each of its types once. The runtime's Python API has numpy's own only."""
-    chosen, seen = [], set[Any]()
+    chosen, seen = list[Any](), set[Any]()
     for dtypes in itertools.islice(schema.type_combinations(), 100_000):
         novel = {(position, str(dtype)) for position, dtype in enumerate(dtypes)} - seen
         if (novel or not chosen) and all(dtype is None or dtype.isbuiltin == 1 for dtype in dtypes):

@@ -1,7 +1,7 @@
 """Compares everything that is attached to an operator with its body."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -156,11 +156,12 @@ class _Checker:
 
     def _check_shape_rule(self, case: Case, expected: list[NDArray[Any]]) -> None:
         """With every size known, with the values known too, and with every size unknown."""
-        for describe in (
+        views: list[Callable[[Any], TensorSpec]] = [
             lambda x: TensorSpec(x.dtype, x.shape),
             lambda x: TensorSpec(x.dtype, x.shape, x),
             lambda x: TensorSpec(x.dtype, [str(size) for size in x.shape]),
-        ):
+        ]
+        for describe in views:
             try:
                 specs = self._operator.infer(
                     [None if x is None else describe(x) for x in case], self._attributes, len(expected)
@@ -213,7 +214,8 @@ class _Checker:
         for position, (found, wanted) in enumerate(zip(results, expected, strict=True)):
             if (found.shape, canonical(found.dtype)) != (wanted.shape, canonical(wanted.dtype)):
                 raise _Fault(
-                    f"{path} gives {found.dtype} {list(found.shape)} for output {position}, but the body {wanted.dtype} {list(wanted.shape)}"
+                    f"{path} gives {found.dtype} {list(found.shape)} for output {position}, "
+                    f"but the body {wanted.dtype} {list(wanted.shape)}"
                 )
             agrees = np.asarray(found == wanted)
             if wanted.dtype.kind == "f":
