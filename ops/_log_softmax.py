@@ -164,7 +164,7 @@ def _short_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
         transpose(turned, 0, lanes, x, first, length, rows, length)
         peaks, rests = _column_summaries(turned, turned, 0, length * lanes, lanes)
         summaries.store(0, peaks)
-        summaries.store(lanes, np.log1p(rests.astype(x.dtype)))
+        summaries.store(lanes, np.log1p(rests.astype(_computed_type(x))))
         for row in range(rows):
             at = first + row * length
             _write_row(x, y, at, at + length, end, summaries[row], summaries[lanes + row])
@@ -231,7 +231,7 @@ def _columns(start: int, stop: int, x: Any, y: Any, length: int, inner: int) -> 
     for _ in range(start, stop):
         at, end = slab * length * inner + _tile_start(tile, lanes, inner), (slab + 1) * length * inner
         peaks, rests = _column_summaries(x, y, at, end, inner)
-        _write_columns(x, y, at, end, inner, peaks, np.log1p(rests.astype(x.dtype)))
+        _write_columns(x, y, at, end, inner, peaks, np.log1p(rests.astype(_computed_type(x))))
         slab, tile = (slab, tile + 1) if tile + 1 < tiles else (slab + 1, 0)
 
 
@@ -293,4 +293,6 @@ def _write_shares(
     for tile in range(ceiling(inner, lanes)):
         column = _tile_start(tile, lanes, inner)
         tile_peaks, tile_logs = peaks.load(column, lanes, inner), log_sums.load(column, lanes, inner)
-        _write_columns(x, y, top + column, bottom, inner, tile_peaks.astype(x.dtype), tile_logs.astype(x.dtype))
+        _write_columns(
+            x, y, top + column, bottom, inner, tile_peaks.astype(_computed_type(x)), tile_logs.astype(_computed_type(x))
+        )

@@ -81,8 +81,8 @@ def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, 
     # Here an unknown rank looks like rank 0.
     specs = [spec and TensorSpec(spec.dtype, spec.dims or None) for spec in _specs(inputs)]
     outputs = operator.infer(specs, {name: _decode_attribute(*raw) for name, raw in raw_attributes.items()})
-    if operator.schema.outputs[-1].variadic and RUNTIME_VERSION < (1, 25):
-        # The count of outputs is not shown, and declaring one that the node lacks aborts this version.
+    if RUNTIME_VERSION < (1, 28):
+        # The count of outputs is not shown, and declaring one that the node lacks aborts these versions.
         outputs = outputs[:1]
     return [None if spec.dims is None else (CODES[spec.dtype], tuple(map(_dimension, spec.dims))) for spec in outputs]
 

@@ -40,6 +40,8 @@ def _check_signature(body: Callable[..., Any], schema: Schema) -> None:
             f"{body.__name__}(), '{unfit[0]}': with elementwise=True nothing can be variadic, "
             "and attributes are single values; pass an array as an input"
         )
+    if "random" in getattr(getattr(body, "__code__", None), "co_names", ()):
+        raise TypeError(f"{body.__name__}(): a compiled body would draw its random numbers once; pass them as an input")
     if all(slot.optional for slot in schema.inputs):
         raise TypeError(f"{body.__name__}(): with elementwise=True it needs a required input")
 
@@ -49,10 +51,9 @@ def _on_arrays(body: Callable[..., Any], schema: Schema) -> Callable[..., Any]:
 
     @functools.wraps(body)
     def on_arrays(*inputs: Any, **attributes: Any) -> Any:
+        inputs += tuple(attributes.pop(slot.name, None) for slot in schema.inputs[len(inputs) :])
         arrays = [x for x in inputs if isinstance(x, np.ndarray)]
-        if len(arrays) < sum(x is not None for x in inputs) or len(inputs) < schema.fixed_input_count - sum(
-            slot.optional for slot in schema.inputs
-        ):
+        if len(arrays) < sum(x is not None for x in inputs):  # numbers, or vectors when another body calls this one
             return body(*inputs, **attributes)
         halves = [x is not None and x.dtype == np.float16 for x in inputs]
         returned = body(
@@ -72,7 +73,7 @@ def _on_arrays(body: Callable[..., Any], schema: Schema) -> Callable[..., Any]:
                 result = result.astype(np.float16)
             return result if result.shape == shape else np.broadcast_to(result, shape)
 
-        if isinstance(returned, tuple):
+        if isinstance(returned, tuple | list):
             return tuple(finished(result, position) for position, result in enumerate(returned))
         return finished(returned, 0)
 
@@ -87,8 +88,10 @@ def _resize(body: Callable[..., Any], schema: Schema, /, *arguments: Any, **attr
     def compute(settled: dict[str, Any]) -> None:
         @trace.inline
         def on_vectors(*operands: Any) -> tuple[Any, ...]:
+            trace.current().follows_numpy = True
             returned = body(*operands[: len(inputs)], **dict(zip(settled, operands[len(inputs) :], strict=True)))
-            results = returned if isinstance(returned, tuple) else (returned,)
+            trace.current().follows_numpy = False
+            results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
             _check_results(results, tensors)
             return results
 
@@ -127,5 +130,5 @@ def _check_results(results: tuple[Any, ...], tensors: tuple[Any, ...]) -> None:
         if found != computed_as(tensor.dtype).name:
             raise TypeError(
                 f"output {position} is {found}, but is declared {tensor.dtype}; convert it with .astype(), or "
-                "change the annotation. A numpy scalar such as np.sqrt(2) widens float32, and math.sqrt(2) does not"
+                "change the annotation. A numpy scalar such as np.sqrt(2) widens float32, and 2 ** 0.5 does not"
             )

@@ -43,6 +43,7 @@ class Attribute:
     required: bool = True
     default: Any = None
     alias: str | None = None
+    container: type = list
 
     @property
     def stored_as(self) -> str:
@@ -59,7 +60,7 @@ class Attribute:
             return self._convert_item(value)
         if not isinstance(value, list | tuple):
             raise TypeError(f"attribute '{self.name}' is {value!r}, but must be a list of {self.kind.__name__}")
-        return [self._convert_item(item) for item in value]
+        return self.container(map(self._convert_item, value))
 
     def _convert_item(self, value: Any) -> Any:
         if not isinstance(value, _ACCEPTED[self.kind]):

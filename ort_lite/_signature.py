@@ -160,7 +160,7 @@ def _read_attribute(parameter: inspect.Parameter, annotation: Any) -> Attribute:
         origin, members = get_origin(only), get_args(only)
         is_list = origin in _LISTS or (origin is tuple and members[1:] == (...,))
         kind, choices = _read_kind(members[0] if is_list else only)
-        attribute = Attribute(parameter.name, kind, is_list, choices)
+        attribute = Attribute(parameter.name, kind, is_list, choices, container=tuple if origin is tuple else list)
     if parameter.default is _EMPTY:
         return dataclasses.replace(attribute, required=not optional)
     default = None if parameter.default is None else attribute.convert(parameter.default)

@@ -1,9 +1,12 @@
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
+import numpy as np
 import pytest
 
+from ort_lite._compiler.fingerprint import Opaque, fingerprint
 from support import python
 
 pytestmark = pytest.mark.slow
@@ -55,6 +58,15 @@ def test_state_that_cannot_be_read_is_not_cached(launch, tmp_path):
     )
     assert [launch(FACTOR=factor).split()[0] for factor in (2, 5)] == ["2.0", "5.0"]
     assert not entries(tmp_path)
+
+
+def test_a_subclass_of_a_plain_type_is_not_taken_for_one():
+    class Settings(NamedTuple):
+        gain: float
+
+    for opaque in (Settings(1.0), np.frompyfunc(abs, 1, 1)):
+        with pytest.raises(Opaque):
+            fingerprint(opaque)
 
 
 def test_a_race_a_kill_and_damage(launch, tmp_path):

@@ -83,6 +83,13 @@ def test_the_extensions_host_really_runs_there():
         session_for(unary(abs), normal(2), host="extensions", kernels="compiled")
 
 
+def test_strings_that_would_abort_it_are_refused_at_load():
+    model = model_of([make_node("Gather", ["text", "at"], ["y"], domain=DOMAIN)], {"at": np.array(0)}, ["y"])
+    model.graph.initializer.add(name="text", data_type=8, dims=[1], string_data=[b"\xff"])
+    with pytest.raises(ort_lite.LoadError, match="not plain text"):
+        InferenceSession(model, host="extensions")
+
+
 @pytest.mark.parametrize("order", ["bridge extensions", "extensions bridge"])
 def test_both_hosts_in_one_process_in_any_order(order):
     python(

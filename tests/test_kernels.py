@@ -99,6 +99,19 @@ def test_the_checked_mode_turns_a_stray_access_into_an_error(resize):
         run(operator, normal(1, 3), kernels="checked", threads=2)
 
 
+TABLE = np.array([7.0, 8.0, 9.0])
+
+
+def test_the_checked_mode_covers_a_global_table():
+    def look_up(x, out):
+        out.allocate(())[0] = TABLE[x.size]
+
+    (operator := unary(None)).kernel(look_up)
+    assert run(operator, normal(2), kernels="checked") == 9
+    with pytest.raises(Exception, match="outside a global array"):
+        run(operator, normal(3), kernels="checked")
+
+
 def raising(x, out):
     raise NotImplementedError("not yet")
 

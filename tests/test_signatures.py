@@ -141,6 +141,14 @@ def test_attributes_arrive_whole(host):
             session_for(settings, f32([1]), attributes=given | wrong, host=host)
 
 
+def test_a_tuple_attribute_stays_a_tuple():
+    @onnx_op("test::Pick")
+    def pick(x: F32, *, at: tuple[int, ...] = (0, 1)) -> F32:
+        return x[at]
+
+    assert [run(pick, f32([[1, 2], [3, 4]]), attributes=given) for given in ({}, {"at": [1, 0]})] == [2, 3]
+
+
 def test_a_list_of_strings_works_or_names_the_version_it_needs():
     @onnx_op("test::Words")
     def words(x: F32, *, names: list[str]) -> NDArray[np.str_]:

@@ -1,6 +1,6 @@
 """What a resize step gets besides tensors: outputs to allocate, variadic slots and text."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from llvmlite import ir
@@ -108,6 +108,11 @@ class Text(Traced):
 
     def __ne__(self, other: Any) -> Any:
         return ~(self == other)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a str attribute is not known when the body compiles; annotate it with Literal[...]")
+
+    __hash__ = __bool__
 
     def as_detail(self) -> Any:
         return failure.detail("s", self.value)

@@ -14,6 +14,7 @@ from ort_lite._compiler.vector import (
     implements,
     intrinsic,
     larger,
+    saturated,
     smaller,
     unify,
     where,
@@ -131,7 +132,7 @@ def _minimum(left: Any, right: Any) -> Vector:
 @implements(np.clip)
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Vector:
     for bound, limit in ((a_min, _maximum), (min, _maximum), (a_max, _minimum), (max, _minimum)):
-        x = x if bound is None else limit(bound, x)
+        x = x if bound is None else limit(saturated(bound, x), x)
     return x
 
 
@@ -151,3 +152,10 @@ implements(np.floor)(lambda x: _rounded("floor", x))
 implements(np.ceil)(lambda x: _rounded("ceil", x))
 implements(np.trunc)(lambda x: _rounded("trunc", x))
 implements(np.rint)(lambda x: _rounded("rint", *floating(x)))
+
+
+@implements(np.round, np.around)
+def _round(a: Vector, decimals: int = 0) -> Vector:
+    if decimals != 0:
+        raise TypeError("np.round compiles only with decimals=0")
+    return _rounded("rint", a)

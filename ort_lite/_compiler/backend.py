@@ -61,6 +61,6 @@ def _refuse_foreign_symbols(module: Any) -> None:
         name = value.name
         if value.is_declaration and not name.startswith(("llvm.", "ort_lite_")) and not hasattr(c_library, name):
             raise TypeError(
-                f"the kernel needs {name}, a part of Python or numba; a kernel cannot print or make arrays, "
+                f"the kernel needs {name}, a part of Python or numba; it has only libm, cannot print or make arrays, "
                 "lists or strings, and gets its memory from kernels.scratch"
             )

@@ -4,9 +4,9 @@ It follows the functions themselves rather than their files, so it also sees a h
 module, a constant read from the environment, and code typed into a notebook.
 """
 
+import builtins
 import dataclasses
 import dis
-import enum
 import functools
 import hashlib
 import importlib.metadata
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 _PACKAGE = Path(__file__).parents[1]
+_PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, *np.sctypeDict.values()}
 _FIXED_MODULES = ("math", "numpy", "operator", "_operator", "functools", "itertools", "typing")
 _IMPURE_BUILTINS = {"open", "eval", "exec", "input", "globals", "vars", "getattr", "__import__"}
 _IMPURE_IN_NUMPY = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
@@ -63,10 +64,11 @@ class _Walk:
         self.digest.update(repr(facts).encode())
 
     def add(self, item: Any) -> None:
-        if item is None or item is ... or isinstance(item, int | float | complex | str | bytes | np.generic | np.dtype):
-            self._note(type(item).__name__, item.value if isinstance(item, enum.Enum) else item)
-        elif isinstance(item, tuple | frozenset):
-            self._note(type(item).__name__, len(item), getattr(item, "_fields", None))
+        # Exact types only: a subclass can have methods and state of its own.
+        if type(item) in _PLAIN or isinstance(item, np.dtype):
+            self._note(type(item).__name__, item)
+        elif type(item) in (tuple, frozenset):
+            self._note(type(item).__name__, len(item))
             for member in sorted(item, key=repr) if isinstance(item, frozenset) else item:
                 self.add(member)
         elif isinstance(item, slice | range):
@@ -78,9 +80,9 @@ class _Walk:
             self._add_object(item)
 
     def _add_object(self, item: Any) -> None:
-        if isinstance(item, list | dict):
+        if type(item) in (list, dict):
             self.add((type(item).__name__, *(item.items() if isinstance(item, dict) else item)))
-        elif isinstance(item, np.ndarray) and item.dtype != object:
+        elif type(item) is np.ndarray and item.dtype != object:
             self._note(item.dtype, item.shape, hashlib.sha256(item.tobytes()).digest())
         elif isinstance(item, ModuleType):
             self._note(item.__name__)
@@ -89,21 +91,23 @@ class _Walk:
             self._add_function(item)
         elif isinstance(item, CodeType):
             self._add_code(item)
-        elif isinstance(item, functools.partial):
+        elif type(item) is functools.partial:
             self.add((item.func, item.args, item.keywords))
         elif hasattr(item, "py_func"):
             self.add(item.py_func)
-        elif isinstance(item, np.ufunc) or (hasattr(item, "__name__") and self._is_library_object(item)):
+        elif hasattr(item, "__name__") and self._is_library_object(item):
             self._note(getattr(item, "__module__", None), item.__name__)
         elif dataclasses.is_dataclass(item) and _is_fixed(type(item).__module__):
             self.add(vars(item))
-        elif hasattr(item, "_body"):  # one operator's body may call another
+        elif type(item).__module__ == "ort_lite._operator":  # one operator's body may call another
             self.add(item._body)
         else:
             raise Opaque
 
     @staticmethod
     def _is_library_object(item: Any) -> bool:
+        if isinstance(item, np.ufunc):
+            return getattr(np, item.__name__, None) is item
         module = getattr(item, "__module__", None) or ""
         if module == "builtins":
             return item.__name__ not in _IMPURE_BUILTINS
@@ -116,7 +120,7 @@ class _Walk:
             return
         self.add((function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *captured))
         for name in sorted(_global_names(function.__code__)):
-            self.add((name, function.__globals__.get(name, function.__builtins__.get(name))))
+            self.add((name, function.__globals__.get(name, vars(builtins).get(name))))
 
     def _add_code(self, code: CodeType) -> None:
         if _reaches_outside(code):

@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 
 from ort_lite._compiler import trace
-from ort_lite._compiler.vector import FLOAT32, Vector, llvm_type_of, where
+from ort_lite._compiler.vector import FLOAT32, Vector, implements, llvm_type_of, where
 
 BITS = np.dtype(np.uint16)
 
@@ -39,3 +39,6 @@ def narrow(x: Vector) -> Vector:
     beyond = where(size <= math.inf, np.int32(0x7C00), np.int32(0x7E00))
     magnitude = where(size < 65536, where(size < 2.0**-14, subnormal, normal), beyond)
     return (magnitude | ((x.view(np.int32) >> 16) & 0x8000)).astype(BITS)
+
+
+implements("round to float16")(lambda x: widen(narrow(x)))

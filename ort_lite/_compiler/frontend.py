@@ -120,6 +120,7 @@ class Helpers:
             self._compiled[key] = TypeError(f"{function.__name__} calls itself, and kernels cannot recurse")
             flags = compiler.Flags()
             flags.nrt, flags.error_model, flags.no_compile = False, "numpy", True
+            flags.boundscheck = self._collector.unit.checked  # for a global array, which numba indexes itself
             try:
                 with global_compiler_lock:
                     self._compiled[key] = compiler.compile_extra(

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler import floats, lanes, trace
+from ort_lite._compiler.failure import fail_unless
 from ort_lite._compiler.floats import LOG2_E
 from ort_lite._compiler.functions import ATANH_SQUARE_LIMIT, exp2_near_zero, expm1_near_zero
 from ort_lite._compiler.vector import FLOAT32, FLOAT64, Vector, convert, fma, implements, unify, where
@@ -18,14 +19,21 @@ def _power(base: Any, exponent: Any) -> Any:
     x, y = unify(base, exponent)
     known = None if isinstance(exponent, Vector) else float(exponent)
     if x.dtype.kind != "f":
-        if known is None or not 0 <= known <= 64:
-            raise TypeError("an integer's power compiles only for a constant exponent from 0 to 64")
-        return math.prod([x] * int(known), start=convert(1, x.dtype, x.lanes))
+        return _integer_power(x, y, known)
     if known in (1, 2, 3):
         return math.prod([x] * (int(known) - 1), start=x)
     if known == 0.5:  # as numpy does, though pow differs at -0 and -inf
         return np.sqrt(x)
     return 1 / x if known == -1 else x.holding(power(x, y).value)
+
+
+def _integer_power(x: Vector, y: Vector, known: float | None) -> Vector:
+    """By squaring, with one step for each bit that the exponent can have."""
+    fail_unless(~lanes.any_of(y < 0), "ValueError: integers cannot be raised to a negative power")
+    result, square = convert(1, x.dtype, x.lanes), x
+    for bit in range(8 * x.dtype.itemsize if known is None else int(abs(known)).bit_length()):
+        result, square = where((y >> bit) & 1, result * square, result), square * square
+    return x.holding(result.value)
 
 
 @trace.inline

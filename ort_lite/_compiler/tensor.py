@@ -156,7 +156,7 @@ class Tensor(Traced):
     def store(self, start: Any, values: Any, count: Any = None) -> None:
         """Write a vector from ``start`` on, or only its first ``count`` lanes."""
         self._require_writable()
-        whole = functools.partial(self._store, start, self._to_stored(values.astype(self.dtype)))
+        whole = functools.partial(self._store, start, self._to_stored(values.astype(computed_as(self.dtype))))
         if count is None:
             whole()
         else:

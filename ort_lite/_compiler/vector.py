@@ -1,6 +1,7 @@
 """The one vector type, and the operations that are a single instruction or a few."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -42,7 +43,7 @@ def llvm_type_of(dtype: DType, lanes: int = 0) -> Any:
 
 
 def _unavailable(what: str) -> NoReturn:
-    names = sorted(function.__name__ for function in OVERLOADS if function.__name__ in vars(np))
+    names = sorted(function.__name__ for function in OVERLOADS if getattr(function, "__name__", "") in vars(np))
     raise TypeError(f"{what} cannot be compiled; these numpy functions can: {', '.join(names)}, and ort_lite.erf")
 
 
@@ -72,9 +73,8 @@ class Vector(Traced, NDArrayOperatorsMixin):
         if method != "__call__" or ufunc not in OVERLOADS:
             _unavailable(f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}"))
         if keywords:
-            raise TypeError(
-                f"np.{ufunc.__name__} cannot be compiled with {', '.join(keywords)}=; write y = y + 1 for y += 1"
-            )
+            hint = "; write y = y + 1 for y += 1" * ("out" in keywords)
+            raise TypeError(f"np.{ufunc.__name__} cannot be compiled with {', '.join(keywords)}={hint}")
         return OVERLOADS[ufunc](*inputs)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
@@ -86,7 +86,10 @@ class Vector(Traced, NDArrayOperatorsMixin):
         _unavailable("a conversion to an array")
 
     def __bool__(self) -> NoReturn:
-        raise TypeError("if, and, or, not, min and max cannot test a run-time value here; use np.where, &, | and ~")
+        raise TypeError(
+            "if, and, or, not, min and max cannot test a run-time value here; use np.where, &, | and ~, "
+            "or annotate the attribute as bool or Literal"
+        )
 
     def __float__(self) -> NoReturn:
         _unavailable("a conversion to a Python number, as in the math module,")
@@ -100,7 +103,9 @@ class Vector(Traced, NDArrayOperatorsMixin):
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Vector":
         """Floats that an integer type cannot hold become its nearest value, and NaN becomes 0."""
-        dtype, code = computed_as(dtype), builder()
+        if np.dtype(dtype) == np.float16:
+            return OVERLOADS["round to float16"](self.astype(FLOAT32))
+        dtype, code = np.dtype(dtype), builder()
         result = Vector(dtype, self.lanes, self.value)
         if dtype == self.dtype:
             return result
@@ -187,8 +192,20 @@ def unify(*operands: Any) -> list[Vector]:
             )
     stand_ins = [dtype.type(0).item() for dtype in weak] if strong else weak
     dtype = np.result_type(*strong, *stand_ins, *numbers)
+    if strong and dtype.kind in "iu" and trace.current().follows_numpy:
+        _refuse_overflow(operands, Vector(dtype, 0, None))
     lanes = max(operand.lanes if isinstance(operand, Vector) else 0 for operand in operands)
     return [Vector(dtype, lanes, convert(operand, dtype, lanes).value, not strong) for operand in operands]
+
+
+def _refuse_overflow(operands: Sequence[Any], like: Vector) -> None:
+    from ort_lite._compiler.failure import fail_unless
+
+    for number in operands:
+        if isinstance(number, Vector) and _is_loose_integer(number, like):
+            fail_unless(
+                saturated(number, like) == number, "OverflowError: {} is out of bounds for {}", number, like.dtype
+            )
 
 
 def floating(*operands: Any) -> list[Vector]:
@@ -204,27 +221,47 @@ def intrinsic(name: str, *operands: Vector) -> Vector:
 
 def _instruction(ufunc: Any, by_kind: dict[str, str], left: Any, right: Any) -> Vector:
     left, right = unify(left, right)
+    if left.weak and left.dtype == BOOL and "f" in by_kind:  # Python's bools count, where numpy's combine
+        left, right = (scalar(side.astype(INT64).value) for side in (left, right))
     for kinds, name in by_kind.items():
         if left.dtype.kind in kinds:
             return left.holding(getattr(builder(), name)(left.value, right.value))
     raise TypeError(f"np.{ufunc.__name__} is not defined for {left.dtype}")
 
 
+def _is_loose_integer(number: Any, beside: Any) -> bool:
+    """Whether a Python-like integer stands beside integers of a type that may not hold it."""
+    is_weak = type(number) is int or (isinstance(number, Vector) and number.weak and number.dtype == INT64)
+    return is_weak and isinstance(beside, Vector) and beside.dtype.kind in "iu" and beside.dtype != INT64
+
+
+def saturated(number: Any, beside: Vector) -> Any:
+    """Such an integer, moved into the range of the other's type."""
+    if not _is_loose_integer(number, beside):
+        return number
+    low, high = int(np.iinfo(beside.dtype).min), int(np.iinfo(beside.dtype).max)
+    if type(number) is int:
+        return min(max(number, low), high)
+    return scalar(smaller(larger(number, low), min(high, 2**63 - 1)).value)
+
+
 def _compare(relation: str, left: Any, right: Any) -> Vector:
-    for number, other in ((left, right), (right, left)):
-        if (
-            type(number) is int
-            and other.dtype.kind in "iu"
-            and not np.can_cast(np.min_scalar_type(number), other.dtype)
-        ):
-            left, right = (convert(side, INT64, other.lanes) for side in (left, right))
+    for number, other, order in ((right, left, 1), (left, right, -1)):
+        if _is_loose_integer(number, other):  # out of range, it lies on one side of every element, as it does of 0
+            held = saturated(number, other)
+            outside = _RELATIONS[relation](*(0, number)[::order])
+            return where(held == number, _compare_alike(relation, *(other, held)[::order]), outside)
+    return _compare_alike(relation, left, right)
+
+
+def _compare_alike(relation: str, left: Any, right: Any) -> Vector:
     left, right = unify(left, right)
     code = builder()
     if left.dtype.kind == "f":
         compare = code.fcmp_unordered if relation == "!=" else code.fcmp_ordered
     else:
         compare = code.icmp_signed if left.dtype.kind == "i" else code.icmp_unsigned
-    return Vector(BOOL, left.lanes, compare(relation, left.value, right.value))
+    return Vector(BOOL, left.lanes, compare(relation, left.value, right.value), left.weak)
 
 
 for _ufunc, _by_kind in {
@@ -237,11 +274,16 @@ for _ufunc, _by_kind in {
 }.items():
     OVERLOADS[_ufunc] = functools.partial(_instruction, _ufunc, _by_kind)
 
-for _ufunc, _relation in zip(
-    (np.less, np.less_equal, np.equal, np.not_equal, np.greater_equal, np.greater),
-    ("<", "<=", "==", "!=", ">=", ">"),
-    strict=True,
-):
+_RELATIONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+_COMPARISONS = (np.less, np.less_equal, np.equal, np.not_equal, np.greater_equal, np.greater)
+for _ufunc, _relation in zip(_COMPARISONS, _RELATIONS, strict=True):
     OVERLOADS[_ufunc] = functools.partial(_compare, _relation)
 
 

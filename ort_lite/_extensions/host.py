@@ -69,9 +69,22 @@ class HostedNode:
 
 
 def _as_text(strings: Any) -> Any:
-    """The library aborts on anything but valid text, so find that out here."""
+    """The library aborts on invalid UTF-8 and cuts a string at a NUL, so find those first."""
     items = [(item if isinstance(item, bytes) else item.encode()).decode() for item in strings.flat]
+    if any("\0" in item for item in items):
+        raise ValueError("onnxruntime-extensions cannot pass a string that holds a NUL")
     return np.array(items, STRING).reshape(strings.shape)
+
+
+def _refuse_bad_strings(graph: onnx.GraphProto) -> None:
+    attributes = [found for node in graph.node if node.op_type == "Constant" for found in node.attribute]
+    strings = [
+        text for tensor in (*graph.initializer, *(found.t for found in attributes)) for text in tensor.string_data
+    ]
+    try:
+        _as_text(np.array([*strings, *(text for found in attributes for text in (found.s, *found.strings))], STRING))
+    except ValueError as error:
+        raise LoadError(f"a string constant is not plain text ({error}); use host='bridge'") from None
 
 
 def reraise(error: Exception) -> None:
@@ -113,8 +126,10 @@ def adapt(
         names[node.name] = label
     bound = {node.record.name: node for node in bind(model)}
     hosted = {name: HostedNode(node, names[name]) for name, node in bound.items()}
-    domains = set()
+    domains, takes_strings = set(), any(STRING in node.input_dtypes for node in hosted.values())
     for graph in reversed(graphs):  # inner graphs first, since rewriting a graph copies them
+        if takes_strings:
+            _refuse_bad_strings(graph)
         nodes = [
             made
             for node in graph.node

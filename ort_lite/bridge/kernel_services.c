@@ -47,7 +47,7 @@ static bool step_end(Step* step, int32_t status) {
     step->blocks = next;
   }
   pthread_setspecific(current_step, step->outer);
-  if (status && !step->error->length) text_add(step->error, "RuntimeError: the kernel raised an exception");
+  if (status && !step->error->length) text_add(step->error, "RuntimeError: numba raised an exception, as it does for an index outside a global array");
   return !status;
 }
 
