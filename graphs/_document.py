@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass
 
 from ort_lite import LoadError
 from ort_lite._files import replacing
@@ -31,52 +31,46 @@ def without_collection() -> Iterator[None]:
 
 
 class Document:
-    """Local functions are inlined, as the runtime would, but for those that stand in for our operators."""
+    """Local functions are inlined, as the runtime would, but for those that a kernel takes over."""
 
     def __init__(self, source: _reading.ModelLike, folder: str | None = None) -> None:
         self.catalog = Catalog()
-        proto, own_folder = _reading.read(source)
-        self._folder = Path(folder or own_folder).absolute()
-        proto = self._normalized(proto)
+        proto, self._external = _reading.read(source, folder)
+        self._normalize(proto)
         self._map_types = _take_map_types(proto.graph)
         try:
             self.model = ir.serde.deserialize_model(proto)
-            if not _is_sorted(self.model.graph, set()):
+            was_inlined = any(map(self._is_inlined, self.model.functions.values()))
+            if was_inlined:
+                InlinePass(self._is_inlined)(self.model)
+            if was_inlined or not _is_sorted(self.model.graph, set()):
                 self.model.graph.sort()
                 proto = ir.serde.serialize_model(self.model)
         except (ValueError, RuntimeError) as error:
             raise LoadError(f"the model is not valid: {str(error.__cause__ or error)[:300]}") from error
-        ir.external_data.set_base_dir(self.model.graph, self._folder)
         self.opset = self.model.opset_imports.get("", 0)
         self.prober = _runtime.Prober(self.model.opset_imports)
         _inference.annotate(self.model, proto, self.catalog, self.prober)
         self._names: set[str | None] | None = None
 
-    def _normalized(self, proto: onnx.ModelProto) -> onnx.ModelProto:
-        kept = [
-            (found.domain, found.name)
-            for found in proto.functions
-            if (found.domain, found.name) in self.catalog.by_name
-        ]
-        if len(kept) < len(proto.functions):
-            imported = {found.domain: found.version for found in proto.opset_import}
-            for function in proto.functions:
-                for found in function.opset_import:
-                    if found.domain not in imported:
-                        proto.opset_import.append(found)
-                    found.version = imported.setdefault(found.domain, found.version)  # the runtime does the same
-            proto = onnx.inliner.inline_selected_functions(proto, kept, exclude=True)
-        for found in proto.opset_import:
+    def _is_inlined(self, function: ir.Function) -> bool:
+        name = function.domain, function.name
+        return name not in self.catalog.by_name and name not in _runtime.known_operators()
+
+    def _normalize(self, proto: onnx.ModelProto) -> None:
+        imported: dict[str, int] = {}
+        for found in (*proto.opset_import, *(found for function in proto.functions for found in function.opset_import)):
             found.domain = "" if found.domain == "ai.onnx" else found.domain
-        for graph in _reading.graphs_of(proto.graph):
-            _reading.settle_tensors(graph, self._folder)
+            found.version = imported.setdefault(found.domain, found.version)  # the runtime does the same
+        for owner in (proto.graph, *proto.functions):
+            for graph in _reading.graphs_of(owner):
+                _reading.settle_tensors(graph, self._external)
         if proto.ir_version < 4:  # initializers had to be inputs then, and yet were constant
             constants = {tensor.name for tensor in proto.graph.initializer}
             inputs = [declared for declared in proto.graph.input if declared.name not in constants]
             proto.graph.ClearField("input")
             proto.graph.input.extend(inputs)
             proto.ir_version = 4
-        return proto
 
     def unique_name(self, wanted: str) -> str:
         if self._names is None:
@@ -113,11 +107,9 @@ class Document:
             new.doc_string = old.doc_string
             if INFERRED in old.meta:
                 new.meta[INFERRED] = old.meta[INFERRED]
-            new.name, new.type, new.shape = (
-                old.name,
-                old.type or new.type,
-                new.shape if old.shape is None else old.shape,
-            )
+            new.name, new.type = old.name, old.type or new.type
+            if old.shape is not None and old.is_graph_output():  # another declared shape may be stale
+                new.shape = old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         feeding = {value for node in old_nodes for value in node.inputs if value is not None}
         constants = [node for node in new_nodes if _is_inner_constant(node, results)]
@@ -130,40 +122,36 @@ class Document:
         for value in feeding:
             _remove_if_unused_constant(value)
 
-    def to_proto(self) -> onnx.ModelProto:
-        """External data stays where it is, relative to the source's folder."""
+    def _to_proto(self) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
+        """The model, and those of its tensors that are still in the source's external data."""
         with without_collection():
             proto = ir.serde.serialize_model(self.model)
         for declared in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
             if declared.name in self._map_types:
                 declared.type.ParseFromString(self._map_types[declared.name])
-        return proto
+        tensors = (tensor for graph in _reading.graphs_of(proto.graph) for tensor in graph.initializer)
+        return proto, [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
 
-    def _external_bytes(self) -> int:
-        tensors = (value.const_value for graph in self.model.graphs() for value in graph.initializers.values())
-        return sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+    def light_proto(self) -> tuple[onnx.ModelProto, str | None]:
+        """The model with its external data left on disk, and the folder of that data."""
+        proto, outside = self._to_proto()
+        return proto, self._external.resolve_links(outside)
 
     def whole_proto(self) -> onnx.ModelProto:
-        if self._external_bytes() > _LARGEST_PROTO:
+        proto, outside = self._to_proto()
+        if self._external.size(outside) > _LARGEST_PROTO:
             raise ValueError("the model is over 2 GB, which a ModelProto cannot hold; use .save(path)")
-        proto = self.to_proto()
-        onnx.load_external_data_for_model(proto, str(self._folder))
+        for tensor in outside:
+            self._external.bring_in(tensor)
         return proto
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        self._external.refuse_to_overwrite(Path(path))
+        proto, outside = self._to_proto()
         with replacing(path) as partial:
-            weights = [
-                (value, value.const_value) for graph in self.model.graphs() for value in graph.initializers.values()
-            ]
-            try:
-                if self._external_bytes():
-                    ir.external_data.unload_from_model(
-                        self.model, partial.parent, f"{partial.name}.data", size_threshold_bytes=1 << 14
-                    )
-                partial.write_bytes(self.to_proto().SerializeToString())
-            finally:
-                for value, tensor in weights:
-                    value.const_value = tensor
+            if outside:
+                self._external.copy_to(partial.with_name(f"{partial.name}.data"), outside)
+            partial.write_bytes(proto.SerializeToString())
 
 
 def _take_map_types(graph: onnx.GraphProto) -> dict[str, bytes]:

@@ -116,6 +116,9 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
         lambda domain, name: _runtime.standard_schema(domain, name, model.opset_imports) is not None
     )
     for graph in list(graphs_of(light.graph)):
+        for declared in (*graph.value_info, *graph.output):  # the runtime tolerates stale shapes, so trust none
+            if declared.type.HasField("tensor_type"):
+                declared.type.tensor_type.ClearField("shape")
         for node in graph.node:
             if node in catalog or not is_standard(node.domain, node.op_type):
                 inference.replace(node)

@@ -114,7 +114,7 @@ def _type_name(type_proto: onnx.TypeProto | None) -> str | None:
 
 
 def _value(value: ir.Value) -> ValueReport:
-    spec = spec_from(type_of(value))
+    spec = spec_from(type_of(value) if value.shape is None else ir.serde.serialize_value(value).type)
     return ValueReport(
         value.name or "",
         _type_name(type_of(value)),

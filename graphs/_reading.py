@@ -1,5 +1,6 @@
 """Reads a model file, and says what is wrong with one that is no model."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, numpy_helper
+from onnx import numpy_helper
 
 from ort_lite import LoadError
+from ort_lite.graphs._external import ExternalData
 from ort_lite.graphs._values import LARGEST_KNOWN_CONSTANT
 
 ModelLike = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -35,21 +37,21 @@ _OTHER_FORMATS = (
 )
 
 
-def read(model: ModelLike) -> tuple[onnx.ModelProto, Path]:
-    """A model of our own, with large external data left on disk, and the folder that holds that data."""
-    if isinstance(model, onnx.ModelProto):
-        name, content, folder = "the model", model.SerializeToString(), Path()
-    elif isinstance(model, bytes):
-        name, content, folder = "the model", model, Path()
+def read(model: ModelLike, folder: str | None) -> tuple[onnx.ModelProto, ExternalData]:
+    """A model of our own, and its external data, which for one that is no file lies in ``folder``."""
+    if isinstance(model, onnx.ModelProto | bytes):
+        content = model if isinstance(model, bytes) else model.SerializeToString()
+        name, external = "the model", ExternalData(Path(folder or "").absolute(), None)
     else:
-        name, content, folder = os.fspath(model), Path(model).read_bytes(), Path(model).absolute().parent
+        content = Path(model).read_bytes()
+        name, external = os.fspath(model), ExternalData(Path(model).absolute().parent, Path(model))
     try:
         proto = onnx.load_model_from_string(content)
     except DecodeError:
         proto = onnx.ModelProto()
     if not proto.HasField("graph") or not proto.opset_import:
         raise LoadError(f"{name} is {_diagnose(content)}")
-    return proto, folder
+    return proto, external
 
 
 def _diagnose(content: bytes) -> str:
@@ -70,16 +72,17 @@ def graphs_of(graph: Any) -> Iterator[Any]:
                     yield from graphs_of(inner)
 
 
-def settle_tensors(graph: onnx.GraphProto, folder: Path) -> None:
+def settle_tensors(graph: Any, external: ExternalData) -> None:
     """Make sparse tensors dense, check external data, and bring in all of it but large initializers."""
-    graph.initializer.extend(map(_dense, graph.sparse_initializer))
-    graph.ClearField("sparse_initializer")
-    for tensor in graph.initializer:
-        _settle_external(tensor, folder, keep_outside=np.prod(tensor.dims) > LARGEST_KNOWN_CONSTANT)
+    if isinstance(graph, onnx.GraphProto):
+        graph.initializer.extend(map(_dense, graph.sparse_initializer))
+        graph.ClearField("sparse_initializer")
+        for tensor in graph.initializer:
+            _settle_external(tensor, external, keep_outside=math.prod(tensor.dims) > LARGEST_KNOWN_CONSTANT)
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.type == onnx.AttributeProto.TENSOR:
-                _settle_external(attribute.t, folder, keep_outside=False)
+                _settle_external(attribute.t, external, keep_outside=False)
             elif attribute.type == onnx.AttributeProto.SPARSE_TENSOR and node.op_type == "Constant":
                 attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
 
@@ -91,21 +94,8 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     return numpy_helper.from_array(dense, sparse.values.name)
 
 
-def _settle_external(tensor: onnx.TensorProto, folder: Path, keep_outside: Any) -> None:
-    if tensor.data_location != onnx.TensorProto.EXTERNAL:
-        return
-    place = external_data_helper.ExternalDataInfo(tensor)
-    if Path(place.location).is_absolute() or ".." in Path(place.location).parts:
-        raise LoadError(f"the external data of {tensor.name!r} is at {place.location!r}, outside the model's folder")
-    file, offset = folder / place.location, place.offset or 0
-    if not file.is_file():
-        raise LoadError(f"the model's external data {file} is missing; it must lie beside the model")
-    if file.stat().st_size < offset + (place.length or 0):
-        raise LoadError(f"the model's external data {file} is truncated, or is a Git LFS pointer")
-    if not keep_outside:
-        with file.open("rb") as data:
-            data.seek(offset)
-            size = int(np.prod(tensor.dims)) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-            tensor.raw_data = data.read(place.length or size)
-        tensor.ClearField("external_data")
-        tensor.ClearField("data_location")
+def _settle_external(tensor: onnx.TensorProto, external: ExternalData, keep_outside: bool) -> None:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        external.open(tensor)
+        if not keep_outside:
+            external.bring_in(tensor)

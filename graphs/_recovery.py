@@ -14,6 +14,7 @@ from ort_lite.graphs._values import nodes_of
 @dataclass(frozen=True)
 class Recovery:
     model: onnx.ModelProto | None  # None if it is unchanged
+    folder: str | None  # of its external data
     needs_extensions: bool
     references: dict[str, Any]
     warning: str
@@ -38,8 +39,10 @@ def recover(source: str | bytes, folder: str | None, fallback: bool) -> Recovery
         is_changed = served or versions != (dict(model.opset_imports), model.ir_version)
         counts = ", ".join(f"{count} {op_type}" for op_type, count in Counter(served).items())
         warning = f"ONNX Runtime has no kernel for some nodes ({counts}), so ort-lite serves them; see custom_nodes()"
+        changed, folder = document.light_proto() if is_changed else (None, None)
         return Recovery(
-            document.to_proto() if is_changed else None,
+            changed,
+            folder,
             needs_extensions,
             references,
             warning if served else "",

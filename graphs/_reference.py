@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
-from onnx.reference.ops import load_op
+from onnx.reference.ops import load_op, op_conv_transpose
 
 from ort_lite import Operator, erf
 from ort_lite._schema import Attribute, Schema, Slot
@@ -23,6 +23,20 @@ class Erf(OpRun):
 
     def _run(self, x: Any) -> tuple[Any]:
         return (erf(x.astype(np.float64)).astype(x.dtype),)
+
+
+class ConvTranspose(op_conv_transpose.ConvTranspose):
+    """onnx's own mistakes the channels of groups."""
+
+    def _run(self, x: Any, weights: Any, bias: Any = None, *, group: int = 1, **attributes: Any) -> tuple[Any]:  # type: ignore[override]
+        one_group: Any = super()._run
+        parts = zip(
+            np.split(x, group, 1),
+            np.split(weights, group),
+            [None] * group if bias is None else np.split(bias, group),
+            strict=True,
+        )
+        return (np.concatenate([one_group(*part, group=1, **attributes)[0] for part in parts], 1),)
 
 
 def implements(node: ir.Node, opsets: Mapping[str, int]) -> bool:
@@ -88,7 +102,9 @@ class Reference:
         ]
         graph = onnx.helper.make_graph([node], "fallback", declared[: self._input_count], declared[self._input_count :])
         imports = [onnx.helper.make_opsetid(*pair) for pair in self._opsets.items()]
-        evaluator = ReferenceEvaluator(onnx.helper.make_model(graph, opset_imports=imports), new_ops=[Erf])
+        evaluator = ReferenceEvaluator(
+            onnx.helper.make_model(graph, opset_imports=imports), new_ops=[ConvTranspose, Erf]
+        )
 
         def run(*arrays: Any) -> Any:
             return evaluator.run(None, dict(zip(names, arrays, strict=False)))

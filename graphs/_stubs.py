@@ -81,6 +81,8 @@ def _column(rows: list[list[str | None]], position: int) -> list[str | None]:
 
 def _stub(nodes: list["NodeReport"], taken: set[str]) -> str:
     first = nodes[0]
+    if not first.op_type or "::" in f":{first.op_type}" or "\0" in first.domain + first.op_type:
+        return f"# No operator can have the name {first.op_type!a}; rename it in the model.\n"
     function = _identifier(re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", first.op_type).lower(), taken)
     inputs, outputs = [node.input_types for node in nodes], [node.output_types for node in nodes]
     preamble, variables, parameters, local_names = [], {}, [], set(_RESERVED)

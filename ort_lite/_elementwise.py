@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler import trace
+from ort_lite._compiler.failure import fail_unless
 from ort_lite._compiler.kernel import Kernel
 from ort_lite._compiler.mapping import elementwise
 from ort_lite._compiler.vector import Vector, computed_as
@@ -88,9 +89,9 @@ def _resize(body: Callable[..., Any], schema: Schema, /, *arguments: Any, **attr
     def compute(settled: dict[str, Any]) -> None:
         @trace.inline
         def on_vectors(*operands: Any) -> tuple[Any, ...]:
-            trace.current().follows_numpy = True
+            trace.current().check_narrowing = fail_unless
             returned = body(*operands[: len(inputs)], **dict(zip(settled, operands[len(inputs) :], strict=True)))
-            trace.current().follows_numpy = False
+            trace.current().check_narrowing = None
             results = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
             _check_results(results, tensors)
             return results

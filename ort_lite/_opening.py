@@ -102,7 +102,7 @@ class Opening:
             ]
             try:
                 self._attempt(
-                    source.replaced_by(recovery.model) if recovery.model else source,
+                    Source(recovery.model.SerializeToString(), recovery.folder) if recovery.model else source,
                     open_model,
                     recovery.needs_extensions,
                 )

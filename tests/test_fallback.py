@@ -73,6 +73,14 @@ def test_in_a_subgraph_after_a_custom_node_and_with_external_data(tmp_path):
     assert_same(served(tmp_path / "m.onnx").run(None, feeds)[0], np.full(5000, math.erf(0.5)))
 
 
+def test_conv_transpose_with_groups():
+    inputs = [normal(1, 4, 3, 3), normal(4, 3, 2, 2), normal(6)]
+    (single, feeds), (double, wide) = (
+        node_model("ConvTranspose", [x.astype(t) for x in inputs], group=2) for t in "fd"
+    )
+    np.testing.assert_allclose(served(double).run(None, wide), stock(single).run(None, feeds), atol=1e-5)
+
+
 def test_hardmax_flattens_before_opset_13():
     model, feeds = node_model("Hardmax", [np.array([[[1.0, 2], [4, 3]]])], opset=11)
     assert served(model).run(None, feeds)[0].tolist() == [[[0, 0], [1, 0]]]

@@ -193,9 +193,43 @@ def test_external_data_follows_the_model_even_onto_itself(tmp_path):
     onnx.save(model, source, save_as_external_data=True, location="model.onnx.data", size_threshold=0)
     (tmp_path / "elsewhere").mkdir()
     result = graphs.optimize(source)
-    whole = result.model
     for path in (tmp_path / "elsewhere/out.onnx", source):
         result.save(path)
         assert path.stat().st_size < 5000 and sorted(path.parent.glob("*.*")) == [path, path.with_suffix(".onnx.data")]
-    for moved in (tmp_path / "elsewhere/out.onnx", source, whole):
+    for moved in (tmp_path / "elsewhere/out.onnx", source, result.model):
         np.testing.assert_allclose(InferenceSession(moved).run(None, {"x": X}), expected, 1e-6)
+
+
+def test_a_local_functions_default_attributes_survive():
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["": 17, "l": 1]>
+        g (float[N] x) => (float[N] y) { y = l.Outer(x) }
+        <domain: "l", opset_import: ["l": 1]> Outer <b> (x) => (y) { y = l.Inner <a: float = @b> (x) }
+        <domain: "l", opset_import: ["": 17]> Inner <a: float = 0.5> (x) => (y)
+        { y = LeakyRelu <alpha: float = @a> (x) }"""
+    )
+    assert stock(graphs.optimize(model).model).run(None, {"x": f32([-1])})[0] == -0.5
+
+
+def test_a_stale_declared_shape_is_not_trusted():
+    nodes = [node("Relu", ["x"], ["t"]), node("Pow", ["t", "e"], ["p"]), node("Shape", ["p"], ["y"])]
+    model = model_of(nodes, {"x": X}, ["y"], {"e": f32(1.5)})
+    model.graph.value_info.append(declared("t", np.float32, [2, 3, 512]))
+    assert InferenceSession(graphs.optimize(model).model).run(None, {"x": X})[0].tolist() == [8, 3, 512]
+
+
+@pytest.mark.filterwarnings("ignore:ONNX Runtime has no kernel")
+def test_external_data_behind_links_is_read_and_never_overwritten(tmp_path):
+    x, weights = np.array(0.0), normal(5000, dtype=float)
+    model = model_of([node("Erf", ["x"], ["e"]), node("Add", ["e", "w"], ["y"])], {"x": x}, ["y"], {"w": weights})
+    for folder in ("blobs", "snapshot"):
+        (tmp_path / folder).mkdir()
+    onnx.save(model, tmp_path / "blobs/m.onnx", save_as_external_data=True, location="weights")
+    for name in ("m.onnx", "weights"):
+        (tmp_path / "snapshot" / name).symlink_to(tmp_path / "blobs" / name)
+    result = graphs.optimize(source := tmp_path / "snapshot/m.onnx")
+    with pytest.raises(ValueError, match="would overwrite the external data"):
+        result.save(tmp_path / "blobs/weights")
+    result.save(tmp_path / "out.onnx")
+    for copy in (source, result.model, tmp_path / "out.onnx"):
+        np.testing.assert_array_equal(InferenceSession(copy).run(None, {"x": x})[0], weights)

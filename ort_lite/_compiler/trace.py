@@ -53,7 +53,7 @@ class Trace:
     unit: Unit
     builder: Any
     place: str = ""  # the source line, for the errors of the checked mode
-    follows_numpy: bool = False  # in an elementwise body, which must fail where numpy would
+    check_narrowing: Callable[..., None] | None = None  # set in an elementwise body, which fails where numpy would
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)

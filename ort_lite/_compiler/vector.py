@@ -192,20 +192,12 @@ def unify(*operands: Any) -> list[Vector]:
             )
     stand_ins = [dtype.type(0).item() for dtype in weak] if strong else weak
     dtype = np.result_type(*strong, *stand_ins, *numbers)
-    if strong and dtype.kind in "iu" and trace.current().follows_numpy:
-        _refuse_overflow(operands, Vector(dtype, 0, None))
+    if strong and (check := trace.current().check_narrowing):
+        for number in operands:
+            if isinstance(number, Vector) and _is_loose_integer(number, like := Vector(dtype, 0, None)):
+                check(saturated(number, like) == number, "OverflowError: {} is out of bounds for {}", number, dtype)
     lanes = max(operand.lanes if isinstance(operand, Vector) else 0 for operand in operands)
     return [Vector(dtype, lanes, convert(operand, dtype, lanes).value, not strong) for operand in operands]
-
-
-def _refuse_overflow(operands: Sequence[Any], like: Vector) -> None:
-    from ort_lite._compiler.failure import fail_unless
-
-    for number in operands:
-        if isinstance(number, Vector) and _is_loose_integer(number, like):
-            fail_unless(
-                saturated(number, like) == number, "OverflowError: {} is out of bounds for {}", number, like.dtype
-            )
 
 
 def floating(*operands: Any) -> list[Vector]:

@@ -1,0 +1,88 @@
+"""A model's external data, which stays on disk until it is copied into a model or a new file."""
+
+import math
+import os
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from onnx.external_data_helper import ExternalDataInfo
+
+from ort_lite import LoadError
+
+_CHUNK, _ALIGNMENT = 1 << 24, 1 << 16
+
+
+def _length(tensor: onnx.TensorProto) -> int:
+    whole = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    return ExternalDataInfo(tensor).length or whole
+
+
+def _point(tensor: onnx.TensorProto, **place: object) -> None:
+    tensor.ClearField("external_data")
+    for key, value in place.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+class ExternalData:
+    """Its files stay open, so a model that is saved over its source can still be saved again."""
+
+    def __init__(self, folder: Path, model_file: Path | None) -> None:
+        self._folder, self._model_file = folder, model_file and model_file.resolve()
+        self._files: dict[str, BinaryIO] = {}
+
+    def open(self, tensor: onnx.TensorProto) -> None:
+        place = ExternalDataInfo(tensor)
+        if place.location not in self._files:
+            path = self._folder / place.location
+            # As the runtime does, follow a link only to where the model itself is, as in Hugging Face's cache.
+            homes = [self._folder.resolve(), *([self._model_file.parent] if self._model_file else [])]
+            if not any(map(path.resolve().is_relative_to, homes)):
+                raise LoadError(f"the model's external data is at {place.location!r}, outside the model's folder")
+            if not path.is_file():
+                raise LoadError(f"the model's external data {path} is missing; it must lie beside the model")
+            self._files[place.location] = path.resolve().open("rb")
+            weakref.finalize(self, self._files[place.location].close)
+        file = self._files[place.location]
+        if os.fstat(file.fileno()).st_size < (place.offset or 0) + (place.length or 0):
+            raise LoadError(f"the model's external data {file.name} is truncated, or is a Git LFS pointer")
+
+    def _at_start(self, tensor: onnx.TensorProto) -> BinaryIO:
+        place = ExternalDataInfo(tensor)
+        self._files[place.location].seek(place.offset or 0)
+        return self._files[place.location]
+
+    def bring_in(self, tensor: onnx.TensorProto) -> None:
+        tensor.raw_data = self._at_start(tensor).read(_length(tensor))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+
+    def size(self, tensors: Iterable[onnx.TensorProto]) -> int:
+        return sum(map(_length, tensors))
+
+    def resolve_links(self, tensors: Iterable[onnx.TensorProto]) -> str | None:
+        """Point the tensors at the real files, and return the folder that they are then relative to."""
+        if not self._files:
+            return None
+        folder = os.path.commonpath([Path(file.name).parent for file in self._files.values()])
+        for tensor in tensors:
+            place = ExternalDataInfo(tensor)
+            location = os.path.relpath(self._files[place.location].name, folder)
+            _point(tensor, location=location, offset=place.offset or 0, length=_length(tensor))
+        return folder
+
+    def refuse_to_overwrite(self, output: Path) -> None:
+        written = {output.resolve(), output.with_name(f"{output.name}.data").resolve()}
+        if output.resolve() != self._model_file and written & {Path(file.name) for file in self._files.values()}:
+            raise ValueError(f"writing {output} would overwrite the external data of the source model")
+
+    def copy_to(self, path: Path, tensors: Iterable[onnx.TensorProto]) -> None:
+        with path.open("wb") as target:
+            for tensor in tensors:
+                source, length = self._at_start(tensor), _length(tensor)
+                offset = target.seek(-(-target.tell() // _ALIGNMENT) * _ALIGNMENT if length > _CHUNK else target.tell())
+                for done in range(0, length, _CHUNK):
+                    target.write(source.read(min(_CHUNK, length - done)))
+                _point(tensor, location=path.name, offset=offset, length=target.tell() - offset)
