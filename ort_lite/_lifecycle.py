@@ -7,13 +7,14 @@ frames, which aborts the process. So calls in flight get time to finish, and no 
 import atexit
 import functools
 import os
+import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 _PATIENCE_SECONDS = 5.0
 
-in_flight: list[None] = []  # a counter whose append and pop are atomic and cheap
 exiting = False
 
 
@@ -22,12 +23,20 @@ def stop_other_threads() -> None:
         raise SystemExit
 
 
+def _others_are_in_a_session() -> bool:
+    """Reading the stacks here spares every run the cost of counting itself."""
+    stacks = (
+        traceback.walk_stack(top) for thread, top in sys._current_frames().items() if thread != threading.get_ident()
+    )
+    return any(frame.f_globals.get("__name__") == "ort_lite._session" for stack in stacks for frame, _ in stack)
+
+
 @atexit.register
 def _drain() -> None:
     global exiting
     exiting = True
     deadline = time.monotonic() + _PATIENCE_SECONDS
-    while in_flight and time.monotonic() < deadline:
+    while _others_are_in_a_session() and time.monotonic() < deadline:
         time.sleep(0.002)
 
 
@@ -36,10 +45,4 @@ def background_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(thread_name_prefix="ort-lite")
 
 
-def _forget_other_threads() -> None:
-    global in_flight
-    in_flight = []
-    background_pool.cache_clear()
-
-
-os.register_at_fork(after_in_child=_forget_other_threads)
+os.register_at_fork(after_in_child=background_pool.cache_clear)

@@ -51,12 +51,10 @@ def register(
 
 
 def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Counts the call as in flight, and raises what a body raised in the form that the caller needs."""
+    """Refuses the call during exit, and raises what a body raised in the form that the caller needs."""
 
     @functools.wraps(method)
     def guarded(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
-        in_flight = _lifecycle.in_flight
-        in_flight.append(None)
         try:
             if _lifecycle.exiting:
                 _lifecycle.stop_other_threads()
@@ -64,8 +62,6 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             self._translate(error)
             raise
-        finally:
-            in_flight.pop()
 
     return guarded
 
@@ -114,8 +110,6 @@ class InferenceSession(onnxruntime.InferenceSession):
     def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Any:
         """As in ``onnxruntime.InferenceSession``."""
         # The same as _guarded, whose packing of arguments would show in the time of a small run.
-        in_flight = _lifecycle.in_flight
-        in_flight.append(None)
         try:
             if _lifecycle.exiting:
                 _lifecycle.stop_other_threads()
@@ -123,8 +117,6 @@ class InferenceSession(onnxruntime.InferenceSession):
         except Exception as error:
             self._translate(error)
             raise
-        finally:
-            in_flight.pop()
 
     run_with_iobinding = _guarded(onnxruntime.InferenceSession.run_with_iobinding)
     run_with_ort_values = _guarded(onnxruntime.InferenceSession.run_with_ort_values)

@@ -8,6 +8,7 @@ import pytest
 
 from support import ROOT, python
 
+pytestmark = pytest.mark.slow
 PAGES = [
     page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
 ]

@@ -62,7 +62,7 @@ EXACT = [
 
 
 @pytest.mark.parametrize("dtype", Number.__constraints__)
-def test_exact_operations_match_numpy(dtype):
+def test_exact_operations_match_the_body(dtype):
     @onnx_op("test::Exact", elementwise=True)
     def exact(x: NDArray[Number], y: NDArray[Number]) -> tuple[(NDArray[Number],) * len(EXACT)]:
         return tuple(function(x, y) for function in EXACT)

@@ -105,6 +105,7 @@ def is_plain(case):
     )
 
 
+@pytest.mark.slow
 def test_onnx_node_cases_that_the_runtime_has_no_kernel_for():
     with warnings.catch_warnings(action="ignore"):
         cases, rejected, passed, failures = collect_testcases(), 0, 0, []

@@ -34,6 +34,7 @@ MEASURE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernels", ["compiled", "numpy"])
 @pytest.mark.parametrize(("activity", "count"), [("runs", 1_000_000), ("failures", 100_000), ("sessions", 5000)])
 def test_resident_memory_does_not_grow(kernels, activity, count):
