@@ -4,7 +4,7 @@ import difflib
 import itertools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import onnx
@@ -24,6 +24,10 @@ class Emitter:
         self.opset = opset
         self._nodes: list[ir.Node] = []
         self._numbers = itertools.count()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        hint = f"; write graph.call({name!r}, ...)" * name[0].isupper()
+        raise AttributeError(f"the graph has no {name!r}{hint}")
 
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> ir.Value:
         """An array as a value. A Python float is float32 unless ``dtype`` says otherwise."""
@@ -55,7 +59,10 @@ class Emitter:
         except Exception as error:
             del self._nodes[first_new:]
             if isinstance(error, onnx.checker.ValidationError | onnx.shape_inference.InferenceError):
-                raise ValueError(f"{title}: {str(error).splitlines()[0]}") from None
+                hint = "; an array keeps its type, and a Python number takes its neighbour's" * (
+                    "inconsistent type" in str(error)
+                )
+                raise ValueError(f"{title}: {str(error).splitlines()[0]}{hint}") from None
             if type(error) in (TypeError, ValueError):
                 error.args = (f"{title}: {error}",)
             raise
@@ -211,6 +218,8 @@ def suggestion(domain: str, op_type: str, catalog: Catalog) -> str:
 
 def _tensor(value: Any, dtype: DTypeLike | None) -> ir.TensorProtocol:
     array = np.array(value, dtype)
+    if array.dtype.kind == "O" and not all(isinstance(item, str | bytes) for item in array.flat):
+        raise TypeError("a constant holds numbers or strings; for a size that is not known yet, use a Shape node")
     if dtype is None and array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
         array = array.astype(np.float32)
     array = array.astype(

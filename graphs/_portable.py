@@ -79,7 +79,7 @@ class Bodies:
                 declare(parameter, spec).const_value = None if spec.value is None else ir.tensor(spec.value)
         given = [spec and parameter for parameter, spec in zip(parameters, specs, strict=True)]
         outputs: list[ir.Value] = []
-        for value in operator.expand(emitter, given, attributes, count):  # each output must be a value of its own
+        for value in _expanded(operator, emitter, given, attributes, count):  # each output must be a value of its own
             outputs.append(emitter.call("Identity", value) if value in parameters or value in outputs else value)
         if any((node.domain, node.op_type) == (schema.domain, schema.op_type) for node in emitter._nodes):
             raise NotImplementedError(f"the standard form of {schema.title} calls that same operator")
@@ -94,6 +94,16 @@ class Bodies:
         names = [ir.Attr(found.stored_as, ir.AttributeType.UNDEFINED, None) for found in schema.attributes]
         function = ir.Function(schema.domain, schema.op_type, graph=graph, attributes=names)
         return Body(function, ir.serde.serialize_function(function).SerializeToString(deterministic=True), types)
+
+
+def _expanded(operator: AnyOperator, *arguments: Any) -> list[Any]:
+    try:
+        return operator.expand(*arguments)
+    except (AttributeError, TypeError, ValueError) as error:
+        reason = (
+            "its values have no arithmetic; write graph.call('Add', x, 1)" if "magic handler" in str(error) else error
+        )
+        raise ValueError(f"the standard form of {operator.schema.title} fails: {reason}") from error
 
 
 def body_or_none(make: Callable[..., Body], *arguments: Any) -> Body | None:

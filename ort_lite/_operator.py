@@ -40,6 +40,8 @@ class _Attachment:
         self.keywords = offered[:-1] if inspect.Parameter.VAR_KEYWORD in kinds else []
         self.keywords += [name for name in named if name in offered and name not in self.keywords]
         try:
+            if misplaced := [name for name in offered if name in signature.parameters and name not in named]:
+                raise TypeError(f"'{misplaced[0]}' stands before the *")
             signature.bind(*[None] * (leading + len(schema.inputs)), **dict.fromkeys(self.keywords))
         except TypeError as error:
             expected = ["graph"] * leading + [slot.name for slot in schema.inputs]

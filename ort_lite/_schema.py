@@ -104,7 +104,9 @@ class Schema:
     def padded(self, inputs: Sequence[Any]) -> list[Any]:
         """The inputs, with None for trailing ones that were left out."""
         if len(inputs) > len(self.inputs) == self.fixed_input_count:
-            raise TypeError(f"{len(inputs)} inputs are given, but it takes at most {len(self.inputs)}")
+            raise TypeError(
+                f"{len(inputs)} inputs are given, but it takes at most {len(self.inputs)}; attributes go by name"
+            )
         return [*inputs, *[None] * (self.fixed_input_count - len(inputs))]
 
     def type_combinations(self) -> Iterator[list[DType | None]]:

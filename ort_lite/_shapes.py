@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -50,6 +50,9 @@ class TensorSpec:
     @property
     def size(self) -> Any:
         return math.prod(self.shape)
+
+    def __getitem__(self, position: Any) -> NoReturn:
+        raise TypeError("a shape rule gets a TensorSpec, not an array; use its .shape, or .value for a constant")
 
     def __repr__(self) -> str:
         return f"TensorSpec({self.dtype}, {self.dims})"

@@ -183,3 +183,18 @@ def test_a_model_with_our_nodes_can_be_quantized(tmp_path):
         np.testing.assert_allclose(
             session.run(None, {"x": normal(4, 16)}), stock(source).run(None, {"x": normal(4, 16)}), atol=0.2
         )
+
+
+@pytest.mark.parametrize(
+    ("form", "message"),
+    [
+        (lambda graph, x: x + 1, r"graph.call\('Add', x, 1\)"),
+        (lambda graph, x: graph.Neg(x), r"graph.call\('Neg'"),
+        (lambda graph, x: graph.call("Reshape", x, np.array(x.shape)), "use a Shape node"),
+        (lambda graph, x: graph.call("Add", x, np.array(1.0)), "an array keeps its type"),
+    ],
+)
+def test_a_mistake_in_a_standard_form_says_what_to_do(form, message):
+    (operator := unary(abs)).standard(form)
+    with pytest.raises(ValueError, match=f"the standard form of test::Unary fails: .*{message}"):
+        graphs.one_node_model(operator, TensorSpec(np.float32, ["n"]))

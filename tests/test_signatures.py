@@ -210,6 +210,11 @@ def test_an_attachment_with_the_wrong_parameters_says_what_to_take():
             attach(lambda: None)
 
 
+def test_an_attribute_before_the_star_is_not_taken_for_an_input():
+    with pytest.raises(TypeError, match=r"'out_of_range' stands before the \*"):
+        ops.gather.shape(lambda data, indices, out_of_range: None)
+
+
 def test_redefining_affects_new_sessions_only():
     old, feeds = session_for(unary(lambda x: x + 1), f32(1))
     new, _ = session_for(unary(lambda x: x + 2), f32(1))
