@@ -18,9 +18,12 @@ _PATIENCE_SECONDS = 5.0
 exiting = False
 
 
-def stop_other_threads() -> None:
+def refuse_if_unsafe(on_extensions: bool) -> None:
+    """Once the exit has begun, only the main thread's own exit handlers may run a session."""
     if threading.current_thread() is not threading.main_thread():
         raise SystemExit
+    if on_extensions:
+        raise RuntimeError("the interpreter is exiting, and onnxruntime-extensions can no longer call Python")
 
 
 def _others_are_in_a_session() -> bool:
@@ -34,10 +37,17 @@ def _others_are_in_a_session() -> bool:
 @atexit.register
 def _drain() -> None:
     global exiting
+    if exiting:
+        return
     exiting = True
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while _others_are_in_a_session() and time.monotonic() < deadline:
         time.sleep(0.002)
+
+
+def drain_before_extensions() -> None:
+    """Call after importing that library: its exit handler drops the hook that runs in flight still call."""
+    atexit.register(_drain)  # the last one registered runs first
 
 
 @functools.cache

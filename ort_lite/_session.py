@@ -57,7 +57,7 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
     def guarded(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
         try:
             if _lifecycle.exiting:
-                _lifecycle.stop_other_threads()
+                _lifecycle.refuse_if_unsafe(self._on_extensions)
             return method(self, *arguments, **keywords)
         except Exception as error:
             self._translate(error)
@@ -79,6 +79,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     """
 
     _opening: Any = None
+    _on_extensions = False
 
     @_guarded
     def __init__(
@@ -95,7 +96,9 @@ class InferenceSession(onnxruntime.InferenceSession):
         **kwargs: Any,
     ) -> None:
         _check_settings(threads, kernels, host)
-        on_extensions = host == "extensions"
+        self._on_extensions = on_extensions = host == "extensions"
+        if _lifecycle.exiting:
+            _lifecycle.refuse_if_unsafe(on_extensions)
         self._opening = Opening(threads, "numpy" if on_extensions else kernels, on_extensions, sess_options)
 
         def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
@@ -112,7 +115,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         # The same as _guarded, whose packing of arguments would show in the time of a small run.
         try:
             if _lifecycle.exiting:
-                _lifecycle.stop_other_threads()
+                _lifecycle.refuse_if_unsafe(self._on_extensions)
             return _run(self, output_names, input_feed, run_options)
         except Exception as error:
             self._translate(error)

@@ -151,21 +151,19 @@ if __name__ == "__main__":
     assert python("main.py", method, cwd=tmp_path).stdout == "[[9.0, 9.0], [9.0, 9.0]]\n"
 
 
-@pytest.mark.parametrize("path", ["compiled", "numpy", "extensions", "endless"])
+@pytest.mark.parametrize("path", ["compiled", "numpy", "extensions"])
 def test_the_interpreter_exits_with_runs_in_flight(path):
     result = python(
         """
-        import itertools, sys, threading, time
-        from authoring import session_for, unary
+        import sys, threading, time
+        from authoring import session_for
         from ort_lite import ops
         from support import normal
 
         path, started = sys.argv[1], threading.Barrier(5)
-        operator = unary(lambda x: sum(1 for _ in itertools.count())) if path == "endless" else ops.log_softmax
-        keywords = {"extensions": {"host": path}, "endless": {}}.get(path, {"kernels": path})
+        operator, keywords = ops.log_softmax, {"host" if path == "extensions" else "kernels": path}
         session, feeds = session_for(operator, normal(100, 1000), threads=2, **keywords)
-        if path != "endless":
-            session.run_async(None, feeds, lambda *report: None, None)
+        session.run_async(None, feeds, lambda *report: None, None)
 
         def keep_running(opens):
             started.wait()
@@ -181,3 +179,57 @@ def test_the_interpreter_exits_with_runs_in_flight(path):
         timeout=60,
     )
     assert result.stderr == ""
+
+
+@pytest.mark.parametrize("host", ["bridge", "extensions"])
+@pytest.mark.parametrize(("pauses", "printed"), [(30, "body\nbody\n"), (10**9, "")], ids=["short", "endless"])
+def test_the_interpreter_exits_while_the_first_of_two_bodies_runs(host, pauses, printed):
+    result = python(
+        """
+        import sys, threading, time, numpy as np
+        from authoring import unary
+        from ort_lite import InferenceSession, graphs
+
+        entered = threading.Event()
+
+        @unary
+        def slow(x):
+            entered.set()
+            for _ in range(int(sys.argv[2])):
+                time.sleep(0.01)
+            print("body")
+            return x
+
+        graph = graphs.Graph()
+        graph.output("y", graph.call(slow, graph.call(slow, graph.input("x", np.float32, [1]))))
+        session = InferenceSession(graph.model(), host=sys.argv[1])
+        threading.Thread(target=session.run, args=[None, {"x": np.ones(1, "f")}], daemon=True).start()
+        entered.wait()
+        """,
+        host,
+        pauses,
+        timeout=60,
+    )
+    assert (result.stdout, result.stderr) == (printed, "")
+
+
+@pytest.mark.parametrize(("host", "printed"), [("bridge", "[array([2.]"), ("extensions", "the interpreter is exiting")])
+def test_a_run_from_an_exit_handler(host, printed):
+    result = python(
+        """
+        import atexit, sys
+
+        @atexit.register
+        def last_run():
+            try:
+                print(session.run(None, feeds))
+            except RuntimeError as error:
+                print(error)
+
+        import numpy as np
+        from authoring import session_for, unary
+        session, feeds = session_for(unary(lambda x: x + 1), np.ones(1, "f"), host=sys.argv[1])
+        """,
+        host,
+    )
+    assert result.stdout.startswith(printed)

@@ -20,6 +20,7 @@ import onnx
 import onnx.inliner
 import onnxruntime_extensions
 
+from ort_lite import _bridge, _lifecycle
 from ort_lite._dtypes import CODES, STRING, name_of
 from ort_lite._errors import LoadError, describe_exception, reraise_interrupt
 from ort_lite._extensions.declarations import HOSTED_DOMAIN
@@ -34,6 +35,8 @@ _INT64 = CODES[np.dtype(np.int64)]
 _numbers = itertools.count(_FIRST_TICKET)
 _bodies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # a session keeps its own alive
 _failures: collections.OrderedDict[int, str] = collections.OrderedDict()
+
+_lifecycle.drain_before_extensions()
 
 
 class HostedNode:
@@ -103,7 +106,7 @@ def _declare(input_codes: tuple[int, ...], output_codes: tuple[int, ...]) -> str
     declare = onnxruntime_extensions.onnx_op(
         op_type=f"{domain}::Call", inputs=list(input_codes), outputs=outputs, attrs={"body": _INT64}
     )
-    declare(lambda *arrays, body: _bodies[body](arrays))
+    declare(lambda *arrays, body: _bridge.call_or_wait_for_exit(_bodies[body], arrays))
     return domain
 
 

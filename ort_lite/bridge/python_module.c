@@ -107,6 +107,18 @@ EXPORTED Status* RegisterCustomOps(void* options, const ApiBase* base) {
   return with_python(add_staged_domains, options, &error) ? NULL : ort.CreateStatus(STATUS_FAIL, error.characters);
 }
 
+/* For a body that another library's C++ calls, and that may still be running at exit. */
+static PyObject* call_or_wait_for_exit(PyObject* module, PyObject* arguments) {
+  (void)module;
+  PyObject *function, *argument;
+  if (!PyArg_ParseTuple(arguments, "OO", &function, &argument)) return NULL;
+  PyObject* volatile result;
+  pthread_cleanup_push(wait_for_exit, NULL);
+  result = PyObject_CallOneArg(function, argument);
+  pthread_cleanup_pop(0);
+  return result;
+}
+
 static PyObject* set_callbacks(PyObject* module, PyObject* given) {
   (void)module;
   Py_XSETREF(callbacks, Py_NewRef(given));
@@ -123,6 +135,7 @@ static PyObject* services(PyObject* module, PyObject* unused) {
 
 static PyMethodDef METHODS[] = {
     {"define", define, METH_VARARGS, "Make a native operator from its description."},
+    {"call_or_wait_for_exit", call_or_wait_for_exit, METH_VARARGS, "Call a function with one argument."},
     {"set_callbacks", set_callbacks, METH_O, "Name the module that the bridge calls."},
     {"services", services, METH_NOARGS, "The addresses of the functions that kernels call."},
     {NULL, NULL, 0, NULL},
