@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from benchmarks import cases, peers
-from benchmarks.measuring import as_arrays, check, interleave, shown
+from benchmarks.measuring import agrees, as_arrays, check, interleave, shown
 from benchmarks.peers import BUILT_IN, COPY, EXPORTED, EXTENSIONS, NUMPY, NUMPY_PATH, OURS, TORCH
 from ort_lite.export import export_library
 
@@ -20,6 +20,9 @@ def _measure(case: cases.Case, options: Namespace, every_peer: bool) -> Iterator
     model, feeds = peers.model_of(case, inputs)
     contenders = {OURS: peers.ours(model, feeds), BUILT_IN: peers.built_in(case, inputs)}
     expected = as_arrays(contenders[OURS](1)())
+    is_exact = agrees(contenders[BUILT_IN](1)(), expected)
+    if not is_exact:  # the definition decides which is wrong
+        check(OURS, expected, as_arrays(case.operator(*inputs, **case.attributes)))
     with tempfile.TemporaryDirectory() as folder:
         if every_peer:
             export_library(model, f"{folder}/ops.so")
@@ -29,17 +32,17 @@ def _measure(case: cases.Case, options: Namespace, every_peer: bool) -> Iterator
                 NUMPY_PATH: peers.ours(model, feeds, "numpy"),
                 EXTENSIONS: peers.under_extensions(case, inputs, expected),
             }
-        for name, open_peer in contenders.items():
-            check(name, open_peer(1)(), expected)
+        for name in contenders.keys() - {OURS, BUILT_IN}:
+            check(name, contenders[name](1)(), expected)
         byte_count = sum(array.nbytes for array in expected)
         del expected
         contenders |= {COPY: peers.plain_copy(byte_count), "empty": peers.empty_run()}
-        order = [
-            name for name in (EXPORTED, OURS, BUILT_IN, COPY) if name in contenders
-        ]  # close peers run close in time
+        # Close peers run close in time.
+        order = [name for name in (EXPORTED, OURS, BUILT_IN, COPY) if name in contenders]
         contenders = {name: contenders[name] for name in (*order, *contenders)}
         for threads in options.threads:
-            yield _row(case, threads, byte_count, interleave(contenders, threads, options.rounds))
+            timings = interleave(contenders, threads, options.rounds)
+            yield _row(case, threads, byte_count, timings) | {"built-in is right": is_exact}
 
 
 def _row(case: cases.Case, threads: int, byte_count: int, timings: dict[str, Any]) -> Row:

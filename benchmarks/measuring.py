@@ -10,7 +10,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from benchmarks.peers import Call, Peer
+from benchmarks.peers import NUMPY, TORCH, Call, Peer
 
 Item = TypeVar("Item")
 _TURN_SECONDS = 0.015
@@ -68,12 +68,18 @@ def as_arrays(results: Any) -> list[Any]:
     return [np.asarray(result) for result in (results if isinstance(results, list | tuple) else [results])]
 
 
-def check(name: str, results: Any, expected: list[Any]) -> None:
+def agrees(results: Any, expected: list[Any]) -> bool:
     for found, wanted in zip(as_arrays(results), expected, strict=True):
         if found.shape != wanted.shape:  # the built-in's own layout
             found = found.transpose(0, 2, 3, 1)
         tolerance = 2e-2 if wanted.dtype == np.float16 else 1e-3  # peers sum long rows in float32
-        if not found.flags.c_contiguous and name in ("numpy", "PyTorch"):
-            raise AssertionError(f"{name} returned a view")
         if not np.allclose(found, wanted, tolerance, tolerance):
-            raise AssertionError(f"{name} gives another result")
+            return False
+    return True
+
+
+def check(name: str, results: Any, expected: list[Any]) -> None:
+    if name in (NUMPY, TORCH) and not all(array.flags.c_contiguous for array in as_arrays(results)):
+        raise AssertionError(f"{name} returned a view")
+    if not agrees(results, expected):
+        raise AssertionError(f"{name} gives another result")

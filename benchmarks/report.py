@@ -28,7 +28,7 @@ def of_cases(rows: Sequence[Row]) -> list[Row]:
             "Threads": row["threads"],
             "Ours, µs": f"{row['timings'][OURS]['seconds'] * 1e6:.1f} ± {row['timings'][OURS]['spread']:.0%}",
             "GB/s": f"{row['bytes'] / row['timings'][OURS]['seconds'] / 1e9:.1f}",
-            BUILT_IN: _ratio(row["ratios"][BUILT_IN]),
+            BUILT_IN: _ratio(row["ratios"][BUILT_IN]) + ("" if row["built-in is right"] else ", with a wrong result"),
             "Target": f"{row['target']:g}, {row['verdict']}",
             **{name: _ratio(row["ratios"].get(name)) for name in peers},
         }
@@ -48,6 +48,7 @@ def of_sweep(rows: Sequence[Row]) -> list[Row]:
                 "Threads": threads,
                 "Lowest ratio": _ratio(worst["ratios"][BUILT_IN]),
                 "At size": worst["size"],
+                "Built-in wrong from": min((row["size"] for row in line if not row["built-in is right"]), default=""),
                 "Time at the last tenfold": f"{seconds[-1] / seconds[max(len(line) - 3, 0)]:.1f}",
             }
         )

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require
-from ort_lite.ops._shared import PIECE, Element, ceiling, checked_axis, is_word, parallel_on_words
+from ort_lite.ops._shared import PIECE, Element, ceiling, checked_axis, copy_slice, is_word, parallel_on_words
 
 
 @onnx_op("ai.ortlite::Gather")
@@ -220,11 +220,12 @@ def _gather_slices(
         _resolve(offsets, indices, first, count, length, strict)
         for item in range(top, bottom):
             row, skipped = (item, 0) if pieces == 1 else (item // pieces, item % pieces * PIECE)
-            wanted = min(PIECE, size - skipped)
+            row_start, wanted = row * length * size + skipped, min(PIECE, size - skipped)
             for position in range(count):
                 written = (row * indices.size + first + position) * size + skipped
                 if offsets[position] != _MISSING:
-                    target.copy_from(written, source, (row * length + offsets[position]) * size + skipped, wanted)
+                    read, upcoming = offsets[position] * size, offsets[min(position + 2, count - 1)] * size
+                    copy_slice(target, written, source, row_start + read, wanted, row_start + upcoming)
                 else:
                     for offset in range(wanted):
                         target[written + offset] = 0

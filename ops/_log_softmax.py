@@ -50,8 +50,11 @@ _COST = 4
 _BLOCK = 2048  # elements of a row that stay in the first cache between passes
 _SHARE = 1 << 14  # the least elements in one thread's share of a line
 _SUMMANDS = 16  # added in a lane before its sum moves to float64
+_HIGHEST_LEVEL = 10_000  # of a peak that add_exp can take as it is
 _GROUP = 8  # rows that share one vector logarithm
-_SHORT = 96  # rows up to this long are turned into columns, which need no sum across lanes
+_ABREAST = 4
+_LANE_ROW = 24
+_SHORT = 30  # rows up to this long are turned into columns, which need no sum across lanes
 
 
 @log_softmax.kernel
@@ -70,8 +73,10 @@ def _resize(x: Any, out: Any, *, axis: int) -> None:
         kernels.parallel(_columns, outer * tiles, _COST * length * lanes, x, y, length, inner)
     elif length > _BLOCK:
         kernels.parallel(_long_rows, outer, _COST * length, x, y, length)
-    elif length > _SHORT or outer < 4:
+    elif length > _LANE_ROW * simd.width(x) or outer < _ABREAST:
         kernels.parallel(_medium_rows, outer, _COST * length, x, y, length)
+    elif length > _SHORT:
+        kernels.parallel(_rows_abreast, outer, _COST * length, x, y, length)
     else:
         kernels.parallel(_short_rows, ceiling(outer, lanes), _COST * (length + 4) * lanes, x, y, length)
 
@@ -104,9 +109,11 @@ def _find_peak(x: Any, start: int, stop: int) -> tuple[Any, int]:
     chunk = 4 * width
     whole = (stop - start) // chunk * chunk
     peaks, places = simd.full(width, _lowest(x), x.dtype), simd.full(width, 0, np.int32)
-    for offset in range(0, whole, chunk):
-        own = simd.fold(x.load(start + offset, chunk), simd.larger, width)
-        peaks, places = simd.larger(own, peaks), np.where(own > peaks, offset, places)
+    offsets = places
+    for at in range(start, start + whole, chunk):
+        own = simd.fold(x.load(at, chunk), simd.larger, width)
+        peaks, places = simd.larger(own, peaks), simd.larger(np.where(own > peaks, offsets, 0), places)
+        offsets = offsets + chunk
     for at in range(start + whole, stop, width):
         own = x.load(at, width, stop - at, -np.inf)
         peaks, places = simd.larger(own, peaks), np.where(own > peaks, whole, places)
@@ -115,26 +122,37 @@ def _find_peak(x: Any, start: int, stop: int) -> tuple[Any, int]:
 
 
 def _find_rest(x: Any, y: Any, start: int, stop: int, peak: Any, place: int) -> float:
-    """Only the chunk at ``place``, and the ragged end, pay for leaving the peak out of the sum."""
+    """Only the chunk at ``place``, and the ragged end, pay for subtracting the peak and leaving it out.
+
+    The other terms are taken against a power of two near the peak's own term, which costs nothing.
+    """
     width = simd.width(x)
-    chunk = 4 * width
-    whole = (stop - start) // chunk * chunk
-    plain = whole - chunk if place < whole else whole
+    chunk, top = 4 * width, start + place
+    is_moderate = abs(peak) < _HIGHEST_LEVEL
+    last = start + (stop - start) // chunk * chunk if is_moderate else start
     terms, tops = simd.full(width, 0, x.dtype), simd.full(width, 0, np.int32)
-    if place < whole:
-        wide_terms, wide_tops = _add_terms(0, 0, x.load(start + place, chunk) - peak)
+    if top < last:
+        wide_terms, wide_tops = _add_terms(0, 0, x.load(top, chunk) - peak)
         terms, tops = simd.fold(wide_terms, np.add, width), simd.fold(wide_tops, np.add, width)
-    for at in range(start + whole, stop, width):
+    for at in range(last, stop, width):
         terms, tops = _add_terms(terms, tops, x.load(at, width, stop - at, -np.inf) - peak)
-    rests = terms.astype(np.float64)
-    for first in range(0, plain, _SUMMANDS * chunk):
-        sums = simd.full(chunk, 0, x.dtype)
-        for offset in range(first, min(first + _SUMMANDS * chunk, plain), chunk):
-            at = start + offset + (chunk if offset >= place else 0)
-            sums = simd.add_exp(sums, x.load(at, chunk) - peak)
+    level, unit = _level_and_term(simd.full(1, peak if is_moderate else 0, x.dtype))
+    at, rests = start, terms.astype(np.float64) * unit
+    while at < last:
+        sums, end = simd.full(chunk, 0, x.dtype), min(at + _SUMMANDS * chunk, last if at > top else top)
+        while at < end:
+            sums = simd.add_exp(sums, x.load(at, chunk), level)
             _fetch_ahead(x, y, at, chunk)
+            at += chunk
+        at += chunk if at == top else 0
         rests += simd.fold(sums, np.add, width)
-    return simd.total(rests) + (simd.total(tops) - 1)
+    return simd.total(rests) / unit + (simd.total(tops) - 1)
+
+
+@kernels.inline
+def _level_and_term(peak: Any) -> Any:
+    level = simd.lane(np.rint(peak * math.log2(math.e)), 0)
+    return level, simd.lane(simd.add_exp(0, peak, level), 0)
 
 
 @kernels.inline
@@ -148,6 +166,9 @@ def _fetch_ahead(x: Any, y: Any, start: Any, lanes: int) -> None:
 def _write_row(x: Any, y: Any, start: int, stop: int, end: int, peak: Any, log_sum: Any) -> None:
     """Spare lanes spill into the next row, which is written after them, but never past ``end``."""
     width = simd.width(x)
+    if start + 16 * width <= stop:  # from here on, no store straddles two cache lines
+        y.store(start, x.load(start, width) - peak - log_sum)
+        start += width - start % width
     while start + 4 * width <= stop:
         y.store(start, x.load(start, 4 * width) - peak - log_sum)
         start += 4 * width
@@ -170,12 +191,54 @@ def _short_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
             _write_row(x, y, at, at + length, end, summaries[row], summaries[lanes + row])
 
 
+def _rows_abreast(start: int, stop: int, x: Any, y: Any, length: int) -> None:
+    """Several rows share one wide vector, so that none waits for its own sums across lanes."""
+    width, group = simd.width(x), 4 * _ABREAST
+    peaks, rests = kernels.local(group, _computed_type(x)), kernels.local(group, _computed_type(x))
+    for top in range(start, stop, group):
+        rows = min(group, stop - top)
+        for row in range(0, rows, _ABREAST):
+            best = simd.full(_ABREAST * width, _lowest(x), x.dtype)
+            for at in range(0, length, width):
+                best = simd.larger(_load_abreast(x, top + row, stop, length, at), best)
+            peaks.store(row, _fold_rows(best, simd.larger))
+        for row in range(0, rows, _ABREAST):
+            terms, tops = simd.full(_ABREAST * width, 0, x.dtype), simd.full(_ABREAST * width, 0, np.int32)
+            own = _spread(peaks, row, width)
+            for at in range(0, length, width):
+                terms, tops = _add_terms(terms, tops, _load_abreast(x, top + row, stop, length, at) - own)
+                x.prefetch((top + row + group) * length + _ABREAST * at)
+            rests.store(row, _fold_rows(terms, np.add) + (_fold_rows(tops, np.add) - 1).astype(terms.dtype))
+        rests.store(0, np.log1p(rests.load(0, group, rows)))
+        for row in range(rows):
+            at = (top + row) * length
+            _write_row(x, y, at, at + length, stop * length, peaks[row], rests[row])
+
+
+@kernels.inline
+def _load_abreast(x: Any, top: Any, stop: Any, length: Any, at: Any) -> Any:
+    starts = [np.minimum(top + row, stop - 1) * length for row in range(_ABREAST)]
+    return simd.join([x.load(start + at, simd.width(x), length - at, -np.inf) for start in starts])
+
+
+@kernels.inline
+def _spread(peaks: Any, top: Any, width: int) -> Any:
+    return simd.join([simd.full(width, peaks[top + row], peaks.dtype) for row in range(_ABREAST)])
+
+
+@kernels.inline
+def _fold_rows(joined: Any, combine: Any) -> Any:
+    while joined.lanes > _ABREAST:
+        joined = combine(simd.take(joined, 0, step=2), simd.take(joined, 1, step=2))
+    return joined
+
+
 def _medium_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
     """Each pass takes a group of rows, so that the end of one row overlaps the start of the next."""
     peaks, rests = kernels.local(_GROUP, _computed_type(x)), kernels.local(_GROUP, _computed_type(x))
     places, group = kernels.local(_GROUP, np.int64), min(_GROUP, _BLOCK // length)
-    for first in range(start * length, stop * length, group * length):
-        rows = min(group, stop - first // length)
+    for top in range(start, stop, group):
+        first, rows = top * length, min(group, stop - top)
         for row in range(rows):
             peaks[row], places[row] = _find_peak(x, first + row * length, first + (row + 1) * length)
         for row in range(rows):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require, simd
-from ort_lite.ops._shared import Float, ceiling, transpose
+from ort_lite.ops._shared import UNCACHED, Float, ceiling, transpose
 
 _LARGEST_CORNER = 2**29
 
@@ -120,50 +120,47 @@ def _standard(
 _REGISTERS = 8  # of channels pooled at once
 _STAGED_BINS = 64
 _BOXES_A_TASK = 512
+_DEEP_COVER = 8  # times that boxes must cover a map to repay finding its squares
 
 
 @roi_pooling.kernel
 def _resize(
-    features: Any,
-    rois: Any,
-    out: Any,
-    *,
-    pooled_h: int,
-    pooled_w: int,
-    scale: float,
-    box_order: Any,
-    layout: Any,
+    features: Any, rois: Any, out: Any, *, pooled_h: int, pooled_w: int, scale: float, box_order: Any, layout: Any
 ) -> None:
     _check(features, rois, pooled_h, pooled_w, scale)
     shape, count, channels_last = features.shape, rois.shape[0], layout == "NHWC"
     height, width, channels = (shape[1], shape[2], shape[3]) if channels_last else (shape[2], shape[3], shape[1])
-    boxes = (rois, scale, box_order == "xyxy", shape[0])
-    covered, changes, previous = 0.0, 0, -1
-    for box in range(count):
-        image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
-        covered += min(max(bottom - top, 0) + 1, height) * min(max(right - left, 0) + 1, width)
-        changes, previous = changes + (image != previous), image
+    boxes, sizes = (rois, scale, box_order == "xyxy", shape[0]), (height, width, channels, pooled_h, pooled_w)
+    covered, runs, end = 0.0, 0, 0
+    while end < count:
+        _, end, cells = _run_of_boxes(boxes, end, height, width)
+        covered, runs = covered + cells, runs + 1
     y = out.allocate((count, pooled_h, pooled_w, channels) if channels_last else (count, channels, pooled_h, pooled_w))
     if y.size == 0:
         return
-    sizes = (height, width, channels, pooled_h, pooled_w)
     cost = int(covered / count) + 4 * pooled_h * pooled_w  # of one channel of one box
     narrow, wide = simd.width(features), _REGISTERS * simd.width(features)
-    if channels_last:
-        row_cost = cost * max(channels, 4 * narrow) // pooled_h
-        if channels >= wide:
-            kernels.parallel(_pool_in_place, count * pooled_h, row_cost, features, y, boxes, sizes, lanes=wide)
-        else:
-            kernels.parallel(_pool_in_place, count * pooled_h, row_cost, features, y, boxes, sizes, lanes=narrow)
+    if channels_last or channels == 1:
+        is_deep = min(height, width) > 1 and covered > _DEEP_COVER * runs * height * width
+        _pool_channels_last(features, y, boxes, sizes, cost * max(channels, 4 * narrow) // pooled_h, is_deep)
         return
     groups = ceiling(count, _BOXES_A_TASK)
-    whole_maps = covered > (changes + groups - 1) * height * width
+    whole_maps = covered > (runs + groups - 1) * height * width
     lanes = wide if channels > wide else narrow
     items, item_cost = groups * ceiling(channels, lanes), cost * lanes * min(count, _BOXES_A_TASK)
-    if lanes == wide:
-        kernels.parallel(_pool_repacked, items, item_cost, features, y, boxes, sizes, whole_maps, lanes=wide)
-    else:
-        kernels.parallel(_pool_repacked, items, item_cost, features, y, boxes, sizes, whole_maps, lanes=narrow)
+    kernels.parallel(_pool_repacked, items, item_cost, features, y, boxes, sizes, whole_maps, lanes)
+
+
+def _run_of_boxes(boxes: Any, first: int, height: int, width: int) -> tuple[int, int, float]:
+    """The image of the box ``first``, the end of the boxes that follow on it, and the cells that they cover."""
+    shared, covered = -1, 0.0
+    for box in range(first, boxes[0].shape[0]):
+        image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
+        if box > first and image != shared:
+            return shared, box, covered
+        shared = image
+        covered += min(max(bottom - top, 0) + 1, height) * min(max(right - left, 0) + 1, width)
+    return shared, boxes[0].shape[0], covered
 
 
 @kernels.inline
@@ -171,44 +168,84 @@ def _lowest(x: Any) -> float:
     return float(np.finfo(x.dtype).min)
 
 
-def _maximum(cells: Any, start: int, rows: int, row_step: int, columns: int, step: int, lowest: Any) -> Any:
-    """Of one bin, for a vector of channels. Spare lanes read on into the next cell, unused."""
+def _maximum(cells: Any, start: int, rows: int, columns: int, steps: Any, side: int, lowest: Any) -> Any:
+    """Of one bin, for a vector of channels. Spare lanes read on into the next cell, unused.
+
+    Each cell holds the maximum of the square of that ``side`` which starts at it.
+    """
     if rows <= 0 or columns <= 0:
         return np.zeros_like(lowest)
-    best = lowest
-    for row in range(rows - 1, -1, -1):  # backwards, so that the last of equal values wins
-        at = start + row * row_step + (columns - 1) * step
-        for _ in range(columns):
+    best, row = lowest, rows
+    while row > 0:  # backwards, so that the last of equal values wins
+        row, column = max(row - side, 0), columns
+        while column > 0:
+            column = max(column - side, 0)
+            at = start + row * steps[0] + column * steps[1]
             best = simd.larger(cells.load(at, best.lanes, cells.size - at), best)
-            at -= step
     return best
 
 
-def _pool_in_place(start: int, stop: int, features: Any, y: Any, boxes: Any, sizes: Any, lanes: int) -> None:
-    """Channels are last, so vectors come straight from the map. An item is one row of bins."""
+def _pool_channels_last(features: Any, y: Any, boxes: Any, sizes: Any, row_cost: int, is_deep: bool) -> None:
+    """Where boxes lie deep on a map, they share the maxima of its 2 by 2 squares, and read a third as much."""
+    height, width, channels, pooled_h, _ = sizes
+    map_size, first = height * width * channels, 0
+    squares, usable = kernels.scratch(map_size if is_deep else 0, features.dtype), kernels.scratch(1, np.bool_)
+    while first < y.shape[0]:
+        end, usable[0] = y.shape[0], is_deep
+        if is_deep:
+            image, end, _ = _run_of_boxes(boxes, first, height, width)
+            cells = features.window(image * map_size, map_size)
+            kernels.parallel(_find_squares, height - 1, 2 * width * channels, cells, squares, usable, sizes)
+        maps = (features, squares.window(0, map_size if usable[0] else 0))
+        kernels.parallel(_pool_rows, (end - first) * pooled_h, row_cost, first * pooled_h, maps, y, boxes, sizes)
+        first = end
+
+
+def _find_squares(start: int, stop: int, cells: Any, squares: Any, usable: Any, sizes: Any) -> None:
+    lanes, step, row_step = 2 * simd.width(cells), sizes[2], sizes[1] * sizes[2]
+    end, has_minus_zero = stop * row_step - step, simd.full(lanes, False, np.bool_)
+    for at in range(start * row_step, end, lanes):
+        best = simd.full(lanes, _lowest(cells), cells.dtype)
+        for offset in (row_step + step, row_step, step, 0):
+            best = simd.larger(cells.load(at + offset, lanes, end - at), best)
+        has_minus_zero = has_minus_zero | ((best == 0) & (np.copysign(1, best) < 0))
+        squares.store(at, best, end - at)
+    if simd.any_of(has_minus_zero):  # squares are not in the order of their cells, which decides between 0 and -0
+        usable[0] = False
+
+
+def _pool_rows(start: int, stop: int, skipped: int, maps: Any, y: Any, boxes: Any, sizes: Any) -> None:
+    """An item is one row of bins, and vectors come straight from the map."""
+    features, squares = maps
     height, width, channels, pooled_h, pooled_w = sizes
-    lowest = simd.full(lanes, _lowest(features), features.dtype)
-    end = stop * pooled_w * channels
-    for box in range(start // pooled_h, ceiling(stop, pooled_h)):
-        image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
-        for i in range(max(start - box * pooled_h, 0), min(stop - box * pooled_h, pooled_h)):
-            row, row_end = _bin(i, pooled_h, top, bottom, height)
-            for j in range(pooled_w):
-                column, column_end = _bin(j, pooled_w, left, right, width)
-                read = ((image * height + row) * width + column) * channels
-                written = ((box * pooled_h + i) * pooled_w + j) * channels
-                for next_channel in range(0, channels, lanes):
-                    channel = max(0, min(next_channel, channels - lanes))
-                    best = _maximum(
-                        features,
-                        read + channel,
-                        row_end - row,
-                        width * channels,
-                        column_end - column,
-                        channels,
-                        lowest,
-                    )
-                    y.store(written + channel, best, end - written - channel)
+    narrow, wide = simd.width(y), _REGISTERS * simd.width(y)
+    end, steps = (skipped + stop) * pooled_w * channels, (width * channels, channels)
+    box, i = divmod(skipped + start, pooled_h)
+    image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
+    for item in range(skipped + start, skipped + stop):
+        if i == pooled_h:
+            box, i = box + 1, 0
+            image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
+        row, row_end = _bin(i, pooled_h, top, bottom, height)
+        whole_map = features.window(image * height * steps[0], height * steps[0])
+        for j in range(pooled_w):
+            column, column_end = _bin(j, pooled_w, left, right, width)
+            rows, columns = row_end - row, column_end - column
+            cells, side = (squares, 2) if squares.size > 0 and min(rows, columns) > 1 else (whole_map, 1)
+            read, written = (row * width + column) * channels, (item * pooled_w + j) * channels
+            for next_channel in range(0, channels if channels >= wide else 0, wide):
+                channel = min(next_channel, channels - wide)
+                best = _maximum(cells, read + channel, rows, columns, steps, side, simd.full(wide, _lowest(y), y.dtype))
+                if y.size * y.itemsize > UNCACHED:
+                    y.stream(written + channel, best)
+                else:
+                    y.store(written + channel, best)
+            for channel in range(0, channels if channels < wide else 0, narrow):
+                few = _maximum(
+                    cells, read + channel, rows, columns, steps, side, simd.full(narrow, _lowest(y), y.dtype)
+                )
+                y.store(written + channel, few, end - written - channel)
+        i += 1
 
 
 def _pool_repacked(
@@ -219,13 +256,10 @@ def _pool_repacked(
     Boxes that overlap much share one turned map; otherwise only the cells of each box are turned.
     """
     height, width, channels, pooled_h, pooled_w = sizes
-    lowest, count, bins = (
-        simd.full(lanes, _lowest(features), features.dtype),
-        boxes[0].shape[0],
-        pooled_h * pooled_w,
-    )
+    narrow, wide = simd.width(y), _REGISTERS * simd.width(y)
+    count, bins, lowest = y.shape[0], pooled_h * pooled_w, simd.full(wide, _lowest(y), y.dtype)
     cells = kernels.scratch(height * width * min(lanes, channels) + lanes, lowest.dtype)
-    staged = kernels.local(_STAGED_BINS * lanes, lowest.dtype)
+    staged = kernels.local(_STAGED_BINS * wide, lowest.dtype)
     groups = ceiling(count, _BOXES_A_TASK)
     for item in range(start, stop):
         channel, first_box, turned = item // groups * lanes, item % groups * _BOXES_A_TASK, -1
@@ -234,35 +268,29 @@ def _pool_repacked(
             image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
             read = (image * channels + channel) * height * width
             if not whole_maps:
-                first, end = (
-                    _bin(0, pooled_w, left, right, width)[0],
-                    _bin(pooled_w - 1, pooled_w, left, right, width)[1],
-                )
-                for row in range(
-                    _bin(0, pooled_h, top, bottom, height)[0],
-                    _bin(pooled_h - 1, pooled_h, top, bottom, height)[1],
-                ):
-                    cell = row * width + first
+                first, end = _span(pooled_w, left, right, width)
+                first_row, end_row = _span(pooled_h, top, bottom, height)
+                for cell in range(first_row * width + first, end_row * width + first, max(width, 1)):
                     transpose(cells, cell * block, block, features, read + cell, height * width, block, end - first)
             elif image != turned:
                 transpose(cells, 0, block, features, read, height * width, block, height * width)
                 turned = image
-            written, filled = (box * channels + channel) * bins, 0
+            written, filled, steps = (box * channels + channel) * bins, 0, (width * block, block)
             for i in range(pooled_h):
                 row, row_end = _bin(i, pooled_h, top, bottom, height)
                 for j in range(pooled_w):
                     column, column_end = _bin(j, pooled_w, left, right, width)
-                    best = _maximum(
-                        cells,
-                        (row * width + column) * block,
-                        row_end - row,
-                        width * block,
-                        column_end - column,
-                        block,
-                        lowest,
-                    )
-                    staged.store(filled * lanes, best)
+                    at, rows, columns = (row * width + column) * block, row_end - row, column_end - column
+                    if lanes == wide:
+                        staged.store(filled * lanes, _maximum(cells, at, rows, columns, steps, 1, lowest))
+                    else:
+                        few = _maximum(cells, at, rows, columns, steps, 1, simd.take(lowest, 0, narrow))
+                        staged.store(filled * lanes, few)
                     filled += 1
                     if filled == _STAGED_BINS or i * pooled_w + j == bins - 1:
                         transpose(y, written, bins, staged, 0, lanes, filled, block)
                         written, filled = written + filled, 0
+
+
+def _span(bins: int, first: int, last: int, size: int) -> tuple[int, int]:
+    return _bin(0, bins, first, last, size)[0], _bin(bins - 1, bins, first, last, size)[1]

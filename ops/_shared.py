@@ -11,6 +11,9 @@ Element = TypeVar("Element", bound=np.generic)
 
 # A long copy is cut into pieces of this many bytes, so that threads can share it.
 PIECE = 1 << 16
+# An output of more bytes than this will not be in the cache for its reader, so it is written past it.
+UNCACHED = 1 << 24
+_LONG_SLICE = 1 << 14  # bytes, past which the C library copies faster
 
 
 def checked_axis(axis: Any, rank: Any) -> Any:
@@ -40,6 +43,20 @@ def parallel_on_words(run: Any, items: int, cost: int, size: int, arguments: Any
         kernels.parallel(run, items, cost, np.uint32, *arguments)
     else:
         kernels.parallel(run, items, cost, np.uint64, *arguments)
+
+
+def copy_slice(target: Any, start: int, source: Any, source_start: int, count: int, upcoming: Any = None) -> None:
+    """Copy bytes, while fetching the slice at ``upcoming``, which the processor cannot foresee."""
+    step = 128
+    if count < step or count > _LONG_SLICE:
+        target.copy_from(start, source, source_start, count)
+        return
+    for offset in range(0, count - step, step):
+        if upcoming is not None:
+            source.prefetch(upcoming + offset)
+            source.prefetch(upcoming + offset + 64)
+        target.store(start + offset, source.load(source_start + offset, step))
+    target.store(start + count - step, source.load(source_start + count - step, step))
 
 
 def ceiling(count: int, group: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require, simd
-from ort_lite.ops._shared import PIECE, Element, ceiling, checked_axis, is_word, parallel_on_words
+from ort_lite.ops._shared import PIECE, Element, ceiling, checked_axis, copy_slice, is_word, parallel_on_words
 
 _MOST_OUTPUTS = 65536
 
@@ -112,7 +112,8 @@ def _split_slices(start: int, stop: int, x: Any, outs: Any, size: int, pieces: i
     row, plane, skipped = start // pieces // planes, start // pieces % planes, start % pieces * PIECE
     for _ in range(start, stop):
         read = (row * planes + plane) * size + skipped
-        outs[plane].view(np.uint8).copy_from(row * size + skipped, source, read, min(PIECE, size - skipped))
+        target, count = outs[plane].view(np.uint8), min(PIECE, size - skipped)
+        copy_slice(target, row * size + skipped, source, read, count)
         skipped += PIECE
         if skipped >= size:
             row, plane, skipped = (row, plane + 1, 0) if plane + 1 < planes else (row + 1, 0, 0)

@@ -28,7 +28,7 @@ def cases(name, dtype):
     def x(*shape):
         return normal(*shape, dtype=dtype)
 
-    for n in [*range(1, 131), 2047, 2049, 33_001]:
+    for n in [*range(1, 131), *range(385, 450), 2047, 2049, 33_001]:
         if name == "log_softmax":
             for shape, axis in [((1, n), 1), ((5, n), 1), ((n, 3), 1), ((3, n), 0), ((n, 3), 0)]:
                 yield [x(*shape)], {"axis": axis}
@@ -44,7 +44,7 @@ def cases(name, dtype):
             )
         elif name == "roi_pooling" and n < 131:
             for boxes, (shape, layout) in itertools.product(
-                (1, 3), [((1, 3, 3, n), "NHWC"), ((1, n, 3, 3), "NCHW"), ((1, 9, 1, n), "NCHW")]
+                (1, 3, 9), [((1, 3, 3, n), "NHWC"), ((1, n, 3, 3), "NCHW"), ((1, 9, 1, n), "NCHW")]
             ):
                 yield (
                     [x(*shape), np.array([[0, 0, 0, 200, 200]] * boxes, dtype)],

@@ -11,7 +11,7 @@ import numpy as np
 
 from ort_lite._compiler import arithmetic, floats, lanes, trace  # noqa: F401 (arithmetic adds overloads)
 from ort_lite._compiler.floats import LN2, LOG2_E
-from ort_lite._compiler.vector import FLOAT32, Vector, floating, fma, implements, larger, where
+from ort_lite._compiler.vector import FLOAT32, Vector, convert, floating, fma, implements, larger, where
 
 ATANH_SQUARE_LIMIT = ((math.sqrt(2) - 1) / (math.sqrt(2) + 1)) ** 2
 _PI_TAIL = 1.2246467991473532e-16  # pi - math.pi
@@ -39,17 +39,18 @@ def _exp(operand: Any) -> Vector:
 
 
 @trace.inline
-def add_exp(total: Any, x: Any) -> Vector:
-    """``total + exp(x)``, for sums of probabilities: ``x`` is at most 0, or NaN.
+def add_exp(total: Any, x: Any, level: Any = 0) -> Vector:
+    """``total + exp(x) / 2**level``, for sums of probabilities: a term is at most 2, or NaN.
 
-    It is faster than ``np.exp``. Terms near the smallest normal number may become 0, and in float32
-    the relative error of a term is under ``3e-7 + 1.4e-8 * |x|``.
+    ``level`` is a whole number under 2**14 in size. This is faster than ``np.exp``. Terms near the smallest
+    normal number may become 0, and in float32 the relative error of a term is under ``3e-7 + 1.4e-8 * |x|``.
     """
-    x = larger(-LN2 * floats.exponent_bias(x), x)
+    level = convert(level, x.dtype, x.lanes)
+    x = larger((level - floats.exponent_bias(x)) * LN2, x)
     if x.dtype != FLOAT32 or not trace.current().unit.target.has_fma:
         excess, exponent = _reduce_exp(x)
-        return fma(excess + 1, floats.power_of_two(exponent, x), total)
-    rounder = 1.5 * 2**23 + 127  # the low bits of a sum with it are the exponent, already biased
+        return fma(excess + 1, floats.power_of_two(exponent - level.astype(exponent.dtype), x), total)
+    rounder = (1.5 * 2**23 + 127) - level  # the low bits of a sum with it are the exponent, already biased
     shifted = fma(x, LOG2_E, rounder)
     fraction = fma(x, LOG2_E, rounder - shifted)
     return fma(exp2_near_zero(fraction, 4), (floats.bits_of(shifted) << 23).view(FLOAT32), total)

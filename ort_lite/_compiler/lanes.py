@@ -59,6 +59,17 @@ def take(x: Vector, start: int, stop: int | None = None, step: int = 1) -> Vecto
 
 
 @inline
+def join(parts: Sequence[Vector]) -> Vector:
+    """One vector from a power of two of like vectors, end to end."""
+    if len(parts) == 1:
+        return parts[0]
+    if not parts or len(parts) % 2 or len({(part.dtype, part.lanes) for part in parts}) > 1:
+        raise TypeError(f"join() takes a power of two of vectors of one type and width, not {parts}")
+    low, high = join(parts[: len(parts) // 2]), join(parts[len(parts) // 2 :])
+    return shuffle(low, high, range(2 * low.lanes))
+
+
+@inline
 def transpose(rows: Sequence[Vector]) -> tuple[Vector, ...]:
     """The columns of a square of vectors whose side is a power of two."""
     rows, side = list(rows), len(rows)
@@ -126,17 +137,14 @@ def in_step(x: Vector) -> Vector:
     target = trace.current().unit.target
     per_register = target.vector_bytes // x.dtype.itemsize
     count = x.lanes // per_register
-    if count not in (2, 4) or x.lanes % per_register or not target.triple.startswith("x86_64"):
+    if count not in (2, 4, 8) or x.lanes % per_register or not target.triple.startswith("x86_64"):
         return x
     parts = [take(x, start, start + per_register) for start in range(0, x.lanes, per_register)]
     kinds = [part.llvm_type for part in parts]
     constraints = ",".join(["=x"] * count + [str(position) for position in range(count)])
     signature = ir.FunctionType(ir.LiteralStructType(kinds), kinds)
     tied = builder().asm(signature, "", constraints, [part.value for part in parts], side_effect=False)
-    parts = [part.holding(builder().extract_value(tied, position)) for position, part in enumerate(parts)]
-    while len(parts) > 1:
-        parts = [shuffle(low, high, range(2 * low.lanes)) for low, high in zip(parts[::2], parts[1::2], strict=True)]
-    return parts[0]
+    return join([part.holding(builder().extract_value(tied, position)) for position, part in enumerate(parts)])
 
 
 def rarely(condition: Vector, unusual: Callable[[], Vector], usual: Vector) -> Vector:

@@ -44,7 +44,7 @@ def elementwise(function: Callable[..., Any], out: Any, *operands: Any) -> None:
         fail_unless(other.size == outs[0].size, "ValueError: the outputs of elementwise() differ in size")
     streams = [_as_stream(operand) for operand in operands]
     dtypes = [stream[1] for stream in streams if stream] + [tensor.dtype for tensor in outs]
-    width = 2 * min(map(lanes.width, dtypes))  # two registers at a time hide the latency of long chains
+    width = 4 * min(map(lanes.width, dtypes))  # four registers at a time hide the latency of long chains
     layouts = tuple(
         stream and trace.call(broadcasting.layout_of, Shape.of(stream[0].shape), Shape.of(outs[0].shape))
         for stream in streams

@@ -28,6 +28,7 @@ from ort_lite._dtypes import CODES, DType
 # The bridge's Tensor.
 TENSOR = ir.LiteralStructType([POINTER, I64, I64, POINTER, I64, I64, POINTER])
 _DATA, _SIZE, _RANK, _SHAPE, _TYPE, _ITEMSIZE = range(6)
+_LINE = 64
 _BYTE = np.dtype(np.uint8)
 _NUMBERS = [dtype for dtype in CODES if dtype.kind in "biuf" and dtype.isbuiltin == 1]
 
@@ -169,6 +170,19 @@ class Tensor(Traced):
         else:
             name = f"llvm.masked.store.{stored.suffix}.p0"
             trace.external(name, ir.VoidType(), stored.value, pointer, I32(1), _first(count, stored.lanes))
+
+    def stream(self, start: Any, values: Any) -> None:
+        """As ``store``, but past the cache wherever the vector covers whole lines of it."""
+        self._require_writable()
+        code, stored = builder(), self._to_stored(values.astype(computed_as(self.dtype)))
+        pointer = self._typed_address(start, stored, None)
+
+        def past_the_cache() -> None:
+            store = code.store(stored.value, pointer, align=_LINE)
+            store.set_metadata("nontemporal", code.module.add_metadata([I32(1)]))
+
+        ends = scalar(code.ptrtoint(pointer, I64)) | max(stored.lanes, 1) * self.itemsize
+        trace.branch((ends & _LINE - 1) == 0, past_the_cache, lambda: self._store(start, stored))
 
     def copy_from(self, start: Any, source: "Tensor", source_start: Any, count: Any) -> None:
         """Copy ``count`` elements of a tensor of the same type."""

@@ -7,8 +7,8 @@
 
 #include "core.h"
 
-/* A task costs at least TASK_COST simple operations, some microseconds, to repay its dispatch. */
-enum { TASK_COST = 1 << 15, MAX_TASKS = 128, ALIGNMENT = 64, SMALL_SCRATCH = 2048 };
+/* In simple operations: the work that repays waking the pool, and the least that one task gets. */
+enum { SHARED_COST = 1 << 16, TASK_COST = 1 << 14, MAX_TASKS = 128, ALIGNMENT = 64, SMALL_SCRATCH = 2048 };
 
 /* The resize step, or one task of a run step. Its scratch memory ends with it. */
 typedef struct Step {
@@ -41,13 +41,18 @@ static bool step_begin(Step* step, Call* call, Text* error) {
 }
 
 static bool step_end(Step* step, int32_t status) {
+#ifdef __x86_64__
+  __builtin_ia32_sfence(); /* orders the stores that went past the cache */
+#endif
   while (step->blocks) {
     void* next = *(void**)step->blocks;
     free(step->blocks);
     step->blocks = next;
   }
   pthread_setspecific(current_step, step->outer);
-  if (status && !step->error->length) text_add(step->error, "RuntimeError: numba raised an exception, as it does for an index outside a global array");
+  if (status && !step->error->length) {
+    text_add(step->error, "RuntimeError: numba raised an exception, as it does for an index outside a global array");
+  }
   return !status;
 }
 
@@ -118,9 +123,9 @@ static void run_task(void* shared, size_t position) {
 }
 
 static int64_t count_tasks(int64_t items, int64_t cost) {
-  double wanted = (double)items * (double)(cost > 1 ? cost : 1) / TASK_COST;
+  double total = (double)items * (double)(cost > 1 ? cost : 1);
   int64_t tasks = 1; /* a power of two shares evenly among the usual thread counts */
-  while (tasks < MAX_TASKS && 2 * tasks <= wanted) tasks *= 2;
+  while (total >= SHARED_COST && tasks < MAX_TASKS && 2 * tasks * TASK_COST <= total) tasks *= 2;
   return tasks < items ? tasks : items;
 }
 

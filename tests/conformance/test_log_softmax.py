@@ -9,9 +9,10 @@ from support import assert_same, f32, normal
 INF, NAN = np.inf, np.nan
 # One of each way in which the kernel cuts its work, and lengths around the vector widths.
 LAYOUTS = [
-    *(((5, length), 1) for length in (1, 2, 7, 8, 9, 31, 33, 96, 97, 128, 1001, 2049)),
+    *(((5, length), 1) for length in (1, 2, 7, 8, 9, 30, 31, 33, 96, 97, 192, 193, 385, 1001, 2049)),
     ((2, 3), 1),
     ((3001, 29), 1),
+    ((1003, 77), 1),
     ((70, 1001), -1),
     ((17, 5003), 1),
     ((1, 70_001), 1),
@@ -88,6 +89,15 @@ def test_confident_lines_ties_and_special_values(run, shape, axis):
             np.isnan(run("LogSoftmax", laid_out(poisoned), axis=axis)),
             laid_out(poisoned != lines).any(axis, keepdims=True) | np.zeros(shape, bool),
         )
+
+
+@pytest.mark.parametrize("offset", [-1e7, -10_050, -9990, -200, 87, 3000, 9900, 1e5])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_lines_far_from_zero(run, offset, dtype):
+    x = normal(6, 3001, dtype=dtype) * 2
+    x[np.arange(6), np.arange(6) * 599] = [0, 9, 20, 40, 60, 75]
+    check(run, x[:, :1900] + dtype(offset), 1)
+    check(run, x + dtype(offset), 1)
 
 
 @pytest.mark.parametrize("shape", [(1_000_000,), (1_000_000, 2)])

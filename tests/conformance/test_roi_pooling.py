@@ -78,6 +78,27 @@ def test_work_that_threads_share(run, dtype):
     check(run, features, rois[np.argsort(rois[:, 0])], 2, 2)
 
 
+@pytest.mark.parametrize("channels", [1, 5, 70])
+def test_boxes_that_lie_deep_on_each_image(run, channels):
+    features = np.minimum(normal(3, channels, 9, 10), 0)
+    features[1] = np.copysign(features[1], normal(channels, 9, 10)) * (features[1] < -1)  # zeros of both signs
+    features[2] = normal(channels, 9, 10) - 9
+    rois = np.tile(boxes(300, 3, 9), (3, 1))
+    check(run, features, rois[np.argsort(rois[:, 0])], 2, 3)
+
+
+def test_nan_is_skipped_in_boxes_that_lie_deep(run):
+    features = np.where(GRID % 3 == 1, GRID, np.float32(np.nan))
+    features[:, :4, :4] = np.nan
+    pooled = run("ROIPooling", features, f32([[0, 0, 0, 7, 7]] * 20), pooled_h=2, pooled_w=2)
+    assert pooled.reshape(20, 4).tolist() == [[np.finfo("f").min, 31, 58, 64]] * 20
+
+
+@pytest.mark.parametrize("channels", [2048, 2051])
+def test_an_output_too_large_for_the_cache(run, channels):
+    check(run, normal(1, channels, 4, 5), boxes(530, 1, 4), 2, 2)
+
+
 @pytest.mark.parametrize("shape", [(1, 0, 4, 2), (1, 4, 4, 0)])
 def test_empty_input(run, shape):
     assert_same(
