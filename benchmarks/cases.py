@@ -210,6 +210,7 @@ def _rows(size: int, length: int) -> tuple[int, int]:
 SWEEPS: dict[str, Callable[[int], Case]] = {
     "LogSoftmax, one row": lambda size: log_softmax((1, size), -1, 0.9),
     "LogSoftmax, rows of 1000": lambda size: log_softmax(_rows(size, 1000), -1, 0.9),
+    "LogSoftmax, rows of 100": lambda size: log_softmax(_rows(size, 100), -1, 0.9),
     "LogSoftmax, rows of 3": lambda size: log_softmax(_rows(size, 3), -1, 0.9),
     "LogSoftmax, columns of 21": lambda size: log_softmax(_rows(size, 21)[::-1], 0, 0.9),
     "Gather, rows of 384": lambda size: gather((4096, min(size, 384)), 0, _rows(size, 384)[0], 0.9),

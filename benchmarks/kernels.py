@@ -3,7 +3,7 @@
 import dataclasses
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from benchmarks import cases, peers
@@ -13,43 +13,44 @@ from ort_lite.export import export_library
 
 Row = dict[str, Any]
 _NEAR_COPY = 1.15
+_EMPTY = "empty"
+_LARGE, _ROUNDS_WHEN_LARGE = 2 * 10**7, 3
 
 
-def _measure(case: cases.Case, options: Namespace, every_peer: bool) -> Iterator[Row]:
+def _measure(case: cases.Case, thread_counts: list[int], rounds: int, others: Collection[str]) -> Iterator[Row]:
+    """``others`` names the peers to time beside ours and the built-in."""
     inputs = case.make_inputs()
     model, feeds = peers.model_of(case, inputs)
     contenders = {OURS: peers.ours(model, feeds), BUILT_IN: peers.built_in(case, inputs)}
     expected = as_arrays(contenders[OURS](1)())
-    is_exact = agrees(contenders[BUILT_IN](1)(), expected)
-    if not is_exact:  # the definition decides which is wrong
+    built_in_is_right = agrees(contenders[BUILT_IN](1)(), expected)
+    if not built_in_is_right:  # the definition decides which is wrong
         check(OURS, expected, as_arrays(case.operator(*inputs, **case.attributes)))
+    byte_count = sum(array.nbytes for array in expected)
     with tempfile.TemporaryDirectory() as folder:
-        if every_peer:
+        if COPY in others:
+            contenders[COPY] = peers.plain_copy(byte_count)
+        if EXPORTED in others:  # first, so that it runs close in time to ours
             export_library(model, f"{folder}/ops.so")
-            contenders[EXPORTED] = peers.stock(model, feeds, f"{folder}/ops.so")
-            contenders |= peers.libraries(case, inputs)
-            contenders |= {
-                NUMPY_PATH: peers.ours(model, feeds, "numpy"),
-                EXTENSIONS: peers.under_extensions(case, inputs, expected),
-            }
-        for name in contenders.keys() - {OURS, BUILT_IN}:
+            contenders = {EXPORTED: peers.stock(model, feeds, f"{folder}/ops.so"), **contenders}
+        if NUMPY in others:
+            contenders |= {_EMPTY: peers.empty_run(), **peers.libraries(case, inputs)}
+        if NUMPY_PATH in others:
+            contenders[NUMPY_PATH] = peers.ours(model, feeds, "numpy")
+        if EXTENSIONS in others:
+            contenders[EXTENSIONS] = peers.under_extensions(case, inputs, expected)
+        for name in contenders.keys() - {OURS, BUILT_IN, COPY, _EMPTY}:
             check(name, contenders[name](1)(), expected)
-        byte_count = sum(array.nbytes for array in expected)
         del expected
-        contenders |= {COPY: peers.plain_copy(byte_count), "empty": peers.empty_run()}
-        # Close peers run close in time.
-        order = [name for name in (EXPORTED, OURS, BUILT_IN, COPY) if name in contenders]
-        contenders = {name: contenders[name] for name in (*order, *contenders)}
-        for threads in options.threads:
-            timings = interleave(contenders, threads, options.rounds)
-            yield _row(case, threads, byte_count, timings) | {"built-in is right": is_exact}
+        for threads in thread_counts:
+            timings = interleave(contenders, threads, rounds)
+            yield _row(case, threads, byte_count, timings) | {"built-in is right": built_in_is_right}
 
 
 def _row(case: cases.Case, threads: int, byte_count: int, timings: dict[str, Any]) -> Row:
-    empty = timings.pop("empty").seconds
+    empty = timings.pop(_EMPTY).seconds if _EMPTY in timings else 0
     ratios = {name: timing.over(timings[OURS], empty * (name in (NUMPY, TORCH))) for name, timing in timings.items()}
-    target = case.targets[min(threads, 2) - 1]
-    verdict = "met" if ratios[BUILT_IN] >= target else "as a copy" if ratios[COPY] * _NEAR_COPY >= 1 else "MISSED"
+    target, is_near_copy = case.targets[min(threads, 2) - 1], ratios.get(COPY, 0) * _NEAR_COPY >= 1
     return {
         "case": case.title,
         "threads": threads,
@@ -57,23 +58,27 @@ def _row(case: cases.Case, threads: int, byte_count: int, timings: dict[str, Any
         "timings": {name: dataclasses.asdict(timing) for name, timing in timings.items()},
         "ratios": ratios,
         "target": target,
-        "verdict": verdict,
+        "verdict": "met" if ratios[BUILT_IN] >= target else "as a copy" if is_near_copy else "MISSED",
     }
 
 
 def table(options: Namespace) -> list[Row]:
-    chosen = [(case, not options.quick) for case in cases.MAIN] + [
-        (case, False) for case in cases.ODD + cases.OTHER_TYPES
+    few, every = [COPY], [COPY, EXPORTED, NUMPY, NUMPY_PATH, EXTENSIONS]
+    chosen = [(case, few if options.quick else every) for case in cases.MAIN]
+    chosen += [(case, few) for case in cases.ODD + cases.OTHER_TYPES]
+    return [
+        row
+        for case, others in shown((pair for pair in chosen if options.only in pair[0].title), "Cases")
+        for row in _measure(case, options.threads, options.rounds, others)
     ]
-    chosen = [pair for pair in chosen if options.only in pair[0].title]
-    return [row for case, every_peer in shown(chosen, "Cases") for row in _measure(case, options, every_peer)]
 
 
 def sweep(options: Namespace) -> list[Row]:
     sizes = [size for size in (round(10 ** (half / 2)) for half in range(17)) if size <= options.largest]
+    rounds = {size: options.rounds if size < _LARGE else _ROUNDS_WHEN_LARGE for size in sizes}
     points = [(name, size) for name in cases.SWEEPS if options.only in name for size in sizes]
     return [
         {"sweep": name, "size": size, **row}
         for name, size in shown(points, "Sizes")
-        for row in _measure(cases.SWEEPS[name](size), options, every_peer=False)
+        for row in _measure(cases.SWEEPS[name](size), options.threads, rounds[size], others=())
     ]

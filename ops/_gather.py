@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require
-from ort_lite.ops._shared import PIECE, Element, ceiling, checked_axis, copy_slice, is_word, parallel_on_words
+from ort_lite.ops._shared import LINE, PIECE, Element, ceiling, checked_axis, copy_slice, is_word, parallel_on_words
 
 
 @onnx_op("ai.ortlite::Gather")
@@ -171,7 +171,7 @@ def _gather_words(
     start: int, stop: int, word: Any, data: Any, y: Any, indices: Any, rows: int, length: int, strict: bool
 ) -> None:
     source, target, offsets = data.view(word), y.view(word), kernels.local(_BLOCK, np.int64)
-    line = 64 // source.itemsize
+    line = LINE // source.itemsize
     while start < stop:
         first, top = start // rows * _BLOCK, start % rows
         count, bottom = min(_BLOCK, indices.size - first), min(rows, top + stop - start)
@@ -224,7 +224,7 @@ def _gather_slices(
             for position in range(count):
                 written = (row * indices.size + first + position) * size + skipped
                 if offsets[position] != _MISSING:
-                    read, upcoming = offsets[position] * size, offsets[min(position + 2, count - 1)] * size
+                    read, upcoming = offsets[position] * size, offsets[min(position + 1, count - 1)] * size
                     copy_slice(target, written, source, row_start + read, wanted, row_start + upcoming)
                 else:
                     for offset in range(wanted):

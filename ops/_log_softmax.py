@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, simd
-from ort_lite.ops._shared import Float, ceiling, checked_axis, transpose
+from ort_lite.ops._shared import LINE, Float, ceiling, checked_axis, transpose
 
 
 @onnx_op("ai.ortlite::LogSoftmax")
@@ -158,7 +158,7 @@ def _level_and_term(peak: Any) -> Any:
 @kernels.inline
 def _fetch_ahead(x: Any, y: Any, start: Any, lanes: int) -> None:
     """The other two passes wait on memory, and the exponentials do not, so they fetch for them."""
-    for offset in range(0, lanes, 64 // x.itemsize):
+    for offset in range(0, lanes, LINE // x.itemsize):
         x.prefetch(start + offset + _BLOCK)
         y.prefetch(start + offset)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require, simd
-from ort_lite.ops._shared import UNCACHED, Float, ceiling, transpose
+from ort_lite.ops._shared import LINE, Float, ceiling, transpose
 
 _LARGEST_CORNER = 2**29
 
@@ -175,14 +175,21 @@ def _maximum(cells: Any, start: int, rows: int, columns: int, steps: Any, side: 
     """
     if rows <= 0 or columns <= 0:
         return np.zeros_like(lowest)
-    best, row = lowest, rows
-    while row > 0:  # backwards, so that the last of equal values wins
-        row, column = max(row - side, 0), columns
-        while column > 0:
-            column = max(column - side, 0)
-            at = start + row * steps[0] + column * steps[1]
+    best, row = lowest, start + rows * steps[0]
+    while row > start:  # backwards, so that the last of equal values wins
+        row = max(row - side * steps[0], start)
+        at = row + columns * steps[1]
+        while at > row:
+            at = max(at - side * steps[1], row)
             best = simd.larger(cells.load(at, best.lanes, cells.size - at), best)
     return best
+
+
+def _find_edges(edges: Any, first: int, last: int, size: int) -> None:
+    """Where each column of bins starts, and how wide it is: the same for every row of a box."""
+    for j in range(edges.size // 2):
+        column, end = _bin(j, edges.size // 2, first, last, size)
+        edges[2 * j], edges[2 * j + 1] = column, end - column
 
 
 def _pool_channels_last(features: Any, y: Any, boxes: Any, sizes: Any, row_cost: int, is_deep: bool) -> None:
@@ -220,26 +227,25 @@ def _pool_rows(start: int, stop: int, skipped: int, maps: Any, y: Any, boxes: An
     height, width, channels, pooled_h, pooled_w = sizes
     narrow, wide = simd.width(y), _REGISTERS * simd.width(y)
     end, steps = (skipped + stop) * pooled_w * channels, (width * channels, channels)
-    box, i = divmod(skipped + start, pooled_h)
-    image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
+    edges, image, top, bottom, i = kernels.scratch(2 * pooled_w, np.int64), 0, 0, 0, pooled_h
     for item in range(skipped + start, skipped + stop):
         if i == pooled_h:
-            box, i = box + 1, 0
+            box, i = divmod(item, pooled_h)
             image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
+            _find_edges(edges, left, right, width)
         row, row_end = _bin(i, pooled_h, top, bottom, height)
         whole_map = features.window(image * height * steps[0], height * steps[0])
         for j in range(pooled_w):
-            column, column_end = _bin(j, pooled_w, left, right, width)
-            rows, columns = row_end - row, column_end - column
+            column, columns, rows = edges[2 * j], edges[2 * j + 1], row_end - row
             cells, side = (squares, 2) if squares.size > 0 and min(rows, columns) > 1 else (whole_map, 1)
             read, written = (row * width + column) * channels, (item * pooled_w + j) * channels
             for next_channel in range(0, channels if channels >= wide else 0, wide):
                 channel = min(next_channel, channels - wide)
                 best = _maximum(cells, read + channel, rows, columns, steps, side, simd.full(wide, _lowest(y), y.dtype))
-                if y.size * y.itemsize > UNCACHED:
-                    y.stream(written + channel, best)
-                else:
+                if channels * y.itemsize % LINE:
                     y.store(written + channel, best)
+                else:
+                    y.stream(written + channel, best)
             for channel in range(0, channels if channels < wide else 0, narrow):
                 few = _maximum(
                     cells, read + channel, rows, columns, steps, side, simd.full(narrow, _lowest(y), y.dtype)
@@ -259,7 +265,7 @@ def _pool_repacked(
     narrow, wide = simd.width(y), _REGISTERS * simd.width(y)
     count, bins, lowest = y.shape[0], pooled_h * pooled_w, simd.full(wide, _lowest(y), y.dtype)
     cells = kernels.scratch(height * width * min(lanes, channels) + lanes, lowest.dtype)
-    staged = kernels.local(_STAGED_BINS * wide, lowest.dtype)
+    staged, edges = kernels.local(_STAGED_BINS * wide, lowest.dtype), kernels.scratch(2 * pooled_w, np.int64)
     groups = ceiling(count, _BOXES_A_TASK)
     for item in range(start, stop):
         channel, first_box, turned = item // groups * lanes, item % groups * _BOXES_A_TASK, -1
@@ -267,9 +273,11 @@ def _pool_repacked(
         for box in range(first_box, min(first_box + _BOXES_A_TASK, count)):
             image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
             read = (image * channels + channel) * height * width
+            _find_edges(edges, left, right, width)
             if not whole_maps:
-                first, end = _span(pooled_w, left, right, width)
-                first_row, end_row = _span(pooled_h, top, bottom, height)
+                first, end = edges[0], edges[2 * pooled_w - 2] + edges[2 * pooled_w - 1]
+                first_row = _bin(0, pooled_h, top, bottom, height)[0]
+                end_row = _bin(pooled_h - 1, pooled_h, top, bottom, height)[1]
                 for cell in range(first_row * width + first, end_row * width + first, max(width, 1)):
                     transpose(cells, cell * block, block, features, read + cell, height * width, block, end - first)
             elif image != turned:
@@ -279,8 +287,7 @@ def _pool_repacked(
             for i in range(pooled_h):
                 row, row_end = _bin(i, pooled_h, top, bottom, height)
                 for j in range(pooled_w):
-                    column, column_end = _bin(j, pooled_w, left, right, width)
-                    at, rows, columns = (row * width + column) * block, row_end - row, column_end - column
+                    at, rows, columns = (row * width + edges[2 * j]) * block, row_end - row, edges[2 * j + 1]
                     if lanes == wide:
                         staged.store(filled * lanes, _maximum(cells, at, rows, columns, steps, 1, lowest))
                     else:
@@ -290,7 +297,3 @@ def _pool_repacked(
                     if filled == _STAGED_BINS or i * pooled_w + j == bins - 1:
                         transpose(y, written, bins, staged, 0, lanes, filled, block)
                         written, filled = written + filled, 0
-
-
-def _span(bins: int, first: int, last: int, size: int) -> tuple[int, int]:
-    return _bin(0, bins, first, last, size)[0], _bin(bins - 1, bins, first, last, size)[1]

@@ -11,9 +11,7 @@ Element = TypeVar("Element", bound=np.generic)
 
 # A long copy is cut into pieces of this many bytes, so that threads can share it.
 PIECE = 1 << 16
-# An output of more bytes than this will not be in the cache for its reader, so it is written past it.
-UNCACHED = 1 << 24
-_LONG_SLICE = 1 << 14  # bytes, past which the C library copies faster
+LINE = 64  # bytes in a line of the cache
 
 
 def checked_axis(axis: Any, rank: Any) -> Any:
@@ -47,16 +45,22 @@ def parallel_on_words(run: Any, items: int, cost: int, size: int, arguments: Any
 
 def copy_slice(target: Any, start: int, source: Any, source_start: int, count: int, upcoming: Any = None) -> None:
     """Copy bytes, while fetching the slice at ``upcoming``, which the processor cannot foresee."""
-    step = 128
-    if count < step or count > _LONG_SLICE:
+    step = 2 * LINE
+    if count < step:
         target.copy_from(start, source, source_start, count)
         return
-    for offset in range(0, count - step, step):
+    is_whole_lines = (start | count) % LINE == 0
+    for offset in range(0, count - step + 1, step):
         if upcoming is not None:
             source.prefetch(upcoming + offset)
-            source.prefetch(upcoming + offset + 64)
-        target.store(start + offset, source.load(source_start + offset, step))
-    target.store(start + count - step, source.load(source_start + count - step, step))
+        if is_whole_lines:
+            target.stream(start + offset, source.load(source_start + offset, step))
+        else:
+            target.store(start + offset, source.load(source_start + offset, step))
+    if count % step == LINE and is_whole_lines:
+        target.stream(start + count - LINE, source.load(source_start + count - LINE, LINE))
+    elif count % step:
+        target.store(start + count - step, source.load(source_start + count - step, step))
 
 
 def ceiling(count: int, group: int) -> int:

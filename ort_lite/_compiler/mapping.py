@@ -96,7 +96,7 @@ def _run_blocks(
             ]
             results = trace.call(function, *arguments)
             for tensor, result in zip(outs, results if isinstance(results, tuple) else (results,), strict=True):
-                tensor.store(start + offset, convert(result, computed_as(tensor.dtype), width), count - offset)
+                tensor.stream(start + offset, convert(result, computed_as(tensor.dtype), width), count - offset)
 
 
 def _window(

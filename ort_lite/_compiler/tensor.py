@@ -28,7 +28,7 @@ from ort_lite._dtypes import CODES, DType
 # The bridge's Tensor.
 TENSOR = ir.LiteralStructType([POINTER, I64, I64, POINTER, I64, I64, POINTER])
 _DATA, _SIZE, _RANK, _SHAPE, _TYPE, _ITEMSIZE = range(6)
-_LINE = 64
+_LINE, _LARGEST_CACHED = 64, 1 << 24  # in bytes
 _BYTE = np.dtype(np.uint8)
 _NUMBERS = [dtype for dtype in CODES if dtype.kind in "biuf" and dtype.isbuiltin == 1]
 
@@ -171,18 +171,25 @@ class Tensor(Traced):
             name = f"llvm.masked.store.{stored.suffix}.p0"
             trace.external(name, ir.VoidType(), stored.value, pointer, I32(1), _first(count, stored.lanes))
 
-    def stream(self, start: Any, values: Any) -> None:
-        """As ``store``, but past the cache wherever the vector covers whole lines of it."""
+    def stream(self, start: Any, values: Any, count: Any = None) -> None:
+        """As ``store``, but in a tensor too large to stay in the cache, whole lines go past it."""
         self._require_writable()
         code, stored = builder(), self._to_stored(values.astype(computed_as(self.dtype)))
-        pointer = self._typed_address(start, stored, None)
 
         def past_the_cache() -> None:
-            store = code.store(stored.value, pointer, align=_LINE)
+            store = code.store(stored.value, self._typed_address(start, stored, None), align=_LINE)
             store.set_metadata("nontemporal", code.module.add_metadata([I32(1)]))
 
-        ends = scalar(code.ptrtoint(pointer, I64)) | max(stored.lanes, 1) * self.itemsize
-        trace.branch((ends & _LINE - 1) == 0, past_the_cache, lambda: self._store(start, stored))
+        def whole() -> None:
+            address = scalar(code.ptrtoint(self.pointer, I64)) + index(start) * self.itemsize
+            ragged = (address | max(stored.lanes, 1) * self.itemsize) & (_LINE - 1)
+            is_cached = (self.size * self.itemsize <= _LARGEST_CACHED) | (ragged != 0)
+            trace.branch(is_cached, lambda: self._store(start, stored), past_the_cache)
+
+        if count is None:
+            whole()
+        else:
+            trace.branch(index(count) >= values.lanes, whole, lambda: self._store(start, stored, count), True)
 
     def copy_from(self, start: Any, source: "Tensor", source_start: Any, count: Any) -> None:
         """Copy ``count`` elements of a tensor of the same type."""

@@ -104,3 +104,11 @@ def test_against_the_built_in(run, shape, index_shape, draws):
 def test_work_that_threads_share(run, shape, axis, count):
     indices = np.random.default_rng(1).integers(0, shape[axis], count)
     assert_same(run("Gather", normal(*shape), indices, np.array(axis)), built_in(normal(*shape), indices, axis))
+
+
+@pytest.mark.parametrize("length", [127, 128, 129, 192, 255, 256, 320])
+@pytest.mark.parametrize("count", [7, 140_000], ids=["cached", "uncached"])
+def test_slices_around_whole_cache_lines(run, length, count):
+    generator = np.random.default_rng(0)
+    data, indices = generator.integers(0, 256, (9, length), np.uint8), generator.integers(0, 9, count)
+    assert np.array_equal(run("Gather", data, indices), built_in(data, indices, 0))

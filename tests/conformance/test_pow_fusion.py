@@ -151,3 +151,8 @@ def test_refusals(run):
     run.refuses(r"-1 \*\* 0.5 is nan", "PowFusion", -whole, f32(0.5))
     run.refuses(r"0 \*\* -1 is inf", "PowFusion", whole.astype(np.int64), f32(-1))
     run.refuses("'exponent' is bool", "PowFusion", normal(1), np.array(True), at_load=True)
+
+
+def test_an_output_too_large_for_the_cache(run):
+    x = normal(2**22 + 77)
+    assert_same(run("PowFusion", x, f32(2)), x * x)
