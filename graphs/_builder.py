@@ -11,9 +11,10 @@ from numpy.typing import DTypeLike, NDArray
 
 from ort_lite import TensorSpec
 from ort_lite.graphs import _runtime
+from ort_lite.graphs._catalog import Catalog
 from ort_lite.graphs._emitter import Emitter
 from ort_lite.graphs._portable import Bodies, attach_functions
-from ort_lite.graphs._values import AnyOperator, Catalog, declare
+from ort_lite.graphs._values import AnyOperator, declare
 
 _DEFAULT_OPSET = 21  # the last in which the runtime has MaxRoiPool
 _OLDEST_OPSET = 11

@@ -12,8 +12,10 @@ from onnx_ir.passes.common import InlinePass
 
 from ort_lite import LoadError
 from ort_lite._files import replacing
+from ort_lite._source import graphs_in
 from ort_lite.graphs import _inference, _reading, _runtime
-from ort_lite.graphs._values import INFERRED, Catalog, nodes_of
+from ort_lite.graphs._catalog import Catalog
+from ort_lite.graphs._values import INFERRED, nodes_of
 
 _LARGEST_PROTO = 2**31 - 2**20
 
@@ -52,6 +54,7 @@ class Document:
         self.prober = _runtime.Prober(self.model.opset_imports)
         _inference.annotate(self.model, proto, self.catalog, self.prober)
         self._names: set[str | None] | None = None
+        self._maybe_unused: set[ir.Value] = set()  # checked once at the end, since listing a value's uses is slow
 
     def _is_inlined(self, function: ir.Function) -> bool:
         name = function.domain, function.name
@@ -62,9 +65,8 @@ class Document:
         for found in (*proto.opset_import, *(found for function in proto.functions for found in function.opset_import)):
             found.domain = "" if found.domain == "ai.onnx" else found.domain
             found.version = imported.setdefault(found.domain, found.version)  # the runtime does the same
-        for owner in (proto.graph, *proto.functions):
-            for graph in _reading.graphs_of(owner):
-                _reading.settle_tensors(graph, self._external)
+        for graph in graphs_in(proto):
+            _reading.settle_tensors(graph, self._external)
         if proto.ir_version < 4:  # initializers had to be inputs then, and yet were constant
             constants = {tensor.name for tensor in proto.graph.initializer}
             inputs = [declared for declared in proto.graph.input if declared.name not in constants]
@@ -111,7 +113,7 @@ class Document:
             if old.shape is not None and old.is_graph_output():  # another declared shape may be stale
                 new.shape = old.shape
             old.replace_all_uses_with(new, replace_graph_outputs=True)
-        feeding = {value for node in old_nodes for value in node.inputs if value is not None}
+        self._maybe_unused.update(value for node in old_nodes for value in node.inputs if value is not None)
         constants = [node for node in new_nodes if _is_inner_constant(node, results)]
         for node in constants:
             initializer = ir.Value(name=node.outputs[0].name, const_value=node.attributes["value"].value)
@@ -119,17 +121,17 @@ class Document:
             graph.register_initializer(initializer)
         graph.insert_after(anchor, [node for node in new_nodes if node not in constants])
         graph.remove(old_nodes, safe=True)
-        for value in feeding:
-            _remove_if_unused_constant(value)
 
     def _to_proto(self) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
         """The model, and those of its tensors that are still in the source's external data."""
         with without_collection():
+            while self._maybe_unused:
+                _remove_if_unused_constant(self._maybe_unused.pop())
             proto = ir.serde.serialize_model(self.model)
         for declared in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
             if declared.name in self._map_types:
                 declared.type.ParseFromString(self._map_types[declared.name])
-        tensors = (tensor for graph in _reading.graphs_of(proto.graph) for tensor in graph.initializer)
+        tensors = (tensor for graph in graphs_in(proto) for tensor in getattr(graph, "initializer", ()))
         return proto, [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
 
     def light_proto(self) -> tuple[onnx.ModelProto, str | None]:

@@ -1,6 +1,5 @@
 """Makes checked, typed nodes. The builder and the standard forms share it."""
 
-import difflib
 import itertools
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
@@ -13,7 +12,9 @@ from numpy.typing import DTypeLike
 
 from ort_lite import Operator, TensorSpec, ops
 from ort_lite.graphs import _runtime
-from ort_lite.graphs._values import AnyOperator, Catalog, constant_of, declare, spec_of, type_of
+from ort_lite.graphs._catalog import Catalog
+from ort_lite.graphs._literals import as_attribute, as_tensor
+from ort_lite.graphs._values import AnyOperator, constant_of, declare, spec_of, type_of
 
 _KINDS = {bool: "INT", int: "INT", float: "FLOAT", str: "STRING", np.ndarray: "TENSOR"}
 _SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
@@ -31,7 +32,7 @@ class Emitter:
 
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> ir.Value:
         """An array as a value. A Python float is float32 unless ``dtype`` says otherwise."""
-        tensor = _tensor(value, dtype)
+        tensor = as_tensor(value, dtype)
         (output,) = self._add("", "Constant", [], [ir.AttrTensor("value", tensor)], 1, None).outputs
         output.type, output.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
         return output
@@ -81,7 +82,7 @@ class Emitter:
             return self._call_foreign(domain, op_type, inputs, attributes)
         if onnx.defs.has(op_type, domain):
             raise ValueError(f"it does not exist at opset {self.opset}; pass a later one to Graph(opset=...)")
-        raise ValueError(f"there is no such operator{suggestion(domain, op_type, catalog)}")
+        raise ValueError(f"there is no such operator{catalog.suggestion(domain, op_type)}")
 
     def _opsets(self, domain: str) -> dict[str, int]:
         return {domain: 3 if domain == "ai.onnx.ml" else 1, "": self.opset}
@@ -158,7 +159,7 @@ class Emitter:
     ) -> list[ir.Value]:
         schema = operator.schema
         written = [
-            _attribute(found.stored_as, _KINDS[found.kind] + "S" * found.is_list, found.convert(given))
+            as_attribute(found.stored_as, _KINDS[found.kind] + "S" * found.is_list, found.convert(given))
             for found in schema.attributes
             if (given := attributes.get(found.name, attributes.get(found.stored_as))) is not None
         ]
@@ -174,7 +175,7 @@ class Emitter:
             raise TypeError(f"there is no attribute '{unknown[0]}' at opset {self.opset}; it has {known}")
         groups = [schema.inputs[min(position, len(schema.inputs) - 1)].type_str for position in range(len(inputs))]
         values = self._as_values(inputs, groups, [None] * len(inputs))
-        written = [_attribute(word, schema.attributes[word].type.name, value) for word, value in attributes.items()]
+        written = [as_attribute(word, schema.attributes[word].type.name, value) for word, value in attributes.items()]
         outputs = (
             count or attributes.get("num_outputs") or max(1, sum(slot.option == _SINGLE for slot in schema.outputs))
         )
@@ -205,47 +206,6 @@ class Emitter:
             if type_name.startswith("tensor("):
                 value.dtype = ir.DataType[type_name.removeprefix("tensor(").removesuffix(")").upper()]
         return list(node.outputs) if count else node.outputs[0]
-
-
-def suggestion(domain: str, op_type: str, catalog: Catalog) -> str:
-    """Near matches among all operators, as a suffix for a message."""
-    titles: dict[str, list[str]] = {}
-    for known_domain, name in sorted({*catalog.by_name, *_runtime.known_operators()} - {(domain, op_type)}):
-        titles.setdefault(name.lower(), []).append(f"{known_domain}::{name}" if known_domain else name)
-    close = [title for name in difflib.get_close_matches(op_type.lower(), titles, 2, 0.75) for title in titles[name]]
-    return f"; did you mean {' or '.join(close[:3])}?" if close else ""
-
-
-def _tensor(value: Any, dtype: DTypeLike | None) -> ir.TensorProtocol:
-    array = np.array(value, dtype)
-    if array.dtype.kind == "O" and not all(isinstance(item, str | bytes) for item in array.flat):
-        raise TypeError("a constant holds numbers or strings; for a size that is not known yet, use a Shape node")
-    if dtype is None and array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
-        array = array.astype(np.float32)
-    array = array.astype(
-        object
-        if array.dtype.kind in "OSTU"
-        else array.dtype.newbyteorder("=")
-        if not array.dtype.isnative
-        else array.dtype,
-        copy=False,
-    )
-    return ir.serde.deserialize_tensor(onnx.numpy_helper.from_array(array))
-
-
-def _attribute(name: str, kind: str, value: Any) -> ir.Attr:
-    if kind == "TENSOR":
-        return ir.AttrTensor(name, _tensor(value, None))
-    if kind == "INT" and isinstance(value, type | np.dtype):
-        value = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(value))
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    if kind in ("FLOAT", "FLOATS"):  # as the file will hold it
-        value = np.array(value, np.float32).tolist()
-    try:
-        proto = onnx.helper.make_attribute(name, value, attr_type=getattr(onnx.AttributeProto, kind))
-    except (TypeError, ValueError):
-        raise TypeError(f"attribute '{name}' is {value!r}, but must be of kind {kind.lower()}") from None
-    return ir.serde.deserialize_attribute(proto)
 
 
 def _adopt_types(node: ir.Node, inferred: Mapping[str, onnx.TypeProto]) -> None:

@@ -14,9 +14,10 @@ import onnx
 import onnx_ir as ir
 from onnx import numpy_helper
 
+from ort_lite._source import graphs_in
 from ort_lite.graphs import _runtime
-from ort_lite.graphs._reading import graphs_of
-from ort_lite.graphs._values import INFERRED, LARGEST_KNOWN_CONSTANT, Catalog, spec_from, type_from
+from ort_lite.graphs._catalog import Catalog
+from ort_lite.graphs._values import INFERRED, LARGEST_KNOWN_CONSTANT, key_of, plain, spec_from, type_from
 
 _DOMAIN, _PLACEHOLDER = "ort_lite.inference", "Placeholder"
 _running: ContextVar["_Inference"] = ContextVar("inference")
@@ -47,6 +48,7 @@ class _Inference:
     def __init__(self, catalog: Catalog, prober: _runtime.Prober) -> None:
         self.catalog, self.prober = catalog, prober
         self.originals: list[onnx.NodeProto] = []
+        self._by_key: dict[Any, list[onnx.TypeProto]] = {}
 
     def replace(self, node: onnx.NodeProto) -> None:
         self.originals.append(onnx.NodeProto.FromString(node.SerializeToString()))
@@ -64,11 +66,14 @@ class _Inference:
 
     def _by_rule(self, node: onnx.NodeProto, types: list[Any], context: Any) -> list[onnx.TypeProto]:
         specs = [found and spec_from(found, _constant(context.get_input_data(at))) for at, found in enumerate(types)]
-        attributes = {found.name: _plain(onnx.helper.get_attribute_value(found)) for found in node.attribute}
+        attributes = {found.name: plain(onnx.helper.get_attribute_value(found)) for found in node.attribute}
         operator = self.catalog.find(node, specs)
         known = {found.stored_as for found in operator.schema.attributes}
         given = {name: value for name, value in attributes.items() if name in known}
-        return [type_from(spec) for spec in operator.infer(specs, given, len(node.output))]
+        key = operator, key_of(specs, given), len(node.output)  # a large model repeats the same few nodes
+        if key not in self._by_key:
+            self._by_key[key] = [type_from(spec) for spec in operator.infer(specs, given, len(node.output))]
+        return self._by_key[key]
 
     def _by_runtime(self, node: onnx.NodeProto, types: list[Any]) -> list[onnx.TypeProto]:
         names = [name.removeprefix("tensor(").removesuffix(")") for name in self.prober.probe(node, types).output_types]
@@ -79,14 +84,6 @@ class _Inference:
 
 def _constant(tensor: onnx.TensorProto | None) -> Any:
     return None if tensor is None or tensor.data_location == tensor.EXTERNAL else numpy_helper.to_array(tensor)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, onnx.TensorProto):
-        return numpy_helper.to_array(value)
-    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -115,7 +112,7 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
     is_standard = functools.cache(
         lambda domain, name: _runtime.standard_schema(domain, name, model.opset_imports) is not None
     )
-    for graph in list(graphs_of(light.graph)):
+    for graph in list(graphs_in(light)):
         for declared in (*graph.value_info, *graph.output):  # the runtime tolerates stale shapes, so trust none
             if declared.type.HasField("tensor_type"):
                 declared.type.tensor_type.ClearField("shape")

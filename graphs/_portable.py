@@ -12,11 +12,11 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import TensorSpec
+from ort_lite.graphs._catalog import Catalog
 from ort_lite.graphs._emitter import Emitter
 from ort_lite.graphs._values import (
     INFERRED,
     AnyOperator,
-    Catalog,
     attributes_of,
     declare,
     key_of,

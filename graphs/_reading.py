@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,15 +60,6 @@ def _diagnose(content: bytes) -> str:
     if content.startswith(b"\x08"):  # a model begins with its IR version
         return f"an ONNX model that is truncated or damaged, at {len(content)} bytes; copy or download it again"
     return "not an ONNX model" if content else "empty"
-
-
-def graphs_of(graph: Any) -> Iterator[Any]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type in (onnx.AttributeProto.GRAPH, onnx.AttributeProto.GRAPHS):
-                for inner in attribute.graphs or [attribute.g]:
-                    yield from graphs_of(inner)
 
 
 def settle_tensors(graph: Any, external: ExternalData) -> None:

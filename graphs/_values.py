@@ -9,7 +9,6 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-import ort_lite
 from ort_lite import Operator, TensorSpec
 
 AnyOperator = Operator[..., Any]
@@ -17,27 +16,6 @@ AnyOperator = Operator[..., Any]
 INFERRED = "ort_lite.inferred"  # a value's TypeProto, kept beside the model so that it is not saved
 _SPEC = "ort_lite.spec"
 LARGEST_KNOWN_CONSTANT = 1 << 12
-
-
-class Catalog:
-    """The registered operators, as they were when this was made."""
-
-    def __init__(self) -> None:
-        self.by_name: dict[tuple[str, str], list[AnyOperator]] = {}
-        for operator in ort_lite.operators():
-            self.by_name.setdefault((operator.schema.domain, operator.schema.op_type), []).append(operator)
-
-    def __contains__(self, node: Any) -> bool:
-        return (node.domain, node.op_type) in self.by_name
-
-    def find(self, node: Any, specs: list[TensorSpec | None]) -> AnyOperator:
-        """Among several of one name, the one that takes these types."""
-        candidates = self.by_name[node.domain, node.op_type]
-        for operator in candidates:
-            pairs = zip(specs, operator.schema.inputs, strict=False)
-            if all(spec is None or spec.dtype in slot.dtypes for spec, slot in pairs):
-                return operator
-        return candidates[0]
 
 
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
@@ -127,12 +105,17 @@ def declare(value: ir.Value, spec: TensorSpec) -> ir.Value:
 
 
 def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return {name: _plain(attribute.value) for name, attribute in node.attributes.items()}
+    return {name: plain(attribute.value) for name, attribute in node.attributes.items()}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """An attribute's value, from onnx or onnx_ir, as an operator takes it."""
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
     return value.numpy() if hasattr(value, "numpy") else value
 
 

@@ -68,4 +68,5 @@ def graphs_in(model: "onnx.ModelProto") -> Iterator[Any]:
         yield graph
         for node in graph.node:
             for attribute in node.attribute:
-                pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
+                if attribute.HasField("g") or attribute.graphs:
+                    pending += attribute.graphs or [attribute.g]

@@ -23,6 +23,8 @@ ABOVE_GRAPHS = ("ort_lite._cli", "ort_lite.__main__", "ort_lite.testing", "ort_l
 EXCEPTIONS = {
     ("ort_lite._opening", "ort_lite.graphs._recovery"),  # after a failed load only
     ("ort_lite.graphs._document", "ort_lite._files"),
+    ("ort_lite.graphs._document", "ort_lite._source"),
+    ("ort_lite.graphs._inference", "ort_lite._source"),
     ("ort_lite.graphs._reference", "ort_lite._schema"),
 }
 
@@ -48,13 +50,8 @@ def imports(statements):
 
 
 def layer(module):
-    return (
-        3
-        if module.startswith(ABOVE_GRAPHS)
-        else 2
-        if module.startswith("ort_lite.graphs")
-        else int(module.startswith("ort_lite.ops"))
-    )
+    prefixes = {3: ABOVE_GRAPHS, 2: "ort_lite.graphs", 1: "ort_lite.ops", 0: "ort_lite"}
+    return next(number for number, prefix in prefixes.items() if module.startswith(prefix))
 
 
 def test_imports_run_one_way():
