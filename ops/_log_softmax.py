@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, simd
-from ort_lite.ops._shared import LINE, Float, ceiling, checked_axis, transpose
+from ort_lite.ops._shared import LINE, Float, ceiling, checked_axis, lowest_finite, transpose
 
 
 @onnx_op("ai.ortlite::LogSoftmax")
@@ -52,8 +52,8 @@ _SHARE = 1 << 14  # the least elements in one thread's share of a line
 _SUMMANDS = 16  # added in a lane before its sum moves to float64
 _HIGHEST_LEVEL = 10_000  # of a peak that add_exp can take as it is
 _GROUP = 8  # rows that share one vector logarithm
-_ABREAST = 4
-_LANE_ROW = 24
+_ABREAST = 4  # rows that share one wide vector
+_MOST_ABREAST = 24  # registers in such a row; a longer sum in float32 could lose too much
 _SHORT = 30  # rows up to this long are turned into columns, which need no sum across lanes
 
 
@@ -73,7 +73,7 @@ def _resize(x: Any, out: Any, *, axis: int) -> None:
         kernels.parallel(_columns, outer * tiles, _COST * length * lanes, x, y, length, inner)
     elif length > _BLOCK:
         kernels.parallel(_long_rows, outer, _COST * length, x, y, length)
-    elif length > _LANE_ROW * simd.width(x) or outer < _ABREAST:
+    elif length > _MOST_ABREAST * simd.width(x) or outer < _ABREAST:
         kernels.parallel(_medium_rows, outer, _COST * length, x, y, length)
     elif length > _SHORT:
         kernels.parallel(_rows_abreast, outer, _COST * length, x, y, length)
@@ -84,11 +84,6 @@ def _resize(x: Any, out: Any, *, axis: int) -> None:
 @kernels.inline
 def _computed_type(x: Any) -> Any:
     return np.promote_types(x.dtype, np.float32)
-
-
-@kernels.inline
-def _lowest(x: Any) -> float:
-    return float(np.finfo(_computed_type(x)).min)
 
 
 @kernels.inline
@@ -108,7 +103,7 @@ def _find_peak(x: Any, start: int, stop: int) -> tuple[Any, int]:
     width = simd.width(x)
     chunk = 4 * width
     whole = (stop - start) // chunk * chunk
-    peaks, places = simd.full(width, _lowest(x), x.dtype), simd.full(width, 0, np.int32)
+    peaks, places = simd.full(width, lowest_finite(_computed_type(x)), x.dtype), simd.full(width, 0, np.int32)
     offsets = places
     for at in range(start, start + whole, chunk):
         own = simd.fold(x.load(at, chunk), simd.larger, width)
@@ -198,7 +193,7 @@ def _rows_abreast(start: int, stop: int, x: Any, y: Any, length: int) -> None:
     for top in range(start, stop, group):
         rows = min(group, stop - top)
         for row in range(0, rows, _ABREAST):
-            best = simd.full(_ABREAST * width, _lowest(x), x.dtype)
+            best = simd.full(_ABREAST * width, lowest_finite(_computed_type(x)), x.dtype)
             for at in range(0, length, width):
                 best = simd.larger(_load_abreast(x, top + row, stop, length, at), best)
             peaks.store(row, _fold_rows(best, simd.larger))
@@ -250,7 +245,7 @@ def _medium_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
 
 
 def _row_summary(x: Any, y: Any, start: int, stop: int) -> tuple[float, float]:
-    peak, rest = _lowest(x), -1.0
+    peak, rest = lowest_finite(_computed_type(x)), -1.0
     for at in range(start, stop, _BLOCK):
         end = min(at + _BLOCK, stop)
         own, place = _find_peak(x, at, end)
@@ -267,7 +262,7 @@ def _long_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
 def _column_summaries(x: Any, y: Any, start: int, stop: int, inner: int) -> Any:
     """Of the neighbouring lines that begin at ``start``. Spare lanes read on into the next row, unused."""
     lanes = 2 * simd.width(x)
-    peaks = simd.full(lanes, _lowest(x), x.dtype)
+    peaks = simd.full(lanes, lowest_finite(_computed_type(x)), x.dtype)
     for at in range(start, stop, inner):
         peaks = simd.larger(x.load(at, lanes, x.size - at), peaks)
     rests, tops = simd.full(lanes, 0, np.float64), simd.full(lanes, -1, np.float64)

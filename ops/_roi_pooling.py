@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require, simd
-from ort_lite.ops._shared import LINE, Float, ceiling, transpose
+from ort_lite.ops._shared import LINE, Float, ceiling, lowest_finite, transpose
 
 _LARGEST_CORNER = 2**29
 
@@ -164,8 +164,8 @@ def _run_of_boxes(boxes: Any, first: int, height: int, width: int) -> tuple[int,
 
 
 @kernels.inline
-def _lowest(x: Any) -> float:
-    return float(np.finfo(x.dtype).min)
+def _start(lanes: int, x: Any) -> Any:
+    return simd.full(lanes, lowest_finite(x.dtype), x.dtype)
 
 
 def _maximum(cells: Any, start: int, rows: int, columns: int, steps: Any, side: int, lowest: Any) -> Any:
@@ -212,7 +212,7 @@ def _find_squares(start: int, stop: int, cells: Any, squares: Any, usable: Any, 
     lanes, step, row_step = 2 * simd.width(cells), sizes[2], sizes[1] * sizes[2]
     end, has_minus_zero = stop * row_step - step, simd.full(lanes, False, np.bool_)
     for at in range(start * row_step, end, lanes):
-        best = simd.full(lanes, _lowest(cells), cells.dtype)
+        best = _start(lanes, cells)
         for offset in (row_step + step, row_step, step, 0):
             best = simd.larger(cells.load(at + offset, lanes, end - at), best)
         has_minus_zero = has_minus_zero | ((best == 0) & (np.copysign(1, best) < 0))
@@ -241,15 +241,13 @@ def _pool_rows(start: int, stop: int, skipped: int, maps: Any, y: Any, boxes: An
             read, written = (row * width + column) * channels, (item * pooled_w + j) * channels
             for next_channel in range(0, channels if channels >= wide else 0, wide):
                 channel = min(next_channel, channels - wide)
-                best = _maximum(cells, read + channel, rows, columns, steps, side, simd.full(wide, _lowest(y), y.dtype))
+                best = _maximum(cells, read + channel, rows, columns, steps, side, _start(wide, y))
                 if channels * y.itemsize % LINE:
                     y.store(written + channel, best)
                 else:
                     y.stream(written + channel, best)
             for channel in range(0, channels if channels < wide else 0, narrow):
-                few = _maximum(
-                    cells, read + channel, rows, columns, steps, side, simd.full(narrow, _lowest(y), y.dtype)
-                )
+                few = _maximum(cells, read + channel, rows, columns, steps, side, _start(narrow, y))
                 y.store(written + channel, few, end - written - channel)
         i += 1
 
@@ -263,7 +261,7 @@ def _pool_repacked(
     """
     height, width, channels, pooled_h, pooled_w = sizes
     narrow, wide = simd.width(y), _REGISTERS * simd.width(y)
-    count, bins, lowest = y.shape[0], pooled_h * pooled_w, simd.full(wide, _lowest(y), y.dtype)
+    count, bins, lowest = y.shape[0], pooled_h * pooled_w, _start(wide, y)
     cells = kernels.scratch(height * width * min(lanes, channels) + lanes, lowest.dtype)
     staged, edges = kernels.local(_STAGED_BINS * wide, lowest.dtype), kernels.scratch(2 * pooled_w, np.int64)
     groups = ceiling(count, _BOXES_A_TASK)

@@ -63,6 +63,11 @@ def copy_slice(target: Any, start: int, source: Any, source_start: int, count: i
         target.store(start + count - step, source.load(source_start + count - step, step))
 
 
+@kernels.inline
+def lowest_finite(dtype: Any) -> float:
+    return float(np.finfo(dtype).min)
+
+
 def ceiling(count: int, group: int) -> int:
     return (count + group - 1) // group
 

@@ -28,6 +28,7 @@ class Opening:
     operators: list[AnyOperator] = field(default_factory=_registry.operators)
     records: list[CustomNode] = field(default_factory=list)
     translate_error: Callable[[Exception], None] | None = None
+    check_feeds: Callable[[Any], None] | None = None
     _references: dict[str, Any] = field(default_factory=dict)
     _registered: dict[bytes, AnyOperator] = field(default_factory=dict)
     _hosted: list[Any] = field(default_factory=list)
@@ -88,6 +89,7 @@ class Opening:
         served = {(rename(operator.schema.domain), operator.schema.op_type) for operator in self.operators}
         model, self._hosted = host.adapt(source.parse(), served, bind)
         self.translate_error = host.reraise
+        self.check_feeds = host.refuse_bad_feeds if any(body.takes_strings for *_, body in self._hosted) else None
         return source.replaced_by(model)
 
     def _recover(self, error: Exception, source: Source, open_model: Open, fallback: bool) -> None:

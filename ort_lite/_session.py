@@ -116,6 +116,8 @@ class InferenceSession(onnxruntime.InferenceSession):
         try:
             if _lifecycle.exiting:
                 _lifecycle.refuse_if_unsafe(self._on_extensions)
+            if self._on_extensions and self._opening.check_feeds:
+                self._opening.check_feeds(input_feed)
             return _run(self, output_names, input_feed, run_options)
         except Exception as error:
             self._translate(error)

@@ -51,8 +51,13 @@ class TensorSpec:
     def size(self) -> Any:
         return math.prod(self.shape)
 
-    def __getitem__(self, position: Any) -> NoReturn:
+    def _refuse_array_use(self, *unused: Any) -> NoReturn:
         raise TypeError("a shape rule gets a TensorSpec, not an array; use its .shape, or .value for a constant")
+
+    __getitem__ = __len__ = _refuse_array_use
+
+    def __bool__(self) -> bool:
+        return True
 
     def __repr__(self) -> str:
         return f"TensorSpec({self.dtype}, {self.dims})"

@@ -196,3 +196,11 @@ def test_endless_recursion_through_a_session_is_an_error():
 def test_a_body_may_call_torch():
     torch = pytest.importorskip("torch")
     assert_same(run(unary(lambda x: torch.from_numpy(x).flip(0).numpy()), X), X[::-1])
+
+
+@pytest.mark.parametrize("rule", [lambda x: (len(x),), lambda x: x[0].shape], ids=["len", "index"])
+def test_a_shape_rule_that_takes_its_input_for_an_array_is_told_so(rule):
+    operator = unary(abs)
+    operator.shape(rule)
+    with pytest.raises(Exception, match="gets a TensorSpec, not an array"):
+        session_for(operator, normal(2))

@@ -106,3 +106,29 @@ def test_both_hosts_in_one_process_in_any_order(order):
         """,
         order,
     )
+
+
+@pytest.mark.parametrize("strings", [np.array([b"\xff"]), np.array(["a\0b"], object)], ids=["not UTF-8", "NUL"])
+def test_feeds_that_it_would_abort_on_or_cut_are_refused(strings):
+    session, feeds = session_for(ort_lite.ops.gather, np.array(["é"], object), np.array(0), host="extensions")
+    with pytest.raises(ValueError, match="input 'x0' is not plain text"):
+        session.run(None, feeds | {"x0": strings})
+    assert session.run(None, feeds)[0] == "é"
+
+
+@pytest.mark.parametrize("host", ["bridge", "extensions"])
+def test_its_tokenizer_feeds_our_gather(host):
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "play", "##ing", "chess"]
+    nodes = [
+        make_node(
+            "BertTokenizer",
+            ["text"],
+            ["ids", "kinds", "mask"],
+            domain="ai.onnx.contrib",
+            vocab_file="\n".join(vocabulary),
+        ),
+        make_node("Gather", ["table", "ids"], ["y"], domain=DOMAIN),
+    ]
+    feeds = {"text": np.array(["Playing chess well"], object)}
+    session = InferenceSession(model_of(nodes, feeds, ["y"], {"table": f32(np.arange(8) * 10)}), host=host)
+    assert session.run(None, feeds)[0].tolist() == [20, 50, 60, 70, 10, 30]

@@ -14,7 +14,7 @@ from ort_lite._compiler.arguments import Output, Text, Variadic, tensor_at
 from ort_lite._compiler.tensor import Tensor
 from ort_lite._compiler.trace import I64, POINTER, Unit, builder
 from ort_lite._compiler.vector import BOOL, FLOAT64, INT64, scalar
-from ort_lite._dtypes import CODES, STRING, DType
+from ort_lite._dtypes import CODES, DTYPES, STRING, DType
 from ort_lite._schema import Attribute, Schema
 
 # The bridge's Frame.
@@ -113,18 +113,15 @@ class Specialization:
             )
 
     def _input_dtypes(self) -> list[DType | None]:
-        by_code = {code: dtype for dtype, code in CODES.items()}
-        return [by_code.get(code) for code in self.pattern[: len(self.kernel.schema.inputs)]]
+        return [DTYPES.get(code) for code in self.pattern[: len(self.kernel.schema.inputs)]]
 
     def _inputs(self, array: Any, count: Any) -> list[Any]:
-        return [
-            Variadic.of(array, at, count, dtype, is_output=False)
-            if slot.variadic
-            else Tensor(dtype, False, tensor_at(array, at))
-            if self.pattern[at]
-            else None
-            for at, (slot, dtype) in enumerate(zip(self.kernel.schema.inputs, self._input_dtypes(), strict=True))
-        ]
+        def argument(at: int, dtype: DType | None) -> Any:
+            if self.kernel.schema.inputs[at].variadic:
+                return Variadic.of(array, at, count, dtype, is_output=False)
+            return None if self.pattern[at] == ABSENT else Tensor(dtype, False, tensor_at(array, at))
+
+        return [argument(at, dtype) for at, dtype in enumerate(self._input_dtypes())]
 
     def _outputs(self, array: Any, count: Any) -> list[Any]:
         schema = self.kernel.schema

@@ -28,10 +28,14 @@ def symbol_of(specialization: Specialization, target: Target, checked: bool = Fa
         return "uncached_" + uuid.uuid4().hex
 
 
-def object_code(specialization: Specialization, target: Target, symbol: str, checked: bool = False) -> bytes:
+def object_code(
+    specialization: Specialization, target: Target, symbol: str, checked: bool = False, announce: bool = False
+) -> bytes:
     is_cacheable = symbol.startswith("kernel_")
     if is_cacheable and (code := cache.read(symbol)):
         return code
+    if announce and sys.stderr and sys.stderr.isatty():
+        print(f"ort-lite: compiling {specialization.kernel.schema.title}", file=sys.stderr)
     code = backend.compile_object(specialization, target, symbol, checked)
     if is_cacheable:
         cache.write(symbol, code)
@@ -51,11 +55,7 @@ def load(specialization: Specialization, checked: bool) -> int:
     symbol = symbol_of(specialization, target, checked)
     with backend.lock:
         if symbol not in _loaded:
-            code = cache.read(symbol)
-            if code is None:
-                if sys.stderr and sys.stderr.isatty():
-                    print(f"ort-lite: compiling {specialization.kernel.schema.title}", file=sys.stderr)
-                code = object_code(specialization, target, symbol, checked)
+            code = object_code(specialization, target, symbol, checked, announce=True)
             library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
             for name, address in _bridge.services().items():
                 library.import_symbol(name, address)

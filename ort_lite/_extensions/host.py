@@ -12,7 +12,7 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class HostedNode:
         self._present = [dtype is not None for dtype in bound.dtypes]
         self._is_writable = bound.operator._copy_inputs
         self.input_dtypes = [dtype for dtype in bound.dtypes if dtype is not None]
+        self.takes_strings = STRING in self.input_dtypes
         self.output_dtypes = self._run.output_dtypes
         for dtype in self.input_dtypes + self.output_dtypes:
             if dtype == np.float16 or dtype.isbuiltin != 1:
@@ -90,6 +91,15 @@ def _refuse_bad_strings(graph: onnx.GraphProto) -> None:
         raise LoadError(f"a string constant is not plain text ({error}); use host='bridge'") from None
 
 
+def refuse_bad_feeds(feeds: Mapping[str, Any]) -> None:
+    for name, feed in feeds.items():
+        if isinstance(feed, np.ndarray | list) and (strings := np.asarray(feed)).dtype.kind in "OSU":
+            try:
+                _as_text(np.array([item for item in strings.flat if isinstance(item, str | bytes)], STRING))
+            except ValueError as error:
+                raise ValueError(f"input {name!r} is not plain text ({error}); use host='bridge'") from None
+
+
 def reraise(error: Exception) -> None:
     """Raise the body's failure in place of that of the Reshape which carried its ticket."""
     for ticket in re.findall(r"\b7\d{12}\b", str(error)):
@@ -129,7 +139,7 @@ def adapt(
         names[node.name] = label
     bound = {node.record.name: node for node in bind(model)}
     hosted = {name: HostedNode(node, names[name]) for name, node in bound.items()}
-    domains, takes_strings = set(), any(STRING in node.input_dtypes for node in hosted.values())
+    domains, takes_strings = set(), any(node.takes_strings for node in hosted.values())
     for graph in reversed(graphs):  # inner graphs first, since rewriting a graph copies them
         if takes_strings:
             _refuse_bad_strings(graph)
