@@ -67,30 +67,31 @@ def _worst(operator: Operator[..., Any], exact: Callable[..., Any], batches: Ite
         suspects = np.flatnonzero((found != wanted.astype(found.dtype)) & ~(np.isnan(found) & np.isnan(wanted)))
         errors = _ulps(found[suspects], wanted[suspects])
         if errors.max(initial=-1) > worst:
-            worst, place = (
-                errors.max(),
-                ", ".join(
-                    repr(x[suspects[errors.argmax()]].item())
-                    if x.itemsize == 8
-                    else f"{x[suspects[errors.argmax()]]:.9g}"
-                    for x in inputs
-                ),
-            )
+            culprits = (x[suspects[errors.argmax()]] for x in np.broadcast_arrays(*inputs))
+            worst, place = errors.max(), ", ".join(map(str, culprits))
     return f"{worst:.2f} at {place}" if place else "0.5"
 
 
+def _with_exponent(exponent: float, batches: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    return ([x, np.full(1, exponent, x.dtype)] for (x,) in batches)
+
+
 def accuracy(options: Namespace) -> list[dict[str, str]]:
-    step, chunks, rows = 1024 if options.quick else 1, 10 if options.quick else 300, []
+    step, chunks = (1024, 10) if options.quick else (1, 300)
+    trials: dict[str, tuple[Any, ...]] = {
+        function.__name__: (function, _every_float32(step), _sampled(np.float64, chunks)) for function in _FUNCTIONS
+    }
+    trials["pow"] = np.float_power, _power_pairs(np.float32, 10 * chunks), _power_pairs(np.float64, chunks)
+    trials["cube"] = (
+        np.float_power,
+        *(_with_exponent(3, x) for x in (_every_float32(step), _sampled(np.float64, chunks))),
+    )
+    rows = []
     with np.errstate(all="ignore"):
-        for function in shown([function for function in _FUNCTIONS if options.only in function.__name__], "Functions"):
-            operator = _operator_for(function)
-            single = _worst(operator, _exact_erf if function is erf else function, _every_float32(step))
-            double = "the C library's" if function is erf else _worst(operator, function, _sampled(np.float64, chunks))
-            rows.append({"Function": function.__name__, "float32": single, "float64": double})
-        if options.only in "pow":
-            single, double = (
-                _worst(ops.pow_fusion, np.float_power, _power_pairs(dtype, count))
-                for dtype, count in ((np.float32, 10 * chunks), (np.float64, chunks))
-            )
-            rows.append({"Function": "pow", "float32": single, "float64": double})
+        for name in shown([name for name in trials if options.only in name], "Functions"):
+            function, singles, doubles = trials[name]
+            operator = ops.pow_fusion if function is np.float_power else _operator_for(function)
+            single = _worst(operator, _exact_erf if function is erf else function, singles)
+            double = "the C library's" if function is erf else _worst(operator, function, doubles)
+            rows.append({"Function": name, "float32": single, "float64": double})
     return rows

@@ -42,4 +42,9 @@ def _copy(x: Any, out: Any) -> None:
 
 
 def _copy_lines(start: int, stop: int, x: Any, y: Any) -> None:
-    y.copy_from(64 * start, x, 64 * start, min(64 * stop, x.size) - 64 * start)
+    end = min(64 * stop, x.size)
+    if x.size <= 2**24:
+        y.copy_from(64 * start, x, 64 * start, end - 64 * start)
+        return
+    for at in range(64 * start, end, 64):  # past the cache, as our kernels write
+        y.stream(at, x.load(at, 64, end - at), end - at)

@@ -173,6 +173,7 @@ MAIN = [
 
 ODD = [
     log_softmax((64, 1001), -1, 1.15),
+    log_softmax((31, 50021), -1, 1.15),
     log_softmax((1500, 29), -1, 1.3),
     log_softmax((1, 262147), -1, (1.1, 1.6)),
     log_softmax((1, 19, 255, 257), 1, 10),
@@ -182,7 +183,10 @@ ODD = [
     unstack((7, 199, 3, 761), 2, 2.5),
     unstack((719, 1277, 3), 2, 2.5),
     power(1_000_003, 2, 1.5),
+    power(1_000_003, 3, 3),
     power(1_000_003, 2.2, 4),
+    power(1_000_003, None, 3.5),
+    power(1_000_003, 2.4, 4, affine=True),
     roi_pooling(480, "NHWC", 25),
     roi_pooling(480, "NCHW", 10),
 ]
@@ -192,11 +196,14 @@ OTHER_TYPES = [
     for dtype in (np.float16, np.float64)
     for case in (
         log_softmax((64, 1000), -1, 1, dtype),
+        log_softmax((1500, 32), -1, 1, dtype),
         log_softmax((2, 64, 56, 56), 1, 1, dtype),
+        gather((30522, 384), 0, 512, 1, dtype),
         gather((1024, 1024), 1, 256, 1, dtype),
         unstack((720, 1280, 3), 2, 1, dtype),
         power(2**20, 2, 1, dtype),
         power(2**20, 2.2, 1, dtype),
+        roi_pooling(512, "NHWC", 1, dtype=dtype),
         roi_pooling(512, "NCHW", 1, dtype=dtype),
     )
 ]
@@ -204,6 +211,10 @@ OTHER_TYPES = [
 
 def _rows(size: int, length: int) -> tuple[int, int]:
     return max(size // length, 1), min(size, length)
+
+
+def _boxes(size: int, layout: str) -> Case:
+    return roi_pooling(min(max(size // 49, 1), 256), layout, 0.9, max(size // (49 * 256), 1))
 
 
 # Each gives a case of about so many output elements.
@@ -219,5 +230,7 @@ SWEEPS: dict[str, Callable[[int], Case]] = {
     "Unstack, 2 halves": lambda size: unstack((2, max(size // 2, 1)), 0, 0.9),
     "PowFusion, exponent 2": functools.partial(power, exponent=2, target=0.9),
     "PowFusion, exponent 2.2": functools.partial(power, exponent=2.2, target=0.9),
-    "ROIPooling, NCHW": lambda size: roi_pooling(min(max(size // 49, 1), 256), "NCHW", 0.9, max(size // (49 * 256), 1)),
+    "PowFusion, exponent each": functools.partial(power, exponent=None, target=0.9),
+    "ROIPooling, NHWC": functools.partial(_boxes, layout="NHWC"),
+    "ROIPooling, NCHW": functools.partial(_boxes, layout="NCHW"),
 }

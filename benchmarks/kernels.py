@@ -1,6 +1,7 @@
 """The table of targets, and the sweep over sizes."""
 
 import dataclasses
+import itertools
 import tempfile
 from argparse import Namespace
 from collections.abc import Collection, Iterator
@@ -12,9 +13,10 @@ from benchmarks.peers import BUILT_IN, COPY, EXPORTED, EXTENSIONS, NUMPY, NUMPY_
 from ort_lite.export import export_library
 
 Row = dict[str, Any]
-_NEAR_COPY = 1.15
+_NEAR = 1.15
+_LARGE_OUTPUT = 1 << 16  # bytes
 _EMPTY = "empty"
-_LARGE, _ROUNDS_WHEN_LARGE = 2 * 10**7, 3
+_HUGE, _ROUNDS_WHEN_HUGE = 2 * 10**7, 3
 
 
 def _measure(case: cases.Case, thread_counts: list[int], rounds: int, others: Collection[str]) -> Iterator[Row]:
@@ -39,8 +41,8 @@ def _measure(case: cases.Case, thread_counts: list[int], rounds: int, others: Co
             contenders[NUMPY_PATH] = peers.ours(model, feeds, "numpy")
         if EXTENSIONS in others:
             contenders[EXTENSIONS] = peers.under_extensions(case, inputs, expected)
-        for name in contenders.keys() - {OURS, BUILT_IN, COPY, _EMPTY}:
-            check(name, contenders[name](1)(), expected)
+        for name, threads in itertools.product(contenders.keys() - {BUILT_IN, COPY, _EMPTY}, thread_counts):
+            check(name, contenders[name](threads)(), expected)
         del expected
         for threads in thread_counts:
             timings = interleave(contenders, threads, rounds)
@@ -50,7 +52,9 @@ def _measure(case: cases.Case, thread_counts: list[int], rounds: int, others: Co
 def _row(case: cases.Case, threads: int, byte_count: int, timings: dict[str, Any]) -> Row:
     empty = timings.pop(_EMPTY).seconds if _EMPTY in timings else 0
     ratios = {name: timing.over(timings[OURS], empty * (name in (NUMPY, TORCH))) for name, timing in timings.items()}
-    target, is_near_copy = case.targets[min(threads, 2) - 1], ratios.get(COPY, 0) * _NEAR_COPY >= 1
+    target, is_near_copy = case.targets[min(threads, 2) - 1], ratios.get(COPY, 0) * _NEAR >= 1
+    verdict = "met" if ratios[BUILT_IN] >= target else "as a copy" if is_near_copy else "MISSED"
+    faster = [name for name in (NUMPY, TORCH) if byte_count >= _LARGE_OUTPUT and ratios.get(name, 1) * _NEAR < 1]
     return {
         "case": case.title,
         "threads": threads,
@@ -58,14 +62,15 @@ def _row(case: cases.Case, threads: int, byte_count: int, timings: dict[str, Any
         "timings": {name: dataclasses.asdict(timing) for name, timing in timings.items()},
         "ratios": ratios,
         "target": target,
-        "verdict": "met" if ratios[BUILT_IN] >= target else "as a copy" if is_near_copy else "MISSED",
+        "verdict": verdict + "".join(f", BEHIND {name}" for name in faster),
     }
 
 
 def table(options: Namespace) -> list[Row]:
     few, every = [COPY], [COPY, EXPORTED, NUMPY, NUMPY_PATH, EXTENSIONS]
     chosen = [(case, few if options.quick else every) for case in cases.MAIN]
-    chosen += [(case, few) for case in cases.ODD + cases.OTHER_TYPES]
+    chosen += [(case, few if options.quick else [COPY, NUMPY]) for case in cases.ODD]
+    chosen += [(case, few) for case in cases.OTHER_TYPES]
     return [
         row
         for case, others in shown((pair for pair in chosen if options.only in pair[0].title), "Cases")
@@ -75,7 +80,7 @@ def table(options: Namespace) -> list[Row]:
 
 def sweep(options: Namespace) -> list[Row]:
     sizes = [size for size in (round(10 ** (half / 2)) for half in range(17)) if size <= options.largest]
-    rounds = {size: options.rounds if size < _LARGE else _ROUNDS_WHEN_LARGE for size in sizes}
+    rounds = {size: options.rounds if size < _HUGE else _ROUNDS_WHEN_HUGE for size in sizes}
     points = [(name, size) for name in cases.SWEEPS if options.only in name for size in sizes]
     return [
         {"sweep": name, "size": size, **row}

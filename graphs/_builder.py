@@ -34,8 +34,8 @@ class Graph(Emitter):
     """
 
     def __init__(self, name: str = "main", *, opset: int = _DEFAULT_OPSET) -> None:
-        newest = _runtime.usable_opset("", max(opset, _DEFAULT_OPSET))
-        if not _OLDEST_OPSET <= opset <= newest:
+        if opset < _OLDEST_OPSET or _runtime.usable_opset("", opset) != opset:
+            newest = _runtime.usable_opset("", max(opset, onnx.defs.onnx_opset_version()))
             raise ValueError(f"opset is {opset}, but must be from {_OLDEST_OPSET} to {newest} for this runtime")
         super().__init__(opset)
         self._name = name

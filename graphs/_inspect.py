@@ -12,6 +12,8 @@ from ort_lite.graphs._document import Document, without_collection
 from ort_lite.graphs._reading import ModelLike
 from ort_lite.graphs._values import attributes_of, label_of, nodes_of, spec_from, spec_of, type_of
 
+_REMEDY_FOR_UNKNOWN = "import its definition (--ops), or write it with onnx_op, starting from --stubs"
+
 
 @dataclass(frozen=True)
 class ValueReport:
@@ -72,7 +74,7 @@ def examine(document: Document) -> Inspection:
             (problems if report.reason else custom).append(report)
         elif (verdict := _fallback.verdict_on(node, document)).reason == "unknown operator":
             if (name := (node.domain, node.op_type)) not in remedies:
-                remedies[name] = "write it with onnx_op, starting from --stubs" + document.catalog.suggestion(*name)
+                remedies[name] = _REMEDY_FOR_UNKNOWN + document.catalog.suggestion(*name)
             problems.append(_report(node, reason=verdict.reason, detail=verdict.detail, remedy=remedies[name]))
         elif verdict.reason:
             plan = _fallback.plan_for(node, document, verdict)

@@ -50,7 +50,9 @@ _COST = 4
 _BLOCK = 2048  # elements of a row that stay in the first cache between passes
 _SHARE = 1 << 14  # the least elements in one thread's share of a line
 _SUMMANDS = 16  # added in a lane before its sum moves to float64
-_HIGHEST_LEVEL = 10_000  # of a peak that add_exp can take as it is
+_LEVEL = -32  # terms are scaled up by this power of two, so that a million tiny ones still count
+_UNSCALE = 2.0**_LEVEL
+_MODERATE = 10_000  # the size of a peak whose own level add_exp can take
 _GROUP = 8  # rows that share one vector logarithm
 _ABREAST = 4  # rows that share one wide vector
 _MOST_ABREAST = 24  # registers in such a row; a longer sum in float32 could lose too much
@@ -89,7 +91,7 @@ def _computed_type(x: Any) -> Any:
 @kernels.inline
 def _add_terms(terms: Any, tops: Any, below: Any) -> Any:
     is_top = below == 0
-    return simd.add_exp(terms, np.where(is_top, -np.inf, below)), tops + is_top.astype(np.int32)
+    return simd.add_exp(terms, np.where(is_top, -np.inf, below), _LEVEL), tops + is_top.astype(np.int32)
 
 
 def _merge(peak: float, rest: float, other_peak: float, other_rest: float) -> tuple[float, float]:
@@ -119,20 +121,21 @@ def _find_peak(x: Any, start: int, stop: int) -> tuple[Any, int]:
 def _find_rest(x: Any, y: Any, start: int, stop: int, peak: Any, place: int) -> float:
     """Only the chunk at ``place``, and the ragged end, pay for subtracting the peak and leaving it out.
 
-    The other terms are taken against a power of two near the peak's own term, which costs nothing.
+    The other terms are taken against a power of two that follows the peak, which costs nothing.
     """
     width = simd.width(x)
     chunk, top = 4 * width, start + place
-    is_moderate = abs(peak) < _HIGHEST_LEVEL
+    is_moderate = abs(peak) < _MODERATE
     last = start + (stop - start) // chunk * chunk if is_moderate else start
-    terms, tops = simd.full(width, 0, x.dtype), simd.full(width, 0, np.int32)
+    rests, tops = simd.full(width, 0, np.float64), simd.full(width, 0, np.int32)
     if top < last:
         wide_terms, wide_tops = _add_terms(0, 0, x.load(top, chunk) - peak)
-        terms, tops = simd.fold(wide_terms, np.add, width), simd.fold(wide_tops, np.add, width)
+        rests, tops = rests + simd.fold(wide_terms, np.add, width), simd.fold(wide_tops, np.add, width)
     for at in range(last, stop, width):
-        terms, tops = _add_terms(terms, tops, x.load(at, width, stop - at, -np.inf) - peak)
+        terms, tops = _add_terms(0, tops, x.load(at, width, stop - at, -np.inf) - peak)
+        rests += terms
     level, unit = _level_and_term(simd.full(1, peak if is_moderate else 0, x.dtype))
-    at, rests = start, terms.astype(np.float64) * unit
+    at, rests = start, rests * (unit * _UNSCALE)
     while at < last:
         sums, end = simd.full(chunk, 0, x.dtype), min(at + _SUMMANDS * chunk, last if at > top else top)
         while at < end:
@@ -146,7 +149,7 @@ def _find_rest(x: Any, y: Any, start: int, stop: int, peak: Any, place: int) -> 
 
 @kernels.inline
 def _level_and_term(peak: Any) -> Any:
-    level = simd.lane(np.rint(peak * math.log2(math.e)), 0)
+    level = simd.lane(np.rint(peak * math.log2(math.e)) + _LEVEL, 0)
     return level, simd.lane(simd.add_exp(0, peak, level), 0)
 
 
@@ -203,7 +206,8 @@ def _rows_abreast(start: int, stop: int, x: Any, y: Any, length: int) -> None:
             for at in range(0, length, width):
                 terms, tops = _add_terms(terms, tops, _load_abreast(x, top + row, stop, length, at) - own)
                 x.prefetch((top + row + group) * length + _ABREAST * at)
-            rests.store(row, _fold_rows(terms, np.add) + (_fold_rows(tops, np.add) - 1).astype(terms.dtype))
+            ties = (_fold_rows(tops, np.add) - 1).astype(terms.dtype)
+            rests.store(row, _fold_rows(terms, np.add) * _UNSCALE + ties)
         rests.store(0, np.log1p(rests.load(0, group, rows)))
         for row in range(rows):
             at = (top + row) * length
@@ -273,7 +277,7 @@ def _column_summaries(x: Any, y: Any, start: int, stop: int, inner: int) -> Any:
             y.prefetch(at + lanes)
             terms, counts = _add_terms(terms, counts, x.load(at, lanes, x.size - at) - peaks)
         rests, tops = rests + terms, tops + counts
-    return peaks, rests + tops
+    return peaks, rests * _UNSCALE + tops
 
 
 def _write_columns(x: Any, y: Any, start: int, stop: int, inner: int, peaks: Any, log_sums: Any) -> None:

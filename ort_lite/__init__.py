@@ -8,7 +8,14 @@ The layers, each of which imports only those before it:
 - ``ort_lite.testing``, ``ort_lite.export`` and the command line
 """
 
+import importlib.util
 from typing import Any
+
+if not importlib.util.find_spec("ort_lite._bridge"):
+    raise ImportError(
+        f"{__path__[0]} is ort-lite's unbuilt source, and hides any installed copy; "
+        "run from another folder, or install it with `pip install -e .`"
+    )
 
 from ort_lite._checks import require
 from ort_lite._compiler.functions import erf

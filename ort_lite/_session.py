@@ -24,9 +24,13 @@ _bridge.set_callbacks(_callbacks)
 _run = onnxruntime.InferenceSession.run
 
 
-def _check_settings(threads: int | None, kernels: str, host: str = "bridge") -> None:
+def check_runtime_version() -> None:
     if _callbacks.RUNTIME_VERSION < (1, 24):
         raise LoadError(f"ort-lite needs ONNX Runtime 1.24 or later, not {onnxruntime.__version__}; upgrade it")
+
+
+def _check_settings(threads: int | None, kernels: str, host: str = "bridge") -> None:
+    check_runtime_version()
     if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= 1024):
         raise ValueError(f"threads is {threads!r}, but must be a whole number from 1 to 1024, or None")
     for name, value, allowed in (("kernels", kernels, get_args(Kernels)), ("host", host, get_args(Host))):

@@ -54,11 +54,11 @@ def export_library(
 
 def _find_compiler() -> list[str]:
     command = shlex.split(os.environ.get("CC") or "cc")
-    if not shutil.which(command[0]):
+    if not (program := shutil.which(command[0])):
         raise RuntimeError(
             f"export needs a C compiler, and {command[0]!r} is not found; install gcc or clang, or set CC"
         )
-    return command
+    return [os.path.abspath(program), *command[1:]]  # it runs in another folder
 
 
 def _specializations(operator: AnyOperator, dtypes: Sequence[DType | None]) -> Iterator[Specialization]:

@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 
 import numpy as np
@@ -66,6 +67,15 @@ def test_attributes_come_from_the_node_and_names_stay_text(tmp_path, monkeypatch
         with monkeypatch.context() as patch:
             patch.setenv("ORT_LITE_CPU", "baseline")
             assert_same(stock(model, library).run(None, feeds)[0], f32([[expected]]))
+
+
+def test_the_compiler_may_be_named_by_a_relative_path(tmp_path, monkeypatch):
+    (tmp_path / "mine").symlink_to(shutil.which("cc"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CC", "./mine -w")
+    model, feeds = node_model(f"{DOMAIN}::LogSoftmax", [f32([7])])
+    export_library(model, "libops.so", cpu="native")
+    assert stock(model, tmp_path / "libops.so").run(None, feeds)[0] == 0
 
 
 def test_a_type_that_was_not_exported_says_so(tmp_path):

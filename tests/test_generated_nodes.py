@@ -9,8 +9,8 @@ import re
 import numpy as np
 import pytest
 
-from ort_lite import InferenceSession, LoadError
-from support import DOMAIN, IS_SOAK, node_model, quiet_options
+from ort_lite import InferenceSession, LoadError, ops
+from support import IS_SOAK, node_model, quiet_options
 
 pytestmark = pytest.mark.bridge
 TYPES = ["f4", "f8", "f2", "i4", "i8", "u1", "u8", "?", "O"]
@@ -46,37 +46,34 @@ class Generator(random.Random):
         chosen = {name: self.choice(wrong if self.rarely() else values) for name, values in usual.items()}
         return {name: value for name, value in chosen.items() if value is not None}
 
+    def log_softmax(self, shape):
+        return [self.tensor(TYPES[:3], shape)], self.attributes(axis=[None, 0, 1, -1, -2]), 1
+
+    def gather(self, shape):
+        axis = self.choice([None, self.tensor(["i4", "i8"], [], -2, 2)])
+        inputs = [self.tensor(TYPES, shape), self.tensor(["i4", "i8", "f4"], self.shape()[:2], -2, 2), axis]
+        return inputs, self.attributes(out_of_range=[None, "zero"]), 1
+
+    def unstack(self, shape):
+        outputs = max([*shape[-1:], 1])
+        return [self.tensor(TYPES, shape)], self.attributes(axis=[-1, -1, 0], num=[None, outputs]), outputs
+
+    def pow_fusion(self, shape):
+        inputs = [self.tensor(TYPES[:5], shape), self.tensor(TYPES[:7], shape[self.randint(0, 4) :])]
+        return inputs, self.attributes(scale=[None, None, 0.5], shift=[None, None, 1.0]), 1
+
+    def roi_pooling(self, shape):
+        dtype, count = [self.choice(TYPES[:3])], self.choice([0, 1, 2, 3, 40])
+        inputs = [self.tensor(dtype, [2, *[*shape, 3, 3, 3][:3]]), self.tensor(dtype, [count, 5], 0, 2)]
+        return inputs, self.attributes(pooled_h=[1, 3], pooled_w=[1, 2], scale=[None, 3.0], layout=[None, "NCHW"]), 1
+
     def node(self):
-        op_type, shape, floats, outputs = (
-            self.choice(["LogSoftmax", "Gather", "Unstack", "PowFusion", "ROIPooling"]),
-            self.shape(),
-            TYPES[:3],
-            1,
-        )
-        axes = [None, 0, 1, -1, -2]
-        if op_type == "LogSoftmax":
-            inputs, attributes = [self.tensor(floats, shape)], self.attributes(axis=axes)
-        elif op_type == "Gather":
-            axis = self.choice([None, self.tensor(["i4", "i8"], [], -2, 2)])
-            inputs = [self.tensor(TYPES, shape), self.tensor(["i4", "i8", "f4"], self.shape()[:2], -2, 2), axis]
-            attributes = self.attributes(out_of_range=[None, "zero"])
-        elif op_type == "Unstack":
-            outputs = max([*shape[-1:], 1])
-            inputs, attributes = [self.tensor(TYPES, shape)], self.attributes(axis=[-1, -1, 0], num=[None, outputs])
-        elif op_type == "PowFusion":
-            inputs = [self.tensor(TYPES[:5], shape), self.tensor(TYPES[:7], shape[self.randint(0, 4) :])]
-            attributes = self.attributes(scale=[None, None, 0.5], shift=[None, None, 1.0])
-        else:
-            dtype = [self.choice(floats)]
-            inputs = [
-                self.tensor(dtype, [2, *(self.shape() + [3] * 3)[:3]]),
-                self.tensor(dtype, [self.randint(0, 3), 5], 0, 2),
-            ]
-            attributes = self.attributes(pooled_h=[1, 3], pooled_w=[1, 2], scale=[None, 3.0], layout=[None, "NCHW"])
+        name = self.choice(ops.__all__)
+        inputs, attributes, outputs = getattr(self, name)(self.shape())
         if self.rarely():
             inputs = self.choice([inputs[1:], inputs * 2, [None, *inputs[1:]]])
         shapes = self.choice(["static", "dynamic", "unknown"])
-        return node_model(f"{DOMAIN}::{op_type}", inputs, outputs + self.rarely(), shapes, **attributes)
+        return node_model(getattr(ops, name).schema.title, inputs, outputs + self.rarely(), shapes, **attributes)
 
 
 def outcome(model, feeds, kernels):

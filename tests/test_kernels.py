@@ -183,3 +183,17 @@ def test_integer_division_by_zero_does_not_trap():
 
     assert_same(run(divide, np.array(5), np.array(0)), f32(0))
     assert run(divide, np.array(-(2**63)), np.array(-1)).shape == ()
+
+
+@pytest.mark.parametrize("level", [-16_000, -32, 0, 500])
+def test_add_exp_at_a_level_on_joined_vectors(level):
+    operator = unary(None)
+
+    @operator.kernel
+    def resize(x, out):
+        halves = simd.join((x.load(8, 8), x.load(0, 8)))
+        out.allocate(x.shape).stream(0, simd.add_exp(0, halves, level))
+
+    x = f32(level * np.log(2) + np.linspace(-40, 40, 16))
+    exact = np.roll(np.exp(x.astype(float) - level * np.log(2)), 8)
+    np.testing.assert_allclose(run(operator, x, kernels="checked"), exact, 3e-7 + 1.4e-8 * abs(x).max())

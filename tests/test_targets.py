@@ -13,7 +13,7 @@ from support import f32, normal
 pytestmark = pytest.mark.slow
 EXAMPLES = [
     (ops.log_softmax, [normal(5, 9, 37)], {"axis": 1}),
-    (ops.log_softmax, [normal(70, 300)], {}),
+    (ops.log_softmax, [normal(70, 500)], {}),
     (ops.gather, [normal(5, 40), np.arange(33), np.array(1)], {}),
     (ops.unstack, [normal(70, 3)], {"axis": 1}),
     (ops.pow_fusion, [abs(normal(5, 37)), normal(37)], {}),
@@ -26,6 +26,10 @@ EXAMPLES = [
 ONE_EACH = pytest.mark.parametrize(
     ("operator", "inputs", "attributes"), EXAMPLES[1:], ids=lambda value: getattr(value, "__name__", "")
 )
+
+
+def test_every_operator_has_an_example():
+    assert {operator.__name__ for operator, *_ in EXAMPLES} == set(ops.__all__)
 
 
 @ONE_EACH

@@ -15,6 +15,7 @@ import onnxruntime
 
 from ort_lite._cli.display import printable
 from ort_lite._errors import describe_exception
+from ort_lite._session import check_runtime_version
 
 _RUNTIME_PREFIX = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: "
@@ -92,6 +93,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     onnxruntime.set_default_logger_severity(4)  # every error comes back as an exception too
     warnings.showwarning = lambda message, *unused: print(f"ort-lite: {printable(str(message))}", file=sys.stderr)
     try:
+        check_runtime_version()
         for source in options.ops:
             _load_operators(source)
         return getattr(importlib.import_module(f"{__name__}.{options.module}"), options.command)(options) or 0

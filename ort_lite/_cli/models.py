@@ -90,7 +90,8 @@ def lower(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    progress = functools.partial(track, description="Compiling", console=Console(stderr=True))
+    console = Console(stderr=True)
+    progress = functools.partial(track, description="Compiling", console=console, disable=not console.is_terminal)
     titles = export_library(options.model, options.output, cpu=options.cpu, progress=progress)
     megabytes = Path(options.output).stat().st_size / 1e6
     print(f"Wrote {options.output} ({megabytes:.2f} MB) with {printable(', '.join(titles))}.")

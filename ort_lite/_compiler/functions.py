@@ -40,7 +40,7 @@ def _exp(operand: Any) -> Vector:
 
 @trace.inline
 def add_exp(total: Any, x: Any, level: Any = 0) -> Vector:
-    """``total + exp(x) / 2**level``, for sums of probabilities: a term is at most 2, or NaN.
+    """``total + exp(x) / 2**level``, for sums of probabilities: a term must be under 2**100, or NaN.
 
     ``level`` is a whole number under 2**14 in size. This is faster than ``np.exp``. Terms near the smallest
     normal number may become 0, and in float32 the relative error of a term is under ``3e-7 + 1.4e-8 * |x|``.

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ort_lite import InferenceSession, TensorSpec, graphs, operators
 from ort_lite._dtypes import STRING, canonical
 from ort_lite._operator import AnyOperator
+from ort_lite._session import check_runtime_version
 from ort_lite.testing import _cases
 from ort_lite.testing._cases import Case
 
@@ -37,12 +38,11 @@ def check_op(
     Where the body raises, a session must raise too. Floats may differ by ``tolerance``, relative to the
     larger of 1 and their size: by default 4e-3, 1e-5 and 1e-12 for 16, 32 and 64 bits.
     """
+    check_runtime_version()
     if operator not in operators():
         raise ValueError(f"{operator!r} is not a registered operator, or has been redefined since")
-    checker, example = (
-        _Checker(operator, attributes, threads, tolerance),
-        _cases.as_case(operator.schema.padded(inputs)),
-    )
+    checker = _Checker(operator, attributes, threads, tolerance)
+    example = _cases.as_case(operator.schema.padded(inputs))
     if inputs:
         checker.call_body(example)  # an example that the body refuses is the caller's mistake
     cases = (
@@ -78,15 +78,11 @@ class _Checker:
         self.accepted, self.refusal = 0, Exception()
 
     def call_body(self, case: Case) -> Any:
-        schema = self._operator.schema
-        arrays = [
-            None
-            if x is None
-            else x.astype(str)
-            if schema.input_slot(at).wants_unicode and x.dtype == STRING
-            else x.copy()
-            for at, x in enumerate(case)
-        ]
+        def private(position: int, x: NDArray[Any]) -> NDArray[Any]:
+            wants_unicode = self._operator.schema.input_slot(position).wants_unicode
+            return x.astype(str) if wants_unicode and x.dtype == STRING else x.copy()
+
+        arrays = [None if x is None else private(at, x) for at, x in enumerate(case)]
         return self._operator(*arrays, **self._attributes)
 
     def report(self, case: Case, fault: str) -> str:
@@ -122,14 +118,8 @@ class _Checker:
             if is_compiled and not isinstance(self._outcome(case, self._output_count, "checked", 1), Exception):
                 raise _Fault(f"the body raises {error!r}, but the compiled kernel gives a result") from None
             return
-        expected = [
-            np.asarray(result)
-            for result in (
-                returned
-                if self._operator.schema.returns_sequence and isinstance(returned, list | tuple)
-                else [returned]
-            )
-        ]
+        is_several = self._operator.schema.returns_sequence and isinstance(returned, list | tuple)
+        expected = [np.asarray(result) for result in (returned if is_several else [returned])]
         if not 0 < len(expected) <= _MOST_OUTPUTS:
             return
         self.accepted += 1
@@ -145,9 +135,8 @@ class _Checker:
                     raise _Fault(
                         f"the compiled kernel gives other bits on {threads} threads than on {self._threads[0]}"
                     )
-        if self._operator._standard_form and all(
-            x is None or x.size for x in case
-        ):  # the runtime is unreliable on empty tensors
+        has_empty_input = any(x is not None and not x.size for x in case)  # the runtime is unreliable on those
+        if self._operator._standard_form and not has_empty_input:
             result = self._outcome(case, count, "standard", 1)
             if not isinstance(result, NotImplementedError | onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented):
                 self._compare(
@@ -184,10 +173,8 @@ class _Checker:
         try:
             if key not in self._sessions:
                 self._sessions[key] = self._open(specs, count, path, threads)
-            session, arrays = (
-                self._sessions[key],
-                (x.astype(canonical(x.dtype), order="C") for x in case if x is not None),
-            )
+            session = self._sessions[key]
+            arrays = (x.astype(canonical(x.dtype), order="C") for x in case if x is not None)
             quiet = onnxruntime.RunOptions()
             quiet.log_severity_level = 4
             return session.run(

@@ -64,4 +64,4 @@ class Runner:
 def run(request):
     yield Runner(request.param)
     open_session.cache_clear()
-    assert not LIBRARY or "ort_lite" not in sys.modules
+    assert not (LIBRARY and "ort_lite" in sys.modules), "a conformance test must not import ort_lite"

@@ -107,6 +107,21 @@ def test_a_million_equal_terms_do_not_drift(run, shape):
     check(run, x, 0)
 
 
+@pytest.mark.parametrize("peak", [0, 9990, -10_010, 10_010])
+@pytest.mark.parametrize("length", [30, 192, 1000, 2048])
+def test_equal_terms_do_not_drift_at_any_level(run, peak, length):
+    x = np.repeat(f32(peak - np.linspace(2, 9, 64))[:, None], length, 1)
+    x[:, 3] = peak
+    check(run, x, 1)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1, 2048), 1), ((1, 10**6), 1), ((20_000, 20), 0)])
+def test_terms_too_small_for_float32_still_add_up(run, shape, axis):
+    x = np.full(shape, -87.8, np.float32)
+    np.moveaxis(x, axis, -1)[:, :2] = 0, -69
+    check(run, x, axis)
+
+
 @given(
     st.lists(st.sampled_from([1, 2, 3, 8, 17, 33]), min_size=1, max_size=3), st.sampled_from([0.01, 1, 30]), st.data()
 )
