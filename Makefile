@@ -29,7 +29,7 @@ test-sanitized: $(VENV)/test.stamp $(TREE)
 	  $(INCLUDES) $(filter-out %/exported_host.c %.h,$(BRIDGE)) -o $(TREE)/ort_lite/_bridge.so
 	PYTHONPATH=$(CURDIR)/$(TREE) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-	  $(BIN)/pytest -q -n auto --maxprocesses 4 -m bridge
+	  $(BIN)/pytest -q -n auto --maxprocesses 4 -m 'bridge and not slow'
 
 # The long forms of the tests of load, memory and bad input. They need about 20 GB of memory.
 soak: $(VENV)/test.stamp

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import onnxruntime
 from ort_lite import _description, _library, _loading, _registry
 from ort_lite._compiler import loader
 from ort_lite._dtypes import CODES, DTYPES, name_of
-from ort_lite._errors import describe_exception
+from ort_lite._errors import describe_exception, is_interruption
 from ort_lite._loading import BoundNode, CustomNode, Loading
 from ort_lite._numpy_node import NumpyNode
 from ort_lite._operator import AnyOperator
@@ -20,9 +21,16 @@ RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")
 
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
 
-collect = gc.collect
 dtype_of = DTYPES.__getitem__
 _unknown_dimensions = itertools.count()
+
+
+def let_go(attempt: int) -> None:
+    """Frees an input that is only in a cycle of garbage, or in a frame that a sampling thread holds for a moment."""
+    if attempt < 3:
+        gc.collect(attempt)
+    else:
+        time.sleep(0.02)
 
 
 def staged_domains() -> list[list[int]]:
@@ -30,6 +38,8 @@ def staged_domains() -> list[list[int]]:
 
 
 def describe(error: BaseException) -> bytes:
+    if (loading := _loading.current.get()) and is_interruption(error):
+        loading.interruption = error
     return describe_exception(error).encode(errors="backslashreplace")
 
 
@@ -57,13 +67,14 @@ def bind(
 ) -> int | tuple[NumpyNode, bool]:
     """The init step: check a node, and give its kernel's address or its numpy body."""
     operator = _find_operator(description)
-    loading = _loading.current.get() or Loading(kernels or "auto", {})
+    loading = _loading.current.get() or Loading("auto", {})
+    mode = (kernels or "auto") if loading.kernels == "auto" else loading.kernels  # ``kernels`` is from the options
     schema, specs = operator.schema, _specs(inputs)
     operator.infer(specs, given, output_count)
     attributes = schema.complete_attributes(given)
     dtypes = [spec.dtype if spec else None for spec in specs]
-    specialization = None if loading.kernels == "numpy" else operator._specialize(dtypes, attributes)
-    if specialization is None and loading.kernels == "compiled":
+    specialization = None if mode == "numpy" else operator._specialize(dtypes, attributes)
+    if specialization is None and mode == "compiled":
         types = ", ".join("absent" if dtype is None else name_of(dtype) for dtype in dtypes)
         raise NotImplementedError(f"no compiled kernel serves inputs of type ({types}); use kernels='auto'")
     record = CustomNode(name, schema.domain, schema.op_type, "compiled" if specialization else "numpy")
@@ -71,7 +82,7 @@ def bind(
     if specialization is None:
         return NumpyNode(operator, dtypes, attributes, output_count), operator._copy_inputs
     if specialization not in loading.addresses:
-        loading.addresses[specialization] = loader.load(specialization, checked=loading.kernels == "checked")
+        loading.addresses[specialization] = loader.load(specialization, checked=mode == "checked")
     return loading.addresses[specialization]
 
 

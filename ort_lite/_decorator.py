@@ -75,7 +75,7 @@ def _split_title(title: str) -> tuple[str, str]:
     if not op_type or "\0" in title:
         raise ValueError(f"{title!r} is not an operator's name; write 'my.domain::Name'")
     if domain in ("", "ai.onnx.ml"):
-        import onnx.defs
+        import onnx
 
         # The runtime would replace the standard schema for the whole session, for every type.
         if onnx.defs.has(op_type, domain):

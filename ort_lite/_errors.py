@@ -2,6 +2,8 @@
 
 import contextlib
 import re
+import signal
+import threading
 import traceback
 from pathlib import Path
 
@@ -10,6 +12,17 @@ import numpy as np
 _PLUMBING = (str(Path(__file__).parent), str(Path(np.__file__).parent))
 _BUILT_IN_OPERATORS = str(Path(__file__).parent / "ops")
 _FROM_A_NODE = re.compile(r"node '.*?' \(.*?::.*?\): (\w+)", re.DOTALL)
+_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGALRM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+
+_interruptions: dict[str, BaseException] = {}  # the last one, by its text, until its run returns
 
 
 class LoadError(RuntimeError):
@@ -35,6 +48,9 @@ def describe_exception(error: BaseException) -> str:
         text += "; inputs are read-only, so write to a .copy(), or pass copy_inputs=True to onnx_op"
     # A frame that names its own exception is a cycle, which would keep the inputs alive.
     traceback.clear_frames(error.__traceback__)
+    if is_interruption(error) and not isinstance(error, KeyboardInterrupt):
+        _interruptions.clear()
+        _interruptions[text] = error.with_traceback(None)
     return text
 
 
@@ -42,6 +58,20 @@ def is_from_a_node(error: Exception) -> bool:
     return bool(_FROM_A_NODE.search(str(error)))
 
 
+def is_interruption(error: BaseException) -> bool:
+    """Whether Ctrl-C or a signal's handler raised it, so that it is no fault of the code that it stopped."""
+    if isinstance(error, KeyboardInterrupt):
+        return True
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    handlers = {getattr(handler, "__code__", None) for handler in map(signal.getsignal, _SIGNALS)}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def reraise_interrupt(error: Exception) -> None:
+    for text, interruption in list(_interruptions.items()):
+        if text in str(error):
+            _interruptions.clear()
+            raise interruption from None
     if (found := _FROM_A_NODE.search(str(error))) and found[1] == "KeyboardInterrupt":
         raise KeyboardInterrupt from None

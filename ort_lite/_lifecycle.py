@@ -1,58 +1,76 @@
 """Lets the interpreter exit while daemon threads are inside the runtime.
 
 Python ends such a thread when it next asks for the GIL, by unwinding through the runtime's C++
-frames, which aborts the process. So calls in flight get time to finish, and no new ones begin.
+frames, which aborts the process. So no new call begins, those in flight get time to finish, and any
+that do not then fail at their next custom node.
 """
 
 import atexit
-import functools
-import os
 import sys
 import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from types import FrameType
 
-_PATIENCE_SECONDS = 5.0
+from ort_lite import _bridge
 
-exiting = False
+_SECONDS_TO_FINISH, _SECONDS_TO_FAIL = 5.0, 2.0
+
+closed_hosts: set[str] = set()
+hosted_bodies_fail = False
 
 
-def refuse_if_unsafe(on_extensions: bool) -> None:
-    """Once the exit has begun, only the main thread's own exit handlers may run a session."""
+def refuse_if_closed(host: str) -> None:
+    if host not in closed_hosts and "bridge" not in closed_hosts:
+        return
     if threading.current_thread() is not threading.main_thread():
         raise SystemExit
-    if on_extensions:
+    if host == "extensions":
         raise RuntimeError("the interpreter is exiting, and onnxruntime-extensions can no longer call Python")
 
 
-def _others_are_in_a_session() -> bool:
+def _is_in_closed_session(frame: FrameType) -> bool:
+    if frame.f_globals.get("__name__") != "ort_lite._session":
+        return False
+    return "bridge" in closed_hosts or getattr(frame.f_locals.get("self"), "_host", None) in closed_hosts
+
+
+def _has_calls_in_flight() -> bool:
     """Reading the stacks here spares every run the cost of counting itself."""
-    stacks = (
-        traceback.walk_stack(top) for thread, top in sys._current_frames().items() if thread != threading.get_ident()
-    )
-    return any(frame.f_globals.get("__name__") == "ort_lite._session" for stack in stacks for frame, _ in stack)
+    tops = [top for thread, top in sys._current_frames().items() if thread != threading.get_ident()]
+    return any(_is_in_closed_session(frame) for top in tops for frame, _ in traceback.walk_stack(top))
 
 
-@atexit.register
-def _drain() -> None:
-    global exiting
-    if exiting:
-        return
-    exiting = True
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while _others_are_in_a_session() and time.monotonic() < deadline:
+def _calls_end_within(seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while (is_busy := _has_calls_in_flight()) and time.monotonic() < deadline:
         time.sleep(0.002)
+    return not is_busy
 
 
-def drain_before_extensions() -> None:
-    """Call after importing that library: its exit handler drops the hook that runs in flight still call."""
-    atexit.register(_drain)  # the last one registered runs first
+def close_extensions() -> None:
+    global hosted_bodies_fail
+    closed_hosts.add("extensions")
+    if not _calls_end_within(_SECONDS_TO_FINISH):
+        hosted_bodies_fail = True
+        _calls_end_within(_SECONDS_TO_FAIL)
 
 
-@functools.cache
-def background_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(thread_name_prefix="ort-lite")
+class _CloseLast:
+    """``atexit`` drops its handlers after the last has run, so all of them can still run sessions."""
+
+    is_due = False
+
+    def make_due(self) -> None:
+        self.is_due = True
+
+    def __del__(self) -> None:
+        if not self.is_due:  # multiprocessing clears the handlers in a child that has only just begun
+            return
+        closed_hosts.add("bridge")
+        if not _calls_end_within(_SECONDS_TO_FINISH):
+            _bridge.fail_runs()
+            _calls_end_within(_SECONDS_TO_FAIL)
 
 
-os.register_at_fork(after_in_child=background_pool.cache_clear)
+atexit.register(_CloseLast().make_due)

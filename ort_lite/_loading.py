@@ -35,6 +35,7 @@ class Loading:
     kernels: Kernels
     operators: dict[bytes, AnyOperator]  # by description
     nodes: list[BoundNode] = field(default_factory=list)
+    interruption: BaseException | None = None  # during inference, whose errors the runtime drops
     addresses: dict[Specialization, int] = field(default_factory=dict)
 
 

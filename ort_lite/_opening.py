@@ -9,7 +9,7 @@ from typing import Any
 
 import onnxruntime
 
-from ort_lite import _library, _loading, _registry
+from ort_lite import _library, _loading, _options, _registry
 from ort_lite._errors import LoadError, is_from_a_node, reraise_interrupt
 from ort_lite._extensions import coexistence
 from ort_lite._loading import BoundNode, CustomNode, Kernels, Loading
@@ -29,6 +29,7 @@ class Opening:
     records: list[CustomNode] = field(default_factory=list)
     translate_error: Callable[[Exception], None] | None = None
     check_feeds: Callable[[Any], None] | None = None
+    _data_folder: str | None = None
     _references: dict[str, Any] = field(default_factory=dict)
     _registered: dict[bytes, AnyOperator] = field(default_factory=dict)
     _hosted: list[Any] = field(default_factory=list)
@@ -44,14 +45,15 @@ class Opening:
 
     def reopen(self, options: onnxruntime.SessionOptions, open_model: Callable[[], Any]) -> list[BoundNode]:
         """Everything that the runtime makes while ``open_model`` runs belongs to this session."""
-        loading, own_threads = Loading(self.kernels, self._registered), options.intra_op_num_threads
+        loading = Loading(self.kernels, self._registered)
         token = _loading.current.set(loading)
-        options.intra_op_num_threads = self.threads or own_threads
         try:
-            open_model()
+            with _options.lent(options, self.threads, self._data_folder):
+                open_model()
         finally:
-            options.intra_op_num_threads = own_threads
             _loading.current.reset(token)
+        if loading.interruption:
+            raise loading.interruption
         return loading.nodes
 
     def _attempt(self, source: Source, open_model: Open, needs_extensions: bool) -> None:
@@ -63,10 +65,15 @@ class Opening:
             self._registered = _library.register(options, self.operators, rename)
         if self.on_extensions or needs_extensions:
             coexistence.register_extensions(options)
-        source.configure(options)
+        self._take_data_folder(source, options)
         nodes = self.reopen(options, functools.partial(open_model, source.data, options))
         renamed = [dataclasses.replace(record, name=name) for record, name, _ in self._hosted]
         self.records = [self._as_reported(record) for record in renamed or (node.record for node in nodes)]
+
+    def _take_data_folder(self, source: Source, options: onnxruntime.SessionOptions) -> None:
+        self._data_folder = source.folder_to_name
+        if self._data_folder and options is not self.given_options:  # for good: the runtime logs each change
+            _options.name_data_folder(options, self._data_folder)
 
     def _as_reported(self, record: CustomNode) -> CustomNode:
         reference = self._references.get(record.domain)
@@ -81,7 +88,7 @@ class Opening:
             self._registered = _library.register(options, self.operators, rename)
             if needs_extensions:
                 coexistence.register_extensions(options)
-            trial.configure(options)
+            self._take_data_folder(trial, options)
             return self.reopen(
                 options, lambda: onnxruntime.InferenceSession(trial.data, options, ["CPUExecutionProvider"])
             )

@@ -54,14 +54,25 @@ def register(
     return options
 
 
+@functools.cache
+def _background_pool() -> Any:
+    # Not at the top: this import fails once the main thread has ended.
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(thread_name_prefix="ort-lite")
+
+
+os.register_at_fork(after_in_child=_background_pool.cache_clear)
+
+
 def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
     """Refuses the call during exit, and raises what a body raised in the form that the caller needs."""
 
     @functools.wraps(method)
     def guarded(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
         try:
-            if _lifecycle.exiting:
-                _lifecycle.refuse_if_unsafe(self._on_extensions)
+            if _lifecycle.closed_hosts:
+                _lifecycle.refuse_if_closed(self._host)
             return method(self, *arguments, **keywords)
         except Exception as error:
             self._translate(error)
@@ -83,7 +94,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     """
 
     _opening: Any = None
-    _on_extensions = False
+    _host = "bridge"
 
     @_guarded
     def __init__(
@@ -100,9 +111,9 @@ class InferenceSession(onnxruntime.InferenceSession):
         **kwargs: Any,
     ) -> None:
         _check_settings(threads, kernels, host)
-        self._on_extensions = on_extensions = host == "extensions"
-        if _lifecycle.exiting:
-            _lifecycle.refuse_if_unsafe(on_extensions)
+        self._host, on_extensions = host, host == "extensions"
+        if _lifecycle.closed_hosts:
+            _lifecycle.refuse_if_closed(host)
         self._opening = Opening(threads, "numpy" if on_extensions else kernels, on_extensions, sess_options)
 
         def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
@@ -118,9 +129,9 @@ class InferenceSession(onnxruntime.InferenceSession):
         """As in ``onnxruntime.InferenceSession``."""
         # The same as _guarded, whose packing of arguments would show in the time of a small run.
         try:
-            if _lifecycle.exiting:
-                _lifecycle.refuse_if_unsafe(self._on_extensions)
-            if self._on_extensions and self._opening.check_feeds:
+            if _lifecycle.closed_hosts:
+                _lifecycle.refuse_if_closed(self._host)
+            if self._opening.check_feeds:
                 self._opening.check_feeds(input_feed)
             return _run(self, output_names, input_feed, run_options)
         except Exception as error:
@@ -156,7 +167,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             except Exception as error:
                 warnings.warn(f"the callback of run_async raised {error!r}", stacklevel=1)
 
-        _lifecycle.background_pool().submit(run_and_report)
+        _background_pool().submit(run_and_report)
 
     @_guarded
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
@@ -166,6 +177,8 @@ class InferenceSession(onnxruntime.InferenceSession):
         )
 
     def _translate(self, error: Exception) -> None:
+        if _lifecycle.closed_hosts:
+            _lifecycle.refuse_if_closed(self._host)
         if self._opening and self._opening.translate_error:
             self._opening.translate_error(error)
         reraise_interrupt(error)

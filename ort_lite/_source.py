@@ -6,12 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import onnxruntime
-
 if TYPE_CHECKING:
     import onnx
-
-_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass(frozen=True)
@@ -55,9 +51,10 @@ class Source:
         data = model.SerializeToString()
         return Source(data, self.folder if b"location" in data else None)  # the key that names external data
 
-    def configure(self, options: onnxruntime.SessionOptions) -> None:
-        if self.folder and isinstance(self.data, bytes):
-            options.add_session_config_entry(_FOLDER_KEY, self.folder)
+    @property
+    def folder_to_name(self) -> str | None:
+        """The runtime finds the folder of a path by itself."""
+        return self.folder if isinstance(self.data, bytes) else None
 
 
 def graphs_in(model: "onnx.ModelProto") -> Iterator[Any]:

@@ -198,3 +198,13 @@ def test_a_mistake_in_a_standard_form_says_what_to_do(form, message):
     (operator := unary(abs)).standard(form)
     with pytest.raises(ValueError, match=f"the standard form of test::Unary fails: .*{message}"):
         graphs.one_node_model(operator, TensorSpec(np.float32, ["n"]))
+
+
+@pytest.mark.parametrize("opset", [10, 999])
+def test_an_opset_out_of_range_names_the_runtimes_newest(opset):
+    with pytest.raises(ValueError, match=r"must be from 11 to \d+") as caught:
+        graphs.Graph(opset=opset)
+    newest = int(str(caught.value).split(" to ")[1].split()[0])
+    assert graphs.Graph(opset=newest).opset == newest
+    with pytest.raises(ValueError, match="must be from"):
+        graphs.Graph(opset=newest + 1)

@@ -1,11 +1,13 @@
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
+from ort_lite._compiler import cache
 from ort_lite._compiler.fingerprint import Opaque, fingerprint
 from support import python
 
@@ -88,3 +90,25 @@ def test_it_is_private_and_distrusts_a_folder_that_others_can_write(launch, tmp_
 
 def test_without_a_usable_home(launch):
     assert launch(ORT_LITE_CACHE="", XDG_CACHE_HOME="", HOME=os.devnull) == "2.0 compiled"
+
+
+def test_a_user_with_no_home_at_all(monkeypatch):
+    for name in ("ORT_LITE_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(os, "getuid", lambda: 987_654)  # in no password file
+    assert cache.read("absent") is None
+
+
+def test_state_behind_a_modules_getattr_or_an_alias_of_numpy_is_not_cached():
+    settings, xp = ModuleType("settings"), np
+    settings.__getattr__ = os.getenv
+    for reader in (lambda: settings.FACTOR, lambda: xp.load("factor.npy")):
+        with pytest.raises(Opaque):
+            fingerprint(reader)
+
+
+def test_nothing_is_stored_after_an_upgrade_under_the_process(launch, tmp_path):
+    (tmp_path / "helpers.py").write_text(
+        f"{HELPERS}import ort_lite, importlib.metadata\nimportlib.metadata.version = lambda name: 'newer'\n"
+    )
+    assert launch() == "2.0 compiled" and not entries(tmp_path)

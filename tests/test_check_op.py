@@ -10,22 +10,26 @@ from support import f32, normal
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize(
-    ("operator", "inputs", "attributes"),
-    [
-        (ops.log_softmax, [], {}),
-        (ops.log_softmax, [normal(2, 3, 4)], {"axis": 1}),
-        (ops.gather, [normal(5, 4), np.array([[0, 3, -2]]), np.array(1)], {}),
-        (ops.gather, [normal(5, 4), np.array([0, 9, -2])], {"out_of_range": "zero"}),
-        (ops.unstack, [normal(5, 3)], {"axis": 1}),
-        (ops.pow_fusion, [abs(normal(5, 3)) + 1, f32([2, 3, 1])], {}),
-        (
-            ops.roi_pooling,
-            [normal(1, 6, 7, 3), f32([[0, 1, 1, 4, 5], [0, 0, 2, 9, 3]])],
-            {"pooled_h": 2, "pooled_w": 3, "box_order": "yxyx"},
-        ),
-    ],
-)
+EXAMPLES = [
+    (ops.log_softmax, [], {}),
+    (ops.log_softmax, [normal(2, 3, 4)], {"axis": 1}),
+    (ops.gather, [normal(5, 4), np.array([[0, 3, -2]]), np.array(1)], {}),
+    (ops.gather, [normal(5, 4), np.array([0, 9, -2])], {"out_of_range": "zero"}),
+    (ops.unstack, [normal(5, 3)], {"axis": 1}),
+    (ops.pow_fusion, [abs(normal(5, 3)) + 1, f32([2, 3, 1])], {}),
+    (
+        ops.roi_pooling,
+        [normal(1, 6, 7, 3), f32([[0, 1, 1, 4, 5], [0, 0, 2, 9, 3]])],
+        {"pooled_h": 2, "pooled_w": 3, "box_order": "yxyx"},
+    ),
+]
+
+
+def test_every_built_in_has_an_example():
+    assert {operator.__name__ for operator, *_ in EXAMPLES} == set(ops.__all__)
+
+
+@pytest.mark.parametrize(("operator", "inputs", "attributes"), EXAMPLES)
 def test_the_five_pass(operator, inputs, attributes):
     check_op(operator, *inputs, **attributes)
 

@@ -1,6 +1,7 @@
 """Many threads, many ways to run, other processes, and the end of the interpreter."""
 
 import queue
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from authoring import F32, run, session_for
+from authoring import F32, run, session_for, unary
 from onnx import helper
 from onnx.helper import make_node as node
 
@@ -182,7 +183,11 @@ def test_the_interpreter_exits_with_runs_in_flight(path):
 
 
 @pytest.mark.parametrize("host", ["bridge", "extensions"])
-@pytest.mark.parametrize(("pauses", "printed"), [(30, "body\nbody\n"), (10**9, "")], ids=["short", "endless"])
+@pytest.mark.parametrize(
+    ("pauses", "printed"),
+    [(30, "body\nbody\n"), pytest.param(10**9, "", marks=pytest.mark.slow)],
+    ids=["short", "endless"],
+)
 def test_the_interpreter_exits_while_the_first_of_two_bodies_runs(host, pauses, printed):
     result = python(
         """
@@ -233,3 +238,84 @@ def test_a_run_from_an_exit_handler(host, printed):
         host,
     )
     assert result.stdout.startswith(printed)
+
+
+def test_an_exit_handler_may_wait_for_a_worker_that_runs_sessions():
+    result = python(
+        """
+        import atexit, queue, threading, time
+        jobs = queue.Queue()
+        atexit.register(jobs.join)
+
+        from authoring import session_for, unary
+        from support import f32
+        session, feeds = session_for(unary(abs), f32(-1))
+
+        def work():
+            while jobs.get():
+                time.sleep(0.05)
+                print(session.run(None, feeds)[0], flush=True)
+                jobs.task_done()
+
+        threading.Thread(target=work, daemon=True).start()
+        for _ in range(3):
+            jobs.put(True)
+        """,
+        timeout=120,
+    )
+    assert result.stdout == "1.0\n" * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["compiled", "extensions"])
+def test_the_interpreter_exits_during_a_loop_that_would_not_end(path):
+    python(
+        """
+        import sys, threading, time, numpy as np
+        from onnx.helper import make_graph, make_node as node
+        from ort_lite import InferenceSession
+        from support import DOMAIN, declared, model_of, normal, quiet_options
+
+        steps = [node("LogSoftmax", ["old"], ["new"], domain=DOMAIN), node("Identity", ["go"], ["still"])]
+        ins = [declared("i", np.int64, []), declared("go", bool, []), declared("old", np.float32, [100, 1000])]
+        body = make_graph(steps, "body", ins, [declared("still", bool, []), declared("new", np.float32, None)])
+        feeds = {"x": normal(100, 1000)}
+        model = model_of([node("Loop", ["trips", "", "x"], ["y"], body=body)], feeds, ["y"], {"trips": 10**12})
+        keywords = {"host" if sys.argv[1] == "extensions" else "kernels": sys.argv[1]}
+        session = InferenceSession(model, quiet_options(2), **keywords)
+        threading.Thread(target=session.run, args=[None, feeds], daemon=True).start()
+        time.sleep(0.2)
+        """,
+        path,
+        timeout=120,
+    )
+
+
+@pytest.mark.parametrize("host", ["bridge", "extensions"])
+def test_what_a_signal_handler_raises_in_a_body_reaches_the_caller_as_it_is(host):
+    result = python(
+        """
+        import signal, sys
+        from authoring import run, unary
+        from support import f32
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        try:
+            run(unary(lambda x: signal.raise_signal(signal.SIGTERM)), f32(1), host=sys.argv[1])
+        except Exception:
+            pass
+        """,
+        host,
+        check=False,
+    )
+    assert result.returncode == 7
+
+
+def test_a_frame_that_a_sampler_holds_for_a_moment_is_not_a_kept_input():
+    frames = []
+
+    def body(x):
+        frames.append(sys._getframe())
+        threading.Timer(0.001, frames.clear).start()
+        return x + 1
+
+    assert run(unary(body), f32(1)) == 2

@@ -38,10 +38,10 @@ MEASURE = """
 @pytest.mark.parametrize("kernels", ["compiled", "numpy"])
 @pytest.mark.parametrize(("activity", "count"), [("runs", 1_000_000), ("failures", 100_000), ("sessions", 5000)])
 def test_resident_memory_does_not_grow(kernels, activity, count):
-    share = 1 if IS_SOAK else 25
+    share = 1 if IS_SOAK else 5
     growth = int(python(MEASURE, kernels, activity, count // share, timeout=1800).stdout)
     print(f"{count // share} {activity}, {kernels}: {growth / 1e6:.2f} MB")
-    assert growth < (10e6 if IS_SOAK else 2e6)
+    assert growth < 10e6
 
 
 @pytest.mark.parametrize("kernels", ["compiled", "numpy"])

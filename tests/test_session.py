@@ -1,4 +1,5 @@
 import inspect
+import itertools
 
 import numpy as np
 import onnx
@@ -9,7 +10,7 @@ from onnx.helper import make_node
 
 import ort_lite
 from ort_lite import CustomNode, InferenceSession, onnx_op, ops
-from support import DOMAIN, assert_same, f32, model_of, node_model, normal, python
+from support import DOMAIN, assert_same, f32, model_of, node_model, normal, python, quiet_options
 
 pytestmark = pytest.mark.bridge
 X = normal(2, 3)
@@ -139,3 +140,69 @@ def test_an_older_runtime_gets_a_clear_message():
 def test_every_way_to_run_of_the_runtimes_is_guarded():
     ways = [name for name, _ in inspect.getmembers(onnxruntime.InferenceSession) if name.startswith("run")]
     assert set(ways) <= set(vars(InferenceSession))
+
+
+def test_options_that_served_one_model_do_not_give_its_weights_to_the_next(tmp_path):
+    @ort_lite.onnx_op("Twice")  # such a name makes the session open the model from memory
+    def twice(x: F32) -> F32:
+        return 2 * x
+
+    options, sessions = quiet_options(), []
+    for weight, last in [
+        (1, make_node("Twice", ["w"], ["y"], domain="ai.onnx.contrib")),
+        (9, make_node("Abs", ["w"], ["y"])),
+    ]:
+        (path := tmp_path / str(weight) / "model.onnx").parent.mkdir()
+        model = model_of([last], {}, ["y"], {"w": np.full(1000, weight, "f")})
+        onnx.save(model, path, save_as_external_data=True, location="weights")
+        sessions.append(InferenceSession(path, options, threads=3))
+    sessions[0].set_providers(["CPUExecutionProvider"])
+    assert [session.run(None, {})[0][0] for session in sessions] == [2, 9]
+    assert options.intra_op_num_threads == 1
+
+
+def test_the_kernels_chosen_in_registered_options_hold():
+    options = ort_lite.register(quiet_options(), kernels="numpy")
+    session = InferenceSession(node_model(f"{DOMAIN}::LogSoftmax", [normal(2)])[0], options)
+    assert session.custom_nodes()[0].path == "numpy"
+
+
+def test_a_model_in_the_runtimes_own_format_with_a_bare_name(tmp_path):
+    @ort_lite.onnx_op("Thrice")
+    def thrice(x: F32) -> F32:
+        return 3 * x
+
+    options = ort_lite.register(quiet_options())
+    options.optimized_model_filepath = str(tmp_path / "model.ort")
+    model, feeds = node_model(thrice.schema.title, [f32([2])])
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    assert InferenceSession(tmp_path / "model.ort").run(None, feeds)[0] == 6
+
+
+@pytest.mark.parametrize("kernels", ["compiled", "numpy"])
+def test_an_output_that_the_node_leaves_unnamed_is_dropped(kernels):
+    feeds = {"x": normal(3, 500)}
+    model = model_of([make_node("Unstack", ["x"], ["a", "", "c"], domain=DOMAIN)], feeds, ["a", "c"])
+    assert np.array_equal(InferenceSession(model, kernels=kernels).run(None, feeds), feeds["x"][::2])
+
+
+def test_ctrl_c_in_a_shape_rule_stops_the_load():
+    operator, calls = unary(abs), itertools.count()
+
+    @operator.shape
+    def interrupted_once(x):
+        if not next(calls):
+            raise KeyboardInterrupt
+        return x.shape
+
+    with pytest.raises(KeyboardInterrupt):
+        InferenceSession(node_model(operator.schema.title, [normal(2)])[0])
+
+
+@pytest.mark.parametrize(
+    "call", ["sys.exit(main(['inspect', 'absent.onnx']))", "ort_lite.testing.check_op(ort_lite.ops.gather)"]
+)
+def test_the_tools_refuse_an_older_runtime_too(call):
+    script = "import sys, onnxruntime; onnxruntime.__version__ = '1.23.2'; import ort_lite.testing, ort_lite.ops; "
+    errors = python(f"{script}from ort_lite._cli import main; {call}", check=False).stderr
+    assert errors.rstrip().endswith("needs ONNX Runtime 1.24 or later, not 1.23.2; upgrade it")

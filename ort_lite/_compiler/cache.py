@@ -9,6 +9,7 @@ import platformdirs
 
 from ort_lite._files import replacing
 
+_TROUBLE = (OSError, RuntimeError)  # the second is platformdirs', for a user with no home
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -34,11 +35,11 @@ def read(key: str) -> bytes | None:
         with open(_folder() / key, "rb") as entry:
             _require_private(os.fstat(entry.fileno()))
             checksum, code = entry.read(_CHECKSUM_BYTES), entry.read()
-    except OSError:
+    except _TROUBLE:
         return None
     return code if checksum == _checksum(key, code) else None
 
 
 def write(key: str, code: bytes) -> None:
-    with contextlib.suppress(OSError), replacing(_folder() / key, mode=0o600) as partial:
+    with contextlib.suppress(*_TROUBLE), replacing(_folder() / key, mode=0o600) as partial:
         partial.write_bytes(_checksum(key, code) + code)

@@ -29,8 +29,7 @@ class Opaque(Exception):
     """The kernel reaches an object whose state cannot be read, so its code must not be cached."""
 
 
-@functools.cache
-def _toolchain() -> bytes:
+def _read_toolchain() -> bytes:
     digest = hashlib.sha256(sys.version.encode())
     for package in ("numba", "llvmlite", "numpy"):
         digest.update(importlib.metadata.version(package).encode())
@@ -38,6 +37,14 @@ def _toolchain() -> bytes:
         for path in sorted(_PACKAGE.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.digest()
+
+
+_TOOLCHAIN = _read_toolchain()
+
+
+def toolchain_is_as_imported() -> bool:
+    """After an upgrade under a running process, its code belongs to neither version."""
+    return _read_toolchain() == _TOOLCHAIN
 
 
 def fingerprint(*parts: Any) -> str:
@@ -55,10 +62,11 @@ def _is_fixed(module: str) -> bool:
 
 class _Walk:
     def __init__(self) -> None:
-        self.digest = hashlib.sha256(_toolchain())
+        self.digest = hashlib.sha256(_TOOLCHAIN)
         self._seen: dict[int, tuple[int, Any]] = {}
         self._modules: list[ModuleType] = []
         self._names: set[str] = set()
+        self._numpy_names = frozenset({"np", "numpy"})
 
     def _note(self, *facts: Any) -> None:
         self.digest.update(repr(facts).encode())
@@ -86,7 +94,10 @@ class _Walk:
             self._note(item.dtype, item.shape, hashlib.sha256(item.tobytes()).digest())
         elif isinstance(item, ModuleType):
             self._note(item.__name__)
-            self._modules += [] if _is_fixed(item.__name__) else [item]
+            if not _is_fixed(item.__name__):
+                if "__getattr__" in vars(item) or type(item) is not ModuleType:
+                    raise Opaque
+                self._modules.append(item)
         elif isinstance(item, FunctionType):
             self._add_function(item)
         elif isinstance(item, CodeType):
@@ -118,12 +129,14 @@ class _Walk:
         if _is_fixed(function.__globals__.get("__name__", "")):
             self.add((function.__code__.co_qualname, function.__code__.co_firstlineno, *captured))
             return
+        visible = function.__globals__ | dict(zip(function.__code__.co_freevars, captured, strict=True))
+        self._numpy_names |= {name for name, value in visible.items() if value is np}
         self.add((function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *captured))
         for name in sorted(_global_names(function.__code__)):
             self.add((name, function.__globals__.get(name, vars(builtins).get(name))))
 
     def _add_code(self, code: CodeType) -> None:
-        if _reaches_outside(code):
+        if _reaches_outside(code, self._numpy_names):
             raise Opaque
         self._names.update(code.co_names)
         self._note(code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_exceptiontable)
@@ -152,10 +165,10 @@ def _global_names(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _reaches_outside(code: CodeType) -> bool:
+def _reaches_outside(code: CodeType, numpy_names: frozenset[str]) -> bool:
     """Whether it imports, or asks numpy for a file or for chance."""
     return any(
-        second.opname == "IMPORT_NAME" or (first.argval in ("np", "numpy") and second.argval in _IMPURE_IN_NUMPY)
+        second.opname == "IMPORT_NAME" or (first.argval in numpy_names and second.argval in _IMPURE_IN_NUMPY)
         for first, second in itertools.pairwise(dis.get_instructions(code))
         if isinstance(second.argval, str)
     )

@@ -6,10 +6,12 @@ Here its modules are only collected; ``backend`` links and optimizes them once, 
 
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numba  # noqa: F401 (before its parts, or this could deadlock with another thread's import)
 from llvmlite import ir
 from numba.core import compiler, errors, funcdesc, registry, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
@@ -32,6 +34,7 @@ class _Collector:
 
     def __init__(self, unit: trace.Unit) -> None:
         self.unit = unit
+        self.numbers = itertools.count()  # for names that are the same in every compilation
 
     def create_ir_module(self, name: str) -> Any:
         return ir.Module(name)
@@ -55,7 +58,7 @@ class _Lower(LoweringPass):
     def run_pass(self, state: Any) -> bool:
         state.cr = funcdesc.PythonFunctionDescriptor.from_specialized_function(
             state.func_ir, state.typemap, state.return_type, state.calltypes,
-            mangler=lambda name, *unused, **ignored: f"{name}.{state.func_id.unique_id}",
+            mangler=lambda name, *unused, **ignored: f"{name}.{next(state.library.numbers)}",
             inline=False, noalias=False, abi_tags=(),
         )  # fmt: skip
         with state.targetctx.push_code_library(state.library):

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 
 from ort_lite import _bridge
 from ort_lite._compiler import backend, cache
-from ort_lite._compiler.fingerprint import Opaque, fingerprint
+from ort_lite._compiler.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.kernel import Specialization
 from ort_lite._compiler.target import Target, session_target
 
@@ -37,7 +37,7 @@ def object_code(
     if announce and sys.stderr and sys.stderr.isatty():
         print(f"ort-lite: compiling {specialization.kernel.schema.title}", file=sys.stderr)
     code = backend.compile_object(specialization, target, symbol, checked)
-    if is_cacheable:
+    if is_cacheable and toolchain_is_as_imported():
         cache.write(symbol, code)
     return code
 

@@ -21,6 +21,8 @@ _registered: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def move_contested_nodes(source: Source, operators: Sequence[AnyOperator]) -> tuple[Source, Callable[[str], str]]:
     """Returns the model to open, and the domain under which to register each domain's operators."""
+    if source.is_in_runtime_format():  # which cannot be rewritten
+        return source, str
     contested = LIBRARY_DOMAINS | {operator.schema.domain for operator in foreign_operators()}
 
     def rename(domain: str) -> str:

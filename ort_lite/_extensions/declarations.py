@@ -99,24 +99,20 @@ def are_overloads(first: AnyOperator, second: AnyOperator) -> bool:
 def foreign_operators() -> list[AnyOperator]:
     """Those declared with onnxruntime-extensions' own decorator, if the program has imported it."""
     opdef = getattr(sys.modules.get("onnxruntime_extensions._ocos"), "Opdef", None)
-    adopted = map(_adopt, list(opdef._odlist.values())) if opdef else ()
+    # Another thread may be filling a declaration in, so its contents are part of the key.
+    adopted = (
+        _adopt(declaration, tuple(native.input_types), tuple(native.output_types), tuple(native.attrs.items()))
+        for declaration in (list(opdef._odlist.values()) if opdef else ())
+        if (native := getattr(declaration, "_nativedef", None)) and not declaration.op_type.startswith(HOSTED_DOMAIN)
+    )
     return [operator for operator in adopted if operator]
 
 
 @functools.cache
-def _adopt(declaration: Any) -> AnyOperator | None:
+def _adopt(declaration: Any, inputs: tuple[int, ...], outputs: tuple[int, ...], attrs: Any) -> AnyOperator | None:
     domain, separator, op_type = declaration.op_type.rpartition("::")
-    if domain.startswith(HOSTED_DOMAIN):
-        return None
-    native = declaration._nativedef
     try:
-        return from_keywords(
-            declaration.body,
-            domain if separator else CONTRIB_DOMAIN,
-            op_type,
-            native.input_types,
-            native.output_types,
-            native.attrs,
-        )
+        domain = domain if separator else CONTRIB_DOMAIN
+        return from_keywords(declaration.body, domain, op_type, inputs, outputs, dict(attrs))
     except TypeError:  # it could not run there either, and must not stop other models from loading
         return None

@@ -7,6 +7,7 @@ a shape that the operator also gives. On an exception that shape is a ticket num
 at once and appears in the runtime's message, whichever thread or method ran it.
 """
 
+import atexit
 import collections
 import functools
 import itertools
@@ -36,7 +37,8 @@ _numbers = itertools.count(_FIRST_TICKET)
 _bodies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # a session keeps its own alive
 _failures: collections.OrderedDict[int, str] = collections.OrderedDict()
 
-_lifecycle.drain_before_extensions()
+# This runs before that library's own handler, which drops the hook that runs in flight still call.
+atexit.register(_lifecycle.close_extensions)
 
 
 class HostedNode:
@@ -57,6 +59,8 @@ class HostedNode:
 
     def __call__(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
         try:
+            if _lifecycle.hosted_bodies_fail:
+                raise RuntimeError("the interpreter is exiting")
             for array in arrays:
                 array.flags.writeable = self._is_writable
             remaining = iter(arrays)

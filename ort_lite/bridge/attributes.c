@@ -15,7 +15,7 @@ static const char* const KIND_NAMES[] = {
     [ATTR_INT] = "an int",      [ATTR_INTS] = "a list of ints",
     [ATTR_FLOAT] = "a float",   [ATTR_FLOATS] = "a list of floats",
     [ATTR_STRING] = "a string", [ATTR_STRINGS] = "a list of strings",
-    [ATTR_TENSOR] = "a tensor", [ATTR_UNUSABLE] = "a graph or an empty list",
+    [ATTR_TENSOR] = "a tensor", [ATTR_UNUSABLE] = "a graph, an empty list or an unsupported tensor",
 };
 
 static bool reserve(Tensor* tensor, int64_t type, size_t count, int64_t rank) {

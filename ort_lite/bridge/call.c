@@ -9,6 +9,8 @@
 
 enum { TENSORS_ON_STACK = 12, SURE_TO_FIT = 1 << 28, STRING_SIZE = 32 };
 
+_Atomic bool runs_fail;
+
 bool tensor_read(Tensor* tensor, const void* value, Text* error) {
   int type = 0;
   size_t rank = 0;
@@ -56,6 +58,17 @@ static bool check_output_shape(const int64_t* shape, int64_t rank, int64_t items
          text_add(error, "MemoryError: an output of %" PRIu64 " bytes is larger than the memory there is", bytes);
 }
 
+/* An output that the node leaves unnamed is computed and dropped. One block holds its shape and its data. */
+static bool allocate_unwanted(Tensor* output, int64_t type, const int64_t* shape, int64_t rank, Text* error) {
+  int64_t size = 1;
+  for (int64_t i = 0; i < rank; i++) size *= shape[i];
+  int64_t* block = malloc(MAX_RANK * sizeof(int64_t) + (size_t)(size * type_itemsize(type)));
+  if (!block) return text_add(error, "MemoryError: an output cannot be allocated");
+  for (int64_t i = 0; i < rank; i++) block[i] = shape[i];
+  *output = (Tensor){block + MAX_RANK, size, rank, block, type, type_itemsize(type), NULL};
+  return true;
+}
+
 static bool allocate(Call* call, int64_t position, const int64_t* shape, int64_t rank) {
   Text* error = &call->error;
   if (position < 0 || position >= call->frame.output_count) {
@@ -68,7 +81,7 @@ static bool allocate(Call* call, int64_t position, const int64_t* shape, int64_t
   Status* status = ort.KernelContext_GetOutput(call->context, (size_t)position, shape, (size_t)rank, &value);
   if (status) text_add(error, "MemoryError: output %" PRId64 " cannot be allocated: ", position);
   if (!checked(status, error)) return false;
-  if (!value) return text_add(error, "ValueError: output %" PRId64 " has no name", position);
+  if (!value) return allocate_unwanted(output, output_type(call->node->overload, position), shape, rank, error);
   if (!tensor_read(output, value, error)) return false;
   if (output->type != output_type(call->node->overload, position)) {
     return text_add(error, "TypeError: output %" PRId64 " is bound to a %s buffer, but is %s", position,
@@ -105,8 +118,9 @@ static bool finish_outputs(Call* call, bool success) {
     if (success && !output->type) {
       success = text_add(&call->error, "RuntimeError: the kernel did not allocate output %" PRId64, i);
     }
-    if (!output->data || !succeeded(ort.GetTensorMutableData(output->value, &destination))) continue;
-    if (destination == output->data) continue;
+    if (!output->value) free((void*)output->shape);
+    if (!output->value || !output->data) continue;
+    if (!succeeded(ort.GetTensorMutableData(output->value, &destination)) || destination == output->data) continue;
     if (success) memcpy(destination, output->data, (size_t)(output->size * output->itemsize));
     free(output->data);
   }
@@ -125,7 +139,8 @@ Status* node_compute(void* created, void* context) {
   call.node = node;
   call.context = context;
   text_clear(&call.error);
-  bool success = read_inputs(&call) && (node->kernel ? run_kernel(&call) : host_run(&call));
+  bool success = !runs_fail || text_add(&call.error, "RuntimeError: the interpreter is exiting");
+  success = success && read_inputs(&call) && (node->kernel ? run_kernel(&call) : host_run(&call));
   success = finish_outputs(&call, success);
   if (tensors != few) free(tensors);
   return success ? NULL : node_error(node, &call.error);

@@ -1,6 +1,6 @@
 /* The bridge's core: it knows no operator and no Python.
  *
- * A host (python_host.c, or exported_host.c in an exported library) hands it operator
+ * A host (the python_*.c files, or exported_host.c in an exported library) hands it operator
  * descriptions and chooses the code that serves each node. */
 #ifndef ORT_LITE_CORE_H
 #define ORT_LITE_CORE_H
@@ -126,6 +126,9 @@ typedef struct {
   void* context;
   Text error;
 } Call;
+
+/* Set while a Python host exits, so that a long run ends at its next custom node. */
+extern _Atomic bool runs_fail;
 
 Status* node_compute(void* node, void* context);
 bool tensor_read(Tensor* tensor, const void* value, Text* error);

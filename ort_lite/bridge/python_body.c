@@ -67,7 +67,7 @@ PyObject* tensor_to_array(const Tensor* tensor, bool copy) {
 /* Python has checked the result's type, and made a result of strings contiguous. */
 static bool write_output(Call* call, int64_t position, PyArrayObject* result) {
   Tensor* output = call_allocate(call, position, (const int64_t*)PyArray_DIMS(result), PyArray_NDIM(result));
-  if (!output) return false;
+  if (!output || !output->value) return output;
   if (output->type == TYPE_STRING) {
     for (int64_t i = 0; i < output->size; i++) {
       if (!write_string(output, (size_t)i, ((PyObject**)PyArray_DATA(result))[i])) return false;
@@ -99,9 +99,8 @@ static bool check_nothing_is_kept(Call* call, PyObject* inputs, bool copy) {
   for (int64_t i = 0; i < call->frame.input_count; i++) {
     PyObject* view = PyTuple_GET_ITEM(inputs, i);
     if (!view || !borrows(&call->frame.inputs[i], copy) || Py_REFCNT(view) == 1) continue;
-    /* It may only be in a cycle that is already garbage. The young generations are cheap to try. */
-    for (int generation = 0; generation < 3 && Py_REFCNT(view) > 1; generation++) {
-      Py_XDECREF(PyObject_CallMethod(callbacks, "collect", "i", generation));
+    for (int attempt = 0; attempt < 8 && Py_REFCNT(view) > 1; attempt++) {
+      Py_XDECREF(PyObject_CallMethod(callbacks, "let_go", "i", attempt));
       PyErr_Clear();
     }
     if (Py_REFCNT(view) == 1) continue;

@@ -119,6 +119,12 @@ static PyObject* call_or_wait_for_exit(PyObject* module, PyObject* arguments) {
   return result;
 }
 
+static PyObject* fail_runs(PyObject* module, PyObject* unused) {
+  (void)module, (void)unused;
+  runs_fail = true;
+  Py_RETURN_NONE;
+}
+
 static PyObject* set_callbacks(PyObject* module, PyObject* given) {
   (void)module;
   Py_XSETREF(callbacks, Py_NewRef(given));
@@ -136,6 +142,7 @@ static PyObject* services(PyObject* module, PyObject* unused) {
 static PyMethodDef METHODS[] = {
     {"define", define, METH_VARARGS, "Make a native operator from its description."},
     {"call_or_wait_for_exit", call_or_wait_for_exit, METH_VARARGS, "Call a function with one argument."},
+    {"fail_runs", fail_runs, METH_NOARGS, "Make every run fail at its next custom node."},
     {"set_callbacks", set_callbacks, METH_O, "Name the module that the bridge calls."},
     {"services", services, METH_NOARGS, "The addresses of the functions that kernels call."},
     {NULL, NULL, 0, NULL},
