@@ -137,7 +137,8 @@ def _find_rest(x: Any, y: Any, start: int, stop: int, peak: Any, place: int) -> 
     level, unit = _level_and_term(simd.full(1, peak if is_moderate else 0, x.dtype))
     at, rests = start, rests * (unit * _UNSCALE)
     while at < last:
-        sums, end = simd.full(chunk, 0, x.dtype), min(at + _SUMMANDS * chunk, last if at > top else top)
+        sums = simd.full(chunk // 2, 0, x.dtype)  # a whole chunk of sums would spill from the registers
+        end = min(at + _SUMMANDS * sums.lanes, last if at > top else top)
         while at < end:
             sums = simd.add_exp(sums, x.load(at, chunk), level)
             _fetch_ahead(x, y, at, chunk)

@@ -197,3 +197,16 @@ def test_add_exp_at_a_level_on_joined_vectors(level):
     x = f32(level * np.log(2) + np.linspace(-40, 40, 16))
     exact = np.roll(np.exp(x.astype(float) - level * np.log(2)), 8)
     np.testing.assert_allclose(run(operator, x, kernels="checked"), exact, 3e-7 + 1.4e-8 * abs(x).max())
+
+
+@pytest.mark.parametrize("lanes", [1, 4, 16])
+def test_add_exp_onto_fewer_lanes_adds_every_part(lanes):
+    operator = unary(None)
+
+    @operator.kernel
+    def resize(x, out):
+        out.allocate((lanes,)).store(0, simd.add_exp(simd.full(lanes, 1, x.dtype), x.load(0, 16)))
+
+    x = f32(np.linspace(-2, 2, 16))
+    exact = 1 + np.exp(x.astype(float)).reshape(-1, lanes).sum(0)
+    np.testing.assert_allclose(run(operator, x, kernels="checked"), exact, 1e-6)

@@ -42,18 +42,30 @@ def _exp(operand: Any) -> Vector:
 def add_exp(total: Any, x: Any, level: Any = 0) -> Vector:
     """``total + exp(x) / 2**level``, for sums of probabilities: a term must be under 2**100, or NaN.
 
-    ``level`` is a whole number under 2**14 in size. This is faster than ``np.exp``. Terms near the smallest
-    normal number may become 0, and in float32 the relative error of a term is under ``3e-7 + 1.4e-8 * |x|``.
+    ``level`` is a whole number under 2**14 in size. A ``total`` with fewer lanes takes ``x`` a part at a time, and
+    so leaves registers free. This is faster than ``np.exp``. Terms near the smallest normal number may become 0,
+    and in float32 the relative error of a term is under ``3e-7 + 1.4e-8 * |x|``.
     """
     level = convert(level, x.dtype, x.lanes)
     x = larger((level - floats.exponent_bias(x)) * LN2, x)
     if x.dtype != FLOAT32 or not trace.current().unit.target.has_fma:
         excess, exponent = _reduce_exp(x)
-        return fma(excess + 1, floats.power_of_two(exponent - level.astype(exponent.dtype), x), total)
+        return _add_products(total, excess + 1, floats.power_of_two(exponent - level.astype(exponent.dtype), x))
     rounder = (1.5 * 2**23 + 127) - level  # the low bits of a sum with it are the exponent, already biased
     shifted = fma(x, LOG2_E, rounder)
     fraction = fma(x, LOG2_E, rounder - shifted)
-    return fma(exp2_near_zero(fraction, 4), (floats.bits_of(shifted) << 23).view(FLOAT32), total)
+    return _add_products(total, exp2_near_zero(fraction, 4), (floats.bits_of(shifted) << 23).view(FLOAT32))
+
+
+def _add_products(total: Any, left: Vector, right: Vector) -> Vector:
+    step = getattr(total, "lanes", 0)
+    if not 0 < step < left.lanes:
+        return fma(left, right, total)
+    if left.lanes % step:
+        raise TypeError(f"add_exp cannot add {left.lanes} lanes onto {step}, which does not divide them")
+    for start in range(0, left.lanes, step):
+        total = fma(lanes.take(left, start, start + step), lanes.take(right, start, start + step), total)
+    return total
 
 
 def exp2_near_zero(x: Vector, degree: int) -> Vector:
