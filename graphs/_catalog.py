@@ -25,7 +25,7 @@ class Catalog:
         candidates = self.by_name[node.domain, node.op_type]
         for operator in candidates:
             pairs = zip(specs, operator.schema.inputs, strict=False)
-            if all(spec is None or spec.dtype in slot.dtypes for spec, slot in pairs):
+            if all(spec is None or slot.allows(spec.dtype) for spec, slot in pairs):
                 return operator
         return candidates[0]
 

@@ -137,7 +137,7 @@ class Emitter:
         values = self._as_values(
             inputs,
             [slot.variable for slot in slots],
-            [slot.dtypes[0] if len(slot.dtypes) == 1 else None for slot in slots],
+            [slot.first_dtype if len(slot.codes) == 1 else None for slot in slots],
         )
         if operator is ops.roi_pooling and "box_order" not in attributes:
             raise TypeError("name box_order: 'xyxy' for ONNX and torchvision, or 'yxyx' for MindSpore Lite")

@@ -7,7 +7,8 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ort_lite import TensorSpec, ops
+from ort_lite import TensorSpec
+from ort_lite._dtypes import code_of
 from ort_lite.graphs import _reference, _rules, _runtime
 from ort_lite.graphs._document import Document
 from ort_lite.graphs._rules.match import Declined, Match
@@ -42,8 +43,7 @@ def plan_for(node: ir.Node, document: Document, verdict: _runtime.Verdict) -> Pl
         with contextlib.suppress(Declined):
             match = _rules.ONE_FOR_ONE[node.op_type](node, document.opset)
             return Plan("compiled", f"ort_lite.InferenceSession runs it as {match.operator.schema.title}", match)
-    supported = ops.gather.schema.inputs[0].dtypes
-    if not all(spec and spec.dtype in supported for spec in _specs([*node.inputs, *node.outputs])):
+    if not all(spec and code_of(spec.dtype) for spec in _specs([*node.inputs, *node.outputs])):
         return Plan(None, "none: the fallback needs tensors of known, whole-byte types")
     if not _reference.implements(node, document.model.opset_imports):
         return Plan(None, "none: onnx.reference does not have it either")

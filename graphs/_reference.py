@@ -14,6 +14,7 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op, op_conv_transpose
 
 from ort_lite import Operator, erf
+from ort_lite._dtypes import code_of
 from ort_lite._schema import Attribute, Schema, Slot
 from ort_lite.graphs import _runtime
 
@@ -65,7 +66,7 @@ class Reference:
         self._opsets, self._dtypes, self._input_count = opsets, dtypes, input_count
         self._runners: list[Callable[[], Any]] = []
         self._lock = threading.Lock()  # an evaluator keeps state between its calls
-        slots = tuple(Slot(str(position), (dtype,)) for position, dtype in enumerate(dtypes))
+        slots = tuple(Slot(str(position), (code_of(dtype),)) for position, dtype in enumerate(dtypes))
         schema = Schema(
             domain,
             node.op_type,

@@ -10,7 +10,7 @@ import onnxruntime
 
 from ort_lite import _description, _library, _loading, _registry
 from ort_lite._compiler import loader
-from ort_lite._dtypes import CODES, DTYPES, name_of
+from ort_lite._dtypes import code_of, from_code, name_of
 from ort_lite._errors import describe_exception, is_interruption
 from ort_lite._loading import BoundNode, CustomNode, Loading
 from ort_lite._numpy_node import NumpyNode
@@ -21,7 +21,7 @@ RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")
 
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
 
-dtype_of = DTYPES.__getitem__
+dtype_of = from_code
 _unknown_dimensions = itertools.count()
 
 
@@ -54,7 +54,7 @@ def _find_operator(description: bytes) -> AnyOperator:
 
 
 def _specs(inputs: list[RawInput]) -> list[TensorSpec | None]:
-    return [raw and TensorSpec(DTYPES[raw[0]], raw[1], raw[2]) for raw in inputs]
+    return [raw and TensorSpec(from_code(raw[0]), raw[1], raw[2]) for raw in inputs]
 
 
 def bind(
@@ -95,7 +95,7 @@ def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, 
     if RUNTIME_VERSION < (1, 28):
         # The count of outputs is not shown, and declaring one that the node lacks aborts these versions.
         outputs = outputs[:1]
-    return [None if spec.dims is None else (CODES[spec.dtype], tuple(map(_dimension, spec.dims))) for spec in outputs]
+    return [None if spec.dims is None else (code_of(spec.dtype), tuple(map(_dimension, spec.dims))) for spec in outputs]
 
 
 def _dimension(size: int | str | None) -> int | bytes:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._dtypes import CODES, STRING, DType, name_of
+from ort_lite._dtypes import ALL_CODES, STRING, code_of, name_of
 from ort_lite._schema import Attribute, Schema, Slot
 
 INT, INTS, FLOAT, FLOATS, TEXT, TEXTS, TENSOR = 1, 2, 3, 4, 5, 6, 8
@@ -28,7 +28,7 @@ def describe(schema: Schema, domain: str) -> bytes:
         kind = 2 if slot.variadic else int(slot.optional)
         minimum_count = int(slot in _deciding_slots(schema).values())
         variable = variables.index(slot.variable) if slot.variable else -1
-        allowed = sum(1 << CODES[dtype] for dtype in slot.dtypes)
+        allowed = sum(1 << code for code in slot.codes)
         parts += [_text(slot.name), _words(kind, minimum_count, variable, allowed)]
     parts += map(_attribute, schema.attributes)
     parts += (_words(*overload) for overload in overloads)
@@ -48,24 +48,25 @@ def _overloads(schema: Schema) -> list[list[int]]:
     Other inputs match anything, and the bridge checks them: its message says what is allowed.
     """
     deciding = _deciding_slots(schema)
-    choices = [_matched_types(slot) if len(deciding) == 1 else slot.dtypes for slot in deciding.values()]
+    choices = [_matched_types(slot) if len(deciding) == 1 else slot.codes for slot in deciding.values()]
     if math.prod(map(len, choices)) > _MOST_OVERLOADS:
         raise TypeError(f"{schema.title} has over {_MOST_OVERLOADS} combinations of output types; narrow its TypeVars")
     overloads = []
-    for dtypes in itertools.product(*choices):
-        bound: dict[Any, DType] = dict(zip(deciding, dtypes, strict=True))
+    for codes in itertools.product(*choices):
+        bound: dict[Any, int] = dict(zip(deciding, codes, strict=True))
         inputs = [
-            CODES[bound[slot.variable]] if slot in deciding.values() else CODES[slot.dtypes[0]] if slot.selects else 0
+            bound[slot.variable] if slot in deciding.values() else slot.codes[0] if slot.selects else 0
             for slot in schema.inputs
         ]
-        overloads.append(inputs + [CODES[bound.get(slot.variable, slot.dtypes[0])] for slot in schema.outputs])
+        overloads.append(inputs + [bound.get(slot.variable, slot.codes[0]) for slot in schema.outputs])
     return overloads
 
 
-def _matched_types(slot: Slot) -> list[DType]:
+def _matched_types(slot: Slot) -> list[int]:
     # The runtime moves a lone float16 node to float32 if an overload matches, allowed or not.
-    lacks_float32 = np.float16 in slot.dtypes and np.float32 not in slot.dtypes
-    return [dtype for dtype in CODES if not (lacks_float32 and dtype == np.float32)]
+    half, single = np.dtype(np.float16), np.dtype(np.float32)
+    lacks_float32 = slot.allows(half) and not slot.allows(single)
+    return [code for code in ALL_CODES if not (lacks_float32 and code == code_of(single))]
 
 
 def _attribute(attribute: Attribute) -> bytes:
@@ -78,12 +79,12 @@ def _attribute(attribute: Attribute) -> bytes:
 def _default(attribute: Attribute) -> bytes:
     """Only compiled kernels read it, and those take no lists or tensors of strings."""
     if isinstance(attribute.default, str):
-        return _words(CODES[STRING], len(attribute.default.encode()), 0) + _text(attribute.default)
+        return _words(code_of(STRING), len(attribute.default.encode()), 0) + _text(attribute.default)
     if attribute.default is not None:
         wide: Any = {bool: np.int64, int: np.int64, float: np.float64, str: STRING}.get(attribute.kind)
         array = np.asarray(attribute.default, wide)
-        if array.dtype != STRING and array.dtype in CODES:
-            return _words(CODES[array.dtype], array.size, array.ndim, *array.shape) + _bytes(array.tobytes())
+        if array.dtype != STRING and code_of(array.dtype):
+            return _words(code_of(array.dtype), array.size, array.ndim, *array.shape) + _bytes(array.tobytes())
     return _words(0, 0, 0) + _bytes(b"")
 
 

@@ -1,16 +1,17 @@
 """The element types that an operator can have, and their codes in ONNX."""
 
+import functools
+import importlib
 from collections.abc import Iterable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 DType = np.dtype[Any]
 
 STRING: DType = np.dtype(object)
 
-_SCALAR_TYPES: dict[int, Any] = {
+_NUMPY_TYPES: dict[int, Any] = {
     1: np.float32,
     2: np.uint8,
     3: np.int8,
@@ -24,14 +25,24 @@ _SCALAR_TYPES: dict[int, Any] = {
     11: np.float64,
     12: np.uint32,
     13: np.uint64,
-    16: ml_dtypes.bfloat16,
-    17: ml_dtypes.float8_e4m3fn,
-    18: ml_dtypes.float8_e4m3fnuz,
-    19: ml_dtypes.float8_e5m2,
-    20: ml_dtypes.float8_e5m2fnuz,
 }
-DTYPES: dict[int, DType] = {code: np.dtype(scalar) for code, scalar in _SCALAR_TYPES.items()}
-CODES: dict[DType, int] = {dtype: code for code, dtype in DTYPES.items()}
+# Named, since importing ml_dtypes can take longer than all the rest of a warm start.
+_ML_TYPES = {16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz"}
+_ML_CODES = {name: code for code, name in _ML_TYPES.items()}
+
+NUMPY_CODES: dict[DType, int] = {np.dtype(scalar): code for code, scalar in _NUMPY_TYPES.items()}
+ALL_CODES = (*_NUMPY_TYPES, *_ML_TYPES)
+
+
+@functools.cache
+def from_code(code: int) -> DType:
+    scalar: type[np.generic] = _NUMPY_TYPES.get(code) or getattr(importlib.import_module("ml_dtypes"), _ML_TYPES[code])
+    return np.dtype(scalar)
+
+
+def code_of(dtype: DType) -> int:
+    """0 for a type that no operator can have."""
+    return NUMPY_CODES.get(dtype) or _ML_CODES.get(dtype.name, 0)
 
 
 def canonical(dtype: DType) -> DType:
@@ -44,5 +55,5 @@ def name_of(dtype: DType) -> str:
 
 
 def listed(dtypes: Iterable[DType]) -> str:
-    *others, last = (name_of(dtype) for dtype in sorted(dtypes, key=CODES.__getitem__))
+    *others, last = (name_of(dtype) for dtype in sorted(dtypes, key=code_of))
     return f"{', '.join(others)} or {last}" if others else last

@@ -69,7 +69,7 @@ def _on_arrays(body: Callable[..., Any], schema: Schema) -> Callable[..., Any]:
                 return result
             slot = schema.outputs[min(position, len(schema.outputs) - 1)]
             if result.dtype == np.float32 and (
-                slot.variable in half_variables if slot.variable else slot.dtypes[0] == np.float16
+                slot.variable in half_variables if slot.variable else slot.first_dtype == np.float16
             ):
                 result = result.astype(np.float16)
             return result if result.shape == shape else np.broadcast_to(result, shape)

@@ -24,12 +24,23 @@ class Slot:
     """An input or an output. Slots with the same ``variable`` share their type."""
 
     name: str
-    dtypes: tuple[DType, ...]
+    codes: tuple[int, ...]  # of the types that it allows
     variable: str | None = None
     optional: bool = False
     variadic: bool = False
     wants_unicode: bool = False
     selects: bool = False  # its one type picks among several operators of the same name
+
+    @property
+    def dtypes(self) -> tuple[DType, ...]:
+        return tuple(map(_dtypes.from_code, self.codes))
+
+    @property
+    def first_dtype(self) -> DType:
+        return _dtypes.from_code(self.codes[0])
+
+    def allows(self, dtype: DType) -> bool:
+        return _dtypes.code_of(dtype) in self.codes
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +138,7 @@ class Schema:
                     raise TypeError(f"input '{slot.name}' is missing")
                 continue
             problem = f"input '{slot.name}' is {_dtypes.name_of(dtype)}, but must"
-            if dtype not in slot.dtypes:
+            if not slot.allows(dtype):
                 raise TypeError(f"{problem} be {_dtypes.listed(slot.dtypes)}")
             if slot.variable:
                 first, expected = bound.setdefault(slot.variable, (slot, dtype))
@@ -135,7 +146,7 @@ class Schema:
                     raise TypeError(f"{problem} have the type of '{first.name}', {_dtypes.name_of(expected)}")
         if unbound := [slot for slot in self.outputs if slot.variable and slot.variable not in bound]:
             raise TypeError(f"no input gives the type {unbound[0].variable}")
-        return [bound[slot.variable][1] if slot.variable else slot.dtypes[0] for slot in self.outputs]
+        return [bound[slot.variable][1] if slot.variable else slot.first_dtype for slot in self.outputs]
 
     def complete_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, converted, with defaults filled in. Raises if one is wrong or unknown."""

@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import _dtypes
-from ort_lite._dtypes import DType
 from ort_lite._schema import Attribute, Schema, Slot
 
 _EMPTY = inspect.Parameter.empty
@@ -98,14 +97,16 @@ def _scalar_types(element: Any) -> list[Any]:
     return [get_origin(member) or member for member in _alternatives(element)]
 
 
-def _dtypes_of(scalar: Any) -> list[DType]:
-    if scalar is Any:
-        return list(_dtypes.CODES)
+def _codes_of(scalar: Any) -> list[int]:
+    if scalar is Any or scalar is np.generic:
+        return list(_dtypes.ALL_CODES)
     if not (isinstance(scalar, type) and issubclass(scalar, np.generic)):
         raise TypeError(f"{scalar!r} is not a numpy scalar type; write np.float32, np.int64, np.str_ or the like")
     if issubclass(scalar, np.character):
-        return [_dtypes.STRING]
-    if found := [dtype for dtype in _dtypes.CODES if issubclass(dtype.type, scalar)]:
+        return [_dtypes.code_of(_dtypes.STRING)]
+    if found := [code for dtype, code in _dtypes.NUMPY_CODES.items() if issubclass(dtype.type, scalar)]:
+        return found
+    if found := [code for code in _dtypes.ALL_CODES if _dtypes.from_code(code).type is scalar]:
         return found
     raise TypeError(f"ONNX Runtime has no tensors of {scalar.__name__}")
 
@@ -117,9 +118,9 @@ def _read_tensor(name: str, alternatives: list[Any]) -> Slot:
         )
     elements = [_element(array) for array in alternatives]
     scalars = [scalar for element in elements for scalar in _scalar_types(element)]
-    dtypes = tuple(dict.fromkeys(dtype for scalar in scalars for dtype in _dtypes_of(scalar)))
+    codes = tuple(dict.fromkeys(code for scalar in scalars for code in _codes_of(scalar)))
     variable = elements[0].__name__ if len(elements) == 1 and isinstance(elements[0], TypeVar) else None
-    return Slot(name, dtypes, variable, wants_unicode=np.str_ in scalars)
+    return Slot(name, codes, variable, wants_unicode=np.str_ in scalars)
 
 
 def _read_input(parameter: inspect.Parameter, annotation: Any) -> Slot:
@@ -142,7 +143,7 @@ def _read_outputs(annotation: Any, inputs: list[Slot]) -> tuple[Slot, ...]:
     outputs = [_read_tensor(f"output {index}", _alternatives(member)) for index, member in enumerate(members)]
     bound = {slot.variable for slot in inputs if slot.variable and not slot.optional}
     for slot in outputs:
-        if slot.variable not in bound and (slot.variable or len(slot.dtypes) > 1):
+        if slot.variable not in bound and (slot.variable or len(slot.codes) > 1):
             raise TypeError(
                 f"the type of {slot.name} must be known when the model loads: "
                 "give one type, or a TypeVar that a required input has too"

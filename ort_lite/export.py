@@ -16,7 +16,7 @@ from ort_lite import _description, _registry, graphs
 from ort_lite._compiler import loader
 from ort_lite._compiler.kernel import Specialization
 from ort_lite._compiler.target import Target, native_target, portable_targets
-from ort_lite._dtypes import CODES, DType, name_of
+from ort_lite._dtypes import ALL_CODES, DType, from_code, name_of
 from ort_lite._files import replacing
 from ort_lite._operator import AnyOperator
 
@@ -25,7 +25,7 @@ __all__ = ["export_library"]
 _BRIDGE = Path(__file__).parent / "bridge"
 _LEVEL_COUNT = 3
 _MOST_KERNELS = 256  # of one operator, when no model says which are needed
-_BY_NAME = {name_of(dtype): dtype for dtype in CODES}
+_BY_NAME = {name_of(dtype): dtype for dtype in map(from_code, ALL_CODES)}
 
 
 def export_library(

@@ -124,12 +124,35 @@ def test_limits_are_refused_clearly():
         session_for(ops.unstack, normal(1), outputs=65537)
 
 
-def test_opening_and_running_a_model_imports_little(tmp_path):
-    onnx.save(MODEL, tmp_path / "model.onnx")
+@pytest.mark.parametrize("model", [MODEL, node_model(f"{DOMAIN}::Gather", [X, np.array([1])])[0]], ids=["pow", "any"])
+def test_opening_and_running_a_model_imports_little(tmp_path, model):
+    onnx.save(model, tmp_path / "model.onnx")
     script = "import sys, ort_lite; ort_lite.InferenceSession('model.onnx')"
-    script += "; print({'onnx', 'numba', 'onnx_ir'} & set(sys.modules))"
+    script += "; print({'onnx', 'numba', 'onnx_ir', 'ml_dtypes'} & set(sys.modules))"
     python(script, cwd=tmp_path)
     assert python(script, cwd=tmp_path).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"])
+def test_a_type_from_ml_dtypes_reaches_a_body_in_a_process_that_has_not_imported_it(tmp_path, name):
+    nodes = [
+        make_node("Cast", ["x"], ["a"], to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name))),
+        make_node("Turn", ["a"], ["b"], domain="test"),
+        make_node("Cast", ["b"], ["y"], to=onnx.TensorProto.FLOAT),
+    ]
+    onnx.save(model_of(nodes, {"x": f32([1, 3])}, ["y"]), tmp_path / "model.onnx")
+    script = """
+        import sys, typing, numpy as np, ort_lite
+        from numpy.typing import NDArray
+        T = typing.TypeVar("T")
+        @ort_lite.onnx_op("test::Turn")
+        def turn(x: NDArray[T]) -> NDArray[T]:
+            print(x.dtype)
+            return x[::-1]
+        assert "ml_dtypes" not in sys.modules
+        print(*ort_lite.InferenceSession("model.onnx").run(None, {"x": np.float32([1, 3])}))
+    """
+    assert python(script, cwd=tmp_path).stdout == f"{name}\n[3. 1.]\n"
 
 
 def test_an_older_runtime_gets_a_clear_message():

@@ -14,7 +14,7 @@ from ort_lite._compiler.arguments import Output, Text, Variadic, tensor_at
 from ort_lite._compiler.tensor import Tensor
 from ort_lite._compiler.trace import I64, POINTER, Unit, builder
 from ort_lite._compiler.vector import BOOL, FLOAT64, INT64, scalar
-from ort_lite._dtypes import CODES, DTYPES, STRING, DType
+from ort_lite._dtypes import ALL_CODES, STRING, DType, code_of, from_code
 from ort_lite._schema import Attribute, Schema
 
 # The bridge's Frame.
@@ -53,7 +53,7 @@ class Kernel:
         if types is not None and (not inputs or inputs[0] in untyped):
             raise TypeError("types limits the type of the first input, so that one must exist and cannot be untyped")
         dtypes = None if types is None else [np.dtype(dtype) for dtype in types]
-        mixed = {slot.name for slot in schema.inputs if slot.variadic and not slot.variable and len(slot.dtypes) > 1}
+        mixed = {slot.name for slot in schema.inputs if slot.variadic and not slot.variable and len(slot.codes) > 1}
         return Kernel(
             resize,
             schema,
@@ -70,7 +70,7 @@ class Kernel:
         pattern = []
         for position, slot in enumerate(self.schema.inputs):
             dtype = dtypes[position] if position < len(dtypes) else self._type_of_no_inputs(dtypes)
-            pattern.append(ABSENT if dtype is None else UNTYPED if slot.name in self.untyped else CODES[dtype])
+            pattern.append(ABSENT if dtype is None else UNTYPED if slot.name in self.untyped else code_of(dtype))
         pattern += [ABSENT if attributes.get(found.name) is None else UNTYPED for found in self.schema.attributes]
         return Specialization(self, tuple(pattern))
 
@@ -79,7 +79,7 @@ class Kernel:
         sharing = (
             dtype for slot, dtype in zip(self.schema.inputs, dtypes, strict=False) if slot.variable == rest.variable
         )
-        return next((dtype for dtype in sharing if rest.variable and dtype is not None), rest.dtypes[0])
+        return next((dtype for dtype in sharing if rest.variable and dtype is not None), rest.first_dtype)
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,9 @@ class Specialization:
             )
 
     def _input_dtypes(self) -> list[DType | None]:
-        return [DTYPES.get(code) for code in self.pattern[: len(self.kernel.schema.inputs)]]
+        return [
+            from_code(code) if code in ALL_CODES else None for code in self.pattern[: len(self.kernel.schema.inputs)]
+        ]
 
     def _inputs(self, array: Any, count: Any) -> list[Any]:
         def argument(at: int, dtype: DType | None) -> Any:
@@ -130,7 +132,7 @@ class Specialization:
             for slot, dtype in zip(schema.inputs, self._input_dtypes(), strict=True)
             if dtype is not None
         }
-        dtypes = [bound.get(slot.variable) if slot.variable else slot.dtypes[0] for slot in schema.outputs]
+        dtypes = [bound.get(slot.variable) if slot.variable else slot.first_dtype for slot in schema.outputs]
         if schema.outputs[-1].variadic:
             return [Variadic.of(array, 0, count, dtypes[0], is_output=True)]
         return [Output(dtype, I64(at)) for at, dtype in enumerate(dtypes)]

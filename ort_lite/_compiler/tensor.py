@@ -23,14 +23,14 @@ from ort_lite._compiler.vector import (
     scalar,
     smaller,
 )
-from ort_lite._dtypes import CODES, DType
+from ort_lite._dtypes import ALL_CODES, NUMPY_CODES, DType, code_of, from_code
 
 # The bridge's Tensor.
 TENSOR = ir.LiteralStructType([POINTER, I64, I64, POINTER, I64, I64, POINTER])
 _DATA, _SIZE, _RANK, _SHAPE, _TYPE, _ITEMSIZE = range(6)
 _LINE, _LARGEST_CACHED = 64, 1 << 24  # in bytes
 _BYTE = np.dtype(np.uint8)
-_NUMBERS = [dtype for dtype in CODES if dtype.kind in "biuf" and dtype.isbuiltin == 1]
+_NUMBERS = [dtype for dtype in NUMPY_CODES if dtype.kind in "biuf"]
 
 
 class Tensor(Traced):
@@ -51,7 +51,7 @@ class Tensor(Traced):
 
     @staticmethod
     def over(pointer: Any, count: Any, dtype: DType) -> "Tensor":
-        fields = pointer, index(count).value, I64(1), POINTER(None), I64(CODES[dtype]), I64(dtype.itemsize)
+        fields = pointer, index(count).value, I64(1), POINTER(None), I64(code_of(dtype)), I64(dtype.itemsize)
         return Tensor(dtype, True, trace.struct(TENSOR, *fields, POINTER(None)), is_flat=True)
 
     def _field(self, position: int) -> Any:
@@ -90,7 +90,7 @@ class Tensor(Traced):
         """Whether its type is ``kind``, or one of a family such as ``np.floating``."""
         if self._dtype is not None:
             return bool(np.issubdtype(self._dtype, kind))
-        family = sum(1 << code for dtype, code in CODES.items() if np.issubdtype(dtype, kind))
+        family = sum(1 << code for code in ALL_CODES if np.issubdtype(from_code(code), kind))
         return ((index(family) >> scalar(self._field(_TYPE))) & 1) != 0
 
     def view(self, dtype: DTypeLike) -> "Tensor":
@@ -100,7 +100,7 @@ class Tensor(Traced):
         value = self.value
         for position, content in (
             (_SIZE, size.value),
-            (_TYPE, I64(CODES[dtype])),
+            (_TYPE, I64(code_of(dtype))),
             (_ITEMSIZE, I64(dtype.itemsize)),
         ):
             value = builder().insert_value(value, content, position)

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._dtypes import CODES, DTYPES, STRING, DType
+from ort_lite._dtypes import ALL_CODES, STRING, code_of
 from ort_lite._operator import AnyOperator, Operator
 from ort_lite._schema import Attribute, Schema, Slot
 
 CONTRIB_DOMAIN = "ai.onnx.contrib"
 HOSTED_DOMAIN = "ort_lite.hosted"
 
-_FLOAT32 = CODES[np.dtype(np.float32)]
-_ATTRIBUTE_KINDS = {CODES[np.dtype(np.int64)]: int, _FLOAT32: float, CODES[STRING]: str}
+_FLOAT32 = code_of(np.dtype(np.float32))
+_ATTRIBUTE_KINDS = {code_of(np.dtype(np.int64)): int, _FLOAT32: float, code_of(STRING): str}
 
 
 def from_keywords(
@@ -32,7 +32,7 @@ def from_keywords(
     output_slots = _slots("output", [_FLOAT32] if outputs is None else outputs)
     if not output_slots or (_has_variable(output_slots) and not _has_variable(input_slots)):
         raise TypeError(f"outputs of {op_type} must list a type for each output")
-    codes = attrs if isinstance(attrs, Mapping) else dict.fromkeys(attrs or (), CODES[STRING])
+    codes = attrs if isinstance(attrs, Mapping) else dict.fromkeys(attrs or (), code_of(STRING))
     attributes = tuple(_attribute(function, name, code) for name, code in codes.items())
     schema = Schema(domain, op_type, input_slots, output_slots, attributes, len(output_slots) > 1)
 
@@ -55,15 +55,15 @@ def _has_variable(slots: Sequence[Slot]) -> bool:
 
 
 def _slots(role: str, codes: Sequence[int]) -> tuple[Slot, ...]:
-    if unknown := [code for code in codes if code and code not in DTYPES]:
+    if unknown := [code for code in codes if code and code not in ALL_CODES]:
         raise TypeError(f"{role}s has {unknown[0]!r}, which is not the code of a type that ONNX Runtime has")
     # An output of undefined type takes that of the last such input.
     undefined = [position for position, code in enumerate(codes) if not code]
     sharing = undefined if role == "output" else undefined[-1:]
     return tuple(
-        Slot(f"{role} {position}", (DTYPES[code],), selects=True)
+        Slot(f"{role} {position}", (code,), selects=True)
         if code
-        else Slot(f"{role} {position}", tuple(CODES), "T" if position in sharing else None)
+        else Slot(f"{role} {position}", ALL_CODES, "T" if position in sharing else None)
         for position, code in enumerate(codes)
     )
 
@@ -79,7 +79,7 @@ def _attribute(function: Callable[..., Any], name: str, code: int) -> Attribute:
 
 
 def _cast(result: Any, slot: Slot) -> Any:
-    dtype: DType = slot.dtypes[0]
+    dtype = slot.first_dtype
     is_array = isinstance(result, np.ndarray | np.generic)
     return result.astype(dtype, copy=False) if is_array and not slot.variable and dtype != STRING else result
 

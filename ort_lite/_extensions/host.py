@@ -22,7 +22,7 @@ import onnx.inliner
 import onnxruntime_extensions
 
 from ort_lite import _bridge, _lifecycle
-from ort_lite._dtypes import CODES, STRING, name_of
+from ort_lite._dtypes import STRING, code_of, name_of
 from ort_lite._errors import LoadError, describe_exception, reraise_interrupt
 from ort_lite._extensions.declarations import HOSTED_DOMAIN
 from ort_lite._loading import BoundNode
@@ -31,7 +31,7 @@ from ort_lite._source import graphs_in
 
 _FIRST_TICKET = 7_000_000_000_000
 _MOST_UNCLAIMED = 1024
-_INT64 = CODES[np.dtype(np.int64)]
+_INT64 = code_of(np.dtype(np.int64))
 
 _numbers = itertools.count(_FIRST_TICKET)
 _bodies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # a session keeps its own alive
@@ -161,7 +161,7 @@ def adapt(
 
 
 def _rewritten(node: onnx.NodeProto, hosted: HostedNode) -> list[onnx.NodeProto]:
-    codes = (tuple(CODES[dtype] for dtype in dtypes) for dtypes in (hosted.input_dtypes, hosted.output_dtypes))
+    codes = (tuple(code_of(dtype) for dtype in dtypes) for dtypes in (hosted.input_dtypes, hosted.output_dtypes))
     raw, shapes = ([f"{name}/{part} {hosted.number}" for name in node.output] for part in ("raw", "shape"))
     inputs = [name for name in node.input if name]
     call = onnx.helper.make_node("Call", inputs, raw + shapes, node.name, domain=_declare(*codes), body=hosted.number)
