@@ -1,6 +1,7 @@
 """The table of cases. A new operator adds a row."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,16 +104,20 @@ def power(size: int, exponent: float | None, target: float, dtype: Any = np.floa
     )
 
 
-def roi_pooling(channels: int, layout: str, target: float, boxes: int = 300, dtype: Any = np.float32) -> Case:
+def roi_pooling(
+    channels: int, layout: str, target: float, boxes: int = 300, dtype: Any = np.float32, scale: float = 1 / 16
+) -> Case:
+    cells = math.ceil(608 * scale), math.ceil(800 * scale)
+
     def make_inputs() -> list[Any]:
         sizes = _random().uniform(32, 400, (boxes, 2))
         corners = np.random.default_rng(1).uniform(0, 1, (boxes, 2)) * ([800, 608] - sizes)
-        features = _normal((1, 38, 50, channels) if layout == "NHWC" else (1, channels, 38, 50), dtype)
+        features = _normal((1, *cells, channels) if layout == "NHWC" else (1, channels, *cells), dtype)
         return [features, np.hstack([np.zeros((boxes, 1)), corners, corners + sizes]).astype(dtype)]
 
-    attributes = {"pooled_h": 7, "pooled_w": 7, "scale": 1 / 16, "box_order": "xyxy", "layout": layout}
+    attributes = {"pooled_h": 7, "pooled_w": 7, "scale": scale, "box_order": "xyxy", "layout": layout}
     return Case(
-        _label((38, 50, channels), dtype, f"{boxes} boxes", layout),
+        _label((*cells, channels), dtype, f"{boxes} boxes", layout),
         ops.roi_pooling,
         make_inputs,
         _both(target),
@@ -217,7 +222,11 @@ def _boxes(size: int, layout: str) -> Case:
     return roi_pooling(min(max(size // 49, 1), 256), layout, 0.9, max(size // (49 * 256), 1))
 
 
-# Each gives a case of about so many output elements.
+def _map(size: int, layout: str) -> Case:
+    return roi_pooling(65, layout, 0.9, 4, scale=math.sqrt(size / (65 * 608 * 800)))
+
+
+# Each gives a case of about so many elements: in the output, unless it says otherwise.
 SWEEPS: dict[str, Callable[[int], Case]] = {
     "LogSoftmax, one row": lambda size: log_softmax((1, size), -1, 0.9),
     "LogSoftmax, rows of 1000": lambda size: log_softmax(_rows(size, 1000), -1, 0.9),
@@ -233,4 +242,6 @@ SWEEPS: dict[str, Callable[[int], Case]] = {
     "PowFusion, exponent each": functools.partial(power, exponent=None, target=0.9),
     "ROIPooling, NHWC": functools.partial(_boxes, layout="NHWC"),
     "ROIPooling, NCHW": functools.partial(_boxes, layout="NCHW"),
+    "ROIPooling, 4 boxes, by the map's size, NHWC": functools.partial(_map, layout="NHWC"),
+    "ROIPooling, 4 boxes, by the map's size, NCHW": functools.partial(_map, layout="NCHW"),
 }

@@ -53,8 +53,9 @@ def _turn(call: Call) -> float:
 
 def interleave(peers: Mapping[str, Peer], threads: int, rounds: int, patient: bool = False) -> dict[str, Timing]:
     turns: dict[str, list[float]] = {name: [] for name in peers}
-    for _ in range(rounds):
-        for name, open_peer in peers.items():
+    for round_number in range(rounds):
+        # There and back, so that the first peer never inherits the memory that the last has churned.
+        for name, open_peer in reversed(list(peers.items())) if round_number % 2 else peers.items():
             if patient or len(turns[name]) < 3 or turns[name][0] < _SLOW_SECONDS:
                 turns[name].append(_turn(open_peer(threads)))
     quartiles = {name: np.percentile(durations, [25, 50, 75]) for name, durations in turns.items()}

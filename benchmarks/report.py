@@ -83,4 +83,4 @@ def _draw_sweep(panel: Any, rows: Sequence[Row]) -> None:
         points = [(row["size"], row["ratios"][BUILT_IN]) for row in rows if row["sweep"] == name]
         panel.plot(*zip(*points, strict=True), ".-" if position < 10 else ".--", label=name)
     panel.axhline(0.9, color="black", linewidth=0.8)
-    panel.set(xscale="log", yscale="log", xlabel="output elements")
+    panel.set(xscale="log", yscale="log", xlabel="elements")

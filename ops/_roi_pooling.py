@@ -119,6 +119,8 @@ def _standard(
 
 _REGISTERS = 8  # of channels pooled at once
 _STAGED_BINS = 64
+_MOST_PLANES = 8  # channels that are quicker to pool one by one than to turn; half as many under deep boxes
+_MOST_TURNED = 40  # cells for each bin; turning more costs more than it saves
 _BOXES_A_TASK = 512
 _DEEP_COVER = 8  # times that boxes must cover a map to repay finding its squares
 
@@ -140,15 +142,19 @@ def _resize(
         return
     cost = int(covered / count) + 4 * pooled_h * pooled_w  # of one channel of one box
     narrow, wide = simd.width(features), _REGISTERS * simd.width(features)
-    if channels_last or channels == 1:
-        is_deep = min(height, width) > 1 and covered > _DEEP_COVER * runs * height * width
+    is_deep = min(height, width) > 1 and covered > _DEEP_COVER * runs * height * width
+    if channels_last and channels > 1:
         _pool_channels_last(features, y, boxes, sizes, cost * max(channels, 4 * narrow) // pooled_h, is_deep)
         return
     groups = ceiling(count, _BOXES_A_TASK)
-    whole_maps = covered > (runs + groups - 1) * height * width
+    in_maps = float((runs + groups - 1) * height * width)
+    has_few_channels = channels <= (_MOST_PLANES // 2 if is_deep else _MOST_PLANES)
+    if has_few_channels or min(covered, in_maps) > _MOST_TURNED * count * pooled_h * pooled_w:
+        kernels.parallel(_pool_planes, count * channels, 2 * cost, features, y, boxes, sizes)
+        return
     lanes = wide if channels > wide else narrow
     items, item_cost = groups * ceiling(channels, lanes), cost * lanes * min(count, _BOXES_A_TASK)
-    kernels.parallel(_pool_repacked, items, item_cost, features, y, boxes, sizes, whole_maps, lanes)
+    kernels.parallel(_pool_repacked, items, item_cost, features, y, boxes, sizes, covered > in_maps, lanes)
 
 
 def _run_of_boxes(boxes: Any, first: int, height: int, width: int) -> tuple[int, int, float]:
@@ -190,6 +196,45 @@ def _find_edges(edges: Any, first: int, last: int, size: int) -> None:
     for j in range(edges.size // 2):
         column, end = _bin(j, edges.size // 2, first, last, size)
         edges[2 * j], edges[2 * j + 1] = column, end - column
+
+
+def _pool_planes(start: int, stop: int, features: Any, y: Any, boxes: Any, sizes: Any) -> None:
+    """Turning would not pay, so an item is one channel of one box, pooled where it lies."""
+    height, width, channels, pooled_h, pooled_w = sizes
+    edges, image, top, bottom, channel = kernels.scratch(2 * pooled_w, np.int64), 0, 0, 0, channels
+    for item in range(start, stop):
+        if channel == channels:
+            box, channel = divmod(item, channels)
+            image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
+            _find_edges(edges, left, right, width)
+        for i in range(pooled_h):
+            row, row_end = _bin(i, pooled_h, top, bottom, height)
+            read, written = ((image * channels + channel) * height + row) * width, (item * pooled_h + i) * pooled_w
+            for j in range(pooled_w):
+                best = _plane_maximum(features, read + edges[2 * j], row_end - row, edges[2 * j + 1], width)
+                y.store(written + j, best)
+        channel += 1
+
+
+def _plane_maximum(plane: Any, start: int, rows: int, columns: int, width: int) -> Any:
+    best, row = _start(1, plane), start + rows * width
+    if rows <= 0 or columns <= 0:
+        return np.zeros_like(best)
+    lanes = simd.width(plane)
+    if columns >= lanes:
+        across = _start(lanes, plane)
+        for first in range(start, row, width):
+            for column in range(0, columns, lanes):
+                across = simd.larger(plane.load(first + min(column, columns - lanes), lanes), across)
+        if simd.highest(across) != 0:  # only the order of the cells decides between 0 and -0
+            return simd.fold(across, simd.larger)
+    while row > start:  # backwards, as in _maximum
+        row -= width
+        at = row + columns
+        while at > row:
+            at -= 1
+            best = simd.larger(plane.load(at, 1), best)
+    return best
 
 
 def _pool_channels_last(features: Any, y: Any, boxes: Any, sizes: Any, row_cost: int, is_deep: bool) -> None:
@@ -252,6 +297,15 @@ def _pool_rows(start: int, stop: int, skipped: int, maps: Any, y: Any, boxes: An
         i += 1
 
 
+def _cells_of(corners: Any, sizes: Any) -> tuple[int, int, int, int]:
+    """The first row and column that a box's bins read, and how many of each."""
+    _, top, left, bottom, right = corners
+    height, width, _, pooled_h, pooled_w = sizes
+    row, row_end = _bin(0, pooled_h, top, bottom, height)[0], _bin(pooled_h - 1, pooled_h, top, bottom, height)[1]
+    column, column_end = _bin(0, pooled_w, left, right, width)[0], _bin(pooled_w - 1, pooled_w, left, right, width)[1]
+    return row, column, row_end - row, column_end - column
+
+
 def _pool_repacked(
     start: int, stop: int, features: Any, y: Any, boxes: Any, sizes: Any, whole_maps: bool, lanes: int
 ) -> None:
@@ -262,30 +316,34 @@ def _pool_repacked(
     height, width, channels, pooled_h, pooled_w = sizes
     narrow, wide = simd.width(y), _REGISTERS * simd.width(y)
     count, bins, lowest = y.shape[0], pooled_h * pooled_w, _start(wide, y)
-    cells = kernels.scratch(height * width * min(lanes, channels) + lanes, lowest.dtype)
+    most = height * width if whole_maps else 0
+    for box in range(0 if whole_maps else count):
+        _, _, rows, columns = _cells_of(_read_box(boxes[0], box, boxes[1], boxes[2], boxes[3]), sizes)
+        most = max(most, rows * columns)
+    cells = kernels.scratch(most * min(lanes, channels) + lanes, lowest.dtype)
     staged, edges = kernels.local(_STAGED_BINS * wide, lowest.dtype), kernels.scratch(2 * pooled_w, np.int64)
     groups = ceiling(count, _BOXES_A_TASK)
     for item in range(start, stop):
         channel, first_box, turned = item // groups * lanes, item % groups * _BOXES_A_TASK, -1
         block = min(lanes, channels - channel)
         for box in range(first_box, min(first_box + _BOXES_A_TASK, count)):
-            image, top, left, bottom, right = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
-            read = (image * channels + channel) * height * width
+            image, top, left, bottom, right = corners = _read_box(boxes[0], box, boxes[1], boxes[2], boxes[3])
+            read, origin, pitch = (image * channels + channel) * height * width, 0, width
             _find_edges(edges, left, right, width)
             if not whole_maps:
-                first, end = edges[0], edges[2 * pooled_w - 2] + edges[2 * pooled_w - 1]
-                first_row = _bin(0, pooled_h, top, bottom, height)[0]
-                end_row = _bin(pooled_h - 1, pooled_h, top, bottom, height)[1]
-                for cell in range(first_row * width + first, end_row * width + first, max(width, 1)):
-                    transpose(cells, cell * block, block, features, read + cell, height * width, block, end - first)
+                first_row, first, rows, pitch = _cells_of(corners, sizes)
+                origin = first_row * pitch + first
+                for row in range(rows):
+                    at = read + (first_row + row) * width + first
+                    transpose(cells, row * pitch * block, block, features, at, height * width, block, pitch)
             elif image != turned:
                 transpose(cells, 0, block, features, read, height * width, block, height * width)
                 turned = image
-            written, filled, steps = (box * channels + channel) * bins, 0, (width * block, block)
+            written, filled, steps = (box * channels + channel) * bins, 0, (pitch * block, block)
             for i in range(pooled_h):
                 row, row_end = _bin(i, pooled_h, top, bottom, height)
                 for j in range(pooled_w):
-                    at, rows, columns = (row * width + edges[2 * j]) * block, row_end - row, edges[2 * j + 1]
+                    at, rows, columns = (row * pitch + edges[2 * j] - origin) * block, row_end - row, edges[2 * j + 1]
                     if lanes == wide:
                         staged.store(filled * lanes, _maximum(cells, at, rows, columns, steps, 1, lowest))
                     else:

@@ -63,7 +63,7 @@ def test_bin_edges_are_computed_in_float32(run, extent):
 
 
 @given(
-    st.sampled_from([1, 3, 8, 9, 19, 63, 64, 65, 131]),
+    st.sampled_from([1, 2, 3, 8, 9, 19, 63, 64, 65, 131]),
     st.sampled_from([1, 7, 40]),
     st.sampled_from([(1, 1), (2, 3), (7, 7), (9, 8)]),
 )
@@ -85,6 +85,29 @@ def test_boxes_that_lie_deep_on_each_image(run, channels):
     features[2] = normal(channels, 9, 10) - 9
     rois = np.tile(boxes(300, 3, 9), (3, 1))
     check(run, features, rois[np.argsort(rois[:, 0])], 2, 3)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_bins_wider_than_a_vector(run, channels, dtype):
+    features = normal(3, channels, 5, 70, dtype=np.float16).astype(dtype)
+    features[1] = np.copysign(0, features[1])  # zeros of both signs
+    features[2] -= 9
+    rois = [[image, 0, left, 4, left + extent] for image in range(3) for left in (-3, 1) for extent in range(0, 75, 3)]
+    check(run, features, np.array(rois, dtype), 2, 2)
+
+
+@pytest.mark.parametrize("extent", [9, 60], ids=["small bins", "large bins"])
+def test_few_boxes_on_a_large_map(run, extent):
+    rois = f32([[1, -3, 70, extent, 70 + extent], [0, 50, 5, 47 + extent, extent], [1, 200, 0, 210, 9]])
+    check(run, normal(2, 67, 90, 100), rois, 3, 2)
+
+
+def test_nan_is_skipped_in_wide_bins(run):
+    features = np.full((1, 2, 40, 1), np.nan, np.float32)
+    features[0, 0, 17] = -5
+    pooled = run("ROIPooling", features, f32([[0, 0, 0, 1, 39]]), pooled_h=2, pooled_w=1)
+    assert pooled.ravel().tolist() == [-5, np.finfo("f").min]
 
 
 def test_nan_is_skipped_in_boxes_that_lie_deep(run):
