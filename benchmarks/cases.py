@@ -233,6 +233,8 @@ SWEEPS: dict[str, Callable[[int], Case]] = {
     "LogSoftmax, rows of 100": lambda size: log_softmax(_rows(size, 100), -1, 0.9),
     "LogSoftmax, rows of 3": lambda size: log_softmax(_rows(size, 3), -1, 0.9),
     "LogSoftmax, columns of 21": lambda size: log_softmax(_rows(size, 21)[::-1], 0, 0.9),
+    "LogSoftmax, 2 columns": lambda size: log_softmax(_rows(size, 2), 0, 0.9),
+    "LogSoftmax, slabs of 6x2": lambda size: log_softmax((max(size // 12, 1), 6, 2), 1, 0.9),
     "Gather, rows of 384": lambda size: gather((4096, min(size, 384)), 0, _rows(size, 384)[0], 0.9),
     "Gather, 256 columns": lambda size: gather((_rows(size, 256)[0], 300), 1, min(size, 256), 0.9),
     "Unstack, 3 planes": lambda size: unstack(_rows(size, 3), 1, 0.9),

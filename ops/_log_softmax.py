@@ -57,6 +57,7 @@ _GROUP = 8  # rows that share one vector logarithm
 _ABREAST = 4  # rows that share one wide vector
 _MOST_ABREAST = 24  # registers in such a row; a longer sum in float32 could lose too much
 _SHORT = 30  # rows up to this long are turned into columns, which need no sum across lanes
+_SMALL_SLAB = 128  # elements in a set of neighbouring lines that is turned likewise
 
 
 @log_softmax.kernel
@@ -68,9 +69,11 @@ def _resize(x: Any, out: Any, *, axis: int) -> None:
     outer, length, inner = math.prod(x.shape[:along]), x.shape[along], math.prod(x.shape[along + 1 :])
     lanes = 2 * simd.width(x)
     tiles = ceiling(inner, lanes)
-    if outer * tiles < 16 and length * min(inner, lanes) >= 2 * _SHARE:
+    if outer * tiles < 16 and length * min(inner, lanes) >= 2 * _SHARE * outer * tiles:
         for slab in range(outer):
             _share_lines(x, y, slab * length * inner, length, inner)
+    elif 1 < inner <= lanes // 2 <= outer and length * inner <= _SMALL_SLAB:
+        kernels.parallel(_small_slabs, ceiling(outer, lanes), _COST * (length + 4) * inner * lanes, x, y, length, inner)
     elif inner > 1:
         kernels.parallel(_columns, outer * tiles, _COST * length * lanes, x, y, length, inner)
     elif length > _BLOCK:
@@ -190,6 +193,20 @@ def _short_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
             _write_row(x, y, at, at + length, end, summaries[row], summaries[lanes + row])
 
 
+def _small_slabs(start: int, stop: int, x: Any, y: Any, length: int, inner: int) -> None:
+    """A slab's few lines would not fill a vector, so each lane takes a slab."""
+    lanes, size = 2 * simd.width(x), length * inner
+    turned = kernels.local(_SMALL_SLAB * lanes, _computed_type(x))
+    for first in range(start * lanes * size, min(stop * lanes * size, x.size), lanes * size):
+        slabs = min(lanes, (x.size - first) // size)
+        transpose(turned, 0, lanes, x, first, size, slabs, size)
+        for at in range(0, inner * lanes, lanes):
+            peaks, rests = _column_summaries(turned, turned, at, size * lanes, inner * lanes)
+            log_sums = np.log1p(rests.astype(_computed_type(x)))
+            _write_columns(turned, turned, at, size * lanes, inner * lanes, peaks, log_sums)
+        transpose(y, first, size, turned, 0, lanes, size, slabs)
+
+
 def _rows_abreast(start: int, stop: int, x: Any, y: Any, length: int) -> None:
     """Several rows share one wide vector, so that none waits for its own sums across lanes."""
     width, group = simd.width(x), 4 * _ABREAST
@@ -266,24 +283,53 @@ def _long_rows(start: int, stop: int, x: Any, y: Any, length: int) -> None:
 
 def _column_summaries(x: Any, y: Any, start: int, stop: int, inner: int) -> Any:
     """Of the neighbouring lines that begin at ``start``. Spare lanes read on into the next row, unused."""
-    lanes = 2 * simd.width(x)
+    lanes, step = 2 * simd.width(x), _step(x, stop - start, inner)
     peaks = simd.full(lanes, lowest_finite(_computed_type(x)), x.dtype)
-    for at in range(start, stop, inner):
-        peaks = simd.larger(x.load(at, lanes, x.size - at), peaks)
-    rests, tops = simd.full(lanes, 0, np.float64), simd.full(lanes, -1, np.float64)
-    for first in range(start, stop, _SUMMANDS * inner):
+    for at in range(start, stop, step):
+        peaks = simd.larger(x.load(at, lanes, stop - at, -np.inf), peaks)
+    if step > inner:
+        peaks = _repeat_row(_combine_rows(peaks, simd.larger, inner, step), inner, step)
+    rests, tops = simd.full(lanes, 0, np.float64), simd.full(lanes, 0, np.float64)
+    for first in range(start, stop, _SUMMANDS * step):
         terms, counts = simd.full(lanes, 0, x.dtype), simd.full(lanes, 0, np.int32)
-        for at in range(first, min(first + _SUMMANDS * inner, stop), inner):
+        for at in range(first, min(first + _SUMMANDS * step, stop), step):
             x.prefetch(at + 2 * lanes)
             y.prefetch(at + lanes)
-            terms, counts = _add_terms(terms, counts, x.load(at, lanes, x.size - at) - peaks)
+            terms, counts = _add_terms(terms, counts, x.load(at, lanes, stop - at, -np.inf) - peaks)
         rests, tops = rests + terms, tops + counts
-    return peaks, rests * _UNSCALE + tops
+    if step > inner:
+        rests, tops = _combine_rows(rests, np.add, inner, step), _combine_rows(tops, np.add, inner, step)
+    return peaks, rests * _UNSCALE + (tops - 1)
+
+
+def _step(x: Any, size: int, inner: int) -> int:
+    """The elements that one vector takes: several rows, where they are narrow and many."""
+    lanes = 2 * simd.width(x)
+    return lanes // inner * inner if 2 * inner <= lanes and size >= _SUMMANDS * inner else inner
+
+
+def _combine_rows(rows: Any, combine: Any, inner: int, step: int) -> Any:
+    """The result is in the first ``inner`` lanes."""
+    spread = kernels.local(2 * rows.lanes, rows.dtype)
+    spread.store(0, simd.join((rows, rows)))
+    for at in range(inner, step, inner):
+        rows = combine(spread.load(at, rows.lanes), rows)
+    return rows
+
+
+def _repeat_row(row: Any, inner: int, step: int) -> Any:
+    repeated = kernels.local(2 * row.lanes, row.dtype)
+    for at in range(0, step, inner):
+        repeated.store(at, row)
+    return repeated.load(0, row.lanes)
 
 
 def _write_columns(x: Any, y: Any, start: int, stop: int, inner: int, peaks: Any, log_sums: Any) -> None:
     """Spare lanes spill into the next row, which is written after them, but never past ``stop``."""
-    for at in range(start, stop, inner):
+    step = _step(x, stop - start, inner)
+    if step > inner:
+        peaks, log_sums = _repeat_row(peaks, inner, step), _repeat_row(log_sums, inner, step)
+    for at in range(start, stop, step):
         y.store(at, x.load(at, peaks.lanes, stop - at) - peaks - log_sums, stop - at)
 
 

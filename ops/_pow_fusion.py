@@ -96,7 +96,7 @@ def _standard(graph: Builder, x: Any, exponent: Any, *, scale: float, shift: flo
 def _resize_floats(x: Any, exponent: Any, out: Any, *, scale: float, shift: float) -> None:
     y = out.allocate(broadcast_shapes(x.shape, exponent.shape))
     shift = shift if shift != 0 else -0.0  # the one addend that keeps every number, -0 included
-    single = exponent.read(0, np.float64) if exponent.size == 1 else np.inf
+    single = _single_value(exponent, y.size)
     if single == 2:
         kernels.elementwise(_square, y, x, scale, shift)
     elif single == 3:
@@ -110,6 +110,17 @@ def _resize_floats(x: Any, exponent: Any, out: Any, *, scale: float, shift: floa
     else:
         rounded, exact = kernels.converted(exponent, np.float64), kernels.converted(exponent, np.int64)
         kernels.elementwise(_mixed_power, y, x, scale, shift, rounded, exact, exponent.holds(np.integer))
+
+
+def _single_value(exponent: Any, outputs: int) -> float:
+    """What every element holds, or else infinity. A large tensor is not worth searching."""
+    if not 1 <= exponent.size <= 1 + outputs // 8:
+        return np.inf
+    first: float = exponent.read(0, np.float64)
+    for position in range(1, exponent.size):
+        if exponent.read(position, np.float64) != first:
+            return np.inf
+    return first
 
 
 @kernels.inline

@@ -82,9 +82,18 @@ def _split_words(start: int, stop: int, word: Any, x: Any, outs: Any, rows: int)
     block = max(64, 4096 // planes)  # rows that stay in cache while each plane takes its share
     for first in range(top, bottom, block):
         for plane in range(planes):
-            target = outs[plane].view(word)
-            for row in range(first, min(first + block, bottom)):
+            target, end = outs[plane].view(word), min(first + block, bottom)
+            ragged = end - (end - first) % 8
+            for row in range(first, ragged, 8):
+                _pick_eight(target, row, source, row * planes + plane, planes)
+            for row in range(ragged, end):
                 target[row] = source[row * planes + plane]
+
+
+@kernels.inline
+def _pick_eight(target: Any, row: Any, source: Any, start: Any, step: Any) -> None:
+    for offset, word in enumerate([source[start + offset * step] for offset in range(8)]):
+        target[row + offset] = word
 
 
 @kernels.inline

@@ -30,7 +30,7 @@ def cases(name, dtype):
 
     for n in [*range(1, 131), *range(385, 450), 2047, 2049, 33_001]:
         if name == "log_softmax":
-            for shape, axis in [((1, n), 1), ((5, n), 1), ((n, 3), 1), ((3, n), 0), ((n, 3), 0)]:
+            for shape, axis in [((1, n), 1), ((5, n), 1), ((n, 3), 1), ((3, n), 0), ((n, 3), 0), ((n, 3, 2), 1)]:
                 yield [x(*shape)], {"axis": axis}
         elif name == "gather":
             for axis in (0, 1):

@@ -18,6 +18,11 @@ LAYOUTS = [
     ((1, 70_001), 1),
     ((2, 19, 37), 1),
     ((40, 21, 3), 1),
+    ((2003, 5, 2), 1),
+    ((17, 64, 2), 1),
+    ((3, 15, 2), 1),
+    *(((3, 131, inner), 1) for inner in (2, 3, 5, 8, 9)),
+    ((2, 40_003, 2), 1),
     ((3, 19, 2001), -2),
     ((30_001, 3), 0),
     ((2, 4001, 35), 1),
@@ -115,7 +120,7 @@ def test_equal_terms_do_not_drift_at_any_level(run, peak, length):
     check(run, x, 1)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((1, 2048), 1), ((1, 10**6), 1), ((20_000, 20), 0)])
+@pytest.mark.parametrize(("shape", "axis"), [((1, 2048), 1), ((1, 10**6), 1), ((20_000, 20), 0), ((999, 3), 0)])
 def test_terms_too_small_for_float32_still_add_up(run, shape, axis):
     x = np.full(shape, -87.8, np.float32)
     np.moveaxis(x, axis, -1)[:, :2] = 0, -69

@@ -117,6 +117,15 @@ def test_broadcasting_across_blocks_and_threads(run, shapes):
     check(run, np.asarray(abs(normal(*shapes[0]))), normal(*shapes[1], seed=1))
 
 
+@pytest.mark.parametrize("value", [2, 3, 0.5, 2.2, NAN])
+@pytest.mark.parametrize("odd_one", [None, 0, 4])
+def test_an_exponent_that_is_the_same_everywhere_or_nearly(run, value, odd_one):
+    exponent = np.full((5, 1), value, np.float32)
+    if odd_one is not None:
+        exponent[odd_one] = 4
+    check(run, normal(2, 1, 77), exponent)
+
+
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_integer_powers_wrap_and_truncate(run, dtype):
     def expected(x, exponent):
