@@ -69,13 +69,14 @@ def _resize(x: Any, out: Any, *, axis: int) -> None:
     outer, length, inner = math.prod(x.shape[:along]), x.shape[along], math.prod(x.shape[along + 1 :])
     lanes = 2 * simd.width(x)
     tiles = ceiling(inner, lanes)
-    if outer * tiles < 16 and length * min(inner, lanes) >= 2 * _SHARE * outer * tiles:
+    if outer * tiles < 16 and length * inner >= 2 * _SHARE * outer:
         for slab in range(outer):
             _share_lines(x, y, slab * length * inner, length, inner)
     elif 1 < inner <= lanes // 2 <= outer and length * inner <= _SMALL_SLAB:
         kernels.parallel(_small_slabs, ceiling(outer, lanes), _COST * (length + 4) * inner * lanes, x, y, length, inner)
     elif inner > 1:
-        kernels.parallel(_columns, outer * tiles, _COST * length * lanes, x, y, length, inner)
+        group = tiles if tiles <= 4 else 1  # threads on neighbouring tiles would fight over lines of the cache
+        kernels.parallel(_columns, outer * tiles // group, _COST * length * lanes * group, x, y, length, inner, group)
     elif length > _BLOCK:
         kernels.parallel(_long_rows, outer, _COST * length, x, y, length)
     elif length > _MOST_ABREAST * simd.width(x) or outer < _ABREAST:
@@ -333,11 +334,11 @@ def _write_columns(x: Any, y: Any, start: int, stop: int, inner: int, peaks: Any
         y.store(at, x.load(at, peaks.lanes, stop - at) - peaks - log_sums, stop - at)
 
 
-def _columns(start: int, stop: int, x: Any, y: Any, length: int, inner: int) -> None:
+def _columns(start: int, stop: int, x: Any, y: Any, length: int, inner: int, group: int) -> None:
     lanes = 2 * simd.width(x)
     tiles = ceiling(inner, lanes)
-    slab, tile = start // tiles, start % tiles
-    for _ in range(start, stop):
+    slab, tile = divmod(start * group, tiles)
+    for _ in range(start * group, stop * group):
         at, end = slab * length * inner + _tile_start(tile, lanes, inner), (slab + 1) * length * inner
         peaks, rests = _column_summaries(x, y, at, end, inner)
         _write_columns(x, y, at, end, inner, peaks, np.log1p(rests.astype(_computed_type(x))))
