@@ -1,5 +1,6 @@
 """What starting up costs, and what the numpy path and the graph tools add."""
 
+import gc
 import os
 import statistics
 import subprocess
@@ -118,6 +119,7 @@ def _graph_tools(options: Namespace) -> Iterator[Row]:
             (graphs.lower, graphs.optimize(model).model),
         ]
         for tool, given in tools:
+            gc.collect()  # or it would pay for the last tool's garbage
             start = time.perf_counter()
             getattr(tool(given), "model", None)
             seconds = time.perf_counter() - start
