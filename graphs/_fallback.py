@@ -7,8 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ort_lite import TensorSpec
-from ort_lite._dtypes import code_of
+from ort_lite import TensorSpec, ops
 from ort_lite.graphs import _reference, _rules, _runtime
 from ort_lite.graphs._document import Document
 from ort_lite.graphs._rules.match import Declined, Match
@@ -43,7 +42,8 @@ def plan_for(node: ir.Node, document: Document, verdict: _runtime.Verdict) -> Pl
         with contextlib.suppress(Declined):
             match = _rules.ONE_FOR_ONE[node.op_type](node, document.opset)
             return Plan("compiled", f"ort_lite.InferenceSession runs it as {match.operator.schema.title}", match)
-    if not all(spec and code_of(spec.dtype) for spec in _specs([*node.inputs, *node.outputs])):
+    any_type = ops.gather.schema.inputs[0]
+    if not all(spec and any_type.allows(spec.dtype) for spec in _specs([*node.inputs, *node.outputs])):
         return Plan(None, "none: the fallback needs tensors of known, whole-byte types")
     if not _reference.implements(node, document.model.opset_imports):
         return Plan(None, "none: onnx.reference does not have it either")

@@ -14,7 +14,6 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op, op_conv_transpose
 
 from ort_lite import Operator, erf
-from ort_lite._dtypes import code_of
 from ort_lite._schema import Attribute, Schema, Slot
 from ort_lite.graphs import _runtime
 
@@ -66,7 +65,8 @@ class Reference:
         self._opsets, self._dtypes, self._input_count = opsets, dtypes, input_count
         self._runners: list[Callable[[], Any]] = []
         self._lock = threading.Lock()  # an evaluator keeps state between its calls
-        slots = tuple(Slot(str(position), (code_of(dtype),)) for position, dtype in enumerate(dtypes))
+        self._codes = [onnx.helper.np_dtype_to_tensor_dtype(dtype) for dtype in dtypes]
+        slots = tuple(Slot(str(position), (code,)) for position, code in enumerate(self._codes))
         schema = Schema(
             domain,
             node.op_type,
@@ -97,9 +97,8 @@ class Reference:
         for position, name in enumerate(node.input):
             node.input[position] = name and f"input {position}"
         names = [name for name in (*node.input, *node.output) if name]
-        codes = map(onnx.helper.np_dtype_to_tensor_dtype, self._dtypes)
         declared = [
-            onnx.helper.make_tensor_value_info(name, code, None) for name, code in zip(names, codes, strict=True)
+            onnx.helper.make_tensor_value_info(name, code, None) for name, code in zip(names, self._codes, strict=True)
         ]
         graph = onnx.helper.make_graph([node], "fallback", declared[: self._input_count], declared[self._input_count :])
         imports = [onnx.helper.make_opsetid(*pair) for pair in self._opsets.items()]
