@@ -29,6 +29,10 @@ class Case:
     def title(self) -> str:
         return f"{self.operator.schema.op_type} {self.label}"
 
+    @property
+    def is_channels_last(self) -> bool:
+        return self.attributes.get("layout") == "NHWC"
+
 
 def _random() -> np.random.Generator:
     return np.random.default_rng(0)

@@ -25,7 +25,10 @@ def _measure(case: cases.Case, thread_counts: list[int], rounds: int, others: Co
     model, feeds = peers.model_of(case, inputs)
     contenders = {OURS: peers.ours(model, feeds), BUILT_IN: peers.built_in(case, inputs)}
     expected = as_arrays(contenders[OURS](1)())
-    built_in_is_right = agrees(contenders[BUILT_IN](1)(), expected)
+    built_in_is_right = agrees(
+        contenders[BUILT_IN](1)(),
+        [array.transpose(0, 3, 1, 2) for array in expected] if case.is_channels_last else expected,
+    )
     if not built_in_is_right:  # the definition decides which is wrong
         check(OURS, expected, as_arrays(case.operator(*inputs, **case.attributes)))
     byte_count = sum(array.nbytes for array in expected)

@@ -71,10 +71,8 @@ def as_arrays(results: Any) -> list[Any]:
 
 def agrees(results: Any, expected: list[Any]) -> bool:
     for found, wanted in zip(as_arrays(results), expected, strict=True):
-        if found.shape != wanted.shape:  # the built-in's own layout
-            found = found.transpose(0, 2, 3, 1)
         tolerance = 2e-2 if wanted.dtype == np.float16 else 1e-3  # peers sum long rows in float32
-        if not np.allclose(found, wanted, tolerance, tolerance):
+        if found.shape != wanted.shape or not np.allclose(found, wanted, tolerance, tolerance):
             return False
     return True
 

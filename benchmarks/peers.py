@@ -13,7 +13,7 @@ import onnxruntime
 import ort_lite
 from benchmarks import activations
 from benchmarks.cases import Case
-from ort_lite import graphs, ops
+from ort_lite import graphs
 
 Call = Callable[[], Any]
 Peer = Callable[[int], Call]  # opens it for a thread count
@@ -60,7 +60,7 @@ def model_of(case: Case, inputs: list[Any]) -> tuple[onnx.ModelProto, dict[str, 
 
 def built_in(case: Case, inputs: list[Any]) -> Peer:
     """The built-in has no NHWC, and is not charged for transposing: it gets its own layout."""
-    if case.operator is ops.roi_pooling and case.attributes["layout"] == "NHWC":
+    if case.is_channels_last:
         case = Case(case.label, case.operator, list, case.targets, case.attributes | {"layout": "NCHW"})
         inputs = [inputs[0].transpose(0, 3, 1, 2).copy(), inputs[1]]
     model, feeds = model_of(case, inputs)
