@@ -3,11 +3,11 @@
 A function that takes a model takes a path, bytes or an ``onnx.ModelProto``, and leaves it unchanged.
 """
 
-from ort_lite.graphs._builder import Graph, one_node_model
-from ort_lite.graphs._inspect import Inspection, inspect
-from ort_lite.graphs._lower import lower
-from ort_lite.graphs._optimize import move_to_domain, optimize
-from ort_lite.graphs._rewrite import Rewrite
+from ort_lite.graphs._building.builder import Graph, one_node_model
+from ort_lite.graphs._diagnosing.inspect import Inspection, inspect
+from ort_lite.graphs._rewriting.lower import lower
+from ort_lite.graphs._rewriting.optimize import move_to_domain, optimize
+from ort_lite.graphs._rewriting.rewrite import Rewrite
 
 __all__ = [
     "Graph",

@@ -17,15 +17,15 @@ if not importlib.util.find_spec("ort_lite._bridge"):
         "run from another folder, or install it with `pip install -e .`"
     )
 
-from ort_lite._checks import require
-from ort_lite._compiler.functions import erf
-from ort_lite._decorator import onnx_op
-from ort_lite._errors import LoadError
-from ort_lite._loading import CustomNode
-from ort_lite._operator import Builder, Operator
-from ort_lite._registry import operators
-from ort_lite._session import InferenceSession, register
-from ort_lite._shapes import TensorSpec, broadcast_shapes
+from ort_lite._base.errors import LoadError
+from ort_lite._compiler.maths.functions import erf
+from ort_lite._defining.checks import require
+from ort_lite._defining.decorator import onnx_op
+from ort_lite._defining.operator import Builder, Operator
+from ort_lite._defining.registry import operators
+from ort_lite._defining.shapes import TensorSpec, broadcast_shapes
+from ort_lite._hosting.loading import CustomNode
+from ort_lite._hosting.session import InferenceSession, register
 
 __all__ = [
     "Builder",

@@ -12,13 +12,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ort_lite import _description, _registry, graphs
-from ort_lite._compiler import loader
-from ort_lite._compiler.kernel import Specialization
-from ort_lite._compiler.target import Target, native_target, portable_targets
-from ort_lite._dtypes import ALL_CODES, DType, from_code, name_of
-from ort_lite._files import replacing
-from ort_lite._operator import AnyOperator
+from ort_lite import graphs
+from ort_lite._base.element_types import ALL_CODES, DType, from_code, name_of
+from ort_lite._base.files import replacing
+from ort_lite._compiler.kernels.kernel import Specialization
+from ort_lite._compiler.machine import loader
+from ort_lite._compiler.vectors.target import Target, native_target, portable_targets
+from ort_lite._defining import registry
+from ort_lite._defining.operator import AnyOperator
+from ort_lite._hosting.bridge import encoding
 
 __all__ = ["export_library"]
 
@@ -76,7 +78,7 @@ def _kernels_of(model: Any) -> dict[Specialization, AnyOperator]:
         raise ValueError("; ".join(refusals))
     if not inspection.custom_nodes:
         raise ValueError("the model has no custom node; `ort-lite optimize` moves nodes into the domain")
-    by_name = {(operator.schema.domain, operator.schema.op_type): operator for operator in _registry.operators()}
+    by_name = {(operator.schema.domain, operator.schema.op_type): operator for operator in registry.operators()}
     for node in inspection.custom_nodes:
         operator = by_name[node.domain, node.op_type]
         # The runtime may hand a float16 node float32, to match its neighbours.
@@ -107,7 +109,7 @@ def _fits(operator: AnyOperator, dtypes: Sequence[DType | None]) -> bool:
 
 def _all_kernels() -> dict[Specialization, AnyOperator]:
     kernels: dict[Specialization, AnyOperator] = {}
-    for operator in (operator for operator in _registry.operators() if operator._kernels):
+    for operator in (operator for operator in registry.operators() if operator._kernels):
         own: dict[Specialization, AnyOperator] = {}
         for dtypes in operator.schema.type_combinations():
             own |= dict.fromkeys(_specializations(operator, dtypes), operator)
@@ -143,7 +145,7 @@ def _words(words: Iterable[int]) -> str:
 def _tables(kernels: dict[Specialization, AnyOperator], symbols: dict[Specialization, list[str]]) -> str:
     """C source for exported.h. Names travel inside the descriptions as numbers, so none is ever source text."""
     operators = sorted(dict.fromkeys(kernels.values()), key=lambda operator: operator.schema.domain)
-    descriptions = (_description.describe(operator.schema, operator.schema.domain) for operator in operators)
+    descriptions = (encoding.describe(operator.schema, operator.schema.domain) for operator in operators)
     rows = []
     for kernel, operator in kernels.items():
         builds = ", ".join((symbols[kernel] * _LEVEL_COUNT)[:_LEVEL_COUNT])

@@ -4,8 +4,8 @@ A kernel's resize step runs once a run. It checks shapes with ``require``, alloc
 hands ranges of work to a run step through ``parallel``. Any plain function that it calls is compiled too.
 """
 
-from ort_lite._compiler.mapping import converted, elementwise
-from ort_lite._compiler.steps import local, parallel, scratch
-from ort_lite._compiler.trace import inline
+from ort_lite._compiler.kernels.mapping import converted, elementwise
+from ort_lite._compiler.kernels.steps import local, parallel, scratch
+from ort_lite._compiler.vectors.trace import inline
 
 __all__ = ["converted", "elementwise", "inline", "local", "parallel", "scratch"]

@@ -3,8 +3,9 @@
 A vector comes from ``tensor.load``. Python's operators and numpy's elementwise functions work on it.
 """
 
-from ort_lite._compiler.functions import add_exp
-from ort_lite._compiler.lanes import (
+from ort_lite._compiler.maths.functions import add_exp
+from ort_lite._compiler.maths.power import power
+from ort_lite._compiler.vectors.lanes import (
     any_of,
     arange,
     first_of,
@@ -19,8 +20,7 @@ from ort_lite._compiler.lanes import (
     transpose,
     width,
 )
-from ort_lite._compiler.power import power
-from ort_lite._compiler.vector import fma, larger
+from ort_lite._compiler.vectors.vector import fma, larger
 
 __all__ = [
     "add_exp",

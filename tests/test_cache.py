@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from ort_lite._compiler import cache
-from ort_lite._compiler.fingerprint import Opaque, fingerprint
+from ort_lite._compiler.machine import cache
+from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint
 from support import python
 
 pytestmark = pytest.mark.slow

@@ -20,7 +20,9 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     assert python("page.py", cwd=tmp_path).stderr == ""
 
 
-@pytest.mark.parametrize("module", ["_checks", "_shapes", "_compiler.functions", "graphs._builder"])
+@pytest.mark.parametrize(
+    "module", ["_defining.checks", "_defining.shapes", "_compiler.maths.functions", "graphs._building.builder"]
+)
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"ort_lite.{module}"))
     assert results.attempted and not results.failed

@@ -21,11 +21,11 @@ PUBLIC = {
 }
 ABOVE_GRAPHS = ("ort_lite._cli", "ort_lite.__main__", "ort_lite.testing", "ort_lite.export")
 EXCEPTIONS = {
-    ("ort_lite._opening", "ort_lite.graphs._recovery"),  # after a failed load only
-    ("ort_lite.graphs._document", "ort_lite._files"),
-    ("ort_lite.graphs._document", "ort_lite._source"),
-    ("ort_lite.graphs._inference", "ort_lite._source"),
-    ("ort_lite.graphs._reference", "ort_lite._schema"),
+    ("ort_lite._hosting.opening", "ort_lite.graphs._diagnosing.recovery"),  # after a failed load only
+    ("ort_lite.graphs._model.document", "ort_lite._base.files"),
+    ("ort_lite.graphs._model.document", "ort_lite._base.source"),
+    ("ort_lite.graphs._model.inference", "ort_lite._base.source"),
+    ("ort_lite.graphs._diagnosing.reference", "ort_lite._base.schema"),
 }
 
 

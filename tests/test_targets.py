@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 from ort_lite import ops
-from ort_lite._compiler import backend, floats, loader, target
+from ort_lite._compiler.machine import backend, loader
+from ort_lite._compiler.maths import floats
+from ort_lite._compiler.vectors import target
 from ort_lite.testing import check_op
 from support import f32, normal
 

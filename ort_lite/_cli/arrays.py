@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ort_lite._base.element_types import STRING, DType, canonical, name_of
+from ort_lite._base.files import replacing
 from ort_lite._cli.display import shape_text
-from ort_lite._dtypes import STRING, DType, canonical, name_of
-from ort_lite._files import replacing
 
 _RUNTIME_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import track
 
 from ort_lite import graphs
+from ort_lite._base.files import replacing
 from ort_lite._cli.display import print_table, printable, shape_text
-from ort_lite._files import replacing
 from ort_lite.export import export_library
 
 _NAMES_SHOWN = 3

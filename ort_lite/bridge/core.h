@@ -12,7 +12,7 @@
 
 enum { MAX_RANK = 32, MAX_SLOTS = 65536 };
 
-/* Compiled kernels read Tensor and Frame: _compiler/tensor.py and kernel.py mirror them. */
+/* Compiled kernels read Tensor and Frame: _compiler/kernels mirrors them. */
 typedef struct {
   void* data;
   int64_t size;
@@ -91,7 +91,7 @@ struct Operator {
 };
 
 bool connect_runtime(const ApiBase* base, Status** refusal);
-/* The description (see _description.py) must outlive the operator. NULL when out of memory. */
+/* The description (see _hosting/bridge/encoding.py) must outlive the operator. NULL when out of memory. */
 Operator* operator_parse(const int64_t* description);
 void operator_free(Operator* op);
 Status* domain_create(Operator* const* operators, size_t count, void** domain);

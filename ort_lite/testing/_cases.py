@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ort_lite._dtypes import STRING, DType, canonical
-from ort_lite._schema import Schema
+from ort_lite._base.element_types import STRING, DType, canonical
+from ort_lite._base.schema import Schema
 
 Case = list[NDArray[Any] | None]
 

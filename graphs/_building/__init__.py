@@ -1,0 +1,1 @@
+"""Making nodes: for a new model, and for the standard forms that a model carries."""

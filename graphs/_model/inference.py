@@ -1,0 +1,143 @@
+"""Types and shapes for every value, through custom nodes too.
+
+onnx's own inference does the work, subgraphs included. A node that it does not know is replaced, in a
+copy without weights, by a placeholder whose inference function asks the operator or the runtime.
+"""
+
+import contextlib
+import functools
+import math
+from contextvars import ContextVar
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from onnx import numpy_helper
+
+from ort_lite._base.source import graphs_in
+from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.catalog import Catalog
+from ort_lite.graphs._model.values import INFERRED, LARGEST_KNOWN_CONSTANT, key_of, plain, spec_from, type_from
+
+_DOMAIN, _PLACEHOLDER = "ort_lite.inference", "Placeholder"
+_running: ContextVar["_Inference"] = ContextVar("inference")
+
+
+@functools.cache
+def _register_placeholder() -> None:
+    schema = onnx.defs.OpSchema
+    variadic = {
+        "param_option": schema.FormalParameterOption.Variadic,
+        "is_homogeneous": False,
+        "min_arity": 0,
+    }
+    placeholder = schema(
+        _PLACEHOLDER,
+        _DOMAIN,
+        1,
+        inputs=[schema.FormalParameter("inputs", "T", **variadic)],  # type: ignore[arg-type]
+        outputs=[schema.FormalParameter("outputs", "T", **variadic)],  # type: ignore[arg-type]
+        type_constraints=[("T", [f"tensor({name.lower()})" for name in onnx.TensorProto.DataType.keys()[1:]], "")],
+        attributes=[schema.Attribute("position", schema.AttrType.INT, "")],
+    )
+    placeholder.set_type_and_shape_inference_function(lambda context: _running.get().infer(context))
+    onnx.defs.register_schema(placeholder)
+
+
+class _Inference:
+    def __init__(self, catalog: Catalog, prober: runtime.Prober) -> None:
+        self.catalog, self.prober = catalog, prober
+        self.originals: list[onnx.NodeProto] = []
+        self._by_key: dict[Any, list[onnx.TypeProto]] = {}
+
+    def replace(self, node: onnx.NodeProto) -> None:
+        self.originals.append(onnx.NodeProto.FromString(node.SerializeToString()))
+        node.domain, node.op_type = _DOMAIN, _PLACEHOLDER
+        node.ClearField("attribute")
+        node.attribute.add(name="position", type=onnx.AttributeProto.INT, i=len(self.originals) - 1)
+
+    def infer(self, context: Any) -> None:
+        node = self.originals[context.get_attribute("position").i]
+        types = [context.get_input_type(at) if context.has_input(at) else None for at in range(len(node.input))]
+        with contextlib.suppress(Exception):  # a faulty node stays untyped here, and is reported where it is used
+            inferred = self._by_rule(node, types, context) if node in self.catalog else self._by_runtime(node, types)
+            for position, type_proto in zip((at for at, name in enumerate(node.output) if name), inferred, strict=True):
+                context.set_output_type(position, type_proto)
+
+    def _by_rule(self, node: onnx.NodeProto, types: list[Any], context: Any) -> list[onnx.TypeProto]:
+        specs = [found and spec_from(found, _constant(context.get_input_data(at))) for at, found in enumerate(types)]
+        attributes = {found.name: plain(onnx.helper.get_attribute_value(found)) for found in node.attribute}
+        operator = self.catalog.find(node, specs)
+        known = {found.stored_as for found in operator.schema.attributes}
+        given = {name: value for name, value in attributes.items() if name in known}
+        key = operator, key_of(specs, given), len(node.output)  # a large model repeats the same few nodes
+        if key not in self._by_key:
+            self._by_key[key] = [type_from(spec) for spec in operator.infer(specs, given, len(node.output))]
+        return self._by_key[key]
+
+    def _by_runtime(self, node: onnx.NodeProto, types: list[Any]) -> list[onnx.TypeProto]:
+        names = [name.removeprefix("tensor(").removesuffix(")") for name in self.prober.probe(node, types).output_types]
+        return [
+            onnx.helper.make_tensor_type_proto(onnx.TensorProto.DataType.Value(name.upper()), None) for name in names
+        ]
+
+
+def _constant(tensor: onnx.TensorProto | None) -> Any:
+    return None if tensor is None or tensor.data_location == tensor.EXTERNAL else numpy_helper.to_array(tensor)
+
+
+def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    source = model.graph
+    light = onnx.ModelProto(ir_version=max(model.ir_version, 4), opset_import=model.opset_import)
+    for field in ("node", "input", "output", "value_info"):
+        getattr(light.graph, field).extend(getattr(source, field))
+    overridable = {declared.name for declared in source.input}
+    for tensor in source.initializer:
+        if tensor.name in overridable:
+            continue
+        if math.prod(tensor.dims) > LARGEST_KNOWN_CONSTANT:
+            light.graph.initializer.add(
+                name=tensor.name, data_type=tensor.data_type, dims=tensor.dims, data_location=tensor.EXTERNAL
+            )
+        else:
+            light.graph.initializer.append(tensor)
+    return light
+
+
+def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: runtime.Prober) -> None:
+    """``model`` was made from ``proto``, and has its nodes in the same order."""
+    _register_placeholder()
+    light, inference = _without_weights(proto), _Inference(catalog, prober)
+    light.opset_import.add(domain=_DOMAIN, version=1)
+    is_standard = functools.cache(
+        lambda domain, name: runtime.standard_schema(domain, name, model.opset_imports) is not None
+    )
+    for graph in list(graphs_in(light)):
+        for declared in (*graph.value_info, *graph.output):  # the runtime tolerates stale shapes, so trust none
+            if declared.type.HasField("tensor_type"):
+                declared.type.tensor_type.ClearField("shape")
+        for node in graph.node:
+            if node in catalog or not is_standard(node.domain, node.op_type):
+                inference.replace(node)
+    token = _running.set(inference)
+    try:
+        # The runtime is more lenient than onnx, so a model that this rejects keeps the types that it declares.
+        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+            light = onnx.shape_inference.infer_shapes(light, data_prop=True)
+    finally:
+        _running.reset(token)
+    _copy_types(model.graph, light.graph)
+
+
+def _copy_types(graph: ir.Graph, inferred: onnx.GraphProto) -> None:
+    declared = (*inferred.value_info, *inferred.output, *inferred.input)
+    types = {found.name: found.type for found in declared if found.type.WhichOneof("value")}
+    values = list(graph.inputs)
+    for node, twin in zip(graph, inferred.node, strict=True):
+        values += node.outputs
+        for attribute in twin.attribute if node.op_type in ("If", "Loop", "Scan", "SequenceMap") else ():
+            if attribute.HasField("g"):
+                _copy_types(node.attributes[attribute.name].as_graph(), attribute.g)
+    for value in values:
+        if value.name in types:
+            value.meta[INFERRED] = types[value.name]

@@ -1,0 +1,1 @@
+"""Rewrites that turn one model into another with the same results."""

@@ -1,0 +1,41 @@
+"""The result of a rewrite."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+
+import onnx
+
+from ort_lite.graphs._model.document import Document
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of a node or a group of nodes. ``note`` says into what, or why not."""
+
+    name: str
+    op_type: str
+    note: str
+
+
+@dataclass
+class Rewrite:
+    """``changed`` and ``left`` hold a ``Decision`` each. ``notes`` say where results can differ."""
+
+    _document: Document = field(repr=False)
+    changed: list[Decision] = field(default_factory=list)
+    left: list[Decision] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @functools.cached_property
+    def model(self) -> onnx.ModelProto:
+        """The new model, with any external data brought in."""
+        return self._document.whole_proto()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the new model, whole or not at all. External data is streamed to ``path + ".data"``."""
+        self._document.save(path)
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)

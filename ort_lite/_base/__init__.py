@@ -1,0 +1,1 @@
+"""What every other part shares: element types, schemas, errors and files. It imports none of them."""

@@ -1,0 +1,1 @@
+"""What a kernel works with: tensors, shapes, threads, memory, and its entry point."""

@@ -1,0 +1,1 @@
+"""Machine code: optimizing, caching and loading it."""

@@ -1,0 +1,173 @@
+"""A digest of everything that a kernel's machine code depends on.
+
+It follows the functions themselves rather than their files, so it also sees a helper in another
+module, a constant read from the environment, and code typed into a notebook.
+"""
+
+import builtins
+import dataclasses
+import dis
+import functools
+import hashlib
+import importlib.metadata
+import itertools
+import sys
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+_PACKAGE = Path(__file__).parents[2]
+_PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, *np.sctypeDict.values()}
+_FIXED_MODULES = ("math", "numpy", "operator", "_operator", "functools", "itertools", "typing")
+_IMPURE_BUILTINS = {"open", "eval", "exec", "input", "globals", "vars", "getattr", "__import__"}
+_IMPURE_IN_NUMPY = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
+
+
+class Opaque(Exception):
+    """The kernel reaches an object whose state cannot be read, so its code must not be cached."""
+
+
+def _read_toolchain() -> bytes:
+    digest = hashlib.sha256(sys.version.encode())
+    for package in ("numba", "llvmlite", "numpy"):
+        digest.update(importlib.metadata.version(package).encode())
+    for path in sorted(_PACKAGE.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.digest()
+
+
+_TOOLCHAIN = _read_toolchain()
+
+
+def toolchain_is_as_imported() -> bool:
+    """After an upgrade under a running process, its code belongs to neither version."""
+    return _read_toolchain() == _TOOLCHAIN
+
+
+def fingerprint(*parts: Any) -> str:
+    walk = _Walk()
+    walk.add(parts)
+    walk.add_module_members()
+    return walk.digest.hexdigest()
+
+
+def _is_fixed(module: str) -> bool:
+    """Whether a module's contents are settled by the toolchain's digest."""
+    ours = module in ("ort_lite", "ort_lite.simd", "ort_lite.kernels") or module.startswith("ort_lite._")
+    return ours or (module.partition(".")[0] in _FIXED_MODULES and not module.startswith("numpy.random"))
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.digest = hashlib.sha256(_TOOLCHAIN)
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._modules: list[ModuleType] = []
+        self._names: set[str] = set()
+        self._numpy_names = frozenset({"np", "numpy"})
+
+    def _note(self, *facts: Any) -> None:
+        self.digest.update(repr(facts).encode())
+
+    def add(self, item: Any) -> None:
+        # Exact types only: a subclass can have methods and state of its own.
+        if type(item) in _PLAIN or isinstance(item, np.dtype):
+            self._note(type(item).__name__, item)
+        elif type(item) in (tuple, frozenset):
+            self._note(type(item).__name__, len(item))
+            for member in sorted(item, key=repr) if isinstance(item, frozenset) else item:
+                self.add(member)
+        elif isinstance(item, slice | range):
+            self.add((type(item).__name__, item.start, item.stop, item.step))
+        elif id(item) in self._seen:
+            self._note("again", self._seen[id(item)][0])
+        else:
+            self._seen[id(item)] = len(self._seen), item
+            self._add_object(item)
+
+    def _add_object(self, item: Any) -> None:
+        if type(item) in (list, dict):
+            self.add((type(item).__name__, *(item.items() if isinstance(item, dict) else item)))
+        elif type(item) is np.ndarray and item.dtype != object:
+            self._note(item.dtype, item.shape, hashlib.sha256(item.tobytes()).digest())
+        elif isinstance(item, ModuleType):
+            self._note(item.__name__)
+            if not _is_fixed(item.__name__):
+                if "__getattr__" in vars(item) or type(item) is not ModuleType:
+                    raise Opaque
+                self._modules.append(item)
+        elif isinstance(item, FunctionType):
+            self._add_function(item)
+        elif isinstance(item, CodeType):
+            self._add_code(item)
+        elif type(item) is functools.partial:
+            self.add((item.func, item.args, item.keywords))
+        elif hasattr(item, "py_func"):
+            self.add(item.py_func)
+        elif hasattr(item, "__name__") and self._is_library_object(item):
+            self._note(getattr(item, "__module__", None), item.__name__)
+        elif dataclasses.is_dataclass(item) and _is_fixed(type(item).__module__):
+            self.add(vars(item))
+        elif type(item).__module__ == "ort_lite._defining.operator":  # one operator's body may call another
+            self.add(item._body)
+        else:
+            raise Opaque
+
+    @staticmethod
+    def _is_library_object(item: Any) -> bool:
+        if isinstance(item, np.ufunc):
+            return getattr(np, item.__name__, None) is item
+        module = getattr(item, "__module__", None) or ""
+        if module == "builtins":
+            return item.__name__ not in _IMPURE_BUILTINS
+        return _is_fixed(module) and item.__name__ not in _IMPURE_IN_NUMPY
+
+    def _add_function(self, function: FunctionType) -> None:
+        captured = [cell.cell_contents for cell in function.__closure__ or ()]
+        if _is_fixed(function.__globals__.get("__name__", "")):
+            self.add((function.__code__.co_qualname, function.__code__.co_firstlineno, *captured))
+            return
+        visible = function.__globals__ | dict(zip(function.__code__.co_freevars, captured, strict=True))
+        self._numpy_names |= {name for name, value in visible.items() if value is np}
+        self.add((function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *captured))
+        for name in sorted(_global_names(function.__code__)):
+            self.add((name, function.__globals__.get(name, vars(builtins).get(name))))
+
+    def _add_code(self, code: CodeType) -> None:
+        if _reaches_outside(code, self._numpy_names):
+            raise Opaque
+        self._names.update(code.co_names)
+        self._note(code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_exceptiontable)
+        self._note(code.co_argcount, code.co_kwonlyargcount, code.co_flags)
+        self._note(code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable)  # messages name lines
+        self.add(code.co_consts)
+
+    def add_module_members(self) -> None:
+        """A module can be passed around, so take each of its members whose name any of the code mentions."""
+        done: set[tuple[int, str]] = set()
+        while pending := [
+            (position, name)
+            for position, module in enumerate(self._modules)
+            for name in sorted(self._names & vars(module).keys())
+            if (position, name) not in done
+        ]:
+            for position, name in pending:
+                done.add((position, name))
+                self.add((position, name, vars(self._modules[position])[name]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _global_names(code: CodeType) -> frozenset[str]:
+    own = {found.argval for found in dis.get_instructions(code) if found.opname == "LOAD_GLOBAL"}
+    return frozenset(own.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _reaches_outside(code: CodeType, numpy_names: frozenset[str]) -> bool:
+    """Whether it imports, or asks numpy for a file or for chance."""
+    return any(
+        second.opname == "IMPORT_NAME" or (first.argval in numpy_names and second.argval in _IMPURE_IN_NUMPY)
+        for first, second in itertools.pairwise(dis.get_instructions(code))
+        if isinstance(second.argval, str)
+    )

@@ -1,0 +1,1 @@
+"""numpy's elementwise functions, on vectors."""

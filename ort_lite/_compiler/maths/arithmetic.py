@@ -1,0 +1,161 @@
+"""numpy's exact functions, on vectors."""
+
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.vectors import lanes, trace
+from ort_lite._compiler.vectors.trace import builder
+from ort_lite._compiler.vectors.vector import (
+    BOOL,
+    Vector,
+    convert,
+    floating,
+    implements,
+    intrinsic,
+    larger,
+    saturated,
+    smaller,
+    unify,
+    where,
+)
+
+
+@implements(np.true_divide)
+def _divide(left: Any, right: Any) -> Vector:
+    left, right = unify(left, right)
+    if left.dtype.kind != "f":
+        left, right = left.astype(np.float64), right.astype(np.float64)
+    return left.holding(builder().fdiv(left.value, right.value))
+
+
+@implements(np.divmod)
+def _divmod(left: Any, right: Any) -> tuple[Vector, Vector]:
+    """Rounds down. As in numpy, an integer divided by zero gives 0."""
+    left, right = unify(left, right)
+    if left.dtype.kind == "f":
+        return _float_divmod(left, right)
+    code, is_signed = builder(), left.dtype.kind == "i"
+    traps = (right == 0) | (right == -1) if is_signed else right == 0
+    safe = where(traps, 1, right)
+    quotient = left.holding((code.sdiv if is_signed else code.udiv)(left.value, safe.value))
+    remainder = left - quotient * safe
+    overshot = (remainder != 0) & ((remainder < 0) != (right < 0))
+    results = where(traps, left * right, quotient - overshot), where(overshot, remainder + right, remainder)
+    return left.holding(results[0].value), left.holding(results[1].value)
+
+
+def _float_divmod(left: Vector, right: Vector) -> tuple[Vector, Vector]:
+    remainder = lanes.through_libm("fmod", left, right)
+    overshot = (remainder != 0) & ((remainder < 0) != (right < 0))
+    quotient = -_rounded("floor", 0.5 - ((left - remainder) / right - overshot))
+    quotient = where(right == 0, left / right, where(quotient == 0, _copysign(0.0, left / right), quotient))
+    remainder = where(remainder == 0, _copysign(0.0, right), where(overshot, remainder + right, remainder))
+    return left.holding(quotient.value), left.holding(remainder.value)
+
+
+implements(np.floor_divide)(lambda left, right: _divmod(left, right)[0])
+implements(np.remainder)(lambda left, right: _divmod(left, right)[1])
+implements(np.positive)(lambda x: x)
+implements(np.square)(lambda x: x * x)
+implements(np.isnan)(lambda x: x != x)
+implements(np.isinf)(lambda x: abs(x) == np.inf)
+implements(np.isfinite)(lambda x: abs(x) < np.inf)
+implements(np.logical_not)(lambda x: x == 0)
+implements(np.logical_and)(lambda left, right: (left != 0) & (right != 0))
+implements(np.logical_or)(lambda left, right: (left != 0) | (right != 0))
+implements(np.sqrt)(lambda x: intrinsic("sqrt", *floating(x)))
+implements(np.zeros_like)(lambda x: convert(0, x.dtype, x.lanes))
+implements(np.ones_like)(lambda x: convert(1, x.dtype, x.lanes))
+
+
+@implements(np.negative)
+def _negative(x: Vector) -> Vector:
+    return x.holding(builder().fneg(x.value)) if x.dtype.kind == "f" else 0 - x
+
+
+@implements(np.invert)
+def _invert(x: Vector) -> Vector:
+    return x ^ ~x.dtype.type(0)
+
+
+@implements(np.left_shift)
+def _left_shift(x: Any, count: Any) -> Vector:
+    x, count = unify(x, count)
+    return where(_shifts_everything(count), 0, x.holding(builder().shl(x.value, count.value)))
+
+
+@implements(np.right_shift)
+def _right_shift(x: Any, count: Any) -> Vector:
+    x, count = unify(x, count)
+    if x.dtype.kind == "u":
+        return where(_shifts_everything(count), 0, x.holding(builder().lshr(x.value, count.value)))
+    count = where(_shifts_everything(count), 8 * x.dtype.itemsize - 1, count)
+    return x.holding(builder().ashr(x.value, count.value))
+
+
+def _shifts_everything(count: Vector) -> Vector:
+    if count.dtype.kind not in "iu":
+        raise TypeError(f"only integers can be shifted, not {count.dtype}")
+    return (count < 0) | (count >= 8 * count.dtype.itemsize)
+
+
+@implements(np.absolute, np.fabs)
+def _absolute(x: Vector) -> Vector:
+    if x.dtype.kind == "f":
+        return intrinsic("fabs", x)
+    return x if x.dtype == BOOL else x.holding(where(x < 0, -x, x).value)
+
+
+@implements(np.copysign)
+def _copysign(magnitude: Any, sign: Any) -> Vector:
+    return intrinsic("copysign", *floating(magnitude, sign))
+
+
+@implements(np.sign)
+def _sign(x: Vector) -> Vector:
+    return where(x != x, x, (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+@implements(np.maximum)
+def _maximum(left: Any, right: Any) -> Vector:
+    left, right = unify(left, right)
+    return where(left != left, left, larger(left, right))
+
+
+@implements(np.minimum)
+def _minimum(left: Any, right: Any) -> Vector:
+    left, right = unify(left, right)
+    return where(left != left, left, smaller(left, right))
+
+
+@implements(np.clip)
+def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Vector:
+    for bound, limit in ((a_min, _maximum), (min, _maximum), (a_max, _minimum), (max, _minimum)):
+        x = x if bound is None else limit(saturated(bound, x), x)
+    return x
+
+
+def _rounded(name: str, x: Vector) -> Vector:
+    if x.dtype.kind != "f":
+        return x
+    if trace.current().unit.target.has_fma:  # every such processor also has rounding instructions
+        return intrinsic(name, x)
+    whole = 1 / float(np.finfo(x.dtype).eps)
+    nearest = _copysign(where(abs(x) < whole, abs(x) + whole - whole, abs(x)), x)
+    down, up = nearest - (nearest > x), nearest + (nearest < x)
+    by_name = {"rint": nearest, "floor": down, "ceil": up, "trunc": where(x < 0, up, down)}
+    return _copysign(by_name[name], x)
+
+
+implements(np.floor)(lambda x: _rounded("floor", x))
+implements(np.ceil)(lambda x: _rounded("ceil", x))
+implements(np.trunc)(lambda x: _rounded("trunc", x))
+implements(np.rint)(lambda x: _rounded("rint", *floating(x)))
+
+
+@implements(np.round, np.around)
+def _round(a: Vector, decimals: int = 0) -> Vector:
+    if decimals != 0:
+        raise TypeError("np.round compiles only with decimals=0")
+    return _rounded("rint", a)

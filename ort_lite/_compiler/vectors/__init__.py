@@ -1,0 +1,1 @@
+"""Emitting LLVM: the trace that collects instructions, and the vector type whose methods write them."""

@@ -1,0 +1,304 @@
+"""The one vector type, and the operations that are a single instruction or a few."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+from llvmlite import ir
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
+
+from ort_lite._base.element_types import DType
+from ort_lite._compiler.vectors import trace
+from ort_lite._compiler.vectors.trace import I1, I32, Traced, builder
+
+BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(scalar) for scalar in (np.bool_, np.int64, np.float32, np.float64))
+
+# numpy's functions, as they act on vectors. Other modules add theirs.
+OVERLOADS: dict[Any, Callable[..., Any]] = {}
+
+
+def implements(*functions: Any) -> Callable[[trace.Function], trace.Function]:
+    def record(implementation: trace.Function) -> trace.Function:
+        OVERLOADS.update(dict.fromkeys(functions, implementation))
+        return implementation
+
+    return record
+
+
+def computed_as(dtype: DTypeLike) -> DType:
+    return FLOAT32 if np.dtype(dtype) == np.float16 else np.dtype(dtype)
+
+
+def llvm_type_of(dtype: DType, lanes: int = 0) -> Any:
+    if dtype.kind in "iu":
+        element = ir.IntType(8 * dtype.itemsize)
+    elif dtype in (BOOL, FLOAT32, FLOAT64):
+        element = I1 if dtype == BOOL else ir.FloatType() if dtype == FLOAT32 else ir.DoubleType()
+    else:
+        raise TypeError(f"compiled code cannot compute with {dtype}; view it as unsigned integers to move it")
+    return ir.VectorType(element, lanes) if lanes else element
+
+
+def _unavailable(what: str) -> NoReturn:
+    names = sorted(function.__name__ for function in OVERLOADS if getattr(function, "__name__", "") in vars(np))
+    raise TypeError(f"{what} cannot be compiled; these numpy functions can: {', '.join(names)}, and ort_lite.erf")
+
+
+class Vector(Traced, NDArrayOperatorsMixin):
+    """``lanes`` numbers of one type, or a scalar if that is 0.
+
+    Types combine as in numpy. A ``weak`` scalar, like a Python number, takes the other operand's type.
+    """
+
+    def __init__(self, dtype: DType, lanes: int, value: Any, weak: bool = False) -> None:
+        self.dtype, self.lanes, self.value, self.weak = dtype, lanes, value, weak
+
+    @property
+    def llvm_type(self) -> Any:
+        return llvm_type_of(self.dtype, self.lanes)
+
+    @property
+    def suffix(self) -> str:
+        """How LLVM spells the type in an intrinsic's name."""
+        element = "i1" if self.dtype == BOOL else f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+        return f"v{self.lanes}{element}" if self.lanes else element
+
+    def __repr__(self) -> str:
+        return f"{self.dtype} x {self.lanes}" if self.lanes else str(self.dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method != "__call__" or ufunc not in OVERLOADS:
+            _unavailable(f"np.{ufunc.__name__}" + ("" if method == "__call__" else f".{method}"))
+        if keywords:
+            hint = "; write y = y + 1 for y += 1" * ("out" in keywords)
+            raise TypeError(f"np.{ufunc.__name__} cannot be compiled with {', '.join(keywords)}={hint}")
+        return OVERLOADS[ufunc](*inputs)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if function not in OVERLOADS:
+            _unavailable(f"np.{function.__name__}")
+        return OVERLOADS[function](*arguments, **keywords)
+
+    def __array__(self, *unused: Any, **ignored: Any) -> NoReturn:
+        _unavailable("a conversion to an array")
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "if, and, or, not, min and max cannot test a run-time value here; use np.where, &, | and ~, "
+            "or annotate the attribute as bool or Literal"
+        )
+
+    def __float__(self) -> NoReturn:
+        _unavailable("a conversion to a Python number, as in the math module,")
+
+    def __getitem__(self, position: Any) -> NoReturn:
+        raise TypeError("indexing cannot be compiled: the code sees a few elements at a time, not the array")
+
+    def __getattr__(self, name: str) -> Any:
+        problem = TypeError if hasattr(np.ndarray, name) and not name.startswith("_") else AttributeError
+        raise problem(f".{name} cannot be compiled: the code sees a few elements at a time, not the array")
+
+    def astype(self, dtype: DTypeLike, copy: bool = True) -> "Vector":
+        """Floats that an integer type cannot hold become its nearest value, and NaN becomes 0."""
+        if np.dtype(dtype) == np.float16:
+            return OVERLOADS["round to float16"](self.astype(FLOAT32))
+        dtype, code = np.dtype(dtype), builder()
+        result = Vector(dtype, self.lanes, self.value)
+        if dtype == self.dtype:
+            return result
+        if dtype == BOOL:
+            return self != 0
+        is_signed, grows = self.dtype.kind == "i", dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
+        if self.dtype.kind == "f" and dtype.kind != "f":
+            name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{result.suffix}.{self.suffix}"
+            return result.holding(trace.external(name, result.llvm_type, self.value))
+        if self.dtype.kind == "f":
+            convert = code.fpext if grows else code.fptrunc
+        elif dtype.kind == "f":
+            convert = code.sitofp if is_signed else code.uitofp
+        else:
+            convert = (code.sext if is_signed else code.zext) if grows else code.trunc
+        return result.holding(convert(self.value, result.llvm_type))
+
+    def view(self, dtype: DTypeLike) -> "Vector":
+        """The same bits as another type."""
+        dtype = np.dtype(dtype)
+        lanes = self.lanes * self.dtype.itemsize // dtype.itemsize
+        if max(lanes, 1) * dtype.itemsize != max(self.lanes, 1) * self.dtype.itemsize or BOOL in (
+            dtype,
+            self.dtype,
+        ):
+            raise TypeError(f"{self} cannot be viewed as {dtype}")
+        return Vector(dtype, lanes, builder().bitcast(self.value, llvm_type_of(dtype, lanes)))
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return np.clip(self, min, max)
+
+
+def constant(number: Any, dtype: DType, lanes: int = 0) -> Vector:
+    with np.errstate(over="ignore"):
+        item = dtype.type(number).item()
+    scalar = llvm_type_of(dtype)(int(item) if dtype == BOOL else item)
+    return Vector(dtype, lanes, llvm_type_of(dtype, lanes)([scalar] * lanes) if lanes else scalar)
+
+
+def shuffle(first: Vector, second: Vector, picks: Sequence[int]) -> Vector:
+    order = ir.VectorType(I32, len(picks))([I32(pick) for pick in picks])
+    return Vector(first.dtype, len(picks), builder().shuffle_vector(first.value, second.value, order))
+
+
+def convert(operand: Any, dtype: DType, lanes: int = 0) -> Vector:
+    """A number, a scalar or a vector, as ``lanes`` values of ``dtype``."""
+    if not isinstance(operand, Vector):
+        return constant(operand, dtype, lanes)
+    if operand.lanes not in (0, lanes):
+        raise TypeError(f"a vector of {operand.lanes} lanes stands where {lanes or 'a scalar'} is needed")
+    operand = operand.astype(dtype)
+    if operand.lanes == lanes:
+        return operand
+    single = Vector(dtype, 1, builder().insert_element(llvm_type_of(dtype, 1)(ir.Undefined), operand.value, I32(0)))
+    return shuffle(single, single, [0] * lanes)
+
+
+def index(operand: Any) -> Vector:
+    kind = operand.dtype.kind if isinstance(operand, Vector) else "i" if hasattr(operand, "__index__") else ""
+    if kind not in ("i", "u", "b"):
+        raise TypeError(f"an index, count or size must be an integer, not {operand!r}")
+    return convert(operand, INT64)
+
+
+def scalar(value: Any, dtype: DType = INT64) -> Vector:
+    return Vector(dtype, 0, value, weak=True)
+
+
+def unify(*operands: Any) -> list[Vector]:
+    """The operands in their common type and width."""
+    strong: list[DType] = []
+    weak: list[DType] = []
+    numbers: list[float] = []
+    for operand in operands:
+        if isinstance(operand, Vector):
+            (weak if operand.weak else strong).append(operand.dtype)
+        elif isinstance(operand, np.generic | np.ndarray) and operand.ndim == 0:
+            strong.append(computed_as(operand.dtype))
+        elif isinstance(operand, int | float):
+            numbers.append(operand)
+        else:
+            raise TypeError(
+                f"compiled arithmetic takes numbers, not {type(operand).__name__}; pass an array as an input"
+            )
+    stand_ins = [dtype.type(0).item() for dtype in weak] if strong else weak
+    dtype = np.result_type(*strong, *stand_ins, *numbers)
+    if strong and (check := trace.current().check_narrowing):
+        for number in operands:
+            if isinstance(number, Vector) and _is_loose_integer(number, like := Vector(dtype, 0, None)):
+                check(saturated(number, like) == number, "OverflowError: {} is out of bounds for {}", number, dtype)
+    lanes = max(operand.lanes if isinstance(operand, Vector) else 0 for operand in operands)
+    return [Vector(dtype, lanes, convert(operand, dtype, lanes).value, not strong) for operand in operands]
+
+
+def floating(*operands: Any) -> list[Vector]:
+    unified = unify(*operands)
+    dtype = np.promote_types(unified[0].dtype, FLOAT32)
+    return [Vector(dtype, operand.lanes, operand.astype(dtype).value, operand.weak) for operand in unified]
+
+
+def intrinsic(name: str, *operands: Vector) -> Vector:
+    first = operands[0]
+    return first.holding(trace.external(f"llvm.{name}.{first.suffix}", first.llvm_type, *(x.value for x in operands)))
+
+
+def _instruction(ufunc: Any, by_kind: dict[str, str], left: Any, right: Any) -> Vector:
+    left, right = unify(left, right)
+    if left.weak and left.dtype == BOOL and "f" in by_kind:  # Python's bools count, where numpy's combine
+        left, right = (scalar(side.astype(INT64).value) for side in (left, right))
+    for kinds, name in by_kind.items():
+        if left.dtype.kind in kinds:
+            return left.holding(getattr(builder(), name)(left.value, right.value))
+    raise TypeError(f"np.{ufunc.__name__} is not defined for {left.dtype}")
+
+
+def _is_loose_integer(number: Any, beside: Any) -> bool:
+    """Whether a Python-like integer stands beside integers of a type that may not hold it."""
+    is_weak = type(number) is int or (isinstance(number, Vector) and number.weak and number.dtype == INT64)
+    return is_weak and isinstance(beside, Vector) and beside.dtype.kind in "iu" and beside.dtype != INT64
+
+
+def saturated(number: Any, beside: Vector) -> Any:
+    """Such an integer, moved into the range of the other's type."""
+    if not _is_loose_integer(number, beside):
+        return number
+    low, high = int(np.iinfo(beside.dtype).min), int(np.iinfo(beside.dtype).max)
+    if type(number) is int:
+        return min(max(number, low), high)
+    return scalar(smaller(larger(number, low), min(high, 2**63 - 1)).value)
+
+
+def _compare(relation: str, left: Any, right: Any) -> Vector:
+    for number, other, order in ((right, left, 1), (left, right, -1)):
+        if _is_loose_integer(number, other):  # out of range, it lies on one side of every element, as it does of 0
+            held = saturated(number, other)
+            outside = _RELATIONS[relation](*(0, number)[::order])
+            return where(held == number, _compare_alike(relation, *(other, held)[::order]), outside)
+    return _compare_alike(relation, left, right)
+
+
+def _compare_alike(relation: str, left: Any, right: Any) -> Vector:
+    left, right = unify(left, right)
+    code = builder()
+    if left.dtype.kind == "f":
+        compare = code.fcmp_unordered if relation == "!=" else code.fcmp_ordered
+    else:
+        compare = code.icmp_signed if left.dtype.kind == "i" else code.icmp_unsigned
+    return Vector(BOOL, left.lanes, compare(relation, left.value, right.value), left.weak)
+
+
+for _ufunc, _by_kind in {
+    np.add: {"f": "fadd", "iu": "add", "b": "or_"},
+    np.subtract: {"f": "fsub", "iu": "sub"},
+    np.multiply: {"f": "fmul", "iu": "mul", "b": "and_"},
+    np.bitwise_and: {"iub": "and_"},
+    np.bitwise_or: {"iub": "or_"},
+    np.bitwise_xor: {"iub": "xor"},
+}.items():
+    OVERLOADS[_ufunc] = functools.partial(_instruction, _ufunc, _by_kind)
+
+_RELATIONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+_COMPARISONS = (np.less, np.less_equal, np.equal, np.not_equal, np.greater_equal, np.greater)
+for _ufunc, _relation in zip(_COMPARISONS, _RELATIONS, strict=True):
+    OVERLOADS[_ufunc] = functools.partial(_compare, _relation)
+
+
+@implements(np.where)
+def where(condition: Any, chosen: Any, otherwise: Any) -> Vector:
+    chosen, otherwise = unify(chosen, otherwise)
+    lanes = max(chosen.lanes, getattr(condition, "lanes", 0))
+    values = [convert(side, chosen.dtype, lanes).value for side in (chosen, otherwise)]
+    return Vector(chosen.dtype, lanes, builder().select(convert(condition, BOOL, lanes).value, *values))
+
+
+@trace.inline
+def fma(left: Any, right: Any, addend: Any) -> Vector:
+    """``left * right + addend``, rounded once where the processor can."""
+    left, right, addend = floating(left, right, addend)
+    return intrinsic("fma", left, right, addend) if trace.current().unit.target.has_fma else left * right + addend
+
+
+@trace.inline
+def larger(candidate: Any, best: Any) -> Any:
+    """``candidate`` if it is greater, else ``best``: one instruction, which skips a NaN candidate."""
+    return where(candidate > best, candidate, best)
+
+
+def smaller(candidate: Any, best: Any) -> Vector:
+    return where(candidate < best, candidate, best)

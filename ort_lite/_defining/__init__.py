@@ -1,0 +1,1 @@
+"""Defining an operator: ``onnx_op``, signatures, shape rules and the registry. Nothing here opens a session."""

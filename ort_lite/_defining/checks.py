@@ -1,0 +1,34 @@
+"""``require``: one way to state a rule in a numpy body, a shape rule and a compiled kernel."""
+
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.vectors import trace
+from ort_lite._compiler.vectors.failure import fail_unless
+from ort_lite._defining.dimension import Undecided
+
+
+@trace.inline
+def require(condition: Any, message: str, *details: Any) -> None:
+    """Raise ``ValueError(message)`` unless ``condition`` holds. Each ``{}`` shows one of ``details``.
+
+    In a shape rule, a condition on a dimension that is not yet known passes, and is checked at run time.
+
+    >>> require(3 < 2, "axis {} does not fit the shape {}", 3, (4, 5))
+    Traceback (most recent call last):
+    ValueError: axis 3 does not fit the shape [4, 5]
+    """
+    if trace.active():
+        fail_unless(condition, f"ValueError: {message}", *details)
+    elif not isinstance(condition, Undecided) and not condition:
+        pieces = message.split("{}", len(details))
+        shown = [*map(_show, details), ""]
+        raise ValueError("".join(piece + detail for piece, detail in zip(pieces, shown, strict=False)))
+
+
+def _show(detail: Any) -> str:
+    """As the bridge prints it, so that every path gives the same text."""
+    if isinstance(detail, tuple | list):
+        return f"[{', '.join(map(_show, detail))}]"
+    return f"{detail:.9g}" if isinstance(detail, float | np.floating) else str(detail)

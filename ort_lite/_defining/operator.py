@@ -1,0 +1,188 @@
+"""An operator: its numpy body, and what can be attached to it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from numpy.typing import DTypeLike
+
+from ort_lite._base.element_types import DType
+from ort_lite._base.schema import Schema
+from ort_lite._compiler.kernels.kernel import Kernel, Specialization
+from ort_lite._defining.dimension import NotKnownYet
+from ort_lite._defining.shapes import TensorSpec, declared
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result", covariant=True)
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Builder(Protocol):
+    """What a standard form may use of ``graphs.Graph``."""
+
+    opset: int
+
+    def call(self, operator: Any, /, *inputs: Any, **attributes: Any) -> Any: ...
+    def constant(self, value: Any, dtype: DTypeLike | None = None) -> Any: ...
+    def spec(self, value: Any) -> TensorSpec: ...
+
+
+class _Attachment:
+    """A function that takes only those attributes that it names."""
+
+    def __init__(self, function: Callable[..., Any], schema: Schema, leading: int, role: str) -> None:
+        signature = inspect.signature(function)
+        offered = [attribute.name for attribute in schema.attributes] + ["output_count"]
+        kinds = {parameter.kind: None for parameter in signature.parameters.values()}
+        named = [name for name, found in signature.parameters.items() if found.kind is found.KEYWORD_ONLY]
+        self.function = function
+        self.keywords = offered[:-1] if inspect.Parameter.VAR_KEYWORD in kinds else []
+        self.keywords += [name for name in named if name in offered and name not in self.keywords]
+        try:
+            if misplaced := [name for name in offered if name in signature.parameters and name not in named]:
+                raise TypeError(f"'{misplaced[0]}' stands before the *")
+            signature.bind(*[None] * (leading + len(schema.inputs)), **dict.fromkeys(self.keywords))
+        except TypeError as error:
+            expected = ["graph"] * leading + [slot.name for slot in schema.inputs]
+            raise TypeError(
+                f"the {role} of {schema.title} must take ({', '.join(expected)}), and after a * "
+                f"any of {', '.join(offered)}: {error}"
+            ) from None
+
+    def __call__(self, arguments: Sequence[Any], attributes: Mapping[str, Any], output_count: int | None) -> Any:
+        offered = {"output_count": output_count, **attributes}
+        return self.function(*arguments, **{name: offered[name] for name in self.keywords})
+
+
+class Operator(Generic[Parameters, Result]):
+    """What ``onnx_op`` returns. It is still a plain function of arrays."""
+
+    def __init__(self, body: Callable[Parameters, Result], schema: Schema, *, copy_inputs: bool = False) -> None:
+        functools.update_wrapper(self, body, updated=())
+        self.schema = schema
+        self._body = body
+        self._copy_inputs = copy_inputs
+        self._shape_rule: _Attachment | None = None
+        self._standard_form: _Attachment | None = None
+        self._kernels: list[Kernel] = []
+        # Declared with onnxruntime-extensions' keywords: one name may then have a body for each type.
+        self._is_overload = False
+
+    def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        for attribute in self.schema.attributes:
+            if attribute.choices and kwargs.get(attribute.name) is not None:
+                attribute.convert(kwargs[attribute.name])
+        return self._body(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<operator {self.schema.title}>"
+
+    def __reduce__(self) -> str:
+        return self._body.__qualname__
+
+    def shape(self, rule: Function) -> Function:
+        """Attach the shape rule. It takes a ``TensorSpec`` for each input, and returns what the body
+        does with a shape in place of each array."""
+        self._shape_rule = _Attachment(rule, self.schema, 0, "shape rule")
+        return rule
+
+    def standard(self, form: Function) -> Function:
+        """Attach the same computation in standard ONNX. It takes a ``Builder`` and a value for each input.
+
+        Its docstring, if it has one, says where its results differ, and is shown by ``lower`` and ``optimize``.
+        """
+        self._standard_form = _Attachment(form, self.schema, 1, "standard form")
+        return form
+
+    @overload
+    def kernel(self, resize: Function, /) -> Function: ...
+    @overload
+    def kernel(
+        self, /, *, types: Collection[DTypeLike] | None = None, untyped: Collection[str] = ()
+    ) -> Callable[[Function], Function]: ...
+    def kernel(
+        self,
+        resize: Callable[..., Any] | None = None,
+        /,
+        *,
+        types: Collection[DTypeLike] | None = None,
+        untyped: Collection[str] = (),
+    ) -> Any:
+        """Attach a compiled kernel by its resize step, which takes the inputs, the outputs and the attributes.
+
+        ``types`` limits it to those types of the first input. The inputs named in ``untyped`` show
+        their type only at run time, so one compilation serves them all. The latest kernel that fits is used.
+        """
+
+        def attach(function: Function) -> Function:
+            self._kernels.insert(0, Kernel.hand_written(function, self.schema, types, untyped))
+            return function
+
+        return attach if resize is None else attach(resize)
+
+    def infer(
+        self,
+        inputs: Sequence[TensorSpec | None],
+        attributes: Mapping[str, Any],
+        output_count: int | None = None,
+    ) -> list[TensorSpec]:
+        """Check a node as far as it is known, and describe its outputs.
+
+        The list is empty if the outputs are variadic and nothing tells how many there are.
+        """
+        inputs = self.schema.padded(inputs)
+        dtypes = self.schema.output_dtypes([spec and spec.dtype for spec in inputs])
+        shapes = self._apply_rule(inputs, self.schema.complete_attributes(attributes), output_count)
+        variadic = self.schema.outputs[-1].variadic
+        if shapes is None:
+            shapes = [None] * ((output_count or 0) if variadic else len(dtypes))
+        if output_count not in (None, len(shapes)):
+            raise ValueError(f"the node has {output_count} outputs, but the operator gives {len(shapes)}")
+        dtypes *= len(shapes) if variadic else 1
+        return [TensorSpec(dtype, shape) for dtype, shape in zip(dtypes, shapes, strict=True)]
+
+    def expand(
+        self, graph: Builder, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int
+    ) -> list[Any]:
+        """Add the standard form to ``graph``, and return its outputs. NotImplementedError if there is none."""
+        if self._standard_form is None:
+            raise NotImplementedError(f"{self.schema.title} has no standard form; attach one with .standard")
+        complete = self.schema.complete_attributes(attributes)
+        values = self._standard_form([graph, *self.schema.padded(inputs)], complete, output_count)
+        values = list(values) if isinstance(values, list | tuple) else [values]
+        if len(values) != output_count:
+            raise ValueError(f"the standard form gives {len(values)} outputs, but the node has {output_count}")
+        return values
+
+    @property
+    def standard_difference(self) -> str:
+        """Where the standard form's results differ from the body's, or an empty string."""
+        return " ".join((self._standard_form.function.__doc__ or "").split()) if self._standard_form else ""
+
+    def is_compiled(self, input_dtypes: Sequence[DType | None]) -> bool:
+        """Whether a compiled kernel serves inputs of these types."""
+        return self._specialize(self.schema.padded(input_dtypes), {}) is not None
+
+    def _specialize(self, dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> Specialization | None:
+        fitting = (kernel for kernel in self._kernels if kernel.serves(dtypes))
+        return next((kernel.specialize(dtypes, attributes) for kernel in fitting), None)
+
+    def _apply_rule(
+        self, inputs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], output_count: int | None
+    ) -> list[Any] | None:
+        if self._shape_rule is None:
+            return None
+        try:
+            shapes = self._shape_rule(inputs, attributes, output_count)
+        except NotKnownYet:
+            return None
+        if shapes is None:
+            return None
+        shapes = [declared(shape) for shape in (shapes if self.schema.returns_sequence else [shapes])]
+        if not self.schema.outputs[-1].variadic and len(shapes) != len(self.schema.outputs):
+            raise ValueError(f"the shape rule gave {len(shapes)} shapes for {len(self.schema.outputs)} outputs")
+        return shapes
+
+
+AnyOperator = Operator[..., Any]

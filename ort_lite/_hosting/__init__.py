@@ -1,0 +1,1 @@
+"""Hosting operators in an ONNX Runtime session."""

@@ -1,0 +1,1 @@
+"""Working with onnxruntime-extensions: beside its library, and with it as the host."""

@@ -1,0 +1,42 @@
+"""What a session knows while it loads. The runtime makes kernels on the thread that opens the session."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ort_lite._compiler.kernels.kernel import Specialization
+from ort_lite._defining.operator import AnyOperator
+
+Kernels = Literal["auto", "numpy", "compiled", "checked"]
+Path = Literal["compiled", "numpy", "reference"]
+
+
+@dataclass(frozen=True)
+class CustomNode:
+    """A node that ort-lite serves. ``name`` is its first output's if it has none."""
+
+    name: str
+    domain: str
+    op_type: str
+    path: Path
+
+
+@dataclass(frozen=True)
+class BoundNode:
+    record: CustomNode
+    operator: AnyOperator
+    dtypes: list[Any]
+    attributes: dict[str, Any]
+    output_count: int
+
+
+@dataclass
+class Loading:
+    kernels: Kernels
+    operators: dict[bytes, AnyOperator]  # by description
+    nodes: list[BoundNode] = field(default_factory=list)
+    interruption: BaseException | None = None  # during inference, whose errors the runtime drops
+    addresses: dict[Specialization, int] = field(default_factory=dict)
+
+
+current_loading: ContextVar[Loading | None] = ContextVar("loading", default=None)

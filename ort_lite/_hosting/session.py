@@ -1,0 +1,186 @@
+"""``InferenceSession`` and ``register``."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+import onnxruntime
+
+from ort_lite import _bridge
+from ort_lite._base.errors import LoadError, reraise_interrupt
+from ort_lite._base.source import Source
+from ort_lite._defining import declarations, registry
+from ort_lite._hosting import lifecycle
+from ort_lite._hosting.bridge import callbacks, library
+from ort_lite._hosting.loading import CustomNode, Kernels
+from ort_lite._hosting.opening import Opening
+
+if TYPE_CHECKING:
+    import onnx
+
+Host = Literal["bridge", "extensions"]
+
+_bridge.set_callbacks(callbacks)
+_run = onnxruntime.InferenceSession.run
+
+
+def check_runtime_version() -> None:
+    if callbacks.RUNTIME_VERSION < (1, 24):
+        raise LoadError(f"ort-lite needs ONNX Runtime 1.24 or later, not {onnxruntime.__version__}; upgrade it")
+
+
+def _check_settings(threads: int | None, kernels: str, host: str = "bridge") -> None:
+    check_runtime_version()
+    if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= 1024):
+        raise ValueError(f"threads is {threads!r}, but must be a whole number from 1 to 1024, or None")
+    for name, value, allowed in (("kernels", kernels, get_args(Kernels)), ("host", host, get_args(Host))):
+        if value not in allowed:
+            raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, allowed))}")
+    if host == "extensions" and kernels in ("compiled", "checked"):
+        raise ValueError(f"host='extensions' runs numpy bodies only, so it cannot serve kernels={kernels!r}")
+
+
+def register(
+    options: onnxruntime.SessionOptions, *, threads: int | None = None, kernels: Kernels | None = None
+) -> onnxruntime.SessionOptions:
+    """Add the operators to options from which other code will make a session. Harmless twice."""
+    _check_settings(threads, kernels or "auto")
+    foreign = declarations.foreign_operators()
+    library.register(options, [operator for operator in registry.operators() if operator not in foreign])
+    if threads is not None:
+        options.intra_op_num_threads = threads
+    if kernels is not None:
+        options.add_session_config_entry("ort_lite.kernels", kernels)
+    return options
+
+
+@functools.cache
+def _background_pool() -> Any:
+    # Not at the top: this import fails once the main thread has ended.
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(thread_name_prefix="ort-lite")
+
+
+os.register_at_fork(after_in_child=_background_pool.cache_clear)
+
+
+def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Refuses the call during exit, and raises what a body raised in the form that the caller needs."""
+
+    @functools.wraps(method)
+    def guarded(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
+        try:
+            if lifecycle.closed_hosts:
+                lifecycle.refuse_if_closed(self._host)
+            return method(self, *arguments, **keywords)
+        except Exception as error:
+            self._translate(error)
+            raise
+
+    return guarded
+
+
+class InferenceSession(onnxruntime.InferenceSession):
+    """An ``onnxruntime.InferenceSession`` that has every operator in ``ort_lite.operators()``.
+
+    Args:
+        path_or_bytes: A path, a serialized model or a ``ModelProto``.
+        threads: The intra-op thread count; by default the runtime's own choice.
+        kernels: ``"auto"`` takes a compiled kernel where there is one, ``"numpy"`` never does, and
+            ``"compiled"`` refuses a node that has none. ``"checked"`` is ``"auto"`` with bounds checks.
+        host: ``"extensions"`` runs the numpy bodies through onnxruntime-extensions in place of the bridge.
+        fallback: Serve standard nodes that the runtime has no kernel for, with one warning.
+    """
+
+    _opening: Any = None
+    _host = "bridge"
+
+    @_guarded
+    def __init__(
+        self,
+        path_or_bytes: "str | os.PathLike[str] | bytes | onnx.ModelProto",
+        sess_options: onnxruntime.SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+        *,
+        threads: int | None = None,
+        kernels: Kernels = "auto",
+        host: Host = "bridge",
+        fallback: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        _check_settings(threads, kernels, host)
+        self._host, on_extensions = host, host == "extensions"
+        if lifecycle.closed_hosts:
+            lifecycle.refuse_if_closed(host)
+        self._opening = Opening(threads, "numpy" if on_extensions else kernels, on_extensions, sess_options)
+
+        def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
+            onnxruntime.InferenceSession.__init__(self, data, options, providers, provider_options, **kwargs)
+
+        self._opening.open(Source.of(path_or_bytes), open_model, fallback)
+
+    def custom_nodes(self) -> list[CustomNode]:
+        """A record of each node that ort-lite serves, with the path that serves it."""
+        return list(self._opening.records)
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Any:
+        """As in ``onnxruntime.InferenceSession``."""
+        # The same as _guarded, whose packing of arguments would show in the time of a small run.
+        try:
+            if lifecycle.closed_hosts:
+                lifecycle.refuse_if_closed(self._host)
+            if self._opening.check_feeds:
+                self._opening.check_feeds(input_feed)
+            return _run(self, output_names, input_feed, run_options)
+        except Exception as error:
+            self._translate(error)
+            raise
+
+    run_with_iobinding = _guarded(onnxruntime.InferenceSession.run_with_iobinding)
+    run_with_ort_values = _guarded(onnxruntime.InferenceSession.run_with_ort_values)
+    run_with_ortvaluevector = _guarded(onnxruntime.InferenceSession.run_with_ortvaluevector)
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: dict[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: onnxruntime.RunOptions | None = None,
+    ) -> None:
+        """Run in the background, then call ``callback(outputs, user_data, error_text)``.
+
+        It runs on a Python thread. The runtime's own version runs on the session's pool, which deadlocks
+        if the session is dropped while a body there waits for the GIL.
+        """
+        feeds = dict(input_feed)
+
+        def run_and_report() -> None:
+            try:
+                outputs, problem = self.run(output_names, feeds, run_options), ""
+            except (Exception, KeyboardInterrupt) as error:
+                outputs, problem = [], str(error) or type(error).__name__
+            try:
+                callback(outputs, user_data, problem)
+            except Exception as error:
+                warnings.warn(f"the callback of run_async raised {error!r}", stacklevel=1)
+
+        _background_pool().submit(run_and_report)
+
+    @_guarded
+    def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
+        """The runtime opens the model again for this, and gets the same operators as before."""
+        self._opening.reopen(
+            self._sess_options_initial, functools.partial(super().set_providers, providers, provider_options)
+        )
+
+    def _translate(self, error: Exception) -> None:
+        if lifecycle.closed_hosts:
+            lifecycle.refuse_if_closed(self._host)
+        if self._opening and self._opening.translate_error:
+            self._opening.translate_error(error)
+        reraise_interrupt(error)
