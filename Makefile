@@ -4,14 +4,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BRIDGE := $(wildcard ort_lite/bridge/*.[ch])
 TREE := build/tree
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4
 
-.PHONY: demo test lint bench test-levels test-sanitized soak
+.PHONY: demo test test-sweeps lint bench test-levels test-sanitized soak
 
 demo: $(VENV)/base.stamp
 	$(BIN)/ort-lite demo
 
 test: $(VENV)/test.stamp
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(PYTEST) -m 'not sweep' $(ARGS)
+
+test-sweeps: $(VENV)/test.stamp
+	$(PYTEST) -m sweep $(ARGS)
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -19,7 +23,7 @@ bench: $(VENV)/bench.stamp
 # The kernels again, compiled for older processors.
 test-levels: $(VENV)/test.stamp
 	for level in avx2 baseline; do \
-	  ORT_LITE_CPU=$$level $(BIN)/pytest -q -n auto --maxprocesses 4 tests/conformance tests/test_elementwise.py \
+	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/conformance tests/test_elementwise.py \
 	    tests/test_guard_pages.py -k 'not numpy and not extensions' || exit; \
 	done
 
@@ -29,7 +33,7 @@ test-sanitized: $(VENV)/test.stamp $(TREE)
 	  $(INCLUDES) $(filter-out %/exported_host.c %.h,$(BRIDGE)) -o $(TREE)/ort_lite/_bridge.so
 	PYTHONPATH=$(CURDIR)/$(TREE) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
-	  $(BIN)/pytest -q -n auto --maxprocesses 4 -m 'bridge and not slow'
+	  $(PYTEST) -q -m 'bridge and not slow'
 
 # The long forms of the tests of load, memory and bad input. They need about 20 GB of memory.
 soak: $(VENV)/test.stamp
