@@ -17,6 +17,7 @@ if not importlib.util.find_spec("ort_lite._bridge"):
         "run from another folder, or install it with `pip install -e .`"
     )
 
+from ort_lite._base import stopping as _stopping  # noqa: F401  first, for the command's Ctrl-C
 from ort_lite._base.errors import LoadError
 from ort_lite._compiler.maths.functions import erf
 from ort_lite._defining.checks import require

@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -13,12 +12,15 @@ from typing import Any, Literal
 import numpy as np
 
 from ort_lite import graphs
-from ort_lite._base.element_types import ALL_CODES, DType, from_code, name_of
+from ort_lite._base.element_types import ALL_CODES, STRING, DType, from_code, name_of
 from ort_lite._base.files import replacing
+from ort_lite._base.overwriting import protect_model, protect_modules
+from ort_lite._base.stopping import scratch_folder
 from ort_lite._compiler.kernels.kernel import Specialization
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.vectors.target import Target, native_target, portable_targets
 from ort_lite._defining import registry
+from ort_lite._defining.elementwise import make_elementwise
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._hosting.bridge import encoding
 
@@ -44,13 +46,16 @@ def export_library(
     """
     if cpu not in ("portable", "native"):
         raise ValueError(f"cpu is {cpu!r}, but must be 'portable' or 'native'")
+    protect_modules(output)
+    if model is not None:
+        protect_model(output, model)
     compiler = _find_compiler()
     kernels = _all_kernels() if model is None else _kernels_of(model)
     targets = [native_target()] if cpu == "native" else list(portable_targets().values())
-    with replacing(output) as library, tempfile.TemporaryDirectory() as folder:
-        symbols = _compile(list(kernels), targets, Path(folder), progress)
-        (Path(folder) / "tables.c").write_text(_tables(kernels, symbols))
-        _link(compiler, Path(folder), library)
+    with replacing(output) as library, scratch_folder() as folder:
+        symbols = _compile(list(kernels), targets, folder, progress)
+        (folder / "tables.c").write_text(_tables(kernels, symbols))
+        shutil.move(_link(compiler, folder), library)
     return sorted({operator.schema.title for operator in kernels.values()})
 
 
@@ -74,11 +79,17 @@ def _specializations(operator: AnyOperator, dtypes: Sequence[DType | None]) -> I
 
 def _kernels_of(model: Any) -> dict[Specialization, AnyOperator]:
     inspection, kernels = graphs.inspect(model), dict[Specialization, AnyOperator]()
-    if refusals := dict.fromkeys(filter(None, map(_refusal, inspection.problems + inspection.custom_nodes))):
-        raise ValueError("; ".join(refusals))
-    if not inspection.custom_nodes:
-        raise ValueError("the model has no custom node; `ort-lite optimize` moves nodes into the domain")
     by_name = {(operator.schema.domain, operator.schema.op_type): operator for operator in registry.operators()}
+    refusals = [refusal for node in inspection.problems + inspection.custom_nodes if (refusal := _refusal(node))]
+    numpy_nodes = (node for node in inspection.custom_nodes if node.path == "numpy")
+    for name, types in dict.fromkeys(((node.domain, node.op_type), tuple(node.input_types)) for node in numpy_nodes):
+        advice = _how_to_compile(by_name[name], [_BY_NAME.get(type_name or "") for type_name in types])
+        listed = ", ".join(type_name or "absent" for type_name in types)
+        refusals.append(f"{'::'.join(name)} has only a numpy body for ({listed}): {advice}")
+    if refusals:
+        raise ValueError("; ".join(dict.fromkeys(refusals)))
+    if not inspection.custom_nodes:
+        raise ValueError(f"the model has no custom node, so {_without_custom_nodes(model, inspection)}")
     for node in inspection.custom_nodes:
         operator = by_name[node.domain, node.op_type]
         # The runtime may hand a float16 node float32, to match its neighbours.
@@ -93,10 +104,37 @@ def _refusal(node: Any) -> str | None:
     title = f"{node.domain}::{node.op_type}"
     if node.reason == "unknown operator":
         return f"{title} is unknown: load its definition with --ops"
-    if node.path == "numpy":
-        types = ", ".join(name or "absent" for name in node.input_types)
-        return f"{title} has only a numpy body for ({types}): pass elementwise=True to onnx_op, or attach a .kernel"
     return None if node.path or node.reason in ("type", "opset") else f"node {node.name!r} ({title}): {node.detail}"
+
+
+def _without_custom_nodes(model: Any, inspection: graphs.Inspection) -> str:
+    if inspection.problems:
+        return "no library can help it; `ort-lite inspect` lists the standard nodes that the runtime cannot run"
+    if graphs.optimize(model).changed:
+        return "it needs no library as it is; `ort-lite optimize` would move nodes into the domain, to export then"
+    return "it needs no library: ONNX Runtime runs it as it is"
+
+
+def _how_to_compile(operator: AnyOperator, dtypes: Sequence[DType | None]) -> str:
+    """Advice for an operator that has only a numpy body for these types."""
+    outputs = (slot.first_dtype for slot in operator.schema.outputs if not slot.variable)
+    if STRING in (dtype for dtype in (*dtypes, *outputs) if dtype is not None):
+        return "no kernel can handle strings, so do that step outside the model"
+    first = "define it with ort_lite.onnx_op and annotations, then " if operator._is_overload else ""
+    if _compiles_elementwise(operator, dtypes):
+        return f"{first}pass elementwise=True to onnx_op, or attach a .kernel"
+    return f"{first}attach a .kernel that serves these types"
+
+
+def _compiles_elementwise(operator: AnyOperator, dtypes: Sequence[DType | None]) -> bool:
+    target = native_target()
+    try:
+        trial = make_elementwise(operator._body, operator.schema, copy_inputs=False)
+        for kernel in _specializations(trial, dtypes):
+            loader.object_code(kernel, target, loader.symbol_of(kernel, target))
+    except Exception:  # the body is the user's code, and may raise anything when it is given vectors
+        return False
+    return trial.is_compiled(dtypes)
 
 
 def _fits(operator: AnyOperator, dtypes: Sequence[DType | None]) -> bool:
@@ -168,22 +206,15 @@ def _tables(kernels: dict[Specialization, AnyOperator], symbols: dict[Specializa
     )
 
 
-def _link(compiler: list[str], folder: Path, library: Path) -> None:
+def _link(compiler: list[str], folder: Path) -> Path:
     (folder / "exports").write_text("{ global: RegisterCustomOps; local: *; };\n")
     core = [path for path in sorted(_BRIDGE.glob("*.c")) if not path.name.startswith("python")]
     flags = ["-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-shared", "-s", "-pthread", "-I", _BRIDGE]
     linking = "-Wl,--version-script=exports,-z,defs,-z,nodelete,-z,noexecstack,--as-needed"
-    command = [
-        *compiler,
-        *flags,
-        *core,
-        "tables.c",
-        *sorted(folder.glob("*.o")),
-        linking,
-        "-lm",
-        "-o",
-        library.absolute(),
-    ]
-    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")  # type: ignore[arg-type]
+    objects = sorted(folder.glob("*.o"))
+    command = [str(word) for word in (*compiler, *flags, *core, "tables.c", *objects, linking, "-lm", "-o", "ops.so")]
+    environment = {**os.environ, "TMPDIR": str(folder)}  # so that a stopped compiler leaves nothing elsewhere
+    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise RuntimeError(f"the C compiler failed: {result.stderr.strip()[-600:]}")
+    return folder / "ops.so"

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from authoring import F32, unary
 from onnx.helper import make_node as node
@@ -25,6 +26,7 @@ def everything(tmp_path_factory):
     return library
 
 
+@pytest.mark.sweep
 @pytest.mark.xdist_group("export")
 def test_the_conformance_tests_pass_in_a_process_without_ort_lite(everything):
     result = python(
@@ -33,6 +35,7 @@ def test_the_conformance_tests_pass_in_a_process_without_ort_lite(everything):
     assert " passed" in result.stdout
 
 
+@pytest.mark.sweep
 @pytest.mark.xdist_group("export")
 def test_it_needs_only_the_c_library_and_exports_one_symbol(everything):
     needed = {
@@ -43,6 +46,7 @@ def test_it_needs_only_the_c_library_and_exports_one_symbol(everything):
     assert everything.stat().st_size < 2e6
 
 
+@pytest.mark.sweep
 @pytest.mark.xdist_group("export")
 def test_errors_have_the_same_text_and_two_libraries_share_a_process(everything, tmp_path):
     model, feeds = node_model(f"{DOMAIN}::Gather", [normal(3), np.array([0, 7])])
@@ -87,7 +91,9 @@ def test_a_type_that_was_not_exported_says_so(tmp_path):
 def test_refusals_leave_what_was_there(tmp_path, monkeypatch):
     (library := tmp_path / "libops.so").write_text("earlier")
     good, _ = node_model(f"{DOMAIN}::LogSoftmax", [normal(2)])
-    with pytest.raises(ValueError, match=r"test::Unary has only a numpy body.*elementwise=True.*\.kernel"):
+    with pytest.raises(
+        ValueError, match=r"test::Unary has only a numpy body for \(float32\).*elementwise=True.*\.kernel"
+    ):
         export_library(node_model(unary(abs).schema.title, [normal(2)])[0], library)
     with pytest.raises(ValueError, match="vendor::Mystery is unknown"):
         export_library(node_model("vendor::Mystery", [normal(2)])[0], library)
@@ -101,6 +107,66 @@ def test_refusals_leave_what_was_there(tmp_path, monkeypatch):
         with pytest.raises(RuntimeError, match=message):
             export_library(good, library, cpu="native")
     assert os.listdir(tmp_path) == ["libops.so"] and library.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        np.linalg.inv,
+        np.sort,
+        np.cumsum,
+        lambda x: x - x.mean(),
+        lambda x: x / x.max(),
+        lambda x: x[::-1],
+        lambda x: x.T,
+    ],
+)
+def test_a_body_that_is_not_elementwise_is_not_told_to_pass_that_flag(tmp_path, body):
+    with pytest.raises(ValueError, match=r"only a numpy body for \(float32\): attach a \.kernel"):
+        export_library(node_model(unary(body).schema.title, [normal(2, 2)])[0], tmp_path / "libops.so")
+
+
+def test_strings_are_not_told_to_attach_a_kernel(tmp_path):
+    model, _ = node_model(f"{DOMAIN}::Gather", [np.array(["a"], object), np.array([0])])
+    with pytest.raises(ValueError, match="no kernel can handle strings"):
+        export_library(model, tmp_path / "libops.so")
+
+
+@pytest.mark.parametrize(
+    ("op_type", "x", "advice"),
+    [
+        ("Neg", normal(2), "needs no library: ONNX Runtime runs it as it is"),
+        ("LogSoftmax", normal(64, 1000), "`ort-lite optimize` would move nodes"),
+        ("Erf", np.zeros(2), "no library can help it; `ort-lite inspect`"),
+    ],
+)
+def test_a_model_with_no_custom_node_gets_advice_that_fits(tmp_path, op_type, x, advice):
+    with pytest.raises(ValueError, match=advice):
+        export_library(node_model(op_type, [x], shapes="static")[0], tmp_path / "libops.so")
+
+
+@pytest.mark.parametrize(
+    ("output", "role"),
+    [
+        ("model.onnx", "the model,"),
+        ("link.so", "the model,"),
+        ("weights", "the model's external data"),
+        ("value", "the model's external data"),
+    ],
+)
+def test_it_never_overwrites_its_model(tmp_path, output, role):
+    nodes = [
+        node("Constant", [], ["value"], value=onnx.numpy_helper.from_array(normal(300), "value")),
+        node("PowFusion", ["weights", "value"], ["y"], domain=DOMAIN),
+    ]
+    apart = {"all_tensors_to_one_file": False, "convert_attribute": True, "size_threshold": 0}
+    model = tmp_path / "model.onnx"
+    onnx.save(model_of(nodes, {}, ["y"], {"weights": normal(300)}), model, save_as_external_data=True, **apart)
+    (tmp_path / "link.so").symlink_to("model.onnx")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=f"would overwrite {role}"):
+        export_library(model, tmp_path / output)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 @pytest.mark.xdist_group("export")

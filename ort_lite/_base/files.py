@@ -1,27 +1,105 @@
 """Writes a file whole or not at all."""
 
+import errno
 import os
-import tempfile
+import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+
+from ort_lite._base.stopping import scratch_folder
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str], mode: int | None = None) -> Iterator[Path]:
     """Gives a path of the same name in a private folder. What is written there moves into place at the end.
 
-    Files beside it, such as a model's external data, move first.
+    Files beside it, such as a model's external data, move first. A link, a device or a pipe is written
+    through, and an existing file keeps its mode and owner.
+
+    With ``mode`` the file is the program's own: it replaces whatever has its name, and follows no link.
     """
-    destination = Path(path)
-    if destination.is_dir():
-        raise IsADirectoryError(f"{destination} is a folder; name a file to write")
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(f"the folder {destination.parent} does not exist")
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=destination.parent) as folder:
-        partial = Path(folder) / destination.name
-        yield partial
-        if mode is not None:
-            partial.chmod(mode)
-        for written in sorted(Path(folder).iterdir(), key=partial.__eq__):
-            written.replace(destination.with_name(written.name))
+    name = os.fspath(path)
+    if not name:
+        raise ValueError("the name of the file to write is empty")
+    with _writer_for(name, mode) as partial:
+        try:
+            yield partial
+        except OSError as error:
+            if error.errno in _NO_ROOM or str(error.filename).startswith(str(partial.parent)):
+                raise OSError(error.errno, error.strerror, name) from None
+            raise
+
+
+def _writer_for(name: str, mode: int | None) -> AbstractContextManager[Path]:
+    if mode is not None:
+        return _renamed(name, Path(name), mode)
+    if os.path.isdir(name) or name.endswith(os.sep):
+        raise IsADirectoryError(f"{name} is a folder; name a file to write")
+    with suppress(FileNotFoundError):
+        if not stat.S_ISREG(os.stat(name).st_mode):
+            return _streamed(name)
+    return _renamed(name, Path(name).resolve() if os.path.islink(name) else Path(name), None)
+
+
+@contextmanager
+def _streamed(name: str) -> Iterator[Path]:
+    with scratch_folder() as folder:
+        yield (partial := folder / Path(name).name)
+        if _files_beside(partial):
+            raise ValueError(f"{name} is a device or a pipe, so external data cannot lie beside it; name a file")
+        with _reported_as(name), partial.open("rb") as source, open(name, "wb") as stream:
+            shutil.copyfileobj(source, stream)
+
+
+@contextmanager
+def _renamed(name: str, destination: Path, mode: int | None) -> Iterator[Path]:
+    home = destination.parent
+    if not home.is_dir():
+        raise FileNotFoundError(f"the folder {home} does not exist")
+    if not os.access(home, os.W_OK | os.X_OK):
+        raise PermissionError(f"{name} cannot be written: the folder {home} is read-only")
+    with scratch_folder(home, prefix=".partial-") as folder:
+        yield (partial := folder / Path(name).name)
+        moves = {written: home / written.name for written in _files_beside(partial)}
+        # The runtime looks beside the path that it is given, so one of the two paths would find other data or none.
+        if moves and not home.samefile(Path(name).parent):
+            raise ValueError(
+                f"{name} is a link into another folder, and external data cannot lie beside both; name {destination}"
+            )
+        moves[partial] = destination
+        for written, target in moves.items():
+            if target.is_dir():
+                raise IsADirectoryError(f"{target} is a folder, and a file of that name must be written")
+            if mode is None:
+                _inherit_access(written, target if target.is_file() else destination)
+            else:
+                written.chmod(mode)
+        with _reported_as(name):
+            for written, target in moves.items():
+                written.replace(target)
+
+
+def _files_beside(partial: Path) -> list[Path]:
+    return [written for written in partial.parent.iterdir() if written != partial]
+
+
+def _inherit_access(written: Path, earlier: Path) -> None:
+    if earlier.exists():
+        status = earlier.stat()
+        with suppress(OSError):  # only root can give a file away, and some file systems have no modes
+            written.chmod(status.st_mode & 0o777)
+            os.chown(written, -1, status.st_gid)
+            os.chown(written, status.st_uid, -1)
+
+
+@contextmanager
+def _reported_as(name: str) -> Iterator[None]:
+    """The system's errors name the user's path, not the private one."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, name) from None

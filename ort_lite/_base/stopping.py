@@ -1,0 +1,67 @@
+"""Leaves nothing behind when a signal ends the process."""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_scratch_folders: set[Path] = set()
+os.register_at_fork(after_in_child=_scratch_folders.clear)
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None, prefix: str = "ort-lite-") -> Iterator[Path]:
+    """A private temporary folder, which is also removed if SIGTERM or SIGHUP ends the process."""
+    # Handled only meanwhile, since a handler in Python would have to wait for the end of a long run.
+    is_main = threading.current_thread() is threading.main_thread()
+    fatal = [
+        number for number in (signal.SIGTERM, signal.SIGHUP) if is_main and signal.getsignal(number) == signal.SIG_DFL
+    ]
+    try:
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).absolute()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(parent or tempfile.gettempdir())) from None
+    try:
+        _scratch_folders.add(folder)
+        for number in fatal:
+            signal.signal(number, _clean_up_and_die)
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        _scratch_folders.discard(folder)
+        for number in fatal:
+            if signal.getsignal(number) is _clean_up_and_die:
+                signal.signal(number, signal.SIG_DFL)
+
+
+def _remove_scratch_folders() -> None:
+    for folder in list(_scratch_folders):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _clean_up_and_die(number: int, frame: object) -> None:
+    _remove_scratch_folders()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def _clean_up_and_exit(number: int, frame: object) -> None:
+    _remove_scratch_folders()
+    os._exit(128 + number)
+
+
+def _is_the_command() -> bool:
+    if sys.argv[:1] == ["-m"]:  # until Python has imported the package, whose name it leaves out of argv
+        return sys.orig_argv[-len(sys.argv)] in ("ort_lite", "-mort_lite")
+    return bool(sys.argv) and os.path.basename(sys.argv[0]) == "ort-lite"
+
+
+# The command's Ctrl-C. It is set on import, since the package imports numpy and the runtime before main() can run.
+# It raises nothing: during an import, native modules turn a KeyboardInterrupt into other errors, or drop it.
+if _is_the_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+    signal.signal(signal.SIGINT, _clean_up_and_exit)
