@@ -8,13 +8,13 @@ from pathlib import Path
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from ort_lite import LoadError
 from ort_lite._base.files import replacing
 from ort_lite._base.source import graphs_in
 from ort_lite.graphs._model import inference, reading, runtime
 from ort_lite.graphs._model.catalog import Catalog
+from ort_lite.graphs._model.inlining import inline_functions
 from ort_lite.graphs._model.values import INFERRED, nodes_of
 
 _LARGEST_PROTO = 2**31 - 2**20
@@ -39,13 +39,11 @@ class Document:
         self.catalog = Catalog()
         proto, self._external = reading.read(source, folder)
         self._normalize(proto)
+        inline_functions(proto, self._is_inlined)
         self._map_types = _take_map_types(proto.graph)
         try:
             self.model = ir.serde.deserialize_model(proto)
-            was_inlined = any(map(self._is_inlined, self.model.functions.values()))
-            if was_inlined:
-                InlinePass(self._is_inlined)(self.model)
-            if was_inlined or not _is_sorted(self.model.graph, set()):
+            if not _is_sorted(self.model.graph, set()):
                 self.model.graph.sort()
                 proto = ir.serde.serialize_model(self.model)
         except (ValueError, RuntimeError) as error:
@@ -56,7 +54,7 @@ class Document:
         self._names: set[str | None] | None = None
         self._maybe_unused: set[ir.Value] = set()  # checked once at the end, since listing a value's uses is slow
 
-    def _is_inlined(self, function: ir.Function) -> bool:
+    def _is_inlined(self, function: onnx.FunctionProto) -> bool:
         name = function.domain, function.name
         return name not in self.catalog.by_name and name not in runtime.known_operators()
 

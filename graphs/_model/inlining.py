@@ -1,0 +1,188 @@
+"""Replaces calls of local functions with their bodies.
+
+Every name that a body binds, in its subgraphs too, becomes one that the model has nowhere else. So a
+body can neither capture a name of its caller's nor clash with one.
+"""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import TypeVar
+
+import onnx
+
+from ort_lite import LoadError
+from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.names import Names
+
+FunctionId = tuple[str, str, str]  # domain, name, overload
+Attributes = Mapping[str, onnx.AttributeProto]
+Message = TypeVar("Message", onnx.NodeProto, onnx.AttributeProto)
+
+_DEEPEST_CALL = 100
+
+
+def inline_functions(model: onnx.ModelProto, should_inline: Callable[[onnx.FunctionProto], bool]) -> bool:
+    """Inline the chosen functions into the graph and its subgraphs, in place. Returns whether any was chosen.
+
+    They leave the model, unless a function that stays still calls them.
+    """
+    chosen = {_id_of(function): function for function in model.functions if should_inline(function)}
+    if not chosen:
+        return False
+    _Inliner(model, chosen).inline_into(model.graph, ())
+    imported = {_domain(found.domain) for found in model.opset_import}
+    for found in (found for function in chosen.values() for found in function.opset_import):
+        if _domain(found.domain) not in imported:
+            imported.add(_domain(found.domain))
+            model.opset_import.append(found)
+    _remove_functions(model, chosen)
+    return True
+
+
+def _domain(spelling: str) -> str:
+    return "" if spelling == "ai.onnx" else spelling
+
+
+def _id_of(function: onnx.FunctionProto) -> FunctionId:
+    return _domain(function.domain), function.name, function.overload
+
+
+def _callee_of(node: onnx.NodeProto) -> FunctionId:
+    return _domain(node.domain), node.op_type, node.overload
+
+
+def _subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
+    for attribute in attributes:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in _subgraphs(node.attribute):
+            yield from _all_nodes(graph.node)
+
+
+def _given_names(graph: onnx.GraphProto) -> list[str]:
+    """Those that a graph binds other than by its nodes."""
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return [found.name for part in (graph.input, graph.initializer, sparse) for found in part]
+
+
+def _value_names(graph: onnx.GraphProto) -> Iterator[str]:
+    yield from _given_names(graph)
+    yield from (declared.name for declared in (*graph.output, *graph.value_info))
+    for node in graph.node:
+        yield from (*node.input, *node.output)
+        for subgraph in _subgraphs(node.attribute):
+            yield from _value_names(subgraph)
+
+
+def _copy(message: Message) -> Message:
+    twin = type(message)()
+    twin.CopyFrom(message)
+    return twin
+
+
+def _remove_functions(model: onnx.ModelProto, inlined: Mapping[FunctionId, onnx.FunctionProto]) -> None:
+    unused = dict(inlined)
+    staying = [function for function in model.functions if _id_of(function) not in inlined]
+    for function in staying:  # grows, with the functions that these call
+        staying += [unused.pop(_callee_of(node)) for node in _all_nodes(function.node) if _callee_of(node) in unused]
+    for position in reversed(range(len(model.functions))):
+        if _id_of(model.functions[position]) in unused:
+            del model.functions[position]
+
+
+class _Inliner:
+    def __init__(self, model: onnx.ModelProto, functions: Mapping[FunctionId, onnx.FunctionProto]) -> None:
+        self._functions = functions
+        self._value_names = Names(_value_names(model.graph))
+        self._node_names = Names(node.name for node in _all_nodes(model.graph.node))
+
+    def inline_into(self, graph: onnx.GraphProto, callers: tuple[FunctionId, ...]) -> None:
+        nodes = list(self._expanded(graph.node, graph, callers))
+        if any(_callee_of(node) in self._functions for node in graph.node):
+            graph.ClearField("node")
+            graph.node.extend(nodes)
+
+    def _expanded(
+        self, nodes: Iterable[onnx.NodeProto], graph: onnx.GraphProto, callers: tuple[FunctionId, ...]
+    ) -> Iterator[onnx.NodeProto]:
+        for node in nodes:
+            callee = _callee_of(node)
+            if callee not in self._functions:
+                for subgraph in _subgraphs(node.attribute):
+                    self.inline_into(subgraph, callers)
+                yield node
+            elif len(callers) == _DEEPEST_CALL:
+                fault = "calls itself" if callee in callers else f"lies under more than {_DEEPEST_CALL} calls"
+                raise LoadError(f"the model is not valid: its function {node.domain}::{node.op_type} {fault}")
+            else:
+                yield from self._expanded(self._body_for(node, graph), graph, (*callers, callee))
+
+    def _body_for(self, call: onnx.NodeProto, graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+        function = self._functions[_callee_of(call)]
+        if len(call.input) > len(function.input) or len(call.output) > len(function.output):
+            raise LoadError(
+                f"the model is not valid: a call of {call.domain}::{call.op_type} has {len(call.input)} inputs and "
+                f"{len(call.output)} outputs, but the function has {len(function.input)} and {len(function.output)}"
+            )
+        scope = dict.fromkeys(["", *function.input], "") | dict(zip(function.input, call.input, strict=False))
+        aliases = []  # outputs that are also an input, or an earlier output
+        for formal, actual in zip(function.output, call.output, strict=False):
+            if actual and formal in scope:
+                aliases.append(onnx.helper.make_node("Identity", [scope[formal]], [actual]))
+            elif actual:
+                scope[formal] = actual
+        self._bind((name for node in function.node for name in node.output if name not in scope), scope)
+        nodes = [_copy(node) for node in function.node]
+        attributes = {found.name: found for found in (*function.attribute_proto, *call.attribute)}
+        for node in nodes:
+            self._rewrite_node(node, scope, attributes)
+            own_keys = {entry.key for entry in node.metadata_props}
+            node.metadata_props.extend(entry for entry in call.metadata_props if entry.key not in own_keys)
+        graph.value_info.extend(_types_that_cannot_be_inferred(function, scope))
+        return nodes + aliases
+
+    def _bind(self, names: Iterable[str], scope: MutableMapping[str, str]) -> None:
+        scope.update({name: self._value_names.fresh(name) for name in dict.fromkeys(names) if name})
+
+    def _rewrite_node(self, node: onnx.NodeProto, scope: MutableMapping[str, str], attributes: Attributes) -> None:
+        if node.name:
+            node.name = self._node_names.fresh(node.name)
+        node.input[:] = [scope.get(name, name) for name in node.input]
+        node.output[:] = [scope[name] for name in node.output]
+        for subgraph in _subgraphs(node.attribute):  # first, since a graph passed as an attribute is the caller's
+            self._rewrite_subgraph(subgraph, scope, attributes)
+        for position in reversed(range(len(node.attribute))):
+            attribute = node.attribute[position]
+            name, reference = attribute.name, attribute.ref_attr_name
+            if reference in attributes:
+                attribute.CopyFrom(attributes[reference])
+                attribute.name = name
+            elif reference:
+                del node.attribute[position]
+
+    def _rewrite_subgraph(
+        self, graph: onnx.GraphProto, outer: MutableMapping[str, str], attributes: Attributes
+    ) -> None:
+        scope = ChainMap({}, outer)
+        self._bind([*_given_names(graph), *(name for node in graph.node for name in node.output)], scope)
+        for node in graph.node:
+            self._rewrite_node(node, scope, attributes)
+        sparse = [tensor.values for tensor in graph.sparse_initializer]
+        for part in (graph.input, graph.output, graph.value_info, graph.initializer, sparse):
+            for named in part:
+                named.name = scope.get(named.name) or self._value_names.fresh(named.name)
+
+
+def _types_that_cannot_be_inferred(
+    function: onnx.FunctionProto, scope: Mapping[str, str]
+) -> Iterator[onnx.ValueInfoProto]:
+    """What a function declares of the outputs of unknown operators, but for shapes, which vary from call to call."""
+    unknown = (node for node in function.node if (_domain(node.domain), node.op_type) not in runtime.known_operators())
+    names = {name for node in unknown for name in node.output} if function.value_info else set()
+    for declared in function.value_info:
+        if declared.name in names and (code := declared.type.tensor_type.elem_type):
+            yield onnx.helper.make_tensor_value_info(scope[declared.name], code, None)
