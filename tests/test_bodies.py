@@ -1,6 +1,8 @@
 """Whatever a body does, the host survives."""
 
+import logging
 import os
+import re
 import signal
 import sys
 import time
@@ -10,7 +12,7 @@ import pytest
 from authoring import F32, run, session_for, unary
 
 from ort_lite import onnx_op, ops
-from support import assert_same, f32, normal
+from support import assert_same, f32, normal, python
 
 pytestmark = pytest.mark.bridge
 HOSTS = pytest.mark.parametrize("host", ["bridge", "extensions"])
@@ -204,3 +206,73 @@ def test_a_shape_rule_that_takes_its_input_for_an_array_is_told_so(rule):
     operator.shape(rule)
     with pytest.raises(Exception, match="gets a TensorSpec, not an array"):
         session_for(operator, normal(2))
+
+
+@HOSTS
+def test_an_exception_shows_each_call_that_led_to_it_and_its_cause(host):
+    def inner():
+        try:
+            return {}["key"]
+        except KeyError as error:
+            raise ValueError("too deep") from error
+
+    def middle(x):
+        return inner()
+
+    with pytest.raises(Exception, match="too deep") as caught:
+        run(unary(middle), X, host=host)
+    lines = [re.sub(r"/\S*/", "", line) for line in str(caught.value).splitlines()]
+    first = inner.__code__.co_firstlineno
+    assert lines[0].endswith(f"ValueError: too deep (test_bodies.py:{first + 4} in inner)")
+    assert lines[1] == f"  called from test_bodies.py:{first + 7} in middle"
+    assert re.fullmatch(r"  called from authoring.py:\d+ in operator", lines[2])
+    assert lines[3:] == [f"  caused by KeyError: 'key' (test_bodies.py:{first + 2} in inner)"]
+
+
+def test_a_very_deep_traceback_keeps_both_ends():
+    def descend(depth):
+        return descend(depth - 1) if depth else 1 // 0
+
+    with pytest.raises(Exception, match=r"(?s)ZeroDivisionError.* in descend\).*\.\.\. 90 more.* in operator$"):
+        run(unary(lambda x: descend(100)), X)
+
+
+def test_the_place_of_an_error_is_in_a_built_in_operator_but_never_in_numpy_or_the_core():
+    with pytest.raises(Exception, match=r"index 5 .*\(.*/ops/\w+\.py:\d+ in \w+\)") as caught:
+        run(ops.gather, X, np.array(5), kernels="numpy")
+    assert all("/ops/" in line for line in str(caught.value).splitlines())
+    with pytest.raises(Exception, match=r"LinAlgError: .* \(.*authoring.py:\d+ in operator\)$"):
+        run(unary(np.linalg.inv), X)
+
+
+def test_a_body_goes_on_after_a_breakpoint(tmp_path):
+    result = python(
+        """
+        import io, sys
+        from authoring import run, unary
+        from support import f32
+
+        def helper(part):
+            breakpoint()
+            return part * 2
+
+        for commands in ("c", "p part\\nview = part[::-1]\\nup\\nc", "n\\nn\\nn\\nc"):
+            sys.stdin = io.StringIO(commands + "\\n")
+            print(run(unary(lambda x: helper(x[1:])), f32([1, 2])), file=sys.stderr)
+        """,
+        PYTHONBREAKPOINT="pdb.set_trace",
+        HOME=tmp_path,
+    )
+    assert result.stderr == "[4.]\n" * 3
+
+
+def test_a_logged_exception_is_not_a_kept_input(caplog):
+    def body(x):
+        try:
+            return x[5]
+        except IndexError:
+            logging.exception("carrying on")
+            return x + 1
+
+    assert run(unary(body), f32(1)) == 2
+    assert caplog.records[0].exc_info[0] is IndexError

@@ -233,3 +233,29 @@ def test_an_operator_is_still_a_function():
     assert pickle.loads(pickle.dumps(ops.gather)) is ops.gather
     with pytest.raises(ValueError, match="must be one of 'error', 'zero'"):
         ops.gather(f32([5]), np.array(0), out_of_range="clip")
+
+
+@HOSTS
+@pytest.mark.parametrize(
+    ("inputs", "expected"),
+    [
+        ([], [0, 0]),
+        ([f32(1)], [4, 0]),
+        ([None, np.int64(1)], [0, 8]),
+        ([f32(1), None, np.float64(1), np.float64(1)], [4, 0, 8, 8]),
+    ],
+)
+def test_optional_inputs_before_a_variadic_one_may_be_left_out(host, inputs, expected):
+    Other = TypeVar("Other", np.float32, np.float64)
+
+    @onnx_op("test::Tail")
+    def tail(
+        x: NDArray[Float], bias: F32 | None = None, at: I64 | None = None, *rest: NDArray[Other]
+    ) -> NDArray[Float]:
+        return np.array([0 if part is None else part.itemsize for part in (bias, at, *rest)], x.dtype)
+
+    assert_same(run(tail, np.float64(1), *inputs, host=host), np.array(expected, np.float64))
+    with pytest.raises(Exception, match="'bias' is int64, but must be float32"):
+        run(tail, f32(1), np.int64(1), host=host)
+    with pytest.raises(Exception, match="different types"):
+        run(tail, f32(1), None, None, np.float64(1), f32(1), host=host)

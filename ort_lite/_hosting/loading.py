@@ -10,6 +10,8 @@ from ort_lite._defining.operator import AnyOperator
 Kernels = Literal["auto", "numpy", "compiled", "checked"]
 Path = Literal["compiled", "numpy", "reference"]
 
+_MOST_INPUTS_TO_COMPARE = 256
+
 
 @dataclass(frozen=True)
 class CustomNode:
@@ -37,6 +39,16 @@ class Loading:
     nodes: list[BoundNode] = field(default_factory=list)
     interruption: BaseException | None = None  # during inference, whose errors the runtime drops
     addresses: dict[Specialization, int] = field(default_factory=dict)
+    disabled_optimizers: set[str] = field(default_factory=set)  # the runtime reads it after inference
+
+    def notice_node(self, operator: AnyOperator, input_count: int) -> None:
+        """Keep the runtime from merging equal nodes, if that would harm this one.
+
+        It takes any operator of the default domain to be deterministic, so two random draws would become one.
+        And to compare nodes it lists a node's inputs once for each output, which takes quadratic memory.
+        """
+        if not operator.schema.domain or input_count > _MOST_INPUTS_TO_COMPARE:
+            self.disabled_optimizers.add("CommonSubexpressionElimination")
 
 
 current_loading: ContextVar[Loading | None] = ContextVar("loading", default=None)

@@ -9,13 +9,14 @@ from typing import Any
 
 import onnxruntime
 
-from ort_lite._base.errors import LoadError, is_from_a_node, reraise_interrupt
+from ort_lite._base.errors import LoadError
 from ort_lite._base.source import Source
 from ort_lite._defining import registry
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._hosting import lending
 from ort_lite._hosting.bridge import library
 from ort_lite._hosting.extensions import coexistence
+from ort_lite._hosting.failures import is_from_a_node, reraise_interrupt
 from ort_lite._hosting.loading import BoundNode, CustomNode, Kernels, Loading, current_loading
 
 Open = Callable[[str | bytes, onnxruntime.SessionOptions], Any]

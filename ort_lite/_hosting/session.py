@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import onnxruntime
 
 from ort_lite import _bridge
-from ort_lite._base.errors import LoadError, reraise_interrupt
+from ort_lite._base.errors import LoadError
 from ort_lite._base.source import Source
 from ort_lite._defining import declarations, registry
 from ort_lite._hosting import lifecycle
 from ort_lite._hosting.bridge import callbacks, library
+from ort_lite._hosting.failures import reraise_interrupt
 from ort_lite._hosting.loading import CustomNode, Kernels
 from ort_lite._hosting.opening import Opening
 

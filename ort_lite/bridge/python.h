@@ -10,7 +10,7 @@
 
 #include "core.h"
 
-/* The module ort_lite._callbacks. */
+/* The module ort_lite._hosting.bridge.callbacks. */
 extern PyObject* callbacks;
 
 /* Runs `work` with the GIL. If it returns false, the pending exception is described in `error`. */

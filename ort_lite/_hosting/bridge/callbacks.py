@@ -1,20 +1,18 @@
 """The functions that the bridge calls, by name."""
 
-import gc
 import itertools
-import time
 from typing import Any
 
 import numpy as np
 import onnxruntime
 
 from ort_lite._base.element_types import code_of, from_code, name_of
-from ort_lite._base.errors import describe_exception, is_interruption
 from ort_lite._compiler.machine import loader
 from ort_lite._defining import registry
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._defining.shapes import TensorSpec
-from ort_lite._hosting.bridge import encoding, library
+from ort_lite._hosting import failures
+from ort_lite._hosting.bridge import encoding, leftovers, library
 from ort_lite._hosting.loading import BoundNode, CustomNode, Loading, current_loading
 from ort_lite._hosting.numpy_node import NumpyNode
 
@@ -23,15 +21,8 @@ RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
 
 dtype_of = from_code
+let_go = leftovers.let_go
 _unknown_dimensions = itertools.count()
-
-
-def let_go(attempt: int) -> None:
-    """Frees an input that is only in a cycle of garbage, or in a frame that a sampling thread holds for a moment."""
-    if attempt < 3:
-        gc.collect(attempt)
-    else:
-        time.sleep(0.02)
 
 
 def staged_domains() -> list[list[int]]:
@@ -39,9 +30,9 @@ def staged_domains() -> list[list[int]]:
 
 
 def describe(error: BaseException) -> bytes:
-    if (loading := current_loading.get()) and is_interruption(error):
+    if (loading := current_loading.get()) and failures.is_interruption(error):
         loading.interruption = error
-    return describe_exception(error).encode(errors="backslashreplace")
+    return failures.describe(error).encode(errors="backslashreplace")
 
 
 def _find_operator(description: bytes) -> AnyOperator:
@@ -90,6 +81,8 @@ def bind(
 def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]) -> list[Any]:
     """For each output that can safely be declared, its type and dimensions; None for the others."""
     operator = _find_operator(description)
+    if loading := current_loading.get():
+        loading.notice_node(operator, len(inputs))
     # Here an unknown rank looks like rank 0.
     specs = [spec and TensorSpec(spec.dtype, spec.dims or None) for spec in _specs(inputs)]
     outputs = operator.infer(specs, {name: _decode_attribute(*raw) for name, raw in raw_attributes.items()})

@@ -26,13 +26,24 @@ def describe(schema: Schema, domain: str) -> bytes:
     parts.append(_words(len(schema.inputs), len(schema.outputs), len(schema.attributes), len(overloads)))
     for slot in slots:
         kind = 2 if slot.variadic else int(slot.optional)
-        minimum_count = int(slot in _deciding_slots(schema).values())
         variable = variables.index(slot.variable) if slot.variable else -1
         allowed = sum(1 << code for code in slot.codes)
-        parts += [_text(slot.name), _words(kind, minimum_count, variable, allowed)]
+        parts += [_text(slot.name), _words(kind, _minimum_count(slot, schema), variable, allowed)]
     parts += map(_attribute, schema.attributes)
     parts += (_words(*overload) for overload in overloads)
     return b"".join(parts)
+
+
+def _minimum_count(slot: Slot, schema: Schema) -> int:
+    """How many inputs a variadic slot needs.
+
+    ONNX adds this to the number of slots before it, optional or not, to get the fewest inputs that a node may
+    list. So the optional slots just before it count against it, and it may be negative.
+    """
+    if slot in _deciding_slots(schema).values():
+        return 1
+    optional = itertools.takewhile(lambda earlier: earlier.optional, reversed(schema.inputs[:-1]))
+    return -len(list(optional)) if slot.variadic else 0
 
 
 def _deciding_slots(schema: Schema) -> dict[str, Slot]:

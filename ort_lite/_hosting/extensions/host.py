@@ -23,10 +23,11 @@ import onnxruntime_extensions
 
 from ort_lite import _bridge
 from ort_lite._base.element_types import STRING, code_of, name_of
-from ort_lite._base.errors import LoadError, describe_exception, reraise_interrupt
+from ort_lite._base.errors import LoadError
 from ort_lite._base.source import graphs_in
 from ort_lite._defining.declarations import HOSTED_DOMAIN
 from ort_lite._hosting import lifecycle
+from ort_lite._hosting.failures import describe, reraise_interrupt
 from ort_lite._hosting.loading import BoundNode
 from ort_lite._hosting.numpy_node import NumpyNode
 
@@ -70,7 +71,7 @@ class HostedNode:
             return (*results, *(np.array(result.shape, np.int64) for result in results))
         except BaseException as error:
             ticket = next(_numbers)
-            _failures[ticket] = f"{self.label}: {describe_exception(error)}"
+            _failures[ticket] = f"{self.label}: {describe(error)}"
             if len(_failures) > _MOST_UNCLAIMED:
                 _failures.popitem(last=False)
             placeholders = (np.full(1, "" if dtype == STRING else 0, dtype) for dtype in self.output_dtypes)

@@ -1,0 +1,69 @@
+"""Errors cross ONNX Runtime as text. This module writes that text, and is the only one here that reads it."""
+
+import re
+import signal
+import threading
+import traceback
+
+from ort_lite._base.errors import describe_exception, message_of, places_of
+
+_FROM_A_NODE = re.compile(r"node '.*?' \(.*?::.*?\): (\w+)", re.DOTALL)
+_MOST_CALLERS = 12
+_SIGNALS = (
+    signal.SIGINT,
+    signal.SIGTERM,
+    signal.SIGHUP,
+    signal.SIGQUIT,
+    signal.SIGALRM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+)
+
+_interruptions: dict[str, BaseException] = {}  # the last one, by its text, until its run returns
+
+
+def describe(error: BaseException) -> str:
+    """Only text leaves a body: the exception itself may hold views of memory that is about to be freed."""
+    summary = describe_exception(error)
+    if "read-only" in message_of(error) or "WRITEABLE" in message_of(error):
+        summary += "; inputs are read-only, so write to a .copy(), or pass copy_inputs=True to onnx_op"
+    lines = [summary, *_callers(error)]
+    if cause := error.__cause__:
+        lines += [f"caused by {describe_exception(cause)}", *_callers(cause)]
+    # A frame that names its own exception is a cycle, which would keep the inputs alive.
+    traceback.clear_frames(error.__traceback__)
+    if is_interruption(error) and not isinstance(error, KeyboardInterrupt):
+        _interruptions.clear()
+        _interruptions[summary] = error.with_traceback(None)
+    return "\n  ".join(lines)
+
+
+def _callers(error: BaseException) -> list[str]:
+    lines = [f"called from {place}" for place in places_of(error)[1:]]
+    if len(lines) > _MOST_CALLERS:
+        half = _MOST_CALLERS // 2
+        lines[half:-half] = [f"... {len(lines) - _MOST_CALLERS} more"]
+    return lines
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether Ctrl-C or a signal's handler raised it, so that it is no fault of the code that it stopped."""
+    if isinstance(error, KeyboardInterrupt):
+        return True
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    handlers = {getattr(handler, "__code__", None) for handler in map(signal.getsignal, _SIGNALS)}
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def reraise_interrupt(error: Exception) -> None:
+    for text, interruption in list(_interruptions.items()):
+        if text in str(error):
+            _interruptions.clear()
+            raise interruption from None
+    if (found := _FROM_A_NODE.search(str(error))) and found[1] == "KeyboardInterrupt":
+        raise KeyboardInterrupt from None
+
+
+def is_from_a_node(error: Exception) -> bool:
+    return bool(_FROM_A_NODE.search(str(error)))
