@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ort_lite.graphs._diagnosing import stubs, substitution
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reading import ModelLike
-from ort_lite.graphs._model.values import attributes_of, label_of, nodes_of, spec_from, spec_of, type_of
+from ort_lite.graphs._model.values import attributes_of, label_of, nodes_of, own_attributes, spec_from, spec_of, type_of
 
 _REMEDY_FOR_UNKNOWN = "import its definition (--ops), or write it with onnx_op, starting from --stubs"
 
@@ -97,7 +97,7 @@ def _custom_report(node: ir.Node, document: Document) -> NodeReport:
         return _report(node, detail="its inputs' types are not known")
     operator = document.catalog.find(node, specs)
     try:
-        operator.infer(specs, attributes_of(node), len(node.outputs))
+        document.catalog.infer(operator, specs, attributes_of(node), len(node.outputs))
     except Exception as error:
         return _report(
             node, reason="invalid", detail=str(error), remedy="correct the node, or the operator's signature"
@@ -126,5 +126,5 @@ def _value(value: ir.Value) -> ValueReport:
 def _report(node: ir.Node, **findings: Any) -> NodeReport:
     inputs = ["" if value is None else _type_name(type_of(value)) for value in node.inputs]
     outputs = [_type_name(type_of(value)) for value in node.outputs]
-    attributes = {name: attribute.type.name.lower() for name, attribute in node.attributes.items()}
+    attributes = {attribute.name: attribute.type.name.lower() for attribute in own_attributes(node)}
     return NodeReport(label_of(node), node.domain, node.op_type, inputs, outputs, attributes, **findings)

@@ -11,7 +11,7 @@ from ort_lite import TensorSpec, ops
 from ort_lite.graphs._diagnosing import reference
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import declare, nodes_of, spec_from, type_of
+from ort_lite.graphs._model.values import declare, nodes_of, spec_from, subgraphs_of, type_of
 from ort_lite.graphs._rewriting import rules
 from ort_lite.graphs._rewriting.rules.match import Declined, Match
 
@@ -27,7 +27,7 @@ def verdict_on(node: ir.Node, document: Document) -> runtime.Verdict:
     if node.op_type == "Constant" and not node.domain:
         return runtime.Verdict()
     types = [type_of(value) for value in node.inputs]
-    has_subgraph = any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values())
+    has_subgraph = bool(list(subgraphs_of(node)))
     if has_subgraph and (node.domain, node.op_type) in runtime.known_operators():
         return runtime.Verdict()
     return document.prober.probe(ir.serde.serialize_node(node), types)
@@ -43,6 +43,7 @@ def plan_for(node: ir.Node, document: Document, verdict: runtime.Verdict) -> Pla
     if not node.domain and node.op_type in rules.ONE_FOR_ONE:
         with contextlib.suppress(Declined):
             match = rules.ONE_FOR_ONE[node.op_type](node, document.opset)
+            match.infer(document)
             return Plan("compiled", f"ort_lite.InferenceSession runs it as {match.operator.schema.title}", match)
     any_type = ops.gather.schema.inputs[0]
     if not all(spec and any_type.allows(spec.dtype) for spec in _specs([*node.inputs, *node.outputs])):

@@ -1,12 +1,13 @@
-"""Looks operators up by a node's name and types."""
+"""Looks operators up by a node's name and types, and asks them for its outputs."""
 
 import difflib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ort_lite
 from ort_lite import TensorSpec
 from ort_lite.graphs._model import runtime
-from ort_lite.graphs._model.values import AnyOperator
+from ort_lite.graphs._model.values import AnyOperator, key_of
 
 
 class Catalog:
@@ -14,6 +15,7 @@ class Catalog:
 
     def __init__(self) -> None:
         self.by_name: dict[tuple[str, str], list[AnyOperator]] = {}
+        self._inferred: dict[Any, list[TensorSpec]] = {}
         for operator in ort_lite.operators():
             self.by_name.setdefault((operator.schema.domain, operator.schema.op_type), []).append(operator)
 
@@ -28,6 +30,15 @@ class Catalog:
             if all(spec is None or slot.allows(spec.dtype) for spec, slot in pairs):
                 return operator
         return candidates[0]
+
+    def infer(
+        self, operator: AnyOperator, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], count: int
+    ) -> list[TensorSpec]:
+        """``operator.infer``, remembered: a large model repeats the same few nodes."""
+        key = operator, key_of(specs, attributes), count
+        if key not in self._inferred:
+            self._inferred[key] = operator.infer(specs, attributes, count)
+        return self._inferred[key]
 
     def suggestion(self, domain: str, op_type: str) -> str:
         """Near matches among all operators, as a suffix for a message."""

@@ -1,23 +1,22 @@
 """A model opened for examining or rewriting."""
 
 import contextlib
+import functools
 import gc
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 import onnx
 import onnx_ir as ir
 
 from ort_lite import LoadError
-from ort_lite._base.files import replacing
 from ort_lite._base.source import graphs_in
-from ort_lite.graphs._model import inference, reading, runtime
+from ort_lite.graphs._model import inference, normalizing, reading, runtime
 from ort_lite.graphs._model.catalog import Catalog
+from ort_lite.graphs._model.external import ExternalData
 from ort_lite.graphs._model.inlining import inline_functions
-from ort_lite.graphs._model.values import INFERRED, nodes_of
-
-_LARGEST_PROTO = 2**31 - 2**20
+from ort_lite.graphs._model.names import Names
+from ort_lite.graphs._model.values import INFERRED, nodes_of, subgraphs_of
 
 
 @contextlib.contextmanager
@@ -33,14 +32,37 @@ def without_collection() -> Iterator[None]:
 
 
 class Document:
-    """Local functions are inlined, as the runtime would, but for those that a kernel takes over."""
+    """Local functions are inlined, as the runtime would, but for those that a kernel takes over.
 
-    def __init__(self, source: reading.ModelLike, folder: str | None = None) -> None:
+    Args:
+        folder: Where the external data lies. By default beside the file, or for bytes in the current folder.
+        leave_external_data: Neither check nor read it, since a session's options may supply it.
+        also_inline: The domains and names of functions to inline although a kernel has them.
+    """
+
+    def __init__(
+        self,
+        source: reading.ModelLike,
+        folder: str | None = None,
+        *,
+        leave_external_data: bool = False,
+        also_inline: Collection[tuple[str, str]] = (),
+    ) -> None:
+        found = reading.read(source)
+        proto, home = found.proto, folder or (found.file.parent if found.file else "")
+        self.was_text = found.was_text  # and so the runtime cannot read the source
         self.catalog = Catalog()
-        proto, self._external = reading.read(source, folder)
-        self._normalize(proto)
-        inline_functions(proto, self._is_inlined)
-        self._map_types = _take_map_types(proto.graph)
+        self.external = ExternalData(Path(home).absolute(), found.file, leave_external_data)
+        opsets = normalizing.unify_domains(proto)
+        normalizing.separate_constants_from_inputs(proto)
+        normalizing.settle_tensors(proto, self.external)
+
+        def is_inlined(function: onnx.FunctionProto) -> bool:
+            name = function.domain, function.name
+            return name in also_inline or not (name in self.catalog.by_name or runtime.has_schema(*name, opsets))
+
+        inline_functions(proto, is_inlined)
+        self._map_types = normalizing.take_map_types(proto.graph)
         try:
             self.model = ir.serde.deserialize_model(proto)
             if not _is_sorted(self.model.graph, set()):
@@ -51,38 +73,14 @@ class Document:
         self.opset = self.model.opset_imports.get("", 0)
         self.prober = runtime.Prober(self.model.opset_imports)
         inference.annotate(self.model, proto, self.catalog, self.prober)
-        self._names: set[str | None] | None = None
         self._maybe_unused: set[ir.Value] = set()  # checked once at the end, since listing a value's uses is slow
+        self._output_positions: dict[ir.Value, list[int]] = {}  # since searching a graph's outputs is slow too
 
-    def _is_inlined(self, function: onnx.FunctionProto) -> bool:
-        name = function.domain, function.name
-        return name not in self.catalog.by_name and name not in runtime.known_operators()
-
-    def _normalize(self, proto: onnx.ModelProto) -> None:
-        imported: dict[str, int] = {}
-        for found in (*proto.opset_import, *(found for function in proto.functions for found in function.opset_import)):
-            found.domain = "" if found.domain == "ai.onnx" else found.domain
-            found.version = imported.setdefault(found.domain, found.version)  # the runtime does the same
-        for graph in graphs_in(proto):
-            reading.settle_tensors(graph, self._external)
-        if proto.ir_version < 4:  # initializers had to be inputs then, and yet were constant
-            constants = {tensor.name for tensor in proto.graph.initializer}
-            inputs = [declared for declared in proto.graph.input if declared.name not in constants]
-            proto.graph.ClearField("input")
-            proto.graph.input.extend(inputs)
-            proto.ir_version = 4
-
-    def unique_name(self, wanted: str) -> str:
-        if self._names is None:
-            self._names = {
-                value.name for graph in self.model.graphs() for value in (*graph.inputs, *graph.initializers.values())
-            }
-            for node in nodes_of(self.model):
-                self._names.update([node.name, *(value.name for value in node.outputs)])
-        while wanted in self._names:
-            wanted += "_"
-        self._names.add(wanted)
-        return wanted
+    @functools.cached_property
+    def _names(self) -> Names:
+        nodes = list(nodes_of(self.model))
+        given = (value for graph in self.model.graphs() for value in (*graph.inputs, *graph.initializers.values()))
+        return Names(named.name for named in (*given, *nodes, *(value for node in nodes for value in node.outputs)))
 
     def replace(
         self,
@@ -97,10 +95,10 @@ class Document:
         stem = anchor.name or old_values[0].name
         results = set(new_values)
         for position, node in enumerate(new_nodes):
-            node.name = anchor.name if node is new_nodes[-1] else self.unique_name(f"{stem}/{node.op_type}_{position}")
+            node.name = anchor.name if node is new_nodes[-1] else self._names.fresh(f"{stem}/{node.op_type}_{position}")
             self.model.opset_imports.setdefault(node.domain, 1)
             for value in node.outputs:
-                value.name = None if value in results else self.unique_name(f"{stem}/{position}_{value.index()}")
+                value.name = None if value in results else self._names.fresh(f"{stem}/{position}_{value.index()}")
         new_nodes[-1].metadata_props.update(anchor.metadata_props)
         for old, new in zip(old_values, new_values, strict=True):
             new.metadata_props.update(old.metadata_props)
@@ -110,9 +108,11 @@ class Document:
             new.name, new.type = old.name, old.type or new.type
             if old.shape is not None and old.is_graph_output():  # another declared shape may be stale
                 new.shape = old.shape
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            if old.is_graph_output():
+                self._replace_output(graph, old, new)
+            old.replace_all_uses_with(new)
         self._maybe_unused.update(value for node in old_nodes for value in node.inputs if value is not None)
-        constants = [node for node in new_nodes if _is_inner_constant(node, results)]
+        constants = dict.fromkeys(node for node in new_nodes if _is_inner_constant(node, results))
         for node in constants:
             initializer = ir.Value(name=node.outputs[0].name, const_value=node.attributes["value"].value)
             node.outputs[0].replace_all_uses_with(initializer)
@@ -120,48 +120,28 @@ class Document:
         graph.insert_after(anchor, [node for node in new_nodes if node not in constants])
         graph.remove(old_nodes, safe=True)
 
-    def _to_proto(self) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
+    def _replace_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+        if old not in self._output_positions:
+            for position, value in enumerate(graph.outputs):
+                self._output_positions.setdefault(value, []).append(position)
+        self._output_positions[new] = self._output_positions.pop(old)
+        for position in self._output_positions[new]:
+            graph.outputs[position] = new
+
+    def to_proto(self) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
         """The model, and those of its tensors that are still in the source's external data."""
         with without_collection():
             while self._maybe_unused:
                 _remove_if_unused_constant(self._maybe_unused.pop())
             proto = ir.serde.serialize_model(self.model)
-        for declared in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
-            if declared.name in self._map_types:
-                declared.type.ParseFromString(self._map_types[declared.name])
+        normalizing.restore_map_types(proto.graph, self._map_types)
         tensors = (tensor for graph in graphs_in(proto) for tensor in getattr(graph, "initializer", ()))
         return proto, [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
 
     def light_proto(self) -> tuple[onnx.ModelProto, str | None]:
         """The model with its external data left on disk, and the folder of that data."""
-        proto, outside = self._to_proto()
-        return proto, self._external.resolve_links(outside)
-
-    def whole_proto(self) -> onnx.ModelProto:
-        proto, outside = self._to_proto()
-        if self._external.size(outside) > _LARGEST_PROTO:
-            raise ValueError("the model is over 2 GB, which a ModelProto cannot hold; use .save(path)")
-        for tensor in outside:
-            self._external.bring_in(tensor)
-        return proto
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        self._external.refuse_to_overwrite(Path(path))
-        proto, outside = self._to_proto()
-        with replacing(path) as partial:
-            if outside:
-                self._external.copy_to(partial.with_name(f"{partial.name}.data"), outside)
-            partial.write_bytes(proto.SerializeToString())
-
-
-def _take_map_types(graph: onnx.GraphProto) -> dict[str, bytes]:
-    """onnx_ir has no map type, and classifiers from scikit-learn end in one."""
-    taken = {}
-    for declared in (*graph.input, *graph.output, *graph.value_info):
-        if declared.type.HasField("map_type") or declared.type.sequence_type.elem_type.HasField("map_type"):
-            taken[declared.name] = declared.type.SerializeToString()
-            declared.ClearField("type")
-    return taken
+        proto, outside = self.to_proto()
+        return proto, self.external.resolve_links(outside)
 
 
 def _is_sorted(graph: ir.Graph, seen: set[ir.Node | None]) -> bool:
@@ -169,9 +149,8 @@ def _is_sorted(graph: ir.Graph, seen: set[ir.Node | None]) -> bool:
     for node in graph:
         if any(value is not None and value.producer() not in seen for value in node.inputs):
             return False
-        for attribute in node.attributes.values():
-            if attribute.type == ir.AttributeType.GRAPH and not _is_sorted(attribute.as_graph(), seen):
-                return False
+        if not all(_is_sorted(subgraph, seen) for subgraph in subgraphs_of(node)):
+            return False
         seen.add(node)
     return True
 

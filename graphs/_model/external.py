@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import onnx
+import onnx_ir as ir
 from onnx.external_data_helper import ExternalDataInfo
 
 from ort_lite import LoadError
@@ -16,8 +17,18 @@ _CHUNK, _ALIGNMENT = 1 << 24, 1 << 16
 
 
 def _length(tensor: onnx.TensorProto) -> int:
-    whole = math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-    return ExternalDataInfo(tensor).length or whole
+    """In bytes. Types of under 8 bits are packed."""
+    return (math.prod(tensor.dims) * ir.DataType(tensor.data_type).bitwidth + 7) // 8
+
+
+def _checked_place(tensor: onnx.TensorProto) -> ExternalDataInfo:
+    try:
+        place, length = ExternalDataInfo(tensor), _length(tensor)
+    except (TypeError, ValueError) as error:
+        raise LoadError(f"the external data of {tensor.name!r} is not valid: {error}") from None
+    if place.length and place.length != length:
+        raise LoadError(f"the external data of {tensor.name!r} has {place.length} bytes, but its shape needs {length}")
+    return place
 
 
 def _point(tensor: onnx.TensorProto, **place: object) -> None:
@@ -27,14 +38,28 @@ def _point(tensor: onnx.TensorProto, **place: object) -> None:
 
 
 class ExternalData:
-    """Its files stay open, so a model that is saved over its source can still be saved again."""
+    """Its files stay open, so a model that is saved over its source can still be saved again.
 
-    def __init__(self, folder: Path, model_file: Path | None) -> None:
+    With ``leave_to_runtime`` it stays where the model says, unchecked, since a session's options may supply it.
+    """
+
+    def __init__(self, folder: Path, model_file: Path | None, leave_to_runtime: bool = False) -> None:
         self._folder, self._model_file = folder, model_file and model_file.resolve()
+        self._leave_to_runtime = leave_to_runtime
         self._files: dict[str, BinaryIO] = {}
 
-    def open(self, tensor: onnx.TensorProto) -> None:
-        place = ExternalDataInfo(tensor)
+    def settle(self, tensor: onnx.TensorProto, keep_outside: bool = False) -> None:
+        """Check that the data of a tensor is there, if it is external, and bring it in unless it is to stay."""
+        if self._leave_to_runtime or tensor.data_location != tensor.EXTERNAL:
+            return
+        if keep_outside:
+            self._open(tensor)
+        else:
+            self.bring_in(tensor)
+
+    def _open(self, tensor: onnx.TensorProto) -> BinaryIO:
+        """The tensor's file, at the start of its data."""
+        place = _checked_place(tensor)
         if place.location not in self._files:
             path = self._folder / place.location
             # As the runtime does, follow a link only to where the model itself is, as in Hugging Face's cache.
@@ -46,16 +71,15 @@ class ExternalData:
             self._files[place.location] = path.resolve().open("rb")
             weakref.finalize(self, self._files[place.location].close)
         file = self._files[place.location]
-        if os.fstat(file.fileno()).st_size < (place.offset or 0) + (place.length or 0):
+        if os.fstat(file.fileno()).st_size < (place.offset or 0) + _length(tensor):
             raise LoadError(f"the model's external data {file.name} is truncated, or is a Git LFS pointer")
-
-    def _at_start(self, tensor: onnx.TensorProto) -> BinaryIO:
-        place = ExternalDataInfo(tensor)
-        self._files[place.location].seek(place.offset or 0)
-        return self._files[place.location]
+        file.seek(place.offset or 0)
+        return file
 
     def bring_in(self, tensor: onnx.TensorProto) -> None:
-        tensor.raw_data = self._at_start(tensor).read(_length(tensor))
+        if tensor.data_location != tensor.EXTERNAL:
+            return
+        tensor.raw_data = self._open(tensor).read(_length(tensor))
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
 
@@ -64,6 +88,8 @@ class ExternalData:
 
     def resolve_links(self, tensors: Iterable[onnx.TensorProto]) -> str | None:
         """Point the tensors at the real files, and return the folder that they are then relative to."""
+        if self._leave_to_runtime:
+            return str(self._folder)
         if not self._files:
             return None
         folder = os.path.commonpath([Path(file.name).parent for file in self._files.values()])
@@ -81,8 +107,10 @@ class ExternalData:
     def copy_to(self, path: Path, tensors: Iterable[onnx.TensorProto]) -> None:
         with path.open("wb") as target:
             for tensor in tensors:
-                source, length = self._at_start(tensor), _length(tensor)
-                offset = target.seek(-(-target.tell() // _ALIGNMENT) * _ALIGNMENT if length > _CHUNK else target.tell())
+                source, length = self._open(tensor), _length(tensor)
+                if length > _CHUNK:  # aligned, the runtime can map it into memory
+                    target.write(bytes(-target.tell() % _ALIGNMENT))
+                offset = target.tell()
                 for done in range(0, length, _CHUNK):
                     target.write(source.read(min(_CHUNK, length - done)))
                 _point(tensor, location=path.name, offset=offset, length=target.tell() - offset)

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 from ort_lite._base.source import graphs_in
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
-from ort_lite.graphs._model.values import INFERRED, LARGEST_KNOWN_CONSTANT, key_of, plain, spec_from, type_from
+from ort_lite.graphs._model.values import INFERRED, LARGEST_KNOWN_CONSTANT, plain, spec_from, type_from
 
 _DOMAIN, _PLACEHOLDER = "ort_lite.inference", "Placeholder"
 _running: ContextVar["_Inference"] = ContextVar("inference")
@@ -48,7 +48,6 @@ class _Inference:
     def __init__(self, catalog: Catalog, prober: runtime.Prober) -> None:
         self.catalog, self.prober = catalog, prober
         self.originals: list[onnx.NodeProto] = []
-        self._by_key: dict[Any, list[onnx.TypeProto]] = {}
 
     def replace(self, node: onnx.NodeProto) -> None:
         self.originals.append(onnx.NodeProto.FromString(node.SerializeToString()))
@@ -70,10 +69,7 @@ class _Inference:
         operator = self.catalog.find(node, specs)
         known = {found.stored_as for found in operator.schema.attributes}
         given = {name: value for name, value in attributes.items() if name in known}
-        key = operator, key_of(specs, given), len(node.output)  # a large model repeats the same few nodes
-        if key not in self._by_key:
-            self._by_key[key] = [type_from(spec) for spec in operator.infer(specs, given, len(node.output))]
-        return self._by_key[key]
+        return [type_from(spec) for spec in self.catalog.infer(operator, specs, given, len(node.output))]
 
     def _by_runtime(self, node: onnx.NodeProto, types: list[Any]) -> list[onnx.TypeProto]:
         names = [name.removeprefix("tensor(").removesuffix(")") for name in self.prober.probe(node, types).output_types]
@@ -104,6 +100,25 @@ def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     return light
 
 
+def _forget_declared_shapes(graph: onnx.GraphProto) -> None:
+    """The runtime tolerates stale shapes, so trust none but those of inputs and initializers.
+
+    onnx prefers a declaration to the value itself, so one of a value that no node here makes must go or agree.
+    """
+    made = {name for node in graph.node for name in node.output}
+    of_nodes = [declared for declared in graph.value_info if declared.name in made]
+    graph.ClearField("value_info")
+    graph.value_info.extend(of_nodes)
+    tensors, inputs = ({found.name: found for found in part} for part in (graph.initializer, graph.input))
+    for declared in (*graph.value_info, *graph.output):
+        if declared.name in inputs:
+            declared.CopyFrom(inputs[declared.name])
+        elif tensor := tensors.get(declared.name):
+            declared.type.CopyFrom(onnx.helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+        elif declared.type.HasField("tensor_type"):
+            declared.type.tensor_type.ClearField("shape")
+
+
 def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: runtime.Prober) -> None:
     """``model`` was made from ``proto``, and has its nodes in the same order."""
     _register_placeholder()
@@ -113,9 +128,7 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
         lambda domain, name: runtime.standard_schema(domain, name, model.opset_imports) is not None
     )
     for graph in list(graphs_in(light)):
-        for declared in (*graph.value_info, *graph.output):  # the runtime tolerates stale shapes, so trust none
-            if declared.type.HasField("tensor_type"):
-                declared.type.tensor_type.ClearField("shape")
+        _forget_declared_shapes(graph)
         for node in graph.node:
             if node in catalog or not is_standard(node.domain, node.op_type):
                 inference.replace(node)

@@ -1,21 +1,18 @@
-"""Reads a model file, and says what is wrong with one that is no model."""
+"""Reads a model, in any of onnx's forms, and says what is wrong with one that is no model."""
 
-import math
 import os
+import warnings
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import numpy_helper
 
 from ort_lite import LoadError
-from ort_lite.graphs._model.external import ExternalData
-from ort_lite.graphs._model.values import LARGEST_KNOWN_CONSTANT
 
 ModelLike = str | os.PathLike[str] | bytes | onnx.ModelProto
 
+_TEXT_FORMS = {"json": "JSON", "textproto": "protobuf text", "onnxtxt": "text"}
 _OTHER_FORMATS = (
     (0, b"version https://git-lfs", "a Git LFS pointer; fetch the file itself with `git lfs pull`"),
     (
@@ -36,21 +33,64 @@ _OTHER_FORMATS = (
 )
 
 
-def read(model: ModelLike, folder: str | None) -> tuple[onnx.ModelProto, ExternalData]:
-    """A model of our own, and its external data, which for one that is no file lies in ``folder``."""
+@dataclass(frozen=True)
+class Reading:
+    proto: onnx.ModelProto  # a copy of our own, whose external data is still on disk
+    file: Path | None
+    was_text: bool
+
+
+def read(model: ModelLike) -> Reading:
     if isinstance(model, onnx.ModelProto | bytes):
+        name, file = "the model", None
         content = model if isinstance(model, bytes) else model.SerializeToString()
-        name, external = "the model", ExternalData(Path(folder or "").absolute(), None)
     else:
-        content = Path(model).read_bytes()
-        name, external = os.fspath(model), ExternalData(Path(model).absolute().parent, Path(model))
+        name, file = os.fspath(model), Path(model)
+        content = file.read_bytes()
     try:
         proto = onnx.load_model_from_string(content)
     except DecodeError:
         proto = onnx.ModelProto()
-    if not proto.HasField("graph") or not proto.opset_import:
+    if _is_model(proto):
+        return Reading(proto, file, was_text=False)
+    return Reading(_read_text(content, name), file, was_text=True)
+
+
+def _is_model(proto: onnx.ModelProto) -> bool:
+    return proto.HasField("graph") and bool(proto.opset_import)
+
+
+def _read_text(content: bytes, name: str) -> onnx.ModelProto:
+    form = _text_form_of(content)
+    if form is None:
         raise LoadError(f"{name} is {_diagnose(content)}")
-    return proto, external
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that its text syntax is experimental
+            proto = onnx.load_model_from_string(content, form)
+    except Exception as error:  # each parser has errors of its own
+        reason = " ".join(_message_of(error).split())[:300]
+        raise LoadError(f"{name} is in onnx's {_TEXT_FORMS[form]} form, but does not parse: {reason}") from None
+    if not _is_model(proto):
+        raise LoadError(f"{name} is in onnx's {_TEXT_FORMS[form]} form, but has no graph or imports no opset")
+    return proto
+
+
+def _message_of(error: Exception) -> str:
+    first = error.args[0] if error.args else ""
+    return first.decode(errors="replace") if isinstance(first, bytes) else str(error)
+
+
+def _text_form_of(content: bytes) -> str | None:
+    """By content, since bytes have no suffix, and a binary model may have any."""
+    if b"\0" in content or not (b"opset_import" in content or b"opsetImport" in content):
+        return None
+    lines = (line.strip() for line in content[:65536].splitlines())
+    first = next((line for line in lines if line and not line.startswith(b"#")), b"")
+    if first.startswith(b"{"):
+        return "json"
+    if first.startswith(b"<"):
+        return None if first.lower().startswith((b"<!", b"<?", b"<html")) else "onnxtxt"
+    return "textproto" if first[:1].isalpha() else None
 
 
 def _diagnose(content: bytes) -> str:
@@ -60,32 +100,3 @@ def _diagnose(content: bytes) -> str:
     if content.startswith(b"\x08"):  # a model begins with its IR version
         return f"an ONNX model that is truncated or damaged, at {len(content)} bytes; copy or download it again"
     return "not an ONNX model" if content else "empty"
-
-
-def settle_tensors(graph: Any, external: ExternalData) -> None:
-    """Make sparse tensors dense, check external data, and bring in all of it but large initializers."""
-    if isinstance(graph, onnx.GraphProto):
-        graph.initializer.extend(map(_dense, graph.sparse_initializer))
-        graph.ClearField("sparse_initializer")
-        for tensor in graph.initializer:
-            _settle_external(tensor, external, keep_outside=math.prod(tensor.dims) > LARGEST_KNOWN_CONSTANT)
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.TENSOR:
-                _settle_external(attribute.t, external, keep_outside=False)
-            elif attribute.type == onnx.AttributeProto.SPARSE_TENSOR and node.op_type == "Constant":
-                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
-    values, places = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
-    dense = np.zeros(tuple(sparse.dims), values.dtype)
-    dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
-    return numpy_helper.from_array(dense, sparse.values.name)
-
-
-def _settle_external(tensor: onnx.TensorProto, external: ExternalData, keep_outside: bool) -> None:
-    if tensor.data_location == onnx.TensorProto.EXTERNAL:
-        external.open(tensor)
-        if not keep_outside:
-            external.bring_in(tensor)

@@ -57,8 +57,15 @@ def usable_ir_version(wanted: int) -> int:
 
 
 @functools.cache
-def known_operators() -> frozenset[tuple[str, str]]:
-    return frozenset((schema.domain, schema.name) for schema in internals.get_all_operator_schema())
+def known_operators() -> Mapping[tuple[str, str], int]:
+    """For the domain and name of each of the runtime's operators, the first opset that has it."""
+    newest_first = sorted(internals.get_all_operator_schema(), key=lambda schema: -schema.since_version)
+    return {(schema.domain, schema.name): schema.since_version for schema in newest_first}
+
+
+def has_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> bool:
+    first = known_operators().get((domain, op_type))
+    return first is not None and first <= opsets.get(domain, 1)
 
 
 def standard_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> Any:

@@ -15,6 +15,7 @@ AnyOperator = Operator[..., Any]
 
 INFERRED = "ort_lite.inferred"  # a value's TypeProto, kept beside the model so that it is not saved
 _SPEC = "ort_lite.spec"
+FOR_FUNCTION = "ort_lite_standard_"  # starts the name of an attribute that only a standard form reads
 LARGEST_KNOWN_CONSTANT = 1 << 12
 
 
@@ -24,7 +25,9 @@ def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
         return None
     is_made = value.const_value is None and standard(value.producer(), "Constant")
     tensor = ir.convenience.get_const_tensor(value) if is_made else value.const_value
-    return None if tensor is None or tensor.size > LARGEST_KNOWN_CONSTANT else tensor.numpy()
+    if tensor is None or isinstance(tensor, ir.ExternalTensor) or tensor.size > LARGEST_KNOWN_CONSTANT:
+        return None
+    return tensor.numpy()
 
 
 def type_of(value: ir.Value | None) -> onnx.TypeProto | None:
@@ -32,7 +35,7 @@ def type_of(value: ir.Value | None) -> onnx.TypeProto | None:
         return None
     if INFERRED in value.meta:
         return value.meta[INFERRED]
-    if value.const_value is not None and value.type is None:
+    if value.const_value is not None and not value.is_graph_input():  # whatever the model declares of it
         return onnx.helper.make_tensor_type_proto(value.const_value.dtype, value.const_value.shape.numpy())
     return None if value.type is None else ir.serde.serialize_value(value, name="value").type
 
@@ -75,23 +78,10 @@ def key_of(specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any]) ->
     return inputs, tuple((name, _exactly(value)) for name, value in attributes.items())
 
 
-_inferred: dict[Any, list[TensorSpec]] = {}
-
-
-def infer_once(
-    operator: AnyOperator, specs: Sequence[Any], attributes: Mapping[str, Any], count: int
-) -> list[TensorSpec]:
-    """For the five, whose rules never change: a large model repeats the same few nodes."""
-    key = operator, key_of(specs, attributes), count
-    if key not in _inferred:
-        if len(_inferred) > 4096:
-            _inferred.clear()
-        _inferred[key] = operator.infer(specs, attributes, count)
-    return _inferred[key]
-
-
 def _exactly(value: Any) -> Any:
-    return (value.dtype, value.shape, value.tobytes()) if hasattr(value, "tobytes") else repr(value)
+    if not hasattr(value, "tobytes"):
+        return repr(value)
+    return value.dtype, value.shape, tuple(value.flat) if value.dtype == object else value.tobytes()
 
 
 def type_from(spec: TensorSpec) -> onnx.TypeProto:
@@ -104,8 +94,13 @@ def declare(value: ir.Value, spec: TensorSpec) -> ir.Value:
     return value
 
 
+def own_attributes(node: ir.Node) -> list[ir.Attr]:
+    """Without those that only the model's function for its operator reads."""
+    return [attribute for attribute in node.attributes.values() if not attribute.name.startswith(FOR_FUNCTION)]
+
+
 def attributes_of(node: ir.Node) -> dict[str, Any]:
-    return {name: plain(attribute.value) for name, attribute in node.attributes.items()}
+    return {attribute.name: plain(attribute.value) for attribute in own_attributes(node)}
 
 
 def plain(value: Any) -> Any:
@@ -131,9 +126,16 @@ def nodes_of(model: ir.Model) -> Iterator[ir.Node]:
 def _nodes_in(graph: ir.Graph) -> Iterator[ir.Node]:
     for node in graph:
         yield node
-        for attribute in node.attributes.values():
-            if attribute.type is ir.AttributeType.GRAPH:
-                yield from _nodes_in(attribute.value)
+        for subgraph in subgraphs_of(node):
+            yield from _nodes_in(subgraph)
+
+
+def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type is ir.AttributeType.GRAPH:
+            yield attribute.value
+        elif attribute.type is ir.AttributeType.GRAPHS:
+            yield from attribute.value
 
 
 def is_used_only_by(value: ir.Value, node: ir.Node) -> bool:

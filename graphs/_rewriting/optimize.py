@@ -84,7 +84,9 @@ def _collect(rewrite: Rewrite, nodes: list[ir.Node], find: Callable[[ir.Node], M
     matches: list[Match] = []
     for node in nodes:
         try:
-            matches += filter(None, [find(node)])
+            if match := find(node):
+                match.infer(rewrite._document)
+                matches.append(match)
         except Declined as reason:
             rewrite.left.append(Decision(label_of(node), node.op_type, str(reason)))
     return matches

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx
 
+from ort_lite.graphs._model import writing
 from ort_lite.graphs._model.document import Document
 
 
@@ -30,11 +31,14 @@ class Rewrite:
     @functools.cached_property
     def model(self) -> onnx.ModelProto:
         """The new model, with any external data brought in."""
-        return self._document.whole_proto()
+        return writing.whole_proto(self._document)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the new model, whole or not at all. External data is streamed to ``path + ".data"``."""
-        self._document.save(path)
+        """Write the new model, whole or not at all, in the form that the suffix names.
+
+        External data is streamed to ``path + ".data"``.
+        """
+        writing.save(self._document, path)
 
     def _note(self, text: str) -> None:
         if text not in self.notes:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from ort_lite import TensorSpec
 from ort_lite.graphs._building.emitter import Emitter
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import AnyOperator, infer_once, spec_of
+from ort_lite.graphs._model.values import AnyOperator, spec_of
 
 
 class Declined(Exception):
@@ -28,11 +28,11 @@ class Match:
     def __post_init__(self) -> None:
         if any(spec is None for spec in self.specs):
             raise Declined("the type of an input is not known")
-        self._inferred()
 
-    def _inferred(self) -> list[TensorSpec]:
+    def infer(self, document: Document) -> list[TensorSpec]:
+        """Raises ``Declined`` if the operator does not take such a node."""
         try:
-            return infer_once(self.operator, self.specs, self.attributes, len(self.outputs))
+            return document.catalog.infer(self.operator, self.specs, self.attributes, len(self.outputs))
         except (TypeError, ValueError) as error:
             raise Declined(str(error)) from None
 
@@ -48,7 +48,7 @@ class Match:
         emitter = Emitter(document.opset)
         inputs = [successors.get(given, given) if isinstance(given, ir.Value) else given for given in self.inputs]
         values = [emitter.constant(given) if isinstance(given, np.ndarray) else given for given in inputs]
-        made = emitter._add_custom(self.operator, values, self.attributes, self._inferred(), None)
+        made = emitter._add_custom(self.operator, values, self.attributes, self.infer(document), None)
         document.replace(self.nodes, emitter._nodes, self.outputs, made)
         successors.update(zip(self.outputs, made, strict=True))
 

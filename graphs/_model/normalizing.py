@@ -1,0 +1,95 @@
+"""Reduces the several ways in which a model can say one thing to the one that the tools expect."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from ort_lite._base.source import graphs_in
+from ort_lite.graphs._model.external import ExternalData
+from ort_lite.graphs._model.values import LARGEST_KNOWN_CONSTANT
+
+_HOLD_TENSORS = (onnx.AttributeProto.TENSOR, onnx.AttributeProto.TENSORS, onnx.AttributeProto.SPARSE_TENSOR)
+
+
+def unify_domains(model: onnx.ModelProto) -> dict[str, int]:
+    """Spell the default domain as "", and give each domain one version. Returns those versions.
+
+    As in the runtime, a model's last import of a domain counts, also inside its functions.
+    """
+    importers: list[Any] = [model, *model.functions]
+    imports = [found for importer in importers for found in importer.opset_import]
+    nodes = [node for graph in graphs_in(model) for node in graph.node]
+    for part in (*imports, *nodes, *model.functions):
+        if part.domain == "ai.onnx":
+            part.domain = ""
+    versions = {found.domain: found.version for found in model.opset_import}
+    for importer in importers:
+        own = {found.domain: versions.setdefault(found.domain, found.version) for found in importer.opset_import}
+        importer.ClearField("opset_import")
+        importer.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in own.items())
+    return versions
+
+
+def separate_constants_from_inputs(model: onnx.ModelProto) -> None:
+    """Before IR version 4 an initializer had to be an input too, and was constant all the same."""
+    if model.ir_version >= 4:
+        return
+    for graph in graphs_in(model):
+        if isinstance(graph, onnx.GraphProto):
+            constants = {tensor.name for tensor in graph.initializer}
+            inputs = [declared for declared in graph.input if declared.name not in constants]
+            graph.ClearField("input")
+            graph.input.extend(inputs)
+    model.ir_version = 4
+
+
+def settle_tensors(model: onnx.ModelProto, external: ExternalData) -> None:
+    """Check external data, bring in all of it but large initializers, and make sparse tensors dense."""
+    for graph in graphs_in(model):
+        attributes = [found for node in graph.node for found in node.attribute if found.type in _HOLD_TENSORS]
+        if isinstance(graph, onnx.FunctionProto):
+            attributes += graph.attribute_proto
+        else:
+            for tensor in graph.initializer:
+                external.settle(tensor, keep_outside=math.prod(tensor.dims) > LARGEST_KNOWN_CONSTANT)
+            graph.initializer.extend(_dense(sparse, external) for sparse in graph.sparse_initializer)
+            graph.ClearField("sparse_initializer")
+        for tensor in _tensors_of(attributes):
+            external.settle(tensor)
+        for attribute in attributes:
+            if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
+                attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor, external)))
+
+
+def _tensors_of(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
+    for attribute in attributes:
+        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+
+
+def _dense(sparse: onnx.SparseTensorProto, external: ExternalData) -> onnx.TensorProto:
+    for part in (sparse.values, sparse.indices):
+        external.bring_in(part)
+    values, places = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    dense = np.full(tuple(sparse.dims), "" if values.dtype == object else 0, values.dtype)
+    dense.flat[places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape)] = values
+    return numpy_helper.from_array(dense, sparse.values.name)
+
+
+def take_map_types(graph: onnx.GraphProto) -> dict[str, bytes]:
+    """onnx_ir has no map type, and classifiers from scikit-learn end in one."""
+    taken = {}
+    for declared in (*graph.input, *graph.output, *graph.value_info):
+        if declared.type.HasField("map_type") or declared.type.sequence_type.elem_type.HasField("map_type"):
+            taken[declared.name] = declared.type.SerializeToString()
+            declared.ClearField("type")
+    return taken
+
+
+def restore_map_types(graph: onnx.GraphProto, taken: dict[str, bytes]) -> None:
+    for declared in (*graph.input, *graph.output, *graph.value_info):
+        if declared.name in taken:
+            declared.type.ParseFromString(taken[declared.name])
