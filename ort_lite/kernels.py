@@ -4,8 +4,22 @@ A kernel's resize step runs once a run. It checks shapes with ``require``, alloc
 hands ranges of work to a run step through ``parallel``. Any plain function that it calls is compiled too.
 """
 
+from ort_lite._compiler.kernels.arguments import Output, Variadic
 from ort_lite._compiler.kernels.mapping import converted, elementwise
+from ort_lite._compiler.kernels.shape import Shape
 from ort_lite._compiler.kernels.steps import local, parallel, scratch
+from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.vectors.trace import inline
 
-__all__ = ["converted", "elementwise", "inline", "local", "parallel", "scratch"]
+__all__ = [
+    "Output",
+    "Shape",
+    "Tensor",
+    "Variadic",
+    "converted",
+    "elementwise",
+    "inline",
+    "local",
+    "parallel",
+    "scratch",
+]

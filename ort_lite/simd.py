@@ -20,9 +20,10 @@ from ort_lite._compiler.vectors.lanes import (
     transpose,
     width,
 )
-from ort_lite._compiler.vectors.vector import fma, larger
+from ort_lite._compiler.vectors.vector import Vector, fma, larger
 
 __all__ = [
+    "Vector",
     "add_exp",
     "any_of",
     "arange",

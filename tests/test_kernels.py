@@ -99,6 +99,45 @@ def test_the_checked_mode_turns_a_stray_access_into_an_error(resize):
         run(operator, normal(1, 3), kernels="checked", threads=2)
 
 
+def reading_by_two(x, out):
+    out.allocate(())[0] = x[1, 1]
+
+
+def writing_by_two(x, out):
+    out.allocate(x.shape)[1, 1] = 3
+
+
+def converting_by_two(x, out):
+    out.allocate(())[0] = x.read((1, 1), np.float32)
+
+
+def reading_by_two_in_a_thread(x, out):
+    kernels.parallel(read_by_two, 100, 10_000, x, out.allocate((100,)))
+
+
+def read_by_two(start, stop, x, y):
+    for at in range(start, stop):
+        y[at] = x[at % 2, 1]
+
+
+@pytest.mark.parametrize("resize", [reading_by_two, writing_by_two, converting_by_two, reading_by_two_in_a_thread])
+def test_the_count_of_indices_must_be_the_rank_in_the_unchecked_mode_too(resize):
+    (operator := unary(None)).kernel(resize)
+    assert run(operator, f32([[0, 1], [2, 3]]), kernels="compiled").flat[-1] == 3
+    for shape in [(2, 3, 4), (2, 3, 1), (6,), ()]:
+        with pytest.raises(Exception, match=r"IndexError: 2 indices for the shape .*test_kernels.py:\d+ in ") as caught:
+            run(operator, normal(*shape), kernels="compiled", threads=2)
+        assert str(list(shape)) in str(caught.value)
+
+
+def test_a_view_with_the_same_item_size_keeps_its_axes():
+    def bits(x, out):
+        out.allocate(())[0] = x.view(np.int32)[1, 0]
+
+    (operator := unary(None)).kernel(bits)
+    assert run(operator, np.int32([[5, 6], [7, 8]]).view(np.float32), kernels="compiled") == 7
+
+
 TABLE = np.array([7.0, 8.0, 9.0])
 
 
@@ -148,6 +187,31 @@ def printing(x, out):
     print(1)
 
 
+def indexing_a_part_by_two(x, out):
+    out.allocate(())[0] = x[1:][0, 1]
+
+
+def indexing_bytes_by_axis(x, out):
+    out.allocate((1, 1)).view(np.uint8)[0, 0] = 1
+
+
+def stepping(x, out):
+    out.allocate(())[0] = x[::2][1]
+
+
+def stepping_inline(x, out):
+    out.allocate(backwards(x.shape))
+
+
+@kernels.inline
+def backwards(shape):
+    return shape[::-1]
+
+
+def transposing_an_oblong(x, out):
+    simd.transpose((x.load(0, 3), x.load(0, 3)))
+
+
 def recursive(x, out):
     recursive(x, out)
 
@@ -165,6 +229,11 @@ def recursive(x, out):
         (making_an_array, "kernels.scratch"),
         (printing, "cannot print"),
         (recursive, "cannot recurse"),
+        (indexing_a_part_by_two, r"2 indices for the shape \[2\]"),
+        (indexing_bytes_by_axis, r"the shape \[1, 1\] counts items of 4 bytes, so a view of it as uint8"),
+        (stepping, "step is 2, but must be 1"),
+        (stepping_inline, "step is -1, but must be 1"),
+        (transposing_an_oblong, "takes a square"),
     ],
 )
 def test_a_faulty_kernel_is_an_error(resize, message):

@@ -1,6 +1,6 @@
 """What a resize step gets besides tensors: outputs to allocate, variadic slots and text."""
 
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 from llvmlite import ir
@@ -9,6 +9,7 @@ from ort_lite._base.element_types import DType
 from ort_lite._compiler.kernels.shape import Shape
 from ort_lite._compiler.kernels.tensor import TENSOR, Tensor
 from ort_lite._compiler.vectors import failure, trace
+from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.trace import I1, I8, I32, I64, POINTER, Traced, builder
 from ort_lite._compiler.vectors.vector import Vector, index, scalar
 
@@ -42,7 +43,7 @@ class Output(Traced):
     def __repr__(self) -> str:
         return "output (call .allocate(shape) for its tensor)"
 
-    def allocate(self, shape: Any) -> Tensor:
+    def allocate(self, shape: Shape | tuple[Number, ...] | int) -> Tensor:
         """The output's tensor, whose every element the kernel must write."""
         return _allocate(scalar(self.value), shape, self._dtype)
 
@@ -65,6 +66,10 @@ class Variadic(Traced):
     def length(self) -> Vector:
         return scalar(builder().extract_value(self.value, 2))
 
+    if TYPE_CHECKING:  # as in Shape
+
+        def __len__(self) -> int: ...
+
     def _slot(self, position: Any) -> Vector:
         position = index(position)
         inside = (position >= 0) & (position < self.length())
@@ -72,7 +77,7 @@ class Variadic(Traced):
         failure.fail_unless(inside, message, position, self.length())
         return position + scalar(builder().extract_value(self.value, 1))
 
-    def __getitem__(self, position: Any) -> Tensor:
+    def __getitem__(self, position: Number) -> Tensor:
         return Tensor(
             self._dtype,
             self._is_output,
@@ -82,7 +87,7 @@ class Variadic(Traced):
     def __iter__(self) -> Any:
         raise TypeError("a list of tensors cannot be iterated in a kernel; loop over range(len(tensors))")
 
-    def allocate(self, position: Any, shape: Any) -> Tensor:
+    def allocate(self, position: Number, shape: Shape | tuple[Number, ...] | int) -> Tensor:
         """Give one of the outputs its memory."""
         if not self._is_output:
             raise TypeError("only outputs are allocated")

@@ -1,10 +1,11 @@
 """A shape inside a kernel: a tuple whose length is known only at run time."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 from llvmlite import ir
 
 from ort_lite._compiler.vectors import failure, trace
+from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.trace import I1, I64, POINTER, Traced, builder
 from ort_lite._compiler.vectors.vector import Vector, index, larger, scalar, smaller, where
 
@@ -23,7 +24,7 @@ def copy_bytes(destination: Any, source: Any, count: Vector) -> None:
 
 def slice_bounds(part: slice, length: Vector) -> tuple[Vector, Vector]:
     """The start and the length of a slice, clipped as in Python."""
-    if isinstance(part.step, Vector):
+    if part.step is not None:
         failure.fail_unless(part.step == 1, "ValueError: a slice's step is {}, but must be 1", part.step)
 
     def bound(given: Any, otherwise: Any) -> Vector:
@@ -65,12 +66,20 @@ class Shape(Traced):
     def length(self) -> Vector:
         return scalar(builder().extract_value(self.value, 1))
 
+    if TYPE_CHECKING:  # Python's len() must give an int, so compiled code calls length() for it
+
+        def __len__(self) -> int: ...
+
     def _address(self, position: Any) -> Any:
         return builder().gep(self.pointer, [(index(position) * 8).value])
 
     def _item(self, position: Vector) -> Vector:
         return scalar(builder().load(builder().bitcast(self._address(position), I64.as_pointer())))
 
+    @overload
+    def __getitem__(self, position: slice) -> "Shape": ...
+    @overload
+    def __getitem__(self, position: int | Vector) -> Number: ...
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
             start, count = slice_bounds(position, self.length())
@@ -112,8 +121,10 @@ class Shape(Traced):
         return failure.detail("h", self.pointer, self.length().value)
 
 
-def _are_equal(left: Any, right: Any) -> bool:
-    equal = len(left) == len(right)
-    for axis in range(len(left) if equal else 0):
+def _are_equal(left: Shape, right: Shape) -> bool:
+    if len(left) != len(right):
+        return False
+    equal = True
+    for axis in range(len(left)):
         equal &= left[axis] == right[axis]
     return equal

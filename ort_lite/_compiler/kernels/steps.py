@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from ort_lite._compiler.kernels.shape import scratch_bytes
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.vectors import trace
+from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.trace import I8, I32, I64, POINTER, SUCCESS, Traced, builder, inline
 from ort_lite._compiler.vectors.vector import index, scalar
 
@@ -24,12 +25,13 @@ def _run_time_values(item: Any) -> list[Any]:
 
 def _rebuilt(item: Any, values: Iterator[Any]) -> Any:
     if isinstance(item, tuple):
-        return tuple(_rebuilt(member, values) for member in item)
+        members = tuple(_rebuilt(member, values) for member in item)
+        return item._make(members) if hasattr(item, "_make") else members
     return item.holding(next(values)) if isinstance(item, Traced) else item
 
 
 @inline
-def parallel(run: Callable[..., Any], items: Any, cost: Any, *arguments: Any, **constants: Any) -> None:
+def parallel(run: Callable[..., Any], items: Number, cost: Number, *arguments: Any, **constants: Any) -> None:
     """Call ``run(start, stop, *arguments)`` on ranges that cover ``items``, on the session's threads.
 
     ``cost`` is about how many simple operations one item takes; copying a float is one. The ranges
@@ -57,7 +59,7 @@ def parallel(run: Callable[..., Any], items: Any, cost: Any, *arguments: Any, **
 
 
 @inline
-def scratch(count: Any, dtype: DTypeLike) -> Tensor:
+def scratch(count: Number, dtype: DTypeLike) -> Tensor:
     """Uninitialized memory that lasts until the current resize step, or range of a run step, ends."""
     dtype = np.dtype(dtype)
     return Tensor.over(scratch_bytes(count, dtype.itemsize), count, dtype)

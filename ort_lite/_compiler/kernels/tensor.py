@@ -1,7 +1,7 @@
 """A tensor inside a kernel."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import numpy as np
 from llvmlite import ir
@@ -11,7 +11,7 @@ from ort_lite._base.element_types import ALL_CODES, NUMPY_CODES, DType, code_of,
 from ort_lite._compiler.kernels.shape import Shape, copy_bytes, slice_bounds
 from ort_lite._compiler.vectors import float16, trace
 from ort_lite._compiler.vectors.failure import fail_unless
-from ort_lite._compiler.vectors.lanes import arange, known_count
+from ort_lite._compiler.vectors.lanes import Number, arange, known_count
 from ort_lite._compiler.vectors.trace import I32, I64, POINTER, Traced, builder
 from ort_lite._compiler.vectors.vector import (
     BOOL,
@@ -36,7 +36,8 @@ _NUMBERS = [dtype for dtype in NUMPY_CODES if dtype.kind in "biuf"]
 class Tensor(Traced):
     """Contiguous elements. ``x[i]`` counts through all of them, and ``x[i, j]`` takes one index an axis.
 
-    Indices are not checked unless the session has ``kernels="checked"``, and do not wrap around.
+    The count of indices is always checked, and their values only if the session has ``kernels="checked"``.
+    They do not wrap around.
     float16 is read as float32, and rounded when it is written.
     """
 
@@ -68,25 +69,31 @@ class Tensor(Traced):
         return self._dtype
 
     @property
-    def size(self) -> Vector:
+    def size(self) -> Number:
         return scalar(self._field(_SIZE))
 
     @property
-    def ndim(self) -> Vector:
+    def ndim(self) -> Number:
         return scalar(self._field(_RANK))
 
     @property
-    def shape(self) -> Any:
-        return (self.size,) if self._is_flat else Shape.at(self._field(_SHAPE), self.ndim)
+    def shape(self) -> Shape:
+        if self._is_flat:  # it has no shape in memory to point at, and a tuple does all that a Shape does
+            return cast(Shape, (self.size,))
+        return Shape.at(self._field(_SHAPE), self.ndim)
 
     @property
-    def itemsize(self) -> Any:
+    def itemsize(self) -> Number:
         return scalar(self._field(_ITEMSIZE)) if self._dtype is None else self._dtype.itemsize
 
     def length(self) -> Vector:
         return self.shape[0]
 
-    def holds(self, kind: Any) -> Any:
+    if TYPE_CHECKING:  # as in Shape
+
+        def __len__(self) -> int: ...
+
+    def holds(self, kind: Any) -> Number:
         """Whether its type is ``kind``, or one of a family such as ``np.floating``."""
         if self._dtype is not None:
             return bool(np.issubdtype(self._dtype, kind))
@@ -97,33 +104,33 @@ class Tensor(Traced):
         """The same bytes as another type. The shape holds only if the item size is the same."""
         dtype = np.dtype(dtype)
         size = self.size * self.itemsize // dtype.itemsize
-        value = self.value
-        for position, content in (
-            (_SIZE, size.value),
-            (_TYPE, I64(code_of(dtype))),
-            (_ITEMSIZE, I64(dtype.itemsize)),
-        ):
-            value = builder().insert_value(value, content, position)
+        # The field _ITEMSIZE stays, to tell which items the shape counts.
+        value = builder().insert_value(self.value, size.value, _SIZE)
+        value = builder().insert_value(value, I64(code_of(dtype)), _TYPE)
         return Tensor(dtype, self._writable, value, self._is_flat)
 
-    def window(self, start: Any, count: Any) -> "Tensor":
+    def window(self, start: Number, count: Number) -> "Tensor":
         """A read-only, flat view of some elements."""
         part = Tensor.over(self._address(start, count), count, self.dtype)
         return Tensor(self.dtype, False, part.value, is_flat=True)
 
+    @overload
+    def __getitem__(self, position: slice) -> "Tensor": ...
+    @overload
+    def __getitem__(self, position: int | Vector | tuple[Number, ...]) -> Number: ...
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
             part = self.window(*slice_bounds(position, self.size))
             return Tensor(self.dtype, self._writable, part.value, is_flat=True)
         return scalar(self._load(self._offset(position), 0).value, computed_as(self.dtype))
 
-    def __setitem__(self, position: Any, value: Any) -> None:
+    def __setitem__(self, position: int | Vector | tuple[Number, ...], value: Number) -> None:
         self.store(self._offset(position), convert(value, computed_as(self.dtype)))
 
     def __iter__(self) -> Any:
         raise TypeError("a tensor cannot be iterated in a kernel; loop over range(x.size)")
 
-    def read(self, position: Any, dtype: DTypeLike) -> Vector:
+    def read(self, position: int | Vector | tuple[Number, ...], dtype: DTypeLike) -> Number:
         """One element converted to ``dtype``, of an untyped tensor too."""
         dtype = computed_as(dtype)
 
@@ -134,7 +141,7 @@ class Tensor(Traced):
 
         return read_as(_NUMBERS) if self._dtype is None else scalar(self[position].astype(dtype).value, dtype)
 
-    def load(self, start: Any, lanes: int, count: Any = None, fill: Any = 0) -> Vector:
+    def load(self, start: Number, lanes: int, count: Number | None = None, fill: Number = 0) -> Vector:
         """A vector from ``start`` on. With ``count``, only so many are read, and the rest are ``fill``."""
         whole = functools.partial(self._load, start, known_count(lanes))
         return (
@@ -154,7 +161,7 @@ class Tensor(Traced):
             )
         return float16.widen(stored) if self.dtype == np.float16 else stored.astype(self.dtype)
 
-    def store(self, start: Any, values: Any, count: Any = None) -> None:
+    def store(self, start: Number, values: Vector, count: Number | None = None) -> None:
         """Write a vector from ``start`` on, or only its first ``count`` lanes."""
         self._require_writable()
         whole = functools.partial(self._store, start, self._to_stored(values.astype(computed_as(self.dtype))))
@@ -171,7 +178,7 @@ class Tensor(Traced):
             name = f"llvm.masked.store.{stored.suffix}.p0"
             trace.external(name, ir.VoidType(), stored.value, pointer, I32(1), _first(count, stored.lanes))
 
-    def stream(self, start: Any, values: Any, count: Any = None) -> None:
+    def stream(self, start: Number, values: Vector, count: Number | None = None) -> None:
         """As ``store``, but in a tensor too large to stay in the cache, whole lines go past it."""
         self._require_writable()
         code, stored = builder(), self._to_stored(values.astype(computed_as(self.dtype)))
@@ -191,14 +198,14 @@ class Tensor(Traced):
         else:
             trace.branch(index(count) >= values.lanes, whole, lambda: self._store(start, stored, count), True)
 
-    def copy_from(self, start: Any, source: "Tensor", source_start: Any, count: Any) -> None:
+    def copy_from(self, start: Number, source: "Tensor", source_start: Number, count: Number) -> None:
         """Copy ``count`` elements of a tensor of the same type."""
         self._require_writable()
         if source.dtype != self.dtype:
             raise TypeError(f"a {source} cannot be copied into a {self}")
         copy_bytes(self._address(start, count), source._address(source_start, count), index(count) * self.itemsize)
 
-    def prefetch(self, position: Any) -> None:
+    def prefetch(self, position: Number) -> None:
         """Start to bring an element into the cache. It may lie outside the tensor."""
         pointer = builder().gep(self.pointer, [(index(position) * self.itemsize).value])
         trace.external("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
@@ -218,19 +225,24 @@ class Tensor(Traced):
         if not isinstance(position, tuple):
             return index(position)
         offset, shape, place = index(0), self.shape, trace.current().place
-        if trace.current().unit.checked:
-            fail_unless(
-                self.ndim == len(position),
-                "IndexError: {} indices for the shape {}" + place,
-                len(position),
-                shape,
-            )
+        self._require_one_index_an_axis(len(position))
+        if self._is_flat:
+            return index(position[0] if position else 0)
         for axis, step in enumerate(map(index, position)):
             if trace.current().unit.checked:
                 inside = (step >= 0) & (step < shape[axis])
                 fail_unless(inside, "IndexError: index {} is outside the shape {}" + place, position, shape)
             offset = offset * shape[axis] + step
         return offset
+
+    def _require_one_index_an_axis(self, indices: int) -> None:
+        """Unlike a check of their values, this costs a loop nothing: it is the same in every round."""
+        place, counted = trace.current().place, scalar(self._field(_ITEMSIZE))
+        message = "IndexError: {} indices for the shape {}; give one for each axis, or one that counts all elements"
+        fail_unless(self.ndim == indices, message + place, indices, self.shape)
+        if not self._is_flat:
+            message = "IndexError: the shape {} counts items of {} bytes, so a view of it as {} takes a single index"
+            fail_unless(counted == self.itemsize, message + place, self.shape, counted, self.dtype)
 
     def _address(self, start: Any, count: Any) -> Any:
         start, count = index(start), index(count)

@@ -14,7 +14,7 @@ import itertools
 import sys
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -57,6 +57,18 @@ def _is_fixed(module: str) -> bool:
     """Whether a module's contents are settled by the toolchain's digest."""
     ours = module in ("ort_lite", "ort_lite.simd", "ort_lite.kernels") or module.startswith("ort_lite._")
     return ours or (module.partition(".")[0] in _FIXED_MODULES and not module.startswith("numpy.random"))
+
+
+class _EmptyRecord(NamedTuple):
+    pass
+
+
+def _is_plain_record(item: Any) -> bool:
+    """Whether it is a NamedTuple class with nothing but fields: a method could read any state."""
+    if type(item) is not type or item.__bases__ != (tuple,):
+        return False
+    is_generated = getattr(item.__repr__, "__module__", None) == "collections"
+    return is_generated and vars(item).keys() <= {*vars(_EmptyRecord), *vars(item)["_fields"]}
 
 
 class _Walk:
@@ -103,6 +115,8 @@ class _Walk:
             self._add_code(item)
         elif type(item) is functools.partial:
             self.add((item.func, item.args, item.keywords))
+        elif _is_plain_record(item):
+            self.add((item.__name__, item._fields, item.__new__.__defaults__))
         elif hasattr(item, "py_func"):
             self.add(item.py_func)
         elif hasattr(item, "__name__") and self._is_library_object(item):

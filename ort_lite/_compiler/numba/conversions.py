@@ -61,6 +61,8 @@ def type_of(item: Any, literal: bool = True) -> Any:
     if isinstance(item, MethodType) and isinstance(item.__self__, Traced):
         return RunTime(item.__self__, item.__name__)
     if isinstance(item, tuple):
+        if hasattr(item, "_fields"):  # numba could not merge two records that hold different constants
+            return types.BaseTuple.from_types([type_of(member, literal=False) for member in item], type(item))
         return types.BaseTuple.from_types([type_of(member, literal) for member in item])
     if isinstance(item, bool | int) and literal:
         return types.literal(item)
@@ -100,8 +102,9 @@ def from_numba(context: Any, value: Any, numba_type: Any) -> Any:
         parts = context.make_helper(trace.builder(), numba_type, value)
         return slice(scalar(parts.start), scalar(parts.stop), scalar(parts.step) if numba_type.has_step else None)
     if isinstance(numba_type, types.BaseTuple):
-        members = cgutils.unpack_tuple(trace.builder(), value, len(numba_type))
-        return tuple(from_numba(context, *pair) for pair in zip(members, numba_type, strict=True))
+        values = cgutils.unpack_tuple(trace.builder(), value, len(numba_type))
+        members = tuple(from_numba(context, *pair) for pair in zip(values, numba_type, strict=True))
+        return numba_type.instance_class._make(members) if isinstance(numba_type, types.BaseNamedTuple) else members
     if isinstance(numba_type, types.Literal):
         return numba_type.literal_value
     if isinstance(numba_type, types.Boolean | types.Integer | types.Float):
@@ -114,6 +117,8 @@ def _compile_time_value(numba_type: Any) -> Any:
         return numba_type.value
     if isinstance(numba_type, types.NumberClass):
         return getattr(np, numba_type.instance_type.name)
+    if isinstance(numba_type, types.NamedTupleClass):
+        return numba_type.instance_class
     if isinstance(numba_type, types.Function):
         return numba_type.typing_key
     if numba_type == types.none:

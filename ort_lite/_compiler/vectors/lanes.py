@@ -24,6 +24,9 @@ from ort_lite._compiler.vectors.vector import (
     where,
 )
 
+# One number of a kernel: an int, a float or a bool to the kernel's author, and a scalar Vector while it is traced.
+Number = Any
+
 
 def known_count(lanes: Any) -> int:
     if type(lanes) is not int or not 1 <= lanes <= 1024:
@@ -39,7 +42,7 @@ def width(of: Any) -> int:
 
 
 @inline
-def full(lanes: int, value: Any, dtype: DTypeLike) -> Any:
+def full(lanes: int, value: Number, dtype: DTypeLike) -> Vector:
     """``value`` in every lane."""
     return convert(value, computed_as(dtype), known_count(lanes))
 
@@ -73,12 +76,16 @@ def join(parts: Sequence[Vector]) -> Vector:
 def transpose(rows: Sequence[Vector]) -> tuple[Vector, ...]:
     """The columns of a square of vectors whose side is a power of two."""
     rows, side = list(rows), len(rows)
+    if side.bit_count() != 1 or {(row.dtype, row.lanes) for row in rows} != {(rows[0].dtype, side)}:
+        raise TypeError(f"transpose() takes a square of one type whose side is a power of two, not {rows}")
     span = side // 2
-    while span:
-        low = [lane if not lane & span else side + lane - span for lane in range(side)]
-        for top in (row for row in range(side) if not row & span):
-            pair = rows[top], rows[top + span]
-            rows[top], rows[top + span] = shuffle(*pair, low), shuffle(*pair, [pick + span for pick in low])
+    while span:  # in each block of 2 by 2 squares of this side, swap the two that lie off the diagonal
+        upper = [side + lane - span if lane & span else lane for lane in range(side)]
+        lower = [pick + span for pick in upper]
+        for row in range(side):
+            if not row & span:
+                pair = rows[row], rows[row + span]
+                rows[row], rows[row + span] = shuffle(*pair, upper), shuffle(*pair, lower)
         span //= 2
     return tuple(rows)
 
@@ -94,26 +101,26 @@ def fold(x: Vector, combine: Callable[[Any, Any], Any], lanes: int = 1) -> Vecto
 
 
 @inline
-def lane(x: Vector, position: Any) -> Vector:
+def lane(x: Vector, position: Number) -> Number:
     """One lane, as a scalar. The position wraps around."""
     wrapped = builder().urem(index(position).value, I64(x.lanes))
     return scalar(builder().extract_element(x.value, wrapped), x.dtype)
 
 
 @inline
-def total(x: Vector) -> Vector:
+def total(x: Vector) -> Number:
     """The sum of the lanes."""
     return lane(fold(x, np.add), 0)
 
 
 @inline
-def highest(x: Any) -> Any:
+def highest(x: Vector) -> Number:
     """The greatest of lanes that hold no NaN."""
     return lane(fold(x, larger), 0)
 
 
 @inline
-def any_of(mask: Vector) -> Vector:
+def any_of(mask: Vector) -> Number:
     """Whether some lane is true."""
     mask = mask.astype(BOOL)
     if not mask.lanes:
@@ -122,7 +129,7 @@ def any_of(mask: Vector) -> Vector:
 
 
 @inline
-def first_of(mask: Vector) -> Vector:
+def first_of(mask: Vector) -> Number:
     """The position of the first true lane, or the count of lanes if there is none."""
     positions = where(mask, arange(mask.lanes), mask.lanes)
     return index(lane(fold(positions, np.minimum), 0))
