@@ -1,13 +1,24 @@
 """Gather."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require
-from ort_lite.ops._shared import LINE, PIECE, Element, ceiling, checked_axis, copy_slice, is_word, parallel_on_words
+from ort_lite.kernels import Output, Tensor
+from ort_lite.ops._shared import (
+    LINE,
+    PIECE,
+    Element,
+    Word,
+    ceiling,
+    checked_axis,
+    copy_slice,
+    is_word,
+    parallel_on_words,
+)
 
 
 @onnx_op("ai.ortlite::Gather")
@@ -34,17 +45,17 @@ def _zero(dtype: np.dtype[Any]) -> Any:
     return "" if dtype.kind in "OU" else 0
 
 
-def _check_axis_size(size: Any) -> None:
+def _check_axis_size(size: int) -> None:
     require(size == 1, "axis has {} elements, but must have 1", size)
 
 
-def _axis_value(axis: Any, rank: int) -> Any:
+def _axis_value(axis: NDArray[Any] | None, rank: int) -> int:
     axis = np.asarray(0 if axis is None else axis)
     _check_axis_size(axis.size)
     return checked_axis(axis.item(), rank)
 
 
-def _refuse_index(index: Any, position: Any, length: Any) -> None:
+def _refuse_index(index: float, position: int, length: int) -> None:
     message = "index {} at position {} is out of range for an axis of length {}; it must be in [{}, {}]"
     require(False, message, index, position, length, -length, length - 1)
 
@@ -53,7 +64,8 @@ def _checked_indices(indices: NDArray[Any], length: int, out_of_range: str) -> N
     whole = np.trunc(indices.astype(np.float64)) if indices.dtype.kind == "f" else indices
     valid = np.asarray((whole >= -length) & (whole < length))
     if out_of_range == "error" and not valid.all():
-        _refuse_index(indices.flat[valid.argmin()], valid.argmin(), length)
+        position = int(valid.argmin())
+        _refuse_index(indices.flat[position], position, length)
     return valid
 
 
@@ -63,7 +75,7 @@ def _shape(data: TensorSpec, indices: TensorSpec, axis: TensorSpec | None, *, ou
         checked_axis(0, data.ndim)
         _check_axis_size(axis.size)
         return (None,) * (data.ndim + indices.ndim - 1)
-    along = _axis_value(axis and axis.value, data.ndim)
+    along = _axis_value(None if axis is None else axis.value, data.ndim)
     if indices.value is not None and isinstance(data.shape[along], int):
         _checked_indices(indices.value, data.shape[along], out_of_range)
     return data.shape[:along] + indices.shape + data.shape[along + 1 :]
@@ -121,8 +133,17 @@ _BLOCK = 1024  # indices are resolved this many at a time, and then serve every 
 _MISSING = -1
 
 
+class _Lookup(NamedTuple):
+    """The kernel sees the data as [rows, length, slice], and takes ``indices`` from each row."""
+
+    indices: Tensor
+    rows: int
+    length: int
+    strict: bool  # whether an index out of range is an error
+
+
 @gather.kernel(untyped=("data", "indices", "axis"))
-def _resize(data: Any, indices: Any, axis: Any, out: Any, *, out_of_range: Any) -> None:
+def _resize(data: Tensor, indices: Tensor, axis: Tensor | None, out: Output, *, out_of_range: str) -> None:
     along = 0
     if axis is not None:
         _check_axis_size(axis.size)
@@ -130,23 +151,24 @@ def _resize(data: Any, indices: Any, axis: Any, out: Any, *, out_of_range: Any) 
     along = checked_axis(along, data.ndim)
     before, length, after = data.shape[:along], data.shape[along], data.shape[along + 1 :]
     y = out.allocate(before + indices.shape + after)
-    rows, size, strict = math.prod(before), math.prod(after) * data.itemsize, out_of_range == "error"
-    if y.size == 0:
+    rows, size = math.prod(before), math.prod(after) * data.itemsize
+    lookup = _Lookup(indices, rows, length, out_of_range == "error")
+    if y.size == 0:  # the indices are still checked
         offsets = kernels.local(_BLOCK, np.int64)
         for first in range(0, indices.size, _BLOCK):
-            _resolve(offsets, indices, first, min(_BLOCK, indices.size - first), length, strict)
+            _resolve(offsets, lookup, first, min(_BLOCK, indices.size - first))
     elif is_word(size):
         block = min(_BLOCK, indices.size)
-        arguments = (data, y, indices, rows, length, strict)
-        parallel_on_words(_gather_words, ceiling(indices.size, _BLOCK) * rows, 4 * block, size, arguments)
+        parallel_on_words(_gather_words, ceiling(indices.size, _BLOCK) * rows, 4 * block, size, (data, y, lookup))
     else:
         block, pieces = max(1, min(_BLOCK, indices.size, PIECE // 4 // size)), ceiling(size, PIECE)
         items, cost = ceiling(indices.size, block) * rows * pieces, block * (min(size, PIECE) // 4 + 32)
-        kernels.parallel(_gather_slices, items, cost, data, y, indices, rows, length, strict, size, block, pieces)
+        kernels.parallel(_gather_slices, items, cost, data, y, lookup, size, block, pieces)
 
 
-def _resolve(offsets: Any, indices: Any, first: int, count: int, length: int, strict: bool) -> bool:
-    """Turn indices into offsets along the axis, and say whether all are valid."""
+def _resolve(offsets: Tensor, lookup: _Lookup, first: int, count: int) -> bool:
+    """Convert indices to offsets along the axis, and say whether all are valid."""
+    indices, _, length, strict = lookup
     if indices.holds(np.int64):
         return _resolve_typed(offsets, indices.view(np.int64), first, count, length, strict)
     if indices.holds(np.int32):
@@ -154,28 +176,31 @@ def _resolve(offsets: Any, indices: Any, first: int, count: int, length: int, st
     return _resolve_typed(offsets, indices.view(np.float32), first, count, length, strict)
 
 
-def _resolve_typed(offsets: Any, indices: Any, first: int, count: int, length: int, strict: bool) -> bool:
+def _resolve_typed(offsets: Tensor, indices: Tensor, first: int, count: int, length: int, strict: bool) -> bool:
     all_valid = True
     for position in range(count):
         index, whole = indices[first + position], indices.read(first + position, np.int64)
-        valid = (whole >= -length) & (whole < length) & (index == index)
-        offsets[position] = (whole + length if whole < 0 else whole) if valid else _MISSING
+        valid = (whole >= -length) & (whole < length) & (index == index)  # the last is false of NaN
+        from_start = whole + length if whole < 0 else whole
+        offsets[position] = from_start if valid else _MISSING
         all_valid &= valid
-    for position in range(count if strict and not all_valid else 0):
-        if offsets[position] == _MISSING:
-            _refuse_index(indices[first + position], first + position, length)
+    if strict and not all_valid:
+        for position in range(count):
+            if offsets[position] == _MISSING:
+                _refuse_index(indices[first + position], first + position, length)
     return all_valid
 
 
-def _gather_words(
-    start: int, stop: int, word: Any, data: Any, y: Any, indices: Any, rows: int, length: int, strict: bool
-) -> None:
+def _gather_words(start: int, stop: int, word: Word, data: Tensor, y: Tensor, lookup: _Lookup) -> None:
+    """A slice is one word. An item is a block of indices in one row, and the rows of a block are consecutive."""
+    indices, rows, length, _ = lookup
     source, target, offsets = data.view(word), y.view(word), kernels.local(_BLOCK, np.int64)
     line = LINE // source.itemsize
     while start < stop:
         first, top = start // rows * _BLOCK, start % rows
         count, bottom = min(_BLOCK, indices.size - first), min(rows, top + stop - start)
-        unchecked = count // 8 * 8 if _resolve(offsets, indices, first, count, length, strict) else 0
+        all_valid = _resolve(offsets, lookup, first, count)
+        unchecked = count // 8 * 8 if all_valid else 0
         # Where most of a row is wanted, fetch the next one in order while this one is read out of order.
         is_dense = rows > 1 and length <= count * line
         stride = ceiling(8 * length, count) if is_dense else 0
@@ -194,35 +219,31 @@ def _gather_words(
 
 
 @kernels.inline
-def _move_eight(target: Any, written: Any, source: Any, row_start: Any, offsets: Any, position: Any) -> None:
+def _move_eight(target: Tensor, written: int, source: Tensor, row_start: int, offsets: Tensor, position: int) -> None:
     words = [source[row_start + offsets[position + step]] for step in range(8)]
     for step, word in enumerate(words):
         target[written + step] = word
 
 
 def _gather_slices(
-    start: int,
-    stop: int,
-    data: Any,
-    y: Any,
-    indices: Any,
-    rows: int,
-    length: int,
-    strict: bool,
-    size: int,
-    block: int,
-    pieces: int,
+    start: int, stop: int, data: Tensor, y: Tensor, lookup: _Lookup, size: int, block: int, pieces: int
 ) -> None:
+    """A slice is ``size`` bytes, cut into ``pieces``. An item is one piece, for a block of indices in one row."""
+    indices, rows, length, _ = lookup
     source, target, offsets = data.view(np.uint8), y.view(np.uint8), kernels.local(_BLOCK, np.int64)
     while start < stop:
         first, top = start // (rows * pieces) * block, start % (rows * pieces)
         count, bottom = min(block, indices.size - first), min(rows * pieces, top + stop - start)
-        _resolve(offsets, indices, first, count, length, strict)
+        _resolve(offsets, lookup, first, count)
         for item in range(top, bottom):
-            row, skipped = (item, 0) if pieces == 1 else (item // pieces, item % pieces * PIECE)
+            if pieces == 1:  # the usual case is spared the division
+                row, skipped = item, 0
+            else:
+                row, skipped = item // pieces, item % pieces * PIECE
             row_start, wanted = row * length * size + skipped, min(PIECE, size - skipped)
+            block_start = (row * indices.size + first) * size + skipped
             for position in range(count):
-                written = (row * indices.size + first + position) * size + skipped
+                written = block_start + position * size
                 if offsets[position] != _MISSING:
                     read, upcoming = offsets[position] * size, offsets[min(position + 1, count - 1)] * size
                     copy_slice(target, written, source, row_start + read, wanted, row_start + upcoming)

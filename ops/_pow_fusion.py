@@ -6,8 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, broadcast_shapes, kernels, onnx_op, require, simd
+from ort_lite.kernels import Output, Tensor
+from ort_lite.ops._shared import where
+from ort_lite.simd import Vector
 
 Base = TypeVar("Base", np.float16, np.float32, np.float64, np.int32, np.int64)
+Numbers = TypeVar("Numbers", NDArray[Any], Vector)  # for what the numpy body and the kernel share
 
 _ZERO_BASE = "0 has no negative integer power, but the exponent is {}"
 _UNFIT = "{} ** {} is {}, but must fit in {}"
@@ -41,14 +45,14 @@ def _check_integer_base(scale: float, shift: float) -> None:
     require(scale == 1 and shift == 0, "scale is {} and shift is {}, but an integer x needs 1 and 0", scale, shift)
 
 
-def _mend_rounded_exponent(power: Any, base: Any, rounded: Any, exact: Any) -> Any:
+def _mend_rounded_exponent(power: Numbers, base: Numbers, rounded: Numbers, exact: Numbers) -> Numbers:
     """Past 2**53 a float64 exponent loses its parity, and a little that matters to a base next to 1."""
     excess, lost = abs(base) - 1, (exact - rounded.astype(np.int64)).astype(base.dtype)
-    power = np.where(abs(excess) < 1e-9, power * (1 + lost * excess), power)
-    return np.where((exact & 1) == 1, np.copysign(power, base), power)
+    power = where(abs(excess) < 1e-9, power * (1 + lost * excess), power)
+    return where((exact & 1) == 1, np.copysign(power, base), power)
 
 
-def _wrapping_power(x: NDArray[Any], exponent: NDArray[Any]) -> Any:
+def _wrapping_power(x: NDArray[Any], exponent: NDArray[Any]) -> NDArray[Any]:
     negative = exponent < 0
     if (undefined := negative & (x == 0)).any():
         require(False, _ZERO_BASE, exponent.flat[undefined.argmax()])
@@ -56,14 +60,14 @@ def _wrapping_power(x: NDArray[Any], exponent: NDArray[Any]) -> Any:
     return np.where(negative & (abs(x) != 1), 0, power)
 
 
-def _truncated_power(x: NDArray[Any], exponent: NDArray[Any]) -> Any:
+def _truncated_power(x: NDArray[Any], exponent: NDArray[Any]) -> NDArray[Any]:
     power = np.asarray(np.float_power(x, exponent))
     if (unfit := ~_fits(power, x.dtype)).any():
         require(False, _UNFIT, *(array.flat[unfit.argmax()] for array in (x, exponent, power)), x.dtype)
     return power
 
 
-def _fits(power: Any, dtype: Any) -> Any:
+def _fits(power: Numbers, dtype: np.dtype[Any]) -> Numbers:
     limit = 2.0 ** (8 * dtype.itemsize - 1)
     return (np.trunc(power) >= -limit) & (power < limit)
 
@@ -93,7 +97,7 @@ def _standard(graph: Builder, x: Any, exponent: Any, *, scale: float, shift: flo
 
 
 @pow_fusion.kernel(types=(np.float16, np.float32, np.float64), untyped=("exponent",))
-def _resize_floats(x: Any, exponent: Any, out: Any, *, scale: float, shift: float) -> None:
+def _resize_floats(x: Tensor, exponent: Tensor, out: Output, *, scale: float, shift: float) -> None:
     y = out.allocate(broadcast_shapes(x.shape, exponent.shape))
     shift = shift if shift != 0 else -0.0  # the one addend that keeps every number, -0 included
     single = _single_value(exponent, y.size)
@@ -112,11 +116,11 @@ def _resize_floats(x: Any, exponent: Any, out: Any, *, scale: float, shift: floa
         kernels.elementwise(_mixed_power, y, x, scale, shift, rounded, exact, exponent.holds(np.integer))
 
 
-def _single_value(exponent: Any, outputs: int) -> float:
+def _single_value(exponent: Tensor, outputs: int) -> float:
     """What every element holds, or else infinity. A large tensor is not worth searching."""
     if not 1 <= exponent.size <= 1 + outputs // 8:
         return np.inf
-    first: float = exponent.read(0, np.float64)
+    first = exponent.read(0, np.float64)
     for position in range(1, exponent.size):
         if exponent.read(position, np.float64) != first:
             return np.inf
@@ -124,35 +128,35 @@ def _single_value(exponent: Any, outputs: int) -> float:
 
 
 @kernels.inline
-def _square(x: Any, scale: Any, shift: Any) -> Any:
+def _square(x: Vector, scale: float, shift: float) -> Vector:
     return (x * scale + shift) ** 2
 
 
 @kernels.inline
-def _cube(x: Any, scale: Any, shift: Any) -> Any:
+def _cube(x: Vector, scale: float, shift: float) -> Vector:
     return (x * scale + shift) ** 3
 
 
 @kernels.inline
-def _root(x: Any, scale: Any, shift: Any) -> Any:
+def _root(x: Vector, scale: float, shift: float) -> Vector:
     base = x * scale + shift
-    return np.where(base == -np.inf, np.inf, np.sqrt(base + 0.0))
+    return where(base == -np.inf, np.inf, np.sqrt(base + 0.0))  # pow differs from sqrt at -inf and -0
 
 
 @kernels.inline
-def _power(x: Any, scale: Any, shift: Any, exponent: Any) -> Any:
+def _power(x: Vector, scale: float, shift: float, exponent: Vector | float) -> Vector:
     return simd.power(x * scale + shift, exponent)
 
 
 @kernels.inline
-def _mixed_power(x: Any, scale: Any, shift: Any, rounded: Any, exact: Any, is_integer: Any) -> Any:
+def _mixed_power(x: Vector, scale: float, shift: float, rounded: Vector, exact: Vector, is_integer: bool) -> Vector:
     base = x * scale + shift
     power = simd.power(base, rounded)
-    return np.where(is_integer, _mend_rounded_exponent(power, base, rounded, exact), power)
+    return where(is_integer, _mend_rounded_exponent(power, base, rounded, exact), power)
 
 
 @pow_fusion.kernel(types=(np.int32, np.int64), untyped=("exponent",))
-def _resize_integers(x: Any, exponent: Any, out: Any, *, scale: float, shift: float) -> None:
+def _resize_integers(x: Tensor, exponent: Tensor, out: Output, *, scale: float, shift: float) -> None:
     _check_integer_base(scale, shift)
     y = out.allocate(broadcast_shapes(x.shape, exponent.shape))
     single = exponent.read(0, np.int64) if exponent.size == 1 else 0
@@ -169,7 +173,7 @@ def _resize_integers(x: Any, exponent: Any, out: Any, *, scale: float, shift: fl
 
 
 @kernels.inline
-def _truncated_lanes(x: Any, exponent: Any) -> Any:
+def _truncated_lanes(x: Vector, exponent: Vector) -> Vector:
     # Truncation shows the last bit, so this is the C library's pow and not the vector one.
     power = simd.through_libm("pow", x, exponent)
     unfit = ~_fits(power, x.dtype)
@@ -182,13 +186,13 @@ def _truncated_lanes(x: Any, exponent: Any) -> Any:
     return power
 
 
-def _wrapping_lanes(x: Any, exponent: Any, is_signed: bool) -> Any:
+def _wrapping_lanes(x: Vector, exponent: Vector, is_signed: bool) -> Vector:
     negative = (exponent < 0) & is_signed
     undefined = negative & (x == 0)
     require(not simd.any_of(undefined), _ZERO_BASE, simd.lane(exponent, simd.first_of(undefined)))
-    remaining = np.where(negative, exponent & 1, exponent).view(np.uint64)
-    power, square = np.ones_like(x), x
+    remaining = where(negative, exponent & 1, exponent).view(np.uint64)
+    power, square = simd.full(x.lanes, 1, x.dtype), x
     while simd.any_of(remaining != 0):
-        power = np.where((remaining & 1) == 1, power * square, power)
+        power = where((remaining & 1) == 1, power * square, power)
         square, remaining = square * square, remaining >> 1
-    return np.where(negative & (abs(x) != 1), 0, power)
+    return where(negative & (abs(x) != 1), 0, power)

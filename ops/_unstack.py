@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require, simd
-from ort_lite.ops._shared import PIECE, Element, ceiling, checked_axis, copy_slice, is_word, parallel_on_words
+from ort_lite.kernels import Tensor, Variadic
+from ort_lite.ops._shared import PIECE, Element, Word, ceiling, checked_axis, copy_slice, is_word, parallel_on_words
 
 _MOST_OUTPUTS = 65536
 
@@ -20,7 +21,7 @@ def unstack(x: NDArray[Element], *, axis: int = 0, num: int | None = None) -> li
     return [slices[position, ...] for position in range(len(slices))]
 
 
-def _check_count(length: Any, num: Any, outputs: Any) -> None:
+def _check_count(length: int, num: int | None, outputs: int) -> None:
     if num is not None:
         require(length == num, "num is {}, but must be the axis length, {}", num, length)
     require(length == outputs, "the node has {} outputs, but must have the axis length, {}", outputs, length)
@@ -50,8 +51,11 @@ def _standard(graph: Builder, x: Any, *, axis: int, output_count: int) -> Any:
     return [graph.call("Squeeze", part, axes) for part in parts]
 
 
+_ROWS_AN_ITEM = 64
+
+
 @unstack.kernel(untyped=("x",))
-def _resize(x: Any, outs: Any, *, axis: int, num: int | None) -> None:
+def _resize(x: Tensor, outs: Variadic, *, axis: int, num: int | None) -> None:
     along = checked_axis(axis, x.ndim)
     before, planes, after = x.shape[:along], x.shape[along], x.shape[along + 1 :]
     _check_count(planes, num, len(outs))
@@ -61,18 +65,19 @@ def _resize(x: Any, outs: Any, *, axis: int, num: int | None) -> None:
     if x.size == 0:
         return
     rows, size = math.prod(before), math.prod(after) * x.itemsize
-    if planes == 1:
+    if planes == 1:  # a plain copy
         rows, size = 1, rows * size
     if is_word(size):
-        parallel_on_words(_split_words, ceiling(rows, 64), 64 * planes, size, (x, outs, rows))
+        parallel_on_words(_split_words, ceiling(rows, _ROWS_AN_ITEM), _ROWS_AN_ITEM * planes, size, (x, outs, rows))
     else:
         pieces = ceiling(size, PIECE)
         kernels.parallel(_split_slices, rows * planes * pieces, min(size, PIECE) // 4 + 32, x, outs, size, pieces)
 
 
-def _split_words(start: int, stop: int, word: Any, x: Any, outs: Any, rows: int) -> None:
+def _split_words(start: int, stop: int, word: Word, x: Tensor, outs: Variadic, rows: int) -> None:
+    """Each row of the input holds one word for each output, or plane."""
     source, planes = x.view(word), len(outs)
-    top, bottom = start * 64, min(stop * 64, rows)
+    top, bottom = start * _ROWS_AN_ITEM, min(stop * _ROWS_AN_ITEM, rows)
     if planes == 2:
         top = _shuffle_rows(top, bottom, source, _planes_of(outs, 2, word))
     elif planes == 3:
@@ -91,32 +96,33 @@ def _split_words(start: int, stop: int, word: Any, x: Any, outs: Any, rows: int)
 
 
 @kernels.inline
-def _pick_eight(target: Any, row: Any, source: Any, start: Any, step: Any) -> None:
+def _pick_eight(target: Tensor, row: int, source: Tensor, start: int, step: int) -> None:
     for offset, word in enumerate([source[start + offset * step] for offset in range(8)]):
         target[row + offset] = word
 
 
 @kernels.inline
-def _planes_of(outs: Any, count: int, word: Any) -> Any:
+def _planes_of(outs: Variadic, count: int, word: Word) -> tuple[Tensor, ...]:
     return tuple(outs[plane].view(word) for plane in range(count))
 
 
-def _shuffle_rows(top: int, bottom: int, source: Any, targets: Any) -> int:
+def _shuffle_rows(top: int, bottom: int, source: Tensor, targets: tuple[Tensor, ...]) -> int:
     """Returns the first row that no whole vector covers."""
     while top + simd.width(source) <= bottom:
-        _deal(source, targets, top)
+        _deinterleave(source, targets, top)
         top += simd.width(source)
     return top
 
 
 @kernels.inline
-def _deal(source: Any, targets: Any, row: Any) -> None:
+def _deinterleave(source: Tensor, targets: tuple[Tensor, ...], row: int) -> None:
     mixed = source.load(row * len(targets), simd.width(source) * len(targets))
     for plane, target in enumerate(targets):
         target.store(row, simd.take(mixed, plane, step=len(targets)))
 
 
-def _split_slices(start: int, stop: int, x: Any, outs: Any, size: int, pieces: int) -> None:
+def _split_slices(start: int, stop: int, x: Tensor, outs: Variadic, size: int, pieces: int) -> None:
+    """A slice is ``size`` bytes, cut into ``pieces``. An item is one piece, in the input's order."""
     source, planes = x.view(np.uint8), len(outs)
     row, plane, skipped = start // pieces // planes, start // pieces % planes, start % pieces * PIECE
     for _ in range(start, stop):
@@ -125,4 +131,6 @@ def _split_slices(start: int, stop: int, x: Any, outs: Any, size: int, pieces: i
         copy_slice(target, row * size + skipped, source, read, count)
         skipped += PIECE
         if skipped >= size:
-            row, plane, skipped = (row, plane + 1, 0) if plane + 1 < planes else (row + 1, 0, 0)
+            plane, skipped = plane + 1, 0
+            if plane == planes:
+                row, plane = row + 1, 0

@@ -30,7 +30,7 @@ def test_every_built_in_has_an_example():
 
 
 @pytest.mark.parametrize(("operator", "inputs", "attributes"), EXAMPLES)
-def test_the_five_pass(operator, inputs, attributes):
+def test_the_built_in_operators_pass(operator, inputs, attributes):
     check_op(operator, *inputs, **attributes)
 
 

@@ -35,6 +35,12 @@ def test_every_operator_has_an_example():
 
 
 @ONE_EACH
+def test_the_kernels_can_be_cached(operator, inputs, attributes):
+    kernel = operator._specialize([x.dtype for x in inputs], operator.schema.complete_attributes(attributes))
+    assert loader.symbol_of(kernel, target.native_target()).startswith("kernel_")
+
+
+@ONE_EACH
 def test_the_kernels_compile_for_aarch64(operator, inputs, attributes):
     (arm,) = target.portable_targets("aarch64-unknown-linux-gnu").values()
     defaults = operator.schema.complete_attributes(attributes)

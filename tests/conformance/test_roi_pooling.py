@@ -17,8 +17,8 @@ def check(run, features, rois, pooled_h, pooled_w, scale=1.0):
     expected = stock(model).run(None, feeds)[0].astype(features.dtype)
     sizes = {"pooled_h": pooled_h, "pooled_w": pooled_w, "scale": scale}
     assert_same(run("ROIPooling", features, rois, box_order="xyxy", layout="NCHW", **sizes), expected)
-    turned = run("ROIPooling", features.transpose(0, 2, 3, 1).copy(), rois[:, [0, 2, 1, 4, 3]].copy(), **sizes)
-    assert_same(turned, expected.transpose(0, 2, 3, 1))
+    channels_last = run("ROIPooling", features.transpose(0, 2, 3, 1).copy(), rois[:, [0, 2, 1, 4, 3]].copy(), **sizes)
+    assert_same(channels_last, expected.transpose(0, 2, 3, 1))
 
 
 def boxes(count, images, size, seed=0):
@@ -79,7 +79,7 @@ def test_work_that_threads_share(run, dtype):
 
 
 @pytest.mark.parametrize("channels", [1, 5, 70])
-def test_boxes_that_lie_deep_on_each_image(run, channels):
+def test_many_boxes_that_overlap_on_each_image(run, channels):
     features = np.minimum(normal(3, channels, 9, 10), 0)
     features[1] = np.copysign(features[1], normal(channels, 9, 10)) * (features[1] < -1)  # zeros of both signs
     features[2] = normal(channels, 9, 10) - 9
@@ -110,7 +110,7 @@ def test_nan_is_skipped_in_wide_bins(run):
     assert pooled.ravel().tolist() == [-5, np.finfo("f").min]
 
 
-def test_nan_is_skipped_in_boxes_that_lie_deep(run):
+def test_nan_is_skipped_where_many_boxes_overlap(run):
     features = np.where(GRID % 3 == 1, GRID, np.float32(np.nan))
     features[:, :4, :4] = np.nan
     pooled = run("ROIPooling", features, f32([[0, 0, 0, 7, 7]] * 20), pooled_h=2, pooled_w=2)
