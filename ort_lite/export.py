@@ -16,7 +16,7 @@ from ort_lite._base.element_types import ALL_CODES, STRING, DType, from_code, na
 from ort_lite._base.files import replacing
 from ort_lite._base.overwriting import protect_model, protect_modules
 from ort_lite._base.stopping import scratch_folder
-from ort_lite._compiler.kernels.kernel import Specialization
+from ort_lite._compiler.kernels.entry import Specialization
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.vectors.target import Target, native_target, portable_targets
 from ort_lite._defining import registry
@@ -171,7 +171,7 @@ def _compile(
         try:
             (folder / f"{symbol}.o").write_bytes(loader.object_code(kernel, target, symbol))
         except TypeError as error:
-            raise TypeError(f"{kernel.kernel.schema.title}: {error}") from error
+            raise TypeError(f"{kernel.title}: {error}") from error
         symbols[kernel].append(symbol)
     return symbols
 

@@ -1,14 +1,17 @@
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
+import ort_lite.graphs
+import ort_lite.ops
 from ort_lite._compiler.machine import cache
-from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint
+from ort_lite._compiler.machine.fingerprint import Opaque, _source_files, fingerprint
 from support import python
 
 pytestmark = pytest.mark.slow
@@ -112,3 +115,35 @@ def test_nothing_is_stored_after_an_upgrade_under_the_process(launch, tmp_path):
         f"{HELPERS}import ort_lite, importlib.metadata\nimportlib.metadata.version = lambda name: 'newer'\n"
     )
     assert launch() == "2.0 compiled" and not entries(tmp_path)
+
+
+def test_the_key_covers_every_source_file():
+    folders = [Path(package.__file__).parent for package in (ort_lite, ort_lite.ops, ort_lite.graphs)]
+    assert set(_source_files()) == {path for folder in folders for path in folder.rglob("*.py")}
+
+
+@pytest.mark.parametrize("module", ["numba.core.types.scalars", "numba.np.arraymath"])
+def test_a_first_compile_can_be_tried_again_after_ctrl_c(module, tmp_path):
+    script = f"""
+        import signal, sys, numpy as np
+        from authoring import run, unary
+
+        operator = unary(None)
+
+        @operator.kernel
+        def resize(x, out):
+            out.allocate(())[0] = x[0] * 2
+
+        class Interrupting:
+            def find_spec(self, name, *unused):
+                if name == {module!r}:
+                    sys.meta_path.remove(self)
+                    signal.raise_signal(signal.SIGINT)
+
+        sys.meta_path.insert(0, Interrupting())
+        try:
+            run(operator, np.ones(1, "f"))
+        except KeyboardInterrupt:
+            print(run(operator, np.ones(1, "f")))
+    """
+    assert python(script, ORT_LITE_CACHE=tmp_path).stdout == "2.0\n"

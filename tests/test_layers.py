@@ -19,50 +19,91 @@ PUBLIC = {
     "ort_lite.testing",
     "ort_lite.export",
 }
-ABOVE_GRAPHS = ("ort_lite._cli", "ort_lite.__main__", "ort_lite.testing", "ort_lite.export")
-EXCEPTIONS = {
-    ("ort_lite._hosting.opening", "ort_lite.graphs._diagnosing.recovery"),  # after a failed load only
-    ("ort_lite.graphs._model.document", "ort_lite._base.files"),
-    ("ort_lite.graphs._model.document", "ort_lite._base.source"),
-    ("ort_lite.graphs._model.inference", "ort_lite._base.source"),
-    ("ort_lite.graphs._diagnosing.reference", "ort_lite._base.schema"),
-}
+# Lowest first. A module belongs to the longest name here that it begins with, and "" is the package itself.
+LAYERS = [
+    "_bridge",
+    "_base",
+    "_compiler",
+    "_compiler.vectors",
+    "_compiler.maths",
+    "_compiler.kernels",
+    "_compiler.numba",
+    "_compiler.machine",
+    "_defining",
+    "_hosting",
+    "kernels",
+    "simd",
+    "",
+    "ops",
+    "graphs._model",
+    "graphs._building",
+    "graphs._rewriting",
+    "graphs._diagnosing",
+    "graphs",
+    "testing",
+    "export",
+    "_cli",
+    "__main__",
+]
 
 
 def modules():
     for folder, package in [("ort_lite", "ort_lite"), ("ops", "ort_lite.ops"), ("graphs", "ort_lite.graphs")]:
         for path in (ROOT / folder).rglob("*.py"):
-            yield (
-                ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]).removesuffix(".__init__"),
-                path,
-            )
+            parts = path.relative_to(ROOT / folder).with_suffix("").parts
+            yield ".".join([package, *parts]).removesuffix(".__init__"), path
 
 
 MODULES = dict(modules())
 
 
-def imports(statements):
-    for statement in statements:
-        if isinstance(statement, ast.ImportFrom) and statement.module.startswith("ort_lite"):
-            for alias in statement.names:
+def imports_of(path):
+    """Those inside functions too."""
+    for statement in ast.walk(ast.parse(path.read_text())):
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names if alias.name in MODULES)
+        elif isinstance(statement, ast.ImportFrom):
+            assert not statement.level, f"{path} has a relative import"
+            for alias in statement.names if statement.module in MODULES else ():
                 inner = f"{statement.module}.{alias.name}"
                 yield inner if inner in (*MODULES, "ort_lite._bridge") else statement.module
 
 
-def layer(module):
-    prefixes = {3: ABOVE_GRAPHS, 2: "ort_lite.graphs", 1: "ort_lite.ops", 0: "ort_lite"}
-    return next(number for number, prefix in prefixes.items() if module.startswith(prefix))
+def layer_of(module):
+    inner = module.removeprefix("ort_lite").removeprefix(".")
+    return max((layer for layer in LAYERS if f"{inner}.".startswith(f"{layer}.")), key=len)
 
 
-def test_imports_run_one_way():
+def is_the_one_way_up(module, used):
+    """A session whose model the runtime cannot open as it is asks graphs."""
+    return layer_of(module) == "_hosting" and used.startswith("ort_lite.graphs._diagnosing")
+
+
+IMPORTS = {
+    module: {used for used in imports_of(path) if not is_the_one_way_up(module, used)}
+    for module, path in MODULES.items()
+}
+
+
+def test_every_folder_of_the_compiler_and_of_graphs_is_a_layer():
     for module, path in MODULES.items():
-        for used in imports(ast.walk(ast.parse(path.read_text()))):
-            if (module, used) not in EXCEPTIONS:
-                assert layer(used) <= layer(module), (module, used)
-                assert layer(module) not in (1, 2) or layer(used) == layer(module) or used in PUBLIC, (module, used)
-    graphlib.TopologicalSorter(
-        {module: set(imports(ast.parse(path.read_text()).body)) for module, path in MODULES.items()}
-    ).prepare()
+        if path.name == "__init__.py" and module.rpartition(".")[0] in ("ort_lite._compiler", "ort_lite.graphs"):
+            assert module.removeprefix("ort_lite.") in LAYERS
+
+
+def test_imports_run_downward():
+    rank = {module: LAYERS.index(layer_of(module)) for module in (*MODULES, "ort_lite._bridge")}
+    assert [(module, used) for module in MODULES for used in IMPORTS[module] if rank[used] > rank[module]] == []
+
+
+def test_no_modules_import_each_other():
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) >= len(MODULES)
+
+
+@pytest.mark.parametrize(("package", "also"), [("ort_lite.ops", ()), ("ort_lite.graphs", ("ort_lite._base",))])
+def test_ops_and_graphs_stand_on_the_public_names(package, also):
+    used = {name for module in MODULES if module.startswith(package) for name in IMPORTS[module]}
+    assert {name for name in used - PUBLIC if not name.startswith((package, *also))} == set()
 
 
 def test_only_these_modules_are_public():

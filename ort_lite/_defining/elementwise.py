@@ -8,11 +8,11 @@ import numpy as np
 
 from ort_lite._base.element_types import DType, name_of
 from ort_lite._base.schema import Attribute, Schema
-from ort_lite._compiler.kernels.kernel import Kernel
 from ort_lite._compiler.kernels.mapping import elementwise
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.vector import Vector, computed_as
+from ort_lite._defining.kernel import Kernel
 from ort_lite._defining.operator import AnyOperator, Operator
 from ort_lite._defining.shapes import broadcast_shapes
 

@@ -9,8 +9,9 @@ from numpy.typing import DTypeLike
 
 from ort_lite._base.element_types import DType
 from ort_lite._base.schema import Schema
-from ort_lite._compiler.kernels.kernel import Kernel, Specialization
+from ort_lite._compiler.kernels.entry import Specialization
 from ort_lite._defining.dimension import NotKnownYet
+from ort_lite._defining.kernel import Kernel
 from ort_lite._defining.shapes import TensorSpec, declared
 
 Parameters = ParamSpec("Parameters")

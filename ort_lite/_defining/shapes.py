@@ -1,7 +1,6 @@
 """What a shape rule sees, and the rule of broadcasting."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -9,6 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ort_lite._base.broadcasting import MISMATCH, common_shape, common_size, sizes_fit
 from ort_lite._base.element_types import DType, canonical
 from ort_lite._compiler.kernels import broadcasting
 from ort_lite._compiler.vectors import trace
@@ -87,13 +87,18 @@ def broadcast_shapes(*shapes: Any) -> Any:
 
 
 def _broadcast_pair(left: Sequence[Any], right: Sequence[Any]) -> tuple[Any, ...]:
-    sizes = []
-    for first, second in itertools.zip_longest(reversed(left), reversed(right), fillvalue=1):
-        known = [size for size in (first, second) if not isinstance(size, Dimension) and size != 1]
-        unknown = [size for size in (first, second) if isinstance(size, Dimension)]
-        require(len(set(known)) < 2, broadcasting.MISMATCH, left, right)
-        if known or not unknown:
-            sizes.append(known[0] if known else 1)
-        else:
-            sizes.append(unknown[0] if unknown[0].is_same(unknown[-1]) else Dimension())
-    return tuple(reversed(sizes))
+    def merge(one: Any, other: Any) -> Any:
+        if isinstance(one, Dimension) or isinstance(other, Dimension):
+            return _common_dimension(one, other)
+        require(sizes_fit(one, other), MISMATCH, left, right)
+        return common_size(one, other)
+
+    return common_shape(left, right, merge)
+
+
+def _common_dimension(one: Any, other: Any) -> Any:
+    """As much as is known of the result, where a size is not."""
+    unknown, partner = (one, other) if isinstance(one, Dimension) else (other, one)
+    if isinstance(partner, Dimension):
+        return unknown if unknown.is_same(partner) else Dimension()
+    return unknown if partner == 1 else partner

@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ort_lite._compiler.kernels.kernel import Specialization
+from ort_lite._compiler.kernels.entry import Specialization
 from ort_lite._defining.operator import AnyOperator
 
 Kernels = Literal["auto", "numpy", "compiled", "checked"]

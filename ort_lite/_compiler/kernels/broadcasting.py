@@ -4,13 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from ort_lite._base.broadcasting import MISMATCH, common_size, sizes_fit
 from ort_lite._compiler.kernels.shape import Shape
 from ort_lite._compiler.kernels.steps import scratch
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.vector import larger
-
-MISMATCH = "the shapes {} and {} do not broadcast"
 
 
 def _from_end(shape: Shape, distance: Any) -> Any:
@@ -24,8 +23,8 @@ def broadcast_pair(first: Any, second: Any) -> Shape:
     sizes = scratch(rank, np.int64)
     with trace.loop(rank - rank, rank, 1) as axis:
         one, other = _from_end(left, rank - axis), _from_end(right, rank - axis)
-        fail_unless((one == other) | (one == 1) | (other == 1), f"ValueError: {MISMATCH}", left, right)
-        sizes[axis] = np.where(one == 1, other, one)
+        fail_unless(sizes_fit(one, other), f"ValueError: {MISMATCH}", left, right)
+        sizes[axis] = common_size(one, other)
     return Shape.at(sizes.pointer, rank)
 
 
@@ -42,7 +41,7 @@ def layout_of(shape: Any, target: Any) -> Any:
     for distance in range(1, len(target) + 1):
         extent = target[-distance]
         size = shape[-distance] if distance <= len(shape) else 1
-        _refuse_unless((size == extent) | (size == 1), shape, target)
+        _refuse_unless(sizes_fit(size, extent) & (common_size(size, extent) == extent), shape, target)
         if extent == 1:
             continue
         if used and (layout[used - 1] == 0) == (size == 1):

@@ -3,17 +3,37 @@
 import ctypes
 import functools
 import threading
-from typing import Any
+from typing import Any, Protocol
 
 import llvmlite.binding as llvm
 from llvmlite import ir
 
-from ort_lite._compiler.kernels.kernel import Specialization
+from ort_lite._base.signals import uninterrupted
 from ort_lite._compiler.maths import power  # noqa: F401 (power adds an overload)
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.target import Target
 
 lock = threading.RLock()
+
+
+class Job(Protocol):
+    """Something to compile: a hand-written kernel for some types, or a traced body."""
+
+    @property
+    def title(self) -> str: ...
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """Everything that its code depends on, for the key of the cache."""
+
+    def emit(self, unit: trace.Unit, symbol: str) -> None: ...
+
+
+def _numba_front_end(unit: trace.Unit) -> Any:
+    # Importing numba would be most of a warm start, and an import that is cut short leaves it broken for good.
+    with uninterrupted():
+        from ort_lite._compiler.numba.frontend import Helpers
+
+        return Helpers(unit)
 
 
 @functools.cache
@@ -25,9 +45,9 @@ def machine_for(target: Target) -> Any:
     )
 
 
-def optimized_module(specialization: Specialization, target: Target, symbol: str, checked: bool = False) -> Any:
-    unit, machine = trace.Unit(target, checked), machine_for(target)
-    specialization.emit(unit, symbol)
+def optimized_module(job: Job, target: Target, symbol: str, checked: bool = False) -> Any:
+    unit, machine = trace.Unit(target, checked, _numba_front_end), machine_for(target)
+    job.emit(unit, symbol)
     # numba's own modules come last: the linker drops their functions if nothing calls them yet.
     ordered = sorted(unit.modules, key=lambda module: not isinstance(module, ir.Module))
     linked, *others = (_parsed(module, target) for module in ordered)
@@ -45,9 +65,9 @@ def optimized_module(specialization: Specialization, target: Target, symbol: str
     return linked
 
 
-def compile_object(specialization: Specialization, target: Target, symbol: str, checked: bool = False) -> bytes:
+def compile_object(job: Job, target: Target, symbol: str, checked: bool = False) -> bytes:
     with lock:
-        return machine_for(target).emit_object(optimized_module(specialization, target, symbol, checked))
+        return machine_for(target).emit_object(optimized_module(job, target, symbol, checked))
 
 
 def _parsed(module: Any, target: Target) -> Any:

@@ -10,6 +10,7 @@ import dis
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import itertools
 import sys
 from pathlib import Path
@@ -18,9 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGES = ("ort_lite", "ort_lite.ops", "ort_lite.graphs")  # in a checkout, three folders side by side
 _PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, *np.sctypeDict.values()}
-_FIXED_MODULES = ("math", "numpy", "operator", "_operator", "functools", "itertools", "typing")
+_FIXED_MODULES = ("ort_lite", "math", "numpy", "operator", "_operator", "functools", "itertools", "typing")
 _IMPURE_BUILTINS = {"open", "eval", "exec", "input", "globals", "vars", "getattr", "__import__"}
 _IMPURE_IN_NUMPY = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
 
@@ -29,11 +30,17 @@ class Opaque(Exception):
     """The kernel reaches an object whose state cannot be read, so its code must not be cached."""
 
 
+def _source_files() -> list[Path]:
+    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+    folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
+    return list(dict.fromkeys(path for folder in folders for path in sorted(folder.rglob("*.py"))))
+
+
 def _read_toolchain() -> bytes:
     digest = hashlib.sha256(sys.version.encode())
     for package in ("numba", "llvmlite", "numpy"):
         digest.update(importlib.metadata.version(package).encode())
-    for path in sorted(_PACKAGE.rglob("*.py")):
+    for path in _source_files():
         digest.update(path.read_bytes())
     return digest.digest()
 
@@ -55,8 +62,7 @@ def fingerprint(*parts: Any) -> str:
 
 def _is_fixed(module: str) -> bool:
     """Whether a module's contents are settled by the toolchain's digest."""
-    ours = module in ("ort_lite", "ort_lite.simd", "ort_lite.kernels") or module.startswith("ort_lite._")
-    return ours or (module.partition(".")[0] in _FIXED_MODULES and not module.startswith("numpy.random"))
+    return module.partition(".")[0] in _FIXED_MODULES and not module.startswith("numpy.random")
 
 
 class _EmptyRecord(NamedTuple):
@@ -119,12 +125,12 @@ class _Walk:
             self.add((item.__name__, item._fields, item.__new__.__defaults__))
         elif hasattr(item, "py_func"):
             self.add(item.py_func)
+        elif _is_fixed(type(item).__module__) and hasattr(item, "_body"):  # one operator's body may call another
+            self.add(item._body)
         elif hasattr(item, "__name__") and self._is_library_object(item):
             self._note(getattr(item, "__module__", None), item.__name__)
         elif dataclasses.is_dataclass(item) and _is_fixed(type(item).__module__):
             self.add(vars(item))
-        elif type(item).__module__ == "ort_lite._defining.operator":  # one operator's body may call another
-            self.add(item._body)
         else:
             raise Opaque
 
@@ -140,7 +146,14 @@ class _Walk:
     def _add_function(self, function: FunctionType) -> None:
         captured = [cell.cell_contents for cell in function.__closure__ or ()]
         if _is_fixed(function.__globals__.get("__name__", "")):
-            self.add((function.__code__.co_qualname, function.__code__.co_firstlineno, *captured))
+            self.add(
+                (
+                    function.__globals__["__name__"],
+                    function.__code__.co_qualname,
+                    function.__code__.co_firstlineno,
+                    *captured,
+                )
+            )
             return
         visible = function.__globals__ | dict(zip(function.__code__.co_freevars, captured, strict=True))
         self._numpy_names |= {name for name, value in visible.items() if value is np}

@@ -8,8 +8,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from ort_lite import _bridge
-from ort_lite._compiler.kernels.kernel import Specialization
 from ort_lite._compiler.machine import backend, cache
+from ort_lite._compiler.machine.backend import Job
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.vectors.target import Target, session_target
 
@@ -17,26 +17,21 @@ from ort_lite._compiler.vectors.target import Target, session_target
 _loaded: dict[str, Any] = {}
 
 
-def symbol_of(specialization: Specialization, target: Target, checked: bool = False) -> str:
+def symbol_of(job: Job, target: Target, checked: bool = False) -> str:
     """The name of the entry point, which is also its key in the cache."""
-    kernel = specialization.kernel
     try:
-        return "kernel_" + fingerprint(
-            kernel.resize, kernel.schema, kernel.attributes, specialization.pattern, target, checked
-        )
+        return "kernel_" + fingerprint(*job.identity, target, checked)
     except Opaque:
         return "uncached_" + uuid.uuid4().hex
 
 
-def object_code(
-    specialization: Specialization, target: Target, symbol: str, checked: bool = False, announce: bool = False
-) -> bytes:
+def object_code(job: Job, target: Target, symbol: str, checked: bool = False, announce: bool = False) -> bytes:
     is_cacheable = symbol.startswith("kernel_")
     if is_cacheable and (code := cache.read(symbol)):
         return code
     if announce and sys.stderr and sys.stderr.isatty():
-        print(f"ort-lite: compiling {specialization.kernel.schema.title}", file=sys.stderr)
-    code = backend.compile_object(specialization, target, symbol, checked)
+        print(f"ort-lite: compiling {job.title}", file=sys.stderr)
+    code = backend.compile_object(job, target, symbol, checked)
     if is_cacheable and toolchain_is_as_imported():
         cache.write(symbol, code)
     return code
@@ -49,13 +44,13 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-def load(specialization: Specialization, checked: bool) -> int:
+def load(job: Job, checked: bool) -> int:
     """The address of the kernel's entry point."""
     target = session_target()
-    symbol = symbol_of(specialization, target, checked)
+    symbol = symbol_of(job, target, checked)
     with backend.lock:
         if symbol not in _loaded:
-            code = object_code(specialization, target, symbol, checked, announce=True)
+            code = object_code(job, target, symbol, checked, announce=True)
             library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
             for name, address in _bridge.services().items():
                 library.import_symbol(name, address)

@@ -103,6 +103,8 @@ class Helpers:
         self._context = registry.cpu_target.target_context
         self._typing = _typing_context()
         self._typing.start(unit, self._context)
+        self._typing.refresh()  # these two import the rest of numba
+        self._context.refresh()
         self._compiled: dict[Any, Any] = {}
 
     def call(self, function: Callable[..., Any], arguments: Sequence[Any], constants: Mapping[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Tracing: running Python code so that it writes LLVM instructions instead of computing."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -44,8 +45,13 @@ class Unit:
 
     target: Target
     checked: bool
+    make_front_end: Callable[["Unit"], Any]
     modules: list[Any] = field(default_factory=list)
-    helpers: Any = None  # the numba front end, made when a function first needs it
+
+    @functools.cached_property
+    def front_end(self) -> Any:
+        """What compiles the functions that are not inline. Most units never need it."""
+        return self.make_front_end(self)
 
 
 @dataclass
@@ -109,12 +115,7 @@ def call(function: Callable[..., Any], *arguments: Any, **constants: Any) -> Any
     """Trace an inline function; compile any other, and call that."""
     if is_inline(function) or hasattr(function, "__self__"):
         return function(*arguments, **constants)
-    unit = current().unit
-    if unit.helpers is None:
-        from ort_lite._compiler.numba.frontend import Helpers  # importing numba is most of a warm start
-
-        unit.helpers = Helpers(unit)
-    return unit.helpers.call(function, arguments, constants)
+    return current().unit.front_end.call(function, arguments, constants)
 
 
 def external(name: str, result: Any, *arguments: Any) -> Any:
