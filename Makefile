@@ -23,7 +23,7 @@ bench: $(VENV)/bench.stamp
 # The kernels again, compiled for older processors.
 test-levels: $(VENV)/test.stamp
 	for level in avx2 baseline; do \
-	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/conformance tests/test_elementwise.py \
+	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/conformance tests/test_elementwise.py tests/test_maths.py \
 	    tests/test_guard_pages.py -k 'not numpy and not extensions' || exit; \
 	done
 

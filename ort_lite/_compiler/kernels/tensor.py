@@ -12,15 +12,16 @@ from ort_lite._compiler.kernels.shape import Shape, copy_bytes, slice_bounds
 from ort_lite._compiler.vectors import float16, trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.lanes import Number, arange, known_count
+from ort_lite._compiler.vectors.spelling import llvm_type_of
 from ort_lite._compiler.vectors.trace import I32, I64, POINTER, Traced, builder
 from ort_lite._compiler.vectors.vector import (
     BOOL,
+    FLOAT64,
     Vector,
     computed_as,
     convert,
     index,
     larger,
-    llvm_type_of,
     scalar,
     smaller,
 )
@@ -125,7 +126,7 @@ class Tensor(Traced):
         return scalar(self._load(self._offset(position), 0).value, computed_as(self.dtype))
 
     def __setitem__(self, position: int | Vector | tuple[Number, ...], value: Number) -> None:
-        self.store(self._offset(position), convert(value, computed_as(self.dtype)))
+        self.store(self._offset(position), self._as_element(value))
 
     def __iter__(self) -> Any:
         raise TypeError("a tensor cannot be iterated in a kernel; loop over range(x.size)")
@@ -154,7 +155,7 @@ class Tensor(Traced):
         if count is None:
             stored = stored.holding(code.load(pointer, align=1))
         else:
-            padding = self._to_stored(convert(fill, computed_as(self.dtype), lanes)).value
+            padding = self._to_stored(self._as_element(fill, lanes)).value
             name = f"llvm.masked.load.{stored.suffix}.p0"
             stored = stored.holding(
                 trace.external(name, stored.llvm_type, pointer, I32(1), _first(count, lanes), padding)
@@ -164,7 +165,7 @@ class Tensor(Traced):
     def store(self, start: Number, values: Vector, count: Number | None = None) -> None:
         """Write a vector from ``start`` on, or only its first ``count`` lanes."""
         self._require_writable()
-        whole = functools.partial(self._store, start, self._to_stored(values.astype(computed_as(self.dtype))))
+        whole = functools.partial(self._store, start, self._to_stored(values))
         if count is None:
             whole()
         else:
@@ -181,7 +182,7 @@ class Tensor(Traced):
     def stream(self, start: Number, values: Vector, count: Number | None = None) -> None:
         """As ``store``, but in a tensor too large to stay in the cache, whole lines go past it."""
         self._require_writable()
-        code, stored = builder(), self._to_stored(values.astype(computed_as(self.dtype)))
+        code, stored = builder(), self._to_stored(values)
 
         def past_the_cache() -> None:
             store = code.store(stored.value, self._typed_address(start, stored, None), align=_LINE)
@@ -215,7 +216,15 @@ class Tensor(Traced):
         return float16.BITS if self.dtype == np.float16 else _BYTE if self.dtype == BOOL else self.dtype
 
     def _to_stored(self, values: Vector) -> Vector:
-        return float16.narrow(values) if self.dtype == np.float16 else values.astype(self._stored_as)
+        if self.dtype == np.float16:
+            return float16.narrow(values)
+        return values.astype(self.dtype).astype(self._stored_as)
+
+    def _as_element(self, value: Any, lanes: int = 0) -> Vector:
+        """What is bound for float16 does not pass through float32, which would round it twice."""
+        if self.dtype != np.float16:
+            return convert(value, self.dtype, lanes)
+        return convert(value, value.dtype if isinstance(value, Vector) else FLOAT64, lanes)
 
     def _require_writable(self) -> None:
         if not self._writable:

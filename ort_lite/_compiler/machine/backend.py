@@ -9,7 +9,6 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from ort_lite._base.signals import uninterrupted
-from ort_lite._compiler.maths import power  # noqa: F401 (power adds an overload)
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.target import Target
 

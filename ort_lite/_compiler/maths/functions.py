@@ -9,10 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.maths import (
-    arithmetic,  # noqa: F401 (arithmetic adds overloads)
-    floats,
-)
+from ort_lite._compiler.maths import floats
 from ort_lite._compiler.maths.floats import LN2, LOG2_E
 from ort_lite._compiler.vectors import (
     lanes,

@@ -3,22 +3,18 @@
 import math
 
 import numpy as np
-from llvmlite import ir
 
 from ort_lite._compiler.vectors import trace
-from ort_lite._compiler.vectors.vector import FLOAT32, Vector, implements, llvm_type_of, where
+from ort_lite._compiler.vectors.spelling import half_type, llvm_type_of
+from ort_lite._compiler.vectors.vector import FLOAT32, Vector, where
 
 BITS = np.dtype(np.uint16)
-
-
-def _half_type(lanes: int) -> ir.Type:
-    return ir.VectorType(ir.HalfType(), lanes) if lanes else ir.HalfType()
 
 
 def widen(bits: Vector) -> Vector:
     code = trace.builder()
     if trace.current().unit.target.has_float16:
-        half = code.bitcast(bits.value, _half_type(bits.lanes))
+        half = code.bitcast(bits.value, half_type(bits.lanes))
         return Vector(FLOAT32, bits.lanes, code.fpext(half, llvm_type_of(FLOAT32, bits.lanes)))
     # LLVM would call the compiler's support library here, which an exported library must not need.
     wide = bits.astype(np.int32)
@@ -28,9 +24,12 @@ def widen(bits: Vector) -> Vector:
 
 
 def narrow(x: Vector) -> Vector:
+    """The bits of the nearest float16 to a number of any type."""
+    if x.dtype != FLOAT32:
+        x = x.astype(np.float16)
     code = trace.builder()
     if trace.current().unit.target.has_float16:
-        half = code.fptrunc(x.value, _half_type(x.lanes))
+        half = code.fptrunc(x.value, half_type(x.lanes))
         return Vector(BITS, x.lanes, code.bitcast(half, llvm_type_of(BITS, x.lanes)))
     size = abs(x)
     bits = size.view(np.int32)
@@ -39,6 +38,3 @@ def narrow(x: Vector) -> Vector:
     beyond = where(size <= math.inf, np.int32(0x7C00), np.int32(0x7E00))
     magnitude = where(size < 65536, where(size < 2.0**-14, subnormal, normal), beyond)
     return (magnitude | ((x.view(np.int32) >> 16) & 0x8000)).astype(BITS)
-
-
-implements("round to float16")(lambda x: widen(narrow(x)))

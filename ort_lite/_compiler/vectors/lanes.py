@@ -8,6 +8,7 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from ort_lite._compiler.vectors import trace
+from ort_lite._compiler.vectors.spelling import llvm_type_of
 from ort_lite._compiler.vectors.trace import I1, I32, I64, builder, inline
 from ort_lite._compiler.vectors.vector import (
     BOOL,
@@ -18,7 +19,6 @@ from ort_lite._compiler.vectors.vector import (
     floating,
     index,
     larger,
-    llvm_type_of,
     scalar,
     shuffle,
     where,

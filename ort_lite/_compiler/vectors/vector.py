@@ -1,7 +1,5 @@
-"""The one vector type, and the operations that are a single instruction or a few."""
+"""The one vector type: how a vector is made, and how operands are brought to one type and width."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,12 +9,13 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import DTypeLike
 
 from ort_lite._base.element_types import DType
-from ort_lite._compiler.vectors import trace
-from ort_lite._compiler.vectors.trace import I1, I32, Traced, builder
+from ort_lite._compiler.vectors import casts, trace
+from ort_lite._compiler.vectors.spelling import llvm_type_of, shuffle_mask, splat, suffix_of
+from ort_lite._compiler.vectors.trace import I32, Traced, builder
 
 BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(scalar) for scalar in (np.bool_, np.int64, np.float32, np.float64))
 
-# numpy's functions, as they act on vectors. Other modules add theirs.
+# numpy's functions, as they act on vectors. The maths package fills this.
 OVERLOADS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -30,16 +29,6 @@ def implements(*functions: Any) -> Callable[[trace.Function], trace.Function]:
 
 def computed_as(dtype: DTypeLike) -> DType:
     return FLOAT32 if np.dtype(dtype) == np.float16 else np.dtype(dtype)
-
-
-def llvm_type_of(dtype: DType, lanes: int = 0) -> Any:
-    if dtype.kind in "iu":
-        element = ir.IntType(8 * dtype.itemsize)
-    elif dtype in (BOOL, FLOAT32, FLOAT64):
-        element = I1 if dtype == BOOL else ir.FloatType() if dtype == FLOAT32 else ir.DoubleType()
-    else:
-        raise TypeError(f"compiled code cannot compute with {dtype}; view it as unsigned integers to move it")
-    return ir.VectorType(element, lanes) if lanes else element
 
 
 def _unavailable(what: str) -> NoReturn:
@@ -62,9 +51,10 @@ class Vector(Traced, NDArrayOperatorsMixin):
 
     @property
     def suffix(self) -> str:
-        """How LLVM spells the type in an intrinsic's name."""
-        element = "i1" if self.dtype == BOOL else f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
-        return f"v{self.lanes}{element}" if self.lanes else element
+        return suffix_of(self.dtype, self.lanes)
+
+    def holding(self, value: Any) -> "Vector":
+        return Vector(self.dtype, self.lanes, value, self.weak)
 
     def __repr__(self) -> str:
         return f"{self.dtype} x {self.lanes}" if self.lanes else str(self.dtype)
@@ -103,25 +93,7 @@ class Vector(Traced, NDArrayOperatorsMixin):
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> "Vector":
         """Floats that an integer type cannot hold become its nearest value, and NaN becomes 0."""
-        if np.dtype(dtype) == np.float16:
-            return OVERLOADS["round to float16"](self.astype(FLOAT32))
-        dtype, code = np.dtype(dtype), builder()
-        result = Vector(dtype, self.lanes, self.value)
-        if dtype == self.dtype:
-            return result
-        if dtype == BOOL:
-            return self != 0
-        is_signed, grows = self.dtype.kind == "i", dtype.itemsize > self.dtype.itemsize or self.dtype == BOOL
-        if self.dtype.kind == "f" and dtype.kind != "f":
-            name = f"llvm.fpto{'s' if dtype.kind == 'i' else 'u'}i.sat.{result.suffix}.{self.suffix}"
-            return result.holding(trace.external(name, result.llvm_type, self.value))
-        if self.dtype.kind == "f":
-            convert = code.fpext if grows else code.fptrunc
-        elif dtype.kind == "f":
-            convert = code.sitofp if is_signed else code.uitofp
-        else:
-            convert = (code.sext if is_signed else code.zext) if grows else code.trunc
-        return result.holding(convert(self.value, result.llvm_type))
+        return Vector(computed_as(dtype), self.lanes, casts.cast(self.value, self.dtype, np.dtype(dtype), self.lanes))
 
     def view(self, dtype: DTypeLike) -> "Vector":
         """The same bits as another type."""
@@ -139,14 +111,11 @@ class Vector(Traced, NDArrayOperatorsMixin):
 
 
 def constant(number: Any, dtype: DType, lanes: int = 0) -> Vector:
-    with np.errstate(over="ignore"):
-        item = dtype.type(number).item()
-    scalar = llvm_type_of(dtype)(int(item) if dtype == BOOL else item)
-    return Vector(dtype, lanes, llvm_type_of(dtype, lanes)([scalar] * lanes) if lanes else scalar)
+    return Vector(dtype, lanes, splat(number, dtype, lanes))
 
 
 def shuffle(first: Vector, second: Vector, picks: Sequence[int]) -> Vector:
-    order = ir.VectorType(I32, len(picks))([I32(pick) for pick in picks])
+    order = shuffle_mask(tuple(picks))
     return Vector(first.dtype, len(picks), builder().shuffle_vector(first.value, second.value, order))
 
 
@@ -156,7 +125,8 @@ def convert(operand: Any, dtype: DType, lanes: int = 0) -> Vector:
         return constant(operand, dtype, lanes)
     if operand.lanes not in (0, lanes):
         raise TypeError(f"a vector of {operand.lanes} lanes stands where {lanes or 'a scalar'} is needed")
-    operand = operand.astype(dtype)
+    if operand.weak or operand.dtype != dtype:
+        operand = operand.astype(dtype)
     if operand.lanes == lanes:
         return operand
     single = Vector(dtype, 1, builder().insert_element(llvm_type_of(dtype, 1)(ir.Undefined), operand.value, I32(0)))
@@ -176,6 +146,10 @@ def scalar(value: Any, dtype: DType = INT64) -> Vector:
 
 def unify(*operands: Any) -> list[Vector]:
     """The operands in their common type and width."""
+    vectors = [operand for operand in operands if isinstance(operand, Vector)]
+    if vectors and all(_agrees(operand, vectors[0]) for operand in operands):
+        dtype, lanes = vectors[0].dtype, vectors[0].lanes
+        return [operand if isinstance(operand, Vector) else constant(operand, dtype, lanes) for operand in operands]
     strong: list[DType] = []
     weak: list[DType] = []
     numbers: list[float] = []
@@ -194,14 +168,23 @@ def unify(*operands: Any) -> list[Vector]:
     dtype = np.result_type(*strong, *stand_ins, *numbers)
     if strong and (check := trace.current().check_narrowing):
         for number in operands:
-            if isinstance(number, Vector) and _is_loose_integer(number, like := Vector(dtype, 0, None)):
+            if isinstance(number, Vector) and is_loose_integer(number, like := Vector(dtype, 0, None)):
                 check(saturated(number, like) == number, "OverflowError: {} is out of bounds for {}", number, dtype)
     lanes = max(operand.lanes if isinstance(operand, Vector) else 0 for operand in operands)
     return [Vector(dtype, lanes, convert(operand, dtype, lanes).value, not strong) for operand in operands]
 
 
+def _agrees(operand: Any, like: Vector) -> bool:
+    """Whether an operand leaves the type and width of ``like`` as they are, which spares asking numpy."""
+    if isinstance(operand, Vector):
+        return operand.dtype == like.dtype and operand.lanes == like.lanes and not operand.weak
+    return (type(operand) is int and like.dtype.kind != "b") or (type(operand) is float and like.dtype.kind == "f")
+
+
 def floating(*operands: Any) -> list[Vector]:
     unified = unify(*operands)
+    if unified[0].dtype.kind == "f":
+        return unified
     dtype = np.promote_types(unified[0].dtype, FLOAT32)
     return [Vector(dtype, operand.lanes, operand.astype(dtype).value, operand.weak) for operand in unified]
 
@@ -211,17 +194,7 @@ def intrinsic(name: str, *operands: Vector) -> Vector:
     return first.holding(trace.external(f"llvm.{name}.{first.suffix}", first.llvm_type, *(x.value for x in operands)))
 
 
-def _instruction(ufunc: Any, by_kind: dict[str, str], left: Any, right: Any) -> Vector:
-    left, right = unify(left, right)
-    if left.weak and left.dtype == BOOL and "f" in by_kind:  # Python's bools count, where numpy's combine
-        left, right = (scalar(side.astype(INT64).value) for side in (left, right))
-    for kinds, name in by_kind.items():
-        if left.dtype.kind in kinds:
-            return left.holding(getattr(builder(), name)(left.value, right.value))
-    raise TypeError(f"np.{ufunc.__name__} is not defined for {left.dtype}")
-
-
-def _is_loose_integer(number: Any, beside: Any) -> bool:
+def is_loose_integer(number: Any, beside: Any) -> bool:
     """Whether a Python-like integer stands beside integers of a type that may not hold it."""
     is_weak = type(number) is int or (isinstance(number, Vector) and number.weak and number.dtype == INT64)
     return is_weak and isinstance(beside, Vector) and beside.dtype.kind in "iu" and beside.dtype != INT64
@@ -229,54 +202,12 @@ def _is_loose_integer(number: Any, beside: Any) -> bool:
 
 def saturated(number: Any, beside: Vector) -> Any:
     """Such an integer, moved into the range of the other's type."""
-    if not _is_loose_integer(number, beside):
+    if not is_loose_integer(number, beside):
         return number
     low, high = int(np.iinfo(beside.dtype).min), int(np.iinfo(beside.dtype).max)
     if type(number) is int:
         return min(max(number, low), high)
     return scalar(smaller(larger(number, low), min(high, 2**63 - 1)).value)
-
-
-def _compare(relation: str, left: Any, right: Any) -> Vector:
-    for number, other, order in ((right, left, 1), (left, right, -1)):
-        if _is_loose_integer(number, other):  # out of range, it lies on one side of every element, as it does of 0
-            held = saturated(number, other)
-            outside = _RELATIONS[relation](*(0, number)[::order])
-            return where(held == number, _compare_alike(relation, *(other, held)[::order]), outside)
-    return _compare_alike(relation, left, right)
-
-
-def _compare_alike(relation: str, left: Any, right: Any) -> Vector:
-    left, right = unify(left, right)
-    code = builder()
-    if left.dtype.kind == "f":
-        compare = code.fcmp_unordered if relation == "!=" else code.fcmp_ordered
-    else:
-        compare = code.icmp_signed if left.dtype.kind == "i" else code.icmp_unsigned
-    return Vector(BOOL, left.lanes, compare(relation, left.value, right.value), left.weak)
-
-
-for _ufunc, _by_kind in {
-    np.add: {"f": "fadd", "iu": "add", "b": "or_"},
-    np.subtract: {"f": "fsub", "iu": "sub"},
-    np.multiply: {"f": "fmul", "iu": "mul", "b": "and_"},
-    np.bitwise_and: {"iub": "and_"},
-    np.bitwise_or: {"iub": "or_"},
-    np.bitwise_xor: {"iub": "xor"},
-}.items():
-    OVERLOADS[_ufunc] = functools.partial(_instruction, _ufunc, _by_kind)
-
-_RELATIONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    "==": operator.eq,
-    "!=": operator.ne,
-    ">=": operator.ge,
-    ">": operator.gt,
-}
-_COMPARISONS = (np.less, np.less_equal, np.equal, np.not_equal, np.greater_equal, np.greater)
-for _ufunc, _relation in zip(_COMPARISONS, _RELATIONS, strict=True):
-    OVERLOADS[_ufunc] = functools.partial(_compare, _relation)
 
 
 @implements(np.where)
