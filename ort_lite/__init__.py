@@ -3,7 +3,7 @@
 The layers, each of which imports only those before it:
 
 - ``ort_lite``, with ``ort_lite.kernels`` and ``ort_lite.simd``: operators, sessions, compiled kernels
-- ``ort_lite.ops``: the five built-in operators
+- ``ort_lite.ops``: the built-in operators
 - ``ort_lite.graphs``: building, examining and rewriting models
 - ``ort_lite.testing``, ``ort_lite.export`` and the command line
 """
@@ -19,6 +19,7 @@ if not importlib.util.find_spec("ort_lite._bridge"):
 
 from ort_lite._base import stopping as _stopping  # noqa: F401  first, for the command's Ctrl-C
 from ort_lite._base.errors import LoadError
+from ort_lite._base.optional import import_extensions as _import_extensions
 from ort_lite._compiler.maths.functions import erf
 from ort_lite._defining.checks import require
 from ort_lite._defining.decorator import onnx_op
@@ -47,7 +48,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Code written for onnxruntime-extensions imports its type codes on the same line as onnx_op.
     if name in ("PyCustomOpDef", "PyOp"):
-        import onnxruntime_extensions
-
-        return onnxruntime_extensions.PyCustomOpDef
+        return _import_extensions(f"ort_lite.{name}").PyCustomOpDef
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

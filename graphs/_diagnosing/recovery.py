@@ -2,53 +2,56 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
-import onnx
-
-from ort_lite.graphs._diagnosing import inspect, substitution
-from ort_lite.graphs._model import runtime
+from ort_lite._base.source import Source
+from ort_lite.graphs._diagnosing import inspect, reference, substitution
 from ort_lite.graphs._model.document import Document, without_collection
-from ort_lite.graphs._model.values import nodes_of
 
 
 @dataclass(frozen=True)
 class Recovery:
-    model: onnx.ModelProto | None  # None if it is unchanged
-    folder: str | None  # of its external data
-    needs_extensions: bool
-    references: dict[str, Any]
+    source: Source
+    references: list[reference.Reference]  # the operators that it needs
     warning: str
-    explanation: str  # of what nothing can be done about
+    explanation: str = ""  # of what nothing can be done about
 
 
-def recover(source: str | bytes, folder: str | None, fallback: bool) -> Recovery:
-    """Raises ``LoadError`` if it is no model at all."""
+def recover(source: Source, fallback: bool) -> Recovery:
+    """The model in binary form, with its functions inlined, and with the fallback if that is allowed.
+
+    Raises ``LoadError`` if it is no model at all.
+    """
     with without_collection():
-        document = Document(source, folder)
-        model = document.model
-        needs_extensions = any(
-            node.domain in runtime.EXTENSION_DOMAINS and node not in document.catalog for node in nodes_of(model)
-        )
-        stuck = [
-            node
-            for node in inspect.examine(document).problems
-            if not (fallback and node.path) and (node.domain, node.op_type) not in document.catalog.by_name
-        ]
-        versions = dict(model.opset_imports), model.ir_version
-        served, references = substitution.substitute(document) if fallback else ([], {})
-        is_changed = served or versions != (dict(model.opset_imports), model.ir_version)
-        counts = ", ".join(f"{count} {op_type}" for op_type, count in Counter(served).items())
-        warning = f"ONNX Runtime has no kernel for some nodes ({counts}), so ort-lite serves them; see custom_nodes()"
-        changed, folder = document.light_proto() if is_changed else (None, None)
-        return Recovery(
-            changed,
-            folder,
-            needs_extensions,
-            references,
-            warning if served else "",
-            _explain(stuck),
-        )
+        document = Document(source.data, source.folder, leave_external_data=True)
+        stuck = [node for node in inspect.examine(document).problems if not _is_served(node, document, fallback)]
+        served = substitution.substitute(document) if fallback else []
+        source = source.replaced_by(document.to_proto()[0])
+    if not served:
+        return Recovery(source, [], "", _explain(stuck))
+    counts = ", ".join(f"{count} {op_type}" for op_type, count in Counter(served).items())
+    return Recovery(source, reference.named_in(source), _warning(counts), _explain(stuck))
+
+
+def resume(source: Source) -> Recovery:
+    """For a model that was saved after ``recover``."""
+    return Recovery(source, reference.named_in(source), _warning("saved after an earlier fallback"))
+
+
+def with_small_tensors_inside(source: Source) -> Source:
+    """The runtime's inference cannot read external ones. Raises ``LoadError`` if any data is missing or cut short."""
+    with without_collection():
+        return source.replaced_by(Document(source.data, source.folder).to_proto()[0])
+
+
+def _is_served(node: inspect.NodeReport, document: Document, fallback: bool) -> bool:
+    """A faulty node of a registered operator counts, since the session reports that one itself."""
+    if (node.domain, node.op_type) in document.catalog.by_name:
+        return True
+    return fallback and bool(node.path or reference.DOMAIN.fullmatch(node.domain))
+
+
+def _warning(which: str) -> str:
+    return f"ONNX Runtime has no kernel for some nodes ({which}), so ort-lite serves them; see custom_nodes()"
 
 
 def _explain(nodes: list[inspect.NodeReport]) -> str:

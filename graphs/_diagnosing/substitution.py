@@ -4,7 +4,6 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from ort_lite import TensorSpec, ops
@@ -53,10 +52,9 @@ def plan_for(node: ir.Node, document: Document, verdict: runtime.Verdict) -> Pla
     return Plan("reference", "ort_lite.InferenceSession runs it on onnx.reference")
 
 
-def substitute(document: Document) -> tuple[list[str], dict[str, Any]]:
-    """Returns the operators of the nodes that were replaced, and the ``Reference`` for each new domain."""
+def substitute(document: Document) -> list[str]:
+    """Returns the operators of the nodes that were replaced."""
     model, served = document.model, list[str]()
-    references: dict[str, Any] = {}
     successors: dict[ir.Value, ir.Value] = {}
     opsets = dict(model.opset_imports)
     for node in nodes_of(model):
@@ -67,22 +65,20 @@ def substitute(document: Document) -> tuple[list[str], dict[str, Any]]:
         if plan.match:
             plan.match.apply(document, successors)
         elif plan.path:
-            _move_to_reference(node, document, opsets, references)
+            _move_to_reference(node, document, opsets)
     for domain, opset in opsets.items():
         model.opset_imports[domain] = runtime.usable_opset(domain, opset)
     model.ir_version = runtime.usable_ir_version(model.ir_version)
-    return served, references
+    return served
 
 
-def _move_to_reference(node: ir.Node, document: Document, opsets: dict[str, int], references: dict[str, Any]) -> None:
-    """Under its own name it would replace the standard schema, so it gets a private domain for its types."""
+def _move_to_reference(node: ir.Node, document: Document, opsets: dict[str, int]) -> None:
     inputs = [value for value in node.inputs if value is not None]
     outputs = [value for value in node.outputs if value.name]
     specs: list[Any] = _specs([*inputs, *outputs])
-    codes = [str(onnx.helper.np_dtype_to_tensor_dtype(spec.dtype)) for spec in specs]
-    domain = f"ort_lite.reference.{node.op_type}.{'_'.join(codes[: len(inputs)])}.{'_'.join(codes[len(inputs) :])}"
-    if domain not in references:
-        references[domain] = reference.Reference(node, domain, [spec.dtype for spec in specs], len(inputs), opsets)
-    position = ir.AttrInt64("position", references[domain].add(node))
-    twin = ir.Node(domain, node.op_type, inputs, [position], num_outputs=len(outputs))
+    dtypes, original = [spec.dtype for spec in specs], ir.serde.serialize_node(node)
+    for attribute in original.attribute:
+        document.external.bring_in(attribute.t)
+    domain, holder = reference.stand_in_for(original, dtypes[: len(inputs)], dtypes[len(inputs) :], opsets)
+    twin = ir.Node(domain, node.op_type, inputs, [holder], num_outputs=len(outputs))
     document.replace([node], [twin], outputs, list(map(declare, twin.outputs, specs[len(inputs) :])))

@@ -9,6 +9,8 @@ import onnx
 import onnxruntime
 from onnxruntime.capi import _pybind_state as internals
 
+from ort_lite._base.optional import EXTENSIONS_REMEDY, has_extensions
+
 EXTENSION_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
 _OPEN_ENDED = 2**31 - 1  # a kernel registered with no last version serves its first alone
 Reason = Literal["unknown operator", "type", "opset", "invalid"]
@@ -118,6 +120,9 @@ class Prober:
             return Verdict("opset", f"its version {schema.since_version} is newer than the runtime")
         if not is_known and node.domain not in EXTENSION_DOMAINS:
             return Verdict("unknown operator", "neither the runtime nor ort-lite has it")
+        if node.domain in EXTENSION_DOMAINS and not has_extensions():
+            detail = f"ort-lite does not have it; if it is one of onnxruntime-extensions', {EXTENSIONS_REMEDY}"
+            return Verdict("unknown operator", detail)
         has_subgraph = any(found.type in (found.GRAPH, found.GRAPHS) for found in node.attribute)
         is_typed = all(found is not None for name, found in zip(node.input, types, strict=True) if name)
         if has_subgraph or (is_known and not is_typed):

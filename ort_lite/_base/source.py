@@ -1,13 +1,18 @@
 """A model as the runtime takes it: a path, or bytes and the folder of their external data."""
 
+import contextlib
 import mmap
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import onnx
+
+REFERENCE_DOMAIN = "ort_lite.reference."  # begins the domain of each node on the fallback
 
 
 @dataclass(frozen=True)
@@ -27,14 +32,25 @@ class Source:
             return Source(model.SerializeToString())
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
 
+    @contextlib.contextmanager
+    def _content(self) -> Iterator[bytes | mmap.mmap]:
+        if isinstance(self.data, bytes):
+            yield self.data
+        elif not os.path.getsize(self.data):  # which cannot be mapped
+            yield b""
+        else:
+            with open(self.data, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                yield content
+
     def mentions(self, names: Iterable[str]) -> bool:
         """A quick test, with no parsing, that has false positives only."""
-        if isinstance(self.data, bytes):
-            return any(name.encode() in self.data for name in names)
-        if not os.path.getsize(self.data):
-            return False
-        with open(self.data, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        with self._content() as content:
             return any(content.find(name.encode()) >= 0 for name in names)
+
+    def find_all(self, pattern: re.Pattern[str]) -> set[str]:
+        """The matches of an ASCII pattern, in any format of model."""
+        with self._content() as content:
+            return {found[0].decode() for found in re.finditer(pattern.pattern.encode(), content)}
 
     def is_in_runtime_format(self) -> bool:
         return self.data.endswith(".ort") if isinstance(self.data, str) else self.data.startswith(b"ORTM", 4)
@@ -48,8 +64,28 @@ class Source:
         return onnx.load(self.data, format="protobuf", load_external_data=False)
 
     def replaced_by(self, model: "onnx.ModelProto") -> "Source":
-        data = model.SerializeToString()
-        return Source(data, self.folder if b"location" in data else None)  # the key that names external data
+        """``model`` has this one's external data, and its locations may be rewritten."""
+        locations = [entry for tensor in tensors_in(model) for entry in tensor.external_data if entry.key == "location"]
+        folder = self._follow_links(Path(self.folder).resolve(), locations) if self.folder and locations else None
+        return Source(model.SerializeToString(), folder)
+
+    def _follow_links(self, folder: Path, locations: list[Any]) -> str | None:
+        """The runtime lets data be a link to where the model's file really is, as in Hugging Face's cache.
+
+        Bytes have no such place, so they get the real files, and the folder that holds those. Any other way
+        out of the folder is left for the runtime to refuse.
+        """
+        files = {name: (folder / name).resolve() for name in {entry.value for entry in locations}}
+        outside = [file for file in files.values() if not file.is_relative_to(folder)]
+        if not outside or isinstance(self.data, bytes):
+            return self.folder
+        home = Path(self.data).resolve().parent
+        if not all(file.is_relative_to(home) for file in outside):
+            return self.folder
+        common = os.path.commonpath([file.parent for file in files.values()])
+        for entry in locations:
+            entry.value = str(files[entry.value].relative_to(common))
+        return common
 
     @property
     def folder_to_name(self) -> str | None:
@@ -59,7 +95,12 @@ class Source:
 
 def graphs_in(model: "onnx.ModelProto") -> Iterator[Any]:
     """Everything in a model that holds nodes: its graph, its functions, and their subgraphs."""
-    pending: list[Any] = [model.graph, *model.functions]
+    return graphs_under([model.graph, *model.functions])
+
+
+def graphs_under(roots: Iterable[Any]) -> Iterator[Any]:
+    """These graphs or functions, each before its subgraphs."""
+    pending = list(roots)
     while pending:
         graph = pending.pop()
         yield graph
@@ -67,3 +108,15 @@ def graphs_in(model: "onnx.ModelProto") -> Iterator[Any]:
             for attribute in node.attribute:
                 if attribute.HasField("g") or attribute.graphs:
                     pending += attribute.graphs or [attribute.g]
+
+
+def tensors_in(model: "onnx.ModelProto") -> Iterator["onnx.TensorProto"]:
+    """Its initializers and the tensors in its attributes, with the parts of sparse ones."""
+    for graph in graphs_in(model):
+        yield from getattr(graph, "initializer", ())
+        sparse = list(getattr(graph, "sparse_initializer", ()))
+        attributes = (attribute for node in graph.node for attribute in node.attribute)
+        for attribute in (*attributes, *getattr(graph, "attribute_proto", ())):
+            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+            sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else attribute.sparse_tensors
+        yield from (part for tensor in sparse for part in (tensor.values, tensor.indices))

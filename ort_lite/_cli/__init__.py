@@ -15,7 +15,7 @@ import onnxruntime
 
 from ort_lite._base.errors import describe_exception
 from ort_lite._cli.display import printable
-from ort_lite._hosting.session import check_runtime_version
+from ort_lite._hosting.version import check_runtime_version
 
 _RUNTIME_PREFIX = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: "

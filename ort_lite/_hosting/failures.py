@@ -8,6 +8,8 @@ import traceback
 from ort_lite._base.errors import describe_exception, message_of, places_of
 
 _FROM_A_NODE = re.compile(r"node '.*?' \(.*?::.*?\): (\w+)", re.DOTALL)
+_UNREGISTERED = re.compile(r"Fatal error: (\S*):(\S+?)\(-?\d+\) is not a registered function/op")
+_EXTERNAL_DATA = re.compile(r"external (data|initializer|tensor)|cannot get file size", re.IGNORECASE)
 _MOST_CALLERS = 12
 _SIGNALS = (
     signal.SIGINT,
@@ -67,3 +69,22 @@ def reraise_interrupt(error: Exception) -> None:
 
 def is_from_a_node(error: Exception) -> bool:
     return bool(_FROM_A_NODE.search(str(error)))
+
+
+def unregistered_operator(error: Exception) -> tuple[str, str] | None:
+    """The domain and the name of the operator that the runtime lacks, if that is the error."""
+    found = _UNREGISTERED.search(str(error))
+    return (found[1], found[2]) if found else None
+
+
+def is_library_conflict(error: Exception) -> bool:
+    return "Conflicting with a registered kernel" in str(error)
+
+
+def is_about_external_data(error: Exception) -> bool:
+    return bool(_EXTERNAL_DATA.search(str(error)))
+
+
+def numbers_in(error: Exception) -> list[int]:
+    """Those that fit an int64, as the sizes in a shape do."""
+    return [int(digits) for digits in re.findall(r"\b\d{1,18}\b", str(error))]

@@ -8,39 +8,42 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import onnxruntime
 
-from ort_lite import _bridge
-from ort_lite._base.errors import LoadError
 from ort_lite._base.source import Source
 from ort_lite._defining import declarations, registry
-from ort_lite._hosting import lifecycle
-from ort_lite._hosting.bridge import callbacks, library
-from ort_lite._hosting.failures import reraise_interrupt
+from ort_lite._hosting import failures, lifecycle
+from ort_lite._hosting.bridge import library
+from ort_lite._hosting.bridge.host import BridgeHost
+from ort_lite._hosting.draft import Draft
+from ort_lite._hosting.host import Host
 from ort_lite._hosting.loading import CustomNode, Kernels
 from ort_lite._hosting.opening import Opening
+from ort_lite._hosting.options import disabled_optimizers_in
+from ort_lite._hosting.version import check_runtime_version
 
 if TYPE_CHECKING:
     import onnx
 
-Host = Literal["bridge", "extensions"]
+HostName = Literal["bridge", "extensions"]
 
-_bridge.set_callbacks(callbacks)
 _run = onnxruntime.InferenceSession.run
 
 
-def check_runtime_version() -> None:
-    if callbacks.RUNTIME_VERSION < (1, 24):
-        raise LoadError(f"ort-lite needs ONNX Runtime 1.24 or later, not {onnxruntime.__version__}; upgrade it")
+def _extensions_host(kernels: Kernels, disabled_optimizers: set[str]) -> Host:
+    from ort_lite._hosting.extensions.host import ExtensionsHost  # not at the top: it imports onnx
+
+    return ExtensionsHost(kernels, disabled_optimizers)
+
+
+_HOSTS: dict[HostName, Callable[[Kernels, set[str]], Host]] = {"bridge": BridgeHost, "extensions": _extensions_host}
 
 
 def _check_settings(threads: int | None, kernels: str, host: str = "bridge") -> None:
     check_runtime_version()
     if threads is not None and not (hasattr(threads, "__index__") and 1 <= threads <= 1024):
         raise ValueError(f"threads is {threads!r}, but must be a whole number from 1 to 1024, or None")
-    for name, value, allowed in (("kernels", kernels, get_args(Kernels)), ("host", host, get_args(Host))):
+    for name, value, allowed in (("kernels", kernels, get_args(Kernels)), ("host", host, tuple(_HOSTS))):
         if value not in allowed:
             raise ValueError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, allowed))}")
-    if host == "extensions" and kernels in ("compiled", "checked"):
-        raise ValueError(f"host='extensions' runs numpy bodies only, so it cannot serve kernels={kernels!r}")
 
 
 def register(
@@ -49,7 +52,7 @@ def register(
     """Add the operators to options from which other code will make a session. Harmless twice."""
     _check_settings(threads, kernels or "auto")
     foreign = declarations.foreign_operators()
-    library.register(options, [operator for operator in registry.operators() if operator not in foreign])
+    library.register(options, [operator for operator in registry.operators() if operator not in foreign], {})
     if threads is not None:
         options.intra_op_num_threads = threads
     if kernels is not None:
@@ -72,10 +75,12 @@ def _guarded(method: Callable[..., Any]) -> Callable[..., Any]:
     """Refuses the call during exit, and raises what a body raised in the form that the caller needs."""
 
     @functools.wraps(method)
+    @lifecycle.entrance
     def guarded(self: "InferenceSession", *arguments: Any, **keywords: Any) -> Any:
+        gate = self._host.gate
         try:
-            if lifecycle.closed_hosts:
-                lifecycle.refuse_if_closed(self._host)
+            if gate.is_closed:
+                gate.refuse_if_closed()
             return method(self, *arguments, **keywords)
         except Exception as error:
             self._translate(error)
@@ -88,7 +93,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     """An ``onnxruntime.InferenceSession`` that has every operator in ``ort_lite.operators()``.
 
     Args:
-        path_or_bytes: A path, a serialized model or a ``ModelProto``.
+        path_or_bytes: A path, a serialized model (in onnx's text or JSON form too) or a ``ModelProto``.
         threads: The intra-op thread count; by default the runtime's own choice.
         kernels: ``"auto"`` takes a compiled kernel where there is one, ``"numpy"`` never does, and
             ``"compiled"`` refuses a node that has none. ``"checked"`` is ``"auto"`` with bounds checks.
@@ -96,10 +101,6 @@ class InferenceSession(onnxruntime.InferenceSession):
         fallback: Serve standard nodes that the runtime has no kernel for, with one warning.
     """
 
-    _opening: Any = None
-    _host = "bridge"
-
-    @_guarded
     def __init__(
         self,
         path_or_bytes: "str | os.PathLike[str] | bytes | onnx.ModelProto",
@@ -109,33 +110,46 @@ class InferenceSession(onnxruntime.InferenceSession):
         *,
         threads: int | None = None,
         kernels: Kernels = "auto",
-        host: Host = "bridge",
+        host: HostName = "bridge",
         fallback: bool = True,
         **kwargs: Any,
     ) -> None:
         _check_settings(threads, kernels, host)
-        self._host, on_extensions = host, host == "extensions"
-        if lifecycle.closed_hosts:
-            lifecycle.refuse_if_closed(host)
-        self._opening = Opening(threads, "numpy" if on_extensions else kernels, on_extensions, sess_options)
+        lifecycle.last_gate.refuse_if_closed()
+        self._disabled_optimizers = set(kwargs.get("disabled_optimizers") or disabled_optimizers_in(sess_options))
+        kwargs["disabled_optimizers"] = self._disabled_optimizers
+        self._host = _HOSTS[host](kernels, self._disabled_optimizers)
+        self._opening = Opening(self._host, sess_options, threads)
+        draft = Draft(Source.of(path_or_bytes), tuple(registry.operators()), fallback)
+        if warning := self._open(draft, providers, provider_options, kwargs).warning:
+            warnings.warn(warning, stacklevel=2)
 
+    @_guarded
+    def _open(self, draft: Draft, providers: Any, provider_options: Any, keywords: dict[str, Any]) -> Draft:
         def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
-            onnxruntime.InferenceSession.__init__(self, data, options, providers, provider_options, **kwargs)
+            onnxruntime.InferenceSession.__init__(self, data, options, providers, provider_options, **keywords)
 
-        self._opening.open(Source.of(path_or_bytes), open_model, fallback)
+        return self._opening.open(draft, open_model)
+
+    def _create_inference_session(self, providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
+        """The runtime forgets the disabled optimizers when it opens the model again."""
+        super()._create_inference_session(providers, provider_options, self._disabled_optimizers)
 
     def custom_nodes(self) -> list[CustomNode]:
         """A record of each node that ort-lite serves, with the path that serves it."""
         return list(self._opening.records)
 
+    @lifecycle.entrance
     def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Any:
         """As in ``onnxruntime.InferenceSession``."""
         # The same as _guarded, whose packing of arguments would show in the time of a small run.
+        host = self._host
+        gate = host.gate
         try:
-            if lifecycle.closed_hosts:
-                lifecycle.refuse_if_closed(self._host)
-            if self._opening.check_feeds:
-                self._opening.check_feeds(input_feed)
+            if gate.is_closed:
+                gate.refuse_if_closed()
+            if host.check_feeds:
+                host.check_feeds(input_feed)
             return _run(self, output_names, input_feed, run_options)
         except Exception as error:
             self._translate(error)
@@ -175,13 +189,11 @@ class InferenceSession(onnxruntime.InferenceSession):
     @_guarded
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """The runtime opens the model again for this, and gets the same operators as before."""
-        self._opening.reopen(
+        self._opening.load(
             self._sess_options_initial, functools.partial(super().set_providers, providers, provider_options)
         )
 
     def _translate(self, error: Exception) -> None:
-        if lifecycle.closed_hosts:
-            lifecycle.refuse_if_closed(self._host)
-        if self._opening and self._opening.translate_error:
-            self._opening.translate_error(error)
-        reraise_interrupt(error)
+        self._host.gate.refuse_if_closed()
+        self._host.translate(error)
+        failures.reraise_interrupt(error)

@@ -4,7 +4,6 @@ import itertools
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from ort_lite._base.element_types import code_of, from_code, name_of
 from ort_lite._compiler.machine import loader
@@ -15,8 +14,7 @@ from ort_lite._hosting import failures
 from ort_lite._hosting.bridge import encoding, leftovers, library
 from ort_lite._hosting.loading import BoundNode, CustomNode, Loading, current_loading
 from ort_lite._hosting.numpy_node import NumpyNode
-
-RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
+from ort_lite._hosting.version import RUNTIME_VERSION
 
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
 

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import onnxruntime
@@ -29,16 +29,17 @@ def description_of(operator: AnyOperator, domain: str) -> bytes:
 
 
 def register(
-    options: onnxruntime.SessionOptions, operators: Iterable[AnyOperator], rename: Callable[[str], str] = str
+    options: onnxruntime.SessionOptions, operators: Iterable[AnyOperator], aliases: Mapping[str, str]
 ) -> dict[bytes, AnyOperator]:
     """Add the domains that the options lack: the runtime refuses a domain twice, and removes none.
 
+    A domain in ``aliases`` is registered under that other name.
     Returns the operators by their descriptions, which is how the bridge's callbacks name them.
     """
     domains: defaultdict[str, dict[bytes, AnyOperator]] = defaultdict(dict)
     with _lock:
         for operator in operators:
-            domain = rename(operator.schema.domain)
+            domain = aliases.get(operator.schema.domain, operator.schema.domain)
             domains[domain][description_of(operator, domain)] = operator
         present = _registered.setdefault(options, set())
         staged[:] = [_native_domain(tuple(domains[domain])) for domain in domains if domain not in present]

@@ -1,176 +1,129 @@
-"""``host="extensions"``: the numpy bodies, run by onnxruntime-extensions.
+"""``host="extensions"``: the numpy bodies, run by onnxruntime-extensions."""
 
-That library has no optional or variadic slots, rounds float attributes, and aborts on an exception.
-So each node is rewritten in memory to a generic operator, declared once for each combination of
-types, that carries only the number of a body kept here. Every output then passes through a Reshape to
-a shape that the operator also gives. On an exception that shape is a ticket number, which stops the run
-at once and appears in the runtime's message, whichever thread or method ran it.
-"""
-
-import atexit
 import collections
-import functools
-import itertools
-import re
-import weakref
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import onnx
-import onnx.inliner
-import onnxruntime_extensions
+import onnxruntime
 
-from ort_lite import _bridge
-from ort_lite._base.element_types import STRING, code_of, name_of
 from ort_lite._base.errors import LoadError
-from ort_lite._base.source import graphs_in
-from ort_lite._defining.declarations import HOSTED_DOMAIN
-from ort_lite._hosting import lifecycle
-from ort_lite._hosting.failures import describe, reraise_interrupt
-from ort_lite._hosting.loading import BoundNode
-from ort_lite._hosting.numpy_node import NumpyNode
+from ort_lite._base.source import graphs_under
+from ort_lite._hosting import options
+from ort_lite._hosting.bridge.host import BridgeHost
+from ort_lite._hosting.draft import Draft
+from ort_lite._hosting.extensions import bodies, coexistence, strings
+from ort_lite._hosting.loading import BoundNode, Kernels
 
-_FIRST_TICKET = 7_000_000_000_000
-_MOST_UNCLAIMED = 1024
-_INT64 = code_of(np.dtype(np.int64))
-
-_numbers = itertools.count(_FIRST_TICKET)
-_bodies: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # a session keeps its own alive
-_failures: collections.OrderedDict[int, str] = collections.OrderedDict()
-
-# This runs before that library's own handler, which drops the hook that runs in flight still call.
-atexit.register(lifecycle.close_extensions)
+Served = set[tuple[str, str]]  # domains and names
 
 
-class HostedNode:
-    def __init__(self, bound: BoundNode, name: str) -> None:
-        schema = bound.operator.schema
-        self.label = f"node '{name}' ({schema.title})"
-        self._run = NumpyNode(bound.operator, bound.dtypes, bound.attributes, bound.output_count)
-        self._present = [dtype is not None for dtype in bound.dtypes]
-        self._is_writable = bound.operator._copy_inputs
-        self.input_dtypes = [dtype for dtype in bound.dtypes if dtype is not None]
-        self.takes_strings = STRING in self.input_dtypes
-        self.output_dtypes = self._run.output_dtypes
-        for dtype in self.input_dtypes + self.output_dtypes:
-            if dtype == np.float16 or dtype.isbuiltin != 1:
-                raise LoadError(f"{self.label}: onnxruntime-extensions has no {name_of(dtype)}; use host='bridge'")
-        self.number = next(_numbers)
-        _bodies[self.number] = self
+class ExtensionsHost:
+    def __init__(self, kernels: Kernels, disabled_optimizers: set[str]) -> None:
+        if kernels not in ("auto", "numpy"):
+            raise ValueError(f"host='extensions' runs numpy bodies only, so it cannot serve kernels={kernels!r}")
+        self.gate = bodies.gate
+        self.check_feeds: Callable[[Any], None] | None = None
+        self._bridge = BridgeHost("numpy", disabled_optimizers)
+        self._nodes: dict[str, BoundNode] = {}  # by the unique name of the node, as are the bodies
+        self._bodies: dict[str, bodies.HostedBody] = {}
 
-    def __call__(self, arrays: Sequence[Any]) -> tuple[Any, ...]:
-        try:
-            if lifecycle.hosted_bodies_fail:
-                raise RuntimeError("the interpreter is exiting")
-            for array in arrays:
-                array.flags.writeable = self._is_writable
-            remaining = iter(arrays)
-            results = self._run(*(next(remaining) if present else None for present in self._present))
-            results = [_as_text(result) if result.dtype == STRING else result for result in results]
-            return (*results, *(np.array(result.shape, np.int64) for result in results))
-        except BaseException as error:
-            ticket = next(_numbers)
-            _failures[ticket] = f"{self.label}: {describe(error)}"
-            if len(_failures) > _MOST_UNCLAIMED:
-                _failures.popitem(last=False)
-            placeholders = (np.full(1, "" if dtype == STRING else 0, dtype) for dtype in self.output_dtypes)
-            return (*placeholders, *[np.array([ticket])] * len(self.output_dtypes))
+    def adapt(self, draft: Draft) -> Draft:
+        if draft.source.is_in_runtime_format():
+            raise LoadError("host='extensions' must rewrite the model, which the .ort format does not allow")
+        model = draft.source.parse()
+        served = {(draft.domain_of(operator), operator.schema.op_type) for operator in draft.operators}
+        _drop_served_functions(model, served)
+        labels = _name_uniquely(_nodes_in([model.graph]), served)
+        self._nodes = {}
+        for node in self._bind(draft, model):
+            record = dataclasses.replace(node.record, name=labels[node.record.name])
+            self._nodes[node.record.name] = dataclasses.replace(node, record=record)
+        self._bodies = {name: bodies.HostedBody(node) for name, node in self._nodes.items()}
+        if any(body.takes_strings for body in self._bodies.values()):
+            strings.refuse_bad_constants(model)
+            self.check_feeds = strings.refuse_bad_feeds
+        _call_bodies(model, self._bodies)
+        return dataclasses.replace(draft, source=draft.source.replaced_by(model))
 
+    def _bind(self, draft: Draft, model: onnx.ModelProto) -> list[BoundNode]:
+        """Open the model on the bridge, which checks its nodes and finds their types."""
+        source = draft.source.replaced_by(_without_external_weights(model))
+        trial = options.new_options(source.folder_to_name)
+        trial.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        trial.intra_op_num_threads = 1
+        self._bridge.register(draft, trial)
+        options.register_libraries(trial, draft.libraries)
+        return self._bridge.load(lambda: onnxruntime.InferenceSession(source.data, trial, ["CPUExecutionProvider"]))
 
-def _as_text(strings: Any) -> Any:
-    """The library aborts on invalid UTF-8 and cuts a string at a NUL, so find those first."""
-    items = [(item if isinstance(item, bytes) else item.encode()).decode() for item in strings.flat]
-    if any("\0" in item for item in items):
-        raise ValueError("onnxruntime-extensions cannot pass a string that holds a NUL")
-    return np.array(items, STRING).reshape(strings.shape)
+    def register(self, draft: Draft, session_options: onnxruntime.SessionOptions, /) -> None:
+        options.register_libraries(session_options, coexistence.add_library(draft).libraries)
 
+    def load(self, open_model: Callable[[], object]) -> list[BoundNode]:
+        open_model()
+        return list(self._nodes.values())
 
-def _refuse_bad_strings(graph: onnx.GraphProto) -> None:
-    attributes = [found for node in graph.node if node.op_type == "Constant" for found in node.attribute]
-    strings = [
-        text for tensor in (*graph.initializer, *(found.t for found in attributes)) for text in tensor.string_data
-    ]
-    try:
-        _as_text(np.array([*strings, *(text for found in attributes for text in (found.s, *found.strings))], STRING))
-    except ValueError as error:
-        raise LoadError(f"a string constant is not plain text ({error}); use host='bridge'") from None
+    def translate(self, error: Exception) -> None:
+        bodies.reraise(error)
 
 
-def refuse_bad_feeds(feeds: Mapping[str, Any]) -> None:
-    for name, feed in feeds.items():
-        if isinstance(feed, np.ndarray | list) and (strings := np.asarray(feed)).dtype.kind in "OSU":
-            try:
-                _as_text(np.array([item for item in strings.flat if isinstance(item, str | bytes)], STRING))
-            except ValueError as error:
-                raise ValueError(f"input {name!r} is not plain text ({error}); use host='bridge'") from None
+def _nodes_in(roots: Iterable[Any]) -> list[onnx.NodeProto]:
+    return [node for graph in graphs_under(roots) for node in graph.node]
 
 
-def reraise(error: Exception) -> None:
-    """Raise the body's failure in place of that of the Reshape which carried its ticket."""
-    for ticket in re.findall(r"\b7\d{12}\b", str(error)):
-        if message := _failures.pop(int(ticket), None):
-            reraise_interrupt(failure := type(error)(message))
-            raise failure from None
+def _domain(spelling: str) -> str:
+    return "" if spelling == "ai.onnx" else spelling
 
 
-@functools.cache
-def _declare(input_codes: tuple[int, ...], output_codes: tuple[int, ...]) -> str:
-    """The library keeps a domain's operators in a vector that moves as it grows, so each gets its own domain."""
-    domain = f"{HOSTED_DOMAIN}.{next(_numbers)}"
-    outputs = [*output_codes, *[_INT64] * len(output_codes)]
-    declare = onnxruntime_extensions.onnx_op(
-        op_type=f"{domain}::Call", inputs=list(input_codes), outputs=outputs, attrs={"body": _INT64}
-    )
-    declare(lambda *arrays, body: _bridge.call_or_wait_for_exit(_bodies[body], arrays))
-    return domain
+def _operator_of(node: onnx.NodeProto) -> tuple[str, str]:
+    return _domain(node.domain), node.op_type
 
 
-def adapt(
-    model: onnx.ModelProto, served: set[tuple[str, str]], bind: Callable[[onnx.ModelProto], list[BoundNode]]
-) -> tuple[onnx.ModelProto, list[Any]]:
-    """``bind`` opens a model on the bridge, which checks its nodes and finds their types.
-
-    Returns the new model, and for each of its nodes the record and the body that the session must keep.
-    """
-    kept = [function for function in model.functions if (function.domain, function.name) not in served]
+def _drop_served_functions(model: onnx.ModelProto, served: Served) -> None:
+    """An operator wins over a function of its name."""
+    kept = [function for function in model.functions if (_domain(function.domain), function.name) not in served]
+    called = set(map(_operator_of, _nodes_in([model.graph])))
+    calls_one = any((_domain(function.domain), function.name) in called for function in kept)
+    if calls_one and served & set(map(_operator_of, _nodes_in(kept))):
+        # Each call needs a body of its own. A remedy inlines the functions, and then this is tried again.
+        raise LoadError("host='extensions' cannot serve an operator inside a function that cannot be inlined")
     model.ClearField("functions")
     model.functions.extend(kept)
-    model = onnx.inliner.inline_local_functions(model) if kept else model
-    graphs, names = list(graphs_in(model)), dict[str, str]()
-    uses = collections.Counter(node.name or node.output[0] for graph in graphs for node in graph.node if node.output)
-    for node in (node for graph in graphs for node in graph.node if (node.domain, node.op_type) in served):
-        label = node.name or node.output[0]
-        node.name = label if uses[label] == 1 else f"{label} #{len(names)}"  # subgraphs may share names
-        names[node.name] = label
-    bound = {node.record.name: node for node in bind(model)}
-    hosted = {name: HostedNode(node, names[name]) for name, node in bound.items()}
-    domains, takes_strings = set(), any(node.takes_strings for node in hosted.values())
-    for graph in reversed(graphs):  # inner graphs first, since rewriting a graph copies them
-        if takes_strings:
-            _refuse_bad_strings(graph)
-        nodes = [
-            made
-            for node in graph.node
-            for made in (_rewritten(node, hosted[node.name]) if node.name in hosted else [node])
-        ]
-        domains |= {node.domain for node in nodes}
+
+
+def _name_uniquely(nodes: list[onnx.NodeProto], served: Served) -> dict[str, str]:
+    """Subgraphs may share names. Returns, for the new name of each served node, the one that the user knows."""
+    known_as = [node.name or next(iter(node.output), "") for node in nodes]
+    uses, labels = collections.Counter(known_as), dict[str, str]()
+    for node, label in zip(nodes, known_as, strict=True):
+        if _operator_of(node) in served:
+            node.name = label if label and uses[label] == 1 else f"{label} #{len(labels)}"
+            labels[node.name] = label
+    return labels
+
+
+def _without_external_weights(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy that takes them as inputs, since the caller's options may be all that has them."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    inputs = {declared.name for declared in model.graph.input}
+    for position, tensor in reversed(list(enumerate(model.graph.initializer))):
+        if tensor.data_location == tensor.EXTERNAL:
+            del copy.graph.initializer[position]
+            if tensor.name not in inputs:
+                copy.graph.input.append(onnx.helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    return copy
+
+
+def _call_bodies(model: onnx.ModelProto, by_name: Mapping[str, bodies.HostedBody]) -> None:
+    domains = set()
+    for graph in reversed(list(graphs_under([model.graph]))):  # inner graphs first, since rewriting a graph copies them
+        nodes = []
+        for node in graph.node:
+            nodes += by_name[node.name].nodes_for(node) if node.name in by_name else [node]
+        domains |= {_domain(node.domain) for node in nodes}
         graph.ClearField("node")
         graph.node.extend(nodes)
-    for domain in domains - {found.domain for found in model.opset_import}:
+    for domain in domains - {_domain(found.domain) for found in model.opset_import}:
         model.opset_import.add(domain=domain, version=1 if domain else 13)
-    return model, [(bound[name].record, names[name], hosted[name]) for name in bound]
-
-
-def _rewritten(node: onnx.NodeProto, hosted: HostedNode) -> list[onnx.NodeProto]:
-    codes = (tuple(code_of(dtype) for dtype in dtypes) for dtypes in (hosted.input_dtypes, hosted.output_dtypes))
-    raw, shapes = ([f"{name}/{part} {hosted.number}" for name in node.output] for part in ("raw", "shape"))
-    inputs = [name for name in node.input if name]
-    call = onnx.helper.make_node("Call", inputs, raw + shapes, node.name, domain=_declare(*codes), body=hosted.number)
-    return [
-        call,
-        *(
-            onnx.helper.make_node("Reshape", [data, shape], [name])
-            for data, shape, name in zip(raw, shapes, node.output, strict=True)
-        ),
-    ]

@@ -1,0 +1,37 @@
+"""A model on its way to the runtime. Each step of opening takes a draft and returns one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ort_lite._base.source import Source
+from ort_lite._defining.operator import AnyOperator
+from ort_lite._hosting.loading import BoundNode, CustomNode, Path
+
+
+class StandIn(NamedTuple):
+    """How ``custom_nodes()`` shows the nodes of an operator that a step has put in place of others."""
+
+    domain: str
+    path: Path
+
+
+@dataclass(frozen=True)
+class Draft:
+    source: Source
+    operators: tuple[AnyOperator, ...]  # the registry's, and those that steps add for this session alone
+    fallback: bool
+    stand_ins: Mapping[AnyOperator, StandIn] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # for a domain, the one to register it under
+    libraries: tuple[str, ...] = ()  # the paths of other libraries of operators
+    warning: str = ""  # for the user, if it opens
+    explanation: str = ""  # for the user, if it does not
+
+    def domain_of(self, operator: AnyOperator) -> str:
+        return self.aliases.get(operator.schema.domain, operator.schema.domain)
+
+    def record_of(self, node: BoundNode) -> CustomNode:
+        stand_in = self.stand_ins.get(node.operator)
+        if stand_in is None:
+            return node.record
+        return CustomNode(node.record.name, stand_in.domain, node.record.op_type, stand_in.path)

@@ -1,0 +1,75 @@
+"""Reads and changes SessionOptions, which may belong to the caller and cannot be copied."""
+
+import contextlib
+import re
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import onnxruntime
+
+_FOLDER_KEY = "session.model_external_initializers_file_folder_path"
+_DISABLED_KEY = "optimization.disable_specified_optimizers"
+
+_locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
+_libraries: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+
+def _lock_of(options: onnxruntime.SessionOptions) -> threading.RLock:
+    return _locks.setdefault(options, threading.RLock())
+
+
+def _entry(options: onnxruntime.SessionOptions | None, key: str) -> str:
+    if options is not None:
+        # Under the lock, since another thread's session may have lent them a value.
+        with _lock_of(options), contextlib.suppress(RuntimeError):  # they have none
+            return options.get_session_config_entry(key)
+    return ""
+
+
+def data_folder_in(options: onnxruntime.SessionOptions | None) -> str:
+    return _entry(options, _FOLDER_KEY)
+
+
+def disabled_optimizers_in(options: onnxruntime.SessionOptions | None) -> list[str]:
+    return re.findall(r"\w+", _entry(options, _DISABLED_KEY))
+
+
+def name_data_folder(options: onnxruntime.SessionOptions, folder: str) -> None:
+    options.add_session_config_entry(_FOLDER_KEY, folder)
+
+
+def new_options(data_folder: str | None) -> onnxruntime.SessionOptions:
+    """These keep the folder for good, since the runtime logs each change to an entry."""
+    options = onnxruntime.SessionOptions()
+    if data_folder:
+        name_data_folder(options, data_folder)
+    return options
+
+
+def register_libraries(options: onnxruntime.SessionOptions, paths: Iterable[str]) -> None:
+    """The runtime refuses a library twice."""
+    with _lock_of(options):
+        present = _libraries.setdefault(options, set())
+        for path in paths:
+            if path not in present:
+                options.register_custom_ops_library(path)
+                present.add(path)
+
+
+@contextlib.contextmanager
+def lent(options: onnxruntime.SessionOptions, threads: int | None, data_folder: str | None) -> Iterator[None]:
+    """Give them one session's settings for a while. A folder left behind would give the next model wrong weights."""
+    with _lock_of(options):
+        own_threads, own_folder = options.intra_op_num_threads, data_folder_in(options)
+        options.intra_op_num_threads = threads or own_threads
+        changes_folder = data_folder not in (None, own_folder)
+        if changes_folder:
+            name_data_folder(options, data_folder or "")
+        try:
+            yield
+        finally:
+            options.intra_op_num_threads = own_threads
+            if changes_folder:
+                name_data_folder(options, own_folder)

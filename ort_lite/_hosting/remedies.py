@@ -1,0 +1,94 @@
+"""Steps that a session takes only after the runtime has refused its model, so a model that loads pays nothing.
+
+The first that suits the error is taken, and then the runtime is asked again. Each is taken at most once.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+from ort_lite._base.errors import LoadError
+from ort_lite._base.optional import has_extensions
+from ort_lite._base.source import REFERENCE_DOMAIN
+from ort_lite._hosting import failures
+from ort_lite._hosting.draft import Draft, StandIn
+from ort_lite._hosting.extensions import coexistence
+
+if TYPE_CHECKING:
+    from ort_lite.graphs._diagnosing.recovery import Recovery
+
+
+class Remedy(NamedTuple):
+    suits: Callable[[Exception, Draft], bool]
+    step: Callable[[Draft], Draft]
+
+
+def _has_unmoved_nodes(error: Exception, draft: Draft) -> bool:
+    ours = {(operator.schema.domain, operator.schema.op_type) for operator in draft.operators}
+    return draft.source.is_in_runtime_format() and failures.unregistered_operator(error) in ours
+
+
+def _lacks_an_extension(error: Exception, draft: Draft) -> bool:
+    missing = failures.unregistered_operator(error)
+    return missing is not None and missing[0] in coexistence.LIBRARY_DOMAINS and has_extensions()
+
+
+def _lacks_a_reference(error: Exception, draft: Draft) -> bool:
+    missing = failures.unregistered_operator(error)
+    return missing is not None and missing[0].startswith(REFERENCE_DOMAIN)
+
+
+def _serve_saved_fallback(draft: Draft) -> Draft:
+    """For a model that the runtime saved, through ``optimized_model_filepath``, after a fallback."""
+    from ort_lite.graphs._diagnosing.recovery import resume
+
+    if not draft.fallback:
+        raise LoadError("the model was saved with nodes on the fallback; open it with fallback=True")
+    return _recovered(draft, resume(draft.source))
+
+
+def _can_be_rewritten(error: Exception, draft: Draft) -> bool:
+    return not draft.source.is_in_runtime_format()
+
+
+def _rewrite(draft: Draft) -> Draft:
+    from ort_lite.graphs._diagnosing.recovery import recover
+
+    return _recovered(draft, recover(draft.source, draft.fallback))
+
+
+def _recovered(draft: Draft, recovery: "Recovery") -> Draft:
+    known = {operator.schema.domain for operator in draft.stand_ins}
+    added = {
+        reference.operator: StandIn(reference.original_domain, "reference")
+        for reference in recovery.references
+        if reference.operator.schema.domain not in known
+    }
+    return dataclasses.replace(
+        draft,
+        source=recovery.source,
+        operators=(*draft.operators, *added),
+        stand_ins={**draft.stand_ins, **added},
+        warning=recovery.warning or draft.warning,
+        explanation=recovery.explanation,
+    )
+
+
+def _fails_on_external_data(error: Exception, draft: Draft) -> bool:
+    """With no folder, files of the same names in the current one may be another model's."""
+    return failures.is_about_external_data(error) and bool(draft.source.folder) and _can_be_rewritten(error, draft)
+
+
+def _read_external_data(draft: Draft) -> Draft:
+    from ort_lite.graphs._diagnosing.recovery import with_small_tensors_inside
+
+    return dataclasses.replace(draft, source=with_small_tensors_inside(draft.source))
+
+
+REMEDIES = (
+    Remedy(_has_unmoved_nodes, coexistence.keep_domains),
+    Remedy(_lacks_an_extension, coexistence.add_library),
+    Remedy(_lacks_a_reference, _serve_saved_fallback),
+    Remedy(_fails_on_external_data, _read_external_data),
+    Remedy(_can_be_rewritten, _rewrite),
+)
