@@ -11,6 +11,7 @@ from pathlib import Path
 from ort_lite._base.stopping import scratch_folder
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_OPEN_FILES = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")  # whoever holds one would not see a new file
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def _writer_for(name: str, mode: int | None) -> AbstractContextManager[Path]:
     if os.path.isdir(name) or name.endswith(os.sep):
         raise IsADirectoryError(f"{name} is a folder; name a file to write")
     with suppress(FileNotFoundError):
-        if not stat.S_ISREG(os.stat(name).st_mode):
+        if not stat.S_ISREG(os.stat(name).st_mode) or name.startswith(_OPEN_FILES):
             return _streamed(name)
     return _renamed(name, Path(name).resolve() if os.path.islink(name) else Path(name), None)
 

@@ -4,12 +4,9 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ort_lite._base.source import Source, graphs_in
-
-if TYPE_CHECKING:
-    import onnx
+from ort_lite._base.source import Source, tensors_in
 
 Output = str | os.PathLike[str]
 
@@ -42,17 +39,6 @@ def _external_files(model: Any) -> Iterator[str]:
     from google.protobuf.message import DecodeError
 
     with suppress(DecodeError):  # whoever opens it will say what it is
-        entries = (entry for tensor in _tensors_in(source.parse()) for entry in tensor.external_data)
+        entries = (entry for tensor in tensors_in(source.parse()) for entry in tensor.external_data)
         for location in {entry.value for entry in entries if entry.key == "location"}:
             yield os.path.join(source.folder or "", location)
-
-
-def _tensors_in(model: "onnx.ModelProto") -> Iterator["onnx.TensorProto"]:
-    for graph in graphs_in(model):
-        yield from getattr(graph, "initializer", ())  # a function has none
-        sparse = list(getattr(graph, "sparse_initializer", ()))
-        for attribute in (attribute for node in graph.node for attribute in node.attribute):
-            yield from (attribute.t, *attribute.tensors)
-            sparse += (attribute.sparse_tensor, *attribute.sparse_tensors)
-        for tensor in sparse:
-            yield from (tensor.values, tensor.indices)

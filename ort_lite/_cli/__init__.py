@@ -1,20 +1,20 @@
 """The ``ort-lite`` command. docs/cli.md is the reference."""
 
 import argparse
+import contextlib
 import importlib
-import importlib.machinery
 import importlib.metadata
-import importlib.util
+import os
 import re
 import sys
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import onnxruntime
 
-from ort_lite._base.errors import describe_exception
+from ort_lite._base.overwriting import protect_modules
 from ort_lite._cli.display import printable
+from ort_lite._cli.user_operators import load_operators
 from ort_lite._hosting.version import check_runtime_version
 
 _RUNTIME_PREFIX = re.compile(
@@ -32,17 +32,24 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(name: str, module: str, summary: str, *features: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.set_defaults(module=module, ops=[])
+        command.set_defaults(module=module, ops=[], output=None)
         if "model" in features:
             command.add_argument(
-                "model", metavar="MODEL", nargs="?" if name == "export" else None, help="an .onnx file"
+                "model", metavar="MODEL", nargs="?" if name == "export" else None, help="an ONNX model"
             )
             command.add_argument(
                 "--ops", action="append", metavar="FILE_OR_MODULE", help="load your operators; repeatable"
             )
         if "inputs" in features:
             command.add_argument(
-                "--input", action="append", default=[], metavar="FILE.npz|NAME=FILE.npy", help="repeatable"
+                "--input", action="append", default=[], metavar="[NAME=]FILE", help=".npy, .npz or .pb; repeatable"
+            )
+        if "kernels" in features:
+            command.add_argument(
+                "--kernels",
+                choices=["auto", "numpy", "compiled", "checked"],
+                default="auto",
+                help="what serves custom nodes (default auto: a compiled kernel where there is one)",
             )
         if "threads" in features:
             command.add_argument("--threads", type=int, metavar="N", help="the intra-op thread count")
@@ -50,9 +57,11 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("-o", "--output", required=name != "run", metavar="OUT", help="the file to write")
         return command
 
-    add("demo", "demo", "build a detection head from the five operators, check it and time it", "threads")
-    add("run", "running", "run a model on arrays", "model", "inputs", "threads", "output")
-    bench = add("bench", "timing", "time a model, and show where the time goes", "model", "inputs", "threads")
+    add("demo", "demo", "build a detection head from the built-in operators, check it and time it", "threads")
+    add("run", "running", "run a model on arrays", "model", "inputs", "kernels", "threads", "output")
+    bench = add(
+        "bench", "timing", "time a model, and show where the time goes", "model", "inputs", "kernels", "threads"
+    )
     bench.add_argument(
         "--dim", action="append", default=[], metavar="NAME=N", help="a dimension of generated inputs (default 1)"
     )
@@ -69,23 +78,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _load_operators(source: str) -> None:
-    path = Path(source)
-    is_file = path.suffix == ".py" or path.is_file()
-    if is_file and not path.is_file():
-        raise FileNotFoundError(f"--ops: the file {source} does not exist")
-    sys.path.insert(0, str(path.absolute().parent if is_file else Path.cwd()))
+def _is_standard_output(path: str | None) -> bool:
     try:
-        if is_file:
-            name = f"ort_lite_user_{path.stem}" if path.stem in sys.modules else path.stem
-            loader = importlib.machinery.SourceFileLoader(name, str(path.absolute()))
-            sys.modules[name] = module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader))
-            module.__file__ = loader.path
-            loader.exec_module(module)
-        else:
-            importlib.import_module(source)
-    except Exception as error:
-        raise RuntimeError(f"--ops {source}: {describe_exception(error)}") from None
+        return path is not None and os.path.samestat(os.stat(path), os.fstat(1))
+    except OSError:
+        return False
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return printable(f"{error.filename}: {error.strerror}")
+    lines = _RUNTIME_PREFIX.sub("", str(error) or type(error).__name__).strip().splitlines()
+    return "\n".join(map(printable, lines))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -95,13 +99,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         check_runtime_version()
         for source in options.ops:
-            _load_operators(source)
-        return getattr(importlib.import_module(f"{__name__}.{options.module}"), options.command)(options) or 0
+            load_operators(source)
+        if options.output:
+            protect_modules(options.output)
+        command = getattr(importlib.import_module(f"{__name__}.{options.module}"), options.command)
+        # With -o /dev/stdout, a report there would damage the file.
+        with contextlib.redirect_stdout(sys.stderr if _is_standard_output(options.output) else sys.stdout):
+            command(options)
+        return 0
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         return 141
     except Exception as error:
-        lines = _RUNTIME_PREFIX.sub("", str(error) or type(error).__name__).strip().splitlines()
-        print("ort-lite: error:", "\n".join(map(printable, lines)), file=sys.stderr)
+        print("ort-lite: error:", _message(error), file=sys.stderr)
         return 1

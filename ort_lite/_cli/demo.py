@@ -48,13 +48,15 @@ def _inputs(generator: np.random.Generator) -> dict[str, Any]:
     }
 
 
-def demo(options: Namespace) -> int:
+def demo(options: Namespace) -> None:
     generator = np.random.default_rng(0)
     model, feeds = _detection_head(generator), _inputs(generator)
     ours = functools.partial(InferenceSession, model, threads=options.threads)
     nodes = ours().custom_nodes()
     print_table(
-        "A detection head with all five operators", ["operator", "path"], ((node.op_type, node.path) for node in nodes)
+        "A detection head with every built-in operator",
+        ["operator", "path"],
+        ((node.op_type, node.path) for node in nodes),
     )
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = options.threads or 0
@@ -69,4 +71,3 @@ def demo(options: Namespace) -> int:
     slow, fast = map(statistics.median, durations.values())
     rows = [("standard operators", duration_text(slow), "1.0"), ("ort-lite", duration_text(fast), f"{slow / fast:.1f}")]
     print_table(f"The results match to {difference:.1g}. Time a run:", ["model", "median", "speed"], rows)
-    return 0

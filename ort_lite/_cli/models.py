@@ -30,7 +30,8 @@ def _grouped(items: Iterable[Any], describe: Callable[[Any], tuple[str, ...]]) -
 
 def _signature(node: Any) -> str:
     types = ", ".join("?" if name is None else name or "-" for name in node.input_types)
-    return f"{node.domain}{'::' * bool(node.domain)}{node.op_type}({types})"
+    title = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
+    return f"{title}({types})"
 
 
 def inspect(options: Namespace) -> None:
@@ -60,10 +61,10 @@ def _write_stubs(report: graphs.Inspection, path: Path) -> None:
     if not any(node.reason == "unknown operator" for node in report.problems):
         print(f"ort-lite: no operator is unknown, so {path} is not written", file=sys.stderr)
         return
-    if path.exists() and path.read_bytes() != report.stubs().encode():
+    if path.is_file() and path.read_bytes() != report.stubs().encode():
         raise FileExistsError(f"{path} exists and may hold your work; name another file for the stubs")
     with replacing(path) as partial:
-        partial.write_text(report.stubs())
+        partial.write_bytes(report.stubs().encode())
     print(f"ort-lite: wrote {path}", file=sys.stderr)
 
 
@@ -93,5 +94,6 @@ def export(options: Namespace) -> None:
     console = Console(stderr=True)
     progress = functools.partial(track, description="Compiling", console=console, disable=not console.is_terminal)
     titles = export_library(options.model, options.output, cpu=options.cpu, progress=progress)
-    megabytes = Path(options.output).stat().st_size / 1e6
-    print(f"Wrote {options.output} ({megabytes:.2f} MB) with {printable(', '.join(titles))}.")
+    written = Path(options.output)
+    size = f" ({written.stat().st_size / 1e6:.2f} MB)" if written.is_file() else ""
+    print(f"Wrote {options.output}{size} with {printable(', '.join(titles))}.")

@@ -1,0 +1,102 @@
+"""Reads .npy, .npz and .pb files, says what any other file is, and writes .npz files."""
+
+import io
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ort_lite._base.files import replacing
+
+_NPY, _ZIP = b"\x93NUMPY", b"PK"
+_SAVE_IT = "load it in Python, and write its arrays with np.save"
+_PYTORCH = "a PyTorch file; write the tensor with np.save(path, tensor.numpy())"
+_PICKLE = "a pickle, and pickles are refused, since loading one runs code"
+_OTHER_FORMATS = (  # offset, signature, description
+    (0, b"version https://git-lfs", "a Git LFS pointer; fetch the file itself with `git lfs pull`"),
+    (0, b"\x80\x02\x8a\x0a", _PYTORCH),
+    (0, b"\x89HDF", f"an HDF5 file; {_SAVE_IT}"),
+    (0, b"\x89PNG", f"a PNG image; {_SAVE_IT}"),
+    (0, b"\xff\xd8\xff", f"a JPEG image; {_SAVE_IT}"),
+    (0, b"\x1f\x8b", "compressed with gzip; unpack it first"),
+    (8, b'{"', f"a safetensors file; {_SAVE_IT}"),
+    *((0, bytes([0x80, protocol]), _PICKLE) for protocol in range(2, 6)),
+)
+
+
+def read_numpy(path: str) -> NDArray[Any] | dict[str, NDArray[Any]]:
+    with open(path, "rb") as opened:
+        file: IO[bytes] = opened if opened.seekable() else io.BytesIO(opened.read())
+        start = file.read(256)
+        if not start.startswith((_NPY, _ZIP)):
+            raise ValueError(f"{path} is {_describe(start) or 'not a .npy, .npz or .pb file'}")
+        file.seek(0)
+        try:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return loaded
+            members = dict(loaded)  # one that is no array comes as bytes
+        except Exception as error:  # zipfile, zlib and the header's parser each have errors of their own
+            if "allow_pickle" in str(error):
+                raise ValueError(
+                    f"{path} holds Python objects, and pickles are refused, since loading one runs code; "
+                    "convert the array with .astype(str) or to numbers before saving it"
+                ) from None
+            raise ValueError(f"{path} is damaged or truncated: {error}") from None
+    others = [name for name, member in members.items() if not isinstance(member, np.ndarray)]
+    if not others:
+        return members
+    if any(name.endswith("data.pkl") for name in others):
+        raise ValueError(f"{path} is {_PYTORCH}")
+    raise ValueError(f"{path} is a zip archive but no .npz file, since it holds {others[0]!r}")
+
+
+def _describe(start: bytes) -> str | None:
+    if not start:
+        return "empty"
+    for offset, signature, description in _OTHER_FORMATS:
+        if start.startswith(signature, offset):
+            return description
+    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or all(byte >= 0x20 or byte in b"\t\r\n" for byte in start):
+        return f"text, such as CSV or JSON; {_SAVE_IT}"
+    return None
+
+
+def name_in_proto(path: str) -> str:
+    """The name of the tensor in a .pb file, or an empty string."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        return onnx.load_tensor(path, format="protobuf").name
+    except DecodeError:
+        return ""
+
+
+def read_proto(path: str, declared_type: str) -> Any:
+    """An array, a list of them, or None. The file does not say which kind it holds, so the model's type does."""
+    import onnx
+    from onnx import numpy_helper
+
+    with open(path, "rb") as file:
+        content = file.read()
+    try:
+        if declared_type.startswith("seq"):
+            return numpy_helper.to_list(onnx.SequenceProto.FromString(content))
+        if declared_type.startswith("optional"):
+            return numpy_helper.to_optional(onnx.OptionalProto.FromString(content))
+        return numpy_helper.to_array(onnx.load_tensor_from_string(content), os.path.dirname(path))
+    except Exception as error:  # protobuf's, numpy's or onnx's, by where the damage is
+        description = _describe(content[:256]) or f"no ONNX {declared_type}, or is damaged: {error}"
+        raise ValueError(f"{path} is {description}") from None
+
+
+def write_npz(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:
+    # np.savez takes names as keywords, and an output may be called "file".
+    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,0 +1,136 @@
+"""``--input``: matches files to a model's inputs, and converts them to its types."""
+
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ort_lite._base.element_types import STRING, DType, canonical, name_of
+from ort_lite._cli import array_files
+from ort_lite._cli.display import shape_text
+
+_RUNTIME_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+
+
+def dtype_of(declared: Any) -> DType:
+    """Of a tensor, or of the tensors in a sequence."""
+    found = re.fullmatch(r"(?:optional\(|seq\()*tensor\((\w+)\)+", declared.type)
+    try:
+        return np.dtype(_RUNTIME_NAMES.get(found[1], found[1]) if found else declared.type)
+    except (TypeError, ValueError):
+        raise ValueError(f"input {declared.name!r} is a {declared.type}, which an array file cannot hold") from None
+
+
+def is_sequence(declared: Any) -> bool:
+    return "seq(" in declared.type
+
+
+def name_and_path(argument: str) -> tuple[str | None, str]:
+    """Splits NAME=FILE where the file exists, since both a name and a path may hold an equals sign."""
+    splits = [(argument[:at], argument[at + 1 :]) for at, character in enumerate(argument) if character == "="]
+    candidates = [(None, argument), *splits]
+    return next(((name, path) for name, path in candidates if os.path.exists(path)), candidates[-1])
+
+
+def read_inputs(arguments: Sequence[str], session: Any) -> dict[str, Any]:
+    """Those that the arguments give, converted to the model's types."""
+    feeds = {}
+    for name, path in map(name_and_path, arguments):
+        read = _from_proto if path.lower().endswith(".pb") else _from_numpy
+        for key, value in read(name, path, session).items():
+            if key in feeds:
+                raise ValueError(f"input {key!r} is given twice")
+            feeds[key] = value
+    return {name: _converted(value, _find(name, session)) for name, value in feeds.items()}
+
+
+def expectation(session: Any) -> str:
+    inputs = (f"{found.name!r} ({found.type} {shape_text(found.shape)})" for found in session.get_inputs())
+    return f"the model expects {', '.join(inputs) or 'no input'}"
+
+
+def _declared(session: Any) -> dict[str, Any]:
+    return {found.name: found for found in (*session.get_inputs(), *session.get_overridable_initializers())}
+
+
+def _find(name: str, session: Any) -> Any:
+    if found := _declared(session).get(name):
+        return found
+    raise ValueError(f"there is no input {name!r}; {expectation(session)}")
+
+
+def _only_input(path: str, session: Any) -> str:
+    if len(session.get_inputs()) != 1:
+        raise ValueError(f"{path} holds one array, so pass it as NAME={path}; {expectation(session)}")
+    return session.get_inputs()[0].name
+
+
+def _from_numpy(name: str | None, path: str, session: Any) -> dict[str, Any]:
+    content = array_files.read_numpy(path)
+    if not isinstance(content, dict):
+        return {name or _only_input(path, session): content}
+    is_unnamed = "arr_0" in content and "arr_0" not in _declared(session)  # np.savez's name for a positional array
+    if len(content) == 1 and (name or is_unnamed):
+        return {name or _only_input(path, session): next(iter(content.values()))}
+    if is_unnamed:
+        raise ValueError(
+            f"{path} holds arrays with no names, so write it with np.savez(path, NAME=array); {expectation(session)}"
+        )
+    if name:
+        raise ValueError(f"{path} holds named arrays, so pass it as --input {path}")
+    return content
+
+
+def _from_proto(name: str | None, path: str, session: Any) -> dict[str, Any]:
+    name = name or _input_for_proto(path, session)
+    return {name: array_files.read_proto(path, _find(name, session).type)}
+
+
+def _input_for_proto(path: str, session: Any) -> str:
+    """ONNX's test data names a tensor, or leaves that to its position in ``input_0.pb``, ``input_1.pb`` and so on."""
+    own_name, required = array_files.name_in_proto(path), session.get_inputs()
+    if own_name in _declared(session):
+        return own_name
+    numbered = re.fullmatch(r"input_(\d+)\.pb", os.path.basename(path))
+    if numbered and int(numbered[1]) >= len(required):
+        raise ValueError(f"there is no input number {numbered[1]} for {path}; {expectation(session)}")
+    name = required[int(numbered[1])].name if numbered else _only_input(path, session)
+    if own_name:
+        warnings.warn(f"the tensor in {path} is named {own_name!r}, and is taken for input {name!r}", stacklevel=1)
+    return name
+
+
+def _converted(value: Any, declared: Any) -> Any:
+    if value is None:
+        return None
+    if isinstance(value, list):
+        return [_cast(item, declared) for item in value]
+    if is_sequence(declared):
+        raise ValueError(f"input {declared.name!r} is a {declared.type}, which only a .pb file can hold")
+    sizes = zip(declared.shape, value.shape, strict=False)
+    has_other_size = any(isinstance(wanted, int) and wanted != size for wanted, size in sizes)
+    if declared.shape and (len(declared.shape) != value.ndim or has_other_size):
+        raise ValueError(
+            f"input {declared.name!r} has the shape {list(value.shape)}, but must have {shape_text(declared.shape)}"
+        )
+    return _cast(value, declared)
+
+
+def _cast(array: NDArray[Any], declared: Any) -> NDArray[Any]:
+    found, wanted = canonical(array.dtype), dtype_of(declared)
+    if found == wanted:
+        return (np.char.decode(array) if array.dtype.kind == "S" else array).astype(wanted, order="C")
+    problem = f"input {declared.name!r} is {name_of(found)}, but the model expects {name_of(wanted)}"
+    if STRING in (found, wanted) or found.kind not in "biuf":
+        raise ValueError(problem)
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted, order="C")
+    only_rounds = found.kind == wanted.kind == "f" and np.array_equal(np.isinf(converted), np.isinf(array))
+    if not only_rounds and not np.array_equal(converted, array):
+        raise ValueError(f"{problem}, which cannot hold its values")
+    warnings.warn(f"{problem}, so it is cast", stacklevel=1)
+    return converted

@@ -1,0 +1,60 @@
+"""Where a model's time goes, from the runtime's profiler."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from ort_lite import InferenceSession
+from ort_lite._base.stopping import scratch_folder
+
+_RUNS = 5  # after one to warm up
+
+
+@dataclass(frozen=True)
+class NodeTime:
+    """``seconds`` is for one run, and leaves out the nodes in its subgraphs."""
+
+    name: str
+    op_type: str
+    path: str
+    seconds: float
+
+
+def profile(open_session: Callable[[onnxruntime.SessionOptions], InferenceSession], feeds: Any) -> list[NodeTime]:
+    with scratch_folder() as folder:
+        settings = onnxruntime.SessionOptions()
+        settings.enable_profiling, settings.profile_file_prefix = True, f"{folder}/profile"
+        session = open_session(settings)
+        for _ in range(1 + _RUNS):
+            session.run(None, feeds)
+        events = json.loads(Path(session.end_profiling()).read_text(errors="replace"), strict=False)
+    # The profiler stops at a million events, so the later runs may be missing.
+    run_ends = [position for position, event in enumerate(events) if event["name"] == "model_run"]
+    if len(run_ends) < 2:
+        raise RuntimeError("a run has more steps than the runtime's profiler records, so there is no time by operator")
+    paths = {(node.name, node.op_type): node.path for node in session.custom_nodes()}
+    paths_by_type = {op_type: path for (_, op_type), path in paths.items()}
+    totals: defaultdict[tuple[str, str, str], float] = defaultdict(float)
+    for event, microseconds in _own_times(events[run_ends[0] : run_ends[-1]]):
+        name, op_type = event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]
+        is_unnamed = name == f"{op_type}_{event['args'].get('node_index')}"
+        path = paths_by_type.get(op_type) if is_unnamed else paths.get((name, op_type))
+        totals[name, op_type, path or "built-in"] += microseconds / 1e6 / (len(run_ends) - 1)
+    return [NodeTime(*node, seconds) for node, seconds in totals.items()]
+
+
+def _own_times(events: list[Any]) -> Iterator[tuple[Any, int]]:
+    """An event is recorded as it ends, so those inside an If or a Loop come just before it, and start after it."""
+    outermost: list[Any] = []
+    for event in events:
+        if event.get("cat") == "Node" and event["name"].endswith("_kernel_time"):
+            inside = 0
+            while outermost and outermost[-1]["ts"] >= event["ts"]:
+                inside += outermost.pop()["dur"]
+            outermost.append(event)
+            yield event, max(event["dur"] - inside, 0)
