@@ -12,6 +12,7 @@ MEASURE = """
     from authoring import session_for
     from ort_lite import ops
     onnxruntime.set_default_logger_severity(4)
+    onnxruntime.disable_telemetry_events()  # it queues megabytes of events about failures, which would hide a leak
     kernels, activity, count = sys.argv[1], sys.argv[2], int(sys.argv[3])
 
     def open_session():
@@ -35,13 +36,14 @@ MEASURE = """
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("kernels", ["compiled", "numpy"])
 @pytest.mark.parametrize(("activity", "count"), [("runs", 1_000_000), ("failures", 100_000), ("sessions", 5000)])
 def test_resident_memory_does_not_grow(kernels, activity, count):
     share = 1 if IS_SOAK else 5
     growth = int(python(MEASURE, kernels, activity, count // share, timeout=1800).stdout)
     print(f"{count // share} {activity}, {kernels}: {growth / 1e6:.2f} MB")
-    assert growth < 10e6
+    assert growth < 10e6 / share
 
 
 @pytest.mark.parametrize("kernels", ["compiled", "numpy"])
