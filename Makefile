@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BRIDGE := $(wildcard ort_lite/bridge/*.[ch])
 TREE := build/tree
+SANITIZED := build/sanitized
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4
 
 .PHONY: demo test test-sweeps lint bench test-levels test-sanitized soak
@@ -27,11 +28,13 @@ test-levels: $(VENV)/test.stamp
 	    tests/test_guard_pages.py -k 'not numpy and not extensions' || exit; \
 	done
 
-# The bridge's tests, on a build of it with AddressSanitizer and UBSan.
-test-sanitized: $(VENV)/test.stamp $(TREE)
+# The bridge's tests, on a build of it with AddressSanitizer and UBSan. The copy of the package around it has the
+# same source, so it finds the kernels that the other tests compiled.
+test-sanitized: $(VENV)/test.stamp
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r ort_lite $(SANITIZED) && rm $(SANITIZED)/ort_lite/*.so
 	$(CC) -std=gnu11 -g -O1 -fPIC -shared -fvisibility=hidden -fsanitize=address,undefined -fno-sanitize-recover=all \
-	  $(INCLUDES) $(filter-out %/exported_host.c %.h,$(BRIDGE)) -o $(TREE)/ort_lite/_bridge.so
-	PYTHONPATH=$(CURDIR)/$(TREE) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	  $(INCLUDES) $(filter-out %/exported_host.c %.h,$(BRIDGE)) -o $(SANITIZED)/ort_lite/_bridge.so
+	PYTHONPATH=$(CURDIR)/$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	  $(PYTEST) -q -m 'bridge and not slow'
 

@@ -29,9 +29,15 @@ def test_every_built_in_has_an_example():
     assert {operator.__name__ for operator, *_ in EXAMPLES} == set(ops.__all__)
 
 
+@pytest.mark.sweep
+@pytest.mark.xdist_group("check_op")  # examples of one operator need the same kernels
 @pytest.mark.parametrize(("operator", "inputs", "attributes"), EXAMPLES)
 def test_the_built_in_operators_pass(operator, inputs, attributes):
     check_op(operator, *inputs, **attributes)
+
+
+def test_one_built_in_operator_passes_on_every_path():
+    check_op(ops.unstack, normal(5, 3), axis=1)
 
 
 def doubling():

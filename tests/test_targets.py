@@ -40,6 +40,7 @@ def test_the_kernels_can_be_cached(operator, inputs, attributes):
     assert loader.symbol_of(kernel, target.native_target()).startswith("kernel_")
 
 
+@pytest.mark.sweep
 @ONE_EACH
 def test_the_kernels_compile_for_aarch64(operator, inputs, attributes):
     (arm,) = target.portable_targets("aarch64-unknown-linux-gnu").values()
@@ -48,6 +49,7 @@ def test_the_kernels_compile_for_aarch64(operator, inputs, attributes):
     assert code[:4] == b"\x7fELF" and int.from_bytes(code[18:20], "little") == 183
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("operator", "inputs", "attributes"), EXAMPLES, ids=lambda value: getattr(value, "__name__", "")
 )

@@ -13,6 +13,11 @@ LIBRARY = os.environ.get("ORT_LITE_TEST_LIBRARY")
 THREADS = (1, 2, 5)
 
 
+def pytest_itemcollected(item):
+    """One worker takes all of an operator's tests. Otherwise every worker would compile its kernels, side by side."""
+    item.add_marker(pytest.mark.xdist_group(item.path.stem.removeprefix("test_")))
+
+
 @functools.lru_cache(maxsize=12)
 def open_session(content, path, threads):
     if path == "exported":

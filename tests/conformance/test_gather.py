@@ -107,8 +107,15 @@ def test_work_that_threads_share(run, shape, axis, count):
 
 
 @pytest.mark.parametrize("length", [127, 128, 129, 192, 255, 256, 320])
-@pytest.mark.parametrize("count", [7, 140_000], ids=["cached", "uncached"])
+@pytest.mark.parametrize(
+    "count", [7, pytest.param(140_000, marks=[pytest.mark.sweep, pytest.mark.slow])], ids=["cached", "uncached"]
+)
 def test_slices_around_whole_cache_lines(run, length, count):
     generator = np.random.default_rng(0)
     data, indices = generator.integers(0, 256, (9, length), np.uint8), generator.integers(0, 9, count)
+    assert np.array_equal(run("Gather", data, indices), built_in(data, indices, 0))
+
+
+def test_an_output_too_large_for_the_cache(run):
+    data, indices = normal(9, 48, dtype=np.float64), np.random.default_rng(0).integers(0, 9, 45_000)
     assert np.array_equal(run("Gather", data, indices), built_in(data, indices, 0))
