@@ -1,18 +1,21 @@
 import warnings
+from typing import TypeVar
 
 import numpy as np
 import onnx
 import pytest
 from authoring import unary
+from numpy.typing import NDArray
 
-from ort_lite import InferenceSession, TensorSpec, graphs, ops
+from ort_lite import InferenceSession, TensorSpec, graphs, onnx_op, ops
 from support import assert_same, f32, normal, stock
 
+Number = TypeVar("Number", np.float32, np.float64, np.int32)
 BOXES = f32([[0, 0, 1, 4, 5], [0, 2, 2, 3, 7]])
 FEEDS = {"features": normal(1, 8, 8, 3), "boxes": BOXES}
 
 
-def five_operators(opset=21):
+def built_in_operators(opset=21):
     graph = graphs.Graph(opset=opset)
     features = graph.input("features", np.float32, [1, "height", "width", 3])
     boxes = graph.call(ops.gather, graph.input("boxes", np.float32, ["count", 5]), [1, 0, 1])
@@ -25,7 +28,7 @@ def five_operators(opset=21):
 
 @pytest.mark.parametrize("opset", [11, 12, 13, 17, 18, 21])
 def test_a_model_is_valid_portable_and_can_be_lowered(opset):
-    model = five_operators(opset)
+    model = built_in_operators(opset)
     lowered = graphs.lower(model).model
     for valid in (model, lowered):
         onnx.checker.check_model(valid, full_check=True)
@@ -96,10 +99,84 @@ def test_a_mistake_is_reported_at_its_call_and_adds_nothing(mistake, message):
     assert [node.op_type for node in graph.model().graph.node] == ["Neg"] and not graph.model().graph.initializer
 
 
-def test_nodes_that_need_different_standard_forms_need_the_library():
+def two_nodes(operator, first, second, dtype=np.float32, opset=21):
+    graph = graphs.Graph(opset=opset)
+    x = graph.input("x", dtype, [2, 3])
+    for name, attributes in {"a": first, "b": second}.items():
+        graph.output(name, graph.call(operator, x, **attributes), [2, 3])
+    with warnings.catch_warnings(action="error"):
+        return graph.model()
+
+
+def references(model):
+    (function,) = model.functions
+    assert not function.overload
+    return {found.ref_attr_name for node in function.node for found in node.attribute} - {""}
+
+
+def assert_portable(model, x, expected):
+    onnx.checker.check_model(model, full_check=True)
+    assert not graphs.inspect(model).problems
+    for session in (InferenceSession(model), stock(model), stock(graphs.lower(model).model)):
+        for found, wanted in zip(session.run(None, {"x": x}), expected, strict=True):
+            assert_same(found, wanted)
+
+
+@pytest.mark.parametrize("opset", [11, 12, 21])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32])
+@pytest.mark.parametrize(("factor", "is_the_attribute"), [(lambda k: k, True), (lambda k: k * k + 1, False)])
+def test_nodes_with_different_attributes_share_one_function(factor, is_the_attribute, dtype, opset):
+    @onnx_op("test::Times")
+    def times(x: NDArray[Number], *, k: int = 2) -> NDArray[Number]:
+        return x * factor(k)
+
+    times.standard(lambda graph, x, *, k: graph.call("Mul", x, factor(k)))
+    model, x = two_nodes(times, {}, {"k": 3}, dtype, opset), np.arange(6, dtype=dtype).reshape(2, 3)
+    assert_portable(model, x, [x * factor(2), x * factor(3)])
+    assert (references(model) == {"k"}) == (is_the_attribute and opset >= 12)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("scale", "shift"), [(3, 0.5), (3, 0), (1, 0.5), (1, 0)])
+def test_pow_fusions_share_one_function_whatever_their_scales_and_shifts(scale, shift, dtype):
     graph = graphs.Graph()
+    x = graph.input("x", dtype, [4])
+    graph.output("a", graph.call(ops.pow_fusion, x, 3, scale=2, shift=1))
+    graph.output("b", graph.call(ops.pow_fusion, x, 3, scale=scale, shift=shift))
+    x = np.array([-0.0, 0, 1.5, -2], dtype)
+    assert_portable(graph.model(), x, [(2 * x + 1) ** 3, (scale * x + shift if shift else scale * x) ** 3])
+    assert references(graph.model()) >= ({"scale", "shift"} if shift else {"scale"})
+
+
+def test_an_attribute_of_a_standard_node_refers_to_the_operators():
+    model, x = two_nodes(ops.log_softmax, {"axis": 0}, {}), np.zeros((2, 3), np.float32)
+    assert references(model) == {"axis"}
+    np.testing.assert_allclose(stock(model).run(None, {"x": x}), [x - np.log(2), x - np.log(3)], 1e-6)
+
+
+def test_a_default_that_a_node_cannot_hold_is_not_rounded():
+    @onnx_op("test::Plus")
+    def plus(x: NDArray[np.float64], *, k: float = 0.1) -> NDArray[np.float64]:
+        return x + k
+
+    plus.standard(lambda graph, x, *, k: graph.call("Add", x, k))
+    x = np.zeros((2, 3))
+    assert_portable(two_nodes(plus, {}, {"k": 0.5}, np.float64), x, [x + 0.1, x + 0.5])
+
+
+def test_a_standard_form_that_calls_another_operator_does_not_use_that_ones_function():
+    (operator := unary(lambda x: 9 * x * x)).standard(lambda graph, x: graph.call(ops.pow_fusion, x, 2, scale=3))
+    graph = graphs.Graph()
+    x = graph.input("x", np.float32, [1])
+    graph.output("a", graph.call(operator, x), [1])
+    graph.output("b", graph.call(ops.pow_fusion, x, 2, scale=2))
+    assert_portable(graph.model(), f32([1]), f32([[9], [4]]))
+
+
+def test_nodes_whose_standard_forms_differ_in_structure_need_the_library():
+    graph = graphs.Graph(opset=12)
     x = graph.input("x", np.float32, [2, 3])
-    graph.output("y", graph.call(ops.log_softmax, graph.call(ops.log_softmax, x, axis=0), axis=1))
+    graph.output("y", graph.call(ops.log_softmax, graph.call(ops.log_softmax, x, axis=0), axis=-1))
     with pytest.warns(UserWarning, match="needs the library.*LogSoftmax"):
         model = graph.model()
     assert not model.functions
@@ -127,8 +204,23 @@ def test_lower_names_an_operator_without_a_standard_form():
         graphs.lower(graphs.one_node_model(unary(abs), f32([1])))
 
 
+def test_lower_falls_back_on_the_models_own_function_and_lists_the_runtimes_operators():
+    unary(abs)
+    model = onnx.parser.parse_model(
+        """<ir_version: 9, opset_import: ["": 17, "test": 1, "com.microsoft": 1]>
+        g (float[1] x) => (float[1] y) { t = test.Unary(x) y = com.microsoft.Gelu(t) }
+        <domain: "test", opset_import: ["": 17]> Unary (t) => (x) { x = Abs(t) }"""
+    )
+    result = graphs.lower(model)
+    assert [(decision.op_type, decision.note) for decision in (*result.changed, *result.left)] == [
+        ("Unary", "standard ONNX"),
+        ("Gelu", "it is ONNX Runtime's own operator, in com.microsoft"),
+    ]
+    assert not result.model.functions and stock(result.model).run(None, {"x": f32([-20])}) == [20]
+
+
 def test_lower_says_what_differs_and_what_will_not_load():
-    notes = " ".join(graphs.lower(five_operators(22)).notes)
+    notes = " ".join(graphs.lower(built_in_operators(22)).notes)
     assert "cannot load the MaxRoiPool" in notes and "LogSoftmax: Standard ONNX loses" in notes
 
 

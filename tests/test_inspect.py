@@ -7,6 +7,7 @@ import runpy
 import numpy as np
 import onnx
 import pytest
+from authoring import unary
 from onnx.helper import make_node as node
 
 from ort_lite import InferenceSession, LoadError, graphs
@@ -43,6 +44,23 @@ def test_every_problem_is_listed_at_once():
         "type": "int32",
         "shape": ["n", 2],
     }
+
+
+def test_nodes_are_examined_inside_functions_and_under_either_name_of_the_default_domain():
+    unary(abs)
+    inner = [node("Unary", ["a"], ["b"], domain="test"), node("Mystery", ["b"], ["c"], domain="vendor")]
+    imports = [onnx.helper.make_opsetid(domain, 1) for domain in ("test", "vendor")]
+    function = onnx.helper.make_function("local", "F", ["a"], ["c"], inner, imports)
+    function.value_info.append(declared("c", np.float64, [2, 3]))
+    nodes = [node("F", ["x"], ["f"], domain="local"), node("Erf", ["f"], ["y"])]
+    model = model_of(nodes, {"x": X}, ["y"], functions=[function])
+    model.graph.node[1].domain = "ai.onnx"
+    report = graphs.inspect(model)
+    assert [(found.op_type, found.path) for found in report.custom_nodes] == [("Unary", "numpy")]
+    assert [(found.op_type, found.input_types, found.reason) for found in report.problems] == [
+        ("Mystery", ["float32"], "unknown operator"),
+        ("Erf", ["float64"], "type"),
+    ]
 
 
 def test_a_session_names_every_unknown_operator_with_near_matches():

@@ -115,15 +115,34 @@ def test_what_is_left_and_why(nodes, opset, reason):
     assert not result.changed and [reason in decision.note for decision in result.left] == [True]
 
 
-def test_of_two_standard_forms_the_costlier_wins():
+def test_of_two_standard_forms_that_differ_in_structure_the_costlier_wins():
     nodes = [
-        node("LogSoftmax", ["small"], ["a"], axis=0),
-        node("LogSoftmax", ["x"], ["b"], axis=1),
-        node("LogSoftmax", ["b"], ["c"], axis=1),
+        node("LogSoftmax", ["small"], ["a"], axis=-1),
+        node("LogSoftmax", ["x"], ["b"], axis=2),
+        node("LogSoftmax", ["b"], ["c"], axis=2),
     ]
-    result = optimized(nodes, ["a", "c"], {"x": X, "small": normal(2000, 2)})
+    result = optimized(nodes, ["a", "c"], {"x": X, "small": normal(2000, 2)}, opset=12)
     assert [[decision.name for decision in side] for side in (result.changed, result.left)] == [["b", "c"], ["a"]]
     assert not graphs.optimize(result.model).changed
+
+
+@pytest.mark.parametrize("opset", [11, 13, 21])
+def test_powers_with_different_scales_and_shifts_all_move(opset):
+    nodes = [
+        node("Pow", ["x", "half"], ["a"]),
+        *(node("Mul", ["x", "two"], ["doubled"]), node("Pow", ["doubled", "three"], ["b"])),
+        *(node("Add", ["x", "three"], ["shifted"]), node("Pow", ["shifted", "half"], ["c"])),
+        *(node("Mul", ["half", "x"], ["m"]), node("Add", ["m", "two"], ["s"]), node("Pow", ["s", "two"], ["d"])),
+    ]
+    result = optimized(nodes, list("abcd"), opset=opset)
+    assert op_types(result) == ["PowFusion"] * 4 and len(result.model.functions) == 1
+
+
+def test_gathers_along_different_axes_all_move_and_keep_their_function():
+    nodes = [node("Gather", ["x", "many"], ["a"], axis=1), node("Gather", ["x", "many"], ["b"], axis=0)]
+    model = optimized(nodes, ["a", "b"], {"x": normal(3, 3, 2)}).model
+    assert [found.domain for found in model.graph.node] == ["ai.ortlite"] * 2
+    assert not graphs.inspect(model).problems and graphs.optimize(model).model == model
 
 
 def test_move_to_domain_is_one_for_one():
@@ -135,6 +154,77 @@ def test_move_to_domain_is_one_for_one():
     result = optimized(nodes, opset=11, rewrite=graphs.move_to_domain)
     assert op_types(result) == ["Gather", "PowFusion", "LogSoftmax"]
     assert {found.domain for found in result.model.graph.node} == {"ai.ortlite"}
+
+
+def test_move_to_domain_leaves_float16_that_the_runtime_keeps_in_float32():
+    nodes = [
+        node("Pow", ["x", "e"], ["p"]),
+        node("ReduceMean", ["p"], ["m"]),
+        node("Sqrt", ["m"], ["s"]),
+        node("Div", ["x", "s"], ["y"]),
+        node("Gather", ["x", "i1"], ["picked"]),
+    ]
+    x = np.full(4, 300, np.float16)
+    result = optimized(nodes, ["y", "picked"], {"x": x}, rewrite=graphs.move_to_domain, e=np.float16(2))
+    assert InferenceSession(result.model).run(["y"], {"x": x})[0].tolist() == [1] * 4
+    assert [[decision.op_type for decision in side] for side in (result.changed, result.left)] == [["Gather"], ["Pow"]]
+
+
+@pytest.mark.parametrize("rewrite", [graphs.optimize, graphs.lower, graphs.move_to_domain])
+@pytest.mark.parametrize(
+    ("imports", "expected"),
+    [([("", 11), ("", 13)], 0.5), ([("", 11), ("ai.onnx", 13)], 0.5), ([("ai.onnx", 13), ("", 11)], 0.25)],
+)
+def test_the_last_import_of_a_domain_counts(rewrite, imports, expected):
+    model = model_of([node("Softmax", ["x"], ["y"])], feeds := {"x": np.zeros((1, 2, 2), np.float32)}, ["y"])
+    model.ClearField("opset_import")
+    model.opset_import.extend(helper.make_opsetid(*pair) for pair in imports)
+    for found in (model, rewrite(model).model):
+        assert (stock(found).run(None, feeds)[0] == expected).all()
+
+
+def test_the_default_domain_may_be_spelt_out():
+    model = model_of([node("Pow", ["x", "half"], ["y"])], {"x": X}, ["y"], {"half": f32(0.5)})
+    model.graph.node[0].domain = "ai.onnx"
+    assert op_types(graphs.optimize(model)) == ["PowFusion"]
+
+
+@pytest.mark.parametrize("shape", [[512], [7], None], ids=["true", "stale", "no shape"])
+@pytest.mark.parametrize("place", ["value_info", "output"])
+def test_a_declaration_of_an_initializer_makes_no_difference(place, shape):
+    nodes = [node("Add", ["x", "w"], ["s"]), *(node("Gather", ["s", f"i{at}"], [PARTS[at]], axis=1) for at in range(3))]
+    model = model_of(nodes, {"x": X}, PARTS, {"w": normal(512), **{f"i{at}": at for at in range(3)}})
+    getattr(model.graph, place).append(declared("w", np.float32, shape))
+    once = graphs.optimize(model)
+    assert op_types(once) == ["Add", "Unstack"] and graphs.optimize(once.model).model == once.model
+
+
+@pytest.mark.parametrize("rewrite", [graphs.optimize, graphs.move_to_domain])
+@pytest.mark.parametrize("source", ["row", "gelu"], ids=["rank known", "rank known to the runtime alone"])
+def test_a_scan_body_keeps_the_rank_of_its_output(rewrite, source):
+    nodes = [
+        node("Gelu", ["row"], ["gelu"], domain="com.microsoft"),
+        node("Gather", [source, "i1"], ["g"], axis=-1),
+        node("Pow", ["g", "two"], ["p"]),
+    ]
+    constants = [onnx.numpy_helper.from_array(NUMBERS[name], name) for name in ("i1", "two")]
+    body = helper.make_graph(nodes, "body", [declared("row", np.float32, [2000, 2])], [declared("p", np.float32)])
+    body.initializer.extend(constants)
+    body.value_info.extend([declared("i1", np.int64, []), declared("two", np.float32, [])])
+    scan = node("Scan", ["x"], ["y"], body=body, num_scan_inputs=1)
+    result = optimized([scan], inputs={"x": normal(3, 2000, 2)}, rewrite=rewrite)
+    assert len(result.changed) == (2 if source == "row" else 0)
+
+
+@pytest.mark.parametrize("rewrite", [graphs.optimize, graphs.move_to_domain])
+@pytest.mark.parametrize("index", ["bad", "negated", "long"])
+def test_a_bad_index_in_a_branch_that_is_not_taken_is_no_error(rewrite, index):
+    never = [node("Neg", ["bad"], ["negated"]), node("Gather", ["x", index], ["inner"], axis=-1)]
+    never = helper.make_graph(never, "never", [], [declared("inner", np.float32)])
+    choice = node("If", ["flag"], ["y"], then_branch=never, else_branch=branch("LogSoftmax"))
+    feeds = {"x": X, "flag": np.array(False)}
+    result = optimized([choice], inputs=feeds, rewrite=rewrite, bad=np.full(99, 999), long=np.full(5000, 999))
+    assert [decision.op_type for decision in result.left] == ["Gather"]
 
 
 def branch(op_type):

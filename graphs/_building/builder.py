@@ -10,8 +10,9 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 from ort_lite import TensorSpec
+from ort_lite.graphs._building.bodies import Bodies
 from ort_lite.graphs._building.emitter import Emitter
-from ort_lite.graphs._building.portable import Bodies, attach_functions
+from ort_lite.graphs._building.portable import attach_functions
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.values import AnyOperator, declare
@@ -40,9 +41,10 @@ class Graph(Emitter):
         super().__init__(opset)
         self._name = name
         self._inputs: list[ir.Value] = []
-        self._outputs: list[ir.Value] = []
+        self._outputs: dict[ir.Value, None] = {}  # an ordered set
         self._own: set[ir.Value] = set()
         self._taken: set[str] = set()
+        self._named: dict[str | None, ir.Node] = {}  # also those that a mistake took back
 
     def input(self, name: str, dtype: DTypeLike, shape: Dims | None) -> ir.Value:
         """A dimension is a size, a name, or None if it is unknown."""
@@ -63,18 +65,19 @@ class Graph(Emitter):
         if producer is None or producer.op_type == "Constant" or value in self._outputs:
             value = self.call("Identity", value)
         value.name, value.shape = name, value.shape if dims is None else ir.Shape(dims)
-        self._outputs.append(value)
+        self._outputs[value] = None
 
     def model(self) -> onnx.ModelProto:
         """The model so far. It carries standard forms, so it also runs where ort-lite is absent."""
         if not self._outputs:
             raise ValueError("the graph has no output; call .output(name, value)")
         imports = {domain: opset for node in self._nodes for domain, opset in self._opsets(node.domain).items()}
-        graph = ir.Graph(self._inputs, self._outputs, nodes=self._nodes, opset_imports=imports, name=self._name)
+        graph = ir.Graph(self._inputs, list(self._outputs), nodes=self._nodes, opset_imports=imports, name=self._name)
         needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
         model = ir.Model(graph, ir_version=runtime.usable_ir_version(needed), producer_name="ort-lite")
         try:
-            for title in attach_functions(model, Catalog(), Bodies(self.opset)):
+            catalog = Catalog()
+            for title in attach_functions(model, catalog, Bodies(self.opset), catalog.by_name):
                 message = f"the model needs the library: the nodes of {title} cannot share one standard form"
                 warnings.warn(message, stacklevel=2)
             return _with_initializers(ir.serde.serialize_model(model))
@@ -103,10 +106,11 @@ class Graph(Emitter):
         name: str | None,
     ) -> ir.Node:
         self._check_values([value for value in inputs if value is not None])
-        if name and any(node.name == name for node in self._nodes):
+        if name and name in self._named and self._named[name] in self._nodes:
             raise ValueError(f"another node is already named {name!r}")
         node = super()._add(domain, op_type, inputs, attributes, count, name)
         self._own.update(node.outputs)
+        self._named[node.name] = node
         return node
 
 
@@ -148,16 +152,17 @@ def one_node_model(
     Its inputs are named as the operator's parameters, with a position added to variadic ones. Its
     outputs are ``output``, or ``output_0`` and so on.
     """
-    graph, schema, values = Graph(operator.schema.op_type), operator.schema, []
+    graph, schema = Graph(operator.schema.op_type), operator.schema
+    values: list[ir.Value | None] = []
     for position, given in enumerate(schema.padded(inputs)):
         slot = schema.input_slot(position)
         name = f"{slot.name}_{position - schema.fixed_input_count}" if slot.variadic else slot.name
-        spec = (
-            given
-            if given is None or isinstance(given, TensorSpec)
-            else TensorSpec(np.asarray(given).dtype, np.shape(given))
-        )
-        values.append(spec and graph.input(name, spec.dtype, spec.dims))
+        if given is None:
+            values.append(None)
+        elif isinstance(given, TensorSpec):
+            values.append(graph.input(name, given.dtype, given.dims))
+        else:
+            values.append(graph.input(name, np.asarray(given).dtype, np.shape(given)))
     outputs = graph.call(operator, *values, **attributes)
     for position, value in enumerate(outputs if schema.returns_sequence else [outputs]):
         graph.output(f"output_{position}" if schema.returns_sequence else "output", value)

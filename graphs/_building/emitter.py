@@ -10,13 +10,14 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from ort_lite import Operator, TensorSpec, ops
-from ort_lite.graphs._building.literals import as_attribute, as_tensor
+from ort_lite import Operator, TensorSpec
+from ort_lite.graphs._building import conventions
+from ort_lite.graphs._building.literals import as_attribute, as_tensor, operator_attribute
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.values import AnyOperator, constant_of, declare, spec_of, type_of
 
-_KINDS = {bool: "INT", int: "INT", float: "FLOAT", str: "STRING", np.ndarray: "TENSOR"}
+_HINT_ON_TYPES = "; an array keeps its type, and a Python number takes its neighbour's"
 _SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
 
 
@@ -27,7 +28,7 @@ class Emitter:
         self._numbers = itertools.count()
 
     def __getattr__(self, name: str) -> NoReturn:
-        hint = f"; write graph.call({name!r}, ...)" * name[0].isupper()
+        hint = f"; write graph.call({name!r}, ...)" if name[:1].isupper() else ""
         raise AttributeError(f"the graph has no {name!r}{hint}")
 
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> ir.Value:
@@ -60,9 +61,7 @@ class Emitter:
         except Exception as error:
             del self._nodes[first_new:]
             if isinstance(error, onnx.checker.ValidationError | onnx.shape_inference.InferenceError):
-                hint = "; an array keeps its type, and a Python number takes its neighbour's" * (
-                    "inconsistent type" in str(error)
-                )
+                hint = _HINT_ON_TYPES if "inconsistent type" in str(error) else ""
                 raise ValueError(f"{title}: {str(error).splitlines()[0]}{hint}") from None
             if type(error) in (TypeError, ValueError):
                 error.args = (f"{title}: {error}",)
@@ -131,7 +130,8 @@ class Emitter:
     def _call_custom(self, operator: AnyOperator, inputs: list[Any], attributes: dict[str, Any]) -> Any:
         schema = operator.schema
         own = {found.name for found in schema.attributes} | {slot.name for slot in schema.inputs}
-        name, count = (None if word in own else attributes.pop(word, None) for word in ("name", "outputs"))
+        name = None if "name" in own else attributes.pop("name", None)
+        count = None if "outputs" in own else attributes.pop("outputs", None)
         inputs += [attributes.pop(slot.name, None) for slot in schema.inputs[len(inputs) :] if not slot.variadic]
         slots = [schema.input_slot(position) for position in range(len(schema.padded(inputs)))]
         values = self._as_values(
@@ -139,13 +139,11 @@ class Emitter:
             [slot.variable for slot in slots],
             [slot.first_dtype if len(slot.codes) == 1 else None for slot in slots],
         )
-        if operator is ops.roi_pooling and "box_order" not in attributes:
-            raise TypeError("name box_order: 'xyxy' for ONNX and torchvision, or 'yxyx' for MindSpore Lite")
+        conventions.check_named(operator, attributes)
         specs = operator.infer([self.spec(value) if value else None for value in values], attributes, count)
         if not specs:
             raise ValueError("the count of its outputs is not known here; pass outputs=N")
-        if operator is ops.unstack:
-            attributes["num"] = len(specs)
+        attributes |= conventions.implied_attributes(operator, len(specs))
         outputs = self._add_custom(operator, values, attributes, specs, name)
         return outputs if schema.returns_sequence else outputs[0]
 
@@ -159,7 +157,7 @@ class Emitter:
     ) -> list[ir.Value]:
         schema = operator.schema
         written = [
-            as_attribute(found.stored_as, _KINDS[found.kind] + "S" * found.is_list, found.convert(given))
+            operator_attribute(found, given)
             for found in schema.attributes
             if (given := attributes.get(found.name, attributes.get(found.stored_as))) is not None
         ]
@@ -176,9 +174,8 @@ class Emitter:
         groups = [schema.inputs[min(position, len(schema.inputs) - 1)].type_str for position in range(len(inputs))]
         values = self._as_values(inputs, groups, [None] * len(inputs))
         written = [as_attribute(word, schema.attributes[word].type.name, value) for word, value in attributes.items()]
-        outputs = (
-            count or attributes.get("num_outputs") or max(1, sum(slot.option == _SINGLE for slot in schema.outputs))
-        )
+        required = sum(slot.option == _SINGLE for slot in schema.outputs)
+        outputs = count or attributes.get("num_outputs") or max(1, required)
         node = self._add(schema.domain, schema.name, values, written, outputs, name)
         types: dict[str, Any] = {value.name or "": type_of(value) for value in values if value}
         if all(found is not None for found in types.values()):

@@ -9,6 +9,8 @@ from numpy.typing import DTypeLike
 
 from ort_lite import TensorSpec
 
+_KINDS = {bool: "INT", int: "INT", float: "FLOAT", str: "STRING", np.ndarray: "TENSOR"}
+
 
 def as_tensor(value: Any, dtype: DTypeLike | None) -> ir.TensorProtocol:
     array = np.array(value, dtype)
@@ -33,3 +35,9 @@ def as_attribute(name: str, kind: str, value: Any) -> ir.Attr:
     except (TypeError, ValueError):
         raise TypeError(f"attribute '{name}' is {value!r}, but must be of kind {kind.lower()}") from None
     return ir.serde.deserialize_attribute(proto)
+
+
+def operator_attribute(definition: Any, value: Any) -> ir.Attr:
+    """``definition`` is one of the attributes in an operator's schema."""
+    kind = _KINDS[definition.kind] + ("S" if definition.is_list else "")
+    return as_attribute(definition.stored_as, kind, definition.convert(value))

@@ -58,14 +58,16 @@ def substitute(document: Document) -> list[str]:
     successors: dict[ir.Value, ir.Value] = {}
     opsets = dict(model.opset_imports)
     for node in nodes_of(model):
-        if node.graph is None or node in document.catalog or not (verdict := verdict_on(node, document)).reason:
+        if node in document.catalog or not (verdict := verdict_on(node, document)).reason:
             continue
         plan = plan_for(node, document, verdict)
-        served += [node.op_type] if plan.path else []
+        if plan.path:
+            served.append(node.op_type)
         if plan.match:
             plan.match.apply(document, successors)
         elif plan.path:
             _move_to_reference(node, document, opsets)
+    document.remove_replaced()
     for domain, opset in opsets.items():
         model.opset_imports[domain] = runtime.usable_opset(domain, opset)
     model.ir_version = runtime.usable_ir_version(model.ir_version)

@@ -16,7 +16,7 @@ from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.external import ExternalData
 from ort_lite.graphs._model.inlining import inline_functions
 from ort_lite.graphs._model.names import Names
-from ort_lite.graphs._model.values import INFERRED, nodes_of, subgraphs_of
+from ort_lite.graphs._model.values import INFERRED, nodes_of, standard, subgraphs_of
 
 
 @contextlib.contextmanager
@@ -73,8 +73,8 @@ class Document:
         self.opset = self.model.opset_imports.get("", 0)
         self.prober = runtime.Prober(self.model.opset_imports)
         inference.annotate(self.model, proto, self.catalog, self.prober)
-        self._maybe_unused: set[ir.Value] = set()  # checked once at the end, since listing a value's uses is slow
-        self._output_positions: dict[ir.Value, list[int]] = {}  # since searching a graph's outputs is slow too
+        self._replaced: list[ir.Node] = []
+        self._output_positions: dict[ir.Value, list[int]] = {}
 
     @functools.cached_property
     def _names(self) -> Names:
@@ -89,7 +89,10 @@ class Document:
         old_values: Sequence[ir.Value],
         new_values: Sequence[ir.Value],
     ) -> None:
-        """The new nodes take the first old one's place, and the new values take the old ones' names."""
+        """The new nodes take the first old one's place, and the new values take the old ones' names.
+
+        The old nodes stay until ``remove_replaced``, since each removal takes time for every output of the graph.
+        """
         anchor, graph = old_nodes[0], old_nodes[0].graph
         assert graph is not None
         stem = anchor.name or old_values[0].name
@@ -111,14 +114,25 @@ class Document:
             if old.is_graph_output():
                 self._replace_output(graph, old, new)
             old.replace_all_uses_with(new)
-        self._maybe_unused.update(value for node in old_nodes for value in node.inputs if value is not None)
         constants = dict.fromkeys(node for node in new_nodes if _is_inner_constant(node, results))
         for node in constants:
-            initializer = ir.Value(name=node.outputs[0].name, const_value=node.attributes["value"].value)
+            tensor = node.attributes["value"].as_tensor()
+            initializer = ir.val(node.outputs[0].name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
             node.outputs[0].replace_all_uses_with(initializer)
             graph.register_initializer(initializer)
         graph.insert_after(anchor, [node for node in new_nodes if node not in constants])
-        graph.remove(old_nodes, safe=True)
+        self._replaced += old_nodes
+
+    def remove_replaced(self) -> None:
+        """Also removes the constants that only those nodes used."""
+        inputs = {value for node in self._replaced for value in node.inputs if value is not None}
+        _remove(self._replaced)
+        self._replaced = []
+        unused = [value for value in inputs if not (value.uses() or value.is_graph_output() or value.is_graph_input())]
+        for value in unused:
+            if value.graph is not None and value.is_initializer():
+                del value.graph.initializers[value.name or ""]
+        _remove([node for value in unused if (node := value.producer()) and standard(node, "Constant")])
 
     def _replace_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
         if old not in self._output_positions:
@@ -131,8 +145,7 @@ class Document:
     def to_proto(self) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
         """The model, and those of its tensors that are still in the source's external data."""
         with without_collection():
-            while self._maybe_unused:
-                _remove_if_unused_constant(self._maybe_unused.pop())
+            self.remove_replaced()
             proto = ir.serde.serialize_model(self.model)
         normalizing.restore_map_types(proto.graph, self._map_types)
         tensors = (tensor for graph in graphs_in(proto) for tensor in getattr(graph, "initializer", ()))
@@ -159,11 +172,10 @@ def _is_inner_constant(node: ir.Node, results: set[ir.Value]) -> bool:
     return node.op_type == "Constant" and "value" in node.attributes and node.outputs[0] not in results
 
 
-def _remove_if_unused_constant(value: ir.Value) -> None:
-    graph, producer = value.graph, value.producer()
-    if graph is None or value.uses() or value.is_graph_output() or value.is_graph_input():
-        return
-    if value.is_initializer():
-        del graph.initializers[value.name or ""]
-    elif producer and producer.graph is graph and producer.op_type == "Constant":
-        graph.remove(producer, safe=True)
+def _remove(nodes: Sequence[ir.Node]) -> None:
+    by_graph: dict[ir.Graph, list[ir.Node]] = {}
+    for node in nodes:
+        if node.graph is not None:
+            by_graph.setdefault(node.graph, []).append(node)
+    for graph, members in by_graph.items():
+        graph.remove(members, safe=True)

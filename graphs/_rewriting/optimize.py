@@ -1,33 +1,28 @@
 """Moves standard nodes into the domain: all of them, or those that gain from it."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from ort_lite import ops
-from ort_lite.graphs._building.portable import Bodies, attach_functions, body_or_none
+from ort_lite.graphs._building.bodies import Bodies, Body
+from ort_lite.graphs._building.portable import attach_functions, body_or_none, can_share
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reading import ModelLike
 from ort_lite.graphs._model.values import assumed_size, label_of, nodes_of, spec_of, standard
 from ort_lite.graphs._rewriting import rules
 from ort_lite.graphs._rewriting.rewrite import Decision, Rewrite
 from ort_lite.graphs._rewriting.rules.match import Declined, Match, neighbours
+from ort_lite.graphs._rewriting.safety import Safety
 
 _OLDEST_OPSET = 11
 _SMALLEST_GAIN = 1024  # elements; below this the cost of the call is all there is
 _WHERE_FASTER = rules.ONE_FOR_ONE | {"Gather": rules.gather.where_faster, "Pow": rules.power.where_faster}
-_RANDOM = (
-    "Bernoulli",
-    "Dropout",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-)
 _LETS_PASS = frozenset(
     {"Abs", "Add", "Cast", "Clip", "Concat", "Div", "Erf", "Exp", "Gather", "LeakyRelu", "Log", "Max", "Min", "Mul"}
     | {"Neg", "Pad", "Pow", "Relu", "Sigmoid", "Slice", "Softmax", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh"}
@@ -36,12 +31,16 @@ _LETS_PASS = frozenset(
 
 
 def move_to_domain(model: ModelLike) -> Rewrite:
-    """Replace every Gather, Pow and LogSoftmax node with ours, one for one, whether or not it is faster."""
+    """Replace Gather, Pow and LogSoftmax nodes with ours, one for one, wherever that is safe, faster or not."""
     with without_collection():
         rewrite = _begin(model)
-        nodes = [node for node in nodes_of(rewrite._document.model) if standard(node, "Gather", "Pow", "LogSoftmax")]
-        matches = _collect(rewrite, nodes, lambda node: rules.ONE_FOR_ONE[node.op_type](node, rewrite._document.opset))
-        return _apply(rewrite, matches, Bodies(rewrite._document.opset))
+        document = rewrite._document
+        nodes = [node for node in nodes_of(document.model) if standard(node, "Gather", "Pow", "LogSoftmax")]
+
+        def find(node: ir.Node) -> Match:
+            return rules.ONE_FOR_ONE[node.op_type](node, document.opset)
+
+        return _apply(rewrite, _collect(rewrite, nodes, find, Safety(document)), Bodies(document.opset))
 
 
 def optimize(model: ModelLike) -> Rewrite:
@@ -50,7 +49,7 @@ def optimize(model: ModelLike) -> Rewrite:
         rewrite = _begin(model)
         document = rewrite._document
         nodes, bodies = list(nodes_of(document.model)), Bodies(document.opset)
-        folded = _folded_values(nodes)
+        safety = Safety(document)
         transposed, dequantized = (_downstream_of(nodes, op_type) for op_type in ("Transpose", "DequantizeLinear"))
         unbinds = {match.nodes[0]: match for match in rules.unbind.from_picks(nodes)}
         unbound = {node for match in unbinds.values() for node in match.nodes}
@@ -59,15 +58,15 @@ def optimize(model: ModelLike) -> Rewrite:
             if node in unbound or node.op_type == "Split":
                 match = rules.unbind.from_split(node) if node.op_type == "Split" else unbinds.get(node)
             else:
-                _refuse_if_folded(node, folded)
+                _refuse_if_folded(node, safety.folded)
                 match = _WHERE_FASTER[node.op_type](node, document.opset)
             if match:
-                _refuse_if_folded(node, folded)
+                _refuse_if_folded(node, safety.folded)
                 _refuse_unless_faster(match, transposed, dequantized)
             return match
 
         candidates = [node for node in nodes if node in unbinds or standard(node, "Split", *_WHERE_FASTER)]
-        matches = _keep_portable(rewrite, _collect(rewrite, candidates, find), bodies)
+        matches = _keep_portable(rewrite, _collect(rewrite, candidates, find, safety), bodies)
         return _apply(rewrite, matches, bodies)
 
 
@@ -80,29 +79,18 @@ def _begin(model: ModelLike) -> Rewrite:
     return Rewrite(document)
 
 
-def _collect(rewrite: Rewrite, nodes: list[ir.Node], find: Callable[[ir.Node], Match | None]) -> list[Match]:
+def _collect(
+    rewrite: Rewrite, nodes: list[ir.Node], find: Callable[[ir.Node], Match | None], safety: Safety
+) -> list[Match]:
     matches: list[Match] = []
     for node in nodes:
         try:
             if match := find(node):
-                match.infer(rewrite._document)
+                safety.check(match)
                 matches.append(match)
         except Declined as reason:
             rewrite.left.append(Decision(label_of(node), node.op_type, str(reason)))
     return matches
-
-
-def _folded_values(nodes: list[ir.Node]) -> set[ir.Value]:
-    """Those computed from constants and shapes alone. The runtime folds or merges them, but never a custom node."""
-    folded: set[ir.Value] = set()
-    for node in nodes:
-        inputs = (value for value in node.inputs if value is not None)
-        is_fixed = all(value in folded or (value.is_initializer() and not value.is_graph_input()) for value in inputs)
-        if standard(node, "Shape", "Size") or (
-            is_fixed and not node.domain and node.op_type not in (*_RANDOM, "If", "Loop")
-        ):
-            folded.update(node.outputs)
-    return folded
 
 
 def _refuse_if_folded(node: ir.Node, folded: set[ir.Value]) -> None:
@@ -117,8 +105,8 @@ def _refuse_unless_faster(match: Match, transposed: set[ir.Value], dequantized: 
     if specs[0].dtype == np.float16:
         raise Declined("the runtime computes float16 together with its neighbours, in float32")
     result = spec_of(match.outputs[0])
-    dims = (None,) if result is None or result.dims is None else result.dims
-    if all(isinstance(size, int) for size in dims) and math.prod(dims) * len(match.outputs) < _SMALLEST_GAIN:  # type: ignore[arg-type]
+    is_known = result is not None and result.dims is not None and all(isinstance(size, int) for size in result.dims)
+    if is_known and _assumed_cost(match) < _SMALLEST_GAIN:
         raise Declined("it is too small to gain")
     if match.operator is not ops.roi_pooling and _lies_between(node, transposed, "Transpose"):
         raise Declined("the runtime cancels the transposes around it")
@@ -140,22 +128,44 @@ def _lies_between(node: ir.Node, reached: set[ir.Value], op_type: str) -> bool:
     return not reached.isdisjoint(node.inputs) and any(found.op_type == op_type for found in following)
 
 
+def _assumed_cost(match: Match) -> float:
+    return assumed_size(spec_of(match.outputs[0])) * len(match.outputs)
+
+
+@dataclass(eq=False)
+class _Family:
+    """Nodes of one operator that can share a function."""
+
+    body: Body | None
+    cost: float = 0.0
+
+
 def _keep_portable(rewrite: Rewrite, matches: list[Match], bodies: Bodies) -> list[Match]:
-    """One name has one standard form, so of the matches that need different ones, the costliest win."""
+    """One name has one function, so of the matches that need different ones, the costliest win."""
     document = rewrite._document
-    costs: defaultdict[str, defaultdict[bytes | None, float]] = defaultdict(lambda: defaultdict(float))
+    families: defaultdict[tuple[str, str], list[_Family]] = defaultdict(list)
+
+    @functools.cache
+    def family_of(name: tuple[str, str], body: Body | None) -> _Family:
+        for family in families[name]:
+            if can_share(family.body, body):
+                return family
+        families[name].append(_Family(body))
+        return families[name][-1]
+
+    names = {match.name for match in matches}
     for node in nodes_of(document.model):
-        if node in document.catalog and (body := body_or_none(bodies.of_node, node, document.catalog)):
-            costs[f"{node.domain}::{node.op_type}"][body.text] = math.inf
-    texts = []
+        if (name := (node.domain, node.op_type)) in names:  # those already in the model must stay
+            family_of(name, body_or_none(bodies.of_node, node, document.catalog)).cost = math.inf
+    joined = []
     for match in matches:
         body = body_or_none(bodies.make, match.operator, match.specs, match.attributes, len(match.outputs))
-        texts.append(body.text if body else None)
-        costs[match.operator.schema.title][texts[-1]] += assumed_size(spec_of(match.outputs[0])) * len(match.outputs)
-    winners = {title: max(by_text, key=by_text.__getitem__) for title, by_text in costs.items()}
+        joined.append(family_of(match.name, body))
+        joined[-1].cost += _assumed_cost(match)
+    winners = {max(rivals, key=lambda family: family.cost) for rivals in families.values()}
     kept = []
-    for match, text in zip(matches, texts, strict=True):
-        if text == winners[match.operator.schema.title]:
+    for match, family in zip(matches, joined, strict=True):
+        if family in winners:
             kept.append(match)
         else:
             reason = "a costlier node needs another standard form, and a model carries only one"
@@ -171,6 +181,7 @@ def _apply(rewrite: Rewrite, matches: list[Match], bodies: Bodies) -> Rewrite:
         match.apply(document, successors)
         if difference := match.operator.standard_difference:
             rewrite._note(f"{match.operator.schema.op_type}: {difference}")
-    for title in attach_functions(document.model, document.catalog, bodies) if matches else ():
+    document.remove_replaced()
+    for title in attach_functions(document.model, document.catalog, bodies, {match.name for match in matches}):
         rewrite._note(f"the model needs the library: the nodes of {title} cannot share one standard form")
     return rewrite

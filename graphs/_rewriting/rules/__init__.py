@@ -1,4 +1,4 @@
-"""The standard patterns that each of the five operators can replace. One family a file.
+"""The standard patterns that the built-in operators can replace. One family a file.
 
 A rule only matches. It gives a ``Match``, or raises ``Declined`` with the reason.
 """

@@ -37,6 +37,10 @@ class Match:
             raise Declined(str(error)) from None
 
     @property
+    def name(self) -> tuple[str, str]:
+        return self.operator.schema.domain, self.operator.schema.op_type
+
+    @property
     def specs(self) -> list[Any]:
         return [
             TensorSpec(given.dtype, given.shape, given) if isinstance(given, np.ndarray) else spec_of(given)

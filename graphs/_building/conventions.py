@@ -1,0 +1,24 @@
+"""What the builder does for a built-in operator beyond what its schema says."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ort_lite import ops
+from ort_lite.graphs._model.values import AnyOperator
+
+# Attributes whose default suits only some callers, with the choices to offer.
+_MUST_BE_NAMED: dict[AnyOperator, dict[str, str]] = {
+    ops.roi_pooling: {"box_order": "'xyxy' for ONNX and torchvision, or 'yxyx' for MindSpore Lite"},
+}
+# The runtime's inference cannot count a node's outputs, so this attribute repeats the count.
+_COUNTS_OUTPUTS: dict[AnyOperator, str] = {ops.unstack: "num"}
+
+
+def check_named(operator: AnyOperator, attributes: Mapping[str, Any]) -> None:
+    for name, choices in _MUST_BE_NAMED.get(operator, {}).items():
+        if name not in attributes:
+            raise TypeError(f"name {name}: {choices}")
+
+
+def implied_attributes(operator: AnyOperator, output_count: int) -> dict[str, Any]:
+    return {_COUNTS_OUTPUTS[operator]: output_count} if operator in _COUNTS_OUTPUTS else {}

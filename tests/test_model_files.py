@@ -1,0 +1,77 @@
+"""The forms in which the graph tools read and write a model, and its external data."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+from onnx.helper import make_node as node
+
+from ort_lite import LoadError, graphs
+from support import declared, f32, model_of, stock
+
+MODEL = model_of(
+    [node("Add", ["x", "w"], ["y"])], {"x": f32([1, 2])}, [declared("y", np.float32, [2])], {"w": f32([10, 20])}
+)
+POINTER = b"version https://git-lfs.github.com/spec/v1\n"
+
+
+def result_of(model):
+    return stock(model).run(None, {"x": f32([1, 2])})[0].tolist()
+
+
+@pytest.mark.parametrize("form", ["json", "textproto", "onnxtxt", "protobuf"])
+def test_each_of_onnxs_forms_is_read_whatever_the_suffix(tmp_path, form):
+    for path in (tmp_path / "model.onnx", tmp_path / "model.json"):
+        onnx.save(MODEL, path, form)
+        assert result_of(graphs.optimize(path).model) == result_of(graphs.lower(path.read_bytes()).model) == [11, 22]
+
+
+@pytest.mark.parametrize("form", ["json", "textproto", "onnxtxt"])
+def test_a_mistake_in_a_text_form_is_the_parsers_to_tell(tmp_path, form):
+    onnx.save(MODEL, path := tmp_path / "model.txt", form)
+    path.write_bytes(path.read_bytes().replace(b"ir_version", b"ir_version ? "))
+    with pytest.raises(LoadError, match=r"model.txt is in onnx's .* form, but does not parse: \S"):
+        graphs.inspect(path)
+
+
+@pytest.mark.parametrize("name", ["out.json", "out.txtpb", "out.pb", "out"])
+def test_a_model_is_saved_in_the_form_that_its_suffix_names(tmp_path, name):
+    graphs.optimize(MODEL).save(tmp_path / name)
+    assert result_of(onnx.load(tmp_path / name)) == [11, 22]
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.ort", "own format"), ("a.ORT", "own format"), ("a.onnxtxt", "text")])
+def test_a_suffix_that_cannot_be_honoured_is_refused(tmp_path, name, message):
+    with pytest.raises(ValueError, match=message):
+        graphs.optimize(MODEL).save(tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+def with_external_weight(folder, content, data_type, size, **place):
+    (folder / "weights").write_bytes(content)
+    nodes = [node("DequantizeLinear", ["w", "one"], ["y"]) if data_type == TensorProto.INT4 else node("Abs", "w", "y")]
+    model = model_of(nodes, {}, ["y"], {"one": f32(1)})
+    weight = model.graph.initializer.add(name="w", data_type=data_type, dims=[size], data_location=TensorProto.EXTERNAL)
+    for key, value in {"location": "weights", **place}.items():
+        weight.external_data.add(key=key, value=str(value))
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("size", [100, 5000])
+@pytest.mark.parametrize(
+    ("place", "message"),
+    [({}, "truncated, or is a Git LFS pointer"), ({"length": 40}, "has 40 bytes"), ({"offset": "far"}, "not valid")],
+)
+def test_external_data_must_have_the_size_of_its_tensor(tmp_path, size, place, message):
+    with pytest.raises(LoadError, match=message):
+        graphs.optimize(with_external_weight(tmp_path, POINTER, TensorProto.FLOAT, size, **place))
+
+
+@pytest.mark.parametrize("size", [5, 5001])
+def test_packed_external_data_with_no_length_ends_where_its_tensor_does(tmp_path, size):
+    content = b"\x77" + b"\xf1" * (size // 2) + b"\x01" + b"\x77" * size
+    result = graphs.optimize(with_external_weight(tmp_path, content, TensorProto.INT4, size, offset=1))
+    result.save(tmp_path / "out.onnx")
+    for model in (result.model, tmp_path / "out.onnx"):
+        np.testing.assert_array_equal(stock(model).run(None, {})[0], np.resize([1, -1], size))
