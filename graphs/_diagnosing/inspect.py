@@ -1,6 +1,7 @@
 """Says what a model needs, and what of that is missing."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,37 +9,13 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite.graphs._diagnosing import stubs, substitution
+from ort_lite.graphs._diagnosing.reports import NodeReport as NodeReport
+from ort_lite.graphs._diagnosing.reports import ValueReport
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reading import ModelLike
 from ort_lite.graphs._model.values import attributes_of, label_of, nodes_of, own_attributes, spec_from, spec_of, type_of
 
 _REMEDY_FOR_UNKNOWN = "import its definition (--ops), or write it with onnx_op, starting from --stubs"
-
-
-@dataclass(frozen=True)
-class ValueReport:
-    name: str
-    type: str | None
-    shape: list[int | str | None] | None
-
-
-@dataclass(frozen=True)
-class NodeReport:
-    """``path`` is how ort-lite serves it, if it can. ``reason`` is why the runtime alone cannot, or is None.
-
-    A type is None where it is not known, and "" for an absent input.
-    """
-
-    name: str
-    domain: str
-    op_type: str
-    input_types: list[str | None]
-    output_types: list[str | None]
-    attributes: dict[str, str]
-    path: str | None = None
-    reason: str | None = None
-    detail: str = ""
-    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -67,28 +44,27 @@ def inspect(model: ModelLike) -> Inspection:
 
 
 def examine(document: Document) -> Inspection:
-    graph, custom, problems, remedies = document.model.graph, list[NodeReport](), list[NodeReport](), {}
+    custom: list[NodeReport] = []
+    problems: list[NodeReport] = []
+    suggestion = functools.cache(document.catalog.suggestion)
     for node in nodes_of(document.model):
         if node in document.catalog:
             report = _custom_report(node, document)
             (problems if report.reason else custom).append(report)
-        elif (verdict := substitution.verdict_on(node, document)).reason == "unknown operator":
-            if (name := (node.domain, node.op_type)) not in remedies:
-                remedies[name] = _REMEDY_FOR_UNKNOWN + document.catalog.suggestion(*name)
-            problems.append(_report(node, reason=verdict.reason, detail=verdict.detail, remedy=remedies[name]))
+            continue
+        verdict = substitution.verdict_on(node, document)
+        if verdict.reason == "unknown operator":
+            remedy = _REMEDY_FOR_UNKNOWN + suggestion(node.domain, node.op_type)
+            problems.append(_report(node, reason=verdict.reason, detail=verdict.detail, remedy=remedy))
         elif verdict.reason:
             plan = substitution.plan_for(node, document, verdict)
             problems.append(
                 _report(node, reason=verdict.reason, detail=verdict.detail, path=plan.path, remedy=plan.remedy)
             )
-    inputs = [value for value in graph.inputs if not value.is_initializer()]
-    return Inspection(
-        dict(document.model.opset_imports),
-        [*map(_value, inputs)],
-        [*map(_value, graph.outputs)],
-        custom,
-        problems,
-    )
+    graph = document.model.graph
+    inputs = [_value(value) for value in graph.inputs if not value.is_initializer()]
+    outputs = [_value(value) for value in graph.outputs]
+    return Inspection(dict(document.model.opset_imports), inputs, outputs, custom, problems)
 
 
 def _custom_report(node: ir.Node, document: Document) -> NodeReport:

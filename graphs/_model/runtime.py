@@ -79,14 +79,12 @@ def standard_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> Any
 
 @functools.cache
 def _has_kernel(domain: str, op_type: str, version: int) -> bool:
-    return any(
-        (kernel.domain, kernel.op_name, kernel.provider) == (domain, op_type, "CPUExecutionProvider")
-        and (
-            kernel.version_range[0] == version
-            or kernel.version_range[0] < version <= kernel.version_range[1] < _OPEN_ENDED
-        )
-        for kernel in internals.get_all_opkernel_def()
-    )
+    for kernel in internals.get_all_opkernel_def():
+        if (kernel.domain, kernel.op_name, kernel.provider) == (domain, op_type, "CPUExecutionProvider"):
+            first, last = kernel.version_range
+            if first <= version <= (first if last == _OPEN_ENDED else last):
+                return True
+    return False
 
 
 class Prober:
@@ -97,11 +95,12 @@ class Prober:
         self._verdicts: dict[object, Verdict] = {}
 
     def key(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> object:
-        typing = [found for found in node.attribute if found.name in ("to", "dtype", "output_dtype", "value")]
-        settings = tuple((found.i, found.t.data_type) for found in typing)
-        settings += tuple(found.s for found in node.attribute if found.type == found.STRING)
-        kinds = tuple(found and (found.tensor_type.elem_type or found.SerializeToString()) for found in types)
-        return node.domain, node.op_type, kinds, tuple(map(bool, node.output)), settings
+        """Equal for nodes that get the same verdict: shapes and most attributes do not choose a kernel."""
+        choose_types = [found for found in node.attribute if found.name in ("to", "dtype", "output_dtype", "value")]
+        chosen_types = tuple((found.i, found.t.data_type) for found in choose_types)
+        modes = tuple(found.s for found in node.attribute if found.type == found.STRING)
+        input_types = tuple(found and (found.tensor_type.elem_type or found.SerializeToString()) for found in types)
+        return node.domain, node.op_type, input_types, tuple(map(bool, node.output)), chosen_types, modes
 
     def probe(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> Verdict:
         """``types`` has None for an absent input, and for one whose type is not known."""
@@ -111,10 +110,8 @@ class Prober:
         return self._verdicts[key]
 
     def _judge(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> Verdict:
-        schema, opset = (
-            standard_schema(node.domain, node.op_type, self._opsets),
-            self._opsets.get(node.domain, 1),
-        )
+        schema = standard_schema(node.domain, node.op_type, self._opsets)
+        opset = self._opsets.get(node.domain, 1)
         is_known = (node.domain, node.op_type) in known_operators()
         if schema and (not is_known or schema.since_version > usable_opset(node.domain, opset)):
             return Verdict("opset", f"its version {schema.since_version} is newer than the runtime")

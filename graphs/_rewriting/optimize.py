@@ -55,10 +55,12 @@ def optimize(model: ModelLike) -> Rewrite:
         unbound = {node for match in unbinds.values() for node in match.nodes}
 
         def find(node: ir.Node) -> Match | None:
-            if node in unbound or node.op_type == "Split":
-                match = rules.unbind.from_split(node) if node.op_type == "Split" else unbinds.get(node)
+            if node.op_type == "Split":
+                match = rules.unbind.from_split(node)
+            elif node in unbound:
+                match = unbinds.get(node)  # the first of its nodes stands for the group
             else:
-                _refuse_if_folded(node, safety.folded)
+                _refuse_if_folded(node, safety.folded)  # first, since it is the better reason
                 match = _WHERE_FASTER[node.op_type](node, document.opset)
             if match:
                 _refuse_if_folded(node, safety.folded)

@@ -4,11 +4,12 @@ import onnx_ir as ir
 
 from ort_lite import ops
 from ort_lite.graphs._model.values import spec_of
-from ort_lite.graphs._rewriting.rules.match import Declined, Match, integer_attribute
+from ort_lite.graphs._rewriting.rules.match import Declined, Match, dims_after, integer_attribute
 
 
 def convert(node: ir.Node, opset: int) -> Match:
-    axis, spec = integer_attribute(node, "axis", -1 if opset >= 13 else 1), spec_of(node.inputs[0])
-    if opset < 13 and axis != -1 and (spec is None or spec.dims is None or set(spec.dims[axis:][1:]) - {1}):
+    axis = integer_attribute(node, "axis", -1 if opset >= 13 else 1)
+    trailing = dims_after(spec_of(node.inputs[0]), axis)
+    if opset < 13 and (trailing is None or any(size != 1 for size in trailing)):
         raise Declined("before opset 13 it acts on all the axes from its own on")
     return Match([node], ops.log_softmax, list(node.inputs), list(node.outputs), {"axis": axis})

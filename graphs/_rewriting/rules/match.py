@@ -12,6 +12,8 @@ from ort_lite.graphs._building.emitter import Emitter
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import AnyOperator, spec_of
 
+_MOST_NEIGHBOURS = 32  # at each step, so that a search stays short in a wide graph
+
 
 class Declined(Exception):
     """The node stays as it is. The message says why."""
@@ -61,12 +63,19 @@ def integer_attribute(node: ir.Node, name: str, default: int) -> int:
     return node.attributes[name].as_int() if name in node.attributes else default
 
 
+def dims_after(spec: TensorSpec | None, axis: int) -> tuple[Any, ...] | None:
+    """None if it is not known how many there are."""
+    if axis == -1:
+        return ()
+    return None if spec is None or spec.dims is None else tuple(spec.dims[axis + 1 :])
+
+
 def neighbours(
     start: ir.Node, step: Callable[[ir.Node], Any], through: frozenset[str], depth: int
 ) -> Iterator[ir.Node]:
     """The nodes within ``depth`` steps, passing only through those of the given types."""
     frontier = [start]
     for _ in range(depth):
-        reached = list({found: None for node in frontier for found in step(node)})[:32]
+        reached = list(dict.fromkeys(found for node in frontier for found in step(node)))[:_MOST_NEIGHBOURS]
         yield from reached
         frontier = [node for node in reached if node.op_type in through]
