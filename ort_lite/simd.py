@@ -3,7 +3,7 @@
 A vector comes from ``tensor.load``. Python's operators and numpy's elementwise functions work on it.
 """
 
-from ort_lite._compiler.maths.functions import add_exp
+from ort_lite._compiler.maths.exponentials import add_exp
 from ort_lite._compiler.maths.power import power
 from ort_lite._compiler.vectors.lanes import (
     any_of,

@@ -80,13 +80,16 @@ def assert_same(found, expected):
         np.testing.assert_array_equal(np.signbit(found) & (found == 0), np.signbit(expected) & (expected == 0))
 
 
-def ulps(found, exact):
-    """The error of each element in units of the last place of its type. ``exact`` is of a wider type."""
+def ulps(found, exact, least=0):
+    """The error of each element in units of the last place of its type. ``exact`` is of a wider type.
+
+    A result counts as at least as large as ``least``.
+    """
     with np.errstate(all="ignore"):
         rounded, info = exact.astype(found.dtype), np.finfo(found.dtype)
-        exponent = np.frexp(np.minimum(np.abs(exact), info.max))[1]
+        exponent = np.frexp(np.clip(np.abs(exact), least, info.max))[1]
         unit = np.maximum(np.ldexp(np.ones_like(exact), exponent - info.nmant - 1), info.smallest_subnormal)
-        unit = np.where(exact == 0, info.smallest_subnormal, unit)
+        unit = np.where((exact == 0) & (least == 0), info.smallest_subnormal, unit)
         capped = np.where(np.isinf(found), np.sign(found) * np.ldexp(np.ones_like(exact), info.maxexp), found)
         error = np.nan_to_num(np.abs(capped - exact) / unit, nan=np.inf)
     agrees = (np.isnan(found) & np.isnan(exact)) | (np.isinf(found) & (found == rounded))

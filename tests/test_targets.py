@@ -7,7 +7,7 @@ import pytest
 
 from ort_lite import ops
 from ort_lite._compiler.machine import backend, loader
-from ort_lite._compiler.maths import floats
+from ort_lite._compiler.maths import polynomials
 from ort_lite._compiler.vectors import target
 from ort_lite.testing import check_op
 from support import f32, normal
@@ -57,6 +57,6 @@ def test_the_kernels_are_right_at_the_width_of_avx512(monkeypatch, operator, inp
     """LLVM splits such vectors for this processor, so the same loops and tails run here."""
     wide = dataclasses.replace(target.native_target(), vector_bytes=64)
     monkeypatch.setattr(loader, "session_target", lambda: wide)
-    monkeypatch.setattr(floats, "in_step", lambda x: x)  # it names registers, which are not that wide here
+    monkeypatch.setattr(polynomials, "in_step", lambda x: x)  # it names registers, which are not that wide here
     monkeypatch.setattr(operator.schema.__class__, "type_combinations", lambda schema: iter(()))
     check_op(operator, *inputs, threads=[2], **attributes)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.vectors import lanes, trace
+from ort_lite._compiler.maths import floats
 from ort_lite._compiler.vectors.trace import builder
 from ort_lite._compiler.vectors.vector import (
     BOOL,
@@ -20,42 +20,6 @@ from ort_lite._compiler.vectors.vector import (
     where,
 )
 
-
-@implements(np.true_divide)
-def _divide(left: Any, right: Any) -> Vector:
-    left, right = unify(left, right)
-    if left.dtype.kind != "f":
-        left, right = left.astype(np.float64), right.astype(np.float64)
-    return left.holding(builder().fdiv(left.value, right.value))
-
-
-@implements(np.divmod)
-def _divmod(left: Any, right: Any) -> tuple[Vector, Vector]:
-    """Rounds down. As in numpy, an integer divided by zero gives 0."""
-    left, right = unify(left, right)
-    if left.dtype.kind == "f":
-        return _float_divmod(left, right)
-    code, is_signed = builder(), left.dtype.kind == "i"
-    traps = (right == 0) | (right == -1) if is_signed else right == 0
-    safe = where(traps, 1, right)
-    quotient = left.holding((code.sdiv if is_signed else code.udiv)(left.value, safe.value))
-    remainder = left - quotient * safe
-    overshot = (remainder != 0) & ((remainder < 0) != (right < 0))
-    results = where(traps, left * right, quotient - overshot), where(overshot, remainder + right, remainder)
-    return left.holding(results[0].value), left.holding(results[1].value)
-
-
-def _float_divmod(left: Vector, right: Vector) -> tuple[Vector, Vector]:
-    remainder = lanes.through_libm("fmod", left, right)
-    overshot = (remainder != 0) & ((remainder < 0) != (right < 0))
-    quotient = -_rounded("floor", 0.5 - ((left - remainder) / right - overshot))
-    quotient = where(right == 0, left / right, where(quotient == 0, _copysign(0.0, left / right), quotient))
-    remainder = where(remainder == 0, _copysign(0.0, right), where(overshot, remainder + right, remainder))
-    return left.holding(quotient.value), left.holding(remainder.value)
-
-
-implements(np.floor_divide)(lambda left, right: _divmod(left, right)[0])
-implements(np.remainder)(lambda left, right: _divmod(left, right)[1])
 implements(np.positive)(lambda x: x)
 implements(np.square)(lambda x: x * x)
 implements(np.isnan)(lambda x: x != x)
@@ -64,6 +28,8 @@ implements(np.isfinite)(lambda x: abs(x) < np.inf)
 implements(np.logical_not)(lambda x: x == 0)
 implements(np.logical_and)(lambda left, right: (left != 0) & (right != 0))
 implements(np.logical_or)(lambda left, right: (left != 0) | (right != 0))
+implements(np.logical_xor)(lambda left, right: (left != 0) ^ (right != 0))
+implements(np.fabs)(lambda x: intrinsic("fabs", *floating(x)))
 implements(np.sqrt)(lambda x: intrinsic("sqrt", *floating(x)))
 implements(np.zeros_like)(lambda x: convert(0, x.dtype, x.lanes))
 implements(np.ones_like)(lambda x: convert(1, x.dtype, x.lanes))
@@ -81,17 +47,21 @@ def _invert(x: Vector) -> Vector:
 
 @implements(np.left_shift)
 def _left_shift(x: Any, count: Any) -> Vector:
-    x, count = unify(x, count)
-    return where(_shifts_everything(count), 0, x.holding(builder().shl(x.value, count.value)))
+    return _shift(builder().shl, x, count)
 
 
 @implements(np.right_shift)
 def _right_shift(x: Any, count: Any) -> Vector:
     x, count = unify(x, count)
     if x.dtype.kind == "u":
-        return where(_shifts_everything(count), 0, x.holding(builder().lshr(x.value, count.value)))
+        return _shift(builder().lshr, x, count)
     count = where(_shifts_everything(count), 8 * x.dtype.itemsize - 1, count)
     return x.holding(builder().ashr(x.value, count.value))
+
+
+def _shift(instruction: Any, x: Any, count: Any) -> Vector:
+    x, count = unify(x, count)
+    return where(_shifts_everything(count), 0, x.holding(instruction(x.value, count.value)))
 
 
 def _shifts_everything(count: Vector) -> Vector:
@@ -100,7 +70,7 @@ def _shifts_everything(count: Vector) -> Vector:
     return (count < 0) | (count >= 8 * count.dtype.itemsize)
 
 
-@implements(np.absolute, np.fabs)
+@implements(np.absolute)
 def _absolute(x: Vector) -> Vector:
     if x.dtype.kind == "f":
         return intrinsic("fabs", x)
@@ -110,6 +80,18 @@ def _absolute(x: Vector) -> Vector:
 @implements(np.copysign)
 def _copysign(magnitude: Any, sign: Any) -> Vector:
     return intrinsic("copysign", *floating(magnitude, sign))
+
+
+@implements(np.signbit)
+def _signbit(operand: Any) -> Vector:
+    (x,) = floating(operand)
+    return floats.bits_of(x) < 0
+
+
+@implements(np.heaviside)
+def _heaviside(operand: Any, at_zero: Any) -> Vector:
+    x, at_zero = floating(operand, at_zero)
+    return where(x == 0, at_zero, where(x > 0, 1, where(x < 0, 0, x)))
 
 
 @implements(np.sign)
@@ -129,6 +111,18 @@ def _minimum(left: Any, right: Any) -> Vector:
     return where(left != left, left, smaller(left, right))
 
 
+@implements(np.fmax)
+def _fmax(left: Any, right: Any) -> Vector:
+    left, right = unify(left, right)
+    return where(right != right, left, larger(left, right))
+
+
+@implements(np.fmin)
+def _fmin(left: Any, right: Any) -> Vector:
+    left, right = unify(left, right)
+    return where(right != right, left, smaller(left, right))
+
+
 @implements(np.clip)
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Vector:
     for bound, limit in ((a_min, _maximum), (min, _maximum), (a_max, _minimum), (max, _minimum)):
@@ -139,7 +133,7 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
 def _rounded(name: str, x: Vector) -> Vector:
     if x.dtype.kind != "f":
         return x
-    if trace.current().unit.target.has_fma:  # every such processor also has rounding instructions
+    if floats.has_fma():  # every such processor also has rounding instructions
         return intrinsic(name, x)
     whole = 1 / float(np.finfo(x.dtype).eps)
     nearest = _copysign(where(abs(x) < whole, abs(x) + whole - whole, abs(x)), x)

@@ -1,14 +1,18 @@
-"""The parts that vector functions are made of: bit patterns, scaling and polynomials."""
+"""The parts of a float, and what else vector functions are made of."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 
-from ort_lite._compiler.vectors.lanes import in_step
-from ort_lite._compiler.vectors.vector import FLOAT32, Vector, convert, fma, larger, smaller
+from ort_lite._compiler.maths.polynomials import PRECISE
+from ort_lite._compiler.vectors import lanes, trace
+from ort_lite._compiler.vectors.trace import I32, I64
+from ort_lite._compiler.vectors.vector import Vector, constant, fma, larger, smaller, where
 
+PI_TAILS = (1.2246467991473532e-16, -2.9947698097183397e-33)  # pi - math.pi, and what that leaves out
+PI = PRECISE.add(Decimal.from_float(math.pi), Decimal.from_float(PI_TAILS[0]))
 LN2, LOG2_E = math.log(2), 1 / math.log(2)
 # The high part has 9 bits in float32 and 32 in float64, so that a whole multiple of it is exact.
 _LN2_PARTS = {4: (0.693359375, LN2 - 0.693359375), 8: (0.6931471803691238, 1.9082149292705877e-10)}
@@ -16,6 +20,16 @@ _LN2_PARTS = {4: (0.693359375, LN2 - 0.693359375), 8: (0.6931471803691238, 1.908
 
 def ln2_parts(x: Vector) -> tuple[float, float]:
     return _LN2_PARTS[x.dtype.itemsize]
+
+
+def high_and_low(number: Decimal, like: Vector) -> tuple[float, float]:
+    """A constant as the nearest number of a vector's type, and what that leaves out."""
+    high = float(like.dtype.type(float(number)))
+    return high, float(Fraction(number) - Fraction(high))
+
+
+def has_fma() -> bool:
+    return trace.current().unit.target.has_fma
 
 
 def mantissa_bits(x: Vector) -> int:
@@ -48,9 +62,14 @@ def clamp(x: Vector, low: float, high: float) -> Vector:
     return smaller(high, larger(low, x))
 
 
+def _rounder(x: Vector) -> float:
+    """A sum with this has no fraction, and its low bits are the other term as an integer."""
+    return 1.5 * 2 ** mantissa_bits(x)
+
+
 def nearest_whole(x: Vector, factor: float) -> tuple[Vector, Vector]:
-    """``x * factor`` rounded, as a float and as an integer. Adding a large number drops the fraction."""
-    rounder = 1.5 * 2 ** mantissa_bits(x)
+    """``x * factor`` rounded, as a float and as an integer."""
+    rounder = _rounder(x)
     shifted = fma(x, factor, rounder)
     return shifted - rounder, bits_of(shifted) - pattern(rounder, x)
 
@@ -59,10 +78,32 @@ def power_of_two(exponent: Vector, like: Vector) -> Vector:
     return ((exponent + exponent_bias(like)) << mantissa_bits(like)).view(like.dtype)
 
 
-def scaled(x: Vector, exponent: Vector) -> Vector:
-    """``x * 2**exponent``, in two steps so that it can overflow or become subnormal with one rounding."""
-    half = (exponent.view(np.int32) >> 1).view(exponent.dtype)  # AVX2 has no such shift of 64 bits
-    return x * power_of_two(half, x) * power_of_two(exponent - half, x)
+def scaled(x: Vector, whole: Vector) -> Vector:
+    """``x * 2**whole``, which overflows or becomes subnormal with one rounding.
+
+    ``x`` is within a factor of 2 of 1. ``whole`` is a float, at most twice the exponent's bias in size. The lowest
+    gives 0 and makes no subnormal number on the way, which would be slow.
+    """
+    if trace.current().unit.target.has_avx512 and x.lanes and x.lanes * x.dtype.itemsize % 64 == 0:
+        return _scaled_by_avx512(x, whole)
+    # Two factors, since one could not be large or small enough. Their biased exponents add up to the low bits here.
+    biased = (whole + (_rounder(x) + 2 * exponent_bias(x))).view(f"u{x.dtype.itemsize}")
+    first = (biased >> 1) << mantissa_bits(x)
+    second = (biased << mantissa_bits(x)) - first
+    return x * first.view(x.dtype) * second.view(x.dtype)
+
+
+def _scaled_by_avx512(x: Vector, whole: Vector) -> Vector:
+    x = where(whole < -(exponent_bias(x) + mantissa_bits(x) + 1), 0, x)  # an underflow to 0 would be slow too
+    count = 64 // x.dtype.itemsize
+    name = f"llvm.x86.avx512.mask.scalef.{'ps' if count == 16 else 'pd'}.512"
+    every_lane, current_rounding = constant(2**count - 1, np.dtype(f"u{count // 8}")).value, I32(4)
+    for start in range(0, x.lanes, count):
+        part, power = (lanes.take(operand, start, start + count) for operand in (x, whole))
+        result = trace.external(name, part.llvm_type, part.value, power.value, part.value, every_lane, current_rounding)
+        insert = f"llvm.vector.insert.{x.suffix}.{part.suffix}"
+        x = x.holding(trace.external(insert, x.llvm_type, x.value, result, I64(start)))
+    return x
 
 
 def split(x: Vector) -> tuple[Vector, Vector]:
@@ -70,28 +111,3 @@ def split(x: Vector) -> tuple[Vector, Vector]:
     above = bits_of(x) - pattern(math.sqrt(0.5), x)
     mantissa = ((above & (2 ** mantissa_bits(x) - 1)) + pattern(math.sqrt(0.5), x)).view(x.dtype)
     return mantissa, (above >> mantissa_bits(x)).astype(np.int32)
-
-
-def horner(x: Vector, coefficients: Sequence[Any]) -> Vector:
-    """Coefficients from the constant term up."""
-    partial = convert(coefficients[-1], x.dtype, x.lanes)
-    for coefficient in coefficients[-2::-1]:
-        partial = in_step(fma(partial, x, coefficient))
-    return partial
-
-
-def fit(function: Callable[[Any], Any], low: float, high: float, degree: int) -> list[Any]:
-    """The polynomial through a function's values at Chebyshev's points, which is close to the best one."""
-    interpolant = np.polynomial.Chebyshev.interpolate(function, degree, (low, high))
-    return interpolant.convert(kind=np.polynomial.Polynomial).coef.tolist()
-
-
-def series(x: Vector, term: Callable[[int], float], low: float, high: float, degrees: tuple[int, int]) -> Vector:
-    """A power series on an interval: fitted with the first degree in float32, cut at the second in float64."""
-    if x.dtype != FLOAT32:
-        return horner(x, [term(power) for power in range(degrees[1] + 1)])
-    return horner(x, fit_series(term, low, high, degrees[0]))
-
-
-def fit_series(term: Callable[[int], float], low: float, high: float, degree: int) -> list[float]:
-    return fit(np.polynomial.Polynomial([term(power) for power in range(20)]), low, high, degree)

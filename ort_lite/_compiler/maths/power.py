@@ -1,4 +1,4 @@
-"""Vector ``pow``, with the special cases of C's."""
+"""Powers and roots, with the special cases of C's."""
 
 import math
 from typing import Any
@@ -6,20 +6,24 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.maths import floats
+from ort_lite._compiler.maths.exponentials import exp2_near_zero, expm1_near_zero
 from ort_lite._compiler.maths.floats import LOG2_E
-from ort_lite._compiler.maths.functions import ATANH_SQUARE_LIMIT, exp2_near_zero, expm1_near_zero
+from ort_lite._compiler.maths.logarithms import ATANH_SQUARE_LIMIT
+from ort_lite._compiler.maths.polynomials import fit_series, horner
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.failure import fail_unless
-from ort_lite._compiler.vectors.vector import FLOAT32, FLOAT64, Vector, convert, fma, implements, unify, where
+from ort_lite._compiler.vectors.vector import FLOAT32, FLOAT64, Vector, convert, floating, fma, implements, unify, where
 
 _LARGEST_EXPONENT = 1 << 18  # of a result, past which the cores' integer parts are not to be trusted
 
 
 @implements(np.power)
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: Any, exponent: Any, live: Any = True) -> Any:
+    """A negative power of an integer is an error, but only in the lanes that are ``live``."""
     x, y = unify(base, exponent)
     known = None if isinstance(exponent, Vector) else float(exponent)
     if x.dtype.kind != "f":
+        fail_unless(~lanes.any_of((y < 0) & live), "ValueError: integers cannot be raised to a negative power")
         return _integer_power(x, y, known)
     if known in (1, 2, 3):
         return math.prod([x] * (int(known) - 1), start=x)
@@ -28,9 +32,38 @@ def _power(base: Any, exponent: Any) -> Any:
     return 1 / x if known == -1 else x.holding(power(x, y).value)
 
 
+@implements(np.float_power)
+def _float_power(base: Any, exponent: Any) -> Vector:
+    widest = max(getattr(operand, "lanes", 0) for operand in (base, exponent))
+    x = convert(base, FLOAT64, widest)
+    is_square = not isinstance(exponent, Vector) and exponent == 2
+    return x * x if is_square else x.holding(power(x, exponent).value)
+
+
+@implements(np.cbrt)
+def _cbrt(operand: Any) -> Vector:
+    (x,) = floating(operand)
+    size = abs(x)
+    guess = np.exp2(np.log2(size) * (1 / 3))
+    root = fma(size / (guess * guess) - guess, 1 / 3, guess)  # a step of Newton's method
+    return where((size > 0) & (size < math.inf), np.copysign(root, x), x)
+
+
+@implements(np.hypot)
+def _hypot(left: Any, right: Any) -> Vector:
+    x, y = map(abs, floating(left, right))
+    large, small = where(x > y, x, y), where(x > y, y, x)
+    # Scaling by a power of two keeps the squares in range.
+    edge, step = (x.dtype.type(2.0 ** (floats.exponent_bias(x) * tenths // 10)) for tenths in (4, 7))
+    is_large, is_small = large > edge, large < 1 / edge
+    scale = where(is_large, 1 / step, where(is_small, step, 1))
+    large, small = large * scale, small * scale
+    length = np.sqrt(fma(large, large, small * small)) * where(is_large, step, where(is_small, 1 / step, 1))
+    return where((x == math.inf) | (y == math.inf), math.inf, length)
+
+
 def _integer_power(x: Vector, y: Vector, known: float | None) -> Vector:
     """By squaring, with one step for each bit that the exponent can have."""
-    fail_unless(~lanes.any_of(y < 0), "ValueError: integers cannot be raised to a negative power")
     result, square = convert(1, x.dtype, x.lanes), x
     for bit in range(8 * x.dtype.itemsize if known is None else int(abs(known)).bit_length()):
         result, square = where((y >> bit) & 1, result * square, result), square * square
@@ -43,7 +76,7 @@ def power(x: Vector, y: Any) -> Vector:
     if not x.lanes:
         return lanes.lane(power(convert(x, x.dtype, 1), y), 0)
     y = convert(y, FLOAT64, x.lanes)
-    if x.dtype != FLOAT32 and not trace.current().unit.target.has_fma:
+    if x.dtype != FLOAT32 and not floats.has_fma():
         return lanes.through_libm("pow", x, y)
     mantissa, exponent = (_float32_core if x.dtype == FLOAT32 else _float64_core)(abs(x), y)
     limit = floats.exponent_bias(x) - 2
@@ -55,7 +88,7 @@ def power(x: Vector, y: Any) -> Vector:
 def _with_special_values(x: Vector, y: Vector, mantissa: Vector, exponent: Vector) -> Vector:
     """Zeros, negative bases, overflow and underflow are common in real data, so they stay in vectors."""
     limit = 2 * floats.exponent_bias(x) - 4
-    size = floats.scaled(mantissa, floats.clamp(exponent, -limit, limit))
+    size = floats.scaled(mantissa, floats.clamp(exponent, -limit, limit).astype(np.int32).astype(x.dtype))
     size = where((x == 0) & (y != 0), where(y < 0, x.dtype.type(math.inf), 0), size)
     is_whole, half_is_whole = (np.rint(part) == part for part in (y, y * 0.5))
     signed = where(is_whole & ~half_is_whole, np.copysign(size, x), size)
@@ -69,20 +102,24 @@ def _with_special_values(x: Vector, y: Vector, mantissa: Vector, exponent: Vecto
     return lanes.rarely(is_hard, exactly, result)
 
 
+def _log2_term(k: int) -> float:
+    return 2 * LOG2_E / (2 * k + 1)
+
+
 def _float32_core(x: Vector, y: Vector) -> tuple[Vector, Vector]:
     """``x ** y = mantissa * 2**exponent``. The logarithm needs 34 bits, so it is taken in float64."""
     narrow, whole = floats.split(x)
     mantissa = narrow.astype(FLOAT64)
     s = (mantissa - 1) / (mantissa + 1)
-    series = floats.fit_series(lambda k: 2 * LOG2_E / (2 * k + 1), 0, ATANH_SQUARE_LIMIT, 4)
-    log2 = fma(s, floats.horner(s * s, series), whole.astype(FLOAT64))
+    series = fit_series(_log2_term, 0, ATANH_SQUARE_LIMIT, 4)
+    log2 = fma(s, horner(s * s, series), whole.astype(FLOAT64))
     # After this sum, the low word is the product's fraction and the high word its whole part.
     aligner = 1.5 * 2**20
     words = fma(y, log2, aligner).view(np.int32)
     low, high = lanes.take(words, 0, step=2), lanes.take(words, 1, step=2)
     # The error before the last rounding stays under half an ULP, so that a power like 3 ** 7 is exact.
-    fraction = low.astype(FLOAT32 if trace.current().unit.target.has_fma else FLOAT64) * 2.0**-32
-    return exp2_near_zero(fraction, 5).astype(FLOAT32), high - (floats.pattern(aligner, y) >> 32) - (low >> 31)
+    fraction = low.astype(FLOAT32 if floats.has_fma() else FLOAT64) * 2.0**-32
+    return exp2_near_zero(fraction, (5, 7)).astype(FLOAT32), high - (floats.pattern(aligner, y) >> 32) - (low >> 31)
 
 
 def _exact_product(left: Any, right: Any) -> tuple[Vector, Vector]:
@@ -105,7 +142,7 @@ def _float64_core(x: Vector, y: Vector) -> tuple[Vector, Vector]:
     square, square_error = _exact_product(s, s)
     cube, cube_error = _exact_product(square, s)
     cube_error = fma(square, 3 * s_error, fma(square_error, s, cube_error))
-    rest = square * floats.series(square, lambda k: 2 / (2 * k + 5), 0, 0, (0, 10))
+    rest = square * horner(square, [2 / (2 * k + 5) for k in range(11)])
     factor, factor_error = _exact_sum(convert(2 / 3, FLOAT64, x.lanes), rest)
     factor_error = factor_error + 2.0**-53 / 3  # what 2 / 3 lost
     tail, tail_error = _exact_product(cube, factor)

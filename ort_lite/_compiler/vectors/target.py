@@ -21,13 +21,15 @@ class Target:
     vector_bytes: int
     has_fma: bool
     has_float16: bool
+    has_avx512: bool
 
 
 def _make(triple: str, cpu: str, features: str) -> Target:
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
     is_arm = triple.startswith(("aarch64", "arm64"))
-    vector_bytes = 64 if "avx512bw" in enabled else 32 if "avx2" in enabled else 16
-    return Target(triple, cpu, features, vector_bytes, is_arm or "fma" in enabled, is_arm or "f16c" in enabled)
+    has_fma, has_float16, has_avx512 = is_arm or "fma" in enabled, is_arm or "f16c" in enabled, "avx512bw" in enabled
+    vector_bytes = 64 if has_avx512 else 32 if "avx2" in enabled else 16
+    return Target(triple, cpu, features, vector_bytes, has_fma, has_float16, has_avx512)
 
 
 def portable_targets(triple: str | None = None) -> dict[str, Target]:

@@ -196,8 +196,10 @@ def intrinsic(name: str, *operands: Vector) -> Vector:
 
 def is_loose_integer(number: Any, beside: Any) -> bool:
     """Whether a Python-like integer stands beside integers of a type that may not hold it."""
-    is_weak = type(number) is int or (isinstance(number, Vector) and number.weak and number.dtype == INT64)
-    return is_weak and isinstance(beside, Vector) and beside.dtype.kind in "iu" and beside.dtype != INT64
+    if not isinstance(beside, Vector) or beside.dtype.kind not in "iu":
+        return False
+    is_weak = isinstance(number, Vector) and number.weak and number.dtype == INT64
+    return type(number) is int or (is_weak and beside.dtype != INT64)
 
 
 def saturated(number: Any, beside: Vector) -> Any:
