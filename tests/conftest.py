@@ -1,4 +1,7 @@
+import importlib.util
+
 import onnxruntime
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -6,3 +9,11 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 onnxruntime.set_default_logger_severity(4)
+
+
+def pytest_runtest_setup(item):
+    """A test needs onnxruntime-extensions if it is marked so, or has that host as a parameter."""
+    parameters = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
+    needs_it = item.get_closest_marker("extensions") or "extensions" in parameters
+    if needs_it and not importlib.util.find_spec("onnxruntime_extensions"):
+        pytest.skip("onnxruntime-extensions is not installed")

@@ -1,14 +1,14 @@
 import numpy as np
-import onnxruntime_extensions
 import pytest
 from authoring import F32, session_for, unary
 from onnx.helper import make_node
-from onnxruntime_extensions import PyCustomOpDef as Types
 
 import ort_lite
 from ort_lite import InferenceSession
 from support import DOMAIN, assert_same, f32, model_of, node_model, normal, python, quiet_options
 
+onnxruntime_extensions = pytest.importorskip("onnxruntime_extensions", reason="onnxruntime-extensions is not installed")
+Types = onnxruntime_extensions.PyCustomOpDef
 DECORATORS = pytest.mark.parametrize(
     ("decorator", "domain"), [(onnxruntime_extensions.onnx_op, "theirs"), (ort_lite.onnx_op, "ours")]
 )
@@ -90,6 +90,7 @@ def test_strings_that_would_abort_it_are_refused_at_load():
         InferenceSession(model, host="extensions")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("order", ["bridge extensions", "extensions bridge"])
 def test_both_hosts_in_one_process_in_any_order(order):
     python(
@@ -132,3 +133,17 @@ def test_its_tokenizer_feeds_our_gather(host):
     feeds = {"text": np.array(["Playing chess well"], object)}
     session = InferenceSession(model_of(nodes, feeds, ["y"], {"table": f32(np.arange(8) * 10)}), host=host)
     assert session.run(None, feeds)[0].tolist() == [20, 50, 60, 70, 10, 30]
+
+
+def test_options_that_have_its_library_also_serve_the_fallback():
+    feeds = {"text": np.array(["a"], object), "small": np.int16([3])}
+    nodes = [
+        make_node("StringUpper", ["text"], ["upper"], domain="ai.onnx.contrib"),
+        make_node("Min", ["small", "limit"], ["least"]),
+    ]
+    model, options = model_of(nodes, feeds, ["upper", "least"], {"limit": np.int16(1)}), quiet_options()
+    options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
+    with pytest.warns(UserWarning, match="has no kernel"):
+        assert [y.tolist() for y in InferenceSession(model, options).run(None, feeds)] == [["A"], [1]]
+    with pytest.raises(ort_lite.LoadError, match="a library that these SessionOptions have; leave it out"):
+        InferenceSession(model, options, host="extensions")

@@ -10,7 +10,7 @@ from onnx.helper import make_node as node
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from ort_lite import CustomNode, InferenceSession, LoadError
-from support import assert_same, declared, f32, model_of, node_model, normal, stock
+from support import RUNTIME, assert_same, declared, f32, model_of, node_model, normal, stock
 
 
 def served(model, **keywords):
@@ -105,7 +105,11 @@ def is_plain(case):
     )
 
 
-@pytest.mark.slow
+# For the versions of the runtime and of onnx: the cases that pass, and those that the runtime has no kernel for.
+KNOWN_COUNTS = {((1, 32), "1.24"): (44, 97), ((1, 24), "1.24"): (38, 59)}
+
+
+@pytest.mark.sweep
 def test_onnx_node_cases_that_the_runtime_has_no_kernel_for():
     with warnings.catch_warnings(action="ignore"):
         cases, rejected, passed, failures = collect_testcases(), 0, 0, []
@@ -125,8 +129,10 @@ def test_onnx_node_cases_that_the_runtime_has_no_kernel_for():
                         np.testing.assert_allclose(found, expected, case.rtol, case.atol, strict=True)
                     else:
                         assert_same(found, expected)
-                passed += 1
+                passed += is_plain(case)  # a random one may pass by luck
             except Exception as error:
                 failures += [f"{case.name}: {str(error)[:300]}"] if is_plain(case) else []
-    print(f"{passed} of {rejected} pass")
-    assert passed > 0 and not failures, "\n".join(failures)
+    assert not failures, "\n".join(failures)
+    assert passed >= 30  # with any versions
+    if known := KNOWN_COUNTS.get((RUNTIME, onnx.__version__.rpartition(".")[0])):
+        assert (passed, rejected) == known

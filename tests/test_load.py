@@ -22,6 +22,9 @@ PATHS = pytest.mark.parametrize(
     [{"kernels": "compiled"}, {"kernels": "numpy"}, {"host": "extensions"}],
     ids=["compiled", "numpy", "extensions"],
 )
+# A process that imports onnxruntime-extensions is slow to start.
+EXTENSIONS = pytest.param("extensions", marks=pytest.mark.sweep)
+HOSTS = pytest.mark.parametrize("host", ["bridge", EXTENSIONS])
 KERNELS = pytest.mark.parametrize("kernels", ["compiled", "numpy"])
 
 
@@ -152,7 +155,7 @@ if __name__ == "__main__":
     assert python("main.py", method, cwd=tmp_path).stdout == "[[9.0, 9.0], [9.0, 9.0]]\n"
 
 
-@pytest.mark.parametrize("path", ["compiled", "numpy", "extensions"])
+@pytest.mark.parametrize("path", ["compiled", "numpy", EXTENSIONS])
 def test_the_interpreter_exits_with_runs_in_flight(path):
     result = python(
         """
@@ -182,10 +185,10 @@ def test_the_interpreter_exits_with_runs_in_flight(path):
     assert result.stderr == ""
 
 
-@pytest.mark.parametrize("host", ["bridge", "extensions"])
+@HOSTS
 @pytest.mark.parametrize(
     ("pauses", "printed"),
-    [(30, "body\nbody\n"), pytest.param(10**9, "", marks=pytest.mark.slow)],
+    [(30, "body\nbody\n"), pytest.param(10**9, "", marks=[pytest.mark.slow, pytest.mark.sweep])],
     ids=["short", "endless"],
 )
 def test_the_interpreter_exits_while_the_first_of_two_bodies_runs(host, pauses, printed):
@@ -218,7 +221,10 @@ def test_the_interpreter_exits_while_the_first_of_two_bodies_runs(host, pauses, 
     assert (result.stdout, result.stderr) == (printed, "")
 
 
-@pytest.mark.parametrize(("host", "printed"), [("bridge", "[array([2.]"), ("extensions", "the interpreter is exiting")])
+@pytest.mark.parametrize(
+    ("host", "printed"),
+    [("bridge", "[array([2.]"), pytest.param("extensions", "the interpreter is exiting", marks=pytest.mark.sweep)],
+)
 def test_a_run_from_an_exit_handler(host, printed):
     result = python(
         """
@@ -267,6 +273,7 @@ def test_an_exit_handler_may_wait_for_a_worker_that_runs_sessions():
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.parametrize("path", ["compiled", "extensions"])
 def test_the_interpreter_exits_during_a_loop_that_would_not_end(path):
     python(
@@ -291,7 +298,7 @@ def test_the_interpreter_exits_during_a_loop_that_would_not_end(path):
     )
 
 
-@pytest.mark.parametrize("host", ["bridge", "extensions"])
+@HOSTS
 def test_what_a_signal_handler_raises_in_a_body_reaches_the_caller_as_it_is(host):
     result = python(
         """

@@ -92,7 +92,7 @@ def save(model, folder):
 
 @HOSTS
 @NEEDS
-@pytest.mark.parametrize("size", [2, 5000])
+@pytest.mark.parametrize("size", [2, pytest.param(5000, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("way", ["folder", "values"])
 @pytest.mark.parametrize("has_decoy", [True, False])
 def test_bytes_get_the_weights_that_the_options_supply(tmp_path, monkeypatch, host, need, size, way, has_decoy):
@@ -274,6 +274,7 @@ def test_the_optimizers_that_the_caller_disabled_stay_so(tmp_path, way):
     assert [found.op_type for found in onnx.load(tmp_path / "saved.onnx").graph.node] == ["Neg", "Scale2"]
 
 
+@pytest.mark.sweep
 def test_a_node_with_ten_thousand_inputs_and_outputs_takes_little_memory():
     script = """
         import resource
