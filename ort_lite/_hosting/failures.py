@@ -85,6 +85,10 @@ def is_about_external_data(error: Exception) -> bool:
     return bool(_EXTERNAL_DATA.search(str(error)))
 
 
+def is_inference_on_external_data(error: Exception) -> bool:
+    return "Cannot parse data from external tensors" in str(error)
+
+
 def numbers_in(error: Exception) -> list[int]:
     """Those that fit an int64, as the sizes in a shape do."""
     return [int(digits) for digits in re.findall(r"\b\d{1,18}\b", str(error))]

@@ -74,21 +74,36 @@ def _recovered(draft: Draft, recovery: "Recovery") -> Draft:
     )
 
 
-def _fails_on_external_data(error: Exception, draft: Draft) -> bool:
-    """With no folder, files of the same names in the current one may be another model's."""
-    return failures.is_about_external_data(error) and bool(draft.source.folder) and _can_be_rewritten(error, draft)
+def _has_a_folder(draft: Draft) -> bool:
+    """Without one, files of the same names in the current folder may be another model's."""
+    return bool(draft.source.folder) and not draft.source.is_in_runtime_format()
 
 
-def _read_external_data(draft: Draft) -> Draft:
+def _needs_small_tensors(error: Exception, draft: Draft) -> bool:
+    return failures.is_inference_on_external_data(error) and _has_a_folder(draft)
+
+
+def _read_small_tensors(draft: Draft) -> Draft:
     from ort_lite.graphs._diagnosing.recovery import with_small_tensors_inside
 
     return dataclasses.replace(draft, source=with_small_tensors_inside(draft.source))
+
+
+def _fails_on_external_data(error: Exception, draft: Draft) -> bool:
+    return failures.is_about_external_data(error) and _has_a_folder(draft)
+
+
+def _check_external_data(draft: Draft) -> Draft:
+    """It raises a clearer error than the runtime's if a file is at fault, and otherwise changes nothing."""
+    _read_small_tensors(draft)
+    return draft
 
 
 REMEDIES = (
     Remedy(_has_unmoved_nodes, coexistence.keep_domains),
     Remedy(_lacks_an_extension, coexistence.add_library),
     Remedy(_lacks_a_reference, _serve_saved_fallback),
-    Remedy(_fails_on_external_data, _read_external_data),
+    Remedy(_needs_small_tensors, _read_small_tensors),
+    Remedy(_fails_on_external_data, _check_external_data),
     Remedy(_can_be_rewritten, _rewrite),
 )

@@ -119,7 +119,7 @@ def _without_external_weights(model: onnx.ModelProto) -> onnx.ModelProto:
 def _call_bodies(model: onnx.ModelProto, by_name: Mapping[str, bodies.HostedBody]) -> None:
     domains = set()
     for graph in reversed(list(graphs_under([model.graph]))):  # inner graphs first, since rewriting a graph copies them
-        nodes = []
+        nodes: list[onnx.NodeProto] = []
         for node in graph.node:
             nodes += by_name[node.name].nodes_for(node) if node.name in by_name else [node]
         domains |= {_domain(node.domain) for node in nodes}
