@@ -7,6 +7,7 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -106,6 +107,7 @@ def test_run_prints_a_summary(command):
         ("inspect model.onnx --ops absent", "--ops absent: ModuleNotFoundError: No module named 'absent'\n"),
         ("inspect model.onnx --ops exits.py", "exits when imported"),
         ("inspect model.onnx --ops ./", "./ is a folder"),
+        ("optimize model.onnx -o out.ort", "out.ort"),
         ("lower model.onnx -o new/", "new/ is a folder"),
         ("run model.onnx --input in.npz --threads 0", "threads is 0"),
         ("run model.onnx --input in.npz --ops absent.py", "absent.py does not exist"),
@@ -157,6 +159,7 @@ def test_an_error_is_one_line_and_writes_nothing(command, tmp_path, line, messag
         ("run model.onnx --input in.npz -o in.npz", "an input"),
         ("run model.onnx --input a=b=two.npy -o two.npy", "an input"),
         ("run inner/large.onnx -o inner/weights", "external data"),
+        ("run inner/large.json -o inner/weights", "external data"),
         ("export inner/large.onnx -o inner/weights", "external data"),
         ("lower inner/large.onnx -o inner/weights", "external data"),
         ("run model.onnx --input in.npz --ops mine.py -o mine.py", "module"),
@@ -171,12 +174,23 @@ def test_an_output_never_overwrites_what_it_is_made_from(command, tmp_path, line
     os.mkdir("inner")
     large = model_of([node("Neg", ["w"], ["y"])], {}, ["y"], {"w": X})
     onnx.save(large, "inner/large.onnx", save_as_external_data=True, location="weights")
+    onnx.save(large, "inner/large.json")
     Path("mine.py").write_text("import helper")
     Path("helper.py").write_text("SCALE = 2")
     before = contents(tmp_path)
     status, _, errors = command(line)
     assert status == 1 and re.search(f"would overwrite .*{role}", errors)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("suffix", ["onnxtxt", "json", "textproto"])
+def test_a_model_in_a_text_form(command, suffix):
+    onnx.save(onnx.load("model.onnx"), f"model.{suffix}")
+    Path(f"model.{suffix}").write_bytes(Path(f"model.{suffix}").read_bytes().replace(b"\n", b"\r\n"))
+    assert command(f"run model.{suffix} --input in.npz -o out.npz") == (0, "", "")
+    assert_same(np.load("out.npz")["file"], X * X)
+    assert command(f"lower model.{suffix} -o plain.onnx")[0] == 0
+    assert_same(stock("plain.onnx").run(None, {"x": X, "a=b": TWO})[0], X * X)
 
 
 def test_a_rewrite_may_replace_its_own_model(command):
@@ -227,6 +241,13 @@ def test_onnx_test_data_with_a_sequence_an_optional_and_strings(command):
     assert command("run kinds.onnx --input input_0.pb --input input_1.pb --input input_2.pb -o out.npz") == (0, "", "")
     found = {name: array.tolist() for name, array in np.load("out.npz").items()}
     assert found == {"joined": [1, 2, 3], "element": [4], "same": ["né"]}
+
+
+def test_an_input_of_a_type_that_numpy_lacks_is_refused_by_name(command):
+    x = TWO.astype(ml_dtypes.bfloat16)
+    onnx.save(model_of([node("Cast", ["x"], ["y"], to=onnx.TensorProto.FLOAT)], {"x": x}, ["y"]), "cast.onnx")
+    onnx.save_tensor(numpy_helper.from_array(x), "input_0.pb")
+    assert "input 'x' is a tensor(bfloat16), which" in command("run cast.onnx --input input_0.pb")[2]
 
 
 def test_an_output_named_as_another_format_gets_a_notice(command):

@@ -2,8 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from ort_lite._base.source import Source, tensors_in
@@ -29,16 +31,22 @@ def protect_modules(output: Output) -> None:
 def protect_model(output: Output, model: Any) -> None:
     if isinstance(model, str | os.PathLike):
         protect(output, [os.fsdecode(model)], "the model")
-    protect(output, _external_files(model), "the model's external data")
+    if os.path.isfile(output):  # or the model need not be read
+        protect(output, _external_files(model), "the model's external data")
 
 
-def _external_files(model: Any) -> Iterator[str]:
+def _external_files(model: Any) -> list[str]:
     source = Source.of(model)
     if source.is_in_runtime_format() or not source.mentions(["location"]):
-        return
-    from google.protobuf.message import DecodeError
+        return []
+    import onnx
 
-    with suppress(DecodeError):  # whoever opens it will say what it is
-        entries = (entry for tensor in tensors_in(source.parse()) for entry in tensor.external_data)
-        for location in {entry.value for entry in entries if entry.key == "location"}:
-            yield os.path.join(source.folder or "", location)
+    content = source.data if isinstance(source.data, bytes) else Path(source.data).read_bytes()
+    for form in ("protobuf", "json", "textproto", "onnxtxt"):
+        # Each parser has errors of its own. If none succeeds, whoever opens the model says what is wrong.
+        with suppress(Exception), warnings.catch_warnings(action="ignore"):
+            if (proto := onnx.load_model_from_string(content, form)).HasField("graph"):
+                entries = (entry for tensor in tensors_in(proto) for entry in tensor.external_data)
+                locations = {entry.value for entry in entries if entry.key == "location"}
+                return [os.path.join(source.folder or "", location) for location in locations]
+    return []

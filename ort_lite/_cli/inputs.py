@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ort_lite._base.element_types import STRING, DType, canonical, name_of
+from ort_lite._base.element_types import NUMPY_CODES, STRING, DType, canonical, name_of
 from ort_lite._cli import array_files
 from ort_lite._cli.display import shape_text
 
-_RUNTIME_NAMES = {"float": "float32", "double": "float64", "string": "object"}
+_RUNTIME_NAMES = {"float32": "float", "float64": "double"}
+_DTYPES = {_RUNTIME_NAMES.get(dtype.name, name_of(dtype)): dtype for dtype in NUMPY_CODES}
 
 
 def dtype_of(declared: Any) -> DType:
     """Of a tensor, or of the tensors in a sequence."""
     found = re.fullmatch(r"(?:optional\(|seq\()*tensor\((\w+)\)+", declared.type)
-    try:
-        return np.dtype(_RUNTIME_NAMES.get(found[1], found[1]) if found else declared.type)
-    except (TypeError, ValueError):
-        raise ValueError(f"input {declared.name!r} is a {declared.type}, which an array file cannot hold") from None
+    if not found or found[1] not in _DTYPES:
+        raise ValueError(f"input {declared.name!r} is a {declared.type}, which the runtime does not take from numpy")
+    return _DTYPES[found[1]]
 
 
 def is_sequence(declared: Any) -> bool:
