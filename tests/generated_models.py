@@ -208,7 +208,8 @@ def transpose(scope, x):
 
 def reshape(scope, x):
     flat = scope.node("Reshape", x.name, scope.constant([-1]))
-    return Value(scope.node("Reshape", scope.node("Neg", flat), scope.node("Shape", x.name)), x.shape)
+    like = transpose(scope, x) if scope.chance(0.5) else x
+    return Value(scope.node("Reshape", scope.node("Neg", flat), scope.node("Shape", like.name)), like.shape)
 
 
 def rectify(scope, x):

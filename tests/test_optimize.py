@@ -227,6 +227,23 @@ def test_a_bad_index_in_a_branch_that_is_not_taken_is_no_error(rewrite, index):
     assert [decision.op_type for decision in result.left] == ["Gather"]
 
 
+@pytest.mark.parametrize("shape", ["Shape(b)", "Abs(s)"])
+def test_a_shape_in_one_branch_does_not_show_under_the_same_name_in_another(shape):
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 17]>
+        g (float[2, 3] a, float[3, 2] b, int64[2] s, bool c) => (int64[2] y) {{
+            y = If (c) <
+                then_branch = first () => (int64[2] r) {{ t = Shape(a) u = Reshape(b, t) p = Pow(u, u) r = Shape(p) }},
+                else_branch = other () => (int64[2] r) {{ t = {shape} u = Reshape(a, t) p = Pow(u, u) r = Shape(p) }}
+            >
+        }}"""
+    )
+    feeds = {"a": abs(normal(2, 3)), "b": abs(normal(3, 2)), "s": np.array([3, 2])}
+    moved = graphs.move_to_domain(model).model
+    for session in (InferenceSession(moved), stock(moved)):
+        assert [session.run(None, feeds | {"c": np.array(c)})[0].tolist() for c in (True, False)] == [[2, 3], [3, 2]]
+
+
 def branch(op_type):
     return helper.make_graph(
         [node(op_type, ["x"], ["inner"], axis=1)], op_type, [], [declared("inner", np.float32, None)]

@@ -3,22 +3,22 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ort_lite import ops
 from ort_lite.graphs._model.values import AnyOperator
 
 # Attributes whose default suits only some callers, with the choices to offer.
-_MUST_BE_NAMED: dict[AnyOperator, dict[str, str]] = {
-    ops.roi_pooling: {"box_order": "'xyxy' for ONNX and torchvision, or 'yxyx' for MindSpore Lite"},
+_MUST_BE_NAMED: dict[str, dict[str, str]] = {
+    "ai.ortlite::ROIPooling": {"box_order": "'xyxy' for ONNX and torchvision, or 'yxyx' for MindSpore Lite"},
 }
 # The runtime's inference cannot count a node's outputs, so this attribute repeats the count.
-_COUNTS_OUTPUTS: dict[AnyOperator, str] = {ops.unstack: "num"}
+_COUNTS_OUTPUTS = {"ai.ortlite::Unstack": "num"}
 
 
 def check_named(operator: AnyOperator, attributes: Mapping[str, Any]) -> None:
-    for name, choices in _MUST_BE_NAMED.get(operator, {}).items():
+    for name, choices in _MUST_BE_NAMED.get(operator.schema.title, {}).items():
         if name not in attributes:
             raise TypeError(f"name {name}: {choices}")
 
 
 def implied_attributes(operator: AnyOperator, output_count: int) -> dict[str, Any]:
-    return {_COUNTS_OUTPUTS[operator]: output_count} if operator in _COUNTS_OUTPUTS else {}
+    name = _COUNTS_OUTPUTS.get(operator.schema.title)
+    return {name: output_count} if name else {}

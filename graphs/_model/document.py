@@ -80,7 +80,8 @@ class Document:
     def _names(self) -> Names:
         nodes = list(nodes_of(self.model))
         given = (value for graph in self.model.graphs() for value in (*graph.inputs, *graph.initializers.values()))
-        return Names(named.name for named in (*given, *nodes, *(value for node in nodes for value in node.outputs)))
+        values = (*given, *(value for node in nodes for value in node.outputs))
+        return Names([*(value.name for value in values), *(node.name for node in nodes)])
 
     def replace(
         self,

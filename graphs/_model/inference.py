@@ -17,6 +17,7 @@ from onnx import numpy_helper
 from ort_lite._base.source import graphs_in
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
+from ort_lite.graphs._model.names import Renamer, subgraphs_in
 from ort_lite.graphs._model.values import INFERRED, LARGEST_KNOWN_CONSTANT, plain, spec_from, type_from
 
 _DOMAIN, _PLACEHOLDER = "ort_lite.inference", "Placeholder"
@@ -100,6 +101,14 @@ def _without_weights(model: onnx.ModelProto) -> onnx.ModelProto:
     return light
 
 
+def _separate_subgraph_names(graph: onnx.GraphProto) -> None:
+    """onnx keeps the contents of shape tensors in one table by name, so one branch's would show in another."""
+    if subgraphs := [subgraph for node in graph.node for subgraph in subgraphs_in(node)]:
+        renamer = Renamer(graph)
+        for subgraph in subgraphs:
+            renamer.rename_subgraph(subgraph, {})
+
+
 def _forget_declared_shapes(graph: onnx.GraphProto) -> None:
     """The runtime tolerates stale shapes, so trust none but those of inputs and initializers.
 
@@ -127,6 +136,7 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
     is_standard = functools.cache(
         lambda domain, name: runtime.standard_schema(domain, name, model.opset_imports) is not None
     )
+    _separate_subgraph_names(light.graph)
     for graph in list(graphs_in(light)):
         _forget_declared_shapes(graph)
         for node in graph.node:
@@ -145,12 +155,12 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
 def _copy_types(graph: ir.Graph, inferred: onnx.GraphProto) -> None:
     declared = (*inferred.value_info, *inferred.output, *inferred.input)
     types = {found.name: found.type for found in declared if found.type.WhichOneof("value")}
-    values = list(graph.inputs)
+    values = list(zip(graph.inputs, (found.name for found in inferred.input), strict=True))
     for node, twin in zip(graph, inferred.node, strict=True):
-        values += node.outputs
+        values += zip(node.outputs, twin.output, strict=False)
         for attribute in twin.attribute if node.op_type in ("If", "Loop", "Scan", "SequenceMap") else ():
             if attribute.HasField("g"):
                 _copy_types(node.attributes[attribute.name].as_graph(), attribute.g)
-    for value in values:
-        if value.name in types:
-            value.meta[INFERRED] = types[value.name]
+    for value, name in values:
+        if name in types:
+            value.meta[INFERRED] = types[name]

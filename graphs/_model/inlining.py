@@ -4,19 +4,17 @@ Every name that a body binds, in its subgraphs too, becomes one that the model h
 body can neither capture a name of its caller's nor clash with one.
 """
 
-from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import TypeVar
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import onnx
 
 from ort_lite import LoadError
 from ort_lite.graphs._model import runtime
-from ort_lite.graphs._model.names import Names
+from ort_lite.graphs._model.names import Names, Renamer, subgraphs_in
 
 FunctionId = tuple[str, str, str]  # domain, name, overload
 Attributes = Mapping[str, onnx.AttributeProto]
-Message = TypeVar("Message", onnx.NodeProto, onnx.AttributeProto)
 
 _DEEPEST_CALL = 100
 
@@ -51,37 +49,11 @@ def _callee_of(node: onnx.NodeProto) -> FunctionId:
     return _domain(node.domain), node.op_type, node.overload
 
 
-def _subgraphs(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.GraphProto]:
-    for attribute in attributes:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
 def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
-        for graph in _subgraphs(node.attribute):
+        for graph in subgraphs_in(node):
             yield from _all_nodes(graph.node)
-
-
-def _given_names(graph: onnx.GraphProto) -> list[str]:
-    """Those that a graph binds other than by its nodes."""
-    sparse = (tensor.values for tensor in graph.sparse_initializer)
-    return [found.name for part in (graph.input, graph.initializer, sparse) for found in part]
-
-
-def _value_names(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from _given_names(graph)
-    yield from (declared.name for declared in (*graph.output, *graph.value_info))
-    for node in graph.node:
-        yield from (*node.input, *node.output)
-        for subgraph in _subgraphs(node.attribute):
-            yield from _value_names(subgraph)
-
-
-def _copy(message: Message) -> Message:
-    twin = type(message)()
-    twin.CopyFrom(message)
-    return twin
 
 
 def _remove_functions(model: onnx.ModelProto, inlined: Mapping[FunctionId, onnx.FunctionProto]) -> None:
@@ -97,7 +69,7 @@ def _remove_functions(model: onnx.ModelProto, inlined: Mapping[FunctionId, onnx.
 class _Inliner:
     def __init__(self, model: onnx.ModelProto, functions: Mapping[FunctionId, onnx.FunctionProto]) -> None:
         self._functions = functions
-        self._value_names = Names(_value_names(model.graph))
+        self._renamer = Renamer(model.graph)
         self._node_names = Names(node.name for node in _all_nodes(model.graph.node))
 
     def inline_into(self, graph: onnx.GraphProto, callers: tuple[FunctionId, ...]) -> None:
@@ -112,7 +84,7 @@ class _Inliner:
         for node in nodes:
             callee = _callee_of(node)
             if callee not in self._functions:
-                for subgraph in _subgraphs(node.attribute):
+                for subgraph in subgraphs_in(node):
                     self.inline_into(subgraph, callers)
                 yield node
             elif len(callers) == _DEEPEST_CALL:
@@ -135,46 +107,31 @@ class _Inliner:
                 aliases.append(onnx.helper.make_node("Identity", [scope[formal]], [actual]))
             elif actual:
                 scope[formal] = actual
-        self._bind((name for node in function.node for name in node.output if name not in scope), scope)
-        nodes = [_copy(node) for node in function.node]
-        attributes = {found.name: found for found in (*function.attribute_proto, *call.attribute)}
+        self._renamer.bind((name for node in function.node for name in node.output if name not in scope), scope)
+        nodes = [copy.deepcopy(node) for node in function.node]
         for node in nodes:
-            self._rewrite_node(node, scope, attributes)
+            self._renamer.rename(node, scope)
             own_keys = {entry.key for entry in node.metadata_props}
             node.metadata_props.extend(entry for entry in call.metadata_props if entry.key not in own_keys)
+        # After the renaming, and from a list made first, since a graph passed as an attribute is the caller's.
+        attributes = {found.name: found for found in (*function.attribute_proto, *call.attribute)}
+        for node in list(_all_nodes(nodes)):
+            _resolve_references(node, attributes)
+            if node.name:
+                node.name = self._node_names.fresh(node.name)
         graph.value_info.extend(_types_that_cannot_be_inferred(function, scope))
         return nodes + aliases
 
-    def _bind(self, names: Iterable[str], scope: MutableMapping[str, str]) -> None:
-        scope.update({name: self._value_names.fresh(name) for name in dict.fromkeys(names) if name})
 
-    def _rewrite_node(self, node: onnx.NodeProto, scope: MutableMapping[str, str], attributes: Attributes) -> None:
-        if node.name:
-            node.name = self._node_names.fresh(node.name)
-        node.input[:] = [scope.get(name, name) for name in node.input]
-        node.output[:] = [scope[name] for name in node.output]
-        for subgraph in _subgraphs(node.attribute):  # first, since a graph passed as an attribute is the caller's
-            self._rewrite_subgraph(subgraph, scope, attributes)
-        for position in reversed(range(len(node.attribute))):
-            attribute = node.attribute[position]
-            name, reference = attribute.name, attribute.ref_attr_name
-            if reference in attributes:
-                attribute.CopyFrom(attributes[reference])
-                attribute.name = name
-            elif reference:
-                del node.attribute[position]
-
-    def _rewrite_subgraph(
-        self, graph: onnx.GraphProto, outer: MutableMapping[str, str], attributes: Attributes
-    ) -> None:
-        scope = ChainMap({}, outer)
-        self._bind([*_given_names(graph), *(name for node in graph.node for name in node.output)], scope)
-        for node in graph.node:
-            self._rewrite_node(node, scope, attributes)
-        sparse = [tensor.values for tensor in graph.sparse_initializer]
-        for part in (graph.input, graph.output, graph.value_info, graph.initializer, sparse):
-            for named in part:
-                named.name = scope.get(named.name) or self._value_names.fresh(named.name)
+def _resolve_references(node: onnx.NodeProto, attributes: Attributes) -> None:
+    for position in reversed(range(len(node.attribute))):
+        attribute = node.attribute[position]
+        name, reference = attribute.name, attribute.ref_attr_name
+        if reference in attributes:
+            attribute.CopyFrom(attributes[reference])
+            attribute.name = name
+        elif reference:
+            del node.attribute[position]
 
 
 def _types_that_cannot_be_inferred(
