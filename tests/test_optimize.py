@@ -244,6 +244,14 @@ def test_a_shape_in_one_branch_does_not_show_under_the_same_name_in_another(shap
         assert [session.run(None, feeds | {"c": np.array(c)})[0].tolist() for c in (True, False)] == [[2, 3], [3, 2]]
 
 
+def test_a_look_up_of_constants_in_a_branch_is_left_to_be_folded():
+    nodes = [node("Gather", ["table", "i1"], ["g"]), node("Add", ["x", "g"], ["inner"])]
+    constants = [onnx.numpy_helper.from_array(*pair) for pair in ((normal(5000), "table"), (np.array(1), "i1"))]
+    taken = helper.make_graph(nodes, "taken", [], [declared("inner", np.float32)], constants)
+    choice = node("If", ["always"], ["y"], then_branch=taken, else_branch=branch("Softmax"))
+    assert "folds" in optimized([choice], rewrite=graphs.move_to_domain, always=True).left[0].note
+
+
 def branch(op_type):
     return helper.make_graph(
         [node(op_type, ["x"], ["inner"], axis=1)], op_type, [], [declared("inner", np.float32, None)]

@@ -25,14 +25,18 @@ class Safety:
         results = match.infer(self._document)
         if _passes_float16(match):
             raise Declined("the runtime computes float16 together with its neighbours, in float32")
-        if self._may_refuse_an_index_at_load(match):
+        is_in_subgraph = match.nodes[0].graph is not self._document.model.graph
+        if is_in_subgraph and match.outputs[0] in self.folded:
+            # Runtime 1.24 fails on a large constant that is still in use in a branch which it inlines.
+            raise Declined("it computes on constants or shapes, which the runtime folds")
+        if is_in_subgraph and self._may_refuse_an_index_at_load(match):
             raise Declined("its constant index may be out of range, which in a subgraph is an error only if it runs")
         if any(spec.dims is None for spec in results) and not self._scans_need.isdisjoint(match.outputs):
             raise Declined("the rank of its result is not known, and the runtime needs it for a Scan")
 
     def _may_refuse_an_index_at_load(self, match: Match) -> bool:
         """Our Gather checks constant indices when the model loads, and the runtime finds more constants than we do."""
-        if match.operator is not ops.gather or match.nodes[0].graph is self._document.model.graph:
+        if match.operator is not ops.gather:
             return False
         data, indices, *axis = match.specs
         length = None if data.dims is None else data.dims[axis[0].value.item() if axis else 0]
