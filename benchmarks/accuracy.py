@@ -47,7 +47,7 @@ def _worst(case: Any, batches: Iterator[list[Any]]) -> str:
 
 
 def accuracy(options: Namespace) -> list[dict[str, str]]:
-    chunks = 12 if options.quick else 300
+    chunks = 40 if options.quick else 300
     rows = []
     with np.errstate(all="ignore"):
         for name in shown([name for name in _CASES if options.only in name], "Functions"):

@@ -30,6 +30,7 @@ implements(np.logical_and)(lambda left, right: (left != 0) & (right != 0))
 implements(np.logical_or)(lambda left, right: (left != 0) | (right != 0))
 implements(np.logical_xor)(lambda left, right: (left != 0) ^ (right != 0))
 implements(np.fabs)(lambda x: intrinsic("fabs", *floating(x)))
+implements(np.copysign)(floats.copysign)
 implements(np.sqrt)(lambda x: intrinsic("sqrt", *floating(x)))
 implements(np.zeros_like)(lambda x: convert(0, x.dtype, x.lanes))
 implements(np.ones_like)(lambda x: convert(1, x.dtype, x.lanes))
@@ -75,11 +76,6 @@ def _absolute(x: Vector) -> Vector:
     if x.dtype.kind == "f":
         return intrinsic("fabs", x)
     return x if x.dtype == BOOL else x.holding(where(x < 0, -x, x).value)
-
-
-@implements(np.copysign)
-def _copysign(magnitude: Any, sign: Any) -> Vector:
-    return intrinsic("copysign", *floating(magnitude, sign))
 
 
 @implements(np.signbit)
@@ -136,10 +132,10 @@ def _rounded(name: str, x: Vector) -> Vector:
     if floats.has_fma():  # every such processor also has rounding instructions
         return intrinsic(name, x)
     whole = 1 / float(np.finfo(x.dtype).eps)
-    nearest = _copysign(where(abs(x) < whole, abs(x) + whole - whole, abs(x)), x)
+    nearest = floats.copysign(where(abs(x) < whole, abs(x) + whole - whole, abs(x)), x)
     down, up = nearest - (nearest > x), nearest + (nearest < x)
     by_name = {"rint": nearest, "floor": down, "ceil": up, "trunc": where(x < 0, up, down)}
-    return _copysign(by_name[name], x)
+    return floats.copysign(by_name[name], x)
 
 
 implements(np.floor)(lambda x: _rounded("floor", x))

@@ -79,7 +79,7 @@ def _float_fmod(left: Vector, right: Vector) -> Vector:
     times = np.trunc(size / step)
     wide = left.dtype if floats.has_fma() else FLOAT64
     rest = fma(-times.astype(wide), step.astype(wide), size.astype(wide)).astype(left.dtype)
-    usual = np.copysign(where(size < step, size, where(rest < 0, rest + step, rest)), left)
+    usual = floats.copysign(where(size < step, size, where(rest < 0, rest + step, rest)), left)
     is_huge = (times >= 2.0 ** floats.mantissa_bits(left)) & (step != 0) & (size < math.inf)
     return lanes.rarely(is_huge, lambda: lanes.through_libm("fmod", left, right), usual)
 
@@ -92,5 +92,5 @@ def _float_divmod(left: Vector, right: Vector) -> tuple[Vector, Vector]:
     below = np.floor(nearly_whole)
     quotient = where(nearly_whole - below > 0.5, below + 1, below)
     ratio = left / right
-    quotient = where(right == 0, ratio, where(nearly_whole == 0, np.copysign(0.0, ratio), quotient))
-    return quotient, where(remainder == 0, np.copysign(0.0, right), where(overshot, remainder + right, remainder))
+    quotient = where(right == 0, ratio, where(nearly_whole == 0, floats.copysign(0.0, ratio), quotient))
+    return quotient, where(remainder == 0, floats.copysign(0.0, right), where(overshot, remainder + right, remainder))

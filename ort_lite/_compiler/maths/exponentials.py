@@ -82,7 +82,7 @@ def _tanh(operand: Any) -> Vector:
     rest, _, exponent = _reduce(floats.clamp(abs(x) * 2, 0, 40))
     scale = floats.power_of_two(exponent, x)
     grown = fma(scale, expm1_near_zero(rest), scale - 1)
-    return np.copysign(grown / (grown + 2), x)
+    return floats.copysign(grown / (grown + 2), x)
 
 
 def _half_of_exp(size: Vector) -> Vector:
@@ -101,7 +101,7 @@ def _cosh(operand: Any) -> Vector:
 def _sinh(operand: Any) -> Vector:
     (x,) = floating(operand)
     half = _half_of_exp(abs(x))
-    return np.copysign(where(abs(x) < 1, odd_series(x, _sinh_term, 1, (3, 6)), half - 0.25 / half), x)
+    return floats.copysign(where(abs(x) < 1, odd_series(x, _sinh_term, 1, (3, 6)), half - 0.25 / half), x)
 
 
 @trace.inline

@@ -2,14 +2,14 @@
 
 import math
 from decimal import Decimal
-from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
 from ort_lite._compiler.maths.polynomials import PRECISE
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.trace import I32, I64
-from ort_lite._compiler.vectors.vector import Vector, constant, fma, larger, smaller, where
+from ort_lite._compiler.vectors.vector import Vector, constant, floating, fma, intrinsic, larger, smaller, where
 
 PI_TAILS = (1.2246467991473532e-16, -2.9947698097183397e-33)  # pi - math.pi, and what that leaves out
 PI = PRECISE.add(Decimal.from_float(math.pi), Decimal.from_float(PI_TAILS[0]))
@@ -25,7 +25,7 @@ def ln2_parts(x: Vector) -> tuple[float, float]:
 def high_and_low(number: Decimal, like: Vector) -> tuple[float, float]:
     """A constant as the nearest number of a vector's type, and what that leaves out."""
     high = float(like.dtype.type(float(number)))
-    return high, float(Fraction(number) - Fraction(high))
+    return high, float(PRECISE.subtract(number, Decimal.from_float(high)))
 
 
 def has_fma() -> bool:
@@ -55,6 +55,10 @@ def outside(bits: Vector, low: int, high: int) -> Vector:
 
 def not_positive_normal(x: Vector) -> Vector:
     return outside(bits_of(x), pattern(float(np.finfo(x.dtype).tiny), x), pattern(math.inf, x))
+
+
+def copysign(magnitude: Any, sign: Any) -> Vector:
+    return intrinsic("copysign", *floating(magnitude, sign))
 
 
 def clamp(x: Vector, low: float, high: float) -> Vector:

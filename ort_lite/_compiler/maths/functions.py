@@ -41,7 +41,7 @@ def erf(x: Any) -> Any:
         far = 1 - add_exp(0, horner(floats.clamp(abs(x), 1, 4) - 1, fit(_log_erfc_past_one, 0, 3, 8)))
     else:
         far = 1 - _erfc_tail(abs(x), 6)
-    return where(abs(x) < 1, _erf_near_zero(x), np.copysign(far, x))
+    return where(abs(x) < 1, _erf_near_zero(x), floats.copysign(far, x))
 
 
 @trace.inline

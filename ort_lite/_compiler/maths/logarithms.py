@@ -76,7 +76,7 @@ def _log1p_of_finite(x: Vector) -> Vector:
 @implements(np.log1p)
 def _log1p(operand: Any) -> Vector:
     (x,) = floating(operand)
-    usual = np.copysign(_log1p_of_finite(x), x)
+    usual = floats.copysign(_log1p_of_finite(x), x)
     at_edge = floats.not_positive_normal(x + 1)
     edges = where(x < 0, where(x == -1, -x.dtype.type(math.inf), math.nan), x)
     return lanes.rarely(at_edge, lambda: where(at_edge, edges, usual), usual)
@@ -100,7 +100,7 @@ def _log1p_or_log_of_double(argument: Vector, size: Vector) -> Vector:
 def _arcsinh(operand: Any) -> Vector:
     (x,) = floating(operand)
     size = abs(x)
-    return np.copysign(_log1p_or_log_of_double(fma(size, size / (1 + np.sqrt(fma(x, x, 1))), size), size), x)
+    return floats.copysign(_log1p_or_log_of_double(fma(size, size / (1 + np.sqrt(fma(x, x, 1))), size), size), x)
 
 
 @implements(np.arccosh)
@@ -116,4 +116,4 @@ def _arctanh(operand: Any) -> Vector:
     size = abs(x)
     ratio = size / (1 - size)
     ratio = where(size < 0.5, fma(size, ratio, size), ratio)  # the same, with its rounding errors scaled down
-    return np.copysign(0.5 * _log1p(2 * ratio), x)
+    return floats.copysign(0.5 * _log1p(2 * ratio), x)

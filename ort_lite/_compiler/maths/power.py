@@ -18,12 +18,10 @@ _LARGEST_EXPONENT = 1 << 18  # of a result, past which the cores' integer parts 
 
 
 @implements(np.power)
-def _power(base: Any, exponent: Any, live: Any = True) -> Any:
-    """A negative power of an integer is an error, but only in the lanes that are ``live``."""
+def _power(base: Any, exponent: Any) -> Any:
     x, y = unify(base, exponent)
     known = None if isinstance(exponent, Vector) else float(exponent)
     if x.dtype.kind != "f":
-        fail_unless(~lanes.any_of((y < 0) & live), "ValueError: integers cannot be raised to a negative power")
         return _integer_power(x, y, known)
     if known in (1, 2, 3):
         return math.prod([x] * (int(known) - 1), start=x)
@@ -36,8 +34,7 @@ def _power(base: Any, exponent: Any, live: Any = True) -> Any:
 def _float_power(base: Any, exponent: Any) -> Vector:
     widest = max(getattr(operand, "lanes", 0) for operand in (base, exponent))
     x = convert(base, FLOAT64, widest)
-    is_square = not isinstance(exponent, Vector) and exponent == 2
-    return x * x if is_square else x.holding(power(x, exponent).value)
+    return x.holding(power(x, exponent).value)
 
 
 @implements(np.cbrt)
@@ -46,7 +43,7 @@ def _cbrt(operand: Any) -> Vector:
     size = abs(x)
     guess = np.exp2(np.log2(size) * (1 / 3))
     root = fma(size / (guess * guess) - guess, 1 / 3, guess)  # a step of Newton's method
-    return where((size > 0) & (size < math.inf), np.copysign(root, x), x)
+    return where((size > 0) & (size < math.inf), floats.copysign(root, x), x)
 
 
 @implements(np.hypot)
@@ -64,6 +61,7 @@ def _hypot(left: Any, right: Any) -> Vector:
 
 def _integer_power(x: Vector, y: Vector, known: float | None) -> Vector:
     """By squaring, with one step for each bit that the exponent can have."""
+    fail_unless(~lanes.any_of(y < 0), "ValueError: integers cannot be raised to a negative power")
     result, square = convert(1, x.dtype, x.lanes), x
     for bit in range(8 * x.dtype.itemsize if known is None else int(abs(known)).bit_length()):
         result, square = where((y >> bit) & 1, result * square, result), square * square
@@ -91,7 +89,7 @@ def _with_special_values(x: Vector, y: Vector, mantissa: Vector, exponent: Vecto
     size = floats.scaled(mantissa, floats.clamp(exponent, -limit, limit).astype(np.int32).astype(x.dtype))
     size = where((x == 0) & (y != 0), where(y < 0, x.dtype.type(math.inf), 0), size)
     is_whole, half_is_whole = (np.rint(part) == part for part in (y, y * 0.5))
-    signed = where(is_whole & ~half_is_whole, np.copysign(size, x), size)
+    signed = where(is_whole & ~half_is_whole, floats.copysign(size, x), size)
     result = where((x < 0) & ~is_whole, math.nan, signed)
     is_hard = floats.not_positive_normal(abs(x)) & (x != 0)
     is_hard = is_hard | floats.outside(exponent, -_LARGEST_EXPONENT, _LARGEST_EXPONENT)

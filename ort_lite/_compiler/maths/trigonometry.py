@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -71,7 +72,7 @@ def _tan(x: Vector) -> Vector:
     return _negated_like(where(quarters & 1, -1 / value, value), x)
 
 
-def _periodic(name: str, of_moderate: Any, operand: Any) -> Vector:
+def _periodic(name: str, of_moderate: Callable[[Vector], Vector], operand: Any) -> Vector:
     """Huge angles need more bits of pi than three floats hold, so they go to the C library."""
     (x,) = floating(operand)
     if x.dtype != FLOAT32 and not floats.has_fma():
@@ -105,10 +106,10 @@ def _arctan2(left: Any, right: Any) -> Vector:
     angle, eighths = odd_series(slope, _arctan_term, 0.5, (5, 12)), is_diagonal.astype(x.dtype)
     eighths = where(is_steep, 2 - eighths, eighths)
     eighths = where(is_leftward, 4 - eighths, eighths)
-    return np.copysign(_plus_eighths(where(is_steep ^ is_leftward, -angle, angle), eighths), y)
+    return floats.copysign(_plus_eighths(where(is_steep ^ is_leftward, -angle, angle), eighths), y)
 
 
-implements(np.arctan)(lambda x: _arctan2(*floating(x), 1))
+implements(np.arctan)(lambda x: _arctan2(floating(x)[0], 1))
 
 
 def _arcsine_parts(x: Vector) -> tuple[Vector, Vector]:
@@ -122,7 +123,7 @@ def _arcsine_parts(x: Vector) -> tuple[Vector, Vector]:
 def _arcsin(operand: Any) -> Vector:
     (x,) = floating(operand)
     is_far, angle = _arcsine_parts(x)
-    return np.copysign(where(is_far, _plus_eighths(-angle, x.dtype.type(2)), angle), x)
+    return floats.copysign(where(is_far, _plus_eighths(-angle, x.dtype.type(2)), angle), x)
 
 
 @implements(np.arccos)

@@ -38,10 +38,13 @@ def _splat(content: bytes, dtype: DType, lanes: int) -> Any:
     """Keyed by bytes, since -0.0 equals 0.0."""
     item = np.frombuffer(content, dtype).item()
     element = llvm_type_of(dtype)(int(item) if dtype.kind == "b" else item)
-    if not lanes:
-        return element
-    brief = ir.FormattedConstant(element.type, f"splat ({element})")
-    brief.type = llvm_type_of(dtype, lanes)  # given this type at first, llvmlite would repeat the text for each lane
+    return repeated(element, llvm_type_of(dtype, lanes)) if lanes else element
+
+
+def repeated(element: Any, vector_type: Any) -> Any:
+    """A scalar constant as a vector constant, written once."""
+    brief = ir.FormattedConstant(element.type, f"splat ({element.type} {element.get_reference()})")
+    brief.type = vector_type  # given this type at first, llvmlite would repeat the text for each lane
     return brief
 
 

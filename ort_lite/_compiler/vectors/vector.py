@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.vectors import casts, trace
-from ort_lite._compiler.vectors.spelling import llvm_type_of, shuffle_mask, splat, suffix_of
+from ort_lite._compiler.vectors.spelling import llvm_type_of, repeated, shuffle_mask, splat, suffix_of
 from ort_lite._compiler.vectors.trace import I32, Traced, builder
 
 BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(scalar) for scalar in (np.bool_, np.int64, np.float32, np.float64))
@@ -129,6 +129,8 @@ def convert(operand: Any, dtype: DType, lanes: int = 0) -> Vector:
         operand = operand.astype(dtype)
     if operand.lanes == lanes:
         return operand
+    if isinstance(operand.value, ir.Constant):
+        return Vector(dtype, lanes, repeated(operand.value, llvm_type_of(dtype, lanes)))
     single = Vector(dtype, 1, builder().insert_element(llvm_type_of(dtype, 1)(ir.Undefined), operand.value, I32(0)))
     return shuffle(single, single, [0] * lanes)
 
