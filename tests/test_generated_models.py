@@ -5,6 +5,8 @@ ORT_LITE_SEEDS=3000 tries that many.
 
 import os
 import random
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,13 +29,13 @@ class Case:
     def __init__(self, seed, folder):
         model, self.feeds = generate(seed)
         self.path = save(model, folder / "source.onnx", seed)
-        session = stock(self.path)
-        self.names = [output.name for output in session.get_outputs()]
         try:
+            session = stock(self.path)
             self.expected = [session.run(None, feeds) for feeds in self.feeds]
         except Exception as error:
-            assert "Subgraph must have the shape set" in str(error)
-            pytest.skip("as for about one seed in a hundred, the runtime cannot infer the rank that a Scan gives")
+            assert "Subgraph must have the shape set" in str(error) or "_inlfunc_" in str(error)
+            pytest.skip("as for about one seed in a hundred, the runtime fails on a Scan's rank or in its own inliner")
+        self.names = [output.name for output in session.get_outputs()]
 
     def check(self, session, what):
         assert [output.name for output in session.get_outputs()] == self.names, what
@@ -42,27 +44,36 @@ class Case:
                 np.testing.assert_allclose(found, wanted, 1e-5, 1e-5, err_msg=what, strict=True)
 
 
-def rewritten(path, rewrite):
-    rewrite(path).save(result := path.with_name(f"{path.stem}-{rewrite.__name__}.onnx"))
-    return result
+@dataclass(frozen=True)
+class File:
+    path: Path
+    needs_library: bool = False
+
+    def after(self, rewrite):
+        result, path = rewrite(self.path), self.path.with_stem(f"{self.path.stem}-{rewrite.__name__}")
+        result.save(path)
+        says_so = any("needs the library" in note for note in result.notes)
+        assert not says_so or self.needs_library or rewrite is graphs.move_to_domain
+        return File(path, says_so or (self.needs_library and rewrite is not graphs.lower))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_rewrite_keeps_the_results_with_the_library_and_without(seed, tmp_path):
     case = Case(seed, tmp_path)
     for rewrite in REWRITES:
-        once = rewritten(case.path, rewrite)
+        once = File(case.path).after(rewrite)
         another = random.Random(seed).choice([other for other in REWRITES if other is not rewrite])
-        for path in (once, rewritten(once, rewrite), rewritten(once, another)):
-            case.check(InferenceSession(path, threads=1), path.name)
-            case.check(stock(path), f"{path.name} on the stock runtime")
+        for file in (once, once.after(rewrite), once.after(another)):
+            case.check(InferenceSession(file.path, threads=1), file.path.name)
+            if not file.needs_library:
+                case.check(stock(file.path), f"{file.path.name} on the stock runtime")
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_fallback_keeps_the_results_also_after_a_rewrite(seed, tmp_path):
     case = Case(seed, tmp_path)
     refused = save(generate(seed, needs_fallback=True)[0], tmp_path / "refused.onnx", seed)
-    for path in (refused, rewritten(refused, REWRITES[seed % len(REWRITES)])):
+    for path in (refused, File(refused).after(REWRITES[seed % len(REWRITES)]).path):
         with pytest.warns(UserWarning, match="Where"):
             session = InferenceSession(path, threads=1)
         case.check(session, path.name)
