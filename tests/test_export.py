@@ -91,9 +91,7 @@ def test_a_type_that_was_not_exported_says_so(tmp_path):
 def test_refusals_leave_what_was_there(tmp_path, monkeypatch):
     (library := tmp_path / "libops.so").write_text("earlier")
     good, _ = node_model(f"{DOMAIN}::LogSoftmax", [normal(2)])
-    with pytest.raises(
-        ValueError, match=r"test::Unary has only a numpy body for \(float32\).*elementwise=True.*\.kernel"
-    ):
+    with pytest.raises(ValueError, match=r"test::Unary has only a numpy body for \(float32\): pass compiled=True"):
         export_library(node_model(unary(abs).schema.title, [normal(2)])[0], library)
     with pytest.raises(ValueError, match="vendor::Mystery is unknown"):
         export_library(node_model("vendor::Mystery", [normal(2)])[0], library)
@@ -110,19 +108,17 @@ def test_refusals_leave_what_was_there(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "body",
+    ("body", "advice"),
     [
-        np.linalg.inv,
-        np.sort,
-        np.cumsum,
-        lambda x: x - x.mean(),
-        lambda x: x / x.max(),
-        lambda x: x[::-1],
-        lambda x: x.T,
+        (np.linalg.inv, r"attach a \.kernel, since compiled=True would not be enough: np.linalg.inv cannot"),
+        (np.sort, r"attach a \.kernel, since compiled=True would not be enough: np.sort cannot"),
+        (np.cumsum, "pass compiled=True"),
+        (lambda x: x - x.mean(), "pass compiled=True"),
+        (lambda x: x.T, "pass compiled=True"),
     ],
 )
-def test_a_body_that_is_not_elementwise_is_not_told_to_pass_that_flag(tmp_path, body):
-    with pytest.raises(ValueError, match=r"only a numpy body for \(float32\): attach a \.kernel"):
+def test_a_numpy_body_is_told_whether_the_flag_is_enough(tmp_path, body, advice):
+    with pytest.raises(ValueError, match=rf"only a numpy body for \(float32\): {advice}"):
         export_library(node_model(unary(body).schema.title, [normal(2, 2)])[0], tmp_path / "libops.so")
 
 

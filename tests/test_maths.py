@@ -11,7 +11,7 @@ from authoring import run, session_for
 from functions import CASES, anywhere, bases_and_exponents, pairs
 from numpy.typing import NDArray
 
-from ort_lite import onnx_op, simd
+from ort_lite import onnx_op
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._compiler.vectors.vector import OVERLOADS
 from support import ROOT, assert_same, ulps
@@ -39,7 +39,7 @@ def compiled(body, input_types, result_types):
     def function(row, *inputs):
         outputs = {}
         for position, (result, dtype) in enumerate(zip(body(*inputs), result_types, strict=True)):
-            assert result.dtype == (np.float32 if dtype is np.float16 else dtype), position
+            assert result.dtype == dtype, position
             outputs[dtype] = np.where(row == position, result, outputs.get(dtype, result))
         return tuple(outputs.values())
 
@@ -51,7 +51,7 @@ def compiled(body, input_types, result_types):
     ]
     returned = tuple[tuple(NDArray[dtype] for dtype in output_types)]
     function.__signature__ = Signature(parameters, return_annotation=returned)
-    operator = onnx_op("test::Maths", elementwise=True)(function)
+    operator = onnx_op("test::Maths", compiled=True)(function)
     session, _ = session_for(operator, *examples.values(), outputs=len(output_types), kernels="compiled")
 
     def call(*inputs):
@@ -154,7 +154,7 @@ def test_exact_operations_match_numpy(dtype):
 @pytest.mark.parametrize("dtype", [np.bool_, np.int16, *FLOATS])
 def test_an_operand_may_be_a_scalar_or_a_literal(dtype):
     def first(x):
-        return simd.lane(x, 0).astype(dtype)
+        return x[:, :1]
 
     calls, literal = list(calls_on(dtype)), dtype(3)
     binary = [call for call in calls if call[0].nin == 2]

@@ -2,7 +2,11 @@
 
 import contextlib
 import traceback
+from collections.abc import Iterable, Sequence
 from types import FrameType
+from typing import Any
+
+import numpy as np
 
 _PACKAGE = __name__.partition(".")[0]
 _PLUMBING = (_PACKAGE, "numpy", "importlib")
@@ -18,12 +22,15 @@ def _is_users(frame: FrameType) -> bool:
     return module[0] not in _PLUMBING or module[:2] == [_PACKAGE, "ops"]
 
 
-def places_of(error: BaseException) -> list[str]:
-    """The lines of the user's code that it passed through, innermost first."""
-    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+def users_places(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
     return [
         f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in frames if _is_users(frame)
     ]
+
+
+def places_of(error: BaseException) -> list[str]:
+    """The lines of the user's code that it passed through, innermost first."""
+    return users_places(reversed(list(traceback.walk_tb(error.__traceback__))))
 
 
 def place_of(error: BaseException) -> str:
@@ -42,3 +49,15 @@ def describe_exception(error: BaseException) -> str:
     """Its type, its message and its place."""
     message = message_of(error)
     return type(error).__name__ + (f": {message[:2000]}" if message else "") + place_of(error)
+
+
+def filled_in(message: str, details: Sequence[Any]) -> str:
+    """With one detail for each ``{}``, as the bridge prints them, so that every path gives the same text."""
+    pieces, shown = message.split("{}", len(details)), [*map(_shown, details), ""]
+    return "".join(piece + detail for piece, detail in zip(pieces, shown, strict=False))
+
+
+def _shown(detail: Any) -> str:
+    if isinstance(detail, tuple | list):
+        return f"[{', '.join(map(_shown, detail))}]"
+    return f"{detail:.9g}" if isinstance(detail, float | np.floating) else str(detail)

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -12,7 +13,7 @@ def uninterrupted() -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()  # handlers run on no other
     handlers = {number: signal.getsignal(number) for number in signal.valid_signals() if is_main}
     held = {number: handler for number, handler in handlers.items() if callable(handler)}
-    arrived: list[int] = []
+    arrived: list[Any] = []
     for number in held:
         signal.signal(number, lambda number, frame: arrived.append(number))
     try:

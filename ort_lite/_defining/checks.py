@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import numpy as np
-
+from ort_lite._base.errors import filled_in
+from ort_lite._compiler.tracing.requirements import record_requirement
+from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._defining.dimension import Undecided
@@ -22,13 +23,7 @@ def require(condition: Any, message: str, *details: Any) -> None:
     if trace.active():
         fail_unless(condition, f"ValueError: {message}", *details)
     elif not isinstance(condition, Undecided) and not condition:
-        pieces = message.split("{}", len(details))
-        shown = [*map(_show, details), ""]
-        raise ValueError("".join(piece + detail for piece, detail in zip(pieces, shown, strict=False)))
+        raise ValueError(filled_in(message, details))
 
 
-def _show(detail: Any) -> str:
-    """As the bridge prints it, so that every path gives the same text."""
-    if isinstance(detail, tuple | list):
-        return f"[{', '.join(map(_show, detail))}]"
-    return f"{detail:.9g}" if isinstance(detail, float | np.floating) else str(detail)
+implements(require, elementwise=True)(record_requirement)

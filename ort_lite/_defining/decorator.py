@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from ort_lite._defining import registry
+from ort_lite._defining.body_types import with_compiled_types
+from ort_lite._defining.compiled_body import CompiledBody
 from ort_lite._defining.declarations import CONTRIB_DOMAIN, from_keywords
-from ort_lite._defining.elementwise import make_elementwise
+from ort_lite._defining.elementwise import check_signature, kernel_for_any_rank
 from ort_lite._defining.operator import AnyOperator, Operator
 from ort_lite._defining.signature import read_schema
 
@@ -21,6 +23,7 @@ def onnx_op(
     name: str | None = None,
     /,
     *,
+    compiled: bool = False,
     elementwise: bool = False,
     copy_inputs: bool = False,
     attribute_names: Mapping[str, str] | None = None,
@@ -33,6 +36,7 @@ def onnx_op(
     name: Any = None,
     /,
     *,
+    compiled: bool = False,
     elementwise: bool = False,
     copy_inputs: bool = False,
     attribute_names: Mapping[str, str] | None = None,
@@ -45,7 +49,9 @@ def onnx_op(
 
     Args:
         name: ``"domain::Name"``. ``"::Name"`` is in the default domain, and a bare name in ``ai.onnx.contrib``.
-        elementwise: Compile the body itself to threaded SIMD code, with broadcasting.
+        compiled: Compile the body itself to threaded SIMD code, and take the shapes and the standard form from it.
+        elementwise: The same for a body that works on each position alone. Its inputs broadcast, and an exported
+            library serves any rank and any attribute values.
         copy_inputs: Give the body private, writable arrays in place of views of the runtime's memory.
         attribute_names: For each parameter whose attribute has a name that Python cannot spell, that name.
         op_type, inputs, outputs, attrs: As in onnxruntime-extensions, in place of annotations.
@@ -56,18 +62,31 @@ def onnx_op(
         domain, bare_name = _split_title(title)
         has_keywords = any(keyword is not None for keyword in (inputs, outputs, attrs))
         if has_keywords or (op_type and not body.__annotations__):
-            if elementwise:
-                raise TypeError("elementwise=True needs annotations in place of inputs, outputs and attrs")
+            if compiled or elementwise:
+                flag = "elementwise" if elementwise else "compiled"
+                raise TypeError(f"{flag}=True needs annotations in place of inputs, outputs and attrs")
             operator = from_keywords(body, domain, bare_name, inputs, outputs, attrs)
         else:
             schema = read_schema(body, domain, bare_name, scope, attribute_names or {})
-            operator = (make_elementwise if elementwise else Operator)(body, schema, copy_inputs=copy_inputs)
+            operator = Operator(body, schema, copy_inputs=copy_inputs)
+            if compiled or elementwise:
+                _compile_body(operator, elementwise, has_standard_form=compiled)
         registry.add(operator)
         return operator
 
     if callable(name):
         return define(name, sys._getframe(1).f_locals)
     return lambda body: define(body, sys._getframe(1).f_locals)
+
+
+def _compile_body(operator: AnyOperator, is_elementwise: bool, has_standard_form: bool) -> None:
+    if is_elementwise:
+        check_signature(operator._body, operator.schema)
+    operator._body = with_compiled_types(operator._body, operator.schema, is_elementwise)
+    operator._compiled = CompiledBody(
+        operator._body, operator.schema, operator._copy_inputs, is_elementwise, has_standard_form
+    )
+    operator._kernel_for_any_rank = kernel_for_any_rank(operator._compiled) if is_elementwise else None
 
 
 def _split_title(title: str) -> tuple[str, str]:

@@ -7,12 +7,19 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from numpy.typing import DTypeLike
 
-from ort_lite._base.element_types import DType
+from ort_lite._base.element_types import STRING, DType
+from ort_lite._base.errors import message_of, place_of
 from ort_lite._base.schema import Schema
+from ort_lite._compiler.emitting.entry import CompiledProgram
 from ort_lite._compiler.kernels.entry import Specialization
+from ort_lite._compiler.machine import backend
+from ort_lite._compiler.scheduling.explaining import explanation
+from ort_lite._compiler.vectors.target import session_target
+from ort_lite._defining.body_types import with_compiled_types
+from ort_lite._defining.compiled_body import CompiledBody, CompiledNode
 from ort_lite._defining.dimension import NotKnownYet
 from ort_lite._defining.kernel import Kernel
-from ort_lite._defining.shapes import TensorSpec, declared
+from ort_lite._defining.shapes import TensorSpec, declared, dtypes_of
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
@@ -66,7 +73,9 @@ class Operator(Generic[Parameters, Result]):
         self._copy_inputs = copy_inputs
         self._shape_rule: _Attachment | None = None
         self._standard_form: _Attachment | None = None
-        self._kernels: list[Kernel] = []
+        self._kernels: list[Kernel] = []  # hand-written, latest first
+        self._compiled: CompiledBody | None = None
+        self._kernel_for_any_rank: Kernel | None = None
         # Declared with onnxruntime-extensions' keywords: one name may then have a body for each type.
         self._is_overload = False
 
@@ -133,8 +142,12 @@ class Operator(Generic[Parameters, Result]):
         The list is empty if the outputs are variadic and nothing tells how many there are.
         """
         inputs = self.schema.padded(inputs)
-        dtypes = self.schema.output_dtypes([spec and spec.dtype for spec in inputs])
-        shapes = self._apply_rule(inputs, self.schema.complete_attributes(attributes), output_count)
+        dtypes = self.schema.output_dtypes(dtypes_of(inputs))
+        complete = self.schema.complete_attributes(attributes)
+        if self._shape_rule is None and (node := self._compiled_node(inputs, complete, output_count)):
+            shapes = node.shapes()
+        else:
+            shapes = self._apply_rule(inputs, complete, output_count)
         variadic = self.schema.outputs[-1].variadic
         if shapes is None:
             shapes = [None] * ((output_count or 0) if variadic else len(dtypes))
@@ -163,7 +176,59 @@ class Operator(Generic[Parameters, Result]):
 
     def is_compiled(self, input_dtypes: Sequence[DType | None]) -> bool:
         """Whether a compiled kernel serves inputs of these types."""
-        return self._specialize(self.schema.padded(input_dtypes), {}) is not None
+        dtypes = self.schema.padded(input_dtypes)
+        return self._specialize(dtypes, {}) is not None or bool(self._compiled and self._compiled.serves(dtypes))
+
+    def explain(self, /, *inputs: Any, **attributes: Any) -> str:
+        """How a session computes it for these arrays or ``TensorSpec``s: the loops, the memory, the vectors and
+        the threads. With ``assembly=True`` the machine code follows."""
+        is_own = any(attribute.name == "assembly" for attribute in self.schema.attributes)
+        with_assembly = not is_own and attributes.pop("assembly", False)
+        specs = [
+            x if x is None or isinstance(x, TensorSpec) else TensorSpec(x.dtype, x.shape)
+            for x in self.schema.padded(inputs)
+        ]
+        complete = self.schema.complete_attributes(attributes)
+        self.infer(specs, complete)
+        job: backend.Job
+        if kernel := self._specialize(dtypes_of(specs), complete):
+            job, text = kernel, f"{self.schema.title} runs its hand-written kernel, {kernel.resize.__name__}()."
+        elif node := self._compiled_node(specs, complete, None):
+            job = CompiledProgram(self.schema.title, program := node.likeliest_program())
+            text = f"{self.schema.title} is compiled.\n\n{explanation(program, session_target())}"
+        else:
+            advice = self._how_to_compile(specs, complete, None)
+            return f"{self.schema.title} runs its numpy body. To compile it, {advice}."
+        return f"{text}\n\nAssembly\n{backend.assembly(job, session_target())}" if with_assembly else text
+
+    def _compiled_node(
+        self, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], output_count: int | None
+    ) -> CompiledNode | None:
+        serves = self._compiled and self._compiled.serves(dtypes_of(specs))
+        return CompiledNode(self._compiled, specs, attributes, output_count) if self._compiled and serves else None
+
+    @property
+    def _library_kernels(self) -> list[Kernel]:
+        """Those that serve every shape, and read attributes from the node."""
+        return [*self._kernels, *filter(None, [self._kernel_for_any_rank])]
+
+    def _how_to_compile(
+        self, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], output_count: int | None
+    ) -> str:
+        """Advice for an operator that has only a numpy body for these inputs."""
+        dtypes = dtypes_of(specs)
+        if STRING in (dtype for dtype in (*dtypes, *self.schema.output_dtypes(dtypes)) if dtype is not None):
+            return "no kernel can handle strings, so do that step outside the model"
+        first = "define it with ort_lite.onnx_op and annotations, then " if self._is_overload else ""
+        trial = CompiledBody(with_compiled_types(self._body, self.schema, False), self.schema, self._copy_inputs, False)
+        if not trial.serves(dtypes):
+            return f"{first}attach a .kernel that serves these types"
+        try:
+            CompiledNode(trial, specs, attributes, output_count).check()
+        except Exception as error:  # the body is the user's code
+            reason = message_of(error) + place_of(error)
+            return f"{first}attach a .kernel, since compiled=True would not be enough: {reason}"
+        return f"{first}pass compiled=True to onnx_op, which is enough for this body"
 
     def _specialize(self, dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> Specialization | None:
         fitting = (kernel for kernel in self._kernels if kernel.serves(dtypes))

@@ -11,6 +11,8 @@ from numpy.typing import DTypeLike, NDArray
 from ort_lite._base.broadcasting import MISMATCH, common_shape, common_size, sizes_fit
 from ort_lite._base.element_types import DType, canonical
 from ort_lite._compiler.kernels import broadcasting
+from ort_lite._compiler.tracing import views
+from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.vectors import trace
 from ort_lite._defining.checks import require
 from ort_lite._defining.dimension import Dimension, NotKnownYet
@@ -64,6 +66,10 @@ class TensorSpec:
         return f"TensorSpec({self.dtype}, {self.dims})"
 
 
+def dtypes_of(specs: Sequence[TensorSpec | None]) -> list[DType | None]:
+    return [spec.dtype if spec else None for spec in specs]
+
+
 def declared(shape: Any) -> DeclaredShape | None:
     """A shape that a rule returned, with plain sizes, names and None."""
     if shape is None:
@@ -84,6 +90,9 @@ def broadcast_shapes(*shapes: Any) -> Any:
     (4, 3)
     """
     return functools.reduce(broadcasting.broadcast_pair if trace.active() else _broadcast_pair, shapes)
+
+
+implements(broadcast_shapes)(views.broadcast_shapes)
 
 
 def _broadcast_pair(left: Sequence[Any], right: Sequence[Any]) -> tuple[Any, ...]:

@@ -1,14 +1,17 @@
 """What a session knows while it loads. The runtime makes kernels on the thread that opens the session."""
 
+import pickle
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from ort_lite._compiler.kernels.entry import Specialization
-from ort_lite._defining.operator import AnyOperator
+from ort_lite._defining.operator import AnyOperator, Operator
 
 Kernels = Literal["auto", "numpy", "compiled", "checked"]
 Path = Literal["compiled", "numpy", "reference"]
+
+Result = TypeVar("Result")
 
 _MOST_INPUTS_TO_COMPARE = 256
 
@@ -38,8 +41,16 @@ class Loading:
     operators: dict[bytes, AnyOperator]  # by description
     nodes: list[BoundNode] = field(default_factory=list)
     interruption: BaseException | None = None  # during inference, whose errors the runtime drops
-    addresses: dict[Specialization, int] = field(default_factory=dict)
     disabled_optimizers: set[str] = field(default_factory=set)  # the runtime reads it after inference
+
+    _results: dict[Any, Any] = field(default_factory=dict)
+
+    def once(self, key: tuple[Any, ...], compute: Callable[[], Result]) -> Result:
+        """A large model repeats the same few nodes. The key may hold lists, dictionaries and arrays."""
+        key = tuple(part if isinstance(part, Operator) else pickle.dumps(part) for part in key)
+        if key not in self._results:
+            self._results[key] = compute()
+        return self._results[key]
 
     def notice_node(self, operator: AnyOperator, input_count: int) -> None:
         """Keep the runtime from merging equal nodes, if that would harm this one.

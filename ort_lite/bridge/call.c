@@ -127,8 +127,17 @@ static bool finish_outputs(Call* call, bool success) {
   return success;
 }
 
+static bool run(Call* call) {
+  Kernel kernel;
+  for (size_t i = 0; i < KERNELS_OF_A_NODE && (kernel = call->node->kernels[i]); i++) {
+    int32_t outcome = run_kernel(call, kernel);
+    if (outcome != KERNEL_DECLINED) return outcome == KERNEL_SUCCEEDED;
+  }
+  return host_run(call);
+}
+
 Status* node_compute(void* created, void* context) {
-  const Node* node = created;
+  Node* node = created;
   size_t count = (size_t)(node->input_count + node->output_count);
   Tensor few[TENSORS_ON_STACK];
   Tensor* tensors = count <= TENSORS_ON_STACK ? few : malloc(count * sizeof(Tensor));
@@ -140,7 +149,7 @@ Status* node_compute(void* created, void* context) {
   call.context = context;
   text_clear(&call.error);
   bool success = !runs_fail || text_add(&call.error, "RuntimeError: the interpreter is exiting");
-  success = success && read_inputs(&call) && (node->kernel ? run_kernel(&call) : host_run(&call));
+  success = success && read_inputs(&call) && run(&call);
   success = finish_outputs(&call, success);
   if (tensors != few) free(tensors);
   return success ? NULL : node_error(node, &call.error);

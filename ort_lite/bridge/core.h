@@ -31,6 +31,8 @@ typedef struct {
   const Tensor* attributes;
 } Frame;
 
+/* A kernel for a compiled body may decline a run's shapes, before it has done anything. */
+enum { KERNEL_SUCCEEDED = 0, KERNEL_FAILED = -1, KERNEL_DECLINED = 2, KERNELS_OF_A_NODE = 8 };
 typedef int32_t (*Kernel)(const Frame*);
 
 /* ---- text.c: error messages ---- */
@@ -105,12 +107,15 @@ typedef struct {
   int64_t given_inputs;              /* as many as the node lists */
   int64_t* input_types;
   Tensor* attributes;
-  Kernel kernel; /* NULL where the host runs the node */
+  _Atomic(Kernel) kernels[KERNELS_OF_A_NODE]; /* tried in turn, up to a NULL; then the host runs the node */
+  _Atomic size_t kernels_added;
   void* host;
 } Node;
 
 Status* node_create(const CustomOp* table, const void* api, const void* info, void** created);
 void node_destroy(void* node);
+/* Once there is no room, it replaces the oldest. Runs may be in flight. */
+void node_add_kernel(Node* node, Kernel kernel);
 Status* node_error(const Node* node, const Text* error);
 const Slot* input_slot(const Operator* op, int64_t position);
 int64_t output_type(const Overload* overload, int64_t position);
@@ -122,7 +127,7 @@ bool attribute_is_given(const Node* node, int64_t position);
 
 typedef struct {
   Frame frame;
-  const Node* node;
+  Node* node;
   void* context;
   Text error;
 } Call;
@@ -134,7 +139,8 @@ Status* node_compute(void* node, void* context);
 bool tensor_read(Tensor* tensor, const void* value, Text* error);
 /* An output that lies over an input gets a buffer of its own, copied out when the call ends. */
 Tensor* call_allocate(Call* call, int64_t position, const int64_t* shape, int64_t rank);
-bool run_kernel(Call* call);
+/* Gives one of the KERNEL_ outcomes. */
+int32_t run_kernel(Call* call, Kernel kernel);
 
 typedef struct {
   int64_t kind; /* 'i', 'u', 'f', 's' for text, 'h' for a shape, 't' for a type */

@@ -1,4 +1,5 @@
 /* The host of an exported library: it serves each node from a table of linked kernels. */
+#include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -42,7 +43,8 @@ bool host_bind(Node* node, const void* info, Text* error) {
   (void)info;
   for (size_t i = 0; i < exported_kernel_count; i++) {
     if (!serves(&exported_kernels[i], node)) continue;
-    node->kernel = exported_kernels[i].builds[processor_level()];
+    node->host = (void*)(uintptr_t)processor_level();
+    node_add_kernel(node, exported_kernels[i].builds[(uintptr_t)node->host]);
     return true;
   }
   text_add(error, "TypeError: this library has no kernel for inputs of type (");
@@ -52,7 +54,25 @@ bool host_bind(Node* node, const void* info, Text* error) {
   return text_add(error, "); export it again from this model");
 }
 
-bool host_run(Call* call) { return text_add(&call->error, "RuntimeError: the node has no kernel"); }
+/* The first kernel declined. The table has the fastest first, so none is remembered out of its turn. */
+bool host_run(Call* call) {
+  for (size_t i = 0; i < exported_kernel_count; i++) {
+    if (!serves(&exported_kernels[i], call->node)) continue;
+    int32_t outcome = run_kernel(call, exported_kernels[i].builds[(uintptr_t)call->node->host]);
+    if (outcome != KERNEL_DECLINED) return outcome == KERNEL_SUCCEEDED;
+  }
+  text_add(&call->error, "ValueError: this library has no kernel for the node's attribute values with inputs of shape");
+  for (const Tensor* input = call->frame.inputs; input < call->frame.inputs + call->frame.input_count; input++) {
+    text_add(&call->error, " [");
+    for (int64_t axis = 0; axis < input->rank; axis++) {
+      text_add(&call->error, "%s%" PRId64, axis ? ", " : "", input->shape[axis]);
+    }
+    text_add(&call->error, "]");
+  }
+  return text_add(&call->error, "; it serves the ranks, fixed sizes and attributes of the model that it was exported "
+                                "from, so export it again from this one");
+}
+
 void host_release(Node* node) { (void)node; }
 Status* (*const host_infer)(const CustomOp*, void*) = NULL;
 

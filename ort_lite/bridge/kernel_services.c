@@ -56,9 +56,12 @@ static bool step_end(Step* step, int32_t status) {
   return !status;
 }
 
-bool run_kernel(Call* call) {
+int32_t run_kernel(Call* call, Kernel kernel) {
   Step step;
-  return step_begin(&step, call, &call->error) && step_end(&step, call->node->kernel(&call->frame));
+  if (!step_begin(&step, call, &call->error)) return KERNEL_FAILED;
+  int32_t status = kernel(&call->frame);
+  bool is_declined = status == KERNEL_DECLINED;
+  return !step_end(&step, is_declined ? 0 : status) ? KERNEL_FAILED : is_declined ? KERNEL_DECLINED : KERNEL_SUCCEEDED;
 }
 
 Tensor* ort_lite_allocate(int64_t position, const int64_t* shape, int64_t rank) {

@@ -106,6 +106,8 @@ Status* node_create(const CustomOp* table, const void* api, const void* info, vo
   return status;
 }
 
+void node_add_kernel(Node* node, Kernel kernel) { node->kernels[node->kernels_added++ % KERNELS_OF_A_NODE] = kernel; }
+
 void node_destroy(void* created) {
   Node* node = created;
   if (!node) return;

@@ -13,6 +13,9 @@
 /* The module ort_lite._hosting.bridge.callbacks. */
 extern PyObject* callbacks;
 
+/* The fields of its Binding, which is a node's `host`. */
+enum { BINDING_ADDRESS, BINDING_CALL, BINDING_COPIES_INPUTS };
+
 /* Runs `work` with the GIL. If it returns false, the pending exception is described in `error`. */
 bool with_python(bool (*work)(void*), void* argument, Text* error);
 void describe_exception(Text* error);

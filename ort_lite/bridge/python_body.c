@@ -1,4 +1,4 @@
-/* Calls a numpy body on views of the runtime's tensors, and copies its results out. */
+/* A run that needs Python: it calls a numpy body on views of the runtime's tensors, or asks for another kernel. */
 #define NO_IMPORT_ARRAY
 #include "python.h"
 
@@ -114,11 +114,11 @@ static bool check_nothing_is_kept(Call* call, PyObject* inputs, bool copy) {
   return clean;
 }
 
-/* node->host is (callable, whether to copy inputs). The callable returns one array for each output. */
+/* The body returns one array for each output. */
 static bool call_body(void* argument) {
   Call* call = argument;
-  PyObject* body = PyTuple_GET_ITEM((PyObject*)call->node->host, 0);
-  bool copy = PyTuple_GET_ITEM((PyObject*)call->node->host, 1) == Py_True;
+  PyObject* body = PyTuple_GET_ITEM((PyObject*)call->node->host, BINDING_CALL);
+  bool copy = PyTuple_GET_ITEM((PyObject*)call->node->host, BINDING_COPIES_INPUTS) == Py_True;
   PyObject* inputs = PyTuple_New((Py_ssize_t)call->frame.input_count);
   if (!inputs) return false;
   bool success = true;
@@ -140,4 +140,39 @@ static bool call_body(void* argument) {
   return success;
 }
 
-bool host_run(Call* call) { return with_python(call_body, call, &call->error); }
+typedef struct {
+  const Call* call;
+  Kernel kernel;
+} Request;
+
+static bool ask_for_kernel(void* argument) {
+  Request* request = argument;
+  const Frame* frame = &request->call->frame;
+  PyObject* shapes = PyTuple_New((Py_ssize_t)frame->input_count);
+  for (int64_t i = 0; shapes && i < frame->input_count; i++) {
+    const Tensor* input = &frame->inputs[i];
+    PyObject* shape = input->type ? PyArray_IntTupleFromIntp((int)input->rank, (const npy_intp*)input->shape)
+                                  : Py_NewRef(Py_None);
+    PyTuple_SET_ITEM(shapes, i, shape);
+    if (!shape) Py_CLEAR(shapes);
+  }
+  PyObject* chooser = PyTuple_GET_ITEM((PyObject*)request->call->node->host, BINDING_CALL);
+  PyObject* address = shapes ? PyObject_Call(chooser, shapes, NULL) : NULL;
+  if (address) request->kernel = (Kernel)(uintptr_t)PyLong_AsVoidPtr(address);
+  Py_XDECREF(shapes);
+  Py_XDECREF(address);
+  return request->kernel;
+}
+
+/* A binding never changes, so its fields can be compared without the GIL. */
+bool host_run(Call* call) {
+  if (PyTuple_GET_ITEM((PyObject*)call->node->host, BINDING_COPIES_INPUTS) != Py_None) {
+    return with_python(call_body, call, &call->error);
+  }
+  Request request = {call, NULL};
+  if (!with_python(ask_for_kernel, &request, &call->error)) return false;
+  node_add_kernel(call->node, request.kernel);
+  int32_t outcome = run_kernel(call, request.kernel);
+  if (outcome == KERNEL_DECLINED) text_add(&call->error, "RuntimeError: a kernel declined the shapes that it was made for");
+  return outcome == KERNEL_SUCCEEDED;
+}

@@ -115,13 +115,12 @@ static bool bind_node(void* argument) {
   Py_XDECREF(attributes);
   Py_XDECREF(name);
   Py_XDECREF(setting);
-  if (code && PyLong_Check(code)) {
-    node->kernel = (Kernel)(uintptr_t)PyLong_AsVoidPtr(code);
-    Py_DECREF(code);
-  } else {
-    node->host = code;
-  }
-  return node->kernel || node->host;
+  if (!code) return false;
+  Kernel kernel = (Kernel)(uintptr_t)PyLong_AsVoidPtr(PyTuple_GET_ITEM(code, BINDING_ADDRESS));
+  if (kernel) node_add_kernel(node, kernel);
+  if (PyTuple_GET_ITEM(code, BINDING_CALL) == Py_None) Py_CLEAR(code); /* then the node never needs the GIL again */
+  node->host = code;
+  return true;
 }
 
 bool host_bind(Node* node, const void* info, Text* error) {

@@ -29,9 +29,22 @@ from ort_lite._compiler.vectors.vector import (
 # The bridge's Tensor.
 TENSOR = ir.LiteralStructType([POINTER, I64, I64, POINTER, I64, I64, POINTER])
 _DATA, _SIZE, _RANK, _SHAPE, _TYPE, _ITEMSIZE = range(6)
-_LINE, _LARGEST_CACHED = 64, 1 << 24  # in bytes
+_LINE, LARGEST_CACHED = 64, 1 << 24  # in bytes
 _BYTE = np.dtype(np.uint8)
 _NUMBERS = [dtype for dtype in NUMPY_CODES if dtype.kind in "biuf"]
+
+
+def stored_type(dtype: DType) -> DType:
+    """What an element is in memory."""
+    return float16.BITS if dtype == np.float16 else _BYTE if dtype == BOOL else dtype
+
+
+def to_stored(values: Vector, dtype: DType) -> Vector:
+    return float16.narrow(values) if dtype == np.float16 else values.astype(dtype).astype(stored_type(dtype))
+
+
+def from_stored(stored: Vector, dtype: DType) -> Vector:
+    return float16.widen(stored) if dtype == np.float16 else stored.astype(dtype)
 
 
 class Tensor(Traced):
@@ -55,6 +68,15 @@ class Tensor(Traced):
     def over(pointer: Any, count: Any, dtype: DType) -> "Tensor":
         fields = pointer, index(count).value, I64(1), POINTER(None), I64(code_of(dtype)), I64(dtype.itemsize)
         return Tensor(dtype, True, trace.struct(TENSOR, *fields, POINTER(None)), is_flat=True)
+
+    def with_shape(self, shape: Shape) -> "Tensor":
+        value = builder().insert_value(self.value, shape.length().value, _RANK)
+        return Tensor(self._dtype, False, builder().insert_value(value, shape.pointer, _SHAPE))
+
+    @property
+    def type_code(self) -> Vector:
+        """ONNX's, or 0 for an absent input or attribute."""
+        return scalar(self._field(_TYPE))
 
     def _field(self, position: int) -> Any:
         return builder().extract_value(self.value, position)
@@ -99,7 +121,7 @@ class Tensor(Traced):
         if self._dtype is not None:
             return bool(np.issubdtype(self._dtype, kind))
         family = sum(1 << code for code in ALL_CODES if np.issubdtype(from_code(code), kind))
-        return ((index(family) >> scalar(self._field(_TYPE))) & 1) != 0
+        return ((index(family) >> self.type_code) & 1) != 0
 
     def view(self, dtype: DTypeLike) -> "Tensor":
         """The same bytes as another type. The shape holds only if the item size is the same."""
@@ -150,22 +172,22 @@ class Tensor(Traced):
         )
 
     def _load(self, start: Any, lanes: int, count: Any = None, fill: Any = 0) -> Vector:
-        code, stored = builder(), Vector(self._stored_as, lanes, None)
+        code, stored = builder(), Vector(stored_type(self.dtype), lanes, None)
         pointer = self._typed_address(start, stored, count)
         if count is None:
             stored = stored.holding(code.load(pointer, align=1))
         else:
-            padding = self._to_stored(self._as_element(fill, lanes)).value
+            padding = to_stored(self._as_element(fill, lanes), self.dtype).value
             name = f"llvm.masked.load.{stored.suffix}.p0"
             stored = stored.holding(
                 trace.external(name, stored.llvm_type, pointer, I32(1), _first(count, lanes), padding)
             )
-        return float16.widen(stored) if self.dtype == np.float16 else stored.astype(self.dtype)
+        return from_stored(stored, self.dtype)
 
     def store(self, start: Number, values: Vector, count: Number | None = None) -> None:
         """Write a vector from ``start`` on, or only its first ``count`` lanes."""
         self._require_writable()
-        whole = functools.partial(self._store, start, self._to_stored(values))
+        whole = functools.partial(self._store, start, to_stored(values, self.dtype))
         if count is None:
             whole()
         else:
@@ -182,7 +204,7 @@ class Tensor(Traced):
     def stream(self, start: Number, values: Vector, count: Number | None = None) -> None:
         """As ``store``, but in a tensor too large to stay in the cache, whole lines go past it."""
         self._require_writable()
-        code, stored = builder(), self._to_stored(values)
+        code, stored = builder(), to_stored(values, self.dtype)
 
         def past_the_cache() -> None:
             store = code.store(stored.value, self._typed_address(start, stored, None), align=_LINE)
@@ -191,7 +213,7 @@ class Tensor(Traced):
         def whole() -> None:
             address = scalar(code.ptrtoint(self.pointer, I64)) + index(start) * self.itemsize
             ragged = (address | max(stored.lanes, 1) * self.itemsize) & (_LINE - 1)
-            is_cached = (self.size * self.itemsize <= _LARGEST_CACHED) | (ragged != 0)
+            is_cached = (self.size * self.itemsize <= LARGEST_CACHED) | (ragged != 0)
             trace.branch(is_cached, lambda: self._store(start, stored), past_the_cache)
 
         if count is None:
@@ -210,15 +232,6 @@ class Tensor(Traced):
         """Start to bring an element into the cache. It may lie outside the tensor."""
         pointer = builder().gep(self.pointer, [(index(position) * self.itemsize).value])
         trace.external("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
-
-    @property
-    def _stored_as(self) -> DType:
-        return float16.BITS if self.dtype == np.float16 else _BYTE if self.dtype == BOOL else self.dtype
-
-    def _to_stored(self, values: Vector) -> Vector:
-        if self.dtype == np.float16:
-            return float16.narrow(values)
-        return values.astype(self.dtype).astype(self._stored_as)
 
     def _as_element(self, value: Any, lanes: int = 0) -> Vector:
         """What is bound for float16 does not pass through float32, which would round it twice."""

@@ -69,6 +69,11 @@ def compile_object(job: Job, target: Target, symbol: str, checked: bool = False)
         return machine_for(target).emit_object(optimized_module(job, target, symbol, checked))
 
 
+def assembly(job: Job, target: Target) -> str:
+    with lock:
+        return machine_for(target).emit_assembly(optimized_module(job, target, "kernel"))
+
+
 def _parsed(module: Any, target: Target) -> Any:
     parsed = llvm.parse_assembly(str(module)) if isinstance(module, ir.Module) else module.clone()
     parsed.triple, parsed.data_layout = target.triple, str(machine_for(target).target_data)

@@ -1,8 +1,9 @@
 """The functions that numpy lacks: erf, erfc and expit."""
 
+import functools
 import math
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +16,20 @@ from ort_lite._compiler.vectors.vector import FLOAT32, Vector, floating, fma, wh
 _CENTRE = 4  # of the map ``t = (x - centre) / (x + centre)``, under which the tail of erfc is nearly flat
 
 
+def _overridable(function: trace.Function) -> trace.Function:
+    """As numpy's own functions do, it lets an array of another kind take the call. A traced body has such arrays."""
+
+    @functools.wraps(function)
+    def dispatch(x: Any) -> Any:
+        if isinstance(x, Vector | np.ndarray) or not hasattr(x, "__array_function__"):
+            return function(x)
+        return x.__array_function__(dispatch, (type(x),), (x,), {})
+
+    return cast(trace.Function, dispatch)
+
+
 @trace.inline
+@_overridable
 def expit(operand: Any) -> Vector:
     """``1 / (1 + exp(-x))``, in a form that cannot overflow."""
     (x,) = floating(operand)
@@ -24,6 +38,7 @@ def expit(operand: Any) -> Vector:
 
 
 @trace.inline
+@_overridable
 def erf(x: Any) -> Any:
     """The error function, which numpy lacks: of an array, or in compiled code.
 
@@ -45,6 +60,7 @@ def erf(x: Any) -> Any:
 
 
 @trace.inline
+@_overridable
 def erfc(operand: Any) -> Vector:
     """``1 - erf(x)``, accurate where it is tiny too."""
     (x,) = floating(operand)

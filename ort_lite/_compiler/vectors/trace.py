@@ -59,7 +59,6 @@ class Trace:
     unit: Unit
     builder: Any
     place: str = ""  # the source line, for the errors of the checked mode
-    check_narrowing: Callable[..., None] | None = None  # set in an elementwise body, which fails where numpy would
 
 
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
@@ -145,13 +144,16 @@ def array_on_stack(llvm_type: Any, items: Sequence[Any]) -> Any:
     return builder().bitcast(slot, POINTER)
 
 
-def c_string(text: str) -> Any:
-    data = bytearray(text.encode(errors="backslashreplace") + b"\0")
+def constant_bytes(data: bytes) -> Any:
     module = builder().module
-    variable = ir.GlobalVariable(module, ir.ArrayType(I8, len(data)), module.get_unique_name("text"))
+    variable = ir.GlobalVariable(module, ir.ArrayType(I8, len(data)), module.get_unique_name("constant"))
     variable.linkage, variable.global_constant, variable.unnamed_addr = "private", True, True
-    variable.initializer = variable.type.pointee(data)
+    variable.initializer = variable.type.pointee(bytearray(data))
     return variable.bitcast(POINTER)
+
+
+def c_string(text: str) -> Any:
+    return constant_bytes(text.encode(errors="backslashreplace") + b"\0")
 
 
 def return_if(failed: Any) -> None:

@@ -168,10 +168,6 @@ def unify(*operands: Any) -> list[Vector]:
             )
     stand_ins = [dtype.type(0).item() for dtype in weak] if strong else weak
     dtype = np.result_type(*strong, *stand_ins, *numbers)
-    if strong and (check := trace.current().check_narrowing):
-        for number in operands:
-            if isinstance(number, Vector) and is_loose_integer(number, like := Vector(dtype, 0, None)):
-                check(saturated(number, like) == number, "OverflowError: {} is out of bounds for {}", number, dtype)
     lanes = max(operand.lanes if isinstance(operand, Vector) else 0 for operand in operands)
     return [Vector(dtype, lanes, convert(operand, dtype, lanes).value, not strong) for operand in operands]
 

@@ -1,7 +1,8 @@
 """The functions that the bridge calls, by name."""
 
 import itertools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,9 +10,10 @@ from ort_lite._base.element_types import code_of, from_code, name_of
 from ort_lite._compiler.machine import loader
 from ort_lite._defining import registry
 from ort_lite._defining.operator import AnyOperator
-from ort_lite._defining.shapes import TensorSpec
+from ort_lite._defining.shapes import TensorSpec, dtypes_of
 from ort_lite._hosting import failures
 from ort_lite._hosting.bridge import encoding, leftovers, library
+from ort_lite._hosting.bridge.variants import Variants
 from ort_lite._hosting.loading import BoundNode, CustomNode, Loading, current_loading
 from ort_lite._hosting.numpy_node import NumpyNode
 from ort_lite._hosting.version import RUNTIME_VERSION
@@ -47,6 +49,15 @@ def _specs(inputs: list[RawInput]) -> list[TensorSpec | None]:
     return [raw and TensorSpec(from_code(raw[0]), raw[1], raw[2]) for raw in inputs]
 
 
+class Binding(NamedTuple):
+    """``call`` serves a run that no kernel does. With ``copies_inputs`` set either way it is a numpy body, and
+    without it takes the inputs' shapes and gives the address of another kernel."""
+
+    address: int  # of a kernel, or 0
+    call: Callable[..., Any] | None = None
+    copies_inputs: bool | None = None
+
+
 def bind(
     description: bytes,
     name: str,
@@ -54,36 +65,44 @@ def bind(
     output_count: int,
     given: dict[str, Any],
     kernels: Any,
-) -> int | tuple[NumpyNode, bool]:
-    """The init step: check a node, and give its kernel's address or its numpy body."""
+) -> Binding:
+    """The init step: check a node, and choose its code."""
     operator = _find_operator(description)
     loading = current_loading.get() or Loading("auto", {})
     mode = (kernels or "auto") if loading.kernels == "auto" else loading.kernels  # ``kernels`` is from the options
     schema, specs = operator.schema, _specs(inputs)
-    operator.infer(specs, given, output_count)
-    attributes = schema.complete_attributes(given)
-    dtypes = [spec.dtype if spec else None for spec in specs]
-    specialization = None if mode == "numpy" else operator._specialize(dtypes, attributes)
-    if specialization is None and mode == "compiled":
+    attributes, dtypes = schema.complete_attributes(given), dtypes_of(specs)
+    loading.once(("check", operator, inputs, given, output_count), lambda: operator.infer(specs, given, output_count))
+    is_compiled = mode != "numpy" and operator.is_compiled(dtypes)
+    if not is_compiled and mode == "compiled":
         types = ", ".join("absent" if dtype is None else name_of(dtype) for dtype in dtypes)
         raise NotImplementedError(f"no compiled kernel serves inputs of type ({types}); use kernels='auto'")
-    record = CustomNode(name, schema.domain, schema.op_type, "compiled" if specialization else "numpy")
+    record = CustomNode(name, schema.domain, schema.op_type, "compiled" if is_compiled else "numpy")
     loading.nodes.append(BoundNode(record, operator, dtypes, attributes, output_count))
-    if specialization is None:
-        return NumpyNode(operator, dtypes, attributes, output_count), operator._copy_inputs
-    if specialization not in loading.addresses:
-        loading.addresses[specialization] = loader.load(specialization, checked=mode == "checked")
-    return loading.addresses[specialization]
+    if not is_compiled:
+        return Binding(0, NumpyNode(operator, dtypes, attributes, output_count), operator._copy_inputs)
+    if kernel := operator._specialize(dtypes, attributes):
+        return Binding(loading.once((operator, kernel.pattern), lambda: loader.load(kernel, mode == "checked")))
+    declared = [raw and raw[:2] for raw in inputs]
+    node = operator._compiled_node(
+        [raw and TensorSpec(from_code(raw[0]), raw[1]) for raw in declared], attributes, output_count
+    )
+    assert node is not None
+    variants = loading.once(
+        ("compile", operator, declared, given, output_count), lambda: Variants(node, mode == "checked")
+    )
+    return Binding(variants.first_address, variants.address_for)
 
 
 def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]) -> list[Any]:
     """For each output that can safely be declared, its type and dimensions; None for the others."""
     operator = _find_operator(description)
-    if loading := current_loading.get():
-        loading.notice_node(operator, len(inputs))
+    loading = current_loading.get() or Loading("auto", {})
+    loading.notice_node(operator, len(inputs))
     # Here an unknown rank looks like rank 0.
     specs = [spec and TensorSpec(spec.dtype, spec.dims or None) for spec in _specs(inputs)]
-    outputs = operator.infer(specs, {name: _decode_attribute(*raw) for name, raw in raw_attributes.items()})
+    given = {name: _decode_attribute(*raw) for name, raw in raw_attributes.items()}
+    outputs = loading.once(("infer", operator, inputs, given), lambda: operator.infer(specs, given))
     if RUNTIME_VERSION < (1, 28):
         # The count of outputs is not shown, and declaring one that the node lacks aborts these versions.
         outputs = outputs[:1]

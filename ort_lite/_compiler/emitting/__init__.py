@@ -1,0 +1,1 @@
+"""From scheduled loops to LLVM, on the vector layer."""

@@ -1,0 +1,140 @@
+"""A program's entry point: its guards, its memory, its groups of loops, and its checks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_lite._base.element_types import code_of
+from ort_lite._compiler.emitting.functions import as_vector
+from ort_lite._compiler.emitting.groups import emit_group, working_memory
+from ort_lite._compiler.emitting.memory import Memory
+from ort_lite._compiler.emitting.scope import Scope
+from ort_lite._compiler.kernels.arguments import Output, tensor_at
+from ort_lite._compiler.kernels.entry import Frame, entry_point
+from ort_lite._compiler.kernels.tensor import LARGEST_CACHED, Tensor
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.program import Program
+from ort_lite._compiler.program.steps import INT64, Step
+from ort_lite._compiler.scheduling.schedule import Schedule, schedule
+from ort_lite._compiler.vectors import trace
+from ort_lite._compiler.vectors.failure import fail_unless
+from ort_lite._compiler.vectors.trace import I32, I64, POINTER, Unit, builder
+from ort_lite._compiler.vectors.vector import BOOL, Vector, convert, scalar
+
+_DECLINED = I32(2)  # the bridge's KERNEL_DECLINED
+
+
+@dataclass(frozen=True)
+class CompiledProgram:
+    """A job for the back end.
+
+    A session gives each node its own kernels. A library picks among them by trying each, so there ``attributes``
+    has what each attribute must be: text, a list of texts, an array, or None for one that is absent.
+    """
+
+    title: str
+    program: Program
+    attributes: tuple[Any, ...] = ()
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return self.program.text, self.attributes
+
+    def emit(self, unit: Unit, symbol: str) -> None:
+        with entry_point(unit, symbol) as frame:
+            for position, expected in enumerate(self.attributes):
+                _decline_unless_equal(Tensor(None, False, tensor_at(frame.attributes, position)), expected)
+            scope = Scope({}, _read_sizes(self.program, frame))
+            for guard in self.program.guards:
+                holds = scope.size(guard.margin) >= 0
+                if guard.message is None:
+                    _decline_unless(holds)
+                else:
+                    fail_unless(holds, guard.message, *(_detail(detail, scope) for detail in guard.details))
+            if self.program.outputs:
+                _decline_unless(scalar(frame.output_count) == len(self.program.outputs))
+                _compute(self.program, schedule(self.program, unit.target), frame, scope)
+
+
+def _decline_unless(condition: Any) -> None:
+    with builder().if_then(builder().not_(convert(condition, BOOL).value), likely=False):
+        builder().ret(_DECLINED)
+
+
+def _decline_unless_equal(given: Tensor, expected: Any) -> None:
+    _decline_unless((given.type_code != 0) == (expected is not None))
+    if isinstance(expected, np.ndarray):
+        _decline_unless((given.type_code == code_of(expected.dtype)) & (given.ndim == expected.ndim))
+        for axis, size in enumerate(expected.shape):
+            _decline_unless(given.shape[axis] == size)
+        _decline_unless_bytes(given.pointer, expected.tobytes())
+    elif isinstance(expected, bytes):
+        _decline_unless(given.size == len(expected))
+        _decline_unless_bytes(given.pointer, expected)
+    elif expected is not None:
+        _decline_unless(given.size == len(expected))
+        texts = builder().bitcast(given.pointer, POINTER.as_pointer())
+        for position, text in enumerate(expected):
+            found = builder().load(builder().gep(texts, [I64(position)]))
+            _decline_unless(_is_zero(trace.external("strcmp", I32, found, trace.constant_bytes(text + b"\0"))))
+
+
+def _decline_unless_bytes(pointer: Any, expected: bytes) -> None:
+    _decline_unless(
+        _is_zero(trace.external("memcmp", I32, pointer, trace.constant_bytes(expected), I64(len(expected))))
+    )
+
+
+def _is_zero(status: Any) -> Vector:
+    return Vector(BOOL, 0, builder().icmp_signed("==", status, I32(0)))
+
+
+def _read_sizes(program: Program, frame: Frame) -> dict[str, Vector]:
+    _decline_unless(scalar(frame.input_count) == len(program.dimensions))
+    sizes: dict[str, Vector] = {}
+    for position, (dtype, symbols) in enumerate(zip(program.dtypes, program.dimensions, strict=True)):
+        tensor = Tensor(None, False, tensor_at(frame.inputs, position))
+        _decline_unless(tensor.type_code == (0 if dtype is None else code_of(dtype)))
+        if symbols is not None:
+            _decline_unless(tensor.ndim == len(symbols))
+            sizes |= {symbol.text: as_vector(tensor.shape[axis], INT64) for axis, symbol in enumerate(symbols)}
+    return sizes
+
+
+def _detail(detail: Any, scope: Scope) -> Any:
+    if isinstance(detail, tuple):
+        return tuple(map(scope.size, detail))
+    return detail if isinstance(detail, str) else scope.size(detail)
+
+
+def constant_tensor(step: steps.Constant) -> Tensor:
+    return Tensor.over(trace.constant_bytes(step.data), step.count, step.dtype)
+
+
+def _compute(program: Program, plan: Schedule, frame: Frame, scope: Scope) -> None:
+    for step in program.steps:
+        if isinstance(step, steps.Input):
+            scope.tensors[step] = Tensor(step.dtype, False, tensor_at(frame.inputs, step.position))
+        elif isinstance(step, steps.Constant) and step.count != 1:
+            scope.tensors[step] = constant_tensor(step)
+    outputs, numbers = plan.results[: len(program.outputs)], plan.results[len(program.outputs) :]
+    for result in outputs:
+        shape = tuple(map(scope.size, result.shape))
+        scope.tensors[result] = Output(result.dtype, I64(result.position)).allocate(shape)
+    scope.streamed = frozenset(result for result in outputs if _may_be_large(result))
+    for result in numbers:
+        scope.tensors[result] = working_memory((), result.dtype, scope)
+    for step, home in plan.whole.items():
+        scope.tensors[step] = scope.tensors[home] if home else working_memory(step.shape, step.dtype, scope)
+    for group in plan.groups:
+        emit_group(group, scope)
+    found = (Memory(scope.tensors[result], None).one(scope.size(0)) for result in numbers)
+    for check in program.checks:
+        holds = next(found)
+        details = [next(found) if isinstance(detail, Step) else _detail(detail, scope) for detail in check.details]
+        fail_unless(holds, check.message, *details)
+
+
+def _may_be_large(step: Step) -> bool:
+    return not isinstance(step.count, int) or step.count * step.dtype.itemsize > LARGEST_CACHED

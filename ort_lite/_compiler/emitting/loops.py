@@ -1,0 +1,215 @@
+"""Emits one nest.
+
+A vector loop has two bodies. The main one is unmasked, and takes the inside of padded arrays for granted. The
+careful one takes one register at a time under a mask, and serves both the borders and the tail.
+"""
+
+import functools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from ort_lite._compiler.emitting.scope import Scope
+from ort_lite._compiler.emitting.totals import Carried, Total, identity, running
+from ort_lite._compiler.program.expressions import (
+    Size,
+    Variable,
+    constant_part,
+    exact_quotient,
+    nested_atoms,
+    variables_of,
+)
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.nests import Nest
+from ort_lite._compiler.scheduling.reshaping import stride_of
+from ort_lite._compiler.scheduling.values import Apply, Choice, Load, Lookup, Value
+from ort_lite._compiler.vectors import lanes, trace
+from ort_lite._compiler.vectors.trace import builder
+from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, shuffle, smaller, where
+
+Body = Callable[[Scope, Nest], None]
+
+# Terms that one lane adds in a row, before they go to the compensated total. numpy's pairwise sum also takes 16.
+_TERMS_OF_A_SUM, _TERMS_OF_A_PRODUCT = 16, 256
+
+
+def emit_nest(nest: Nest, scope: Scope) -> None:
+    is_filled = (scope.size(variable.extent) > 0 for variable in nest.variables if not isinstance(variable.extent, int))
+    with when(functools.reduce(operator.and_, is_filled, constant(True, np.dtype(bool)))):
+        _loops(
+            nest.variables,
+            scope.inner(),
+            nest,
+            _scan if nest.is_scan and nest.reduced else _reduce if nest.reduced else _map,
+        )
+
+
+@contextmanager
+def when(condition: Vector) -> Iterator[None]:
+    with builder().if_then(condition.value):
+        yield
+
+
+@contextmanager
+def _while(condition: Callable[[], Vector]) -> Iterator[None]:
+    code = builder()
+    test, body, after = (code.append_basic_block() for _ in range(3))
+    code.branch(test)
+    code.position_at_end(test)
+    code.cbranch(condition().value, body, after)
+    code.position_at_end(body)
+    yield
+    code.branch(test)
+    code.position_at_end(after)
+
+
+def _loops(variables: Sequence[Variable], scope: Scope, nest: Nest, body: Body) -> None:
+    if variables:
+        inside = functools.partial(_loops, variables[1:], body=body)
+        _loop(variables[0], scope.size(0), scope.size(variables[0].extent), scope, nest, inside)
+    else:
+        body(scope, nest)
+
+
+def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: Nest, body: Body) -> None:
+    scope = scope.inner()
+    scope.hoist(nest.values)
+    if variable is not nest.vector:
+        with trace.loop(start, stop, 1) as index:
+            body(scope.at(variable, index), nest)
+        return
+    margins, at = _usual_margins(nest, scope.bound | {variable}), Carried(start)
+
+    def is_inside() -> Vector:
+        first = at.get()
+        inside = first + nest.lanes <= stop
+        for margin, stride in margins.items():
+            worst = first if stride >= 0 else first + (nest.lanes - 1)
+            inside = inside & (scope.at(variable, worst).size(margin) >= 0)
+        return inside
+
+    def main_loop() -> None:
+        plain = nest.rewritten({}, finish=lambda value: _usual_side(value, margins)) if margins else nest
+        with _while(is_inside):
+            body(_with_neighbours(scope.at(variable, at.get(), nest.lanes), plain), plain)
+            at.set(at.get() + nest.lanes)
+
+    def careful_step() -> None:
+        tail = None
+        if exact_quotient(variable.extent, nest.tail_lanes) is None:
+            tail = lanes.arange(nest.tail_lanes) < smaller(stop - at.get(), nest.tail_lanes).astype(np.int32)
+        body(_with_neighbours(scope.at(variable, at.get(), nest.tail_lanes, tail), nest), nest)
+        at.set(at.get() + nest.tail_lanes)
+
+    if isinstance(variable.extent, int) and variable.extent < nest.lanes:
+        with _while(lambda: at.get() < stop):
+            careful_step()
+    elif margins:
+        with _while(lambda: at.get() < stop):
+            main_loop()
+            with when(at.get() < stop):
+                careful_step()
+    else:
+        main_loop()
+        if exact_quotient(variable.extent, nest.lanes) is None:
+            with _while(lambda: at.get() < stop):
+                careful_step()
+
+
+def _outside_choices(nest: Nest, through_usual: bool) -> list[Value]:
+    found = dict.fromkeys(nest.values)
+    pending = list(found)
+    for value in pending:
+        is_open = not isinstance(value, Choice)
+        for part in value.parts if is_open else value.operands[: through_usual and value.detail]:
+            if part not in found:
+                found[part] = None
+                pending.append(part)
+    return pending
+
+
+def _usual_margins(nest: Nest, bound: frozenset[Variable]) -> dict[Size, int]:
+    """Those that one test can settle for a whole vector, each with its stride."""
+    assert nest.vector is not None
+    margins = [value.sizes[0] for value in _outside_choices(nest, True) if isinstance(value, Choice) and value.detail]
+    plain = (x for x in margins if variables_of(x) <= bound and not any(isinstance(y, Lookup) for y in nested_atoms(x)))
+    return {margin: stride for margin in plain if isinstance(stride := stride_of(margin, nest.vector), int)}
+
+
+def _usual_side(value: Value, margins: dict[Size, int]) -> Value:
+    return value.operands[0] if isinstance(value, Choice) and value.sizes[0] in margins else value
+
+
+def _with_neighbours(scope: Scope, nest: Nest) -> Scope:
+    families: defaultdict[tuple[Step, Size], dict[int, Load]] = defaultdict(dict)
+    for load in (value for value in _outside_choices(nest, False) if isinstance(value, Load)):
+        families[load.detail, load.offset - constant_part(load.offset)][constant_part(load.offset)] = load
+    scope.neighbours = families
+    return scope
+
+
+def _map(scope: Scope, nest: Nest) -> None:
+    scope.store(nest.places, [*map(scope.wide_value, nest.values)])
+
+
+def _reduce(scope: Scope, nest: Nest) -> None:
+    function, last, is_along = nest.function, nest.reduced[-1], nest.vector in nest.reduced
+    dtype, count = computed_as(nest.values[0].dtype), nest.tail_lanes if is_along else scope.lanes
+    is_rounded = function is np.add and dtype.kind == "f"
+    block = (_TERMS_OF_A_PRODUCT if nest.is_product and not is_along else _TERMS_OF_A_SUM) * (
+        nest.lanes if is_along else 1
+    )
+    is_one_block = isinstance(last.extent, int) and last.extent <= block
+    has_blocks = is_rounded and not (is_one_block and len(nest.reduced) == 1)
+    totals = [Total(function, dtype, count, has_blocks and not nest.is_product) for _ in nest.values]
+
+    def add_block(scope: Scope, nest: Nest, start: Vector, stop: Vector) -> None:
+        widths = {count, nest.lanes} if is_along else {count}
+        partial = {width: [Total(function, dtype, width) for _ in nest.values] for width in sorted(widths)}
+        _loop(last, start, stop, scope, nest, lambda scope, nest: _add_terms(scope, nest, partial[scope.lanes]))
+        for total, *parts in zip(totals, *partial.values(), strict=True):
+            folded = (lanes.fold(part.get(), function, count) if count else part.get() for part in parts)
+            total.add(functools.reduce(function, folded))
+
+    def add_run(scope: Scope, nest: Nest) -> None:
+        extent = scope.size(last.extent)
+        if is_one_block or not is_rounded:
+            add_block(scope, nest, scope.size(0), extent)
+            return
+        with trace.loop(scope.size(0), extent, block) as start:
+            add_block(scope, nest, start, smaller(start + block, extent))
+
+    _loops(nest.reduced[:-1], scope, nest, add_run)
+    results = [lanes.lane(lanes.fold(total.get(), function), 0) if is_along else total.get() for total in totals]
+    scope.store(nest.places, results, is_scalar=is_along)
+
+
+def _add_terms(scope: Scope, nest: Nest, totals: list[Total]) -> None:
+    has_spare_lanes = scope.tail is not None and nest.vector in nest.reduced
+    for value, total in zip(nest.values, totals, strict=True):
+        is_product = isinstance(value, Apply) and value.detail is np.multiply and value.dtype.kind == "f"
+        if has_spare_lanes:
+            term = scope.wide_value(value)
+            total.add(where(scope.tail, term, identity(nest.function, term.dtype, term.lanes)))
+        elif is_product and nest.function is np.add:
+            total.add_product(*map(scope.wide_value, value.operands))
+        else:
+            total.add(scope.wide_value(value))
+
+
+def _scan(scope: Scope, nest: Nest) -> None:
+    is_along, dtype = nest.vector in nest.reduced, computed_as(nest.values[0].dtype)
+    carried = [Carried(identity(nest.function, dtype, nest.lanes if is_along else scope.lanes)) for _ in nest.values]
+
+    def step(scope: Scope, nest: Nest) -> None:
+        terms = [*map(scope.wide_value, nest.values)]
+        terms = [running(nest.function, term) for term in terms] if is_along else terms
+        results = [nest.function(before.get(), term) for before, term in zip(carried, terms, strict=True)]
+        for before, result in zip(carried, results, strict=True):
+            before.set(shuffle(result, result, [result.lanes - 1] * result.lanes) if is_along else result)
+        scope.store(nest.places, results)
+
+    _loops(nest.reduced, scope, nest, step)

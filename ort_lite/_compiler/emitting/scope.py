@@ -1,0 +1,207 @@
+"""Emits indices and values at one place in the loops, each once."""
+
+import copy
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ort_lite._compiler.emitting.functions import applied, as_vector
+from ort_lite._compiler.emitting.memory import Memory
+from ort_lite._compiler.kernels.tensor import Tensor
+from ort_lite._compiler.program.expressions import (
+    Atom,
+    Size,
+    Symbol,
+    Variable,
+    constant_part,
+    polynomial,
+    sorted_terms,
+    terms_of,
+)
+from ort_lite._compiler.program.sizes import Positive, Quotient
+from ort_lite._compiler.program.steps import INT64, Step
+from ort_lite._compiler.scheduling.reshaping import stride_of
+from ort_lite._compiler.scheduling.values import Choice, Literal, Load, Lookup, Position, Value
+from ort_lite._compiler.scheduling.vectorizing import SIDE_OF_A_TRANSPOSE, is_dense
+from ort_lite._compiler.vectors import lanes
+from ort_lite._compiler.vectors.trace import builder
+from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, convert, larger, where
+
+
+class Scope:
+    """Inside a vector loop, what depends on its variable is a vector, and all else a scalar.
+
+    A scope knows what was emitted in those around it. What it emits itself ends with it.
+    """
+
+    def __init__(self, tensors: Mapping[Step, Tensor], symbols: Mapping[str, Vector]) -> None:
+        self.tensors, self.symbols = dict(tensors), dict(symbols)
+        self.bound: frozenset[Variable] = frozenset()
+        self.vector: Variable | None = None
+        self.lanes = 0
+        self.tail: Vector | None = None  # the lanes that are inside the loop
+        self.neighbours: Mapping[tuple[Step, Size], Mapping[int, Load]] = {}
+        self._chosen: Vector | None = None  # the lanes for which this side of a choice counts
+        self._known: dict[Any, Vector] = {}
+
+    def inner(self) -> "Scope":
+        scope = copy.copy(self)
+        scope._known, scope.symbols = dict(self._known), dict(self.symbols)
+        return scope
+
+    def at(self, variable: Variable, index: Vector, count: int = 0, tail: Vector | None = None) -> "Scope":
+        """Inside a loop. With ``count``, it is the vector loop, and ``index`` is that of the first lane."""
+        scope = self.inner()
+        scope.bound, scope._known[variable, False] = self.bound | {variable}, as_vector(index, INT64)
+        if count:
+            scope.vector, scope.lanes, scope.tail = variable, count, tail
+        return scope
+
+    def size(self, size: Size, per_lane: bool = False) -> Vector:
+        """Without ``per_lane``, its value in the first lane."""
+        if isinstance(size, int):
+            return constant(size, INT64)
+        key = size, per_lane and self.vector in size.variables
+        if key not in self._known:
+            terms = []
+            for monomial, factor in sorted_terms(size):
+                factors = [self._atom(atom, per_lane) for atom in monomial]
+                terms.append(_combined("mul", factors + [constant(factor, INT64)] * (factor != 1 or not factors)))
+            self._known[key] = _combined("add", terms)
+        return self._known[key]
+
+    def _atom(self, atom: Atom, per_lane: bool) -> Vector:
+        key = atom, per_lane and self.vector in atom.variables
+        if key not in self._known:
+            self._known[key] = self._new_atom(*key)
+        return self._known[key]
+
+    def _new_atom(self, atom: Atom, per_lane: bool) -> Vector:
+        match atom:
+            case Symbol():
+                return self.symbols[atom.text] if atom.definition is None else self.size(atom.definition)
+            case Positive():
+                return larger(self.size(atom.part, per_lane), 0)
+            case Quotient():
+                dividend, divisor = self.size(atom.dividend, per_lane), self.size(atom.divisor)
+                divisor = divisor if isinstance(atom.divisor, int) else larger(divisor, 1)  # for loops that never run
+                return _combined("udiv", [dividend, divisor], False) if atom.is_nonnegative else dividend // divisor
+            case Lookup():
+                return self.value(atom.value)
+        return self._known[atom, False] + lanes.arange(self.lanes, INT64)
+
+    def value(self, value: Value) -> Vector:
+        if value not in self._known:
+            self._known[value] = self._new_value(value)
+        return self._known[value]
+
+    def wide_value(self, value: Value) -> Vector:
+        return convert(self.value(value), computed_as(value.dtype), self.lanes)
+
+    def _new_value(self, value: Value) -> Vector:
+        match value:
+            case Literal():
+                return as_vector(value.detail.array[()], value.dtype)
+            case Position():
+                return self.size(value.sizes[0], per_lane=True)
+            case Load():
+                return self._load(value)
+            case Choice():
+                is_first = self.size(value.sizes[0], per_lane=True) >= 0
+                sides = zip((is_first, ~is_first), value.operands, strict=True)
+                return as_vector(
+                    where(is_first, *(self._only_where(mask).value(side) for mask, side in sides)), value.dtype
+                )
+        operands = [x.detail.array[()] if isinstance(x, Literal) else self.value(x) for x in value.operands]
+        return applied(value.detail, operands, [operand.dtype for operand in value.operands], value.dtype)
+
+    def _only_where(self, mask: Vector) -> "Scope":
+        scope = self.inner()
+        scope._chosen, scope.neighbours = _both(self._chosen, mask), {}
+        return scope
+
+    def hoist(self, values: Iterable[Value]) -> None:
+        """Emit now, outside the next loop, all that does not depend on it."""
+        pending, seen = list(values), set[Value]()
+        while pending:
+            if (value := pending.pop()) not in seen and value not in self._known:
+                seen.add(value)
+                if value.variables <= self.bound:
+                    self.value(value)
+                elif not isinstance(value, Choice):
+                    pending += value.parts
+
+    def _load(self, load: Load) -> Vector:
+        tensor, mask = self.tensors[load.detail], _both(self._chosen, self.tail)
+        if self.vector is None or self.vector not in load.variables:
+            return Memory(tensor, None if self._chosen is None else mask).one(self.size(load.offset))
+        memory, stride = Memory(tensor, mask), stride_of(load.offset, self.vector)
+        if is_dense(stride):
+            near = self._near(load, abs(stride))  # type: ignore[arg-type]
+            vectors = memory.interleaved(self.size(near[0].offset), self.lanes, stride, list(near))  # type: ignore[arg-type]
+        elif (
+            stride is not None
+            and mask is None
+            and len(near := self._near(load, SIDE_OF_A_TRANSPOSE)) in (4, 8)
+            and max(near) < len(near)
+        ):
+            vectors = memory.transposed(self.size(near[0].offset), self.lanes, self.size(stride), len(near))
+        else:
+            return memory.gathered(*self._spread(load.offset))
+        self._known.update(zip(near.values(), vectors, strict=True))
+        return self._known[load]
+
+    def _near(self, load: Load, span: int) -> dict[int, Load]:
+        """The loads that one run of memory serves along with this one, by their distance from the first."""
+        own = constant_part(load.offset)
+        family = {**self.neighbours.get((load.detail, load.offset - own), {}), own: load}
+        first = min(family)
+        for start in sorted(family):
+            first = start if first + span <= start <= own else first
+        return {start - first: family[start] for start in sorted(family) if first <= start < first + span}
+
+    def _spread(self, offset: Size) -> tuple[Vector, Vector]:
+        """A start that all lanes share, and each lane's distance from it."""
+        assert self.vector is not None
+        if (stride := stride_of(offset, self.vector)) is not None:
+            return self.size(offset), self.size(stride) * lanes.arange(self.lanes, INT64)
+        moving = polynomial(
+            term for term in terms_of(offset).items() if any(self.vector in x.variables for x in term[0])
+        )
+        return self.size(offset - moving), self.size(moving, per_lane=True)
+
+    def store(self, places: Iterable[Value], vectors: Iterable[Vector], is_scalar: bool = False) -> None:
+        """Places that together fill a run of memory are written as one."""
+        pending = {(place.detail, place.sizes[0]): vector for place, vector in zip(places, vectors, strict=True)}
+        for array, offset in sorted(pending, key=lambda place: constant_part(place[1])):
+            if (array, offset) not in pending:
+                continue
+            tensor = self.tensors[array]
+            if is_scalar or self.vector is None:
+                Memory(tensor, None).store(self.size(offset), [pending[array, offset]])
+                continue
+            stride = stride_of(offset, self.vector)
+            run = [(array, offset + phase) for phase in range(stride)] if is_dense(stride) else []  # type: ignore[arg-type]
+            if stride == 1 and self.tail is None and array in self.streamed:
+                tensor.stream(self.size(offset), pending[array, offset])
+            elif run and all(place in pending for place in run):
+                Memory(tensor, self.tail).store(self.size(offset), [pending.pop(place) for place in run])
+            else:
+                Memory(tensor, self.tail).scatter(*self._spread(offset), pending[array, offset])
+
+    streamed: frozenset[Step] = frozenset()  # outputs that may be too large for the cache
+
+
+def _both(one: Vector | None, other: Vector | None) -> Vector | None:
+    return other if one is None else one if other is None else one & other
+
+
+def _combined(instruction: str, operands: list[Vector], commutes: bool = True) -> Vector:
+    """Plain int64 arithmetic, the scalars first. It is much of a kernel, so it skips numpy's rules of types."""
+
+    def combine(left: Vector, right: Vector) -> Vector:
+        count = max(left.lanes, right.lanes)
+        values = (side.value if side.lanes == count else convert(side, INT64, count).value for side in (left, right))
+        return Vector(INT64, count, getattr(builder(), instruction)(*values))
+
+    return functools.reduce(combine, sorted(operands, key=lambda operand: operand.lanes) if commutes else operands)

@@ -1,0 +1,65 @@
+"""Values that a loop carries, and the running totals of reductions."""
+
+from typing import Any
+
+import numpy as np
+
+from ort_lite._base.element_types import DType
+from ort_lite._compiler.program.steps import identity_of
+from ort_lite._compiler.vectors import trace
+from ort_lite._compiler.vectors.trace import builder
+from ort_lite._compiler.vectors.vector import Vector, constant, fma, shuffle, where
+
+
+class Carried:
+    """It is written as memory, which LLVM turns into registers."""
+
+    def __init__(self, start: Vector) -> None:
+        self._like, self._slot = start, trace.stack_slot(start.llvm_type)
+        self.set(start)
+
+    def get(self) -> Vector:
+        return self._like.holding(builder().load(self._slot))
+
+    def set(self, value: Vector) -> None:
+        builder().store(value.value, self._slot)
+
+
+def identity(function: np.ufunc, dtype: DType, count: int) -> Vector:
+    return constant(identity_of(function, dtype), dtype, count)
+
+
+class Total:
+    """With ``compensates``, it also keeps what each addition rounds away, so a sum of any length stays accurate."""
+
+    def __init__(self, function: np.ufunc, dtype: DType, count: int, compensates: bool = False) -> None:
+        self._function, self._total = function, Carried(identity(function, dtype, count))
+        self._lost = Carried(constant(0, dtype, count)) if compensates else None
+
+    def add(self, term: Vector) -> None:
+        before = self._total.get()
+        after = self._function(term, before)
+        if self._lost:
+            taken = after - before
+            self._lost.set(self._lost.get() + ((before - (after - taken)) + (term - taken)))
+        self._total.set(after)
+
+    def add_product(self, left: Vector, right: Vector) -> None:
+        self._total.set(fma(left, right, self._total.get()))
+
+    def get(self) -> Vector:
+        total = self._total.get()
+        if not self._lost:
+            return total
+        lost = self._lost.get()
+        return where(lost == lost, total + lost, total)  # beside an infinity, what was lost is NaN
+
+
+def running(function: Any, vector: Vector) -> Vector:
+    """Each lane combined with all those before it."""
+    count, distance = vector.lanes, 1
+    nothing = identity(function, vector.dtype, count)
+    while distance < count:
+        earlier = shuffle(nothing, vector, range(count - distance, 2 * count - distance))
+        vector, distance = function(earlier, vector), 2 * distance
+    return vector

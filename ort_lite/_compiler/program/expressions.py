@@ -1,0 +1,215 @@
+"""Sizes and indices: plain integers where they are known, and otherwise polynomials with whole coefficients."""
+
+import functools
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, Union
+
+from ort_lite._compiler.program.interning import Interning
+
+Size: TypeAlias = Union[int, "Expression"]
+Monomial = tuple["Atom", ...]
+Change = Callable[[Size], Size]
+
+_LONGEST_TEXT = 400  # nesting can double a text at each level
+
+
+class Atom(metaclass=Interning):
+    """An unknown in a polynomial. ``parts`` are the sizes that it is made of."""
+
+    is_nonnegative = True
+
+    def __init__(self, text: str, *parts: Size) -> None:
+        self.parts = parts
+        self.depth: int = 1 + max((atom.depth for part in parts for atom in atoms_of(part)), default=0)
+        self.variables: frozenset[Any] = frozenset().union(*map(variables_of, parts))
+        self.text = text if len(text) < _LONGEST_TEXT else f"<{hashlib.sha256(text.encode()).hexdigest()[:32]}>"
+
+    @property
+    def size(self) -> "Expression":
+        return Expression({(self,): 1})
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        return bool(self.variables), self.depth, self.text
+
+    def rebuilt(self, change: Change) -> Size:
+        """The same function of changed parts."""
+        return self.size
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Symbol(Atom):
+    """A size that is at least ``least``. One with no ``definition`` is given from outside, as an input's is."""
+
+    def __init__(self, name: str, least: int = 0, definition: Size | None = None) -> None:
+        super().__init__(name)
+        self.least, self.definition = least, definition
+
+
+class Variable(Atom):
+    """A loop's index, from 0 up to its ``extent``."""
+
+    def __init__(self, name: str, extent: Size) -> None:
+        super().__init__(name, extent)
+        self.extent, self.variables = extent, frozenset([self])
+
+
+class Expression:
+    """A polynomial that is no constant. Arithmetic gives an ``int`` wherever the unknowns cancel."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    @functools.cached_property
+    def atoms(self) -> frozenset[Atom]:
+        return frozenset(atom for monomial in self.terms for atom in monomial)
+
+    @functools.cached_property
+    def variables(self) -> frozenset[Variable]:
+        return frozenset().union(*(atom.variables for atom in self.atoms))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expression) and self.terms == other.terms
+
+    def __add__(self, other: Size) -> Size:
+        return self if other == 0 else polynomial([*self.terms.items(), *terms_of(other).items()])
+
+    def __mul__(self, other: Size) -> Size:
+        if other == 1:
+            return self
+        return polynomial(
+            (_product(left, right), factor * other_factor)
+            for left, factor in self.terms.items()
+            for right, other_factor in terms_of(other).items()
+        )
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        words = []
+        for monomial, factor in sorted_terms(self):
+            names = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [atom.text for atom in monomial]
+            words += ["-" if factor < 0 else "+", " * ".join(names)]
+        return " ".join(words[1:]) if words[0] == "+" else "-" + " ".join(words[1:])
+
+
+def _product(left: Monomial, right: Monomial) -> Monomial:
+    return tuple(sorted(left + right, key=lambda atom: atom.order)) if left and right else left + right
+
+
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    sums: defaultdict[Monomial, int] = defaultdict(int)
+    for monomial, factor in terms:
+        sums[monomial] += factor
+    kept = {monomial: factor for monomial, factor in sums.items() if factor}
+    return Expression(kept) if any(kept) else kept.get((), 0)
+
+
+def terms_of(size: Size) -> Mapping[Monomial, int]:
+    return size.terms if isinstance(size, Expression) else {(): size} if size else {}
+
+
+def sorted_terms(size: Size) -> list[tuple[Monomial, int]]:
+    """Highest degree first, in an order that is the same in every process."""
+    return sorted(terms_of(size).items(), key=lambda term: (len(term[0]), [x.order for x in term[0]]), reverse=True)
+
+
+def atoms_of(size: Size) -> frozenset[Atom]:
+    return size.atoms if isinstance(size, Expression) else frozenset()
+
+
+def variables_of(size: Size) -> frozenset[Variable]:
+    return size.variables if isinstance(size, Expression) else frozenset()
+
+
+def nested_atoms(*sizes: Size) -> Iterator[Atom]:
+    """Every atom once, those inside other atoms too."""
+    pending, seen = list(sizes), set[Atom]()
+    while pending:
+        for atom in sorted(atoms_of(pending.pop()) - seen, key=lambda atom: atom.order):
+            seen.add(atom)
+            pending += atom.parts
+            yield atom
+
+
+def as_atom(size: Size) -> Atom | None:
+    """The atom that is the whole of it, if there is one."""
+    return next((atom for atom in atoms_of(size) if size == atom.size), None)
+
+
+def constant_part(size: Size) -> int:
+    return terms_of(size).get((), 0)
+
+
+def linear_in(size: Size, atom: Atom) -> tuple[Size, Size] | None:
+    """``factor`` and ``rest``, where ``size = factor * atom + rest``. None if the atom is squared."""
+    terms = terms_of(size).items()
+    if any(monomial.count(atom) > 1 for monomial, _ in terms):
+        return None
+    factor = polynomial((tuple(x for x in monomial if x is not atom), n) for monomial, n in terms if atom in monomial)
+    return factor, polynomial(term for term in terms if atom not in term[0])
+
+
+def computed(size: Size, value_of: Callable[[Any], Any]) -> Any:
+    """The polynomial's value, in whatever kind of number ``value_of`` gives for an atom."""
+    return sum(math.prod(map(value_of, monomial), start=factor) for monomial, factor in sorted_terms(size))
+
+
+def substituted(size: Size, replacements: Mapping[Any, Size]) -> Size:
+    """With atoms replaced, inside other atoms too. The replacements themselves are left as they are."""
+
+    @functools.cache
+    def replaced(atom: Atom) -> Size:
+        return replacements[atom] if atom in replacements else atom.rebuilt(lambda part: computed(part, replaced))
+
+    return computed(size, replaced) if replacements else size
+
+
+def long_division(size: Size, divisor: Size) -> tuple[Size, Size]:
+    """``whole`` and ``rest``, where ``size = whole * divisor + rest``, and no term of the rest divides any further."""
+    (lead, lead_factor), *_ = sorted_terms(divisor)
+    whole: Size = 0
+    while step := polynomial(
+        (remaining, factor // lead_factor)
+        for monomial, factor in terms_of(size).items()
+        if factor % lead_factor == 0 and (remaining := _without(monomial, lead)) is not None
+    ):
+        whole, size = whole + step, size - step * divisor
+    return whole, size
+
+
+def _without(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    remaining = list(monomial)
+    for atom in factors:
+        if atom not in remaining:
+            return None
+        remaining.remove(atom)
+    return tuple(remaining)
+
+
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """None unless it divides whatever the unknowns are."""
+    if divisor == 0:
+        return None
+    whole, rest = long_division(size, divisor)
+    return whole if rest == 0 else None

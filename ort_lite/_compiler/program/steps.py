@@ -1,0 +1,272 @@
+"""The kinds of step, and the functions that make them in their simplest form.
+
+Casts are explicit, and nothing here checks its arguments: that is the tracer's job.
+"""
+
+import enum
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ort_lite._base.element_types import DType
+from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.interning import Interning
+from ort_lite._compiler.program.sizes import Shape
+
+INT64 = np.dtype(np.int64)
+
+
+class Special(enum.Enum):
+    """The functions of a ``Map`` that are no functions of numpy's."""
+
+    CAST = "astype"
+    BITS = "view"  # the same bits, as another type of the same size
+    POSITION = "position"  # (index, size): a checked index, counted from the start
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step(metaclass=Interning):
+    operands: tuple["Step", ...]
+    dtype: DType
+    shape: Shape
+    is_known: bool = field(init=False)  # whether its elements can be computed before any run
+
+    def __post_init__(self) -> None:
+        is_fixed = all(isinstance(size, int) for size in self.sizes) and not isinstance(self, Input)
+        object.__setattr__(self, "is_known", is_fixed and all(operand.is_known for operand in self.operands))
+
+    @property
+    def sizes(self) -> Shape:
+        """All that it holds, in its shape or elsewhere."""
+        return self.shape
+
+    @property
+    def source(self) -> "Step":
+        return self.operands[0]
+
+    @property
+    def count(self) -> Size:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Step):
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Step):
+    data: bytes
+
+    @property
+    def array(self) -> NDArray[Any]:
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class SizeValue(Step):
+    """A size as an int64 of rank 0."""
+
+    size: Size
+
+    @property
+    def sizes(self) -> Shape:
+        return (self.size,)
+
+
+class Range(Step):
+    """0, 1, 2 and so on, as int64."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Map(Step):
+    """A ufunc, ``np.where``, a ``Special`` or a function of vectors. Its operands broadcast."""
+
+    function: Any
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Step):
+    """With ``np.add``, ``multiply``, ``maximum`` or ``minimum``. The axes stay, with size 1."""
+
+    function: np.ufunc
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scan(Step):
+    """The running results of such a reduction."""
+
+    function: np.ufunc
+    axis: int
+
+
+class MatMul(Step):
+    """Of two operands of its own rank, which is 2 or more. Their leading axes broadcast."""
+
+
+class Broadcast(Step):
+    pass
+
+
+class Reshape(Step):
+    pass
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Transpose(Step):
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(Step):
+    """Element ``i`` along the axis is the source's ``start + i * stride``."""
+
+    axis: int
+    start: Size
+    stride: int
+
+    @property
+    def sizes(self) -> Shape:
+        return (*self.shape, self.start)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Concatenate(Step):
+    axis: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Gather(Step):
+    """``np.take_along_axis(source, positions, axis)``: the two have one rank, and broadcast on the other axes."""
+
+    axis: int
+
+
+VIEWS = (Broadcast, Reshape, Transpose, Slice)
+
+
+def constant(value: Any, dtype: DTypeLike | None = None) -> Step:
+    array = np.asarray(value, dtype)
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    data = array.tobytes()
+    if array.size > 1 and data == data[: array.itemsize] * array.size:
+        return broadcast(Constant((), array.dtype, (), data[: array.itemsize]), array.shape)
+    return Constant((), array.dtype, array.shape, data)
+
+
+def size_value(size: Size) -> Step:
+    return constant(size, INT64) if isinstance(size, int) else SizeValue((), INT64, (), size)
+
+
+def counting(count: Size) -> Step:
+    return Range((), INT64, (count,))
+
+
+def cast(source: Step, dtype: DType) -> Step:
+    return source if source.dtype == dtype else Map((source,), dtype, source.shape, Special.CAST)
+
+
+def reduce(function: np.ufunc, source: Step, axes: Iterable[int]) -> Step:
+    axes = tuple(sorted(axes))
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
+    return Reduce((source,), source.dtype, shape, function, axes) if axes else source
+
+
+def broadcast(source: Step, shape: Sequence[Size]) -> Step:
+    if source.shape == tuple(shape):
+        return source
+    return Broadcast((source.source if isinstance(source, Broadcast) else source,), source.dtype, tuple(shape))
+
+
+def reshape(source: Step, shape: Sequence[Size]) -> Step:
+    source = source.source if isinstance(source, Reshape) else source
+    if source.shape == tuple(shape):
+        return source
+    return broadcast(source.source, shape) if _is_uniform(source) else Reshape((source,), source.dtype, tuple(shape))
+
+
+def transpose(source: Step, order: Sequence[int]) -> Step:
+    shape = tuple(source.shape[axis] for axis in order)
+    if isinstance(source, Transpose):
+        order, source = [source.order[axis] for axis in order], source.source
+    moved = [axis for axis in order if source.shape[axis] != 1]
+    if moved == sorted(moved) or _is_uniform(source):
+        return reshape(source, shape)
+    return Transpose((source,), source.dtype, shape, tuple(order))
+
+
+def slice_of(source: Step, axis: int, start: Size, count: Size, stride: int = 1) -> Step:
+    if (start, count, stride) == (0, source.shape[axis], 1):
+        return source
+    shape = with_size(source.shape, axis, count)
+    if _is_uniform(source):
+        return broadcast(source.source, shape)
+    if isinstance(source, Slice) and source.axis == axis:
+        start, stride, source = source.start + start * source.stride, stride * source.stride, source.source
+    if stride == 1 and (parts := _whole_parts(source, axis, start, count)):
+        return concatenate(parts, axis)
+    return Slice((source,), source.dtype, shape, axis, start, stride)
+
+
+def _whole_parts(joined: Step, axis: int, start: Size, count: Size) -> Sequence[Step]:
+    """The parts of a concatenation that a slice takes whole. With this, a loop of assignments stays one step."""
+    if not isinstance(joined, Concatenate) or joined.axis != axis:
+        return ()
+    edges: list[Size] = [0]
+    for part in joined.operands:
+        edges.append(edges[-1] + part.shape[axis])
+    if start in edges and start + count in edges:
+        return joined.operands[edges.index(start) : edges.index(start + count)]
+    return ()
+
+
+def concatenate(parts: Sequence[Step], axis: int) -> Step:
+    flat: list[Step] = []
+    for part in parts:
+        flat += part.operands if isinstance(part, Concatenate) and part.axis == axis else [part]
+    flat = [part for part in flat if part.shape[axis] != 0] or flat[:1]
+    shape = with_size(flat[0].shape, axis, sum(part.shape[axis] for part in flat))
+    return flat[0] if len(flat) == 1 else Concatenate(tuple(flat), flat[0].dtype, shape, axis)
+
+
+def _is_uniform(source: Step) -> bool:
+    return isinstance(source, Broadcast) and source.source.shape == ()
+
+
+def with_size(shape: Sequence[Size], axis: int, size: Size) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def identity_of(function: np.ufunc, dtype: DType) -> Any:
+    """What a reduction starts from."""
+    if function.identity is not None:
+        return dtype.type(function.identity)
+    if dtype.kind in "iu":
+        lowest, highest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        lowest, highest = (False, True) if dtype.kind == "b" else (-np.inf, np.inf)  # type: ignore[assignment]
+    return dtype.type(lowest if function is np.maximum else highest)
+
+
+def with_operands(step: Step, operands: Sequence[Step]) -> Step:
+    """The same step, on other operands of the same types and shapes."""
+    others = [getattr(step, found.name) for found in fields(step)[1:] if found.init]
+    return type(step)(tuple(operands), *others)
+
+
+def in_order(results: Iterable[Step]) -> list[Step]:
+    """Every step that these need, each after its operands."""
+    ordered: dict[Step, None] = {}
+    pending = [(result, False) for result in reversed(list(results))]
+    while pending:
+        current, is_ready = pending.pop()
+        if is_ready:
+            ordered[current] = None
+        elif current not in ordered:
+            pending += [(current, True), *((operand, False) for operand in reversed(current.operands))]
+    return list(ordered)

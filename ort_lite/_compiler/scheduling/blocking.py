@@ -1,0 +1,47 @@
+"""Cuts a long reduction with few results into blocks, which threads can share. The cut depends on sizes alone."""
+
+import math
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.sizes import ceiling
+from ort_lite._compiler.program.steps import Step, with_size
+
+_BLOCK = 1 << 13  # elements
+_ENOUGH_RESULTS = 8  # rows, or vectors of columns, for the threads to share
+_COLUMNS_IN_A_VECTOR = 64
+
+
+def with_blocks(results: list[Step]) -> tuple[list[Step], set[Step]]:
+    """The same results, and the new steps that hold the blocks' own."""
+    rebuilt: dict[Step, Step] = {}
+    partial: set[Step] = set()
+    for old in steps.in_order(results):
+        new = steps.with_operands(old, [rebuilt[operand] for operand in old.operands])
+        rebuilt[old] = _in_blocks(new, partial) if isinstance(new, steps.Reduce) else new
+    return [rebuilt[result] for result in results], partial
+
+
+def _in_blocks(step: Step, partial: set[Step]) -> Step:
+    if not isinstance(step, steps.Reduce) or not _lacks_threads(step):
+        return step
+    source, function = step.source, step.function
+    axis, *later = [axis for axis in step.axes if source.shape[axis] != 1]
+    if later:
+        partial.add(first := _in_blocks(steps.reduce(function, source, later), partial))
+        return _in_blocks(steps.reduce(function, first, [axis]), partial)
+    before, length, after = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]
+    rows = max(_BLOCK // math.prod(after), 64)  # type: ignore[operator]
+    blocks = ceiling(length, rows)
+    identity = steps.constant(steps.identity_of(function, step.dtype))
+    filler = steps.broadcast(identity, with_size(source.shape, axis, blocks * rows - length))
+    table = steps.reshape(steps.concatenate([source, filler], axis), (*before, blocks, rows, *after))
+    partial.add(first := steps.reduce(function, table, [axis + 1]))
+    return steps.reshape(steps.reduce(function, first, [axis]), step.shape)
+
+
+def _lacks_threads(step: steps.Reduce) -> bool:
+    results, elements = step.count, step.source.count
+    if not isinstance(results, int) or results == 0 or (isinstance(elements, int) and elements < 8 * _BLOCK):
+        return False
+    is_down_columns = math.prod(step.shape[step.axes[-1] :]) != 1
+    return elements != results and results < _ENOUGH_RESULTS * (_COLUMNS_IN_A_VECTOR if is_down_columns else 1)

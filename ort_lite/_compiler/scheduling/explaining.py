@@ -1,0 +1,67 @@
+"""What ``Operator.explain`` says."""
+
+import math
+from collections.abc import Iterator
+
+from ort_lite._compiler.program.program import Program, name_of
+from ort_lite._compiler.program.sizes import ceiling
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.nests import Nest
+from ort_lite._compiler.scheduling.reshaping import stride_of
+from ort_lite._compiler.scheduling.schedule import Result, schedule
+from ort_lite._compiler.scheduling.tiling import Group
+from ort_lite._compiler.scheduling.vectorizing import is_dense
+from ort_lite._compiler.vectors.target import Target
+
+
+def explanation(program: Program, target: Target) -> str:
+    plan = schedule(program, target)
+    names = {step: f"%{number}" for number, step in enumerate(program.steps)}
+    whole = [f"  {_title(step, names)}: {_array(step)}" for step, home in plan.whole.items() if home is None]
+    lines = ["Program", *(f"  {line}" for line in program.text.splitlines()), "", "Whole arrays kept in memory"]
+    lines += whole or ["  none"]
+    for number, group in enumerate(plan.groups, 1):
+        lines += ["", f"Loops {number} of {len(plan.groups)}", *_group_lines(group, names)]
+    return "\n".join(lines)
+
+
+def _title(step: Step, names: dict[Step, str]) -> str:
+    if isinstance(step, Result):
+        return f"result {step.position}"
+    return f"{names.get(step, 'a blocked')} {name_of(step)}"
+
+
+def _array(step: Step) -> str:
+    return f"{step.dtype}{list(step.shape)}"
+
+
+def _group_lines(group: Group, names: dict[Step, str]) -> Iterator[str]:
+    tiles = math.prod(ceiling(axis.extent, axis.tile) for axis in group.axes)
+    cut = f"{[axis.extent for axis in group.axes]} in tiles of {[axis.tile for axis in group.axes]}"
+    yield "  one tile, on one thread" if tiles == 1 else f"  threaded over {tiles} tiles: {cut}"
+    for stage in group.stages:
+        for nest in stage.nests:
+            written = ", ".join(dict.fromkeys(_title(place.detail, names) for place in nest.places))
+            kept = "" if stage.room is None else f", kept in a tile of {list(stage.room)}"
+            yield f"  {written}{kept}"
+            yield from (f"    {line}" for line in _nest_lines(nest))
+
+
+def _nest_lines(nest: Nest) -> Iterator[str]:
+    for depth, variable in enumerate(nest.loops):
+        notes = (
+            [f"{'scanning' if nest.is_scan else 'reducing'} by {nest.function.__name__}"] * (variable in nest.reduced)
+            if nest.reduced
+            else []
+        )
+        notes += [f"vectorized, {nest.lanes} lanes"] * (variable is nest.vector)
+        yield "  " * depth + ", ".join([f"for {variable} < {variable.extent}", *notes])
+    strides = [stride_of(load.offset, nest.vector) if nest.vector else 0 for load in nest.loads]
+    kinds = {
+        "along memory": sum(stride == 1 for stride in strides),
+        "the same in all lanes": sum(stride == 0 for stride in strides),
+        "shuffled": sum(stride != 1 and is_dense(stride) for stride in strides),
+        "transposed or gathered": sum(stride != 0 and not is_dense(stride) for stride in strides),
+    }
+    loads = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count) or "none"
+    yield "  " * len(nest.loops) + f"{len(nest.values)} at a time; loads: {loads}"

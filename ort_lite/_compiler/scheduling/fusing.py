@@ -1,0 +1,149 @@
+"""Finds the kept steps that a nest can compute for itself, a tile at a time, inside loops that they share.
+
+A step joins if only that group reads it. On each axis that the shared loops decide, it computes just the part
+that the tile reads, and on its other axes everything. So joining is always right, and only its cost is judged.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size, Variable, atoms_of, variables_of
+from ort_lite._compiler.program.sizes import Shape, flat_index, guess, is_within
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling import reshaping
+from ort_lite._compiler.scheduling.keeping import needs_a_loop
+from ort_lite._compiler.scheduling.nests import Lowering, Names, Nest, variables_in
+from ort_lite._compiler.scheduling.values import Load, Lookup, Value
+
+_HEAVY = 3  # a reduction with at least this fraction of the most work decides which loops are shared
+
+
+@dataclass(frozen=True)
+class Member:
+    step: Step
+    nest: Nest
+    own_axes: tuple[int, ...]
+    shared: tuple[Variable, ...]  # the loops that it depends on
+    is_aside: bool  # it only prepares the right operand of a product
+
+    @property
+    def own_shape(self) -> Shape:
+        return tuple(self.step.shape[axis] for axis in self.own_axes)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """``nests`` has one for each member, and then the root.
+
+    A load of a member has two sizes: its offset among the shared loops, and that among its own axes.
+    """
+
+    shared: list[Variable]
+    members: list[Member]
+    nests: list[Nest]
+
+
+class Fuser:
+    def __init__(self, readers: Mapping[Step, set[Hashable]], whole: Collection[Step], names: Names) -> None:
+        self._readers, self._whole, self._names = readers, whole, names
+        self.lowering = Lowering(readers, names)
+
+    def fuse(self, key: Hashable, root: Nest) -> Fusion:
+        """``key`` is how ``readers`` names the root."""
+        root = reshaping.split(root, self._names)
+        while True:
+            candidates = self._members(key, root, root.variables, is_trial=True)
+            if not (split := reshaping.next_split([found.nest for found in candidates], root.variables, self._names)):
+                break
+            root = split(root)
+        shared = _shared_loops(root, candidates)
+        members = self._members(key, root, shared, is_trial=False)[::-1]
+        by_step = {member.step: member for member in members}
+        nests = [*(member.nest for member in members), root]
+        flat = [nest.rewritten({}, finish=lambda value: _flattened(value, by_step)) for nest in nests]
+        flat, merged = reshaping.merged(flat, shared, self._names)
+        return Fusion(merged, members, flat)
+
+    def _members(self, key: Hashable, root: Nest, shared: Sequence[Variable], is_trial: bool) -> list[Member]:
+        """Readers first. A trial takes every step that depends on a shared loop."""
+        members: dict[Hashable, Member] = {}
+        reads: defaultdict[Step, list[Shape]] = defaultdict(list)
+        main_line: set[Step] = set()
+
+        def note(nest: Nest, is_aside: bool) -> None:
+            right = {load.detail for load in nest.loads if not set(nest.variables[-2:-1]) <= load.variables}
+            for load in nest.loads:
+                reads[load.detail].append(load.sizes)
+                if not is_aside and not (nest.is_product and load.detail in right):
+                    main_line.add(load.detail)
+
+        note(root, False)
+        for step in reversed(list(self._readers)):
+            if step in reads and step not in self._whole and self._readers[step] <= {key, *members}:
+                member = self._member(step, reads[step], shared, step not in main_line)
+                if member.shared and (is_trial or _can_join(member, shared)):
+                    members[step] = member
+                    note(member.nest, member.is_aside)
+        return list(members.values())
+
+    def _member(self, step: Step, reads: list[Shape], shared: Sequence[Variable], is_aside: bool) -> Member:
+        index, own_axes = list(reads[0]), []
+        for axis, size in enumerate(step.shape):
+            is_scanned = isinstance(step, steps.Scan) and axis == step.axis
+            if (
+                is_scanned
+                or not _is_decided(index[axis], size, shared)
+                or any(read[axis] != index[axis] for read in reads)
+            ):
+                own_axes.append(axis)
+                index[axis] = self._names.index(size)
+        used = frozenset().union(*map(variables_of, index))
+        order = {
+            variable: None for at in index for variable in (*shared, *variables_in(at)) if variable in variables_of(at)
+        }
+        nest = self.lowering.nest_for(step, tuple(index), tuple(order))
+        return Member(step, nest, tuple(own_axes), tuple(found for found in shared if found in used), is_aside)
+
+
+def _is_decided(index: Size, size: Size, shared: Collection[Variable]) -> bool:
+    is_plain = all(atom in shared for atom in atoms_of(index) if atom.variables or isinstance(atom, Lookup))
+    return is_plain and is_within(index, size)
+
+
+def _can_join(member: Member, shared: Sequence[Variable]) -> bool:
+    """One that depends on only the outer loops is computed when they move, and so again by each thread."""
+    if member.shared == tuple(shared):
+        return True
+    return member.shared == tuple(shared[: len(member.shared)]) and (member.is_aside or not needs_a_loop(member.step))
+
+
+def _elements(nest: Nest) -> int:
+    extents = [guess(variable.extent) for variable in nest.loops]
+    if nest.is_product and len(extents) > 1:  # it reads its left operand's elements, and writes its own
+        return math.prod(extents[:-2]) * max(extents[-2:])
+    return math.prod(extents)
+
+
+def _shared_loops(root: Nest, candidates: list[Member]) -> list[Variable]:
+    """Those along which the heavy reductions fall apart into independent rows."""
+    reductions = [found for found in candidates if needs_a_loop(found.step) and not found.is_aside]
+    most = max([_elements(root), *(_elements(found.nest) for found in reductions)])
+    shared = list(root.variables)
+    for member in sorted(reductions, key=lambda found: -_elements(found.nest)):
+        common = [variable for variable in shared if variable in member.shared]
+        if common and _HEAVY * _elements(member.nest) >= most:
+            shared = common
+    return shared
+
+
+def _flattened(value: Value, members: Mapping[Step, Member]) -> Value:
+    if not isinstance(value, Load) or isinstance(value.detail, steps.Input | steps.Constant):
+        return value
+    if (member := members.get(value.detail)) is None:
+        return Load(value.dtype, (), (flat_index(value.sizes, value.detail.shape),), value.detail)
+    among_shared = flat_index([found.size for found in member.shared], [found.extent for found in member.shared])
+    among_own = flat_index([value.sizes[axis] for axis in member.own_axes], member.own_shape)
+    return Load(value.dtype, (), (among_shared, among_own), value.detail)

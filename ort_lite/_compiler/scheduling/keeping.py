@@ -1,0 +1,129 @@
+"""Which steps are kept in memory. Any other is computed where it is read."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.values import cost_of
+
+LONGEST_UNROLLED = 8
+_COSTLY = 6  # additions; a cheaper value is no quicker to store and load than to compute again
+_DEEPEST = 40  # steps in one expression, which bounds the recursion of every later stage
+
+
+def is_short(size: Size) -> bool:
+    return isinstance(size, int) and size <= LONGEST_UNROLLED
+
+
+def terms_of_reduction(step: Step) -> Size | None:
+    """How many elements go into each of its own, if it is a reduction."""
+    if isinstance(step, steps.Reduce):
+        return math.prod(step.source.shape[axis] for axis in step.axes)
+    return step.source.shape[-1] if isinstance(step, steps.MatMul) else None
+
+
+def needs_a_loop(step: Step) -> bool:
+    terms = terms_of_reduction(step)
+    return isinstance(step, steps.Scan) or (terms is not None and not is_short(terms))
+
+
+@dataclass
+class _Uses:
+    """A path is a reader, and the views on the way to it. Reads along one path share their index."""
+
+    readers: set[Hashable] = field(default_factory=set)
+    paths: set[Hashable] = field(default_factory=set)
+    is_repeated: bool = False  # one path reads each element several times
+    must_be_plain: bool = False  # a product reads it so often that it must lie in memory
+    depth: int = 0
+
+
+def kept_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> dict[Step, set[Hashable]]:
+    """Each step to keep, operands first, with what reads it: other such steps, and keys of ``roots``."""
+    order = steps.in_order(step for results in roots.values() for step in results)
+    costs, uses = _costs(order), defaultdict[Step, _Uses](_Uses)
+    for key, results in roots.items():
+        for step in results:
+            uses[step].readers.add(key)
+            uses[step].paths.add(key)
+    kept = {}
+    for step in reversed(order):
+        use = uses[step]
+        if step.operands and (step in wanted or needs_a_loop(step) or _pays_to_keep(step, use, costs[step])):
+            kept[step], use = use.readers, _Uses({step}, {step})
+        for position, operand in enumerate(step.operands):
+            _pass_on(use, step, position, uses[operand])
+            if isinstance(step, steps.MatMul) and _is_tiled_product(step):
+                uses[operand].must_be_plain |= costs[operand] > 0 or (position == 1 and not _has_rows(operand))
+    return dict(reversed(kept.items()))
+
+
+def _costs(order: list[Step]) -> dict[Step, int]:
+    costs: dict[Step, int] = {}
+    for step in order:
+        cost = sum(costs[operand] for operand in set(step.operands))
+        if isinstance(step, steps.Map):
+            cost += cost_of(step.function)
+        elif isinstance(step, steps.Concatenate | steps.Gather):
+            cost += 1 if isinstance(step, steps.Concatenate) else 4
+        elif isinstance(terms := terms_of_reduction(step), int):
+            cost = (cost + 1) * terms
+        costs[step] = 0 if needs_a_loop(step) or step.count == 1 else min(cost, 1000)  # one element leaves the loop
+    return costs
+
+
+def _pays_to_keep(step: Step, use: _Uses, cost: int) -> bool:
+    if use.must_be_plain or use.depth > _DEEPEST:
+        return True
+    is_read_again = use.is_repeated or len(use.paths) > 1
+    return (
+        not isinstance(step, steps.VIEWS) and is_read_again and (cost >= _COSTLY or cost * len(use.paths) > 4 * _COSTLY)
+    )
+
+
+def _pass_on(use: _Uses, step: Step, position: int, inner: _Uses) -> None:
+    inner.readers |= use.readers
+    inner.depth = max(inner.depth, use.depth + 1)
+    inner.is_repeated |= use.is_repeated or _repeats(step, position)
+    paths = use.paths if _shares_index(step) else {(path, step, position) for path in use.paths}
+    inner.paths.update(list(paths)[: 8 * _COSTLY])  # more would change no decision
+
+
+def _shares_index(step: Step) -> bool:
+    """Short axes are unrolled, so reads along them merge too."""
+    if isinstance(step, steps.Concatenate):
+        return is_short(step.shape[step.axis])
+    if isinstance(step, steps.Reduce):
+        return step.axes == (len(step.shape) - 1,) and not needs_a_loop(step)
+    return isinstance(step, steps.Map | steps.Broadcast)
+
+
+def _repeats(step: Step, position: int) -> bool:
+    operand = step.operands[position]
+    if isinstance(step, steps.MatMul):
+        return step.shape[-1 - position] != 1
+    if isinstance(step, steps.Gather):
+        return position == 0 or operand.count != step.count
+    if not isinstance(step, steps.Map | steps.Broadcast) or operand.count == step.count:
+        return False
+    return not (is_short(step.shape[-1]) and math.prod(operand.shape[:-1]) == math.prod(step.shape[:-1]))
+
+
+def _is_tiled_product(step: steps.MatMul) -> bool:
+    return needs_a_loop(step) and 1 not in step.shape[-2:]
+
+
+def _has_rows(step: Step) -> bool:
+    """Whether neighbours along its last axis are neighbours in memory."""
+    while isinstance(step, steps.VIEWS):
+        last = len(step.shape) - 1
+        if isinstance(step, steps.Transpose) and step.order[-1] != last:
+            return False
+        if isinstance(step, steps.Slice) and step.axis == last and step.stride != 1:
+            return False
+        step = step.source
+    return True

@@ -1,0 +1,232 @@
+"""A nest of loops, and the lowering of steps into one. Views become arithmetic on indices, and so cost nothing."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size, Symbol, Variable, as_atom
+from ort_lite._compiler.program.sizes import Shape, flat_index, guess, is_nonnegative, maximum, minimum, unravelled
+from ort_lite._compiler.program.steps import INT64, Step, with_size
+from ort_lite._compiler.scheduling.values import (
+    Apply,
+    Choice,
+    Literal,
+    Load,
+    Lookup,
+    Position,
+    Rewriting,
+    Value,
+    choice,
+    cost_of,
+    walk,
+)
+
+_THIN = 16  # elements along an axis, in a part that is only the border of a concatenation
+
+
+@dataclass(frozen=True)
+class Nest:
+    """For each value of ``variables``, outermost first, it writes ``values`` to ``places``.
+
+    With ``reduced``, what it writes is their reduction by ``function``; a scan writes each running result.
+    """
+
+    variables: tuple[Variable, ...]
+    places: tuple[Value, ...]
+    values: tuple[Value, ...]
+    reduced: tuple[Variable, ...] = ()
+    function: Any = None
+    is_scan: bool = False
+    is_product: bool = False
+    vector: Variable | None = None
+    lanes: int = 0  # of the main loop
+    tail_lanes: int = 0
+
+    @functools.cached_property
+    def everything(self) -> list[Value]:
+        return walk([*self.places, *self.values])
+
+    @functools.cached_property
+    def loads(self) -> list[Load]:
+        return [value for value in walk(self.values) if isinstance(value, Load)]
+
+    @functools.cached_property
+    def cost(self) -> int:
+        """Of one turn of the innermost loop."""
+        costs = (
+            cost_of(value.detail) if isinstance(value, Apply) else isinstance(value, Load | Choice)
+            for value in self.everything
+        )
+        return sum(costs)
+
+    @property
+    def loops(self) -> tuple[Variable, ...]:
+        return self.variables + self.reduced
+
+    def rewritten(
+        self,
+        replacements: Mapping[Any, Size],
+        loops: Mapping[Variable, Sequence[Variable]] | None = None,
+        finish: Callable[[Value], Value] | None = None,
+    ) -> "Nest":
+        """``loops`` gives the variables that take the place of each replaced one."""
+        rewrite, successors = Rewriting(replacements, finish), loops or {}
+        variables, reduced = (
+            tuple(new for old in own for new in successors.get(old, [old])) for own in (self.variables, self.reduced)
+        )
+        places, values = tuple(map(rewrite, self.places)), tuple(map(rewrite, self.values))
+        return dataclasses.replace(self, variables=variables, places=places, values=values, reduced=reduced)
+
+
+class Names:
+    """Makes loop variables, no two alike."""
+
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+
+    def index(self, extent: Size) -> Size:
+        """An axis of size 1 needs no loop."""
+        return 0 if extent == 1 else Variable(self.name("i"), extent).size
+
+    def name(self, stem: str) -> str:
+        return f"{stem}{next(self._numbers)}"
+
+
+def variables_in(*index: Size) -> tuple[Variable, ...]:
+    """Those of the given indices that ``Names.index`` made a loop for."""
+    return tuple(atom for atom in map(as_atom, index) if isinstance(atom, Variable))
+
+
+class Lowering:
+    def __init__(self, kept: Collection[Step], names: Names) -> None:
+        self._kept, self._names = kept, names
+        self._values: dict[tuple[Step, Shape], Value] = {}
+
+    def nest_for(self, step: Step, index: Shape, variables: tuple[Variable, ...]) -> Nest:
+        """Computes a kept step at ``index``, which is made of ``variables``."""
+        places = (Load(step.dtype, (), index, step),)
+        if isinstance(step, steps.Scan):
+            along = variables_in(index[step.axis])
+            others = tuple(variable for variable in variables if variable not in along)
+            return Nest(others, places, (self.value(step.source, index),), along, step.function, is_scan=True)
+        if isinstance(step, steps.Reduce | steps.MatMul):
+            inner = tuple(map(self._names.index, _reduced_shape(step)))
+            values, function = (self._term(step, index, inner),), getattr(step, "function", np.add)
+            return Nest(
+                variables, places, values, variables_in(*inner), function, is_product=isinstance(step, steps.MatMul)
+            )
+        return Nest(variables, places, (self._computed(step, index),))
+
+    def value(self, step: Step, index: Shape) -> Value:
+        if (step, index) not in self._values:
+            is_kept = step in self._kept
+            self._values[step, index] = Load(step.dtype, (), index, step) if is_kept else self._computed(step, index)
+        return self._values[step, index]
+
+    def _computed(self, step: Step, index: Shape) -> Value:
+        match step:
+            case steps.Constant() if step.count == 1:
+                return _literal(step.array.reshape(()))
+            case steps.Input() | steps.Constant():
+                return Load(step.dtype, (), (flat_index(index, step.shape),), step)
+            case steps.SizeValue():
+                return Position(INT64, (), (step.size,), None)
+            case steps.Range():
+                return Position(INT64, (), index, None)
+            case steps.Map():
+                operands = tuple(self._broadcast(operand, index, step.shape) for operand in step.operands)
+                return Apply(step.dtype, operands, (), step.function)
+            case steps.Broadcast():
+                return self._broadcast(step.source, index, step.shape)
+            case steps.Reshape():
+                return self.value(step.source, _reshaped(index, step.shape, step.source.shape))
+            case steps.Transpose():
+                return self.value(step.source, tuple(index[step.order.index(axis)] for axis in range(len(index))))
+            case steps.Slice():
+                return self.value(step.source, with_size(index, step.axis, step.start + step.stride * index[step.axis]))
+            case steps.Concatenate():
+                return self._joined(step.operands, step.axis, index)
+            case steps.Gather():
+                position = self._broadcast(step.operands[1], index, step.shape)
+                along = position.sizes[0] if isinstance(position, Position) else Lookup(position).size
+                shape = with_size(step.shape, step.axis, step.source.shape[step.axis])
+                return self._broadcast(step.source, with_size(index, step.axis, along), shape)
+            case steps.Reduce() | steps.MatMul():
+                return self._unrolled(step, index)
+        raise NotImplementedError(type(step))
+
+    def _broadcast(self, step: Step, index: Shape, shape: Shape) -> Value:
+        skipped = len(shape) - len(step.shape)
+        axes = zip(index[skipped:], step.shape, shape[skipped:], strict=True)
+        return self.value(step, tuple(at if size == common else at * _advances(size) for at, size, common in axes))
+
+    def _joined(self, parts: Sequence[Step], axis: int, index: Shape) -> Value:
+        if len(parts) == 1:
+            return self.value(parts[0], index)
+        middle = len(parts) // 2
+        first, second = (sum(part.shape[axis] for part in half) for half in (parts[:middle], parts[middle:]))
+        at = index[axis]
+        if is_nonnegative(first - 1 - at):
+            return self._joined(parts[:middle], axis, index)
+        later = self._joined(parts[middle:], axis, with_size(index, axis, at - first))
+        if is_nonnegative(at - first):
+            return later
+        earlier = self._joined(parts[:middle], axis, index)
+        if _is_border(earlier, first, second):
+            return choice(at - first, later, earlier, True)
+        return choice(first - 1 - at, earlier, later, _is_border(later, second, first))
+
+    def _term(self, step: steps.Reduce | steps.MatMul, index: Shape, inner: Shape) -> Value:
+        if isinstance(step, steps.Reduce):
+            along = dict(zip(step.axes, inner, strict=True))
+            return self.value(step.source, tuple(along.get(axis, at) for axis, at in enumerate(index)))
+        (*stacked, row, column), (summed,) = index, inner
+        factors = tuple(
+            self._broadcast(operand, (*stacked, *last), (*step.shape[:-2], *operand.shape[-2:]))
+            for operand, last in zip(step.operands, [(row, summed), (summed, column)], strict=True)
+        )
+        return Apply(step.dtype, factors, (), np.multiply)
+
+    def _unrolled(self, step: steps.Reduce | steps.MatMul, index: Shape) -> Value:
+        function, shape = getattr(step, "function", np.add), _reduced_shape(step)
+        if math.prod(shape) == 0:
+            return _literal(steps.identity_of(function, step.dtype))
+        terms = [self._term(step, index, inner) for inner in np.ndindex(shape)]  # type: ignore[arg-type]
+        return functools.reduce(lambda total, term: Apply(step.dtype, (total, term), (), function), terms)
+
+
+def _literal(number: Any) -> Value:
+    return Literal(number.dtype, (), (), steps.constant(number))
+
+
+def _reduced_shape(step: steps.Reduce | steps.MatMul) -> Shape:
+    return tuple(step.source.shape[axis] for axis in getattr(step, "axes", [-1]))
+
+
+def _advances(size: Size) -> Size:
+    """0 for an axis that is broadcast and 1 for one that is not, where only a run may show which."""
+    if isinstance(size, int):
+        return int(size > 1)
+    return Symbol(f"({size} > 1)", 0, minimum(maximum(size - 1, 0), 1)).size
+
+
+def _reshaped(index: Shape, shape: Shape, source: Shape) -> Shape:
+    """Axes that both shapes begin or end with keep their index, which proofs could not always recover."""
+    if shape and source and shape[0] == source[0] != 0:
+        return index[0], *_reshaped(index[1:], shape[1:], source[1:])
+    if shape and source and shape[-1] == source[-1] != 0:
+        return *_reshaped(index[:-1], shape[:-1], source[:-1]), index[-1]
+    return tuple(
+        0 if size == 1 else at for at, size in zip(unravelled(flat_index(index, shape), source), source, strict=True)
+    )
+
+
+def _is_border(value: Value, size: Size, other: Size) -> bool:
+    return isinstance(value, Literal) or (isinstance(size, int) and size <= min(_THIN, guess(other) // 4))

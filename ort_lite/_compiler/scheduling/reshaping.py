@@ -1,0 +1,168 @@
+"""Changes to a nest's loops that leave its results alone: splitting, merging, unrolling and cutting into pieces."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from ort_lite._compiler.program.expressions import (
+    Size,
+    Variable,
+    atoms_of,
+    exact_quotient,
+    linear_in,
+    nested_atoms,
+    variables_of,
+)
+from ort_lite._compiler.program.sizes import Quotient, guess, is_nonnegative, maximum, minimum, quotient, remainder
+from ort_lite._compiler.scheduling.keeping import is_short
+from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
+from ort_lite._compiler.scheduling.values import Choice, Load, Value
+
+_MOST_COPIES = 16  # of a body, by unrolling
+_MOST_CODE = 2000  # values in all the copies or pieces of one nest, which bounds the time to compile
+
+Change = Callable[[Nest], Nest]
+
+
+def stride_of(offset: Size, variable: Variable) -> Size | None:
+    """How far it moves at each step of the variable, or None if not evenly."""
+    if any(variable in atom.variables for atom in atoms_of(offset) if atom is not variable):
+        return None
+    line = linear_in(offset, variable)
+    return line[0] if line and not variables_of(line[0]) else None
+
+
+def _quotients(nests: Sequence[Nest]) -> list[Quotient]:
+    sizes = dict.fromkeys(size for nest in nests for value in nest.everything for size in value.sizes)
+    return [atom for atom in nested_atoms(*sizes) if isinstance(atom, Quotient) and atom.variables]
+
+
+def _movable(nest: Nest) -> tuple[Variable, ...]:
+    return nest.variables if nest.is_scan else nest.loops
+
+
+def _replacing(old: Variable, index: Size, *new: Size) -> Change:
+    return lambda nest: nest.rewritten({old: index}, {old: variables_in(*new)})
+
+
+def next_split(nests: Sequence[Nest], variables: Collection[Variable], names: Names) -> Change | None:
+    """A split of one of these loops in two, which takes a division out of an index."""
+    for atom in _quotients(nests):
+        for variable in (variable for variable in variables if variable in atom.variables):
+            stride = stride_of(atom.dividend, variable) or 0
+            inner = exact_quotient(atom.divisor, stride if is_nonnegative(stride) else -stride)
+            outer = None if inner in (None, 1) else exact_quotient(variable.extent, inner)
+            if inner is not None and outer not in (None, 1):
+                high, low = names.index(outer), names.index(inner)
+                return _replacing(variable, high * inner + low, high, low)
+    return None
+
+
+def split(nest: Nest, names: Names) -> Nest:
+    while change := next_split([nest], _movable(nest), names):
+        nest = change(nest)
+    return nest
+
+
+def merged(nests: Sequence[Nest], variables: Sequence[Variable], names: Names) -> tuple[list[Nest], list[Variable]]:
+    """Joins neighbouring loops wherever every index takes them as one."""
+    nests, variables = list(nests), list(variables)
+    for position in reversed(range(1, len(variables))):
+        outer, inner = variables[position - 1 : position + 1]
+        sizes = {size for nest in nests for value in nest.everything for size in value.sizes}
+        if all(_move_as_one(size, outer, inner) for size in sizes):
+            both = Variable(names.name("i"), outer.extent * inner.extent)
+            nests = [nest.rewritten({outer: 0, inner: both.size}, {outer: [], inner: [both]}) for nest in nests]
+            variables[position - 1 : position + 1] = [both]
+    return nests, variables
+
+
+def _move_as_one(size: Size, outer: Variable, inner: Variable) -> bool:
+    """The values that an index looks up have indices of their own, which are asked apart."""
+    lines = [linear_in(size, variable) for variable in (outer, inner)]
+    if not lines[0] or not lines[1] or variables_of(lines[1][0]) or lines[0][0] != lines[1][0] * inner.extent:
+        return False
+    inside = (part for atom in atoms_of(size) if not isinstance(atom, Variable) for part in atom.parts)
+    return all(_move_as_one(part, outer, inner) for part in inside)
+
+
+def with_merged_loops(nest: Nest, names: Names) -> Nest:
+    (nest,), _ = merged([nest], nest.variables, names)
+    (nest,), _ = merged([nest], nest.reduced, names)
+    return nest
+
+
+def worth_unrolling(nest: Nest, spared: Collection[Variable] = ()) -> list[Variable]:
+    """Short loops that run along memory, or choose among parts. Unrolled, they leave a longer one to fill vectors."""
+    chosen: list[Variable] = []
+    short = [variable for variable in nest.variables if is_short(variable.extent) and variable not in spared]
+    for variable in sorted(short, key=lambda variable: guess(variable.extent)):
+        copies = math.prod(found.extent for found in (*chosen, variable))
+        fits = copies <= _MOST_COPIES and copies * len(nest.everything) <= _MOST_CODE  # type: ignore[operator]
+        if fits and any(_gains_by_unrolling(value, variable) for value in nest.everything):
+            chosen.append(variable)
+    return chosen if len(chosen) < len(nest.loops) else chosen[: len(chosen) - 1]
+
+
+def _gains_by_unrolling(value: Value, variable: Variable) -> bool:
+    if not any(variable in variables_of(size) for size in value.sizes):
+        return False
+    return isinstance(value, Choice) or (isinstance(value, Load) and stride_of(value.sizes[-1], variable) in (1, -1))
+
+
+def unrolled(nest: Nest, variable: Variable, indices: Sequence[Size], loop: Size = 0) -> Nest:
+    """One copy of the body for each index. ``loop`` is the variable, if any, that the indices are made of."""
+    copies = [_replacing(variable, index, loop)(nest) for index in indices]
+    places, values = (
+        tuple(itertools.chain(*(getattr(copy, name) for copy in copies))) for name in ("places", "values")
+    )
+    return dataclasses.replace(copies[0], places=places, values=values)
+
+
+def in_groups(nest: Nest, variable: Variable, count: int, names: Names) -> Iterator[Nest]:
+    """Takes ``count`` turns of a loop at once, so that they share what they load. A second nest takes the rest."""
+    groups, rest = quotient(variable.extent, count), remainder(variable.extent, count)
+    if groups != 0:
+        group = names.index(groups)
+        yield unrolled(nest, variable, [group * count + member for member in range(count)], group)
+    if rest != 0:
+        member = names.index(rest)
+        yield _replacing(variable, groups * count + member, member)(nest)
+
+
+def pieces(nest: Nest, names: Names) -> list[Nest]:
+    """Cuts the loops where a concatenation passes from one part to the next."""
+    done, pending, code = [], [nest], len(nest.everything)
+    while pending:
+        current = pending.pop()
+        halves = next(filter(None, (_cut(current, value, names) for value in current.everything)), [])
+        grown = code + sum(len(half.everything) for half in halves) - len(current.everything)
+        if halves and grown <= max(_MOST_CODE, 2 * len(nest.everything)):
+            pending, code = pending + halves[::-1], grown
+        else:
+            done.append(current)
+    return done
+
+
+def _cut(nest: Nest, value: Value, names: Names) -> list[Nest]:
+    if not isinstance(value, Choice) or value.detail or len(variables := variables_of(value.sizes[0])) != 1:
+        return []
+    (variable,), margin = variables, value.sizes[0]
+    stride = stride_of(margin, variable)
+    if variable not in nest.variables or not isinstance(stride, int) or stride == 0:
+        return []
+    at_zero = margin - stride * variable.size
+    turning_point = quotient(at_zero, -stride) + 1 if stride < 0 else -quotient(at_zero, stride)
+    middle = minimum(maximum(turning_point, 0), variable.extent)
+    halves = []
+    for start, extent, side in ((0, middle, stride > 0), (middle, variable.extent - middle, stride < 0)):
+        if extent != 0:
+            settled = nest.rewritten({}, finish=lambda found, side=side: _settled(found, margin, side))  # type: ignore[misc]
+            index = names.index(extent)
+            halves.append(_replacing(variable, start + index, index)(settled))
+    return halves
+
+
+def _settled(value: Value, margin: Size, side: int) -> Value:
+    return value.operands[side] if isinstance(value, Choice) and value.sizes == (margin,) else value

@@ -1,0 +1,123 @@
+"""Arranges one nest for the processor: which loop fills a vector, and which turns are taken together."""
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+from ort_lite._compiler.program.expressions import Size, Variable
+from ort_lite._compiler.program.sizes import guess
+from ort_lite._compiler.scheduling import reshaping
+from ort_lite._compiler.scheduling.keeping import LONGEST_UNROLLED
+from ort_lite._compiler.scheduling.nests import Names, Nest
+from ort_lite._compiler.scheduling.reshaping import stride_of
+from ort_lite._compiler.scheduling.values import Choice, Value
+from ort_lite._compiler.vectors.target import Target
+from ort_lite._compiler.vectors.vector import computed_as
+
+ROWS_OF_A_PRODUCT = 6  # with two registers of columns, or four where there are 32, these fill the registers
+SIDE_OF_A_TRANSPOSE = 8
+_GATHER, _ACROSS_LANES = 12, 12  # their costs, in additions
+_LONG_CHAIN = 16  # the cost of a body whose latency four registers at a time must hide
+
+
+def is_dense(stride: Size | None) -> bool:
+    """Whether a plain load and a shuffle serve it."""
+    return isinstance(stride, int) and 0 < abs(stride) <= LONGEST_UNROLLED
+
+
+def arranged(nest: Nest, whole: Collection[Variable], names: Names, target: Target) -> list[Nest]:
+    """The loops in ``whole`` are not unrolled, though they may be short."""
+    nest = reshaping.split(nest, names)
+    finished = []
+    for piece in reshaping.pieces(_without_short_loops(nest, whole, names), names):
+        piece = reshaping.with_merged_loops(reshaping.split(piece, names), names)
+        vector = vector_loop(piece, piece.loops, target)
+        grouped = grouped_loop(piece, vector)
+        for part in reshaping.in_groups(piece, *grouped, names) if grouped else [piece]:
+            finished.append(_with_vector(part, vector, target))
+    return finished
+
+
+def _without_short_loops(nest: Nest, whole: Collection[Variable], names: Names) -> Nest:
+    nest = reshaping.with_merged_loops(nest, names)
+    for variable in reshaping.worth_unrolling(nest, whole):
+        nest = reshaping.unrolled(nest, variable, range(variable.extent))  # type: ignore[arg-type]
+    return nest
+
+
+def _register_lanes(nest: Nest, target: Target) -> int:
+    """Where 8-byte values only pass by, as indices do, they take two registers."""
+    sizes = {computed_as(value.dtype).itemsize for value in nest.everything if value.variables}
+    return target.vector_bytes // (4 if 4 in sizes else max(sizes, default=4))
+
+
+def vector_loop(nest: Nest, candidates: Collection[Variable], target: Target) -> Variable | None:
+    lanes, terms = _register_lanes(nest, target), math.prod(guess(variable.extent) for variable in nest.reduced)
+
+    def cost(variable: Variable) -> float:
+        extent = max(guess(variable.extent), 1)
+        stores = 1.5 * sum(_access_cost(place, variable) for place in nest.places)
+        work = nest.cost + sum(_access_cost(load, variable) for load in nest.loads)
+        work += stores if nest.is_scan else stores / max(terms, 1)
+        if variable in nest.reduced:
+            work += _ACROSS_LANES * (1 if nest.is_scan else lanes / extent)
+        return work * math.ceil(extent / lanes) * lanes / extent
+
+    return min(reversed(list(candidates)), key=cost, default=None)
+
+
+def _access_cost(access: Value, variable: Variable) -> float:
+    stride = stride_of(access.sizes[0], variable)
+    return 0 if stride in (0, 1) else abs(stride) / 2 + 1 if is_dense(stride) else _GATHER  # type: ignore[arg-type]
+
+
+def grouped_loop(nest: Nest, vector: Variable | None) -> tuple[Variable, int] | None:
+    """Rows of a product share the right operand's vectors, and those of a transpose share lines of the cache."""
+    if vector is None or vector in nest.reduced or len(nest.values) > 2 or nest.is_scan:
+        return None
+    others = [variable for variable in reversed(nest.variables) if variable is not vector]
+    if nest.is_product:
+        moving = [load for load in nest.loads if vector in load.variables]
+        rows = [variable for variable in others if all(variable not in load.variables for load in moving)]
+        return (rows[0], ROWS_OF_A_PRODUCT) if rows else None
+    strides = {load: stride_of(load.offset, vector) for load in nest.loads}
+    scattered = [load for load, stride in strides.items() if stride not in (0, None) and not is_dense(stride)]
+    for variable in others if nest.cost < 4 * _LONG_CHAIN else ():
+        if guess(variable.extent) >= SIDE_OF_A_TRANSPOSE and any(stride_of(x.offset, variable) == 1 for x in scattered):
+            return variable, SIDE_OF_A_TRANSPOSE
+    return None
+
+
+def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
+    if vector is None:
+        return nest
+    tail_lanes = _register_lanes(nest, target)
+    lanes = tail_lanes * _registers(nest, target)
+    if isinstance(vector.extent, int):
+        while lanes > tail_lanes and (lanes > vector.extent or (vector.extent % lanes and vector.extent < 4 * lanes)):
+            lanes //= 2
+        while lanes >= 2 * vector.extent and lanes > 1:
+            lanes = tail_lanes = lanes // 2
+    variables, reduced = ([found for found in loops if found is not vector] for loops in (nest.variables, nest.reduced))
+    if vector in nest.reduced:
+        reduced.append(vector)
+    else:  # a strip of a product's right operand stays in the cache while the rows pass it
+        is_outside = (
+            nest.is_product
+            and bool(variables)
+            and grouped_loop(dataclasses.replace(nest, values=nest.values[:1]), vector)
+        )
+        variables.insert(len(variables) - bool(is_outside), vector)
+    return dataclasses.replace(
+        nest, variables=tuple(variables), reduced=tuple(reduced), vector=vector, lanes=lanes, tail_lanes=tail_lanes
+    )
+
+
+def _registers(nest: Nest, target: Target) -> int:
+    """For each value, in the main loop."""
+    if nest.is_product:
+        return 4 if target.vector_bytes == 64 or len(nest.values) == 1 else 2
+    has_borders = any(isinstance(value, Choice) for value in nest.everything)
+    if nest.is_scan or len(nest.values) > 2 or nest.cost > 16 * _LONG_CHAIN or (has_borders and not nest.reduced):
+        return 1
+    return 4 if nest.reduced or _LONG_CHAIN <= nest.cost <= 4 * _LONG_CHAIN else 2

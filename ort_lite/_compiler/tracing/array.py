@@ -1,0 +1,294 @@
+"""The stand-in for an array. Its methods are numpy's functions, which the other modules here implement."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from ort_lite._base.element_types import NUMPY_CODES, DType
+from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program.sizes import Shape
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.numbers import Number, forced, number_for
+from ort_lite._compiler.tracing.storage import Storage, View
+from ort_lite._compiler.tracing.table import ELEMENTWISE, Recorded, record_call, title_of
+
+_NOT_ELEMENTWISE = "with elementwise=True the body sees one position at a time; pass compiled=True in its place"
+_TESTING_DATA = (
+    "an if on the data, or and, or, not, min or max on it,",
+    "use np.where, &, |, ~, np.minimum or np.maximum",
+)
+_DATA_AS_NUMBER = (
+    "a use of the data as a Python number, as in the math module or as a size,",
+    "use numpy's functions, and make a size an attribute",
+)
+_METHODS = (
+    *("all", "any", "argmax", "argmin", "astype", "clip", "cumprod", "cumsum", "diagonal", "dot", "max", "mean"),
+    *("min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var"),
+    *("argpartition", "argsort", "nonzero", "partition", "searchsorted"),
+)
+
+
+class Array(Recorded, NDArrayOperatorsMixin):
+    """``is_in_order`` says that numpy would surely hold it in C order. A scalar, as in numpy, cannot change."""
+
+    def __init__(
+        self, storage: Storage, views: tuple[View, ...] = (), is_in_order: bool = False, is_scalar: bool = False
+    ) -> None:
+        self.storage, self.views, self.is_scalar = storage, views, is_scalar
+        whole = storage.read(views)
+        self.dtype: DType = whole.dtype
+        self.sizes: Shape = whole.shape
+        self.is_in_order = is_in_order or (not views and len(self.sizes) < 2)
+
+    @property
+    def step(self) -> Step:
+        return self.storage.read(self.views)
+
+    def assign(self, step: Step) -> None:
+        self.storage.write(self.views, step)
+
+    def viewed(self, view: View, keeps_order: bool = False) -> "Array":
+        if self.is_scalar:
+            return new(view.read(self.step))
+        return Array(self.storage, (*self.views, view), self.is_in_order and keeps_order)
+
+    def view_or_copy(self, step: Step) -> "Array":
+        """Where numpy's strides would decide which it is."""
+        return Array(Storage(step, family=self.storage.family))
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        _refuse_if_elementwise(".shape", self)
+        return tuple(map(number_for, self.sizes))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def T(self) -> Any:
+        return np.transpose(self)
+
+    @property
+    def mT(self) -> Any:
+        return np.swapaxes(self, -1, -2)
+
+    @property
+    def real(self) -> "Array":
+        return self
+
+    def reshape(self, *shape: Any, **keywords: Any) -> Any:
+        return call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), keywords)
+
+    def transpose(self, *axes: Any) -> Any:
+        return np.transpose(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def flatten(self, order: str = "C") -> Any:
+        return call(np.ravel, (self, order), {}).copy()
+
+    def copy(self, order: str = "C") -> "Array":
+        return Array(Storage(self.step), is_in_order=order == "C" or self.is_in_order, is_scalar=self.is_scalar)
+
+    def view(self, dtype: Any = None) -> Any:
+        return call(np.ndarray.view, (self, dtype), {})
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def item(self, *position: Any) -> Any:
+        return forced(self.step, _DATA_AS_NUMBER).item(*position)
+
+    def tolist(self) -> Any:
+        return forced(self.step, _DATA_AS_NUMBER).tolist()
+
+    def __getitem__(self, key: Any) -> Any:
+        return call(operator.getitem, (self, key), {})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _refuse_if_elementwise("indexing", (self, key, value))
+        record_call(operator.setitem, (self, key, value), {})
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[position] for position in range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(forced(self.step, _TESTING_DATA))
+
+    def __int__(self) -> int:
+        return int(forced(self.step, _DATA_AS_NUMBER))
+
+    def __float__(self) -> float:
+        return float(forced(self.step, _DATA_AS_NUMBER))
+
+    def __index__(self) -> int:
+        return operator.index(forced(self.step, _DATA_AS_NUMBER))
+
+    def __pow__(self, exponent: Any) -> Any:
+        is_square = type(exponent) is int and exponent == 2 and not self.is_scalar  # which keeps a bool narrow
+        return np.square(self) if is_square else super().__pow__(exponent)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        refusal = "code that needs a real array, such as another library's or a method of your own class,"
+        array = np.array(forced(self.step, (refusal, "call numpy's functions on it from a plain function")), dtype)
+        array.flags.writeable = bool(copy)
+        return array
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if any(isinstance(x, Recorded) and not isinstance(x, Array | Number) for x in inputs):
+            return NotImplemented
+        return call(ufunc if method == "__call__" else getattr(ufunc, method), inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if any(issubclass(kind, Recorded) and not issubclass(kind, Array | Number) for kind in types):
+            return NotImplemented
+        return call(function, arguments, keywords)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _METHODS:
+            return lambda *arguments, **keywords: call(getattr(np, name), (self, *arguments), keywords)
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"an array has no attribute {name!r}")
+        refuse(f".{name}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(np.ndarray, name) and (name != "dtype" or "dtype" in vars(self)):
+            refuse(f"setting .{name}")
+        super().__setattr__(name, value)
+
+    def __copy__(self) -> "Array":
+        return self.copy("K")
+
+    def __deepcopy__(self, memo: Any) -> "Array":
+        return self.copy("K")
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} array of shape {list(self.sizes)}>"
+
+
+def new(step: Step, is_in_order: bool = False) -> Array:
+    """A fresh array."""
+    return Array(Storage(folding.folded(step)), is_in_order=is_in_order)
+
+
+def result(step: Step, *operands: Any) -> Array:
+    """A fresh array as a ufunc or a reduction gives it: in its operands' order, and a scalar if it has rank 0."""
+    arrays = [operand for operand in operands if isinstance(operand, Array)]
+    has_any_rank = assumptions().only_elementwise and not all(array.is_scalar for array in arrays)
+    is_in_order = all(array.is_in_order for array in arrays)
+    return Array(Storage(folding.folded(step)), (), is_in_order, is_scalar=not step.shape and not has_any_rank)
+
+
+def is_number_type(dtype: DType) -> bool:
+    return dtype.kind in "biuf" and dtype.newbyteorder("=") in NUMPY_CODES
+
+
+def number_type(dtype: Any) -> DType:
+    if not is_number_type(dtype := np.dtype(dtype)):
+        refuse(f"an array of {dtype}", "use numpy's integers, floats and bool")
+    return dtype
+
+
+def constant(array: Any, is_writable: bool = True) -> Array:
+    number_type(array.dtype)
+    storage = Storage(steps.constant(array), is_writable)
+    return Array(storage, is_in_order=array.flags.c_contiguous, is_scalar=isinstance(array, np.generic))
+
+
+def as_array(value: Any) -> Array:
+    """As ``np.asarray`` would give it."""
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, Number):
+        return result(value.step)
+    if isinstance(value, list | tuple) and any(isinstance(leaf, Recorded) for leaf in leaves(value)):
+        return record_call(np.stack, (value,), {})
+    if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
+        refuse(f"a {type(value).__name__}", "use a plain array")
+    return constant(np.asarray(value), is_writable=not isinstance(value, np.ndarray))
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict | slice):
+        members = (value.start, value.stop, value.step) if isinstance(value, slice) else value
+        for member in members.values() if isinstance(members, dict) else members:
+            yield from leaves(member)
+    else:
+        yield value
+
+
+def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """With each leaf of plain lists, tuples and dictionaries changed."""
+    if type(value) in (list, tuple):
+        return type(value)(mapped(member, change) for member in value)
+    return {key: mapped(member, change) for key, member in value.items()} if type(value) is dict else change(value)
+
+
+def _holds_data(value: Any) -> bool:
+    return isinstance(value, Recorded) and not (isinstance(value, Array) and value.step.is_known)
+
+
+def _refuse_if_elementwise(what: str, arguments: Any) -> None:
+    if assumptions().only_elementwise and any(map(_holds_data, leaves(arguments))):
+        refuse(what, _NOT_ELEMENTWISE)
+
+
+def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Record a call. One that cannot be recorded is left to numpy if all its arrays are constants."""
+    recorded, given = function, arguments
+    if isinstance(owner := getattr(function, "__self__", None), np.ufunc):  # a method, such as np.add.reduce
+        recorded, given = getattr(np.ufunc, function.__name__), (owner, *arguments)
+    is_ufunc = isinstance(function, np.ufunc) and function.signature is None
+    if not is_ufunc and recorded not in ELEMENTWISE:
+        _refuse_if_elementwise(title_of(function), (arguments, keywords))
+    earlier = assumptions().refusal
+    try:
+        return record_call(recorded, given, keywords)
+    except TypeError as error:
+        is_refusal = error is assumptions().refusal and function.__name__ != "at"  # ``at`` ignores read-only flags
+        if not is_refusal or any(_holds_data(x) and not isinstance(x, Number) for x in leaves((arguments, keywords))):
+            raise
+    assumptions().refusal = earlier
+    return with_numpy(function, arguments, keywords)
+
+
+def with_numpy(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Call numpy itself, on read-only copies of constants, and take its arrays as constants too."""
+
+    def real(value: Any) -> Any:
+        if isinstance(value, Number):
+            return value.python_type(value)
+        return (np.asarray(value)[()] if value.is_scalar else np.asarray(value)) if isinstance(value, Array) else value
+
+    def recorded(value: Any) -> Any:
+        is_numbers = type(value) is np.ndarray and is_number_type(value.dtype)
+        return constant(value, value.flags.writeable) if is_numbers else value
+
+    return mapped(function(*mapped(tuple(arguments), real), **mapped(dict(keywords), real)), recorded)
+
+
+def _in_place(name: str) -> None:
+    """On a scalar, ``+=`` makes a new one, and may change its type."""
+    mutate, compute = getattr(NDArrayOperatorsMixin, f"__i{name}__"), getattr(operator, f"__{name}__")
+    setattr(Array, f"__i{name}__", lambda self, other: (compute if self.is_scalar else mutate)(self, other))
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+    _in_place(_name)

@@ -1,0 +1,206 @@
+"""What one tracing takes to be true of the sizes. Each such thing becomes a guard of the program."""
+
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from itertools import takewhile
+from types import FrameType
+from typing import Any, NoReturn
+
+from ort_lite._base.errors import filled_in, users_places
+from ort_lite._compiler.program.expressions import Size, Symbol, atoms_of, exact_quotient, nested_atoms, substituted
+from ort_lite._compiler.program.program import Check, Guard
+from ort_lite._compiler.program.sizes import Quotient, is_nonnegative, maximum, minimum, usual_value, value_of
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.tracing import claims
+from ort_lite._compiler.tracing.claims import Claim
+
+
+class SizeNeeded(BaseException):
+    """The body needs a number for an open size. It is no ``Exception``, so that the body does not catch it."""
+
+
+class Assumptions:
+    """``actual`` has the sizes of a run, by name, if there has been one.
+
+    With ``speculates``, the usual case is assumed where a general program would be slower: that sizes which
+    broadcast are equal, and that slices lie inside their arrays. ``choices`` answers the body's own questions
+    about sizes in their order, where no run can; it grows by a True for each further one.
+    """
+
+    def __init__(self, actual: Mapping[str, int] | None, speculates: bool, choices: Sequence[bool] = ()) -> None:
+        self.actual, self.speculates, self.choices = actual, speculates, list(choices)
+        self.guards: list[Guard] = []
+        self.replacements: dict[Symbol, Size] = {}
+        self.broadcast_sizes: dict[Size, frozenset[Size]] = {}
+        self._facts: list[Size] = []
+        self._asked = 0
+        self.only_elementwise = False
+        self.begin(sys._getframe())
+
+    def begin(self, outermost: FrameType) -> None:
+        """Start a pass through the body. What was learnt of the sizes stays."""
+        self.checks: list[Check] = []
+        self.refusal: Exception | None = None
+        self.has_learnt = False
+        self._outermost = outermost
+
+    def simplified(self, size: Size) -> Size:
+        return substituted(size, self.replacements)
+
+    def known(self, claim: Claim) -> bool | None:
+        margin = self.simplified(claim.margin)
+        related = [fact for fact in self._facts if atoms_of(fact) <= atoms_of(margin)]
+        for truth, tried in ((True, margin), (False, -1 - margin)):
+            if any(is_nonnegative(tried - fact) for fact in (0, *related)):
+                return truth
+        return None
+
+    def decides(self, claim: Claim) -> bool:
+        """The answer to the body's own ``if``."""
+        if (truth := self.known(claim)) is not None:
+            return truth
+        if self.actual is not None:
+            return self._settle(claim, self.number(claim.margin) >= 0)
+        self.choices += [True] * (self._asked == len(self.choices))
+        self._asked += 1
+        if self._asked > _MOST_QUESTIONS:
+            raise SizeNeeded("loops over a size, or tests sizes too often")
+        return self._settle(claim, self.choices[self._asked - 1])
+
+    def assumes(self, claim: Claim, usually: bool = True) -> bool:
+        """Whether the program may rely on it. If not, the caller must serve both cases."""
+        if (truth := self.known(claim)) is not None or not self.speculates:
+            return bool(truth)
+        return self._settle(claim, usually if self.actual is None else self.number(claim.margin) >= 0)
+
+    def flag(self, claim: Claim) -> Size:
+        """1 where it holds, and 0 where not."""
+        self.assumes(claim, usually=usual_value(self.simplified(claim.margin)) >= 0)
+        if (truth := self.known(claim)) is not None:
+            return int(truth)
+        return Symbol(f"({claim.margin} >= 0)", 0, minimum(maximum(claim.margin + 1, 0), 1)).size
+
+    def larger(self, one: Size, other: Size) -> Size:
+        is_larger = self.flag(claims.at_least(one, other))
+        return (one if is_larger else other) if isinstance(is_larger, int) else maximum(one, other)
+
+    def smaller(self, one: Size, other: Size) -> Size:
+        is_smaller = self.flag(claims.at_least(other, one))
+        return (one if is_smaller else other) if isinstance(is_smaller, int) else minimum(one, other)
+
+    def require(self, claim: Claim, error: type[Exception], message: str, *details: Any) -> None:
+        """Unless it holds, a run fails with this error. A detail is a size, a shape or text."""
+        truth = self.known(claim)
+        if truth is False or (self.actual is not None and self.number(claim.margin) < 0):
+            self.fail(error, message, *details)
+        if truth is None:
+            self._learn(claim, Guard(self.simplified(claim.margin), self._worded(error, message), details))
+
+    def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
+        """The same for a claim about the data, whose details may also be steps."""
+        check = Check(holds, self._worded(error, message), details)
+        self.checks += [check] * (check not in self.checks)
+
+    def fail(self, error: type[Exception], message: str, *details: Any) -> NoReturn:
+        raised = error(filled_in(message, [self._shown(detail) for detail in details]))
+        vars(raised)["guard"] = Guard(-1, self._worded(error, message), details)  # for a program that fails likewise
+        raise raised
+
+    def number(self, size: Size) -> int:
+        assert self.actual is not None
+        return value_of(size, self.actual)
+
+    def forced(self, size: Size) -> int:
+        """The size as a number, for which the program is then made."""
+        size = self.simplified(size)
+        if isinstance(size, int):
+            return size
+        if self.actual is None:
+            raise SizeNeeded(f"needs {size} as a number{self._place()}")
+        for symbol in (atom for atom in nested_atoms(size) if isinstance(atom, Symbol)):
+            self.decides(claims.equal(symbol.size, self.number(symbol.size)))
+        return self.number(size)
+
+    def fix(self, size: Size, value: Size) -> None:
+        """Take a size to be what the model declares."""
+        if self.known(claim := claims.equal(size, value)) is None:
+            self._settle(claim, True)
+
+    def _settle(self, claim: Claim, truth: bool) -> bool:
+        settled = claim if truth else ~claim
+        self._learn(settled, Guard(self.simplified(settled.margin)))
+        return truth
+
+    def _learn(self, claim: Claim, guard: Guard) -> None:
+        self.guards.append(guard)
+        self._facts.append(guard.margin)
+        for zero in claim.zeros:
+            self._solve(zero)
+        if not isinstance(margin := self.simplified(guard.margin), int) and not is_nonnegative(margin):
+            self._replace(claims.bound_on_symbol(margin))
+
+    def _solve(self, zero: Size) -> None:
+        zero = self.simplified(zero)
+        if self._replace(claims.solution(zero)):
+            return
+        # A stronger claim may be solvable: that a division leaves nothing over, or that a common factor is not 0.
+        for atom in sorted(atoms_of(zero), key=str):
+            if (rest := exact_quotient(zero, atom.size)) is not None and not isinstance(rest, int):
+                self.assumes(~claims.equal(atom.size, 0))
+                if self.known(claims.at_least(atom.size, 1)):
+                    return self._solve(rest)
+            if isinstance(atom, Quotient) and isinstance(
+                symbol := min(atoms_of(atom.dividend), key=str, default=None), Symbol
+            ):
+                self.assumes(claims.divisible(symbol.size, atom.divisor))
+                if self.simplified(zero) != zero:
+                    return self._solve(zero)
+
+    def _replace(self, solved: tuple[Symbol, Size] | None) -> bool:
+        if solved:
+            change = dict([solved])
+            self.replacements = {old: substituted(new, change) for old, new in self.replacements.items()} | change
+            facts = (substituted(fact, change) for fact in self._facts)
+            self._facts = [fact for fact in facts if not is_nonnegative(fact)]
+            self.has_learnt = True
+        return bool(solved)
+
+    def _shown(self, detail: Any) -> Any:
+        if isinstance(detail, tuple):
+            return tuple(map(self._shown, detail))
+        if isinstance(detail, str):
+            return detail
+        return self.simplified(detail) if self.actual is None else self.number(detail)
+
+    def _worded(self, error: type[Exception], message: str) -> str:
+        return f"{error.__name__}: {message}{self._place()}"
+
+    def _place(self) -> str:
+        inside = takewhile(lambda entry: entry[0] is not self._outermost, traceback.walk_stack(sys._getframe()))
+        return "".join(f" ({place})" for place in users_places(inside)[:1])
+
+
+_MOST_QUESTIONS = 16
+
+current_assumptions: ContextVar[Assumptions] = ContextVar("assumptions")
+
+
+def assumptions() -> Assumptions:
+    if (current := current_assumptions.get(None)) is None:
+        raise RuntimeError("a compiled body kept one of its arrays, which stand for data only while it compiles")
+    return current
+
+
+def refusal(what: str, way_out: str) -> TypeError:
+    error = TypeError(f"{what} cannot be compiled; {way_out}")
+    vars(error)["is_refusal"] = True
+    return error
+
+
+def refuse(what: str, way_out: str = "") -> NoReturn:
+    """The refusal is also noted, since a body that caught it would compile to something that numpy does not do."""
+    error = refusal(what, way_out or "write it with the functions that compile, or leave the body to numpy")
+    assumptions().refusal = error
+    raise error

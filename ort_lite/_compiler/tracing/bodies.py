@@ -1,0 +1,156 @@
+"""From a body to its programs."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ort_lite._base.element_types import DType
+from ort_lite._base.errors import describe_exception
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Symbol
+from ort_lite._compiler.program.program import Guard, Program
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.tracing.array import Array
+from ort_lite._compiler.tracing.assumptions import Assumptions, SizeNeeded, current_assumptions, refusal
+from ort_lite._compiler.tracing.claims import at_least
+from ort_lite._compiler.tracing.storage import Storage
+
+LARGEST_SMALL_SIZE = 4  # of the last axes, for which a session makes a program of its own
+MOST_STEPS = 5000
+_MOST_PATHS = 32
+
+# Usual programs decline all but the usual sizes. Large ones also decline a small last axis.
+Kind = Literal["general", "usual", "usual and large"]
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input of a node. A dimension is a size, a name that equal sizes share, or None."""
+
+    name: str
+    dtype: DType
+    dims: tuple[int | str | None, ...]
+
+
+@dataclass(frozen=True)
+class Body:
+    """``run`` takes an array or None for each operand, and gives the outputs' steps."""
+
+    run: Callable[[list[Array | None]], list[Step]]
+    operands: tuple[Operand | None, ...]
+    inputs_are_writable: bool = False
+    is_elementwise: bool = False
+
+    @property
+    def dtypes(self) -> tuple[DType | None, ...]:
+        return tuple(operand.dtype if operand else None for operand in self.operands)
+
+    @property
+    def dimensions(self) -> tuple[tuple[Symbol, ...] | None, ...]:
+        return tuple(
+            tuple(Symbol(f"{operand.name}.shape[{axis}]", 0, None) for axis in range(len(operand.dims)))
+            if operand
+            else None
+            for operand in self.operands
+        )
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether it says that the body does not compile. Any other error is one that numpy would raise too."""
+    return "is_refusal" in vars(error)
+
+
+def program_for(body: Body, shapes: Sequence[Sequence[int] | None]) -> Program:
+    """The fastest program for inputs of these shapes. It also serves all others that pass its guards."""
+    pairs = zip(body.dimensions, shapes, strict=True)
+    actual = {
+        symbol.text: size for symbols, shape in pairs for symbol, size in zip(symbols or (), shape or (), strict=True)
+    }
+    return _trace(body, Assumptions(actual, speculates=True), fixes_small_sizes=True)
+
+
+def programs(body: Body, kind: Kind) -> list[Program]:
+    """One for each way in which the body's own tests of sizes can go. Together, general ones serve every size.
+
+    Raises ``SizeNeeded`` if there is no such list, and the body's error if it fails whatever the sizes are.
+    """
+    found: list[Program] = []
+    errors: list[Exception] = []
+    pending: list[list[bool]] = [[]]
+    while pending:
+        choices = pending.pop()
+        known = Assumptions(None, kind != "general", choices)
+        try:
+            found.append(_trace(body, known, fixes_small_sizes=kind == "usual and large"))
+        except Exception as error:
+            if is_refusal(error):
+                raise
+            errors.append(error)
+            failure = vars(error).get("guard") or Guard(-1, describe_exception(error))
+            found.append(Program(body.dtypes, body.dimensions, (*known.guards, failure), (), ()))
+        pending += [[*known.choices[:at], False] for at in range(len(choices), len(known.choices))]
+        if len(found) + len(pending) > _MOST_PATHS:
+            raise SizeNeeded(f"has over {_MOST_PATHS} paths that depend on sizes")
+    if len(errors) == len(found):
+        raise errors[0]
+    return found
+
+
+def _trace(body: Body, known: Assumptions, fixes_small_sizes: bool) -> Program:
+    """Run the body again as long as it teaches something about the sizes, so that every step spells them alike."""
+    token = current_assumptions.set(known)
+    known.only_elementwise = body.is_elementwise
+    try:
+        _fix_declared_sizes(body, known)
+        while True:
+            known.begin(sys._getframe())
+            outputs = _run_once(body, known)
+            if fixes_small_sizes:
+                _fix_small_sizes(body, known)
+            if not known.has_learnt:
+                break
+    finally:
+        current_assumptions.reset(token)
+    program = Program(body.dtypes, body.dimensions, tuple(known.guards), tuple(known.checks), tuple(outputs))
+    if len(program.steps) > MOST_STEPS:
+        raise refusal(f"a body of {len(program.steps)} steps", f"the limit is {MOST_STEPS}, so shorten its loops")
+    return program
+
+
+def _run_once(body: Body, known: Assumptions) -> list[Step]:
+    arrays: list[Array | None] = []
+    for position, (operand, symbols) in enumerate(zip(body.operands, body.dimensions, strict=True)):
+        if operand is None or symbols is None:
+            arrays.append(None)
+            continue
+        step = steps.Input((), operand.dtype, tuple(known.simplified(symbol.size) for symbol in symbols), position)
+        arrays.append(Array(Storage(step, body.inputs_are_writable), is_in_order=True))
+    try:
+        with np.errstate(all="ignore"):
+            return body.run(arrays)
+    finally:
+        if known.refusal:  # also where the body caught it, or numpy made another error of it
+            raise known.refusal from None
+
+
+def _fix_declared_sizes(body: Body, known: Assumptions) -> None:
+    named: dict[str, Symbol] = {}
+    for operand, symbols in zip(body.operands, body.dimensions, strict=True):
+        for declared, symbol in zip(operand.dims if operand else (), symbols or (), strict=True):
+            if declared is not None:
+                known.fix(
+                    symbol.size, declared if isinstance(declared, int) else named.setdefault(declared, symbol).size
+                )
+
+
+def _fix_small_sizes(body: Body, known: Assumptions) -> None:
+    """Loops over a few channels or coordinates are unrolled, so they must be known. A batch of 2 need not be."""
+    for symbols in filter(None, body.dimensions):
+        for symbol in reversed(symbols[1:] or symbols):
+            if known.assumes(at_least(symbol.size, LARGEST_SMALL_SIZE + 1)):
+                break
+            if known.actual is not None:
+                known.forced(symbol.size)

@@ -1,0 +1,281 @@
+"""Ufuncs, casts and the functions made of them. numpy itself decides every type."""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ort_lite._base.element_types import DType
+from ort_lite._compiler.maths import erf, erfc, expit
+from ort_lite._compiler.maths.power import power
+from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program.steps import INT64, Special, Step
+from ort_lite._compiler.tracing import numbers, shapes
+from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, python_type_of
+from ort_lite._compiler.tracing.table import implements, title_of
+from ort_lite._compiler.vectors.lanes import through_libm
+from ort_lite._compiler.vectors.vector import OVERLOADS, computed_as, fma, larger
+
+_FROM_SCIPY = {"erf": erf, "erfc": erfc, "expit": expit}
+_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+
+
+def common_type(*operands: Any) -> DType:
+    """A Python number takes its neighbours' type."""
+    return np.result_type(*(kind() if (kind := python_type_of(x)) else as_array(x).dtype for x in operands))
+
+
+def step_as(operand: Any, dtype: DType) -> Step:
+    """As in numpy, a Python integer that the type cannot hold is an error."""
+    kind = python_type_of(operand)
+    if kind and not isinstance(operand, Number):
+        with np.errstate(over="ignore"):
+            return steps.constant(operand, dtype)
+    if kind is int and dtype.kind in "iu" and dtype != INT64:
+        fits = (operand >= int(np.iinfo(dtype).min)) & (operand <= min(np.iinfo(dtype).max, 2**63 - 1))
+        if claim := numbers.claim_of(fits):
+            assumptions().require(claim, OverflowError, f"{{}} is out of bounds for {dtype}", numbers.as_size(operand))
+        else:
+            assumptions().check(fits.step, OverflowError, f"{{}} is out of bounds for {dtype}", operand.step)
+    return folding.folded(steps.cast(as_array(operand).step, dtype))
+
+
+def apply(function: Any, operands: Sequence[Step], dtype: DType) -> Step:
+    """float16 computes in float32, and is rounded after each function, as in numpy."""
+    shape = shapes.broadcast_shapes(*(operand.shape for operand in operands))
+    wide = tuple(shapes.lined_up(folding.folded(steps.cast(x, computed_as(x.dtype))), shape) for x in operands)
+    return steps.cast(folding.folded(steps.Map(wide, computed_as(dtype), shape, function)), dtype)
+
+
+def apply_in_floats(function: Callable[..., Any], *operands: Any) -> Array:
+    """A function of vectors whose result has its operands' floating type."""
+    dtype = common_type(*operands)
+    dtype = dtype if dtype.kind == "f" else FLOAT64
+    return result(apply(function, [step_as(operand, dtype) for operand in operands], dtype), *operands)
+
+
+implements(erf, elementwise=True)(
+    lambda x: numbers.in_math(erf, x) if isinstance(x, Number) else apply_in_floats(erf, x)
+)
+
+
+def _vector_function(ufunc: np.ufunc) -> Any:
+    is_scipys = getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
+    function = _FROM_SCIPY.get(ufunc.__name__) if is_scipys else ufunc if ufunc in OVERLOADS else None
+    return function or refuse(("scipy.special." if is_scipys else "") + title_of(ufunc))
+
+
+@implements(np.ufunc)
+def _ufunc(ufunc: np.ufunc, *inputs: Any, out: Any = None, where: Any = True, dtype: Any = None, **others: Any) -> Any:
+    if len(inputs) > ufunc.nin:
+        inputs, out = inputs[: ufunc.nin], inputs[ufunc.nin :]
+    casting = others.pop("casting", "same_kind")
+    if others or (where is not True and out is None):
+        refuse(f"{title_of(ufunc)} with {', '.join(others) or 'where'}=", "leave that argument out")
+    operands = [x if python_type_of(x) else as_array(x) for x in inputs]
+    step = _computed(ufunc, operands, dtype, casting)
+    return result(step, *operands) if out is None else write_out(out, step, where, casting)
+
+
+def _computed(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any) -> Step:
+    function = _vector_function(ufunc)
+    if ufunc in _COMPARISONS:
+        operands = _comparable(*operands)
+    given = [BOOL if (kind := python_type_of(x)) is bool else kind or x.dtype for x in operands]
+    signature: Any = {} if dtype is None else {"signature": (*[None] * ufunc.nin, np.dtype(dtype))}
+    *wanted, result_type = map(number_type, ufunc.resolve_dtypes((*given, None), casting=casting, **signature))
+    arguments = [step_as(operand, kind) for operand, kind in zip(operands, wanted, strict=True)]
+    if ufunc is np.power and result_type.kind == "i":
+        arguments[1] = _checked_exponent(arguments[1])
+    sizes = [*map(_size_in, arguments)]
+    if ufunc in numbers.SIZE_ARITHMETIC and None not in sizes and not all(step.is_known for step in arguments):
+        return steps.size_value(numbers.SIZE_ARITHMETIC[ufunc](*sizes))  # so that np.prod(x.shape) * 2 is still a size
+    return apply(function, arguments, result_type)
+
+
+def _size_in(step: Step) -> Any:
+    is_number = isinstance(step, steps.Constant) and (step.dtype, step.shape) == (INT64, ())
+    return step.array.item() if is_number else step.size if isinstance(step, steps.SizeValue) else None  # type: ignore[attr-defined]
+
+
+def _comparable(*operands: Any) -> list[Any]:
+    """numpy compares a Python integer exactly, also where its neighbour's type cannot hold it."""
+    kinds = [x.dtype for x in operands if isinstance(x, Array) and x.dtype.kind in "iu"]
+
+    def widened(x: Any) -> Any:
+        if not kinds or python_type_of(x) is not int:
+            return x
+        if isinstance(x, Number):
+            return as_array(x)
+        if np.iinfo(kinds[0]).min <= x <= np.iinfo(kinds[0]).max:
+            return x
+        return as_array(np.inf if x > 0 else -np.inf)
+
+    return [*map(widened, operands)]
+
+
+def _checked_exponent(exponent: Step) -> Step:
+    message = "Integers to negative integer powers are not allowed."
+    lowest = steps.reshape(steps.reduce(np.minimum, exponent, range(len(exponent.shape))), ())
+    zero = steps.constant(0, exponent.dtype)
+    holds = apply(np.greater_equal, [lowest, zero], BOOL)
+    if not holds.is_known:
+        assumptions().check(holds, ValueError, message)
+    elif not folding.array_of(holds):
+        raise ValueError(message)
+    return apply(np.maximum, [exponent, zero], exponent.dtype)  # for lanes that are computed and then dropped
+
+
+def write_out(out: Any, step: Step, where: Any = True, casting: Any = "same_kind") -> Array:
+    (target,) = out if isinstance(out, tuple) else (out,)
+    if not isinstance(target, Array):
+        refuse("writing to an array that the body did not make", "make it with np.zeros or .copy() in the body")
+    if not np.can_cast(step.dtype, target.dtype, casting):
+        raise TypeError(f"cannot cast the result from {step.dtype} to {target.dtype} with casting rule {casting!r}")
+    step = steps.cast(step, target.dtype)
+    if where is not True:
+        step = apply(np.where, [step_as(where, BOOL), step, target.step], target.dtype)
+    if len(step.shape) > len(target.sizes) and not assumptions().only_elementwise:
+        assumptions().fail(ValueError, "the shape {} does not broadcast to {}", step.shape, target.sizes)
+    if assumptions().only_elementwise and not target.views:  # its result is broadcast in the end
+        target.assign(step)
+        target.sizes = step.shape
+    else:
+        target.assign(folding.folded(shapes.broadcast_to(step, target.sizes)))
+    return target
+
+
+@implements(np.where, elementwise=True)
+def _where(condition: Any, x: Any = None, y: Any = None) -> Array:
+    if x is None or y is None:
+        refuse("np.where with one argument", "its result's shape depends on the data; give it all three")
+    dtype = common_type(x, y)
+    chosen = apply(np.where, [step_as(condition, BOOL), step_as(x, dtype), step_as(y, dtype)], dtype)
+    return new(chosen, result(chosen, condition, x, y).is_in_order)
+
+
+@implements(np.astype, elementwise=True)
+def _astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", copy: bool = True) -> Array:
+    x, dtype = as_array(x), number_type(dtype)
+    if not np.can_cast(x.dtype, dtype, casting):
+        raise TypeError(f"cannot cast from {x.dtype} to {dtype} with casting rule {casting!r}")
+    if x.dtype == dtype and not copy:
+        return x if order == "K" else x.view_or_copy(x.step)
+    converted = result(steps.cast(x.step, dtype), x)
+    converted.is_scalar, converted.is_in_order = x.is_scalar, order == "C" or (x.is_in_order and order != "F")
+    return converted
+
+
+@implements(np.ndarray.view, elementwise=True)
+def _view(x: Array, dtype: Any) -> Array:
+    dtype = x.dtype if dtype is None else number_type(dtype)
+    if dtype == x.dtype:
+        return x.view_or_copy(x.step)
+    if dtype.itemsize != x.dtype.itemsize or dtype == BOOL:
+        refuse(f"a view of {x.dtype} as {dtype}", "use .astype, shifts and masks")
+    return x.view_or_copy(steps.Map((x.step,), dtype, x.sizes, Special.CAST if x.dtype == BOOL else Special.BITS))
+
+
+@implements(np.clip, elementwise=True)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    a = as_array(a)
+    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
+    if a.dtype.kind in "iu":  # a Python integer past the type's end does not bind
+        info = np.iinfo(a.dtype)
+        low = _nearer(low, int(info.min), is_lower=True)
+        high = _nearer(high, int(info.max), is_lower=False)
+    clipped = a.astype(common_type(a, *(bound for bound in (low, high) if bound is not None)))
+    clipped = clipped if low is None else np.maximum(clipped, low)
+    clipped = clipped if high is None else np.minimum(clipped, high)
+    return clipped if out is None else write_out(out, clipped.step)
+
+
+def _nearer(bound: Any, limit: int, is_lower: bool) -> Any:
+    choose = max if is_lower else min
+    if python_type_of(bound) is not int:
+        return bound
+    if isinstance(bound, Number):
+        return numbers.extreme(choose, bound, limit) if abs(limit) < 2**63 - 1 else bound
+    return choose(bound, limit)
+
+
+@implements(np.round, np.around, elementwise=True)
+def _round(a: Any, decimals: int = 0) -> Any:
+    a, factor = as_array(a), 10.0 ** abs(decimals)
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return a.copy("K")
+    if decimals == 0:
+        return np.rint(a)
+    return (np.rint(a * factor) / factor if decimals > 0 else np.rint(a / factor) * factor).astype(a.dtype)
+
+
+@implements(np.nan_to_num, elementwise=True)
+def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    x = mended = as_array(x)
+    if x.dtype.kind == "f":
+        limit = np.finfo(x.dtype).max
+        ends = (limit if posinf is None else posinf), (-limit if neginf is None else neginf)
+        for is_special, value in zip((x != x, x == np.inf, x == -np.inf), (nan, *ends), strict=True):
+            mended = _where(is_special, new(step_as(value, x.dtype)), mended)
+    return result(mended.step, x) if copy else write_out(x, mended.step)
+
+
+@implements(np.select, elementwise=True)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    if any(as_array(condition).dtype != BOOL for condition in condlist):
+        raise TypeError("the conditions of np.select must be arrays of bool")
+    chosen = new(step_as(default, common_type(*choicelist, default)))
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        chosen = _where(condition, choice, chosen)
+    return chosen
+
+
+@implements(np.isclose, elementwise=True)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    a, b = as_array(a), b if python_type_of(b) else as_array(b) * 1.0
+    is_close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+    return is_close | (np.isnan(a) & np.isnan(b)) if equal_nan else is_close
+
+
+implements(np.divmod)(lambda left, right: (np.floor_divide(left, right), np.remainder(left, right)))
+implements(np.modf)(lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x * 1.0)), x), np.trunc(x * 1.0)))
+implements(np.fix, elementwise=True)(lambda x: np.trunc(x))
+implements(np.real, elementwise=True)(lambda val: val)
+implements(np.isposinf, elementwise=True)(lambda x: np.equal(x, np.inf))
+implements(np.isneginf, elementwise=True)(lambda x: np.equal(x, -np.inf))
+implements(np.polyval, elementwise=True)(
+    lambda p, x: functools.reduce(lambda y, c: y * x + c, as_array(p), np.zeros_like(x))
+)
+
+
+@implements(np.result_type, elementwise=True)
+def _result_type(*arguments: Any) -> DType:
+    return np.result_type(
+        *(
+            x.python_type() if isinstance(x, Number) else getattr(x, "dtype", x) if isinstance(x, Array) else x
+            for x in arguments
+        )
+    )
+
+
+def _through_libm(name: str, *operands: Any) -> Array:
+    return apply_in_floats(_in_libm(name), *operands)
+
+
+@functools.cache
+def _in_libm(name: str) -> Any:
+    function: Any = functools.partial(through_libm, name)
+    function.__name__ = f"libm_{name}"
+    return function
+
+
+# These belong to hand-written kernels, and have no numpy form. A compiled body may use them all the same.
+implements(through_libm, elementwise=True)(_through_libm)
+implements(larger, elementwise=True)(lambda candidate, best: _where(candidate > best, candidate, best))
+for _function in (fma, erfc, expit):
+    implements(_function, elementwise=True)(functools.partial(apply_in_floats, _function))
+implements(power, elementwise=True)(functools.partial(apply_in_floats, np.power))

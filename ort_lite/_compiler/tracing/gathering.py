@@ -1,0 +1,103 @@
+"""Reading by arrays of indices. Every index is checked, also one whose element is not used, as in numpy."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.steps import INT64, Special, Step, with_size
+from ort_lite._compiler.tracing import shapes
+from ort_lite._compiler.tracing.array import Array, as_array, new, result
+from ort_lite._compiler.tracing.assumptions import assumptions
+from ort_lite._compiler.tracing.claims import at_least, equal
+from ort_lite._compiler.tracing.elementwise import apply
+from ort_lite._compiler.tracing.numbers import number_for
+from ort_lite._compiler.tracing.slicing import Span
+from ort_lite._compiler.tracing.table import implements
+from ort_lite._compiler.tracing.views import moveaxis, ravel
+
+_LONGEST_LIST = 8  # of constant indices that become slices, which need no gathering
+
+
+def positions(indices: Array, axis: int, size: Size) -> Step:
+    """The indices, counted from the start. Those out of range fail the run, and meanwhile read a valid place."""
+    if indices.dtype.kind not in "iu":
+        raise IndexError("arrays used as indices must be of integer (or boolean) type")
+    known, wide = assumptions(), indices.astype(INT64)
+    message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
+    if wide.step.is_known:
+        array = folding.array_of(wide.step)
+        for extreme in (array.min(), array.max()) if array.size else ():
+            Span.of_position(axis, int(extreme), size)
+    else:
+        is_unused = equal(wide.step.count, 0)
+        known.require(at_least(size, 1) | is_unused, IndexError, f"axis {axis} is empty, so no index is in bounds")
+        # An index and its complement are equally far out. So one maximum finds the worst, and keeps its sign below.
+        signs = wide >> 63
+        worst = (((wide ^ signs) << 1) - signs).astype(np.uint64).max(initial=0)
+        distance, is_negative = (worst >> 1).astype(INT64), (worst & 1).astype(INT64)
+        holds = (distance < number_for(size)) | (wide.size == 0)
+        known.check(holds.step, IndexError, message, (distance ^ -is_negative).step, size)
+    return apply(Special.POSITION, [wide.step, steps.size_value(size)], INT64)
+
+
+def gather(source: Step, axis: int, indices: Sequence[Array], named_axes: Sequence[int]) -> Step:
+    """The indices, broadcast together, take the place of as many axes from ``axis`` on."""
+    before, after = source.shape[:axis], source.shape[axis + len(indices) :]
+    sizes = source.shape[axis : axis + len(indices)]
+    if len(indices) == 1 and (listed := short_list(indices[0])):
+        parts = [Span.of_position(axis, position, sizes[0]).read(source) for position in listed]
+        return steps.reshape(steps.concatenate(parts, axis), (*before, *indices[0].sizes, *after))
+    flat, *others = (new(positions(*each)) for each in zip(indices, named_axes, sizes, strict=True))
+    for position, size in zip(others, sizes[1:], strict=True):
+        flat = flat * number_for(size) + position
+    table = steps.reshape(source, (*before, math.prod(sizes), *after))
+    lane = steps.reshape(flat.step, with_size((1,) * len(table.shape), axis, flat.step.count))
+    picked = steps.Gather((table, lane), table.dtype, with_size(table.shape, axis, flat.step.count), axis)
+    return steps.reshape(picked, (*before, *flat.sizes, *after))
+
+
+def short_list(indices: Array) -> list[int]:
+    is_short = indices.step.is_known and indices.dtype.kind in "iu" and indices.size <= _LONGEST_LIST
+    return folding.array_of(indices.step).ravel().tolist() if is_short else []
+
+
+@implements(np.take)
+def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Array:
+    a, axis = (ravel(a), 0) if axis is None else (as_array(a), shapes.one_axis(axis, np.ndim(a)))
+    indices, size = as_array(indices), a.shape[axis]
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError("mode must be one of 'clip', 'raise', or 'wrap'")
+    if indices.dtype.kind == "b" or (indices.dtype.kind in "iu" and mode != "raise"):
+        indices = indices.astype(INT64)
+    if mode != "raise":
+        indices = indices % size if mode == "wrap" else indices.clip(0, size - 1)
+    return result(gather(a.step, axis, [indices], [axis]))
+
+
+@implements(np.take_along_axis)
+def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
+    arr, axis = (ravel(arr), 0) if axis is None else (as_array(arr), shapes.one_axis(axis, np.ndim(arr)))
+    indices = as_array(indices)
+    if indices.ndim != arr.ndim:
+        raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    shape = shapes.broadcast_shapes(with_size(arr.sizes, axis, 1), indices.sizes)
+    table = shapes.lined_up(arr.step, with_size(shape, axis, arr.sizes[axis]))
+    lanes = shapes.lined_up(positions(indices, axis, arr.sizes[axis]), shape)
+    return new(steps.Gather((table, lanes), arr.dtype, shape, axis))
+
+
+@implements(np.diagonal)
+def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    square = moveaxis(a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    count = assumptions().smaller(*square.sizes[-2:])
+    rows = square[..., : number_for(count), :]
+    steps_down = steps.reshape(steps.counting(count), (*[1] * (rows.ndim - 2), count, 1))
+    picked = steps.Gather((rows.step, steps_down), rows.dtype, (*rows.sizes[:-2], count, 1), rows.ndim - 1)
+    return rows.view_or_copy(steps.reshape(picked, picked.shape[:-1]))
+
+
+implements(np.trace)(lambda a, offset=0, axis1=0, axis2=1: diagonal(a, offset, axis1, axis2).sum(-1))

@@ -1,0 +1,147 @@
+"""``x[key]`` and ``x[key] = value``."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.tracing import shapes
+from ort_lite._compiler.tracing.array import Array, as_array, constant, new, result
+from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, write_out
+from ort_lite._compiler.tracing.gathering import gather, short_list
+from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of
+from ort_lite._compiler.tracing.selection import Selection, refuse_selection
+from ort_lite._compiler.tracing.slicing import Span
+from ort_lite._compiler.tracing.table import implements
+from ort_lite._compiler.tracing.views import moveaxis, with_shape
+
+
+@dataclass(frozen=True)
+class _Picked:
+    """What is left of a key after its slices, integers and new axes: a view, and arrays for some of its axes."""
+
+    view: Array
+    arrays: dict[int, Array]
+    named_axes: list[int]  # of the original array, for messages
+    are_adjacent: bool
+
+
+def _as_item(item: Any) -> Any:
+    """A slice, None, ``...``, a size or an array."""
+    if item is None or item is ... or isinstance(item, slice):
+        return item
+    if isinstance(item, Selection):
+        refuse_selection()
+    if python_type_of(item) is int or isinstance(item, np.integer):
+        is_size = not isinstance(item, Number) or isinstance(item.step, steps.SizeValue)
+        return as_size(item) if is_size else as_array(item)
+    array = constant(np.zeros(0, np.int64)) if isinstance(item, list | tuple) and not item else as_array(item)
+    if array.dtype == BOOL and not array.sizes:
+        refuse("indexing by a single bool", "use None for a new axis")
+    return as_size(array) if array.is_scalar and array.step.is_known and array.dtype.kind in "iu" else array
+
+
+def _axes_taken(item: Any) -> int:
+    if isinstance(item, Array) and item.dtype == BOOL:
+        return len(item.sizes)
+    return item is not None and item is not ...
+
+
+def _pick(x: Array, key: Any) -> _Picked:
+    items = [*map(_as_item, key if isinstance(key, tuple) else (key,))]
+    spare = len(x.sizes) - sum(map(_axes_taken, items))
+    if spare < 0:
+        raise IndexError(f"too many indices for array: array is {len(x.sizes)}-dimensional")
+    if sum(item is ... for item in items) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    picking = [at for at, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
+    shape, arrays, named_axes, axis = list[Any](), dict[int, Array](), list[int](), 0
+    for item in items if any(item is ... for item in items) else [*items, ...]:
+        taken = spare if item is ... else _axes_taken(item)
+        if item is None:
+            shape.append(1)
+        elif item is ... or isinstance(item, Array):
+            if item is not ...:
+                arrays[len(shape)] = item
+                named_axes.append(axis)
+            shape += x.sizes[axis : axis + taken]
+        else:
+            span = (Span.of_slice if isinstance(item, slice) else Span.of_position)(axis, item, x.sizes[axis])
+            is_whole = span == Span(axis, 0, x.sizes[axis])
+            x = x.viewed(span.view, keeps_order=is_whole or (span.stride == 1 and set(x.sizes[:axis]) <= {1}))
+            shape += [span.count] * isinstance(item, slice)
+        axis += taken
+    are_adjacent = not picking or picking[-1] - picking[0] == len(picking) - 1
+    return _Picked(with_shape(x, tuple(shape)), arrays, named_axes, are_adjacent)
+
+
+def _mask_in(picked: _Picked) -> tuple[int, Step] | None:
+    """The axis where a mask starts, and the mask, with an axis of size 1 for each later one."""
+    masks = [(axis, array) for axis, array in picked.arrays.items() if array.dtype == BOOL]
+    if not masks:
+        return None
+    if len(picked.arrays) > 1 or not picked.are_adjacent:
+        refuse("a mask beside other arrays of indices", "use np.where")
+    (axis, mask), sizes = masks[0], picked.view.sizes
+    covered = sizes[axis : axis + len(mask.sizes)]
+    message = "a mask of shape {} does not match the axes {} that it indexes"
+    step = shapes.require_shape(mask.step, covered, IndexError, message, mask.sizes, covered)
+    return axis, steps.reshape(step, covered + (1,) * (len(sizes) - axis - len(covered)))
+
+
+@implements(operator.getitem)
+def _getitem(x: Array, key: Any) -> Any:
+    picked = _pick(x, key)
+    view, arrays = picked.view, picked.arrays
+    if not arrays:
+        is_element = not view.sizes and not any(item is ... for item in (key if isinstance(key, tuple) else (key,)))
+        return result(view.step) if is_element else view
+    if found := _mask_in(picked):
+        axis, mask = found
+        covered = len(arrays[axis].sizes)
+        if not mask.is_known:
+            return Selection(view.copy(), mask, len(mask.shape) - covered)
+        chosen = [*map(constant, np.nonzero(folding.array_of(arrays[axis].step)))]
+        return new(gather(view.step, axis, chosen, range(axis, axis + covered)))
+    first = min(arrays) if picked.are_adjacent else 0
+    together = moveaxis(view, list(arrays), range(first, first + len(arrays)))
+    return result(gather(together.step, first, list(arrays.values()), picked.named_axes), together)
+
+
+@implements(operator.setitem)
+def _setitem(x: Array, key: Any, value: Any) -> None:
+    if x.is_scalar:
+        raise TypeError("a numpy scalar does not support item assignment")
+    picked = _pick(x, key)
+    view = picked.view
+    if found := _mask_in(picked):
+        axis, mask = found
+        if mask.is_known and len(picked.arrays[axis].sizes) == 1:
+            _assign_listed(view, axis, np.flatnonzero(folding.array_of(mask)).tolist(), value)
+            return
+        selection = Selection(view, mask, len(mask.shape) - len(picked.arrays[axis].sizes))
+        chosen = apply(np.where, [mask, step_as(selection.unwrapped(value), x.dtype), view.step], x.dtype)
+        view.assign(shapes.broadcast_to(chosen, view.sizes))
+    elif picked.arrays:
+        (axis, indices), *others = picked.arrays.items()
+        if others or len(indices.sizes) != 1 or not picked.are_adjacent or not short_list(indices):
+            refuse("assignment by an array of indices", "use np.where with a comparison to np.arange, or slices")
+        _assign_listed(view, axis, short_list(indices), value)
+    else:
+        view.assign(folding.folded(shapes.broadcast_to(step_as(value, x.dtype), view.sizes)))
+
+
+def _assign_listed(view: Array, axis: int, listed: list[int], value: Any) -> None:
+    parts = shapes.broadcast_to(step_as(value, view.dtype), steps.with_size(view.sizes, axis, len(listed)))
+    for number, position in enumerate(listed):
+        span = Span.of_position(axis, position, view.sizes[axis])
+        view.assign(span.write(view.step, steps.slice_of(parts, axis, number, 1)))
+
+
+@implements(np.copyto)
+def _copyto(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
+    write_out(dst, step_as(src, common_type(dst, src) if python_type_of(src) else as_array(src).dtype), where, casting)

@@ -1,0 +1,329 @@
+"""Python numbers that only a run will show: open sizes, what is computed from them, and a library's attributes.
+
+They behave as Python's own do. So beside an array they take its type, and where Python would raise, a run fails.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import folding, sizes, steps
+from ort_lite._compiler.program.expressions import Expression, Size
+from ort_lite._compiler.program.steps import INT64, Step
+from ort_lite._compiler.tracing import claims
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.claims import Claim
+from ort_lite._compiler.tracing.table import Recorded, record_call
+
+BOOL, FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
+_PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
+
+
+class Number(Recorded):
+    """``step`` has rank 0. ``claim`` says the same of a comparison of sizes, and ``ratio`` of a division of them."""
+
+    def __init__(self, step: Step, claim: Claim | None = None, ratio: tuple[Size, Size] | None = None) -> None:
+        self.step, self.claim, self.ratio = step, claim, ratio
+
+    @property
+    def python_type(self) -> type:
+        return _PYTHON_TYPES[self.step.dtype.kind]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if method != "__call__" or any(isinstance(x, Recorded) and not isinstance(x, Number) for x in inputs):
+            return NotImplemented
+        return record_call(ufunc, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        return record_call(function, arguments, keywords)
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.asarray(self._forced(), dtype)
+
+    def _forced(self) -> Any:
+        return forced(self.step, _ATTRIBUTE_AS_NUMBER).item()
+
+    def __index__(self) -> int:
+        return operator.index(self._forced())
+
+    def __int__(self) -> int:
+        return int(self._forced())
+
+    def __float__(self) -> float:
+        return float(self._forced())
+
+    def __hash__(self) -> int:
+        return hash(self._forced())
+
+    def __bool__(self) -> bool:
+        claim = self.claim or claim_of(_operation(np.not_equal, self, 0))
+        return assumptions().decides(claim) if claim else bool(self._forced())
+
+    def __repr__(self) -> str:
+        size = size_of(self)
+        if assumptions().actual is None:
+            return "?" if size is None else str(assumptions().simplified(size))
+        return repr(folding.array_of(self.step, assumptions().number).item())
+
+    def __format__(self, specification: str) -> str:
+        return format(self._forced(), specification) if specification else repr(self)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __pos__(self) -> Any:
+        return self * 1
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    def __abs__(self) -> Any:
+        if self.python_type is float:
+            return Number(apply(np.absolute, FLOAT64, self.step))
+        return extreme(max, self, -self)
+
+    def __floor__(self) -> Any:
+        return number_for(sizes.quotient(*self.ratio)) if self.ratio else self._rounded(np.floor)
+
+    def __ceil__(self) -> Any:
+        return number_for(sizes.ceiling(*self.ratio)) if self.ratio else self._rounded(np.ceil)
+
+    def __trunc__(self) -> Any:
+        return math.floor(self) if self.ratio and sizes.is_nonnegative(self.ratio[0]) else self._rounded(np.trunc)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._rounded(np.rint) if digits is None else round(self._forced(), digits)
+
+    def _rounded(self, function: np.ufunc) -> Any:
+        if self.python_type is not float:
+            return +self
+        _check_fits(self.step)
+        return Number(steps.cast(apply(function, FLOAT64, self.step), INT64))
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.python_type, name):
+            raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}")
+        return getattr(self._forced(), name)
+
+    # Filled in below.
+    __add__: Any
+    __mul__: Any
+    __rsub__: Any
+    __floordiv__: Any
+    __mod__: Any
+
+
+_ATTRIBUTE_AS_NUMBER = (
+    "an if on an attribute, or a use of it as a Python number,",
+    "a library reads it from each node: use np.where and numpy's functions, or annotate it as bool or Literal",
+)
+
+
+def forced(step: Step, refusal: tuple[str, str]) -> Any:
+    """The array that a step holds, if sizes and constants settle it."""
+    if any(isinstance(part, steps.Input) for part in steps.in_order([step])):
+        refuse(*refusal)
+    return folding.array_of(step, assumptions().forced)
+
+
+def number_for(size: Size) -> Any:
+    return size if isinstance(size, int) else Number(steps.size_value(size))
+
+
+def truth_of(claim: Claim) -> Any:
+    truth = assumptions().known(claim)
+    if truth is not None:
+        return truth
+    return Number(apply(np.greater_equal, BOOL, steps.size_value(claim.margin), steps.size_value(0)), claim)
+
+
+def claim_of(truth: Any) -> Any:
+    """The reverse, or None for a truth that sizes alone do not settle."""
+    return truth.claim if isinstance(truth, Number) else Claim(0 if truth else -1)
+
+
+def size_of(value: Any) -> Size | None:
+    """An integer as a polynomial, if it is one."""
+    if isinstance(value, int | np.integer):
+        return int(value)
+    if isinstance(value, Number) and value.claim:
+        return assumptions().flag(value.claim)
+    step = value.step if isinstance(value, Number) else None
+    return step.size if isinstance(step, steps.SizeValue) else None
+
+
+def as_size(value: Any) -> Size:
+    """An argument that gives a size or a position."""
+    if isinstance(value, Expression):
+        return value
+    step = getattr(value, "step", None) if isinstance(value, Recorded) else None
+    return step.size if isinstance(step, steps.SizeValue) else operator.index(value)
+
+
+def python_type_of(value: Any) -> type | None:
+    """None for anything that has a type of numpy's."""
+    if isinstance(value, Number):
+        return value.python_type
+    if isinstance(value, np.generic):
+        return None
+    return next((kind for kind in (bool, int, float) if isinstance(value, kind)), None)
+
+
+def apply(function: Any, dtype: Any, *operands: Step) -> Step:
+    return folding.folded(steps.Map(operands, dtype, (), function))
+
+
+def step_as(value: Any, dtype: Any) -> Step:
+    return steps.cast(value.step, dtype) if isinstance(value, Number) else steps.constant(value, dtype)
+
+
+def extreme(choose: Any, one: Any, other: Any) -> Any:
+    """Python's ``min`` or ``max`` of two numbers."""
+    first, second = size_of(one), size_of(other)
+    if first is not None and second is not None:
+        return number_for((assumptions().larger if choose is max else assumptions().smaller)(first, second))
+    if python_type_of(one) is not python_type_of(other):  # the choice would also decide the type
+        return choose(one, other)
+    dtype = np.dtype(python_type_of(one))
+    prefers_other = other > one if choose is max else other < one
+    return Number(apply(np.where, dtype, step_as(prefers_other, BOOL), step_as(other, dtype), step_as(one, dtype)))
+
+
+def in_math(function: Any, *arguments: Any) -> Number:
+    """A function of the math module, given as a ufunc. Python raises where the result is not finite."""
+    operands = [step_as(argument, FLOAT64) for argument in arguments]
+    result = apply(function, FLOAT64, *operands)
+    were_finite = functools.reduce(_both, (apply(np.isfinite, BOOL, operand) for operand in operands))
+    holds = apply(np.less_equal, BOOL, were_finite, apply(np.isfinite, BOOL, result))
+    assumptions().check(holds, ValueError, f"{function.__name__} of {{}} has no finite, real result", operands[0])
+    return Number(result)
+
+
+def _both(one: Step, other: Step) -> Step:
+    return apply(np.bitwise_and, BOOL, one, other)
+
+
+def _check_fits(estimate: Step) -> None:
+    fits = apply(np.less, BOOL, apply(np.absolute, FLOAT64, estimate), steps.constant(2.0**63))
+    assumptions().check(fits, OverflowError, "{} is out of bounds for int64", estimate)
+
+
+def _check_divisor(divisor: Any) -> None:
+    message = "division by zero"
+    if (size := size_of(divisor)) is not None:
+        assumptions().require(~claims.equal(size, 0), ZeroDivisionError, message)
+    elif (is_nonzero := divisor != 0) is not True:
+        assumptions().check(step_as(is_nonzero, BOOL), ZeroDivisionError, message)
+
+
+_COMPARISONS: dict[Any, Callable[[Size, Size], Claim]] = {
+    np.equal: claims.equal,
+    np.not_equal: lambda left, right: ~claims.equal(left, right),
+    np.greater_equal: claims.at_least,
+    np.less: lambda left, right: ~claims.at_least(left, right),
+    np.less_equal: lambda left, right: claims.at_least(right, left),
+    np.greater: lambda left, right: ~claims.at_least(right, left),
+}
+SIZE_ARITHMETIC: dict[Any, Any] = {np.add: operator.add, np.subtract: operator.sub, np.multiply: operator.mul}
+
+
+def _on_sizes(ufunc: np.ufunc, left: Size, right: Size) -> Any:
+    """None where the result is no size and no claim."""
+    if ufunc in _COMPARISONS:
+        return truth_of(_COMPARISONS[ufunc](left, right))
+    if ufunc in SIZE_ARITHMETIC:
+        return number_for(SIZE_ARITHMETIC[ufunc](left, right))
+    if ufunc in (np.floor_divide, np.remainder):
+        sign = 1 if assumptions().decides(claims.at_least(right, 0)) else -1
+        whole = sizes.quotient(sign * left, sign * right)
+        return number_for(whole if ufunc is np.floor_divide else left - whole * right)
+    if isinstance(right, int) and 0 <= right < 32:
+        if ufunc is np.power and right <= 4:
+            return number_for(math.prod([left] * right))
+        if ufunc in (np.left_shift, np.right_shift):
+            return number_for(left * 2**right if ufunc is np.left_shift else sizes.quotient(left, 2**right))
+    return None
+
+
+def _ratio(ufunc: np.ufunc, left: Any, right: Any) -> tuple[Size, Size] | None:
+    """So that ``math.ceil(n / 2)`` and ``int(n * 0.5)`` are sizes again."""
+    size, other = size_of(left), size_of(right)
+    if ufunc is np.true_divide and size is not None and other is not None and sizes.is_nonnegative(other):
+        return size, other
+    size, factor = (size, right) if size is not None else (other, left)
+    if ufunc is np.multiply and size is not None and isinstance(factor, float) and (factor * 1024).is_integer():
+        return size * factor.as_integer_ratio()[0], factor.as_integer_ratio()[1]
+    return None
+
+
+def _on_integers(ufunc: np.ufunc, left: Any, right: Any) -> Number:
+    """Python's integers have no limit, so a result that int64 cannot hold is an error."""
+    operands, wide = ([step_as(side, dtype) for side in (left, right)] for dtype in (INT64, FLOAT64))
+    if ufunc in (np.power, np.left_shift, np.right_shift):
+        message = f"the second operand of {ufunc.__name__} is {{}}, but beside an integer it cannot be negative"
+        assumptions().check(step_as(right >= 0, BOOL), ValueError, message, operands[1])
+        operands[1] = apply(np.maximum, INT64, operands[1], steps.constant(0))
+    result = apply(ufunc, INT64, *operands)
+    if ufunc is np.left_shift:
+        ufunc, wide[1] = np.multiply, apply(np.power, FLOAT64, steps.constant(2.0), wide[1])
+    if ufunc in (*SIZE_ARITHMETIC, np.power, np.floor_divide):
+        estimate = apply(ufunc, FLOAT64, *wide)
+        gap = apply(np.absolute, FLOAT64, apply(np.subtract, FLOAT64, estimate, steps.cast(result, FLOAT64)))
+        fits = apply(np.less, BOOL, gap, steps.constant(2.0**62))  # a result that wrapped is off by about 2**64
+        assumptions().check(fits, OverflowError, "{} is out of bounds for int64", estimate)
+    return Number(result)
+
+
+def _operation(ufunc: np.ufunc, left: Any, right: Any) -> Any:
+    if any(isinstance(side, np.generic | np.ndarray) for side in (left, right)):
+        return record_call(ufunc, (left, right), {})
+    kinds = {python_type_of(left), python_type_of(right)}
+    if None in kinds:
+        return NotImplemented
+    if ufunc in (np.true_divide, np.floor_divide, np.remainder):
+        _check_divisor(right)
+    if kinds == {bool} and ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+        return _on_truths(ufunc, left, right)
+    first, second = size_of(left), size_of(right)
+    if first is not None and second is not None and (result := _on_sizes(ufunc, first, second)) is not None:
+        return result
+    if float not in kinds and ufunc is not np.true_divide and ufunc not in _COMPARISONS:
+        is_fraction = ufunc is np.power and isinstance(right, int) and right < 0
+        return in_math(ufunc, left, right) if is_fraction else _on_integers(ufunc, left, right)
+    if ufunc is np.power:
+        return in_math(ufunc, left, right)
+    dtype = INT64 if float not in kinds and ufunc in _COMPARISONS else FLOAT64
+    step = apply(ufunc, ufunc.resolve_dtypes((dtype, dtype, None))[-1], step_as(left, dtype), step_as(right, dtype))
+    return Number(step, ratio=_ratio(ufunc, left, right))
+
+
+def _on_truths(ufunc: np.ufunc, left: Any, right: Any) -> Any:
+    one, other = claim_of(left), claim_of(right)
+    if one and other and ufunc is not np.bitwise_xor:
+        return truth_of(one & other if ufunc is np.bitwise_and else one | other)
+    return Number(apply(ufunc, BOOL, step_as(left, BOOL), step_as(right, BOOL)))
+
+
+def _define_operator(name: str, ufunc: np.ufunc) -> None:
+    setattr(Number, f"__{name}__", lambda self, other: _operation(ufunc, self, other))
+    if ufunc not in _COMPARISONS:
+        setattr(Number, f"__r{name}__", lambda self, other: _operation(ufunc, other, self))
+
+
+for _name, _ufunc in {
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide, "floordiv": np.floor_divide,
+    "mod": np.remainder, "pow": np.power, "lshift": np.left_shift, "rshift": np.right_shift,
+    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
+}.items():  # fmt: skip
+    _define_operator(_name, _ufunc)

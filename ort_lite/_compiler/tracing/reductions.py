@@ -1,0 +1,195 @@
+"""Reductions and running totals. All are made of four: sum, product, maximum and minimum."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.claims import at_least
+from ort_lite._compiler.tracing.elementwise import step_as
+from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, number_for, size_of
+from ort_lite._compiler.tracing.shapes import one_axis, some_axes
+from ort_lite._compiler.tracing.table import implements, record_call
+from ort_lite._compiler.tracing.views import broadcast_to, ravel
+from ort_lite._compiler.vectors.vector import computed_as
+
+_ON_TRUTHS = {np.logical_or: np.maximum, np.logical_and: np.minimum}
+_COMBINING = (np.add, np.multiply, np.maximum, np.minimum)
+
+
+def _axes(axis: Any, x: Array) -> tuple[int, ...]:
+    return () if not x.sizes and axis in (0, -1) else some_axes(axis, len(x.sizes))
+
+
+def _count(x: Array, axis: Any) -> Any:
+    return number_for(math.prod(x.sizes[at] for at in _axes(axis, x)))
+
+
+def _prepared(ufunc: np.ufunc, x: Array, dtype: Any) -> tuple[np.ufunc, steps.Step, Any]:
+    """One of the four functions, the operand in the type to compute in, and the result's type."""
+    if ufunc not in (*_COMBINING, *_ON_TRUTHS):
+        refuse(f"reducing with np.{ufunc.__name__}", "add, multiply, maximum, minimum, logical_and and logical_or do")
+    dtype = number_type(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype)
+    return _ON_TRUTHS.get(ufunc, ufunc), steps.cast(step_as(x, dtype), computed_as(dtype)), dtype
+
+
+@implements(np.ufunc.reduce)
+def reduce(
+    ufunc: np.ufunc,
+    array: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
+    x = as_array(array)
+    axes = _axes(axis, x)
+    function, step, dtype = _prepared(ufunc, x, dtype)
+    if ufunc.identity is None and initial is None:
+        if where is not True:
+            raise ValueError(f"{ufunc.__name__} has no identity, so to use a where mask one has to specify 'initial'")
+        for at in axes:
+            message = f"{ufunc.__name__} has no identity, so it cannot reduce the empty axis {at} of the shape {{}}"
+            assumptions().require(at_least(x.sizes[at], 1), ValueError, message, x.sizes)
+    if where is not True:
+        step = np.where(broadcast_to(where, x.sizes), new(step), steps.identity_of(function, step.dtype)).step  # type: ignore[attr-defined]
+    total = new(steps.reduce(function, step, axes))
+    if initial is not None:
+        total = function(total, new(step_as(initial, dtype)))
+    shape = tuple(size for at, size in enumerate(total.sizes) if keepdims or at not in axes)
+    return result(steps.reshape(steps.cast(total.step, dtype), shape), x)
+
+
+@implements(np.sum)
+def _sum(a: Any, axis: Any = None, dtype: Any = None, **keywords: Any) -> Array:
+    return _reduce_with(np.add, a, axis, dtype, keywords)
+
+
+@implements(np.prod)
+def _prod(a: Any, axis: Any = None, dtype: Any = None, **keywords: Any) -> Array:
+    is_shape = isinstance(a, tuple | list) and any(isinstance(size, Number) for size in a)
+    if is_shape and None not in map(size_of, a) and (axis, dtype, keywords) in ((None, None, {}), (None, int, {})):
+        return as_array(math.prod(a))  # which can still serve as a size
+    return _reduce_with(np.multiply, a, axis, dtype, keywords)
+
+
+def _reduce_with(ufunc: np.ufunc, a: Any, axis: Any, dtype: Any, keywords: dict[str, Any]) -> Array:
+    return record_call(np.ufunc.reduce, (ufunc, a, axis, dtype), keywords)
+
+
+def _without_dtype(ufunc: np.ufunc, a: Any, axis: Any = None, **keywords: Any) -> Array:
+    return _reduce_with(ufunc, a, axis, None, keywords)
+
+
+implements(np.max, np.amax)(functools.partial(_without_dtype, np.maximum))
+implements(np.min, np.amin)(functools.partial(_without_dtype, np.minimum))
+implements(np.any)(functools.partial(_without_dtype, np.logical_or))
+implements(np.all)(functools.partial(_without_dtype, np.logical_and))
+implements(np.ptp)(
+    lambda a, axis=None, *, keepdims=False: np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+)
+implements(np.count_nonzero)(
+    lambda a, axis=None, *, keepdims=False: _sum(as_array(a).astype(BOOL), axis, keepdims=keepdims)
+)
+implements(np.nansum)(
+    lambda a, axis=None, *, keepdims=False: _sum(np.where(np.isnan(a), False, a), axis, keepdims=keepdims)
+)
+
+
+def _float_type(x: Array, dtype: Any) -> Any:
+    dtype = number_type((x.dtype if x.dtype.kind == "f" else FLOAT64) if dtype is None else dtype)
+    return dtype if dtype.kind == "f" else refuse(f"a mean in {dtype}", "take it in a floating type, and cast that")
+
+
+@implements(np.mean)
+def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
+    x = as_array(a)
+    dtype = _float_type(x, dtype)
+    wide = computed_as(dtype)
+    count = _count(x, axis) if where is True else _sum(broadcast_to(where, x.sizes), axis, wide, keepdims=keepdims)
+    return (_sum(x, axis, wide, keepdims=keepdims, where=where) / count).astype(dtype)
+
+
+@implements(np.var)
+def _var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    x = as_array(a)
+    dtype = _float_type(x, dtype)
+    wide = computed_as(dtype)
+    deviation = x - _mean(x, axis, wide, keepdims=True)
+    count = np.maximum(as_array(_count(x, axis) - ddof), 0).astype(wide)
+    return (_sum(deviation * deviation, axis, wide, keepdims=keepdims) / count).astype(dtype)
+
+
+@implements(np.std)
+def _std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+    return np.sqrt(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+
+
+def _position_of(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    """The first position that holds the extreme, or a NaN."""
+    given = as_array(a)
+    x, at = (ravel(given), 0) if axis is None or not given.sizes else (given, one_axis(axis, given.ndim))
+    is_extreme = x == reduce(ufunc, x, at, keepdims=True)
+    is_extreme = is_extreme | (x != x) if x.dtype.kind == "f" else is_extreme
+    length = x.sizes[at]
+    narrow = np.int32 if isinstance(length, int) and length < 2**31 else np.int64  # twice the lanes
+    places = new(steps.reshape(steps.counting(length), (length, *[1] * (x.ndim - 1 - at)))).astype(narrow)
+    first = reduce(np.minimum, np.where(is_extreme, places, np.iinfo(narrow).max), at, keepdims=keepdims)
+    shape = (1,) * given.ndim if keepdims and x is not given else first.sizes
+    return result(steps.reshape(first.astype(np.int64).step, shape))
+
+
+implements(np.argmax)(functools.partial(_position_of, np.maximum))
+implements(np.argmin)(functools.partial(_position_of, np.minimum))
+
+
+@implements(np.linalg.norm)
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+    x = as_array(x)
+    rank = len(_axes(axis, x))
+    if rank not in (1, 2) and not (ord is None and axis is None):
+        raise ValueError("Improper number of dimensions to norm.")
+    if ord is None or rank == 1:
+        return _vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
+    if ord in ("fro", "f"):
+        return _vector_norm(x, axis=axis, keepdims=keepdims)
+    if ord not in (1, -1, np.inf, -np.inf):
+        refuse(f"the matrix norm with ord={ord!r}", "the Frobenius norm compiles, and those with ord of 1 and np.inf")
+    rows, columns = _axes(axis, x)
+    sums = _vector_norm(x, axis=rows if abs(ord) == 1 else columns, keepdims=True, ord=1)
+    return _vector_norm(sums, axis=(rows, columns), keepdims=keepdims, ord=math.copysign(np.inf, ord))
+
+
+@implements(np.linalg.vector_norm)
+def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    x = as_array(x)
+    x = x.astype(_float_type(x, None))
+    if isinstance(ord, str):
+        raise ValueError(f"Invalid norm order '{ord}' for vectors")
+    if abs(ord) == np.inf:
+        return (
+            np.max(abs(x), axis, keepdims=keepdims, initial=0) if ord > 0 else np.min(abs(x), axis, keepdims=keepdims)
+        )
+    if ord in (0, 1):
+        return _sum(abs(x) if ord else x != 0, axis, x.dtype, keepdims=keepdims)
+    if ord == 2:
+        return np.sqrt(_sum(x * x, axis, keepdims=keepdims))
+    return _sum(abs(x) ** float(ord), axis, keepdims=keepdims) ** (1 / float(ord))
+
+
+@implements(np.ufunc.accumulate)
+def _accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) -> Array:
+    x = ravel(array) if axis is None else as_array(array)
+    function, step, dtype = _prepared(ufunc, x, dtype)
+    running = steps.Scan((step,), step.dtype, step.shape, function, one_axis(axis or 0, x.ndim))
+    return new(steps.cast(running, dtype), x.is_in_order)
+
+
+implements(np.cumsum)(lambda a, axis=None, dtype=None: _accumulate(np.add, a, axis, dtype))
+implements(np.cumprod)(lambda a, axis=None, dtype=None: _accumulate(np.multiply, a, axis, dtype))

@@ -1,0 +1,64 @@
+"""``x[mask]``, whose length depends on the data. It compiles where it only goes back under the same mask."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.tracing.array import Array, as_array, call
+from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.table import Recorded
+
+
+def refuse_selection() -> NoReturn:
+    refuse(
+        "this use of x[mask]",
+        "its shape depends on the data, so it can only be computed with elementwise and assigned under the same "
+        "mask; use np.where(mask, x, 0) to keep the shape",
+    )
+
+
+class Selection(Recorded, NDArrayOperatorsMixin):
+    """``whole`` has a value at every position, and ``mask`` says which of them count."""
+
+    def __init__(self, whole: Array, mask: Step, trailing_rank: int) -> None:
+        self.whole, self.mask, self.trailing_rank = whole, mask, trailing_rank
+
+    @property
+    def dtype(self) -> Any:
+        return self.whole.dtype
+
+    def unwrapped(self, operand: Any) -> Any:
+        """An operand as it applies to the whole array."""
+        if isinstance(operand, Selection):
+            is_alike = operand.mask is self.mask and len(operand.whole.sizes) == len(self.whole.sizes)
+            return operand.whole if is_alike else refuse_selection()
+        return operand if operand is None or len(as_array(operand).sizes) <= self.trailing_rank else refuse_selection()
+
+    def _applied(self, function: Any, operands: Any, keywords: Any) -> "Selection":
+        target, *_ = keywords.get("out") or (None,)
+        if set(keywords) - {"out"} or not (target is None or isinstance(target, Selection)):
+            refuse_selection()
+        whole = call(function, [*map(self.unwrapped, operands)], {} if target is None else {"out": target.whole})
+        return Selection(whole, self.mask, self.trailing_rank) if target is None else target
+
+    def astype(self, dtype: Any) -> "Selection":
+        return Selection(self.whole.astype(dtype), self.mask, self.trailing_rank)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        is_elementwise = method == "__call__" and ufunc.signature is None and ufunc.nout == 1
+        return self._applied(ufunc, inputs, keywords) if is_elementwise else refuse_selection()
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        return self._applied(function, arguments, keywords) if function in (np.where, np.clip) else refuse_selection()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        refuse_selection()
+
+    def _refuse(self, *unused: Any, **ignored: Any) -> NoReturn:
+        refuse_selection()
+
+    __array__ = __bool__ = __len__ = __getitem__ = __setitem__ = __float__ = __index__ = _refuse

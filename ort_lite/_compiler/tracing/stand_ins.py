@@ -1,0 +1,149 @@
+"""What a traced body gets in place of the functions that would insist on real arrays and numbers."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.maths import erf
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.tracing import numbers
+from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
+from ort_lite._compiler.tracing.elementwise import step_as
+from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
+from ort_lite._compiler.tracing.selection import Selection
+from ort_lite._compiler.tracing.table import Recorded
+
+_FILLED = (np.zeros, np.ones, np.empty, np.full, np.empty_like)  # never worth making for real
+
+
+class StandIn:
+    """It is called in place of ``original``, and otherwise passes for it."""
+
+    def __init__(self, original: Any, behaviour: Callable[..., Any]) -> None:
+        self.original, self._behaviour = original, behaviour
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._behaviour(*mapped(arguments, original_of), **mapped(keywords, original_of))
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "dtype" and isinstance(self.original, type):  # by which numpy accepts it as a type
+            return np.dtype(self.original)
+        member = getattr(self.original, name)
+        return for_numpy(member) if isinstance(self.original, np.ufunc) and callable(member) else member
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.original == original_of(other))
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+    def __or__(self, other: Any) -> Any:
+        return self.original | original_of(other)
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self.original
+
+    def __repr__(self) -> str:
+        return repr(self.original)
+
+
+def original_of(value: Any) -> Any:
+    return value.original if isinstance(value, StandIn) else value
+
+
+def for_numpy(function: Any) -> StandIn:
+    """numpy's own protocols miss a call with no array among its arguments, as in ``np.zeros(x.shape)``."""
+
+    def behaviour(*arguments: Any, **keywords: Any) -> Any:
+        given = list(leaves((arguments, keywords)))
+        if any(isinstance(value, Selection) for value in given):
+            return function(*arguments, **keywords)
+        if function in _FILLED or any(isinstance(value, Recorded) for value in given):
+            return call(function, arguments, keywords)
+        return with_numpy(function, arguments, keywords)
+
+    return StandIn(function, behaviour)
+
+
+def for_scalar_type(kind: type) -> StandIn:
+    def behaviour(*arguments: Any) -> Any:
+        if not any(isinstance(value, Recorded) for value in leaves(arguments)):
+            return with_numpy(kind, arguments, {})
+        return result(step_as(arguments[0], np.dtype(kind)))
+
+    return StandIn(kind, behaviour)
+
+
+def _as_number(value: Any) -> Any:
+    """A numpy scalar that sizes settle, such as ``np.sqrt(n)``, as a Python number."""
+    if not isinstance(value, Array) or value.sizes or value.step.is_known:
+        return value
+    if any(isinstance(step, steps.Input) for step in steps.in_order([value.step])):
+        return value
+    return Number(steps.cast(value.step, np.dtype({"b": bool, "f": float}.get(value.dtype.kind, int))))
+
+
+def _int(*arguments: Any) -> Any:
+    number = _as_number(arguments[0]) if len(arguments) == 1 else None
+    return math.trunc(number) if isinstance(number, Number) else int(*arguments)
+
+
+def _float(value: Any = 0.0) -> Any:
+    number = _as_number(value)
+    return Number(numbers.step_as(number, FLOAT64)) if isinstance(number, Number) else float(value)
+
+
+def _len(value: Any) -> Any:
+    return value.shape[0] if isinstance(value, Array) and value.sizes else len(value)
+
+
+def _extreme(choose: Any, *arguments: Any, **keywords: Any) -> Any:
+    items = list(arguments[0] if len(arguments) == 1 else arguments)
+    if keywords or not any(isinstance(item, Number) for item in items) or not all(map(python_type_of, items)):
+        return choose(items, **keywords)
+    return functools.reduce(functools.partial(numbers.extreme, choose), items)
+
+
+def _real_type(value: Any) -> type:
+    if isinstance(value, Array):
+        return value.dtype.type if value.is_scalar else np.ndarray
+    return (
+        value.python_type if isinstance(value, Number) else np.ndarray if isinstance(value, Selection) else type(value)
+    )
+
+
+def _isinstance(value: Any, kinds: Any) -> bool:
+    return issubclass(_real_type(value), kinds) if isinstance(value, Recorded) else isinstance(value, kinds)
+
+
+def _type(*arguments: Any) -> Any:
+    return _real_type(*arguments) if len(arguments) == 1 else type(*arguments)
+
+
+def _in_math(function: Any, ufunc: Any, *arguments: Any) -> Any:
+    arguments = tuple(map(_as_number, arguments))
+    is_recorded = len(arguments) == getattr(ufunc, "nin", 1) and all(map(python_type_of, arguments))
+    if is_recorded and any(isinstance(argument, Number) for argument in arguments):
+        return numbers.in_math(ufunc, *arguments)
+    return function(*arguments)
+
+
+_MATH: dict[Any, Any] = {
+    math.sqrt: np.sqrt, math.exp: np.exp, math.log: np.log, math.log2: np.log2, math.log10: np.log10,
+    math.sin: np.sin, math.cos: np.cos, math.tan: np.tan, math.tanh: np.tanh, math.pow: np.power, math.erf: erf,
+}  # fmt: skip
+_BEHAVIOURS: dict[Any, Callable[..., Any]] = {
+    int: _int,
+    float: _float,
+    len: _len,
+    min: functools.partial(_extreme, min),
+    max: functools.partial(_extreme, max),
+    isinstance: _isinstance,
+    issubclass: issubclass,
+    **{function: functools.partial(_in_math, function, ufunc) for function, ufunc in _MATH.items()},
+}
+OF_PYTHON = {id(original): StandIn(original, behaviour) for original, behaviour in _BEHAVIOURS.items()}
+OF_PYTHON[id(type)] = _type  # type: ignore[assignment]

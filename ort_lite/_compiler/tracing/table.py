@@ -1,0 +1,66 @@
+"""The numpy functions that compile, and how a call finds each one's recording form."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ort_lite._compiler.tracing.assumptions import refuse
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+ELEMENTWISE: set[Any] = set()  # those that a body with elementwise=True may apply to its inputs
+
+_DEPENDS_ON_DATA = (
+    "the shape of its result depends on the data; use np.where to keep the shape, or leave the body to numpy"
+)
+_WAYS_OUT = {
+    **dict.fromkeys(
+        ["nonzero", "argwhere", "flatnonzero", "unique", "extract", "compress", "bincount"], _DEPENDS_ON_DATA
+    ),
+    **dict.fromkeys(
+        ["sort", "argsort", "partition", "argpartition", "median", "percentile", "quantile", "lexsort"],
+        "sorting needs a .kernel, or an operator of its own that is left to numpy",
+    ),
+}
+
+
+class Recorded:
+    """What a body gets in place of an array, or of a number that only a run will show."""
+
+    __array_priority__ = 100
+
+
+def implements(*functions: Any, elementwise: bool = False) -> Callable[[Function], Function]:
+    def record(implementation: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(functions, implementation))
+        ELEMENTWISE.update(functions if elementwise else ())
+        return implementation
+
+    return record
+
+
+def title_of(function: Any) -> str:
+    module = getattr(function, "__module__", None) or ""
+    name = getattr(function, "__name__", repr(function))
+    if module == "_operator":
+        return "indexing"
+    return f"np{module.removeprefix('numpy')}.{name}" if module.startswith("numpy") else name
+
+
+_signature = functools.cache(inspect.signature)
+
+
+def record_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if isinstance(function, np.ufunc) and function not in FUNCTIONS:
+        return FUNCTIONS[np.ufunc](function, *arguments, **keywords)
+    if function not in FUNCTIONS:
+        refuse(title_of(function), _WAYS_OUT.get(getattr(function, "__name__", ""), ""))
+    try:
+        _signature(FUNCTIONS[function]).bind(*arguments, **keywords)
+    except TypeError as error:
+        refuse(f"this call of {title_of(function)} ({error})", "leave that argument out, or leave the body to numpy")
+    return FUNCTIONS[function](*arguments, **keywords)
