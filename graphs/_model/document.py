@@ -152,11 +152,6 @@ class Document:
         tensors = (tensor for graph in graphs_in(proto) for tensor in getattr(graph, "initializer", ()))
         return proto, [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
 
-    def light_proto(self) -> tuple[onnx.ModelProto, str | None]:
-        """The model with its external data left on disk, and the folder of that data."""
-        proto, outside = self.to_proto()
-        return proto, self.external.resolve_links(outside)
-
 
 def _is_sorted(graph: ir.Graph, seen: set[ir.Node | None]) -> bool:
     seen.add(None)

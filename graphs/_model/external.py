@@ -86,19 +86,6 @@ class ExternalData:
     def size(self, tensors: Iterable[onnx.TensorProto]) -> int:
         return sum(map(_length, tensors))
 
-    def resolve_links(self, tensors: Iterable[onnx.TensorProto]) -> str | None:
-        """Point the tensors at the real files, and return the folder that they are then relative to."""
-        if self._leave_to_runtime:
-            return str(self._folder)
-        if not self._files:
-            return None
-        folder = os.path.commonpath([Path(file.name).parent for file in self._files.values()])
-        for tensor in tensors:
-            place = ExternalDataInfo(tensor)
-            location = os.path.relpath(self._files[place.location].name, folder)
-            _point(tensor, location=location, offset=place.offset or 0, length=_length(tensor))
-        return folder
-
     def refuse_to_overwrite(self, output: Path) -> None:
         written = {output.resolve(), output.with_name(f"{output.name}.data").resolve()}
         if output.resolve() != self._model_file and written & {Path(file.name) for file in self._files.values()}:
