@@ -8,7 +8,7 @@ import pytest
 from authoring import F32, unary
 from onnx.helper import make_node as node
 
-from ort_lite import InferenceSession, onnx_op
+from ort_lite import InferenceSession, graphs, onnx_op
 from ort_lite.export import export_library
 from support import DOMAIN, ROOT, assert_same, f32, model_of, node_model, normal, outside_file, python, stock
 
@@ -186,3 +186,17 @@ def test_a_cpp_program_runs_a_users_operator(tmp_path):
     np.testing.assert_allclose(
         f32(output_of(program, library, model, *x).split()), swish - np.log(np.exp(swish).sum()), 1e-6
     )
+
+
+def test_a_library_ignores_the_attributes_that_only_a_models_function_reads(tmp_path):
+    nodes = [node("Mul", ["x", "two"], ["doubled"]), node("Pow", ["doubled", "three"], ["y"])]
+    nodes += [node("Gather", ["x", "i"], [f"picked{axis}"], axis=axis) for axis in (1, 2)]
+    x = np.arange(4096, dtype=np.float32).reshape(-1, 4, 4) % 7
+    constants = {"two": f32(2), "three": f32(3), "i": np.array([3, 0])}
+    model = graphs.optimize(model_of(nodes, {"x": x}, ["y", "picked1", "picked2"], constants)).model
+    assert any(found.name == "ort_lite_standard_0" for call in model.graph.node for found in call.attribute)
+    export_library(model, library := tmp_path / "libops.so", cpu="native")
+    del model.functions[:]  # so that only the library can serve the nodes
+    results = stock(model, library).run(None, {"x": x})
+    for found, expected in zip(results, [(2 * x) ** 3, x[:, [3, 0]], x[:, :, [3, 0]]], strict=True):
+        assert_same(found, expected)
