@@ -6,7 +6,8 @@ import pytest
 from onnx import TensorProto
 from onnx.helper import make_node as node
 
-from ort_lite import LoadError, graphs
+from ort_lite import InferenceSession, LoadError, graphs
+from ort_lite.export import export_library
 from support import declared, f32, model_of, stock
 
 MODEL = model_of(
@@ -24,6 +25,15 @@ def test_each_of_onnxs_forms_is_read_whatever_the_suffix(tmp_path, form):
     for path in (tmp_path / "model.onnx", tmp_path / "model.json"):
         onnx.save(MODEL, path, form)
         assert result_of(graphs.optimize(path).model) == result_of(graphs.lower(path.read_bytes()).model) == [11, 22]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("form", ["json", "textproto", "onnxtxt"])
+def test_a_text_form_may_have_a_byte_order_mark_and_windows_line_ends(tmp_path, form, encoding):
+    onnx.save(MODEL, path := tmp_path / "model.txt", form)
+    path.write_text("\ufeff" + path.read_text(), encoding, newline="\r\n")
+    assert result_of(graphs.optimize(path).model) == [11, 22]
+    assert InferenceSession(path).run(None, {"x": f32([1, 2])})[0].tolist() == [11, 22]
 
 
 @pytest.mark.parametrize("form", ["json", "textproto", "onnxtxt"])
@@ -75,3 +85,12 @@ def test_packed_external_data_with_no_length_ends_where_its_tensor_does(tmp_path
     result.save(tmp_path / "out.onnx")
     for model in (result.model, tmp_path / "out.onnx"):
         np.testing.assert_array_equal(stock(model).run(None, {})[0], np.resize([1, -1], size))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_the_external_data_of_a_model_with_a_byte_order_mark_is_protected(tmp_path, encoding):
+    model = onnx.load(with_external_weight(tmp_path, bytes(8), TensorProto.FLOAT, 2), load_external_data=False)
+    onnx.save(model, path := tmp_path / "model.json")
+    path.write_text("\ufeff" + path.read_text(), encoding)
+    with pytest.raises(ValueError, match="would overwrite the model's external data"):
+        export_library(path, tmp_path / "weights")

@@ -9,6 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from ort_lite import LoadError
+from ort_lite._base.source import without_byte_order_mark
 
 ModelLike = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -53,7 +54,7 @@ def read(model: ModelLike) -> Reading:
         proto = onnx.ModelProto()
     if _is_model(proto):
         return Reading(proto, file, was_text=False)
-    return Reading(_read_text(content, name), file, was_text=True)
+    return Reading(_read_text(without_byte_order_mark(content), name), file, was_text=True)
 
 
 def _is_model(proto: onnx.ModelProto) -> bool:

@@ -8,9 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ort_lite._base.source import Source, tensors_in
+from ort_lite._base.source import Source, tensors_in, without_byte_order_mark
 
 Output = str | os.PathLike[str]
+
+_LOCATION_KEYS = ("location", "\0".join("location"))  # the second is how it looks in UTF-16
 
 
 def protect(output: Output, paths: Iterable[str], role: str) -> None:
@@ -37,11 +39,11 @@ def protect_model(output: Output, model: Any) -> None:
 
 def _external_files(model: Any) -> list[str]:
     source = Source.of(model)
-    if source.is_in_runtime_format() or not source.mentions(["location"]):
+    if source.is_in_runtime_format() or not source.mentions(_LOCATION_KEYS):
         return []
     import onnx
 
-    content = source.data if isinstance(source.data, bytes) else Path(source.data).read_bytes()
+    content = without_byte_order_mark(source.data if isinstance(source.data, bytes) else Path(source.data).read_bytes())
     for form in ("protobuf", "json", "textproto", "onnxtxt"):
         # Each parser has errors of its own. If none succeeds, whoever opens the model says what is wrong.
         with suppress(Exception), warnings.catch_warnings(action="ignore"):
