@@ -94,3 +94,27 @@ def test_the_external_data_of_a_model_with_a_byte_order_mark_is_protected(tmp_pa
     path.write_text("\ufeff" + path.read_text(), encoding)
     with pytest.raises(ValueError, match="would overwrite the model's external data"):
         export_library(path, tmp_path / "weights")
+
+
+def test_a_model_saved_over_itself_leaves_the_weights_that_a_copy_of_it_reads(tmp_path):
+    weights = {"small": f32([100]), "first": np.full(5000, 1, np.float32), "second": np.full(5000, 20, np.float32)}
+    model = model_of([node("Sum", list(weights), ["y"])], {}, ["y"], weights)
+    path, backup, data = (tmp_path / name for name in ("model.onnx", "backup.onnx", "model.onnx.data"))
+    onnx.save(model, path, save_as_external_data=True, location=data.name, size_threshold=0)
+    backup.write_bytes(path.read_bytes())
+    before = data.read_bytes()
+    graphs.optimize(path).save(path)
+    assert data.read_bytes() == before
+    for found in (path, backup):
+        np.testing.assert_array_equal(stock(found).run(None, {})[0], np.full(5000, 121))
+
+
+def test_a_model_saved_over_itself_keeps_its_weights_although_their_file_was_replaced(tmp_path):
+    path, data = tmp_path / "model.onnx", tmp_path / "model.onnx.data"
+    model = model_of([node("Neg", ["w"], ["y"])], {}, ["y"], {"w": np.ones(5000, np.float32)})
+    onnx.save(model, path, save_as_external_data=True, location=data.name)
+    result = graphs.optimize(path)
+    data.unlink()
+    data.write_bytes(bytes(20000))
+    result.save(path)
+    np.testing.assert_array_equal(stock(path).run(None, {})[0], np.full(5000, -1))

@@ -91,6 +91,13 @@ class ExternalData:
         if output.resolve() != self._model_file and written & {Path(file.name) for file in self._files.values()}:
             raise ValueError(f"writing {output} would overwrite the external data of the source model")
 
+    def can_stay_for(self, output: Path) -> bool:
+        """Whether ``output`` finds all these files where they are, and a new data file would replace one of them."""
+        paths = {output.parent / location: file for location, file in self._files.items()}
+        return output.with_name(f"{output.name}.data") in paths and all(
+            path.is_file() and os.path.samestat(path.stat(), os.fstat(file.fileno())) for path, file in paths.items()
+        )
+
     def copy_to(self, path: Path, tensors: Iterable[onnx.TensorProto]) -> None:
         with path.open("wb") as target:
             for tensor in tensors:

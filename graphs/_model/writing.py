@@ -25,7 +25,8 @@ def save(document: Document, path: str | os.PathLike[str]) -> None:
     document.external.refuse_to_overwrite(Path(path))
     proto, outside = document.to_proto()
     with replacing(path) as partial:
-        if outside:
+        # Packed anew, the source's own data would give a copy of the source the wrong weights.
+        if outside and not document.external.can_stay_for(Path(path)):
             document.external.copy_to(partial.with_name(f"{partial.name}.data"), outside)
         partial.write_bytes(serializer.serialize_proto(proto))
 

@@ -36,7 +36,7 @@ class Rewrite:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the new model, whole or not at all, in the form that the suffix names.
 
-        External data is streamed to ``path + ".data"``.
+        External data is streamed to ``path + ".data"``, unless it is there already.
         """
         writing.save(self._document, path)
 
