@@ -1,4 +1,4 @@
-"""Whole models, before and after. It downloads 500 MB, and the two heads need PyTorch."""
+"""Whole models, before and after ``optimize``. It downloads 500 MB, and the two heads need PyTorch."""
 
 import importlib.util
 import runpy
@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-from huggingface_hub import hf_hub_download
 
-from benchmarks import peers
+from benchmarks import peers, zoo
 from benchmarks.measuring import interleave, shown
 from ort_lite import InferenceSession, graphs
 
@@ -19,20 +18,8 @@ Loaded = tuple[onnx.ModelProto, dict[str, Any]]
 _KOKORO = runpy.run_path(str(Path(__file__).parents[1] / "examples/kokoro_snake.py"))
 
 
-def _minilm() -> Loaded:
-    ids = np.random.default_rng(0).integers(1000, 30000, (4, 64))
-    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")), feeds
-
-
-def _piper() -> Loaded:
-    path = hf_hub_download("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
-    phonemes, no_noise = np.random.default_rng(0).integers(14, 60, (1, 60)), np.array([0, 1, 0], np.float32)
-    return onnx.load(path), {"input": phonemes, "input_lengths": np.array([60]), "scales": no_noise}
-
-
-def _kokoro() -> Loaded:
-    return onnx.load(hf_hub_download(_KOKORO["REPOSITORY"], "onnx/model.onnx")), _KOKORO["sample_inputs"]()
+def _published(name: str) -> Callable[[], Loaded]:
+    return lambda: (onnx.load(zoo.BY_NAME[name].path()), zoo.BY_NAME[name].inputs())
 
 
 def _exported(layers: Any, forward: Callable[..., Any], **feeds: Any) -> Loaded:
@@ -109,10 +96,10 @@ def _measure(
 
 def models(options: Namespace) -> list[dict[str, Any]]:
     chosen: list[Any] = [
-        ("MiniLM, optimize", _minilm, _optimized),
-        ("piper en_US-ljspeech-medium, optimize", _piper, _optimized),
-        ("Kokoro, optimize", _kokoro, _optimized),
-        ("Kokoro, Snake operator", _kokoro, _KOKORO["replace_snakes"]),
+        ("MiniLM, optimize", _published("minilm"), _optimized),
+        ("piper en_US-ljspeech-medium, optimize", _published("piper"), _optimized),
+        ("Kokoro, optimize", _published("kokoro"), _optimized),
+        ("Kokoro, Snake operator", _published("kokoro"), _KOKORO["replace_snakes"]),
     ]
     if importlib.util.find_spec("torch"):
         chosen += [
