@@ -40,6 +40,7 @@ LAYERS = [
     "",
     "ops",
     "graphs._model",
+    "graphs._meanings",
     "graphs._building",
     "graphs._rewriting",
     "graphs._diagnosing",
@@ -84,6 +85,12 @@ def is_the_one_way_up(module, used):
     return layer_of(module) == "_hosting" and used.startswith("ort_lite.graphs._diagnosing")
 
 
+def is_the_front_end_for_nodes(module, used):
+    """The meanings of nodes are traced as a body is."""
+    tracers = ("_compiler.program", "_compiler.tracing", "_defining")
+    return layer_of(module) == "graphs._meanings" and layer_of(used) in tracers
+
+
 IMPORTS = {
     module: {used for used in imports_of(path) if not is_the_one_way_up(module, used)}
     for module, path in MODULES.items()
@@ -107,7 +114,13 @@ def test_no_modules_import_each_other():
 
 @pytest.mark.parametrize(("package", "also"), [("ort_lite.ops", ()), ("ort_lite.graphs", ("ort_lite._base",))])
 def test_ops_and_graphs_stand_on_the_public_names(package, also):
-    used = {name for module in MODULES if module.startswith(package) for name in IMPORTS[module]}
+    used = {
+        name
+        for module in MODULES
+        if module.startswith(package)
+        for name in IMPORTS[module]
+        if not is_the_front_end_for_nodes(module, name)
+    }
     assert {name for name in used - PUBLIC if not name.startswith((package, *also))} == set()
 
 

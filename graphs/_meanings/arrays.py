@@ -1,0 +1,64 @@
+"""What a meaning needs where numpy's protocols do not reach the tracer. All of it works on real arrays too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ort_lite import require
+from ort_lite._compiler.tracing.array import Array, as_array, call
+from ort_lite._compiler.tracing.assumptions import current_assumptions
+from ort_lite.graphs._meanings.table import Size, Tensor
+
+
+def is_tracing() -> bool:
+    return current_assumptions.get(None) is not None
+
+
+def tensor(value: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Of a constant, a size or a list of sizes."""
+    if not is_tracing():
+        return np.asarray(value, dtype)
+    array = as_array(value)
+    return array if dtype is None or array.dtype == dtype else array.astype(dtype)
+
+
+def arange(count: Size) -> Tensor:
+    return call(np.arange, (count,), {}) if is_tracing() else np.arange(count)
+
+
+def constant_in(x: Tensor) -> Any:
+    """The number that it holds, if it holds just one and that is known before a run. Otherwise None."""
+    if isinstance(x, Array) and not x.step.is_known:
+        return None
+    return x.item() if x.size == 1 else None
+
+
+def require_all(holds: Tensor, message: str) -> None:
+    truth = holds.all()
+    known = constant_in(truth)
+    require(truth if known is None else known, message)
+
+
+def require_shape(x: Tensor, shape: Sequence[Size], name: str) -> None:
+    message = f"{name} has the shape {{}}, but must have {{}}"
+    require(x.ndim == len(shape), message, x.shape, tuple(shape))
+    for size, wanted in zip(x.shape, shape, strict=True):
+        require(size == wanted, message, x.shape, tuple(shape))
+
+
+def require_rank(x: Tensor, least: int, most: int | None = None) -> None:
+    if x.ndim < least or (most is not None and x.ndim > most):
+        wanted = f"{least} or more" if most is None else least if least == most else f"from {least} to {most}"
+        raise ValueError(f"the input has rank {x.ndim}, but must have rank {wanted}")
+
+
+def along(axis: int, part: slice) -> tuple[slice, ...]:
+    """An index that slices one axis."""
+    return (*[slice(None)] * axis, part)
+
+
+def with_size(shape: Sequence[Size], axis: int, *sizes: Size) -> tuple[Size, ...]:
+    """With these sizes in the place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

@@ -1,0 +1,27 @@
+"""The meanings, one family a module. Importing a module adds its meanings to the table."""
+
+from ort_lite.graphs._meanings.operators import (
+    activations,
+    arithmetic,
+    blocked,
+    creation,
+    gathers,
+    layout,
+    normalizations,
+    products,
+    reductions,
+)
+from ort_lite.graphs._meanings.table import MEANINGS
+
+__all__ = [
+    "MEANINGS",
+    "activations",
+    "arithmetic",
+    "blocked",
+    "creation",
+    "gathers",
+    "layout",
+    "normalizations",
+    "products",
+    "reductions",
+]

@@ -1,0 +1,180 @@
+"""Nodes that move elements and compute nothing."""
+
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from ort_lite import require
+from ort_lite.graphs._meanings.arrays import along, arange, require_rank, tensor
+from ort_lite.graphs._meanings.operators.arithmetic import scalar
+from ort_lite.graphs._meanings.sizes import LONGEST_LIST, larger, smaller
+from ort_lite.graphs._meanings.table import Size, Tensor, means, one_of
+
+_BEYOND_ANY_SIZE = 2**62
+
+means("Identity", widens=False)(lambda x: x)
+means("Concat", widens=False)(lambda first, *others, axis: np.concatenate([first, *others], axis))
+
+
+def axes_of(listed: Sequence[Size], rank: int) -> tuple[int, ...]:
+    return normalize_axis_tuple(tuple(map(operator.index, listed)), rank)
+
+
+@means("Transpose", widens=False)
+def _transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
+    if perm is not None and sorted(perm) != list(range(x.ndim)):
+        raise ValueError(f"{perm} is no order of {x.ndim} axes")
+    return np.transpose(x, perm)
+
+
+@means("Reshape", sizes=(1,), widens=False)
+def _reshape(x: Tensor, shape: list[Size], *, allowzero: int = 0) -> Tensor:
+    sizes = []
+    for axis, size in enumerate(shape):
+        require(size >= -1, "the shape {} has a size below -1", tuple(shape))
+        if not allowzero and axis >= x.ndim:
+            require(size != 0, "the shape {} has a 0 beyond the axes of {}", tuple(shape), x.shape)
+        elif not allowzero:
+            size = size + (size == 0) * x.shape[axis] if (size == x.shape[axis]) is not True else size
+        sizes.append(-1 if size == -1 else size)
+    return x.reshape(sizes)
+
+
+@means("Flatten", widens=False)
+def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    axis = axis if axis == x.ndim else normalize_axis_index(axis, x.ndim)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@means("Squeeze", sizes=(1,), widens=False)
+def _squeeze(x: Tensor, listed: list[Size] | None = None, *, axes: Sequence[int] = ()) -> Tensor:
+    chosen = {normalize_axis_index(operator.index(axis), x.ndim) for axis in listed or axes}
+    return np.squeeze(x, tuple(chosen) or None)
+
+
+@means("Unsqueeze", sizes=(1,), widens=False)
+def _unsqueeze(x: Tensor, listed: list[Size] | None = None, *, axes: Sequence[int] = ()) -> Tensor:
+    return np.expand_dims(x, tuple(map(operator.index, listed or axes)))
+
+
+@means("Expand", sizes=(1,), widens=False)
+def _expand(x: Tensor, shape: list[Size]) -> Tensor:
+    return np.broadcast_arrays(x, np.broadcast_to(tensor(False), shape))[0]
+
+
+@means("Tile", sizes=(1,), widens=False)
+def _tile(x: Tensor, repeats: list[Size]) -> Tensor:
+    if len(repeats) != x.ndim:
+        raise ValueError(f"there are {len(repeats)} repeats for {x.ndim} axes")
+    return np.tile(x, repeats)
+
+
+@means("Slice", sizes=(1, 2, 3, 4), widens=False)
+def _slice(
+    x: Tensor, starts: list[Size], ends: list[Size], axes: list[Size] | None = None, strides: list[Size] | None = None
+) -> Tensor:
+    chosen = axes_of(range(len(starts)) if axes is None else axes, x.ndim)
+    strides = [1] * len(starts) if strides is None else strides
+    if not len(starts) == len(ends) == len(chosen) == len(strides):
+        raise ValueError("the starts, ends, axes and steps differ in length")
+    for axis, start, end, stride in zip(chosen, starts, ends, map(operator.index, strides), strict=True):
+        x = x[along(axis, _as_python_slice(start, end, stride, x.shape[axis]))]
+    return x
+
+
+def _as_python_slice(start: Size, end: Size, stride: int, size: Size) -> slice:
+    """Backwards, ONNX takes a start before the first element as the first, where Python takes nothing."""
+    stride = max(-_BEYOND_ANY_SIZE, min(stride, _BEYOND_ANY_SIZE))
+    start, end = (
+        bound if not isinstance(bound, int) or abs(bound) < _BEYOND_ANY_SIZE else size if bound > 0 else -size - 1
+        for bound in (start, end)
+    )
+    return slice(larger(start, -size) if stride < 0 else start, end, stride)
+
+
+@means("Split", sizes=(1,), widens=False, outputs=range(LONGEST_LIST))
+def _split(
+    x: Tensor,
+    listed: list[Size] | None = None,
+    *,
+    axis: int = 0,
+    split: Sequence[int] = (),
+    num_outputs: int | None = None,
+    output_count: int,
+) -> list[Tensor]:
+    axis = normalize_axis_index(axis, x.ndim)
+    size, parts = x.shape[axis], listed or list(split)
+    if num_outputs is not None and (parts or num_outputs != output_count):
+        raise ValueError("num_outputs must be the number of outputs, and cannot go with a list of sizes")
+    if num_outputs is not None:
+        each = (size + num_outputs - 1) // num_outputs
+        parts = [each] * (num_outputs - 1) + [size - each * (num_outputs - 1)]
+    elif not parts:
+        require(size % output_count == 0, f"an axis of size {{}} does not split into {output_count} equal parts", size)
+        return list(np.split(x, output_count, axis))
+    message = f"an axis of size {{}} does not split into {output_count} parts of the sizes {{}}"
+    for holds in (len(parts) == output_count, sum(parts) == size, *(part >= 0 for part in parts)):
+        require(holds, message, size, tuple(parts))
+    edges = itertools.pairwise(itertools.accumulate(parts, initial=0))
+    return [x[along(axis, slice(start, end))] for start, end in edges]
+
+
+@means("Pad", sizes=(1, 3), widens=False, unless=one_of("mode", "constant", "edge", "reflect", "wrap"))
+def _pad(
+    x: Tensor, pads: list[Size], value: Tensor = None, axes: list[Size] | None = None, *, mode: str = "constant"
+) -> Tensor:
+    """A negative pad crops, before anything is added."""
+    chosen = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
+    if len(pads) != 2 * len(chosen):
+        raise ValueError(f"there are {len(pads)} pads for {len(chosen)} axes")
+    widths = [(0, 0)] * x.ndim
+    for axis, before, after in zip(chosen, pads, pads[len(chosen) :], strict=False):
+        start, end = larger(-before, 0), x.shape[axis] + smaller(after, 0)
+        require(start <= end, f"the pads {{}} crop more than axis {axis} of {{}} holds", tuple(pads), x.shape)
+        x = x[along(axis, slice(start, end))]
+        widths[axis] = larger(before, 0), larger(after, 0)
+        if mode == "reflect":
+            for width in widths[axis]:
+                message = f"axis {axis} of {{}} is too short to reflect {{}} elements"
+                require((width == 0) | (width < x.shape[axis]), message, x.shape, width)
+    if not x.ndim:
+        return x
+    if mode != "constant":
+        return np.pad(x, widths, mode)  # type: ignore[call-overload]
+    return np.pad(x, widths, constant_values=0 if value is None else scalar(value, "constant_value"))
+
+
+@means("Trilu", widens=False)
+def _trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
+    require_rank(x, 2)
+    above = arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
+    diagonal = 0 if k is None else scalar(k, "k")
+    return np.where(above >= diagonal if upper else above <= diagonal, x, x.dtype.type(0))
+
+
+@means("DepthToSpace", widens=False, unless=one_of("mode", "DCR", "CRD"))
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    require_rank(x, 4, 4)
+    batch, depth, height, width = x.shape
+    require(blocksize > 0 and depth % blocksize**2 == 0, f"{{}} channels do not make blocks of {blocksize}", depth)
+    channels = depth // blocksize**2
+    if mode == "DCR":
+        blocks = x.reshape(batch, blocksize, blocksize, channels, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(batch, channels, blocksize, blocksize, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(batch, channels, height * blocksize, width * blocksize)
+
+
+@means("SpaceToDepth", widens=False, unless=one_of("mode", "DCR", "CRD"))
+def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    require_rank(x, 4, 4)
+    batch, channels, height, width = x.shape
+    for size in (height, width):
+        require(blocksize > 0 and size % blocksize == 0, f"a side of {{}} does not make blocks of {blocksize}", size)
+    blocks = x.reshape(batch, channels, height // blocksize, blocksize, width // blocksize, blocksize)
+    blocks = blocks.transpose((0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return blocks.reshape(batch, channels * blocksize**2, height // blocksize, width // blocksize)

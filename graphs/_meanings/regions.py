@@ -1,0 +1,149 @@
+"""Makes an operator of a function of nodes. The function is data from outside, so nothing in it is trusted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+
+from ort_lite._base.element_types import code_of, name_of
+from ort_lite._base.schema import Schema, Slot
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.tracing.array import Array, is_number_type, new
+from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._defining.compiled_body import CompiledBody
+from ort_lite._defining.operator import AnyOperator, Operator
+from ort_lite.graphs._meanings.nodes import MOST_CONSTANT_BYTES as MOST_CONSTANT_BYTES
+from ort_lite.graphs._meanings.nodes import Declined, KnownNode, UsersNode, read_node, size_inputs
+from ort_lite.graphs._meanings.sizes import MOST_FOLDED
+from ort_lite.graphs._meanings.table import Tensor
+
+MOST_NODES = 512
+_MOST_OPERANDS = 4 * MOST_NODES  # inputs and outputs of the function and of all its nodes
+_MOST_RANK = 16
+
+
+def region_operator(
+    function: onnx.FunctionProto,
+    input_dtypes: Sequence[DTypeLike],
+    output_dtypes: Sequence[DTypeLike],
+    domain: str,
+    name: str,
+) -> AnyOperator:
+    """An operator that computes the function, compiled or with numpy. It is not registered, and returns a tuple.
+
+    The function may have ``MOST_NODES`` nodes, which may take ``MOST_CONSTANT_BYTES`` with their constants.
+    Raises ValueError if it cannot be a region. What depends on types and shapes is found when it is traced.
+    """
+    inputs = _slots("input", len(function.input), input_dtypes)
+    outputs = _slots("output", len(function.output), output_dtypes)
+    schema = Schema(domain, name, inputs, outputs, (), returns_sequence=True)
+    body = _Region(tuple(function.input), _read_calls(function), tuple(function.output))
+    operator = Operator(body, schema)
+    operator._compiled = CompiledBody(body, schema, copy_inputs=False, is_elementwise=False)
+    return operator
+
+
+def _slots(role: str, count: int, given: Sequence[DTypeLike]) -> tuple[Slot, ...]:
+    dtypes = [np.dtype(dtype) for dtype in given]
+    if not count or count != len(dtypes):
+        raise ValueError(f"the region has {count} {role}s, and its node {len(dtypes)}; both need the same, and not 0")
+    if others := [dtype for dtype in dtypes if not is_number_type(dtype)]:
+        raise ValueError(f"an {role} of a region cannot be {name_of(others[0])}")
+    return tuple(Slot(f"{role}{position}", (code_of(dtype),)) for position, dtype in enumerate(dtypes))
+
+
+@dataclass(frozen=True)
+class _Call:
+    title: str
+    node: KnownNode | UsersNode
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+def _read_calls(function: onnx.FunctionProto) -> tuple[_Call, ...]:
+    _check_size(function)
+    opsets = {entry.domain: entry.version for entry in function.opset_import}
+    holds_data = dict.fromkeys(function.input, True)
+    if len(holds_data) != len(function.input) or "" in holds_data:
+        raise ValueError("each input of a region needs a name of its own")
+    calls = []
+    for node in function.node:
+        title = f"the {node.op_type} node that gives {next(iter(node.output), '')!r}"
+        try:
+            calls.append(_Call(title, read_node(node, opsets), tuple(node.input), tuple(node.output)))
+            _follow_names(node, holds_data)
+        except Declined as reason:
+            raise ValueError(f"{title} cannot be in a region: {reason}") from None
+    if missing := [name for name in function.output if name not in holds_data]:
+        raise ValueError(f"nothing in the region gives its output {missing[0]!r}")
+    return tuple(calls)
+
+
+def _check_size(function: onnx.FunctionProto) -> None:
+    if len(function.node) > MOST_NODES:
+        raise ValueError(f"the region has {len(function.node)} nodes; the limit is {MOST_NODES}")
+    if (count := sum(len(part.input) + len(part.output) for part in (function, *function.node))) > _MOST_OPERANDS:
+        raise ValueError(f"the region's nodes have {count} inputs and outputs; the limit is {_MOST_OPERANDS}")
+    if (
+        size := sum(attribute.ByteSize() for node in function.node for attribute in node.attribute)
+    ) > MOST_CONSTANT_BYTES:
+        raise ValueError(f"the region's constants take {size} bytes; the limit is {MOST_CONSTANT_BYTES}")
+
+
+def _follow_names(node: onnx.NodeProto, holds_data: dict[str, bool]) -> None:
+    """Add the node's outputs, with whether each depends on more than the shapes of the region's inputs."""
+    if missing := [name for name in node.input if name and name not in holds_data]:
+        raise Declined(f"no earlier node gives its input {missing[0]!r}")
+    if from_data := [node.input[at] for at in size_inputs(node) if holds_data[node.input[at]]]:
+        raise Declined(f"its input {from_data[0]!r} must be computed from constants and shapes alone")
+    reads_shape = node.op_type in ("Shape", "Size") and node.domain in ("", "ai.onnx")
+    for name in filter(None, node.output):
+        if name in holds_data:
+            raise Declined(f"the name {name!r} is already taken")
+        holds_data[name] = not reads_shape and any(holds_data[source] for source in node.input if source)
+
+
+@dataclass(frozen=True, eq=False)
+class _Region:
+    """It is no function, so the tracer calls it as it is and makes no copies of the meanings."""
+
+    inputs: tuple[str, ...]
+    calls: tuple[_Call, ...]
+    outputs: tuple[str, ...]
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        values: dict[str, Any] = dict(zip(self.inputs, inputs, strict=True))
+        folded: set[steps.Step] = set()
+        with np.errstate(all="ignore"):
+            for call in self.calls:
+                results = _run(call, [values[name] if name else None for name in call.inputs])
+                for name, result in zip(call.outputs, results, strict=False):
+                    if name:
+                        values[name] = _settled(result, folded) if isinstance(result, Array) else np.asarray(result)
+        return tuple(values[name] for name in self.outputs)
+
+
+def _run(call: _Call, inputs: list[Tensor]) -> list[Tensor]:
+    try:
+        call.node.check([None if x is None else x.dtype for x in inputs])
+    except Declined as reason:
+        raise TypeError(f"{call.title} cannot be in a region: {reason}") from None
+    results = call.node.run(inputs)
+    if any(call.outputs[len(results) :]):
+        raise ValueError(f"{call.title} has {len(call.outputs)} outputs, but its operator gives {len(results)}")
+    return results
+
+
+def _settled(x: Array, folded: set[steps.Step]) -> Array:
+    """Without its chain of views, which every later use would walk. ``folded`` gathers what compiling may compute."""
+    step = x.step
+    if len(step.shape) > _MOST_RANK:
+        refuse(f"a tensor of rank {len(step.shape)}", f"the limit in a region is {_MOST_RANK}")
+    if step.is_known and not isinstance(step, steps.Constant):
+        folded.update(steps.in_order([step]))
+        if sum(part.count for part in folded) > MOST_FOLDED:  # type: ignore[operator]
+            refuse(f"a region that computes over {MOST_FOLDED} elements from constants", "pass them as an input")
+    return new(step, is_in_order=True)
