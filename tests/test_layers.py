@@ -30,6 +30,7 @@ LAYERS = [
     "_compiler.numba",
     "_compiler.program",
     "_compiler.tracing",
+    "_compiler.standard",
     "_compiler.scheduling",
     "_compiler.emitting",
     "_compiler.machine",

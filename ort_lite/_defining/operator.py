@@ -13,7 +13,10 @@ from ort_lite._base.schema import Schema
 from ort_lite._compiler.emitting.entry import CompiledProgram
 from ort_lite._compiler.kernels.entry import Specialization
 from ort_lite._compiler.machine import backend
+from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.scheduling.explaining import explanation
+from ort_lite._compiler.standard import translation
+from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._defining.body_types import with_compiled_types
 from ort_lite._defining.compiled_body import CompiledBody, CompiledNode
@@ -160,9 +163,11 @@ class Operator(Generic[Parameters, Result]):
         self, graph: Builder, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int
     ) -> list[Any]:
         """Add the standard form to ``graph``, and return its outputs. NotImplementedError if there is none."""
-        if self._standard_form is None:
+        if not self._has_standard_form:
             raise NotImplementedError(f"{self.schema.title} has no standard form; attach one with .standard")
         complete = self.schema.complete_attributes(attributes)
+        if self._standard_form is None:
+            return self._expand_body(graph, self.schema.padded(inputs), complete, output_count)
         values = self._standard_form([graph, *self.schema.padded(inputs)], complete, output_count)
         values = list(values) if isinstance(values, list | tuple) else [values]
         if len(values) != output_count:
@@ -172,7 +177,9 @@ class Operator(Generic[Parameters, Result]):
     @property
     def standard_difference(self) -> str:
         """Where the standard form's results differ from the body's, or an empty string."""
-        return " ".join((self._standard_form.function.__doc__ or "").split()) if self._standard_form else ""
+        if self._standard_form is None:
+            return translation.DIFFERENCE if self._has_standard_form else ""
+        return " ".join((self._standard_form.function.__doc__ or "").split())
 
     def is_compiled(self, input_dtypes: Sequence[DType | None]) -> bool:
         """Whether a compiled kernel serves inputs of these types."""
@@ -200,6 +207,21 @@ class Operator(Generic[Parameters, Result]):
             advice = self._how_to_compile(specs, complete, None)
             return f"{self.schema.title} runs its numpy body. To compile it, {advice}."
         return f"{text}\n\nAssembly\n{backend.assembly(job, session_target())}" if with_assembly else text
+
+    @property
+    def _has_standard_form(self) -> bool:
+        return self._standard_form is not None or bool(self._compiled and self._compiled.has_standard_form)
+
+    def _expand_body(
+        self, graph: Builder, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int
+    ) -> list[Any]:
+        specs = [None if value is None else graph.spec(value) for value in inputs]
+        try:
+            if (node := self._compiled_node(specs, attributes, output_count)) is None:
+                raise NotImplementedError("its body compiles only for numbers and booleans")
+            return translation.write(_only_program(node), graph, inputs)
+        except NotImplementedError as error:
+            raise NotImplementedError(f"{self.schema.title} has no standard form here: {error}") from None
 
     def _compiled_node(
         self, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], output_count: int | None
@@ -249,6 +271,20 @@ class Operator(Generic[Parameters, Result]):
         if not self.schema.outputs[-1].variadic and len(shapes) != len(self.schema.outputs):
             raise ValueError(f"the shape rule gave {len(shapes)} shapes for {len(self.schema.outputs)} outputs")
         return shapes
+
+
+def _only_program(node: CompiledNode) -> Program:
+    """The one that serves every size that the model allows."""
+    way_out = "declare the inputs' shapes in the model, or attach a form with .standard"
+    try:
+        programs = [program for program in node.without_names().programs("general") if program.outputs]
+    except SizeNeeded as error:
+        raise NotImplementedError(f"its body {error}; {way_out}") from None
+    except Exception as error:  # the body is the user's code
+        raise NotImplementedError(message_of(error) + place_of(error)) from error
+    if len(programs) > 1:
+        raise NotImplementedError(f"its body branches on a size that the model leaves open; {way_out}")
+    return programs[0]
 
 
 AnyOperator = Operator[..., Any]

@@ -136,7 +136,7 @@ class _Checker:
                         f"the compiled kernel gives other bits on {threads} threads than on {self._threads[0]}"
                     )
         has_empty_input = any(x is not None and not x.size for x in case)  # the runtime is unreliable on those
-        if self._operator._standard_form and not has_empty_input:
+        if self._operator._has_standard_form and not has_empty_input:
             result = self._outcome(case, count, "standard", 1)
             if not isinstance(result, NotImplementedError | onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented):
                 self._compare(

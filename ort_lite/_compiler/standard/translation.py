@@ -1,0 +1,174 @@
+"""A program's steps as standard nodes."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.program import Program
+from ort_lite._compiler.program.sizes import Shape
+from ort_lite._compiler.program.steps import Special, Step
+from ort_lite._compiler.standard import layout, totals
+from ort_lite._compiler.standard.sizes import Sizes
+from ort_lite._compiler.standard.values import FORMS, INT64, Graph, Nodes, Value, applied
+
+DIFFERENCE = (
+    "The standard form assumes valid inputs: of the body's errors, it keeps only an index out of range. "
+    "Floats may round differently, and a zero or a NaN may lose its sign."
+)
+
+
+def write(program: Program, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+    """Add a general program to ``graph``, and return its outputs."""
+    nodes = Nodes(graph)
+    values = [None if dtype is None else nodes.input(x, dtype) for x, dtype in zip(inputs, program.dtypes, strict=True)]
+    with np.errstate(all="ignore"):
+        outputs = _Translation(program, nodes, values).outputs()
+    return [nodes.written(x if x.array is None else x.call("Identity")) for x in outputs]
+
+
+class _Translation:
+    def __init__(self, program: Program, nodes: Nodes, inputs: Sequence[Value | None]) -> None:
+        self._program, self._nodes, self._inputs = program, nodes, inputs
+        self._sizes = Sizes(nodes, program, inputs)
+        self._steps = steps.in_order(program.outputs)
+        self._uses = Counter([*program.outputs, *(operand for step in self._steps for operand in step.operands)])
+        self._values: dict[Step, Value] = {}
+
+    def outputs(self) -> list[Value]:
+        for step in self._steps:
+            self._values[step] = self._translated(step, [self._values[operand] for operand in step.operands])
+        first, *others = (self._values[step] for step in self._program.outputs)
+        return [self._with_indices_checked(first), *others]
+
+    def _with_indices_checked(self, output: Value) -> Value:
+        """A plain index became a Slice, which never fails. A Gather does, and the output is made to depend on it."""
+        guards = [guard for guard in self._program.guards if (guard.message or "").startswith("IndexError: index")]
+        if not guards:
+            return output
+        is_outside = functools.reduce(np.logical_or, (self._sizes.scalar(guard.margin) < 0 for guard in guards))
+        zero = self._nodes.call("Gather", [[0], is_outside.cast(INT64)], INT64)
+        return output.call("Reshape", output.call("Shape", dtype=INT64) + zero)
+
+    def _translated(self, step: Step, operands: list[Value]) -> Any:
+        match step:
+            case steps.Input():
+                return self._inputs[step.position]
+            case steps.Constant():
+                return self._nodes.constant(step.array)
+            case steps.SizeValue():
+                return self._sizes.scalar(step.size)
+            case steps.Range():
+                return self._sizes.counting(step.count)
+            case steps.Map(function=Special.CAST | Special.BITS):
+                return FORMS[step.function](operands[0], step.dtype)
+            case steps.Map(function=Special.POSITION):  # Gather checks an index, and counts a negative one from the end
+                return self._nodes.call("Range", [0, operands[1], 1], INT64).call("Gather", operands[0])
+            case steps.Map(function=np.divide) if (mean := self._mean(*step.operands)) is not None:
+                return mean
+            case steps.Map():
+                return applied(step.function, *(self._values[x] for x in _without_broadcasts(step.operands)))
+            case steps.Reduce():
+                return totals.reduced(operands[0], step, True, self._sizes)
+            case steps.Scan():
+                return totals.scanned(operands[0], step.function, step.axis, step.shape[step.axis])
+            case steps.MatMul():
+                return totals.product(*(self._values[x] for x in _without_leading_ones(step)))
+            case steps.Broadcast():
+                return layout.expanded(operands[0], step.source.shape, step.shape, self._sizes)
+            case steps.Reshape():
+                return self._reshaped(step.source, step.shape)
+            case steps.Transpose():
+                return operands[0].call("Transpose", perm=list(step.order))
+            case steps.Slice():
+                return self._sliced(step)
+            case steps.Concatenate():
+                return self._nodes.call("Concat", operands, step.dtype, axis=step.axis)
+            case steps.Gather():
+                return self._gathered(step, step.shape)
+        raise NotImplementedError(f"standard ONNX has nothing for a {type(step).__name__}")
+
+    def _reshaped(self, source: Step, shape: Shape) -> Any:
+        """A reduction or a Gather can often give the new shape itself."""
+        if self._uses[source] == 1 and isinstance(source, steps.Gather):
+            return self._gathered(source, shape)
+        if self._uses[source] == 1 and isinstance(source, steps.Reduce) and shape == _without_axes(source):
+            return totals.reduced(self._values[source.source], source, False, self._sizes)
+        return layout.reshaped(self._values[source], source.shape, shape, self._sizes)
+
+    def _mean(self, dividend: Step, divisor: Step) -> Value | None:
+        """ReduceMean, where the count is known. It would not give NaN for an empty axis."""
+        total = dividend.source if isinstance(dividend, steps.Reshape) else dividend
+        if not isinstance(total, steps.Reduce) or total.function is not np.add or self._uses[total] > 1:
+            return None
+        count = math.prod(total.source.shape[axis] for axis in total.axes)
+        if (
+            not count
+            or self._values[divisor].number != count
+            or dividend.shape not in (total.shape, _without_axes(total))
+        ):
+            return None
+        return totals.reduction("Mean", self._values[total.source], total.axes, keepdims=total is dividend)
+
+    def _sliced(self, step: Step) -> Value:
+        slices: list[steps.Slice] = []
+        while isinstance(step, steps.Slice) and all(step.axis != other.axis for other in slices):
+            slices.insert(0, step)
+            step = step.source
+        return layout.sliced(self._values[step], slices, self._sizes)
+
+    def _gathered(self, step: steps.Gather, shape: Shape) -> Value:
+        """Its result, reshaped to ``shape``."""
+        (table, positions), axis = step.operands, step.axis
+        unshaped = positions.source if isinstance(positions, steps.Reshape) else positions
+        indices = self._values[_unchecked(unshaped, table.shape[axis])]
+        if positions.shape == steps.with_size((1,) * len(step.shape), axis, step.shape[axis]):
+            picked = self._values[table].call("Gather", indices, axis=axis)
+            made = (*table.shape[:axis], *unshaped.shape, *table.shape[axis + 1 :])
+            return layout.reshaped(picked, made, shape, self._sizes)
+        indices = layout.reshaped(indices, unshaped.shape, positions.shape, self._sizes)
+        indices = layout.expanded(indices, positions.shape, step.shape, self._sizes)
+        whole = steps.with_size(step.shape, axis, table.shape[axis])
+        source = layout.expanded(self._values[table], table.shape, whole, self._sizes)
+        return layout.reshaped(source.call("GatherElements", indices, axis=axis), step.shape, shape, self._sizes)
+
+
+def _unchecked(positions: Step, length: Size) -> Step:
+    """The indices as the body gave them, where the node that reads by them makes the same check."""
+    is_checked = isinstance(positions, steps.Map) and positions.function is Special.POSITION
+    return positions.source if is_checked and positions.operands[1] is steps.size_value(length) else positions
+
+
+def _without_axes(step: steps.Reduce) -> Shape:
+    return tuple(size for axis, size in enumerate(step.shape) if axis not in step.axes)
+
+
+def _without_broadcasts(operands: Sequence[Step]) -> list[Step]:
+    """A broadcast is needless where the other operands have the sizes that it adds."""
+    kept = list(operands)
+    for position, operand in enumerate(operands):
+        if isinstance(operand, steps.Broadcast):
+            trial = [*kept[:position], operand.source, *kept[position + 1 :]]
+            if _placed_sizes(operand) <= set().union(*map(_placed_sizes, trial)):
+                kept = trial
+    return kept
+
+
+def _placed_sizes(step: Step) -> set[tuple[int, Size]]:
+    """Each size with its axis, counted from the back. Every axis also counts as one of size 1."""
+    return {(axis, size) for axis, found in enumerate(reversed(step.shape)) for size in (found, 1)}
+
+
+def _without_leading_ones(step: steps.MatMul) -> list[Step]:
+    """MatMul itself gives the operand of lower rank its leading axes."""
+    left, right = step.operands
+    for operand in (right, left):
+        shape = operand.source.shape if isinstance(operand, steps.Reshape) else ()
+        if len(shape) >= 2 and operand.shape == (1,) * (len(step.shape) - len(shape)) + shape:
+            return [left, right.source] if operand is right else [left.source, right]
+    return [left, right]
