@@ -16,6 +16,7 @@ from onnx import numpy_helper
 
 from ort_lite._base.source import graphs_in
 from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.carried import loosen_carried_shapes
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.names import Renamer, subgraphs_in
 from ort_lite.graphs._model.values import INFERRED, LARGEST_KNOWN_CONSTANT, plain, spec_from, type_from
@@ -144,12 +145,20 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
                 inference.replace(node)
     token = _running.set(inference)
     try:
-        # The runtime is more lenient than onnx, so a model that this rejects keeps the types that it declares.
-        with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-            light = onnx.shape_inference.infer_shapes(light, data_prop=True)
+        inferred = _inferred(light)
+        while loosen_carried_shapes(light, inferred):
+            inferred = _inferred(light)
     finally:
         _running.reset(token)
-    _copy_types(model.graph, light.graph)
+    _copy_types(model.graph, inferred.graph)
+
+
+def _inferred(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The runtime is more lenient than onnx, so a model that onnx rejects keeps the types that it declares."""
+    try:
+        return onnx.shape_inference.infer_shapes(model, data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return model
 
 
 def _copy_types(graph: ir.Graph, inferred: onnx.GraphProto) -> None:
