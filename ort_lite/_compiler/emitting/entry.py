@@ -47,14 +47,14 @@ class CompiledProgram:
                 _decline_unless_equal(Tensor(None, False, tensor_at(frame.attributes, position)), expected)
             scope = Scope({}, _read_sizes(self.program, frame))
             for guard in self.program.guards:
-                holds = scope.size(guard.margin) >= 0
+                holds = scope.size(guard.margin) >= 0 if guard.zero is None else scope.size(guard.zero) == 0
                 if guard.message is None:
                     _decline_unless(holds)
                 else:
                     fail_unless(holds, guard.message, *(_detail(detail, scope) for detail in guard.details))
             if self.program.outputs:
                 _decline_unless(scalar(frame.output_count) == len(self.program.outputs))
-                _compute(self.program, schedule(self.program, unit.target), frame, scope)
+                _compute(schedule(self.program, unit.target), frame, scope)
 
 
 def _decline_unless(condition: Any) -> None:
@@ -112,7 +112,8 @@ def constant_tensor(step: steps.Constant) -> Tensor:
     return Tensor.over(trace.constant_bytes(step.data), step.count, step.dtype)
 
 
-def _compute(program: Program, plan: Schedule, frame: Frame, scope: Scope) -> None:
+def _compute(plan: Schedule, frame: Frame, scope: Scope) -> None:
+    program = plan.program
     for step in program.steps:
         if isinstance(step, steps.Input):
             scope.tensors[step] = Tensor(step.dtype, False, tensor_at(frame.inputs, step.position))

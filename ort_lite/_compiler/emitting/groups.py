@@ -36,7 +36,7 @@ def emit_group(group: Group, scope: Scope) -> None:
         value.detail
         for stage in group.stages
         for nest in stage.nests
-        for value in nest.everything
+        for value in (*nest.everything, *nest.fetches)
         if isinstance(value, Load)
     }
     tensors = {step: tensor for step, tensor in scope.tensors.items() if step in used}

@@ -152,6 +152,7 @@ def _with_neighbours(scope: Scope, nest: Nest) -> Scope:
 
 
 def _map(scope: Scope, nest: Nest) -> None:
+    scope.fetch(nest.fetches)
     scope.store(nest.places, [*map(scope.wide_value, nest.values)])
 
 
@@ -188,6 +189,7 @@ def _reduce(scope: Scope, nest: Nest) -> None:
 
 
 def _add_terms(scope: Scope, nest: Nest, totals: list[Total]) -> None:
+    scope.fetch(nest.fetches)
     has_spare_lanes = scope.tail is not None and nest.vector in nest.reduced
     for value, total in zip(nest.values, totals, strict=True):
         is_product = isinstance(value, Apply) and value.detail is np.multiply and value.dtype.kind == "f"

@@ -10,7 +10,7 @@ from ort_lite._compiler.kernels.tensor import Tensor, from_stored, stored_type, 
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.spelling import llvm_type_of
-from ort_lite._compiler.vectors.trace import I32, POINTER, builder
+from ort_lite._compiler.vectors.trace import I8, I32, POINTER, builder
 from ort_lite._compiler.vectors.vector import BOOL, INT64, Vector, constant, convert, shuffle
 
 
@@ -80,6 +80,10 @@ class Memory:
         else:
             name = f"llvm.masked.store.{stored.suffix}.p0"
             trace.external(name, ir.VoidType(), stored.value, pointer, I32(1), mask.value)
+
+    def fetch(self, offset: Vector) -> None:
+        """Into the second cache. The element may lie outside the tensor."""
+        trace.external("llvm.prefetch.p0", ir.VoidType(), self._pointer(offset, I8), I32(0), I32(2), I32(1))
 
     def _run(self, start: Vector, length: int, mask: Vector | None) -> Vector:
         self._check_run(start, length, mask)

@@ -27,6 +27,8 @@ from ort_lite._compiler.vectors import lanes
 from ort_lite._compiler.vectors.trace import builder
 from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, convert, larger, where
 
+_LINE = 64  # bytes
+
 
 class Scope:
     """Inside a vector loop, what depends on its variable is a vector, and all else a scalar.
@@ -169,6 +171,14 @@ class Scope:
             term for term in terms_of(offset).items() if any(self.vector in x.variables for x in term[0])
         )
         return self.size(offset - moving), self.size(moving, per_lane=True)
+
+    def fetch(self, places: Iterable[Value]) -> None:
+        for place in places:
+            stride = stride_of(place.sizes[0], self.vector) if self.vector else None
+            if isinstance(stride, int) and is_dense(stride):
+                memory = Memory(self.tensors[place.detail], None)
+                for ahead in range(0, self.lanes * abs(stride), _LINE // place.dtype.itemsize):
+                    memory.fetch(self.size(place.sizes[0] + ahead))
 
     def store(self, places: Iterable[Value], vectors: Iterable[Vector], is_scalar: bool = False) -> None:
         """Places that together fill a run of memory are written as one."""

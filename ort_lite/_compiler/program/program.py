@@ -9,8 +9,8 @@ from typing import Any
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.expressions import Size, Symbol, nested_atoms
-from ort_lite._compiler.program.sizes import Shape
+from ort_lite._compiler.program.expressions import Size, Symbol, atoms_of, constant_part, nested_atoms
+from ort_lite._compiler.program.sizes import Positive, Shape
 from ort_lite._compiler.program.steps import Step
 
 
@@ -25,6 +25,17 @@ class Guard:
     margin: Size
     message: str | None = None
     details: tuple[Size | Shape | str, ...] = ()
+
+    @property
+    def zero(self) -> Size | None:
+        """The size that must be 0, if that is what the margin says: it is then minus its absolute value."""
+        maxima = (atom for atom in atoms_of(self.margin) if isinstance(atom, Positive))
+        return next((atom.part for atom in maxima if self.margin == atom.part - 2 * atom.size), None)
+
+    @property
+    def condition(self) -> str:
+        size, relation = (self.margin, ">=") if self.zero is None else (self.zero, "==")
+        return f"{size - constant_part(size)} {relation} {-constant_part(size)}"
 
 
 @dataclass(frozen=True)
@@ -54,9 +65,14 @@ class Program:
     checks: tuple[Check, ...]
     outputs: tuple[Step, ...]
 
+    @property
+    def results(self) -> list[Step]:
+        """The outputs, and then the numbers that the checks need."""
+        return [*self.outputs, *(step for check in self.checks for step in check.steps)]
+
     @functools.cached_property
     def steps(self) -> list[Step]:
-        return steps.in_order([*self.outputs, *(step for check in self.checks for step in check.steps)])
+        return steps.in_order(self.results)
 
     @functools.cached_property
     def text(self) -> str:
@@ -73,7 +89,7 @@ class Program:
         lines += [f"{symbol} = {symbol.definition}, at least {symbol.least}" for symbol in self._defined_symbols()]
         for guard in self.guards:
             otherwise = f"fail {guard.message!r} {list(guard.details)}" if guard.message else "decline"
-            lines.append(f"unless {guard.margin} >= 0: {otherwise}")
+            lines.append(f"unless {guard.condition}: {otherwise}")
         for step in self.steps:
             arguments = ", ".join([*map(shown, step.operands), *_settings(step)])
             lines.append(f"{names[step]}: {step.dtype}{list(step.shape)} = {name_of(step)}({arguments})")

@@ -1,8 +1,11 @@
 """Cuts a long reduction with few results into blocks, which threads can share. The cut depends on sizes alone."""
 
+import dataclasses
 import math
+from typing import Any
 
 from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.program import Check, Program
 from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.program.steps import Step, with_size
 
@@ -11,14 +14,19 @@ _ENOUGH_RESULTS = 8  # rows, or vectors of columns, for the threads to share
 _COLUMNS_IN_A_VECTOR = 64
 
 
-def with_blocks(results: list[Step]) -> tuple[list[Step], set[Step]]:
-    """The same results, and the new steps that hold the blocks' own."""
-    rebuilt: dict[Step, Step] = {}
+def with_blocks(program: Program) -> tuple[Program, set[Step]]:
+    """A program with the same results, and its new steps that hold the blocks' own."""
+    rebuilt: dict[Any, Any] = {}
     partial: set[Step] = set()
-    for old in steps.in_order(results):
-        new = steps.with_operands(old, [rebuilt[operand] for operand in old.operands])
-        rebuilt[old] = _in_blocks(new, partial) if isinstance(new, steps.Reduce) else new
-    return [rebuilt[result] for result in results], partial
+    for old in program.steps:
+        rebuilt[old] = _in_blocks(steps.with_operands(old, [rebuilt[operand] for operand in old.operands]), partial)
+    checks = (
+        Check(rebuilt[check.holds], check.message, tuple(rebuilt.get(detail, detail) for detail in check.details))
+        for check in program.checks
+    )
+    return dataclasses.replace(
+        program, outputs=tuple(map(rebuilt.__getitem__, program.outputs)), checks=tuple(checks)
+    ), partial
 
 
 def _in_blocks(step: Step, partial: set[Step]) -> Step:

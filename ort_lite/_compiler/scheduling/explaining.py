@@ -16,9 +16,9 @@ from ort_lite._compiler.vectors.target import Target
 
 def explanation(program: Program, target: Target) -> str:
     plan = schedule(program, target)
-    names = {step: f"%{number}" for number, step in enumerate(program.steps)}
+    names = {step: f"%{number}" for number, step in enumerate(plan.program.steps)}
     whole = [f"  {_title(step, names)}: {_array(step)}" for step, home in plan.whole.items() if home is None]
-    lines = ["Program", *(f"  {line}" for line in program.text.splitlines()), "", "Whole arrays kept in memory"]
+    lines = ["Program", *(f"  {line}" for line in plan.program.text.splitlines()), "", "Whole arrays kept in memory"]
     lines += whole or ["  none"]
     for number, group in enumerate(plan.groups, 1):
         lines += ["", f"Loops {number} of {len(plan.groups)}", *_group_lines(group, names)]
@@ -28,7 +28,7 @@ def explanation(program: Program, target: Target) -> str:
 def _title(step: Step, names: dict[Step, str]) -> str:
     if isinstance(step, Result):
         return f"result {step.position}"
-    return f"{names.get(step, 'a blocked')} {name_of(step)}"
+    return f"{names[step]} {name_of(step)}"
 
 
 def _array(step: Step) -> str:

@@ -11,14 +11,16 @@ from dataclasses import dataclass
 
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size, Variable, atoms_of, variables_of
-from ort_lite._compiler.program.sizes import Shape, flat_index, guess, is_within
+from ort_lite._compiler.program.sizes import Shape, ceiling, flat_index, guess, is_within
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling import reshaping
 from ort_lite._compiler.scheduling.keeping import needs_a_loop
 from ort_lite._compiler.scheduling.nests import Lowering, Names, Nest, variables_in
 from ort_lite._compiler.scheduling.values import Load, Lookup, Value
 
-_HEAVY = 3  # a reduction with at least this fraction of the most work decides which loops are shared
+_LIGHT = 16  # a step with under this fraction of the work may be repeated by each thread
+_LINE = 16  # float32 elements
+_HEAVY = 3  # a step with at least this fraction of the most work decides which loops are shared
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,12 @@ class Member:
 
     @property
     def own_shape(self) -> Shape:
-        return tuple(self.step.shape[axis] for axis in self.own_axes)
+        """In memory. A product reads its right operand down the rows, so those start on lines of the cache, an odd
+        number apart, which spreads them over all its sets."""
+        shape = tuple(self.step.shape[axis] for axis in self.own_axes)
+        if not self.is_aside or len(shape) < 2 or guess(shape[-1]) <= 4 * _LINE:
+            return shape
+        return *shape[:-1], ceiling(shape[-1], 2 * _LINE) * 2 * _LINE + _LINE
 
 
 @dataclass(frozen=True)
@@ -51,23 +58,23 @@ class Fuser:
         self._readers, self._whole, self._names = readers, whole, names
         self.lowering = Lowering(readers, names)
 
-    def fuse(self, key: Hashable, root: Nest) -> Fusion:
-        """``key`` is how ``readers`` names the root."""
+    def fuse(self, keys: set[Hashable], root: Nest) -> Fusion:
+        """``keys`` is what the root computes, as ``readers`` names it."""
         root = reshaping.split(root, self._names)
         while True:
-            candidates = self._members(key, root, root.variables, is_trial=True)
+            candidates = self._members(keys, root, root.variables, is_trial=True)
             if not (split := reshaping.next_split([found.nest for found in candidates], root.variables, self._names)):
                 break
             root = split(root)
         shared = _shared_loops(root, candidates)
-        members = self._members(key, root, shared, is_trial=False)[::-1]
+        members = self._members(keys, root, shared, is_trial=False)[::-1]
         by_step = {member.step: member for member in members}
         nests = [*(member.nest for member in members), root]
         flat = [nest.rewritten({}, finish=lambda value: _flattened(value, by_step)) for nest in nests]
         flat, merged = reshaping.merged(flat, shared, self._names)
         return Fusion(merged, members, flat)
 
-    def _members(self, key: Hashable, root: Nest, shared: Sequence[Variable], is_trial: bool) -> list[Member]:
+    def _members(self, keys: set[Hashable], root: Nest, shared: Sequence[Variable], is_trial: bool) -> list[Member]:
         """Readers first. A trial takes every step that depends on a shared loop."""
         members: dict[Hashable, Member] = {}
         reads: defaultdict[Step, list[Shape]] = defaultdict(list)
@@ -82,9 +89,9 @@ class Fuser:
 
         note(root, False)
         for step in reversed(list(self._readers)):
-            if step in reads and step not in self._whole and self._readers[step] <= {key, *members}:
+            if step in reads and step not in self._whole and self._readers[step] <= {*keys, *members}:
                 member = self._member(step, reads[step], shared, step not in main_line)
-                if member.shared and (is_trial or _can_join(member, shared)):
+                if member.shared and (is_trial or _can_join(member, shared, root)):
                     members[step] = member
                     note(member.nest, member.is_aside)
         return list(members.values())
@@ -104,7 +111,7 @@ class Fuser:
         order = {
             variable: None for at in index for variable in (*shared, *variables_in(at)) if variable in variables_of(at)
         }
-        nest = self.lowering.nest_for(step, tuple(index), tuple(order))
+        nest = self.lowering.nest_for([step], tuple(index), tuple(order))
         return Member(step, nest, tuple(own_axes), tuple(found for found in shared if found in used), is_aside)
 
 
@@ -113,11 +120,12 @@ def _is_decided(index: Size, size: Size, shared: Collection[Variable]) -> bool:
     return is_plain and is_within(index, size)
 
 
-def _can_join(member: Member, shared: Sequence[Variable]) -> bool:
+def _can_join(member: Member, shared: Sequence[Variable], root: Nest) -> bool:
     """One that depends on only the outer loops is computed when they move, and so again by each thread."""
     if member.shared == tuple(shared):
         return True
-    return member.shared == tuple(shared[: len(member.shared)]) and (member.is_aside or not needs_a_loop(member.step))
+    is_light = member.is_aside or (not needs_a_loop(member.step) and _LIGHT * _elements(member.nest) <= _elements(root))
+    return is_light and member.shared == tuple(shared[: len(member.shared)])
 
 
 def _elements(nest: Nest) -> int:
@@ -128,15 +136,21 @@ def _elements(nest: Nest) -> int:
 
 
 def _shared_loops(root: Nest, candidates: list[Member]) -> list[Variable]:
-    """Those along which the heavy reductions fall apart into independent rows."""
-    reductions = [found for found in candidates if needs_a_loop(found.step) and not found.is_aside]
-    most = max([_elements(root), *(_elements(found.nest) for found in reductions)])
+    """Those along which the heavy steps, reductions above all, fall apart into independent rows."""
+    deciding = [
+        found for found in candidates if not found.is_aside and (needs_a_loop(found.step) or _has_many_rows(found))
+    ]
+    most = max([_elements(root), *(_elements(found.nest) for found in deciding)])
     shared = list(root.variables)
-    for member in sorted(reductions, key=lambda found: -_elements(found.nest)):
+    for member in sorted(deciding, key=lambda found: -_elements(found.nest)):
         common = [variable for variable in shared if variable in member.shared]
         if common and _HEAVY * _elements(member.nest) >= most:
             shared = common
     return shared
+
+
+def _has_many_rows(member: Member) -> bool:
+    return math.prod(guess(variable.extent) for variable in member.shared) >= _LIGHT
 
 
 def _flattened(value: Value, members: Mapping[Step, Member]) -> Value:

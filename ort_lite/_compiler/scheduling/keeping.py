@@ -12,6 +12,7 @@ from ort_lite._compiler.scheduling.values import cost_of
 
 LONGEST_UNROLLED = 8
 _COSTLY = 6  # additions; a cheaper value is no quicker to store and load than to compute again
+_PADDING = 2  # the cost of padding two axes, which the main loop of a stencil does not pay
 _DEEPEST = 40  # steps in one expression, which bounds the recursion of every later stage
 
 
@@ -80,9 +81,8 @@ def _pays_to_keep(step: Step, use: _Uses, cost: int) -> bool:
     if use.must_be_plain or use.depth > _DEEPEST:
         return True
     is_read_again = use.is_repeated or len(use.paths) > 1
-    return (
-        not isinstance(step, steps.VIEWS) and is_read_again and (cost >= _COSTLY or cost * len(use.paths) > 4 * _COSTLY)
-    )
+    adds_up = cost > _PADDING and cost * len(use.paths) > 4 * _COSTLY
+    return not isinstance(step, steps.VIEWS) and is_read_again and (cost >= _COSTLY or adds_up)
 
 
 def _pass_on(use: _Uses, step: Step, position: int, inner: _Uses) -> None:

@@ -14,6 +14,7 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size, Symbol, Variable, as_atom
 from ort_lite._compiler.program.sizes import Shape, flat_index, guess, is_nonnegative, maximum, minimum, unravelled
 from ort_lite._compiler.program.steps import INT64, Step, with_size
+from ort_lite._compiler.scheduling.keeping import needs_a_loop
 from ort_lite._compiler.scheduling.values import (
     Apply,
     Choice,
@@ -45,6 +46,7 @@ class Nest:
     function: Any = None
     is_scan: bool = False
     is_product: bool = False
+    fetches: tuple[Value, ...] = ()  # what it asks the processor to bring into the cache, for other nests
     vector: Variable | None = None
     lanes: int = 0  # of the main loop
     tail_lanes: int = 0
@@ -81,8 +83,10 @@ class Nest:
         variables, reduced = (
             tuple(new for old in own for new in successors.get(old, [old])) for own in (self.variables, self.reduced)
         )
-        places, values = tuple(map(rewrite, self.places)), tuple(map(rewrite, self.values))
-        return dataclasses.replace(self, variables=variables, places=places, values=values, reduced=reduced)
+        places, values, fetches = (tuple(map(rewrite, part)) for part in (self.places, self.values, self.fetches))
+        return dataclasses.replace(
+            self, variables=variables, places=places, values=values, reduced=reduced, fetches=fetches
+        )
 
 
 class Names:
@@ -109,20 +113,18 @@ class Lowering:
         self._kept, self._names = kept, names
         self._values: dict[tuple[Step, Shape], Value] = {}
 
-    def nest_for(self, step: Step, index: Shape, variables: tuple[Variable, ...]) -> Nest:
-        """Computes a kept step at ``index``, which is made of ``variables``."""
-        places = (Load(step.dtype, (), index, step),)
-        if isinstance(step, steps.Scan):
-            along = variables_in(index[step.axis])
+    def nest_for(self, twins: Sequence[Step], index: Shape, variables: tuple[Variable, ...]) -> Nest:
+        """Computes kept steps that need the same loops, at ``index``, which is made of ``variables``."""
+        first, places = twins[0], tuple(Load(step.dtype, (), index, step) for step in twins)
+        if isinstance(first, steps.Scan):
+            along = variables_in(index[first.axis])
             others = tuple(variable for variable in variables if variable not in along)
-            return Nest(others, places, (self.value(step.source, index),), along, step.function, is_scan=True)
-        if isinstance(step, steps.Reduce | steps.MatMul):
-            inner = tuple(map(self._names.index, _reduced_shape(step)))
-            values, function = (self._term(step, index, inner),), getattr(step, "function", np.add)
-            return Nest(
-                variables, places, values, variables_in(*inner), function, is_product=isinstance(step, steps.MatMul)
-            )
-        return Nest(variables, places, (self._computed(step, index),))
+            return Nest(others, places, (self.value(first.source, index),), along, first.function, is_scan=True)
+        if not needs_a_loop(first):
+            return Nest(variables, places, tuple(self._computed(step, index) for step in twins))
+        inner = tuple(map(self._names.index, _reduced_shape(first)))
+        terms, is_product = tuple(self._term(step, index, inner) for step in twins), isinstance(first, steps.MatMul)
+        return Nest(variables, places, terms, variables_in(*inner), _combining(first), is_product=is_product)
 
     def value(self, step: Step, index: Shape) -> Value:
         if (step, index) not in self._values:
@@ -183,7 +185,7 @@ class Lowering:
             return choice(at - first, later, earlier, True)
         return choice(first - 1 - at, earlier, later, _is_border(later, second, first))
 
-    def _term(self, step: steps.Reduce | steps.MatMul, index: Shape, inner: Shape) -> Value:
+    def _term(self, step: Step, index: Shape, inner: Shape) -> Value:
         if isinstance(step, steps.Reduce):
             along = dict(zip(step.axes, inner, strict=True))
             return self.value(step.source, tuple(along.get(axis, at) for axis, at in enumerate(index)))
@@ -194,8 +196,8 @@ class Lowering:
         )
         return Apply(step.dtype, factors, (), np.multiply)
 
-    def _unrolled(self, step: steps.Reduce | steps.MatMul, index: Shape) -> Value:
-        function, shape = getattr(step, "function", np.add), _reduced_shape(step)
+    def _unrolled(self, step: Step, index: Shape) -> Value:
+        function, shape = _combining(step), _reduced_shape(step)
         if math.prod(shape) == 0:
             return _literal(steps.identity_of(function, step.dtype))
         terms = [self._term(step, index, inner) for inner in np.ndindex(shape)]  # type: ignore[arg-type]
@@ -206,8 +208,12 @@ def _literal(number: Any) -> Value:
     return Literal(number.dtype, (), (), steps.constant(number))
 
 
-def _reduced_shape(step: steps.Reduce | steps.MatMul) -> Shape:
-    return tuple(step.source.shape[axis] for axis in getattr(step, "axes", [-1]))
+def _combining(step: Step) -> np.ufunc:
+    return step.function if isinstance(step, steps.Reduce) else np.add
+
+
+def _reduced_shape(step: Step) -> Shape:
+    return tuple(step.source.shape[axis] for axis in (step.axes if isinstance(step, steps.Reduce) else [-1]))
 
 
 def _advances(size: Size) -> Size:

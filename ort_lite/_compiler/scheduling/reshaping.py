@@ -70,7 +70,7 @@ def merged(nests: Sequence[Nest], variables: Sequence[Variable], names: Names) -
     nests, variables = list(nests), list(variables)
     for position in reversed(range(1, len(variables))):
         outer, inner = variables[position - 1 : position + 1]
-        sizes = {size for nest in nests for value in nest.everything for size in value.sizes}
+        sizes = {size for nest in nests for value in (*nest.everything, *nest.fetches) for size in value.sizes}
         if all(_move_as_one(size, outer, inner) for size in sizes):
             both = Variable(names.name("i"), outer.extent * inner.extent)
             nests = [nest.rewritten({outer: 0, inner: both.size}, {outer: [], inner: [both]}) for nest in nests]

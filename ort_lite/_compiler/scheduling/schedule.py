@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.program import Program
+from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.blocking import with_blocks
 from ort_lite._compiler.scheduling.fusing import Fuser
@@ -13,6 +14,8 @@ from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
 from ort_lite._compiler.scheduling.tiling import Group, tiled
 from ort_lite._compiler.scheduling.values import Load
 from ort_lite._compiler.vectors.target import Target
+
+_MOST_TWINS = 8  # kept steps that one nest computes together
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,44 +29,73 @@ class Result(Step):
 class Schedule:
     """``whole`` has the steps that are kept as whole arrays, each with the result that it lies in, if any."""
 
+    program: Program  # with its long reductions in blocks
     results: list[Result]
     whole: dict[Step, Result | None]
     groups: list[Group]
 
 
 def schedule(program: Program, target: Target) -> Schedule:
-    wanted, partial = with_blocks([*program.outputs, *(step for check in program.checks for step in check.steps)])
-    results = [Result((), step.dtype, step.shape, position) for position, step in enumerate(wanted)]
+    program, partial = with_blocks(program)
+    results = [Result((), step.dtype, step.shape, position) for position, step in enumerate(program.results)]
     homes: dict[Step, Result] = {}
-    by_shape: dict[Hashable, dict[Result, Step]] = {}
-    for result, step in zip(results, wanted, strict=True):
+    by_shape: dict[Shape, dict[Result, Step]] = {}
+    for result, step in zip(results, program.results, strict=True):
         inner = step.source if isinstance(step, steps.Reshape) else step
         if needs_a_loop(inner) and inner not in homes:
             homes[inner] = result
         elif step.count != 0:
             by_shape.setdefault(step.shape, {})[result] = step
-    roots = {shape: list(alike.values()) for shape, alike in by_shape.items()}
-    readers, names = kept_steps({**roots, None: list(homes)}, partial), Names()
-    fuser = Fuser(readers, {*homes, *partial}, names)
-    groups: list[Group] = []
-    needed = set(homes)
-
-    def add(key: Hashable, root: Nest) -> None:
-        fusion = fuser.fuse(key, root)
-        needed.update(
-            {load.detail for nest in fusion.nests for load in nest.loads} - {member.step for member in fusion.members}
-        )
-        groups.append(tiled(fusion, names, target))
-
+    roots: dict[Hashable, list[Step]] = {shape: list(alike.values()) for shape, alike in by_shape.items()}
+    readers = kept_steps(roots | {None: list(homes)}, partial)
+    planner = _Planner(readers, set(homes), partial, target)
     for shape, alike in reversed(by_shape.items()):
-        index = tuple(map(names.index, next(iter(alike)).shape))
+        planner.add_results(shape, alike)
+    planner.add_kept_steps()
+    whole = {step: homes.get(step) for step in readers if step in planner.needed}
+    return Schedule(program, results, whole, planner.groups[::-1])
+
+
+class _Planner:
+    """It works back from the results, so that each group can take in what only that group reads."""
+
+    def __init__(
+        self, readers: dict[Step, set[Hashable]], needed: set[Step], partial: set[Step], target: Target
+    ) -> None:
+        self.needed = needed  # as whole arrays
+        self.groups: list[Group] = []
+        self._readers, self._target, self._names = readers, target, Names()
+        self._fuser = Fuser(readers, needed | partial, self._names)
+        self._placed: set[Hashable] = {None}
+
+    def add_results(self, shape: Shape, alike: dict[Result, Step]) -> None:
+        index = tuple(map(self._names.index, shape))
         places = tuple(Load(result.dtype, (), index, result) for result in alike)
-        add(
-            shape,
-            Nest(variables_in(*index), places, tuple(fuser.lowering.value(step, index) for step in alike.values())),
-        )
-    for step in reversed(readers):
-        if step in needed and step.count != 0:
-            index = tuple(map(names.index, step.shape))
-            add(step, fuser.lowering.nest_for(step, index, variables_in(*index)))
-    return Schedule(results, {step: homes.get(step) for step in readers if step in needed}, groups[::-1])
+        values = tuple(self._fuser.lowering.value(step, index) for step in alike.values())
+        self._add({shape}, Nest(variables_in(*index), places, values))
+
+    def add_kept_steps(self) -> None:
+        for step in reversed(self._readers):
+            if step in self.needed and step not in self._placed and step.count != 0:
+                twins = [other for other in reversed(self._readers) if other is step or self._can_go_with(other, step)]
+                index = tuple(map(self._names.index, step.shape))
+                self._add(
+                    set(twins := twins[:_MOST_TWINS]), self._fuser.lowering.nest_for(twins, index, variables_in(*index))
+                )
+            self._placed.add(step)
+
+    def _can_go_with(self, other: Step, step: Step) -> bool:
+        """Whether it needs the same loops, and nothing that is still to be placed reads it."""
+        is_ready = other in self.needed and other not in self._placed and self._readers[other] <= self._placed
+        if not is_ready or other.shape != step.shape or needs_a_loop(other) != needs_a_loop(step):
+            return False
+        if isinstance(step, steps.Reduce) and isinstance(other, steps.Reduce):
+            return (other.function, other.dtype, other.source.shape) == (step.function, step.dtype, step.source.shape)
+        return not needs_a_loop(step)
+
+    def _add(self, keys: set[Hashable], root: Nest) -> None:
+        fusion = self._fuser.fuse(keys, root)
+        members = {member.step for member in fusion.members}
+        self.needed.update({load.detail for nest in fusion.nests for load in nest.loads} - members)
+        self._placed |= keys | members
+        self.groups.append(tiled(fusion, self._names, self._target))

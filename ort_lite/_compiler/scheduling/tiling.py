@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ort_lite._compiler.program.expressions import Size, Symbol, Variable, exact_quotient, variables_of
-from ort_lite._compiler.program.sizes import ceiling, flat_index, maximum, minimum, quotient
+from ort_lite._compiler.program.sizes import ceiling, flat_index, guess, maximum, minimum, quotient
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling import reshaping, vectorizing
+from ort_lite._compiler.scheduling.fetching import with_fetches
 from ort_lite._compiler.scheduling.fusing import Fusion, Member
 from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
 from ort_lite._compiler.scheduling.values import Load, Value
@@ -16,6 +17,7 @@ from ort_lite._compiler.vectors.target import Target
 
 _TILE = 1 << 12  # elements in each pass over a tile
 _STRIP = 256  # the least elements of a run along memory, which the processor needs in order to fetch ahead
+_LARGEST_FETCHED = 1 << 16  # elements in a row; a longer one would push the current one out of the cache
 _GROUPS_IN_A_TILE = 4
 _COST_OF_A_SHARE = 1 << 12  # claimed for a tile where a thread's first one costs extra, so that each takes several
 
@@ -62,7 +64,12 @@ def tiled(fusion: Fusion, names: Names, target: Target) -> Group:
     loops = {variable: variables_in(index) for variable, index in inside.items()}
     spared = [new for variable in axes if variable not in unrolled for new in loops[variable]]
     stages = []
-    for nest, member in zip(fusion.nests, [*fusion.members, None], strict=True):
+    moving = next((variable for variable, axis in reversed(axes.items()) if axis.tile != axis.extent), None)
+    next_tile = {variable: variable.size + (axis.tile if variable is moving else 0) for variable, axis in axes.items()}
+    fetching = (
+        with_fetches(fusion.nests, members, next_tile) if moving and guess(row) <= _LARGEST_FETCHED else fusion.nests
+    )
+    for nest, member in zip(fetching, [*fusion.members, None], strict=True):
         used = [variable for variable in fusion.shared if variable in nest.variables]
         room = (*(axes[variable].tile for variable in used), *member.own_shape) if member else None
         local = _laid_out(nest, members, layout).rewritten(replacements, loops)

@@ -118,6 +118,16 @@ def _registers(nest: Nest, target: Target) -> int:
     if nest.is_product:
         return 4 if target.vector_bytes == 64 or len(nest.values) == 1 else 2
     has_borders = any(isinstance(value, Choice) for value in nest.everything)
-    if nest.is_scan or len(nest.values) > 2 or nest.cost > 16 * _LONG_CHAIN or (has_borders and not nest.reduced):
+    is_wide = (
+        any(value.variables and value.dtype.itemsize == 8 for value in nest.everything)
+        and _register_lanes(nest, target) * 8 > target.vector_bytes
+    )
+    if (
+        nest.is_scan
+        or is_wide
+        or len(nest.values) > 2
+        or nest.cost > 16 * _LONG_CHAIN
+        or (has_borders and not nest.reduced)
+    ):
         return 1
     return 4 if nest.reduced or _LONG_CHAIN <= nest.cost <= 4 * _LONG_CHAIN else 2

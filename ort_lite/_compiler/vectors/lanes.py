@@ -148,7 +148,7 @@ def in_step(x: Vector) -> Vector:
         return x
     parts = [take(x, start, start + per_register) for start in range(0, x.lanes, per_register)]
     kinds = [part.llvm_type for part in parts]
-    constraints = ",".join(["=x"] * count + [str(position) for position in range(count)])
+    constraints = ",".join(["=v" if target.has_avx512 else "=x"] * count + [str(position) for position in range(count)])
     signature = ir.FunctionType(ir.LiteralStructType(kinds), kinds)
     tied = builder().asm(signature, "", constraints, [part.value for part in parts], side_effect=False)
     return join([part.holding(builder().extract_value(tied, position)) for position, part in enumerate(parts)])
