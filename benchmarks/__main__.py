@@ -10,6 +10,8 @@ from benchmarks import report
 SUITES = {
     "table": ("kernels", report.of_cases),
     "sweep": ("kernels", report.of_sweep),
+    "bodies": ("bodies", list),
+    "compiling": ("bodies", list),
     "overheads": ("overheads", list),
     "models": ("models", list),
     "accuracy": ("accuracy", list),

@@ -51,10 +51,10 @@ def applied(function: Any, operands: Sequence[Any], dtypes: Sequence[DType], res
 def divided(dividend: Vector, divisor: Vector) -> Vector:
     """``dividend / divisor`` to the last bit, for a scalar divisor.
 
-    AVX-512 divides slowly. A product with the reciprocal, corrected by its own exact residue, is rounded rightly
+    Division is slow. A product with the reciprocal, corrected by its own exact residue, is rounded rightly
     unless that residue underflows or something is not finite. Those cases, and divisors of unusual size, divide.
     """
-    if dividend.dtype != FLOAT32 or dividend.lanes < 16 or not trace.current().unit.target.has_avx512:
+    if dividend.dtype != FLOAT32 or dividend.lanes < 8 or not trace.current().unit.target.has_fma:
         return dividend / divisor
     reciprocal = where((divisor >= 2.0**-30) & (divisor <= 2.0**30), 1 / divisor, math.nan)
     estimate = dividend * reciprocal
