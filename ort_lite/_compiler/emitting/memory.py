@@ -54,6 +54,16 @@ class Memory:
         return [from_stored(column, self.tensor.dtype) for column in columns]
 
     def gathered(self, start: Vector, offsets: Vector) -> Vector:
+        if self.mask is None:  # on many processors the instruction for this is slower than a load for each lane
+            self._check(start + offsets, None)
+            loaded = constant(0, stored_type(self.tensor.dtype), offsets.lanes)
+            first = self._pointer(start, loaded.llvm_type.element)
+            for lane in map(I32, range(offsets.lanes)):
+                element = builder().load(
+                    builder().gep(first, [builder().extract_element(offsets.value, lane)]), align=1
+                )
+                loaded = loaded.holding(builder().insert_element(loaded.value, element, lane))
+            return from_stored(loaded, self.tensor.dtype)
         spare, mask = constant(0, stored_type(self.tensor.dtype), offsets.lanes), self._full_mask(offsets.lanes)
         name = f"llvm.masked.gather.{spare.suffix}.v{offsets.lanes}p0"
         loaded = trace.external(name, spare.llvm_type, self._pointers(start, offsets), I32(1), mask.value, spare.value)

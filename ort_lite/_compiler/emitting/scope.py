@@ -5,6 +5,9 @@ import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from ort_lite._compiler.emitting.division import divided
 from ort_lite._compiler.emitting.functions import applied, as_vector
 from ort_lite._compiler.emitting.memory import Memory
 from ort_lite._compiler.kernels.tensor import Tensor
@@ -21,7 +24,7 @@ from ort_lite._compiler.program.expressions import (
 from ort_lite._compiler.program.sizes import Positive, Quotient
 from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.scheduling.reshaping import stride_of
-from ort_lite._compiler.scheduling.values import Choice, Literal, Load, Lookup, Position, Value
+from ort_lite._compiler.scheduling.values import Apply, Choice, Literal, Load, Lookup, Position, Value
 from ort_lite._compiler.scheduling.vectorizing import SIDE_OF_A_TRANSPOSE, is_dense
 from ort_lite._compiler.vectors import lanes
 from ort_lite._compiler.vectors.trace import builder
@@ -114,6 +117,8 @@ class Scope:
                 return as_vector(
                     where(is_first, *(self._only_where(mask).value(side) for mask, side in sides)), value.dtype
                 )
+            case Apply(detail=np.true_divide):
+                return divided(self.value(value.operands[0]), self.value(value.operands[1]), value.operands)
         operands = [x.detail.array[()] if isinstance(x, Literal) else self.value(x) for x in value.operands]
         return applied(value.detail, operands, [operand.dtype for operand in value.operands], value.dtype)
 

@@ -10,12 +10,13 @@ from ort_lite._compiler.scheduling import reshaping
 from ort_lite._compiler.scheduling.keeping import LONGEST_UNROLLED
 from ort_lite._compiler.scheduling.nests import Names, Nest
 from ort_lite._compiler.scheduling.reshaping import stride_of
-from ort_lite._compiler.scheduling.values import Choice, Value
+from ort_lite._compiler.scheduling.values import Apply, Choice, Load, Value, cost_of, walk
 from ort_lite._compiler.vectors.target import Target
 from ort_lite._compiler.vectors.vector import computed_as
 
 ROWS_OF_A_PRODUCT = 6  # with two registers of columns, or four where there are 32, these fill the registers
 SIDE_OF_A_TRANSPOSE = 8
+_ROWS_THAT_SHARE = 4
 _GATHER, _ACROSS_LANES = 12, 12  # their costs, in additions
 _LONG_CHAIN = 16  # the cost of a body whose latency four registers at a time must hide
 
@@ -72,7 +73,11 @@ def _access_cost(access: Value, variable: Variable) -> float:
 
 
 def grouped_loop(nest: Nest, vector: Variable | None) -> tuple[Variable, int] | None:
-    """Rows of a product share the right operand's vectors, and those of a transpose share lines of the cache."""
+    """A loop to take several turns at a time, and how many.
+
+    Rows of a product share the right operand's vectors, those of a transpose share lines of the cache, and others
+    may share work that is the same in each.
+    """
     if vector is None or vector in nest.reduced or len(nest.values) > 2 or nest.is_scan:
         return None
     others = [variable for variable in reversed(nest.variables) if variable is not vector]
@@ -85,7 +90,18 @@ def grouped_loop(nest: Nest, vector: Variable | None) -> tuple[Variable, int] | 
     for variable in others if nest.cost < 4 * _LONG_CHAIN else ():
         if guess(variable.extent) >= SIDE_OF_A_TRANSPOSE and any(stride_of(x.offset, variable) == 1 for x in scattered):
             return variable, SIDE_OF_A_TRANSPOSE
+    costs = {value: _cost_in_vectors(value, vector) for value in walk(nest.values) if vector in value.variables}
+    for variable in others if not nest.reduced and nest.cost < 4 * _LONG_CHAIN else ():
+        shared = sum(cost for value, cost in costs.items() if variable not in value.variables)
+        if guess(variable.extent) >= 2 * _ROWS_THAT_SHARE and shared >= max(sum(costs.values()) / 8, _LONG_CHAIN / 2):
+            return variable, _ROWS_THAT_SHARE
     return None
+
+
+def _cost_in_vectors(value: Value, vector: Variable) -> float:
+    if isinstance(value, Load):
+        return 1 + _access_cost(value, vector)
+    return cost_of(value.detail) if isinstance(value, Apply) else 1
 
 
 def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
@@ -117,17 +133,10 @@ def _registers(nest: Nest, target: Target) -> int:
     """For each value, in the main loop."""
     if nest.is_product:
         return 4 if target.vector_bytes == 64 or len(nest.values) == 1 else 2
-    has_borders = any(isinstance(value, Choice) for value in nest.everything)
-    is_wide = (
-        any(value.variables and value.dtype.itemsize == 8 for value in nest.everything)
-        and _register_lanes(nest, target) * 8 > target.vector_bytes
-    )
-    if (
-        nest.is_scan
-        or is_wide
-        or len(nest.values) > 2
-        or nest.cost > 16 * _LONG_CHAIN
-        or (has_borders and not nest.reduced)
-    ):
+    varying = [value for value in nest.everything if value.variables]
+    is_crowded = len(nest.values) > 2 or nest.cost > 16 * _LONG_CHAIN
+    has_wide_indices = {4, 8} <= {value.dtype.itemsize for value in varying}  # which take two registers as it is
+    has_borders = not nest.reduced and any(isinstance(value, Choice) for value in varying)
+    if nest.is_scan or is_crowded or has_wide_indices or has_borders:
         return 1
     return 4 if nest.reduced or _LONG_CHAIN <= nest.cost <= 4 * _LONG_CHAIN else 2
