@@ -19,7 +19,7 @@ from ort_lite.graphs._meanings.arrays import is_tracing
 from ort_lite.graphs._meanings.sizes import numbers_in
 from ort_lite.graphs._meanings.table import Meaning, Tensor
 
-OLDEST_OPSET, NEWEST_OPSET = 11, 28
+OLDEST_OPSET, NEWEST_OPSET = 11, 29
 MOST_CONSTANT_BYTES = 1 << 20
 
 _PLAIN_ATTRIBUTES = {

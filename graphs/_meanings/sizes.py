@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,15 @@ from numpy.typing import NDArray
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program.expressions import exact_quotient
 from ort_lite._compiler.program.steps import Special, Step
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
-from ort_lite._compiler.tracing.numbers import Number, claim_of, extreme, number_for
+from ort_lite._compiler.tracing.numbers import Number, as_size, claim_of, extreme, number_for
 from ort_lite.graphs._meanings.table import Size, Tensor
 
 LONGEST_LIST = 256
+_LARGEST_DENOMINATOR = 1024
 MOST_FOLDED = 1 << 22  # elements of the tensors that are computed while a region compiles
 
 
@@ -61,6 +64,21 @@ def numbers_in(x: Tensor) -> list[Any]:
 def is_assumed(truth: Any) -> bool:
     """Whether the program may rely on this comparison of sizes. If not, the caller must serve both cases."""
     return assumptions().assumes(claim_of(truth)) if isinstance(truth, Number) else bool(truth)
+
+
+def whole_ratio(size: Size, divisor: Size) -> int | None:
+    """The whole number that one is of the other, if the program may rely on it."""
+    if not isinstance(size, Number) and not isinstance(divisor, Number):
+        return 1 if size == divisor else size // divisor if divisor and size % divisor == 0 else None
+    known = assumptions()
+    top, bottom = known.simplified(as_size(size)), known.simplified(as_size(divisor))
+    if bottom != 0 and isinstance(ratio := exact_quotient(top, bottom), int):
+        return ratio
+    if known.actual is not None:
+        ratio = whole_ratio(known.number(top), known.number(bottom))
+    else:  # before any run, the likeliest
+        ratio = None if isinstance(top, int) or isinstance(bottom, int) else 2
+    return ratio if ratio and is_assumed(size == ratio * divisor) else None
 
 
 def smaller(one: Size, other: Size) -> Size:
@@ -136,10 +154,11 @@ def _mapped(step: steps.Map, items: tuple[Any, ...]) -> Any:
         _rely_on(divisor >= 1)
         return _Rounded(dividend, divisor)
     if function is np.multiply and (factors := [item for item in items if isinstance(item, float) and item % 1 > 0]):
-        numerator, denominator = factors[0].as_integer_ratio()
+        ratio = Fraction(factors[0]).limit_denominator(_LARGEST_DENOMINATOR)
         size = _whole(items[1] if items[0] is factors[0] else items[0])
-        _rely_on(denominator <= 1024)
-        return _Rounded(_held_by(dtype, size * numerator), denominator)
+        # An error this small is rounded away wherever the true product is whole.
+        _rely_on(abs(Fraction(factors[0]) - ratio) < abs(ratio) * Fraction(1, 2 ** (np.finfo(dtype).nmant + 2)))
+        return _Rounded(_held_by(dtype, size * ratio.numerator), ratio.denominator)
     table = _ON_TRUTHS if step.source.dtype.kind == "b" else _ON_WHOLE_NUMBERS
     if function not in table:
         raise _NotExact

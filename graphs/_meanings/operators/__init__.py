@@ -10,6 +10,7 @@ from ort_lite.graphs._meanings.operators import (
     normalizations,
     products,
     reductions,
+    resizing,
 )
 from ort_lite.graphs._meanings.table import MEANINGS
 
@@ -24,4 +25,5 @@ __all__ = [
     "normalizations",
     "products",
     "reductions",
+    "resizing",
 ]

@@ -14,6 +14,7 @@ from ort_lite.graphs._meanings.table import Tensor, means, one_of
 _UNARY: dict[str, Any] = {
     "Abs": np.absolute, "Neg": np.negative, "Sign": np.sign, "Reciprocal": np.reciprocal, "Sqrt": np.sqrt,
     "Floor": np.floor, "Ceil": np.ceil, "Round": np.rint, "Exp": np.exp, "Log": np.log,
+    "Expm1": np.expm1, "Log1p": np.log1p,
     "Sin": np.sin, "Cos": np.cos, "Tan": np.tan, "Asin": np.arcsin, "Acos": np.arccos, "Atan": np.arctan,
     "Sinh": np.sinh, "Cosh": np.cosh, "Tanh": np.tanh, "Asinh": np.arcsinh, "Acosh": np.arccosh, "Atanh": np.arctanh,
     "Not": np.logical_not, "BitwiseNot": np.invert, "IsNaN": np.isnan,

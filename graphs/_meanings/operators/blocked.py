@@ -15,6 +15,7 @@ from ort_lite import require
 from ort_lite._base.element_types import DType
 from ort_lite.graphs._meanings.arrays import require_rank
 from ort_lite.graphs._meanings.operators.reductions import mean
+from ort_lite.graphs._meanings.operators.resizing import Sampling
 from ort_lite.graphs._meanings.table import BLOCKED, Tensor, means
 
 
@@ -75,3 +76,18 @@ means("GlobalAveragePool", BLOCKED, unless=_has_no_blocks)(lambda x: _as_declare
 means("GlobalMaxPool", BLOCKED, unless=_has_no_blocks)(
     lambda x: _as_declared(np.max(_as_stored(x), (2, 3), keepdims=True))
 )
+
+
+@means("Upsample", BLOCKED, unless=_has_no_blocks)
+def _upsample(
+    x: Tensor, *, scales: Sequence[int] = (), mode: str = "nearest", coordinate_transformation_mode: str = "asymmetric"
+) -> Tensor:
+    if len(scales) != 4 or list(scales[:2]) != [1, 1] or min(scales) < 1:
+        raise ValueError(f"the scales {scales} must be 1, 1 and two positive numbers")
+    transforms = {"nearest": ["asymmetric"], "linear": ["asymmetric", "half_pixel", "align_corners"]}
+    if coordinate_transformation_mode not in transforms.get(mode, ()):
+        raise ValueError(f"the mode {mode!r} cannot go with {coordinate_transformation_mode!r}")
+    sampling, stored = Sampling(mode == "linear", coordinate_transformation_mode, "floor"), _as_stored(x)
+    for axis in (3, 2):
+        stored = sampling.resized(stored, axis, stored.shape[axis] * scales[axis], scales[axis])
+    return _as_declared(stored)

@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from ort_lite import require
 from ort_lite.graphs._meanings.arrays import along, arange, require_rank, tensor
 from ort_lite.graphs._meanings.operators.arithmetic import scalar
-from ort_lite.graphs._meanings.sizes import LONGEST_LIST, larger, smaller
+from ort_lite.graphs._meanings.sizes import LONGEST_LIST, larger
 from ort_lite.graphs._meanings.table import Size, Tensor, means, one_of
 
 _BEYOND_ANY_SIZE = 2**62
@@ -127,25 +127,20 @@ def _split(
 def _pad(
     x: Tensor, pads: list[Size], value: Tensor = None, axes: list[Size] | None = None, *, mode: str = "constant"
 ) -> Tensor:
-    """A negative pad crops, before anything is added."""
+    """A negative pad crops. With a constant it may also crop what the other side adds."""
     chosen = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if len(pads) != 2 * len(chosen):
         raise ValueError(f"there are {len(pads)} pads for {len(chosen)} axes")
-    widths = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, pads, pads[len(chosen) :], strict=False):
-        start, end = larger(-before, 0), x.shape[axis] + smaller(after, 0)
-        require(start <= end, f"the pads {{}} crop more than axis {axis} of {{}} holds", tuple(pads), x.shape)
-        x = x[along(axis, slice(start, end))]
-        widths[axis] = larger(before, 0), larger(after, 0)
-        if mode == "reflect":
-            for width in widths[axis]:
-                message = f"axis {axis} of {{}} is too short to reflect {{}} elements"
-                require((width == 0) | (width < x.shape[axis]), message, x.shape, width)
-    if not x.ndim:
-        return x
-    if mode != "constant":
-        return np.pad(x, widths, mode)  # type: ignore[call-overload]
-    return np.pad(x, widths, constant_values=0 if value is None else scalar(value, "constant_value"))
+        added, removed = (larger(before, 0), larger(after, 0)), (larger(-before, 0), larger(-after, 0))
+        widths = [added if at == axis else (0, 0) for at in range(x.ndim)]
+        if mode == "constant":
+            x = np.pad(x, widths, constant_values=0 if value is None else scalar(value, "constant_value"))
+        require(sum(removed) <= x.shape[axis], f"the pads {{}} crop more than axis {axis} holds", tuple(pads))
+        x = x[along(axis, slice(removed[0], x.shape[axis] - removed[1]))]
+        if mode != "constant":
+            x = np.pad(x, widths, mode)  # type: ignore[call-overload]
+    return x
 
 
 @means("Trilu", widens=False)

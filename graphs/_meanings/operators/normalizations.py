@@ -149,7 +149,7 @@ def _lp(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 
 @means("MeanVarianceNormalization")
-def _mean_variance(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
-    chosen = normalize_axis_tuple(tuple(axes), x.ndim)
+def _mean_variance(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    chosen = normalize_axis_tuple(tuple(axes or range(x.ndim)), x.ndim)
     deviation = x - mean(x, chosen)
-    return deviation / (np.sqrt(mean(deviation * deviation, chosen)) + 1e-9)
+    return deviation / (np.sqrt(mean(deviation * deviation, chosen)) + epsilon)

@@ -132,4 +132,7 @@ def _softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
 def _log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     axes = _softmax_axes(x, axis, opset)
     shifted = x - _extreme(np.maximum, x, axes)
-    return shifted - np.log(total(np.exp(shifted), axes))
+    # The peak's own 1 stays out of the sum, where it would swallow small terms.
+    is_peak = shifted == 0
+    others = total(np.where(is_peak, 0, np.exp(shifted)), axes) + (total(is_peak.astype(x.dtype), axes) - 1)
+    return shifted - np.log1p(others)
