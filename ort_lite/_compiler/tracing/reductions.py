@@ -185,7 +185,7 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any =
 
 @implements(np.ufunc.accumulate)
 def _accumulate(ufunc: np.ufunc, array: Any, axis: Any = 0, dtype: Any = None) -> Array:
-    x = ravel(array) if axis is None else as_array(array)
+    x = ravel(array) if axis is None or not np.ndim(array) else as_array(array)
     function, step, dtype = _prepared(ufunc, x, dtype)
     running = steps.Scan((step,), step.dtype, step.shape, function, one_axis(axis or 0, x.ndim))
     return new(steps.cast(running, dtype), x.is_in_order)

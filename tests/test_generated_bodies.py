@@ -1,0 +1,131 @@
+"""Random bodies against numpy: in a session, lowered to a stock runtime, and in an exported library.
+
+A failure shows the body's source and its inputs' shapes.
+"""
+
+import contextlib
+
+import numpy as np
+import pytest
+from compiling import operator_for, run_on
+from generated_bodies import generate
+from onnx import helper
+
+import ort_lite
+from ort_lite import graphs
+from ort_lite.export import export_library
+from support import IS_SOAK, model_of, quiet_options, stock
+
+BATCH = 6
+SEEDS = range(5004 if IS_SOAK else 30)
+BATCHES = [
+    pytest.param(SEEDS[at : at + BATCH], id=f"from {at}", marks=[pytest.mark.sweep] if at else [])
+    for at in range(0, len(SEEDS), BATCH)
+]
+LEAST_THREADED = 2000  # elements; smaller work is never shared
+OUR_ERRORS = "ValueError|IndexError|ZeroDivisionError|OverflowError"
+
+
+def define(body):
+    first = body.trials[0]
+    return operator_for(body.function, first.inputs, first.expected, f"test::Body{body.seed}")
+
+
+def parts_of(body, is_open, prefix=""):
+    """The body's node, and its inputs' declarations."""
+    inputs = {
+        f"{prefix}x{at}": (x.dtype, [prefix + n if isinstance(n, str) else n for n in dims] if is_open else x.shape)
+        for at, (x, dims) in enumerate(zip(body.trials[0].inputs, body.dims, strict=True))
+    }
+    outputs = [f"{prefix}y{at}" for at in range(len(body.errors))]
+    return helper.make_node(f"Body{body.seed}", list(inputs), outputs, domain="test"), inputs
+
+
+def model_for(body, is_open):
+    node, inputs = parts_of(body, is_open)
+    return model_of([node], inputs, node.output)
+
+
+def assert_close(found, expected, errors, least=0):
+    """A result counts as at least as large as ``least``."""
+    for result, wanted, error in zip(found, expected, errors, strict=True):
+        assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
+        if not error:
+            np.testing.assert_array_equal(result, wanted)
+            continue
+        info = np.finfo(wanted.dtype)
+        error = max(error, float(info.eps))
+        floor = max(least * error, float(info.smallest_normal))
+        np.testing.assert_allclose(result.astype(np.float64), wanted.astype(np.float64), rtol=error, atol=floor)
+
+
+@contextlib.contextmanager
+def showing(*notes):
+    try:
+        yield
+    except BaseException as error:
+        error.add_note("\n".join(map(str, notes)))
+        raise
+
+
+def check_trials(session, body, trials):
+    for trial in trials:
+        with showing(f"on {[x.shape for x in trial.inputs]}"):
+            if trial.expected is None:
+                with pytest.raises(Exception, match=OUR_ERRORS):
+                    run_on(session, *trial.inputs)
+            else:
+                assert_close(run_on(session, *trial.inputs), trial.expected, body.errors)
+
+
+def check_compiled(body):
+    is_open, first = body.seed % 2, body.trials[0]
+    model = model_for(body, is_open)
+    session = ort_lite.InferenceSession(model, quiet_options(), kernels="checked")
+    check_trials(session, body, [first, body.trials[1 + body.seed % 3]] if is_open else [first])
+    if max(x.size for x in first.inputs + first.expected) > LEAST_THREADED:
+        threaded = ort_lite.InferenceSession(model, quiet_options(3), kernels="checked")
+        for one, other in zip(run_on(session, *first.inputs), run_on(threaded, *first.inputs), strict=True):
+            assert one.tobytes() == other.tobytes()
+
+
+def check_lowered(body):
+    """The runtime's functions are accurate in absolute terms only, and it need not refuse what numpy does."""
+    is_open = body.seed % 3
+    session = stock(graphs.lower(model_for(body, is_open)).model)
+    for trial in body.trials if is_open else body.trials[:1]:
+        if trial.expected is not None:
+            with showing(f"on {[x.shape for x in trial.inputs]}"):
+                assert_close(run_on(session, *trial.inputs), trial.expected, body.errors, least=1)
+
+
+def export_together(bodies, library):
+    nodes, inputs = zip(*(parts_of(body, True, f"b{body.seed}") for body in bodies), strict=True)
+    declared = {name: spec for some in inputs for name, spec in some.items()}
+    export_library(model_of(nodes, declared, [name for node in nodes for name in node.output]), library, cpu="native")
+
+
+def check_exported(body, library):
+    check_trials(stock(model_for(body, True), library), body, body.trials)
+
+
+@pytest.fixture(scope="module", params=BATCHES)
+def bodies(request):
+    made = [generate(seed) for seed in request.param]
+    for body in made:
+        define(body)
+    return made
+
+
+@pytest.mark.parametrize("check", [check_compiled, check_lowered])
+def test_a_random_body_gives_what_numpy_does(bodies, check):
+    for body in bodies:
+        with showing(body):
+            check(body)
+
+
+def test_so_does_a_library_at_any_size(bodies, tmp_path):
+    export_together(bodies, tmp_path / "bodies.so")
+    for body in bodies:
+        with showing(body):
+            check_exported(body, tmp_path / "bodies.so")
