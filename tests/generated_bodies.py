@@ -403,7 +403,7 @@ def advanced(worlds, line):
         try:
             if world:
                 exec(code, world)
-        except (ValueError, IndexError, TypeError, OverflowError, ZeroDivisionError) as error:
+        except (ValueError, IndexError, TypeError, ArithmeticError, AttributeError) as error:
             if at < 2:
                 raise Unfit from error
             world = None

@@ -88,6 +88,11 @@ class Map(Step):
 
     function: Any
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.function, np.ufunc | Special) and self.function is not np.where:
+            object.__setattr__(self, "is_known", False)  # numpy cannot compute a function of vectors
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Step):
