@@ -133,7 +133,7 @@ FAMILIES = [
     Family(2, "any", True, STABLE),
     WRITES,
 ]
-FUNCTIONS = "exp exp2 expm1 log log2 log10 log1p sqrt sin cos tan tanh arctan".split()
+FUNCTIONS = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "tanh", "arctan"]
 TABLE = np.arange(-6, 8, 2, dtype=np.float32) / 4
 TABLE.flags.writeable = False
 

@@ -37,11 +37,9 @@ def with_compiled_types(body: Callable[..., Any], schema: Schema, is_elementwise
             results = [_as_declared(*pair, is_elementwise) for pair in zip(results, wanted, strict=False)]
         if is_elementwise and all(isinstance(result, np.ndarray | np.generic) for result in results):
             results = list(np.broadcast_arrays(*results, *arrays)[: len(results)])
-        return (
-            (results if isinstance(returned, list) and not is_elementwise else tuple(results))
-            if is_several
-            else results[0]
-        )
+        if not is_several:
+            return results[0]
+        return results if isinstance(returned, list) and not is_elementwise else tuple(results)
 
     return on_arrays
 

@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +17,11 @@ from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import bodies
 from ort_lite._compiler.tracing.array import Array, as_array, is_number_type
-from ort_lite._compiler.tracing.assumptions import SizeNeeded
+from ort_lite._compiler.tracing.assumptions import NO_STATE, SizeNeeded, assumptions, refuse
 from ort_lite._compiler.tracing.bodies import Body, Operand
 from ort_lite._compiler.tracing.rebinding import Rebinding
 from ort_lite._compiler.tracing.selection import Selection, refuse_selection
+from ort_lite._compiler.tracing.storage import Storage
 from ort_lite._defining.shapes import DeclaredShape, TensorSpec
 
 _TRIAL_RANKS, _TRIAL_SIZE = (1, 2, 3, 4), 6
@@ -37,14 +40,28 @@ class CompiledBody:
 
     def results(self, arrays: Sequence[Array | None], attributes: Mapping[str, Any], count: int | None) -> list[Step]:
         """Call the body on stand-ins, and hold what it returns to the signature."""
-        rebind = Rebinding()
-        returned = rebind(self.function)(
-            *arrays,
-            **{
-                name: rebind(copy.copy(value)) if isinstance(value, list | np.ndarray) else value
-                for name, value in attributes.items()
-            },
-        )
+        rebind, known = Rebinding(), assumptions()
+        inputs = [None if x is None else x.step for x in arrays]
+        outputs = self._call(rebind, arrays, attributes, count)
+        # While a pass still learns about sizes, two calls may spell them differently. Another pass then follows.
+        if rebind.may_have_state and not known.has_learnt:
+            known.call = object()
+            again = [step and Array(Storage(step, self.copy_inputs), is_in_order=True) for step in inputs]
+            if self._call(rebind, again, attributes, count) != outputs:
+                refuse(f"a body that computes something else when it is called again{self._place}", NO_STATE)
+        return outputs
+
+    @property
+    def _place(self) -> str:
+        code = getattr(inspect.unwrap(self.function), "__code__", None)
+        return f" ({code.co_filename}:{code.co_firstlineno} in {code.co_name})" if code else ""
+
+    def _call(
+        self, rebind: Rebinding, arrays: Sequence[Array | None], attributes: Mapping[str, Any], count: int | None
+    ) -> list[Step]:
+        given = {name: copy.copy(value) if isinstance(value, list) else value for name, value in attributes.items()}
+        given |= {name: rebind(value) for name, value in attributes.items() if isinstance(value, np.ndarray)}
+        returned = rebind(self.function)(*arrays, **given)
         declared = self.schema.output_dtypes([None if x is None else x.dtype for x in arrays])
         if self.schema.returns_sequence and not isinstance(returned, list | tuple):
             raise TypeError("the body returned one array, but must return a tuple or list of them")
@@ -53,7 +70,7 @@ class CompiledBody:
             declared *= count or len(results)
         if len(results) != len(declared):
             raise ValueError(f"the node has {len(declared)} outputs, but the body returned {len(results)}")
-        return [_as_output(result, dtype, at) for at, (result, dtype) in enumerate(zip(results, declared, strict=True))]
+        return list(map(_as_output, results, declared, itertools.count()))
 
 
 def _as_output(result: Any, declared: DType, position: int) -> Step:
@@ -143,7 +160,8 @@ class CompiledNode:
                     [found and [n if isinstance(n, int) else _TRIAL_SIZE for n in found] for found in dims]
                 )
             except Exception as error:  # any but a refusal says only that these shapes do not suit the body
-                refusals += [error] * bodies.is_refusal(error)
+                if bodies.is_refusal(error):
+                    refusals.append(error)
             else:
                 return
         if refusals:

@@ -51,13 +51,9 @@ def _resize(body: CompiledBody, /, *arguments: Any, **attributes: Any) -> None:
             return Number(steps.Input((), scalar.dtype, (), len(bound) - 1))
 
         def stand_in(value: Any) -> Any:
-            return (
-                as_number(value)
-                if isinstance(value, Vector)
-                else _TextAttribute(value, as_number)
-                if isinstance(value, Text)
-                else value
-            )
+            if isinstance(value, Text):
+                return _TextAttribute(value, as_number)
+            return as_number(value) if isinstance(value, Vector) else value
 
         def run(arrays: list[Any]) -> list[steps.Step]:
             return body.results(arrays, {name: stand_in(value) for name, value in settled.items()}, len(outputs))
@@ -81,13 +77,13 @@ class _TextAttribute:
     """It can only be compared with a constant."""
 
     def __init__(self, text: Text, as_number: Callable[[Vector], Number]) -> None:
-        self._text, self._as_number = text, as_number
+        self._equals = functools.cache(lambda other: as_number(text == other))
 
     def __eq__(self, other: object) -> Any:
-        return self._as_number(self._text == other)
+        return self._equals(other)
 
     def __ne__(self, other: object) -> Any:
-        return self._as_number(self._text != other)
+        return self._equals(other) ^ True
 
     def _refuse(self, *unused: Any) -> NoReturn:
         refuse("this use of a str attribute", "a library reads it from each node, so annotate it with Literal[...]")

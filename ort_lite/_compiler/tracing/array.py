@@ -20,11 +20,15 @@ from ort_lite._compiler.tracing.table import ELEMENTWISE, Recorded, record_call,
 _NOT_ELEMENTWISE = "with elementwise=True the body sees one position at a time; pass compiled=True in its place"
 _TESTING_DATA = (
     "an if on the data, or and, or, not, min or max on it,",
-    "use np.where, &, |, ~, np.minimum or np.maximum",
+    "use np.where, &, |, ~, np.minimum or np.maximum, and ort_lite.require in place of assert",
 )
 _DATA_AS_NUMBER = (
     "a use of the data as a Python number, as in the math module or as a size,",
     "use numpy's functions, and make a size an attribute",
+)
+_NEEDING_REAL_ARRAY = (
+    "code that needs a real array, such as another library's, np.r_ or a method of your own class,",
+    "call numpy's functions from a plain function, and index a table that an object holds with np.take(table, i)",
 )
 _METHODS = (
     *("all", "any", "argmax", "argmin", "astype", "clip", "cumprod", "cumsum", "diagonal", "dot", "max", "mean"),
@@ -79,6 +83,10 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return self.dtype.itemsize
 
     @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
+
+    @property
     def T(self) -> Any:
         return np.transpose(self)
 
@@ -100,7 +108,11 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return call(np.ravel, (self, order), {}).copy()
 
     def copy(self, order: str = "C") -> "Array":
-        return Array(Storage(self.step), is_in_order=order == "C" or self.is_in_order, is_scalar=self.is_scalar)
+        return Array(Storage(self.step), is_in_order=self.keeps_c_order(order), is_scalar=self.is_scalar)
+
+    def keeps_c_order(self, order: str) -> bool:
+        """Whether a copy that is made with this ``order`` is surely in C order."""
+        return order == "C" or (self.is_in_order and order != "F")
 
     def view(self, dtype: Any = None) -> Any:
         return call(np.ndarray.view, (self, dtype), {})
@@ -146,8 +158,7 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return np.square(self) if is_square else super().__pow__(exponent)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        refusal = "code that needs a real array, such as another library's or a method of your own class,"
-        array = np.array(forced(self.step, (refusal, "call numpy's functions on it from a plain function")), dtype)
+        array = np.array(forced(self.step, _NEEDING_REAL_ARRAY), dtype)
         array.flags.writeable = bool(copy)
         return array
 
@@ -238,7 +249,9 @@ def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
     """With each leaf of plain lists, tuples and dictionaries changed."""
     if type(value) in (list, tuple):
         return type(value)(mapped(member, change) for member in value)
-    return {key: mapped(member, change) for key, member in value.items()} if type(value) is dict else change(value)
+    if type(value) is dict:
+        return {key: mapped(member, change) for key, member in value.items()}
+    return change(value)
 
 
 def _holds_data(value: Any) -> bool:
@@ -275,7 +288,9 @@ def with_numpy(function: Any, arguments: Sequence[Any], keywords: Mapping[str, A
     def real(value: Any) -> Any:
         if isinstance(value, Number):
             return value.python_type(value)
-        return (np.asarray(value)[()] if value.is_scalar else np.asarray(value)) if isinstance(value, Array) else value
+        if not isinstance(value, Array):
+            return value
+        return np.asarray(value)[()] if value.is_scalar else np.asarray(value)
 
     def recorded(value: Any) -> Any:
         is_numbers = type(value) is np.ndarray and is_number_type(value.dtype)

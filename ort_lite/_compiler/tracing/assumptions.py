@@ -16,6 +16,9 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import claims
 from ort_lite._compiler.tracing.claims import Claim
 
+NO_STATE = "a compiled body has no state and draws no random numbers; pass what changes as an input"
+_MOST_QUESTIONS = 16
+
 
 class SizeNeeded(BaseException):
     """The body needs a number for an open size. It is no ``Exception``, so that the body does not catch it."""
@@ -44,6 +47,8 @@ class Assumptions:
         self.checks: list[Check] = []
         self.refusal: Exception | None = None
         self.has_learnt = False
+        self.call = object()  # another for each call of the body
+        self.in_text: dict[str, Step] = {}  # the numbers that the body has made text of, by what it got for each
         self._outermost = outermost
 
     def simplified(self, size: Size) -> Size:
@@ -63,7 +68,8 @@ class Assumptions:
             return truth
         if self.actual is not None:
             return self._settle(claim, self.number(claim.margin) >= 0)
-        self.choices += [True] * (self._asked == len(self.choices))
+        if self._asked == len(self.choices):
+            self.choices.append(True)
         self._asked += 1
         if self._asked > _MOST_QUESTIONS:
             raise SizeNeeded("loops over a size, or tests sizes too often")
@@ -77,18 +83,27 @@ class Assumptions:
 
     def flag(self, claim: Claim) -> Size:
         """1 where it holds, and 0 where not."""
-        self.assumes(claim, usually=usual_value(self.simplified(claim.margin)) >= 0)
-        if (truth := self.known(claim)) is not None:
+        if (truth := self._likely(claim)) is not None:
             return int(truth)
         return Symbol(f"({claim.margin} >= 0)", 0, minimum(maximum(claim.margin + 1, 0), 1)).size
 
     def larger(self, one: Size, other: Size) -> Size:
-        is_larger = self.flag(claims.at_least(one, other))
-        return (one if is_larger else other) if isinstance(is_larger, int) else maximum(one, other)
+        is_larger = self._likely(claims.at_least(one, other))
+        if is_larger is None:
+            return maximum(one, other)
+        return one if is_larger else other
 
     def smaller(self, one: Size, other: Size) -> Size:
-        is_smaller = self.flag(claims.at_least(other, one))
-        return (one if is_smaller else other) if isinstance(is_smaller, int) else minimum(one, other)
+        is_smaller = self._likely(claims.at_least(other, one))
+        if is_smaller is None:
+            return minimum(one, other)
+        return one if is_smaller else other
+
+    def _likely(self, claim: Claim) -> bool | None:
+        """Its truth, which is guessed if the program may speculate."""
+        if (truth := self.known(claim)) is not None or not self.speculates:
+            return truth
+        return self.assumes(claim, usually=usual_value(self.simplified(claim.margin)) >= 0)
 
     def require(self, claim: Claim, error: type[Exception], message: str, *details: Any) -> None:
         """Unless it holds, a run fails with this error. A detail is a size, a shape or text."""
@@ -100,8 +115,8 @@ class Assumptions:
 
     def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
         """The same for a claim about the data, whose details may also be steps."""
-        check = Check(holds, self._worded(error, message), details)
-        self.checks += [check] * (check not in self.checks)
+        if (check := Check(holds, self._worded(error, message), details)) not in self.checks:
+            self.checks.append(check)
 
     def fail(self, error: type[Exception], message: str, *details: Any) -> NoReturn:
         raised = error(filled_in(message, [self._shown(detail) for detail in details]))
@@ -118,7 +133,7 @@ class Assumptions:
         if isinstance(size, int):
             return size
         if self.actual is None:
-            raise SizeNeeded(f"needs {size} as a number{self._place()}")
+            raise SizeNeeded(f"needs {size} as a number{self.place()}")
         for symbol in (atom for atom in nested_atoms(size) if isinstance(atom, Symbol)):
             self.decides(claims.equal(symbol.size, self.number(symbol.size)))
         return self.number(size)
@@ -151,9 +166,9 @@ class Assumptions:
                 self.assumes(~claims.equal(atom.size, 0))
                 if self.known(claims.at_least(atom.size, 1)):
                     return self._solve(rest)
-            if isinstance(atom, Quotient) and isinstance(
-                symbol := min(atoms_of(atom.dividend), key=str, default=None), Symbol
-            ):
+            if not isinstance(atom, Quotient):
+                continue
+            if isinstance(symbol := min(atoms_of(atom.dividend), key=str, default=None), Symbol):
                 self.assumes(claims.divisible(symbol.size, atom.divisor))
                 if self.simplified(zero) != zero:
                     return self._solve(zero)
@@ -175,14 +190,13 @@ class Assumptions:
         return self.simplified(detail) if self.actual is None else self.number(detail)
 
     def _worded(self, error: type[Exception], message: str) -> str:
-        return f"{error.__name__}: {message}{self._place()}"
+        return f"{error.__name__}: {message}{self.place()}"
 
-    def _place(self) -> str:
+    def place(self) -> str:
+        """The user's line that is running, as a suffix for a message."""
         inside = takewhile(lambda entry: entry[0] is not self._outermost, traceback.walk_stack(sys._getframe()))
         return "".join(f" ({place})" for place in users_places(inside)[:1])
 
-
-_MOST_QUESTIONS = 16
 
 current_assumptions: ContextVar[Assumptions] = ContextVar("assumptions")
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from ort_lite._base.element_types import DType
 from ort_lite._base.errors import describe_exception
-from ort_lite._compiler.program import steps
+from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.program.expressions import Symbol
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import Assumptions, SizeNeeded, current_assumptions, refusal
 from ort_lite._compiler.tracing.claims import at_least
+from ort_lite._compiler.tracing.numbers import reads_input
 from ort_lite._compiler.tracing.storage import Storage
 
 LARGEST_SMALL_SIZE = 4  # of the last axes, for which a session makes a program of its own
@@ -107,7 +108,13 @@ def _trace(body: Body, known: Assumptions, fixes_small_sizes: bool) -> Program:
         _fix_declared_sizes(body, known)
         while True:
             known.begin(sys._getframe())
-            outputs = _run_once(body, known)
+            try:
+                outputs = _run_once(body, known)
+            except Exception:
+                if known.actual is None or not _force_numbers_in_text(known):
+                    raise
+                continue  # so that the error shows them
+            _force_numbers_in_text(known)
             if fixes_small_sizes:
                 _fix_small_sizes(body, known)
             if not known.has_learnt:
@@ -136,14 +143,23 @@ def _run_once(body: Body, known: Assumptions) -> list[Step]:
             raise known.refusal from None
 
 
+def _force_numbers_in_text(known: Assumptions) -> bool:
+    """The body could compute with such a text. Returns whether that fixed a size."""
+    before = len(known.guards)
+    for step in known.in_text.values():
+        if not reads_input(step):
+            folding.array_of(step, known.forced)
+    return len(known.guards) > before
+
+
 def _fix_declared_sizes(body: Body, known: Assumptions) -> None:
     named: dict[str, Symbol] = {}
     for operand, symbols in zip(body.operands, body.dimensions, strict=True):
         for declared, symbol in zip(operand.dims if operand else (), symbols or (), strict=True):
-            if declared is not None:
-                known.fix(
-                    symbol.size, declared if isinstance(declared, int) else named.setdefault(declared, symbol).size
-                )
+            if isinstance(declared, str):
+                known.fix(symbol.size, named.setdefault(declared, symbol).size)
+            elif declared is not None:
+                known.fix(symbol.size, declared)
 
 
 def _fix_small_sizes(body: Body, known: Assumptions) -> None:

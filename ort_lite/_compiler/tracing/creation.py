@@ -1,7 +1,6 @@
 """New arrays, from sizes and from other arrays."""
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
@@ -10,80 +9,81 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, with_numpy
-from ort_lite._compiler.tracing.assumptions import assumptions
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.elementwise import common_type, step_as
-from ort_lite._compiler.tracing.numbers import Number, as_size, number_for, size_of
+from ort_lite._compiler.tracing.numbers import as_size, exact_ratio, number_for, size_of
 from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import broadcast_arrays, ravel, with_shape
 
 
 @implements(np.full)
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Array:
+def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Array:
     dtype = as_array(fill_value).dtype if dtype is None else number_type(dtype)
-    return new(shapes.broadcast_to(step_as(fill_value, dtype), shapes.as_shape(shape)), is_in_order=True)
+    return new(shapes.broadcast_to(step_as(fill_value, dtype), shapes.as_shape(shape)), order == "C")
 
 
 @implements(np.full_like, elementwise=True)
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, shape: Any = None) -> Array:
     a = as_array(a)
     filled = _full(a.sizes if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
-    return new(filled.step, a.is_in_order)
+    return new(filled.step, a.keeps_c_order(order))
 
 
-implements(np.zeros, np.empty)(lambda shape, dtype=None: _full(shape, 0.0, dtype))
-implements(np.ones)(lambda shape, dtype=None: _full(shape, 1.0, dtype))
+implements(np.zeros, np.empty)(lambda shape, dtype=None, order="C": _full(shape, 0.0, dtype, order))
+implements(np.ones)(lambda shape, dtype=None, order="C": _full(shape, 1.0, dtype, order))
 implements(np.zeros_like, np.empty_like, elementwise=True)(
-    lambda a, dtype=None, *, shape=None: _full_like(a, 0, dtype, shape=shape)
+    lambda a, dtype=None, order="K", *, shape=None: _full_like(a, 0, dtype, order, shape=shape)
 )
-implements(np.ones_like, elementwise=True)(lambda a, dtype=None, *, shape=None: _full_like(a, 1, dtype, shape=shape))
+implements(np.ones_like, elementwise=True)(
+    lambda a, dtype=None, order="K", *, shape=None: _full_like(a, 1, dtype, order, shape=shape)
+)
 
 
 @implements(np.asarray, np.asanyarray, elementwise=True)
-def asarray(a: Any, dtype: Any = None) -> Array:
+def asarray(a: Any, dtype: Any = None, order: str | None = None) -> Array:
     x = as_array(a)
     x = x if dtype is None or x.dtype == dtype else new(step_as(a, number_type(dtype)), x.is_in_order)
-    return new(x.step) if x.is_scalar else x
-
-
-@implements(np.array, elementwise=True)
-def _array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0) -> Array:
-    x = asarray(object, dtype)
-    x = x.copy("K") if copy else x
-    return with_shape(x, (1,) * (ndmin - len(x.sizes)) + x.sizes)
-
-
-@implements(np.ascontiguousarray)
-def _ascontiguousarray(a: Any, dtype: Any = None) -> Array:
-    x = asarray(np.atleast_1d(as_array(a)), dtype)
-    ordered = x if x.is_in_order else x.view_or_copy(x.step)
-    ordered.is_in_order = True
+    if x.is_scalar:
+        return new(x.step)
+    if order in (None, "K") or (order == "C" and x.is_in_order):
+        return x
+    ordered = x.view_or_copy(x.step)
+    ordered.is_in_order = order == "C"
     return ordered
 
 
+@implements(np.array, elementwise=True)
+def _array(object: Any, dtype: Any = None, *, copy: Any = True, order: str = "K", ndmin: int = 0) -> Array:
+    x = asarray(object, dtype).copy(order) if copy else asarray(object, dtype, order)
+    return with_shape(x, (1,) * (ndmin - len(x.sizes)) + x.sizes)
+
+
+implements(np.ascontiguousarray)(lambda a, dtype=None: asarray(np.atleast_1d(as_array(a)), dtype, "C"))
 implements(np.copy, elementwise=True)(lambda a, order="K": asarray(a).copy(order))
 
 
 @implements(np.arange)
 def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Any:
     start, stop = (0, start) if stop is None else (start, stop)
-    ends = [
-        end
-        if isinstance(end, Number) or not isinstance(end, Array)
-        else number_for(as_size(end))
-        if end.dtype.kind == "i"
-        else None
-        for end in (start, stop)
-    ]
-    first, last = map(size_of, ends)
-    if first is None or last is None or size_of(step) is None:  # numpy's own rounding decides how many floats there are
-        return with_numpy(np.arange, (start, stop, step, dtype), {})
-    stride = operator.index(step)
-    if stride == 0:
+    given = [_as_python_number(value) for value in (start, stop, step)]
+    first, last, stride = map(exact_ratio, given)
+    are_integers = all(size_of(value) is not None for value in given)
+    if not (first and last and stride) or not (are_integers or np.dtype(dtype).kind == "f"):
+        return with_numpy(np.arange, (start, stop, step, dtype), {})  # its own rounding decides the count
+    rise = assumptions().forced(stride[0])
+    if rise == 0:
         raise ZeroDivisionError("division by zero")
-    count = ceiling(assumptions().larger(last - first if stride > 0 else first - last, 0), abs(stride))
-    counted = new(steps.counting(count))
-    counted = counted if stride == 1 else counted * stride
-    return asarray(counted if first == 0 else counted + number_for(first), dtype)
+    distance = (last[0] * first[1] - first[0] * last[1]) * stride[1] * (1 if rise > 0 else -1)
+    counted = new(steps.counting(ceiling(assumptions().larger(distance, 0), abs(rise) * first[1] * last[1])))
+    if stride != (1, 1):
+        counted = counted * given[2]
+    if first[0] != 0:
+        counted = counted + given[0]
+    return asarray(counted, float if dtype is None and not are_integers else dtype)
+
+
+def _as_python_number(value: Any) -> Any:
+    return number_for(as_size(value)) if isinstance(value, Array) and value.dtype.kind == "i" else value
 
 
 @implements(np.linspace)
@@ -134,3 +134,50 @@ def _meshgrid(*xi: Any, copy: bool = True, sparse: bool = False, indexing: str =
 def _indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     grids = _meshgrid(*(_arange(size, dtype=dtype) for size in dimensions), sparse=sparse, indexing="ij")
     return grids if sparse else np.stack(grids)
+
+
+class Grid:
+    """Stands for ``np.mgrid`` or ``np.ogrid``."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
+
+    def __getitem__(self, key: Any) -> Any:
+        parts = key if isinstance(key, tuple) else (key,)
+        bounds = [(0 if part.start is None else part.start, part.stop, part.step or 1) for part in parts]
+        if any(size_of(bound) is None for three in bounds for bound in three):
+            return with_numpy(lambda *each: self._original[_as_key(each, key)], bounds, {})
+        grids = _meshgrid(*(_arange(*three) for three in bounds), sparse=self._original.sparse, indexing="ij")
+        if not isinstance(key, tuple):
+            return grids[0]
+        return grids if self._original.sparse else np.stack(grids)
+
+
+def _as_key(bounds: Any, like: Any) -> Any:
+    parts = tuple(slice(*three) for three in bounds)
+    return parts if isinstance(like, tuple) else parts[0]
+
+
+@implements(np.ix_)
+def _ix(*args: Any) -> tuple[Array, ...]:
+    if any(x.ndim != 1 or x.dtype.kind == "b" for x in map(as_array, args)):
+        refuse("np.ix_ of anything but lists of integers")
+    return _meshgrid(*args, copy=False, sparse=True, indexing="ij")
+
+
+@implements(np.diag)
+def _diag(v: Any, k: int = 0) -> Any:
+    v = as_array(v)
+    if v.ndim not in (1, 2):
+        raise ValueError("Input must be 1- or 2-d.")
+    if v.ndim == 2:
+        return np.diagonal(v, k)
+    columns = np.pad(v, (max(k, 0), max(-k, 0)))
+    return np.where(_diagonals(columns.size, None) == k, columns, v.dtype.type(0))
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if not isinstance(a, Array) or a.ndim != 2 or as_array(val).ndim:
+        refuse("this use of np.fill_diagonal", "it compiles for a matrix that the body made, and one value")
+    a[_diagonals(*a.shape) == 0] = val

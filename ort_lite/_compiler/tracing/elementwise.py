@@ -64,9 +64,9 @@ implements(erf, elementwise=True)(
 
 
 def _vector_function(ufunc: np.ufunc) -> Any:
-    is_scipys = getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
-    function = _FROM_SCIPY.get(ufunc.__name__) if is_scipys else ufunc if ufunc in OVERLOADS else None
-    return function or refuse(("scipy.special." if is_scipys else "") + title_of(ufunc))
+    if getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc:
+        return _FROM_SCIPY.get(ufunc.__name__) or refuse(f"scipy.special.{ufunc.__name__}")
+    return ufunc if ufunc in OVERLOADS else refuse(title_of(ufunc))
 
 
 @implements(np.ufunc)
@@ -98,8 +98,9 @@ def _computed(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any) ->
 
 
 def _size_in(step: Step) -> Any:
-    is_number = isinstance(step, steps.Constant) and (step.dtype, step.shape) == (INT64, ())
-    return step.array.item() if is_number else step.size if isinstance(step, steps.SizeValue) else None  # type: ignore[attr-defined]
+    if isinstance(step, steps.Constant) and (step.dtype, step.shape) == (INT64, ()):
+        return step.array.item()
+    return step.size if isinstance(step, steps.SizeValue) else None
 
 
 def _comparable(*operands: Any) -> list[Any]:
@@ -166,7 +167,7 @@ def _astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", copy:
     if x.dtype == dtype and not copy:
         return x if order == "K" else x.view_or_copy(x.step)
     converted = result(steps.cast(x.step, dtype), x)
-    converted.is_scalar, converted.is_in_order = x.is_scalar, order == "C" or (x.is_in_order and order != "F")
+    converted.is_scalar, converted.is_in_order = x.is_scalar, x.keeps_c_order(order)
     return converted
 
 
@@ -254,12 +255,12 @@ implements(np.polyval, elementwise=True)(
 
 @implements(np.result_type, elementwise=True)
 def _result_type(*arguments: Any) -> DType:
-    return np.result_type(
-        *(
-            x.python_type() if isinstance(x, Number) else getattr(x, "dtype", x) if isinstance(x, Array) else x
-            for x in arguments
-        )
-    )
+    def real(x: Any) -> Any:
+        if isinstance(x, Number):
+            return x.python_type()
+        return x.dtype if isinstance(x, Array) else x
+
+    return np.result_type(*map(real, arguments))
 
 
 def _through_libm(name: str, *operands: Any) -> Array:

@@ -9,15 +9,17 @@ import numpy as np
 from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import shapes
-from ort_lite._compiler.tracing.array import Array, as_array, constant, new, result
+from ort_lite._compiler.tracing.array import Array, as_array, constant, leaves, new, result, with_numpy
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, write_out
 from ort_lite._compiler.tracing.gathering import gather, short_list
 from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of
 from ort_lite._compiler.tracing.selection import Selection, refuse_selection
 from ort_lite._compiler.tracing.slicing import Span
-from ort_lite._compiler.tracing.table import implements
+from ort_lite._compiler.tracing.table import Recorded, implements
 from ort_lite._compiler.tracing.views import moveaxis, with_shape
+
+_LARGEST_TABLE = 1 << 14  # elements, up to which numpy itself assigns constants to a constant
 
 
 @dataclass(frozen=True)
@@ -40,15 +42,13 @@ def _as_item(item: Any) -> Any:
         is_size = not isinstance(item, Number) or isinstance(item.step, steps.SizeValue)
         return as_size(item) if is_size else as_array(item)
     array = constant(np.zeros(0, np.int64)) if isinstance(item, list | tuple) and not item else as_array(item)
-    if array.dtype == BOOL and not array.sizes:
-        refuse("indexing by a single bool", "use None for a new axis")
     return as_size(array) if array.is_scalar and array.step.is_known and array.dtype.kind in "iu" else array
 
 
 def _axes_taken(item: Any) -> int:
     if isinstance(item, Array) and item.dtype == BOOL:
         return len(item.sizes)
-    return item is not None and item is not ...
+    return 0 if item is None or item is ... else 1
 
 
 def _pick(x: Array, key: Any) -> _Picked:
@@ -64,16 +64,18 @@ def _pick(x: Array, key: Any) -> _Picked:
         taken = spare if item is ... else _axes_taken(item)
         if item is None:
             shape.append(1)
-        elif item is ... or isinstance(item, Array):
-            if item is not ...:
-                arrays[len(shape)] = item
-                named_axes.append(axis)
+        elif item is ...:
             shape += x.sizes[axis : axis + taken]
+        elif isinstance(item, Array):
+            arrays[len(shape)] = item if taken else with_shape(item, (1,))  # a single bool masks a new axis
+            named_axes.append(axis)
+            shape += x.sizes[axis : axis + taken] or [1]
         else:
             span = (Span.of_slice if isinstance(item, slice) else Span.of_position)(axis, item, x.sizes[axis])
             is_whole = span == Span(axis, 0, x.sizes[axis])
             x = x.viewed(span.view, keeps_order=is_whole or (span.stride == 1 and set(x.sizes[:axis]) <= {1}))
-            shape += [span.count] * isinstance(item, slice)
+            if isinstance(item, slice):
+                shape.append(span.count)
         axis += taken
     are_adjacent = not picking or picking[-1] - picking[0] == len(picking) - 1
     return _Picked(with_shape(x, tuple(shape)), arrays, named_axes, are_adjacent)
@@ -109,13 +111,21 @@ def _getitem(x: Array, key: Any) -> Any:
         return new(gather(view.step, axis, chosen, range(axis, axis + covered)))
     first = min(arrays) if picked.are_adjacent else 0
     together = moveaxis(view, list(arrays), range(first, first + len(arrays)))
-    return result(gather(together.step, first, list(arrays.values()), picked.named_axes), together)
+    gathered = gather(together.step, first, list(arrays.values()), picked.named_axes)
+    if gathered.shape and all(index.is_scalar for index in arrays.values()):  # to numpy these are plain integers
+        return view.view_or_copy(gathered)
+    if first and gathered.shape:  # numpy lays the indexed axes out first
+        return new(gathered)
+    return result(gathered, together, *arrays.values())
 
 
 @implements(operator.setitem)
 def _setitem(x: Array, key: Any, value: Any) -> None:
     if x.is_scalar:
         raise TypeError("a numpy scalar does not support item assignment")
+    if _is_table(x) and all(map(_is_constant, leaves((key, value)))):
+        x.assign(with_numpy(_assigned, (x, key, value), {}).step)
+        return
     picked = _pick(x, key)
     view = picked.view
     if found := _mask_in(picked):
@@ -133,6 +143,20 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
         _assign_listed(view, axis, short_list(indices), value)
     else:
         view.assign(folding.folded(shapes.broadcast_to(step_as(value, x.dtype), view.sizes)))
+
+
+def _is_table(x: Array) -> bool:
+    return x.step.is_known and x.size <= _LARGEST_TABLE
+
+
+def _is_constant(value: Any) -> bool:
+    return value.step.is_known if isinstance(value, Array) else not isinstance(value, Recorded)
+
+
+def _assigned(table: Any, key: Any, value: Any) -> Any:
+    changed = table.copy()
+    changed[key] = value
+    return changed
 
 
 def _assign_listed(view: Array, axis: int, listed: list[int], value: Any) -> None:

@@ -60,7 +60,7 @@ implements(np.append)(lambda arr, values, axis=None: _concatenate([arr, values],
 def _split(must_be_equal: bool, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     x, axis = as_array(ary), one_axis(axis, np.ndim(ary))
     size = x.sizes[axis]
-    if np.ndim(indices_or_sections):
+    if as_array(indices_or_sections).ndim:
         edges = itertools.pairwise([None, *indices_or_sections, None])
         return [x.viewed(Span.of_slice(axis, slice(*pair), size).view) for pair in edges]
     count = operator.index(indices_or_sections)
@@ -70,11 +70,8 @@ def _split(must_be_equal: bool, ary: Any, indices_or_sections: Any, axis: int = 
         message = f"an axis of size {{}} does not split into {count} equal parts"
         assumptions().require(divisible(size, count), ValueError, message, size)
     each, longer = quotient(size, count), 0 if must_be_equal else remainder(size, count)
-    starts = [part * each + assumptions().smaller(part, longer) for part in range(count)]
-    return [
-        x.viewed(Span(axis, start, (start + each if must_be_equal else stop) - start).view)
-        for start, stop in itertools.pairwise([*starts, size])
-    ]
+    starts = [part * each + assumptions().smaller(part, longer) for part in range(count + 1)]
+    return [x.viewed(Span(axis, start, stop - start).view) for start, stop in itertools.pairwise(starts)]
 
 
 implements(np.split)(functools.partial(_split, True))
@@ -91,11 +88,19 @@ def _pairs(given: Any, rank: int) -> list[tuple[Any, Any]]:
     if isinstance(given, dict):
         by_axis = {one_axis(axis, rank): _pairs(pair, 1)[0] for axis, pair in given.items()}
         return [by_axis.get(axis, (0, 0)) for axis in range(rank)]
-    rows = [[*row] if np.ndim(row) else [row] for row in given] if np.ndim(given) else [[given]]
-    rows = [[item for (item,) in rows]] if np.ndim(given) == 1 else rows
-    if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
+    depth = as_array(given).ndim
+    rows = [_as_list(row) for row in given] if depth == 2 else [_as_list(given)]
+    if depth > 2 or len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
         raise ValueError(f"np.pad takes a number, a pair, or a pair for each of the {rank} axes")
-    return [(row[0], row[-1]) for row in rows * (rank if len(rows) == 1 else 1)]
+    return [(row[0], row[-1]) for row in _stretched(rows, rank)]
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if as_array(given).ndim else [given]
+
+
+def _stretched(items: list[Any], count: int) -> list[Any]:
+    return items * count if len(items) == 1 else items
 
 
 @implements(np.pad)
@@ -141,9 +146,9 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Array:
     a = as_array(a)
     if axis is None:
         return new(steps.reshape(_roll(ravel(a), shift, 0).step, a.sizes))
-    shifts, axes = ([*given] if np.ndim(given) else [given] for given in (shift, axis))
+    shifts, axes = _as_list(shift), _as_list(axis)
     count, known, step = max(len(shifts), len(axes)), assumptions(), a.step
-    for distance, at in zip(*(given * (count if len(given) == 1 else 1) for given in (shifts, axes)), strict=True):
+    for distance, at in zip(_stretched(shifts, count), _stretched(axes, count), strict=True):
         at, distance = one_axis(at, a.ndim), as_size(distance)
         size = a.sizes[at]
         moved = distance + size * known.flag(~at_least(distance, 0))
@@ -172,7 +177,7 @@ def _tile(A: Any, reps: Any) -> Array:
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a, axis = (ravel(a), 0) if axis is None else (as_array(a), one_axis(axis, np.ndim(a)))
-    if np.ndim(repeats):
+    if as_array(repeats).ndim:
         counts = forced(as_array(repeats).step, ("np.repeat by counts from the data", "use one count, or constants"))
         if counts.size != 1:
             return np.take(a, np.repeat(np.arange(a.shape[axis]), counts), axis)
@@ -183,9 +188,9 @@ def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
 @implements(np.diff)
 def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     a, axis = as_array(a), one_axis(axis, np.ndim(a))
-    if n <= 0:
-        if n:
-            raise ValueError(f"order must be non-negative but got {n}")
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
+    if n == 0:
         return a
     edge = with_size(a.sizes, axis, 1)
     parts = (as_array(part) for part in (prepend, a, append) if part is not None)

@@ -21,6 +21,7 @@ from ort_lite._compiler.tracing.table import Recorded, record_call
 
 BOOL, FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
+_LARGEST_EXACT = 1024
 
 
 class Number(Recorded):
@@ -64,10 +65,11 @@ class Number(Recorded):
         return assumptions().decides(claim) if claim else bool(self._forced())
 
     def __repr__(self) -> str:
-        size = size_of(self)
-        if assumptions().actual is None:
-            return "?" if size is None else str(assumptions().simplified(size))
-        return repr(folding.array_of(self.step, assumptions().number).item())
+        """A placeholder. ``require`` fills it in on each run; any other use of the text forces the number."""
+        in_text = assumptions().in_text
+        text = f"<{self.step.size}>" if isinstance(self.step, steps.SizeValue) else f"<number {len(in_text)}>"
+        in_text[text] = self.step
+        return text
 
     def __format__(self, specification: str) -> str:
         return format(self._forced(), specification) if specification else repr(self)
@@ -96,7 +98,12 @@ class Number(Recorded):
         return math.floor(self) if self.ratio and sizes.is_nonnegative(self.ratio[0]) else self._rounded(np.trunc)
 
     def __round__(self, digits: int | None = None) -> Any:
-        return self._rounded(np.rint) if digits is None else round(self._forced(), digits)
+        if digits is not None:
+            return round(self._forced(), digits)
+        if not self.ratio:
+            return self._rounded(np.rint)
+        top, bottom = self.ratio  # the first quotient steps up at 1.5, 3.5 and so on, the second just past 0.5, 2.5
+        return number_for(sum(sizes.quotient(2 * top + shift, 4 * bottom) for shift in (bottom, 3 * bottom - 1)))
 
     def _rounded(self, function: np.ufunc) -> Any:
         if self.python_type is not float:
@@ -131,9 +138,13 @@ _ATTRIBUTE_AS_NUMBER = (
 
 def forced(step: Step, refusal: tuple[str, str]) -> Any:
     """The array that a step holds, if sizes and constants settle it."""
-    if any(isinstance(part, steps.Input) for part in steps.in_order([step])):
+    if reads_input(step):
         refuse(*refusal)
     return folding.array_of(step, assumptions().forced)
+
+
+def reads_input(step: Step) -> bool:
+    return any(isinstance(part, steps.Input) for part in steps.in_order([step]))
 
 
 def number_for(size: Size) -> Any:
@@ -257,13 +268,26 @@ def _on_sizes(ufunc: np.ufunc, left: Size, right: Size) -> Any:
 
 def _ratio(ufunc: np.ufunc, left: Any, right: Any) -> tuple[Size, Size] | None:
     """So that ``math.ceil(n / 2)`` and ``int(n * 0.5)`` are sizes again."""
-    size, other = size_of(left), size_of(right)
-    if ufunc is np.true_divide and size is not None and other is not None and sizes.is_nonnegative(other):
-        return size, other
-    size, factor = (size, right) if size is not None else (other, left)
-    if ufunc is np.multiply and size is not None and isinstance(factor, float) and (factor * 1024).is_integer():
-        return size * factor.as_integer_ratio()[0], factor.as_integer_ratio()[1]
+    one, other = exact_ratio(left), exact_ratio(right)
+    if not one or not other:
+        return None
+    if ufunc is np.true_divide and sizes.is_nonnegative(other[0]):
+        return one[0] * other[1], one[1] * other[0]
+    if ufunc is np.multiply:
+        return one[0] * other[0], one[1] * other[1]
+    if ufunc in (np.add, np.subtract):
+        return SIZE_ARITHMETIC[ufunc](one[0] * other[1], other[0] * one[1]), one[1] * other[1]
     return None
+
+
+def exact_ratio(value: Any) -> tuple[Size, int] | None:
+    """A size over a small power of two, if the number is one. A float holds that with no rounding."""
+    if (size := size_of(value)) is not None:
+        return size, 1
+    if isinstance(value, float) and abs(value) <= _LARGEST_EXACT and (value * _LARGEST_EXACT).is_integer():
+        return value.as_integer_ratio()
+    top, bottom = value.ratio if isinstance(value, Number) and value.ratio else (0, 0)
+    return (top, bottom) if isinstance(bottom, int) and bottom > 0 and _LARGEST_EXACT % bottom == 0 else None
 
 
 def _on_integers(ufunc: np.ufunc, left: Any, right: Any) -> Number:

@@ -11,10 +11,10 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import shapes
-from ort_lite._compiler.tracing.array import Array, as_array, number_type, result
+from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
-from ort_lite._compiler.tracing.elementwise import apply
+from ort_lite._compiler.tracing.elementwise import apply, write_out
 from ort_lite._compiler.tracing.gathering import diagonal
 from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import moveaxis, ravel
@@ -62,8 +62,8 @@ def _multiply(left: _Term, right: _Term, kept: Labels) -> _Term:
         return _Term(product, labels + summed).summed_except(labels)
     left, right = (term.spread({label: sizes[label] for label in summed}) for term in (left, right))
     leading, stacked = [[label] for label in batch], [sizes[label] for label in batch]
-    operands = left.arranged(*leading, rows, summed), right.arranged(*leading, summed, columns)
-    operands = tuple(shapes.lined_up(operand, (*stacked, *operand.shape[-2:])) for operand in operands)  # type: ignore[assignment]
+    matrices = left.arranged(*leading, rows, summed), right.arranged(*leading, summed, columns)
+    operands = tuple(shapes.lined_up(matrix, (*stacked, *matrix.shape[-2:])) for matrix in matrices)
     product = steps.MatMul(operands, left.step.dtype, (*stacked, operands[0].shape[-2], operands[1].shape[-1]))
     return _Term(steps.reshape(product, [*stacked, *map(left.size, rows), *map(right.size, columns)]), labels)
 
@@ -77,7 +77,8 @@ def _contract(operands: Sequence[Array], inputs: Sequence[Labels], output: Label
     total = terms[0]
     for position, term in enumerate(terms[1:], 2):
         total = _multiply(total, term, output + [label for later in terms[position:] for label in later.labels])
-    return result(steps.cast(total.summed_except(output).arranged(*([label] for label in output)), dtype))
+    step = steps.cast(total.summed_except(output).arranged(*([label] for label in output)), dtype)
+    return result(step, *operands)
 
 
 def _without_repeats(x: Array, labels: Labels) -> _Term:
@@ -102,14 +103,16 @@ def _stacked(count: int) -> Labels:
 
 
 @implements(np.matmul, np.linalg.matmul)
-def _matmul(x1: Any, x2: Any, *, dtype: Any = None) -> Array:
+def _matmul(x1: Any, x2: Any, out: Any = None, *, dtype: Any = None) -> Array:
     left, right = as_array(x1), as_array(x2)
     if not left.ndim or not right.ndim:
         raise ValueError("matmul: an operand does not have enough dimensions")
     _require_equal(left, -1, right, -min(right.ndim, 2))
-    rows, columns = ["row"] * (left.ndim > 1), ["column"] * (right.ndim > 1)
+    rows = ["row"] if left.ndim > 1 else []
+    columns = ["column"] if right.ndim > 1 else []
     inputs = [[*_stacked(left.ndim - 2), *rows, "sum"], [*_stacked(right.ndim - 2), "sum", *columns]]
-    return _contract([left, right], inputs, [*_stacked(max(left.ndim, right.ndim) - 2), *rows, *columns], dtype)
+    product = _contract([left, right], inputs, [*_stacked(max(left.ndim, right.ndim) - 2), *rows, *columns], dtype)
+    return product if out is None else write_out(out, product.step)
 
 
 @implements(np.tensordot, np.linalg.tensordot)
@@ -171,4 +174,6 @@ def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = 
 
     inputs = [labels_of(*pair) for pair in zip(given.split(","), covered, strict=True)]
     total = _contract(arrays, inputs, labels_of(wanted, max(covered)), dtype)
-    return arrays[0].view_or_copy(total.step) if len(arrays) == 1 and total.sizes else total
+    if not total.sizes:
+        return total
+    return arrays[0].view_or_copy(total.step) if len(arrays) == 1 else new(total.step)  # in an order of numpy's choice

@@ -5,31 +5,40 @@ that must be a number is forced to one, and what cannot be recorded is refused, 
 """
 
 import builtins
-import dis
+import copy
+import enum
 import functools
 import itertools
-import random
 import sys
 from collections.abc import Callable, Iterator
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.tracing import stand_ins
+from ort_lite._compiler.tracing import bytecode, stand_ins
 from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, mapped
-from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.assumptions import NO_STATE, refuse
 from ort_lite._compiler.tracing.stand_ins import StandIn, original_of
-from ort_lite._compiler.tracing.table import FUNCTIONS
+from ort_lite._compiler.tracing.table import FUNCTIONS, Recorded
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch"})
+_STATELESS_MODULES = frozenset({"builtins", "functools", "itertools", "math", "numpy", "_operator", "ort_lite"})
+_UNCHANGING = NoneType | int | float | complex | str | bytes | range | slice | enum.Enum | np.generic | np.dtype
+_CACHED_FUNCTION = type(functools.cache(abs))
+_MOST_MEMBERS_SEEN = 1024  # of a global container, in search of arrays and functions
 
 
 def _module_of(value: Any) -> str:
     owner = getattr(value, "__self__", None)  # a method of a generator, as np.random.rand is
     value = type(owner) if owner is not None and not isinstance(owner, ModuleType) else value
     return str(value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", ""))
+
+
+def _is_stateless(value: Any, module: str) -> bool:
+    is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | NoneType)
+    return module.partition(".")[0] in _STATELESS_MODULES and not is_bound and not isinstance(value, Iterator)
 
 
 class _Changing:
@@ -50,14 +59,19 @@ class _Module:
 
 
 class Rebinding:
-    """For one pass through a body. It reads globals as they are then."""
+    """For one pass through a body. It reads globals as they are then.
+
+    ``may_have_state`` says that the body has reached something that could answer differently the next time.
+    """
 
     def __init__(self) -> None:
         self._made: dict[tuple[int, bool], tuple[Any, Any]] = {}
+        self.may_have_state = False
 
     def __call__(self, value: Any, keeps_identity: bool = False) -> Any:
         """With ``keeps_identity``, types and ufuncs stay themselves, for code that may test them with ``is``."""
-        key = id(value), keeps_identity and not isinstance(value, FunctionType | np.ndarray)
+        keeps_identity = keeps_identity and not isinstance(value, FunctionType | np.ndarray | list | dict | set)
+        key = id(value), keeps_identity
         if key not in self._made:
             self._made[key] = value, value  # for a container that holds itself
             self._made[key] = value, self._stand_in(value, keeps_identity)
@@ -65,18 +79,14 @@ class Rebinding:
 
     def _stand_in(self, value: Any, keeps_identity: bool) -> Any:
         rebind = functools.partial(self, keeps_identity=keeps_identity)
+        if isinstance(value, _UNCHANGING):
+            return value
         if type(value) is np.ndarray:
             return constant(value, is_writable=False) if is_number_type(value.dtype) else value
-        if type(value) in (list, tuple, dict):
-            has_arrays = any(
-                isinstance(leaf, np.ndarray | FunctionType) for leaf in itertools.islice(leaves(value), 1024)
-            )
-            return mapped(value, rebind) if has_arrays else value
-        if not (
-            callable(value)
-            or isinstance(value, ModuleType | np.random.Generator | np.random.RandomState | random.Random)
-        ):
-            return value
+        if isinstance(value, list | tuple | dict | set):
+            return self._container(value)
+        if id(value) in stand_ins.OF_GRIDS:
+            return stand_ins.OF_GRIDS[id(value)]
         module = _module_of(value)
         if any(module == name or module.startswith(f"{name}.") for name in _CHANGING_MODULES):
             return _Changing()
@@ -86,39 +96,69 @@ class Rebinding:
             return functools.partial(rebind(value.func), *rebind(value.args), **rebind(value.keywords))
         if keeps_identity and isinstance(value, type | np.ufunc) and value is not type:
             return value
+        if callable(value) and (stand_in := self._callable(value, module)):
+            return stand_in
+        self.may_have_state |= not _is_stateless(value, module)
+        return value
+
+    def _container(self, value: Any) -> Any:
+        """A copy, so that a body which fills a cache of its own leaves no stand-in there."""
+        first = list(itertools.islice(leaves(value), _MOST_MEMBERS_SEEN))
+        self.may_have_state |= not isinstance(value, tuple) or not all(isinstance(x, _UNCHANGING) for x in first)
+        if not any(isinstance(leaf, np.ndarray) or callable(leaf) for leaf in first):
+            return copy.copy(value)
+        if isinstance(value, dict):
+            members = copy.copy(value)
+            members.update({key: self._member(member) for key, member in value.items()})
+            return members
+        if hasattr(value, "_make"):  # a named tuple
+            return value._make(map(self._member, value))
+        return type(value)(map(self._member, value)) if type(value) in (list, tuple) else value
+
+    def _member(self, value: Any) -> Any:
+        return self(value, keeps_identity=True)
+
+    def _callable(self, value: Any, module: str) -> Any:
+        """None for one that is called as it is."""
         if id(value) in stand_ins.OF_PYTHON:
             return stand_ins.OF_PYTHON[id(value)]
         if isinstance(value, type):
             is_scalar = value in np.sctypeDict.values() and is_number_type(np.dtype(value))
-            return stand_ins.for_scalar_type(value) if is_scalar else value
-        if (
-            isinstance(value, np.ufunc)
-            or module.startswith("numpy")
-            or (isinstance(value, FunctionType) and value in FUNCTIONS)
-        ):
+            return stand_ins.for_scalar_type(value) if is_scalar else None
+        is_recorded = isinstance(value, FunctionType) and value in FUNCTIONS
+        if is_recorded or isinstance(value, np.ufunc) or module.startswith("numpy"):
             return stand_ins.for_numpy(value)
         if isinstance(body := getattr(value, "_body", None), FunctionType):  # one operator's body may call another
             return StandIn(value, functools.partial(self._call_copy, body))
-        if isinstance(value, FunctionType) and module.partition(".")[0] not in _LIBRARIES:
-            return StandIn(value, functools.partial(self._call_copy, value))
-        return value
+        if module.partition(".")[0] in _LIBRARIES:
+            return None
+        if isinstance(value, _CACHED_FUNCTION):
+            return StandIn(value, functools.partial(self._call_cached, value))
+        return StandIn(value, functools.partial(self._call_copy, value)) if isinstance(value, FunctionType) else None
+
+    def _call_cached(self, cached: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Its cache must not keep a stand-in."""
+        if any(isinstance(leaf, Recorded) for leaf in leaves((arguments, keywords))):
+            return self(cached.__wrapped__)(*arguments, **keywords)
+        return self(cached(*arguments, **keywords))
 
     def _call_copy(self, function: FunctionType, *arguments: Any, **keywords: Any) -> Any:
         """Stand-ins for types do not cross a call, since the other side may test them with ``is``."""
         code = function.__code__
-        if _writes_outside(code):
-            refuse(
-                f"{function.__name__}(), which assigns to a global or nonlocal name,", "a compiled body has no state"
-            )
-        rebind = functools.partial(self, keeps_identity=_tests_identity(code))
+        if bytecode.assigns_outer_name(code):
+            refuse(f"{function.__name__}(), which assigns to a global or nonlocal name,", NO_STATE)
+        self.may_have_state |= bytecode.assigns_attribute(code)
+        rebind = functools.partial(self, keeps_identity=bytecode.tests_identity(code))
         names = _Names(function.__globals__, rebind)
         names["__builtins__"] = _Names(vars(builtins), rebind)
         names["__builtins__"]["__import__"] = lambda *given, **named: rebind(__import__(*given, **named))
         names["__name__"] = function.__globals__.get("__name__")
         cells = tuple(_rebound_cell(cell, rebind) for cell in function.__closure__ or ())
-        copy = FunctionType(code, names, function.__name__, rebind(function.__defaults__), cells)
-        copy.__kwdefaults__ = rebind(function.__kwdefaults__)
-        return mapped(copy(*arguments, **keywords), original_of)
+        twin = FunctionType(code, names, function.__name__, rebind(function.__defaults__), cells)
+        twin.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()}
+        if bytecode.tests_identity(code):  # so that a function is the same object, as an argument and as a global
+            arguments, keywords = mapped((arguments, keywords), lambda x: rebind(x) if callable(x) else x)
+        return mapped(twin(*arguments, **keywords), original_of)
 
 
 class _Names(dict[str, Any]):
@@ -136,25 +176,3 @@ def _rebound_cell(cell: CellType, rebind: Callable[[Any], Any]) -> CellType:
         return CellType(rebind(cell.cell_contents))
     except ValueError:  # it is still empty
         return cell
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)
-
-
-@functools.lru_cache(maxsize=1024)
-def _tests_identity(code: CodeType) -> bool:
-    """Whether it has an ``is`` with anything but a constant such as None."""
-    pairs = itertools.pairwise(_instructions(code))
-    return any(second.opname == "IS_OP" and first.opname != "LOAD_CONST" for first, second in pairs)
-
-
-@functools.lru_cache(maxsize=1024)
-def _writes_outside(code: CodeType) -> bool:
-    return any(
-        found.opname == "STORE_GLOBAL" or (found.opname == "STORE_DEREF" and found.argval in code.co_freevars)
-        for found in _instructions(code)
-    )

@@ -58,7 +58,8 @@ def reduce(
             message = f"{ufunc.__name__} has no identity, so it cannot reduce the empty axis {at} of the shape {{}}"
             assumptions().require(at_least(x.sizes[at], 1), ValueError, message, x.sizes)
     if where is not True:
-        step = np.where(broadcast_to(where, x.sizes), new(step), steps.identity_of(function, step.dtype)).step  # type: ignore[attr-defined]
+        identity = steps.identity_of(function, step.dtype)
+        step = as_array(np.where(broadcast_to(where, x.sizes), new(step), identity)).step
     total = new(steps.reduce(function, step, axes))
     if initial is not None:
         total = function(total, new(step_as(initial, dtype)))
@@ -114,6 +115,13 @@ def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
     wide = computed_as(dtype)
     count = _count(x, axis) if where is True else _sum(broadcast_to(where, x.sizes), axis, wide, keepdims=keepdims)
     return (_sum(x, axis, wide, keepdims=keepdims, where=where) / count).astype(dtype)
+
+
+@implements(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
+    if weights is not None:
+        refuse("np.average with weights", "divide np.sum(a * weights, axis) by the sum of the weights")
+    return _mean(a, axis, keepdims=keepdims)
 
 
 @implements(np.var)
@@ -172,10 +180,10 @@ def _vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any =
     x = x.astype(_float_type(x, None))
     if isinstance(ord, str):
         raise ValueError(f"Invalid norm order '{ord}' for vectors")
-    if abs(ord) == np.inf:
-        return (
-            np.max(abs(x), axis, keepdims=keepdims, initial=0) if ord > 0 else np.min(abs(x), axis, keepdims=keepdims)
-        )
+    if ord == np.inf:
+        return np.max(abs(x), axis, keepdims=keepdims, initial=0)
+    if ord == -np.inf:
+        return np.min(abs(x), axis, keepdims=keepdims)
     if ord in (0, 1):
         return _sum(abs(x) if ord else x != 0, axis, x.dtype, keepdims=keepdims)
     if ord == 2:

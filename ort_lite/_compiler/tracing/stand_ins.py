@@ -11,6 +11,7 @@ from ort_lite._compiler.maths import erf
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing import numbers
 from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
+from ort_lite._compiler.tracing.creation import Grid
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
 from ort_lite._compiler.tracing.selection import Selection
@@ -81,7 +82,7 @@ def _as_number(value: Any) -> Any:
     """A numpy scalar that sizes settle, such as ``np.sqrt(n)``, as a Python number."""
     if not isinstance(value, Array) or value.sizes or value.step.is_known:
         return value
-    if any(isinstance(step, steps.Input) for step in steps.in_order([value.step])):
+    if numbers.reads_input(value.step):
         return value
     return Number(steps.cast(value.step, np.dtype({"b": bool, "f": float}.get(value.dtype.kind, int))))
 
@@ -93,7 +94,9 @@ def _int(*arguments: Any) -> Any:
 
 def _float(value: Any = 0.0) -> Any:
     number = _as_number(value)
-    return Number(numbers.step_as(number, FLOAT64)) if isinstance(number, Number) else float(value)
+    if not isinstance(number, Number):
+        return float(value)
+    return Number(numbers.step_as(number, FLOAT64), ratio=number.ratio or numbers.exact_ratio(number))
 
 
 def _len(value: Any) -> Any:
@@ -110,9 +113,9 @@ def _extreme(choose: Any, *arguments: Any, **keywords: Any) -> Any:
 def _real_type(value: Any) -> type:
     if isinstance(value, Array):
         return value.dtype.type if value.is_scalar else np.ndarray
-    return (
-        value.python_type if isinstance(value, Number) else np.ndarray if isinstance(value, Selection) else type(value)
-    )
+    if isinstance(value, Number):
+        return value.python_type
+    return np.ndarray if isinstance(value, Selection) else type(value)
 
 
 def _isinstance(value: Any, kinds: Any) -> bool:
@@ -145,5 +148,6 @@ _BEHAVIOURS: dict[Any, Callable[..., Any]] = {
     issubclass: issubclass,
     **{function: functools.partial(_in_math, function, ufunc) for function, ufunc in _MATH.items()},
 }
-OF_PYTHON = {id(original): StandIn(original, behaviour) for original, behaviour in _BEHAVIOURS.items()}
-OF_PYTHON[id(type)] = _type  # type: ignore[assignment]
+OF_PYTHON: dict[int, Any] = {id(original): StandIn(original, behaviour) for original, behaviour in _BEHAVIOURS.items()}
+OF_PYTHON[id(type)] = _type
+OF_GRIDS = {id(grid): Grid(grid) for grid in (np.mgrid, np.ogrid)}

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.assumptions import NO_STATE, assumptions, refuse
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,14 @@ class Storage:
         self._step, self.is_writable = step, is_writable
         self.family = family or []
         self.family.append(self)
-        self._is_in_doubt = False
+        self._doubtful_write: str | None = None
+        self._call = assumptions().call
 
     def read(self, views: tuple[View, ...]) -> Step:
-        if self._is_in_doubt:
-            refuse("reading an array that a write may or may not have changed", "write to a .copy()")
+        if self._doubtful_write is not None:
+            refuse(f"a write{self._doubtful_write} to what may be a view or a copy", "write to a .copy()")
+        if self._call is not assumptions().call and not self._step.is_known:
+            refuse("an array that the body kept from an earlier call", NO_STATE)
         step = self._step
         for view in views:
             step = view.read(step)
@@ -44,6 +47,7 @@ class Storage:
             new = write(self.read(views[:depth]), new)
         if not self.is_writable:
             raise ValueError("assignment destination is read-only")
-        self._step = new
+        self._step, self._doubtful_write = new, None
         for relative in self.family:
-            relative._is_in_doubt = relative is not self and relative.is_writable
+            if relative is not self and relative.is_writable:
+                relative._doubtful_write = assumptions().place()

@@ -48,6 +48,8 @@ def title_of(function: Any) -> str:
     name = getattr(function, "__name__", repr(function))
     if module == "_operator":
         return "indexing"
+    if getattr(function, "__objclass__", None) is np.ufunc:
+        return f"np.ufunc.{name}"
     return f"np{module.removeprefix('numpy')}.{name}" if module.startswith("numpy") else name
 
 

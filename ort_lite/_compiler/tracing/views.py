@@ -106,8 +106,8 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Array:
 
 @implements(np.rollaxis)
 def _rollaxis(a: Any, axis: int, start: int = 0) -> Array:
-    axis, start = one_axis(axis, np.ndim(a)), start + np.ndim(a) * (start < 0)
-    return moveaxis(a, axis, start - (axis < start))
+    axis, start = one_axis(axis, np.ndim(a)), start + np.ndim(a) if start < 0 else start
+    return moveaxis(a, axis, start - 1 if axis < start else start)
 
 
 @implements(np.flip)
