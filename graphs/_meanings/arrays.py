@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ort_lite import require
+import ort_lite
 from ort_lite._compiler.tracing.array import Array, as_array, call
 from ort_lite._compiler.tracing.assumptions import current_assumptions
+from ort_lite._compiler.tracing.requirements import record_requirement
 from ort_lite.graphs._meanings.table import Size, Tensor
 
 
@@ -33,6 +34,10 @@ def constant_in(x: Tensor) -> Any:
     if isinstance(x, Array) and not x.step.is_known:
         return None
     return x.item() if x.size == 1 else None
+
+
+def require(condition: Any, message: str, *details: Any) -> None:
+    (record_requirement if is_tracing() else ort_lite.require)(condition, message, *details)
 
 
 def require_all(holds: Tensor, message: str) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite import erf, require
+from ort_lite import erf
 from ort_lite._base.element_types import NUMPY_CODES, DType
-from ort_lite.graphs._meanings.arrays import constant_in, require_all, tensor
+from ort_lite.graphs._meanings.arrays import constant_in, require, require_all, tensor
 from ort_lite.graphs._meanings.table import Tensor, means, one_of
 
 _UNARY: dict[str, Any] = {
@@ -102,7 +102,7 @@ def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) ->
     return np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-@means("Clip")
+@means("Clip", widens=False)
 def _clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
     """A bound that is left out is the type's last finite value, and one that is NaN does not bind."""
     limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else None

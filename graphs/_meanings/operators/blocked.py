@@ -11,9 +11,8 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from ort_lite import require
 from ort_lite._base.element_types import DType
-from ort_lite.graphs._meanings.arrays import require_rank
+from ort_lite.graphs._meanings.arrays import require, require_rank
 from ort_lite.graphs._meanings.operators.reductions import mean
 from ort_lite.graphs._meanings.operators.resizing import Sampling
 from ort_lite.graphs._meanings.table import BLOCKED, Tensor, means

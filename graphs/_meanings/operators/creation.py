@@ -5,8 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ort_lite import require
-from ort_lite.graphs._meanings.arrays import arange, tensor
+from ort_lite.graphs._meanings.arrays import arange, require, tensor
 from ort_lite.graphs._meanings.operators.arithmetic import scalar
 from ort_lite.graphs._meanings.sizes import larger, numbers_in
 from ort_lite.graphs._meanings.table import Size, Tensor, means

@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ort_lite import require
-from ort_lite.graphs._meanings.arrays import along, arange, require_rank, require_shape
+from ort_lite.graphs._meanings.arrays import along, arange, require, require_rank, require_shape
 from ort_lite.graphs._meanings.table import Tensor, means
 
 

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ort_lite import require
-from ort_lite.graphs._meanings.arrays import along, arange, require_rank, tensor
+from ort_lite.graphs._meanings.arrays import along, arange, require, require_rank, tensor
 from ort_lite.graphs._meanings.operators.arithmetic import scalar
 from ort_lite.graphs._meanings.sizes import LONGEST_LIST, larger
 from ort_lite.graphs._meanings.table import Size, Tensor, means, one_of
@@ -88,6 +87,8 @@ def _slice(
 
 def _as_python_slice(start: Size, end: Size, stride: int, size: Size) -> slice:
     """Backwards, ONNX takes a start before the first element as the first, where Python takes nothing."""
+    if stride < 0 and isinstance(end, int) and end in (2**31 - 1, 2**63 - 1):  # to the runtime, these mean "no end"
+        end = -_BEYOND_ANY_SIZE
     stride = max(-_BEYOND_ANY_SIZE, min(stride, _BEYOND_ANY_SIZE))
     start, end = (
         bound if not isinstance(bound, int) or abs(bound) < _BEYOND_ANY_SIZE else size if bound > 0 else -size - 1

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ort_lite import require
 from ort_lite._base.element_types import DType
-from ort_lite.graphs._meanings.arrays import require_rank, require_shape
+from ort_lite.graphs._meanings.arrays import require, require_rank, require_shape
 from ort_lite.graphs._meanings.operators.reductions import Axes, mean, spatial_axes, total
 from ort_lite.graphs._meanings.table import MICROSOFT, Tensor, means, one_of
 

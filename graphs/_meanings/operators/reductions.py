@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ort_lite._base.element_types import DType
-from ort_lite.graphs._meanings.arrays import along, require_rank, tensor, with_size
+from ort_lite.graphs._meanings.arrays import along, require, require_rank, tensor, with_size
 from ort_lite.graphs._meanings.operators.arithmetic import only_floats
 from ort_lite.graphs._meanings.sizes import is_assumed, larger, smaller
 from ort_lite.graphs._meanings.table import Size, Tensor, means
@@ -110,9 +110,15 @@ def spatial_axes(x: Tensor) -> Axes:
     return tuple(range(2, x.ndim))
 
 
-means("GlobalAveragePool")(lambda x: mean(x, spatial_axes(x)))
-means("GlobalMaxPool")(lambda x: np.max(x, spatial_axes(x), keepdims=True))
-means("GlobalLpPool")(lambda x, *, p=2: total(abs(x) ** float(p), spatial_axes(x)) ** (1 / p))
+def _pooled_axes(x: Tensor) -> Axes:
+    for size in x.shape[1:]:
+        require((size > 0) | (x.shape[0] == 0), "the shape {} has nothing to pool", x.shape)
+    return spatial_axes(x)
+
+
+means("GlobalAveragePool")(lambda x: mean(x, _pooled_axes(x)))
+means("GlobalMaxPool")(lambda x: _extreme(np.maximum, x, _pooled_axes(x)))
+means("GlobalLpPool")(lambda x, *, p=2: total(abs(x) ** float(p), _pooled_axes(x)) ** (1 / p))
 
 
 def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> Axes:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite import require
 from ort_lite._base.element_types import DType
-from ort_lite.graphs._meanings.arrays import along, arange, tensor, with_size
+from ort_lite.graphs._meanings.arrays import along, arange, require, tensor, with_size
 from ort_lite.graphs._meanings.operators.layout import axes_of
 from ort_lite.graphs._meanings.sizes import numbers_in, whole_ratio
 from ort_lite.graphs._meanings.table import Size, Tensor, means, one_of
@@ -130,14 +129,19 @@ def _resize(
     chosen = axes_of(axes or range(x.ndim), x.ndim)
     if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(chosen):
         raise ValueError(f"a Resize needs scales or sizes, not both, with one for each of its {len(chosen)} axes")
+    if sizes:
+        for axis, size in zip(chosen, sizes, strict=True):
+            require((size > 0) | (size == x.shape[axis]), "the sizes {} must be positive", tuple(sizes))
+        targets = {axis: (size, None) for axis, size in zip(chosen, sizes, strict=True)}
+    else:
+        factors = dict(zip(chosen, map(float, scales or ()), strict=True))
+        targets = {axis: (_scaled_size(x.shape[axis], factor), factor) for axis, factor in factors.items()}
+        may_keep_shape = all(1 <= factor < 2 for factor in factors.values())
+        if may_keep_shape and all(count == x.shape[axis] for axis, (count, _) in targets.items()):
+            return x  # as the runtime does, whatever the scales are
     sampling = Sampling(mode == "linear", coordinate_transformation_mode, nearest_mode)
-    # The last axis goes first, while there is least of the tensor, since it is the slowest to resize.
-    for axis, given in sorted(zip(chosen, scales or sizes or (), strict=True), key=lambda pair: -pair[0]):
-        if sizes:
-            require((given > 0) | (given == x.shape[axis]), "the sizes {} must be positive", tuple(sizes))
-            x = sampling.resized(x, axis, given)
-        else:
-            x = sampling.resized(x, axis, _scaled_size(x.shape[axis], float(given)), float(given))
+    for axis in sorted(targets, reverse=True):  # the last is the slowest, so it goes while the tensor is smallest
+        x = sampling.resized(x, axis, *targets[axis])
     return x
 
 
