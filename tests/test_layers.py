@@ -43,6 +43,7 @@ LAYERS = [
     "graphs._model",
     "graphs._meanings",
     "graphs._building",
+    "graphs._fusing",
     "graphs._rewriting",
     "graphs._diagnosing",
     "graphs",
@@ -82,14 +83,20 @@ def layer_of(module):
 
 
 def is_the_one_way_up(module, used):
-    """A session whose model the runtime cannot open as it is asks graphs."""
-    return layer_of(module) == "_hosting" and used.startswith("ort_lite.graphs._diagnosing")
+    """A session whose model the runtime cannot open as it is, or that is to fuse it, asks graphs."""
+    return layer_of(module) == "_hosting" and layer_of(used) in ("graphs._diagnosing", "graphs._fusing")
 
 
 def is_the_front_end_for_nodes(module, used):
     """The meanings of nodes are traced as a body is."""
     tracers = ("_compiler.program", "_compiler.tracing", "_defining")
     return layer_of(module) == "graphs._meanings" and layer_of(used) in tracers
+
+
+def is_how_regions_are_judged(module, used):
+    """Fusion reads the programs and the loops of its regions."""
+    is_theirs = layer_of(used) in ("_compiler.program", "_compiler.scheduling", "_compiler.vectors")
+    return layer_of(module) == "graphs._fusing" and (is_theirs or used == "ort_lite._hosting.region_code")
 
 
 IMPORTS = {
@@ -120,7 +127,7 @@ def test_ops_and_graphs_stand_on_the_public_names(package, also):
         for module in MODULES
         if module.startswith(package)
         for name in IMPORTS[module]
-        if not is_the_front_end_for_nodes(module, name)
+        if not is_the_front_end_for_nodes(module, name) and not is_how_regions_are_judged(module, name)
     }
     assert {name for name in used - PUBLIC if not name.startswith((package, *also))} == set()
 

@@ -77,7 +77,7 @@ class Document:
         self._output_positions: dict[ir.Value, list[int]] = {}
 
     @functools.cached_property
-    def _names(self) -> Names:
+    def names(self) -> Names:
         nodes = list(nodes_of(self.model))
         given = (value for graph in self.model.graphs() for value in (*graph.inputs, *graph.initializers.values()))
         values = (*given, *(value for node in nodes for value in node.outputs))
@@ -99,10 +99,10 @@ class Document:
         stem = anchor.name or old_values[0].name
         results = set(new_values)
         for position, node in enumerate(new_nodes):
-            node.name = anchor.name if node is new_nodes[-1] else self._names.fresh(f"{stem}/{node.op_type}_{position}")
+            node.name = anchor.name if node is new_nodes[-1] else self.names.fresh(f"{stem}/{node.op_type}_{position}")
             self.model.opset_imports.setdefault(node.domain, 1)
             for value in node.outputs:
-                value.name = None if value in results else self._names.fresh(f"{stem}/{position}_{value.index()}")
+                value.name = None if value in results else self.names.fresh(f"{stem}/{position}_{value.index()}")
         new_nodes[-1].metadata_props.update(anchor.metadata_props)
         for old, new in zip(old_values, new_values, strict=True):
             new.metadata_props.update(old.metadata_props)

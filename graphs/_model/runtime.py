@@ -23,7 +23,7 @@ class Verdict:
     output_types: tuple[str, ...] = ()
 
 
-def _open(model: onnx.ModelProto, with_extensions: bool = False) -> onnxruntime.InferenceSession:
+def open_unoptimized(model: onnx.ModelProto, with_extensions: bool = False) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -39,7 +39,7 @@ def _accepts(domain: str, opset: int, ir_version: int) -> bool:
     graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "trial", declared[:1], declared[1:])
     opsets = [onnx.helper.make_opsetid(*pair) for pair in {"": 13, domain: opset}.items()]
     try:
-        _open(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=ir_version))
+        open_unoptimized(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=ir_version))
     except Exception:
         return False
     return True
@@ -125,7 +125,7 @@ class Prober:
         if has_subgraph or (is_known and not is_typed):
             return Verdict()
         try:
-            session = _open(self._one_node_model(node, types), node.domain in EXTENSION_DOMAINS)
+            session = open_unoptimized(self._one_node_model(node, types), node.domain in EXTENSION_DOMAINS)
         except internals.NotImplemented:
             if schema and not _has_kernel(node.domain, node.op_type, schema.since_version) and not schema.has_function:
                 return Verdict("opset", f"the runtime has no kernel for it at opset {opset}")

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import onnx
 
 REFERENCE_DOMAIN = "ort_lite.reference."  # begins the domain of each node on the fallback
+REGION_DOMAIN = "ort_lite.fused."  # begins the domain of each fused region
+REGION_BODY = "ort_lite.region:"  # begins a region's function, where a node holds that as text
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ class Source:
 
     def is_in_runtime_format(self) -> bool:
         return self.data.endswith(".ort") if isinstance(self.data, str) else self.data.startswith(b"ORTM", 4)
+
+    def as_bytes(self) -> "Source":
+        return self if isinstance(self.data, bytes) else Source(Path(self.data).read_bytes(), self.folder)
 
     def parse(self) -> "onnx.ModelProto":
         """External data stays on disk."""

@@ -1,12 +1,13 @@
 """A model on its way to the runtime. Each step of opening takes a draft and returns one."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ort_lite._base.source import Source
+from ort_lite._base.source import REGION_DOMAIN, Source
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._hosting.loading import BoundNode, CustomNode, Path
+from ort_lite._hosting.region_code import Fusion
 
 
 class StandIn(NamedTuple):
@@ -21,6 +22,10 @@ class Draft:
     source: Source
     operators: tuple[AnyOperator, ...]  # the registry's, and those that steps add for this session alone
     fallback: bool
+    fuse: bool = False
+    obstacle: str = ""  # why the session cannot gain from regions
+    fusion: Fusion = field(default_factory=Fusion)
+    is_optimized: bool = False  # already, by the runtime
     stand_ins: Mapping[AnyOperator, StandIn] = field(default_factory=dict)
     aliases: Mapping[str, str] = field(default_factory=dict)  # for a domain, the one to register it under
     libraries: tuple[str, ...] = ()  # the paths of other libraries of operators
@@ -31,6 +36,8 @@ class Draft:
         return self.aliases.get(operator.schema.domain, operator.schema.domain)
 
     def record_of(self, node: BoundNode) -> CustomNode:
+        if node.record.domain.startswith(REGION_DOMAIN) and (report := self.fusion.reports.get(node.record.name)):
+            return replace(node.record, replaced=report.replaced, left_out=report.left_out)
         stand_in = self.stand_ins.get(node.operator)
         if stand_in is None:
             return node.record

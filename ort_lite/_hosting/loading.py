@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from ort_lite._defining.operator import AnyOperator, Operator
+from ort_lite._hosting.region_code import RegionCode
 
 Kernels = Literal["auto", "numpy", "compiled", "checked"]
 Path = Literal["compiled", "numpy", "reference"]
@@ -18,12 +19,18 @@ _MOST_INPUTS_TO_COMPARE = 256
 
 @dataclass(frozen=True)
 class CustomNode:
-    """A node that ort-lite serves. ``name`` is its first output's if it has none."""
+    """A node that ort-lite serves. ``name`` is its first output's if it has none.
+
+    For a fused region, ``replaced`` names the nodes that it stands for, and ``left_out`` has each neighbour that
+    stays with the runtime, with the reason.
+    """
 
     name: str
     domain: str
     op_type: str
     path: Path
+    replaced: tuple[str, ...] = ()
+    left_out: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ class BoundNode:
 class Loading:
     kernels: Kernels
     operators: dict[bytes, AnyOperator]  # by description
+    regions: dict[AnyOperator, RegionCode] = field(default_factory=dict)
     nodes: list[BoundNode] = field(default_factory=list)
     interruption: BaseException | None = None  # during inference, whose errors the runtime drops
     disabled_optimizers: set[str] = field(default_factory=set)  # the runtime reads it after inference

@@ -2,30 +2,46 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import onnxruntime
 
 from ort_lite._base.errors import LoadError
 from ort_lite._base.source import Source
-from ort_lite._hosting import failures, options, remedies
+from ort_lite._base.stopping import scratch_folder
+from ort_lite._hosting import failures, fusing, options, remedies
 from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.extensions import coexistence
 from ort_lite._hosting.host import Host
-from ort_lite._hosting.loading import BoundNode, CustomNode
+from ort_lite._hosting.loading import BoundNode, CustomNode, Kernels
+from ort_lite._hosting.region_code import Fusion
 from ort_lite._hosting.version import RUNTIME_VERSION
 
 Open = Callable[[str | bytes, onnxruntime.SessionOptions], object]
 Step = Callable[[Draft], Draft]
 
+_NO_OPTIMIZATION = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+
 
 class Opening:
     """Opens one session's model, and opens it again when the session's providers change."""
 
-    def __init__(self, host: Host, given_options: onnxruntime.SessionOptions | None, threads: int | None) -> None:
+    def __init__(
+        self,
+        host: Host,
+        given_options: onnxruntime.SessionOptions | None,
+        threads: int | None,
+        kernels: Kernels,
+        disabled_optimizers: set[str],
+    ) -> None:
         self.records: list[CustomNode] = []
+        self.fusion = Fusion()
+        self._checked = options.kernels_for(kernels, given_options) == "checked"
+        self._disabled_optimizers = disabled_optimizers
         self._host, self._given_options, self._threads = host, given_options, threads
-        self._steps: list[Step] = [coexistence.move_contested_nodes, host.adapt]
+        self._steps: list[Step] = [coexistence.move_contested_nodes, self._adopt_regions, host.adapt]
         self._data_folder: str | None = None
 
     def open(self, draft: Draft, open_model: Open) -> Draft:
@@ -65,12 +81,43 @@ class Opening:
     def _attempt(self, draft: Draft, open_model: Open) -> None:
         for step in self._steps:
             draft = step(draft)
+        if not draft.fuse:
+            return self._open_as_it_is(draft, open_model)
+        # The runtime maps the weights that it needs, so their file can go as soon as it has opened the model.
+        with scratch_folder() as scratch:
+            self._open_as_it_is(fusing.fuse(draft, scratch, self._checked, self._save_optimized), open_model)
+
+    def _adopt_regions(self, draft: Draft) -> Draft:
+        will_be_saved = bool(self._given_options and self._given_options.optimized_model_filepath)
+        return fusing.adopt_regions(draft, self._checked, will_be_saved)
+
+    def _save_optimized(self, draft: Draft, path: Path) -> str:
+        session_options = self._options_for(draft)
+        if session_options is not self._given_options:
+            session_options.add_session_config_entry("session.disable_prepacking", "1")
+        keywords = {"disabled_optimizers": self._disabled_optimizers, "enable_fallback": 0}
+        open_model = functools.partial(
+            onnxruntime.InferenceSession, draft.source.data, session_options, ["CPUExecutionProvider"], **keywords
+        )
+        with options.saving_to(session_options, path) as has_own_weights:
+            self.load(session_options, open_model)
+        return str(path.parent) if has_own_weights else draft.source.folder or os.getcwd()
+
+    def _open_as_it_is(self, draft: Draft, open_model: Open) -> None:
+        if draft.is_optimized and options.data_folder_in(self._given_options):
+            draft = dataclasses.replace(draft, source=draft.source.as_bytes())  # the options name another folder
+        session_options = self._options_for(draft)
+        level = _NO_OPTIMIZATION if draft.is_optimized else session_options.graph_optimization_level
+        with options.changed(session_options, graph_optimization_level=level):
+            nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
+        self.records, self.fusion = [draft.record_of(node) for node in nodes], draft.fusion
+
+    def _options_for(self, draft: Draft) -> onnxruntime.SessionOptions:
         self._data_folder = draft.source.folder_to_name
         session_options = self._given_options or options.new_options(self._data_folder)
         self._host.register(draft, session_options)
         options.register_libraries(session_options, draft.libraries)
-        nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
-        self.records = [draft.record_of(node) for node in nodes]
+        return session_options
 
     def _explained(self, error: Exception, draft: Draft) -> Exception:
         if draft.explanation:

@@ -5,12 +5,15 @@ import re
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
 
 _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 _DISABLED_KEY = "optimization.disable_specified_optimizers"
+_WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
+_FORMAT_KEY = "session.save_model_format"
 
 _locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
 _libraries: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
@@ -34,6 +37,11 @@ def data_folder_in(options: onnxruntime.SessionOptions | None) -> str:
 
 def disabled_optimizers_in(options: onnxruntime.SessionOptions | None) -> list[str]:
     return re.findall(r"\w+", _entry(options, _DISABLED_KEY))
+
+
+def kernels_for(asked: str, options: onnxruntime.SessionOptions | None) -> str:
+    """``register`` may have left a choice in the options."""
+    return (_entry(options, "ort_lite.kernels") or "auto") if asked == "auto" else asked
 
 
 def name_data_folder(options: onnxruntime.SessionOptions, folder: str) -> None:
@@ -73,3 +81,38 @@ def lent(options: onnxruntime.SessionOptions, threads: int | None, data_folder: 
             options.intra_op_num_threads = own_threads
             if changes_folder:
                 name_data_folder(options, own_folder)
+
+
+@contextlib.contextmanager
+def changed(options: onnxruntime.SessionOptions, **attributes: Any) -> Iterator[None]:
+    with _lock_of(options):
+        own = {name: getattr(options, name) for name in attributes}
+        try:
+            for name, value in attributes.items():
+                setattr(options, name, value)
+            yield
+        finally:
+            for name, value in own.items():
+                setattr(options, name, value)
+
+
+@contextlib.contextmanager
+def saving_to(options: onnxruntime.SessionOptions, path: Path) -> Iterator[bool]:
+    """For a session whose only use is to save its optimized graph. Gives whether the weights go beside that.
+
+    An entry cannot be removed, and the runtime logs each change to one. So options that save models for their owner
+    are not given a file for weights, and other options keep it.
+    """
+    with _lock_of(options):
+        if not options.optimized_model_filepath and not _entry(options, _WEIGHTS_KEY):
+            options.add_session_config_entry(_WEIGHTS_KEY, f"{path.name}.data")
+        is_ort_format = _entry(options, _FORMAT_KEY) == "ORT"
+        quiet = {"enable_profiling": False, "log_severity_level": max(options.log_severity_level, 3)}
+        with changed(options, optimized_model_filepath=str(path), intra_op_num_threads=1, **quiet):
+            if is_ort_format:
+                options.add_session_config_entry(_FORMAT_KEY, "ONNX")
+            try:
+                yield bool(_entry(options, _WEIGHTS_KEY))
+            finally:
+                if is_ort_format:
+                    options.add_session_config_entry(_FORMAT_KEY, "ORT")

@@ -1,5 +1,6 @@
 """``InferenceSession`` and ``register``."""
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -10,7 +11,7 @@ import onnxruntime
 
 from ort_lite._base.source import Source
 from ort_lite._defining import declarations, registry
-from ort_lite._hosting import failures, lifecycle
+from ort_lite._hosting import failures, fusing, lifecycle
 from ort_lite._hosting.bridge import library
 from ort_lite._hosting.bridge.host import BridgeHost
 from ort_lite._hosting.draft import Draft
@@ -99,6 +100,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             ``"compiled"`` refuses a node that has none. ``"checked"`` is ``"auto"`` with bounds checks.
         host: ``"extensions"`` runs the numpy bodies through onnxruntime-extensions in place of the bridge.
         fallback: Serve standard nodes that the runtime has no kernel for, with one warning.
+        fuse: Replace regions of standard nodes with compiled kernels, in memory. See docs/fusion.md.
     """
 
     def __init__(
@@ -112,6 +114,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         kernels: Kernels = "auto",
         host: HostName = "bridge",
         fallback: bool = True,
+        fuse: bool = False,
         **kwargs: Any,
     ) -> None:
         _check_settings(threads, kernels, host)
@@ -119,17 +122,25 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._disabled_optimizers = set(kwargs.get("disabled_optimizers") or disabled_optimizers_in(sess_options))
         kwargs["disabled_optimizers"] = self._disabled_optimizers
         self._host = _HOSTS[host](kernels, self._disabled_optimizers)
-        self._opening = Opening(self._host, sess_options, threads)
-        draft = Draft(Source.of(path_or_bytes), tuple(registry.operators()), fallback)
-        if warning := self._open(draft, providers, provider_options, kwargs).warning:
+        self._opening = Opening(self._host, sess_options, threads, kernels, self._disabled_optimizers)
+        draft = Draft(Source.of(path_or_bytes), tuple(registry.operators()), fallback, fuse)
+        self._obstacle = functools.partial(fusing.obstacle, draft.source, host, kernels, given=sess_options)
+        self._keywords = kwargs
+        for warning in self._open(draft, providers, provider_options):
             warnings.warn(warning, stacklevel=2)
+        self._first_draft = draft if fuse or self._opening.fusion.codes else None
 
     @_guarded
-    def _open(self, draft: Draft, providers: Any, provider_options: Any, keywords: dict[str, Any]) -> Draft:
-        def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
-            onnxruntime.InferenceSession.__init__(self, data, options, providers, provider_options, **keywords)
+    def _open(self, draft: Draft, providers: Any, provider_options: Any) -> list[str]:
+        """Returns the warnings."""
 
-        return self._opening.open(draft, open_model)
+        def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
+            onnxruntime.InferenceSession.__init__(self, data, options, providers, provider_options, **self._keywords)
+
+        obstacle = self._obstacle(providers)
+        unfused = f"nothing is fused: {obstacle}" if draft.fuse and obstacle else ""
+        draft = dataclasses.replace(draft, fuse=draft.fuse and not obstacle, obstacle=obstacle)
+        return [warning for warning in (unfused, self._opening.open(draft, open_model).warning) if warning]
 
     def _create_inference_session(self, providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
         """The runtime forgets the disabled optimizers when it opens the model again."""
@@ -189,6 +200,11 @@ class InferenceSession(onnxruntime.InferenceSession):
     @_guarded
     def set_providers(self, providers: Any = None, provider_options: Any = None) -> None:
         """The runtime opens the model again for this, and gets the same operators as before."""
+        if self._first_draft:  # its regions depend on the providers, and its fused model is no longer on disk
+            self._keywords["enable_fallback"] = int(self._enable_fallback)
+            for warning in self._open(self._first_draft, providers, provider_options):
+                warnings.warn(warning, stacklevel=3)
+            return
         self._opening.load(
             self._sess_options_initial, functools.partial(super().set_providers, providers, provider_options)
         )

@@ -1,5 +1,6 @@
 """The functions that the bridge calls, by name."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -51,7 +52,7 @@ def _specs(inputs: list[RawInput]) -> list[TensorSpec | None]:
 
 class Binding(NamedTuple):
     """``call`` serves a run that no kernel does. With ``copies_inputs`` set either way it is a numpy body, and
-    without it takes the inputs' shapes and gives the address of another kernel."""
+    without it takes the inputs' shapes and gives the address of another kernel, or a numpy body for this run."""
 
     address: int  # of a kernel, or 0
     call: Callable[..., Any] | None = None
@@ -81,6 +82,8 @@ def bind(
     loading.nodes.append(BoundNode(record, operator, dtypes, attributes, output_count))
     if not is_compiled:
         return Binding(0, NumpyNode(operator, dtypes, attributes, output_count), operator._copy_inputs)
+    if region := loading.regions.get(operator):
+        return Binding(region.first_address(mode == "checked"), functools.partial(region.kernel_for, mode == "checked"))
     if kernel := operator._specialize(dtypes, attributes):
         return Binding(loading.once((operator, kernel.pattern), lambda: loader.load(kernel, mode == "checked")))
     declared = [raw and raw[:2] for raw in inputs]

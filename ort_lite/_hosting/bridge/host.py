@@ -11,6 +11,7 @@ from ort_lite._hosting import lifecycle
 from ort_lite._hosting.bridge import callbacks, library
 from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.loading import BoundNode, Kernels, Loading, current_loading
+from ort_lite._hosting.region_code import RegionCode
 
 _bridge.set_callbacks(callbacks)
 
@@ -21,6 +22,7 @@ class BridgeHost:
         self.check_feeds: Callable[[Any], None] | None = None
         self._kernels, self._disabled_optimizers = kernels, disabled_optimizers
         self._registered: dict[bytes, AnyOperator] = {}
+        self._regions: dict[AnyOperator, RegionCode] = {}
 
     def adapt(self, draft: Draft) -> Draft:
         """It takes a model as it is."""
@@ -28,10 +30,11 @@ class BridgeHost:
 
     def register(self, draft: Draft, options: onnxruntime.SessionOptions) -> None:
         self._registered = library.register(options, draft.operators, draft.aliases)
+        self._regions = {code.operator: code for code in draft.fusion.codes}
 
     def load(self, open_model: Callable[[], object]) -> list[BoundNode]:
         """Everything that the runtime makes while ``open_model`` runs belongs to this session."""
-        loading = Loading(self._kernels, self._registered, disabled_optimizers=self._disabled_optimizers)
+        loading = Loading(self._kernels, self._registered, self._regions, disabled_optimizers=self._disabled_optimizers)
         token = current_loading.set(loading)
         try:
             open_model()

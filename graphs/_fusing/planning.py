@@ -1,0 +1,130 @@
+"""Chooses the regions of a model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from ort_lite._hosting.region_code import RegionCode, Unfit
+from ort_lite.graphs._fusing import costs, grouping
+from ort_lite.graphs._fusing.grouping import Candidate
+from ort_lite.graphs._fusing.outlining import Facts, Role
+from ort_lite.graphs._fusing.regions import code_for
+from ort_lite.graphs._model.values import label_of, standard
+
+LEAST_GAIN = 5000.0  # nanoseconds a run, over all regions that share a kernel; less is not worth compiling
+LEAST_SHARE = 0.1  # of the nodes' time, since both estimates are rough
+# A group is tried whole, and then without the nodes that are likeliest to have made it slow.
+_RISKY = frozenset({"Gather", "GatherElements", "GatherND", "Resize", "CumSum", "Pad", "Tile"})
+
+
+@dataclass(frozen=True)
+class Region:
+    candidate: Candidate
+    code: RegionCode
+    gain: float
+
+    @property
+    def name(self) -> str:
+        return label_of(self.candidate.work[0])
+
+
+@dataclass
+class Plan:
+    facts: Facts
+    regions: list[Region] = field(default_factory=list)
+    declined: dict[ir.Node, str] = field(default_factory=dict)  # nodes that could be in a region, but are not
+
+    def keep(self, objection: Callable[[Region], str | None]) -> None:
+        kept = []
+        for region in self.regions:
+            if reason := objection(region):
+                self.declined.update(dict.fromkeys(region.candidate.work, reason))
+            else:
+                kept.append(region)
+        self.regions = kept
+
+    def left_out(self) -> list[tuple[tuple[str, str], ...]]:
+        """For each region, its neighbours that stay with the runtime, each with the reason."""
+        reasons = self.facts.reasons | self.declined
+        return [
+            tuple((label_of(node), reasons[node]) for node in self._neighbours(region) if node in reasons)
+            for region in self.regions
+        ]
+
+    def _neighbours(self, region: Region) -> list[ir.Node]:
+        """Past any views."""
+        found: set[ir.Node] = set()
+        for step in (ir.Node.predecessors, ir.Node.successors):
+            pending, seen = list(region.candidate.work), set[ir.Node]()
+            while pending:
+                reached = set(step(pending.pop())) - seen
+                seen |= reached
+                pending += [node for node in reached if self.facts.roles.get(node) is Role.VIEW]
+            found |= seen
+        return sorted((node for node in found if not standard(node, "Constant")), key=self.facts.positions.__getitem__)
+
+
+def plan(model: ir.Model, facts: Facts, runtime_costs: Mapping[ir.Node, float]) -> Plan:
+    """``runtime_costs`` corrects the estimates, for nodes that the runtime would merge."""
+    planner = _Planner(facts, runtime_costs)
+    regions = [region for graph in model.graphs() for region in planner.regions_of(list(graph))]
+    chosen = {node for region in regions for node in region.candidate.work}
+    result = Plan(facts, regions, {node: why for node, why in planner.declined.items() if node not in chosen})
+    gains = Counter[RegionCode]()
+    for region in regions:
+        gains[region.code] += int(region.gain)
+    result.keep(lambda region: "its region is too small to gain" if gains[region.code] < LEAST_GAIN else None)
+    return result
+
+
+class _Planner:
+    def __init__(self, facts: Facts, runtime_costs: Mapping[ir.Node, float]) -> None:
+        self.declined: dict[ir.Node, str] = {}
+        self._facts, self._runtime_costs = facts, runtime_costs
+        self._verdicts: dict[str, tuple[RegionCode, float] | str] = {}
+
+    def regions_of(self, nodes: Sequence[ir.Node]) -> Iterator[Region]:
+        for group in grouping.groups(self._facts, nodes, self._facts.roles):
+            yield from self._best_of(group)
+
+    def _best_of(self, group: Sequence[ir.Node]) -> list[Region]:
+        whole = self._judged(group)
+        doubtful = [node for node in group if self._facts.roles[node] is Role.PRODUCT]
+        if not doubtful and not whole:
+            doubtful = [node for node in group if node.op_type in _RISKY and not self._facts.is_free(node)]
+        if not doubtful:
+            return whole
+        parts = grouping.groups(self._facts, group, set(group).difference(doubtful))
+        apart = [region for part in parts for region in self._best_of(part)]
+        for node in doubtful:
+            self.declined.setdefault(node, "its neighbours gain more without it")
+        return max(whole, apart, key=lambda regions: (bool(regions), sum(region.gain for region in regions)))
+
+    def _judged(self, group: Sequence[ir.Node]) -> list[Region]:
+        """The group as a region, unless it would not gain."""
+        candidate = grouping.candidate_for(self._facts, group)
+        if candidate is None:
+            return []
+        before = sum(self._runtime_costs.get(node, costs.in_the_runtime(self._facts, node)) for node in candidate.work)
+        verdict = self._verdict(candidate) if before > LEAST_GAIN / 2 else "its region is too small to gain"
+        if not isinstance(verdict, str):
+            code, after = verdict
+            if before - after > LEAST_SHARE * before:
+                return [Region(candidate, code, before - after)]
+            verdict = "its region would be no faster than the runtime's nodes"
+        self.declined.update(dict.fromkeys(candidate.work, verdict))
+        return []
+
+    def _verdict(self, candidate: Candidate) -> tuple[RegionCode, float] | str:
+        """Its code and its cost, or why it has none."""
+        function, specs = candidate.outline.function, candidate.outline.specs
+        if function.domain not in self._verdicts:
+            try:
+                code = code_for(function)
+                cost = costs.compiled(code.program, [self._facts.likely_shape(spec.dims) for spec in specs])
+                self._verdicts[function.domain] = code, cost
+            except Exception as error:  # whatever went wrong, the runtime still has the nodes
+                self._verdicts[function.domain] = f"in its region, {Unfit.because_of(error)}"
+        return self._verdicts[function.domain]

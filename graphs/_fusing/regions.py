@@ -1,0 +1,84 @@
+"""A region is a function of standard nodes. Its doc string has the types, and the shapes to expect."""
+
+import base64
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import onnx
+
+from ort_lite import TensorSpec
+from ort_lite._base.element_types import DType, code_of, from_code
+from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source
+from ort_lite._hosting.region_code import RegionCode, RegionReport
+from ort_lite.graphs._meanings import region_operator
+from ort_lite.graphs._model.values import FOR_FUNCTION
+
+BODY_ATTRIBUTE = f"{FOR_FUNCTION}body"  # the runtime drops functions from the models that it saves, but keeps this
+_SAVED_BODY = re.compile(rf"{re.escape(REGION_BODY)}[A-Za-z0-9+/=]+;")
+
+
+class Signature(NamedTuple):
+    """The shapes are guesses. A kernel checks them, so only its speed depends on them."""
+
+    inputs: Sequence[TensorSpec]
+    output_dtypes: Sequence[DType]
+
+    def text(self) -> str:
+        inputs = [[code_of(spec.dtype), spec.dims] for spec in self.inputs]
+        return json.dumps({"inputs": inputs, "outputs": [code_of(dtype) for dtype in self.output_dtypes]})
+
+    @staticmethod
+    def of(function: onnx.FunctionProto) -> "Signature":
+        written = json.loads(function.doc_string)
+        inputs = [TensorSpec(from_code(code), tuple(dims)) for code, dims in written["inputs"]]
+        if (len(inputs), len(written["outputs"])) != (len(function.input), len(function.output)):
+            raise ValueError("its doc string does not describe its inputs and outputs")
+        return Signature(inputs, [from_code(code) for code in written["outputs"]])
+
+
+def name_by_content(function: onnx.FunctionProto) -> None:
+    """Each gets a domain of its own, since options that have been used cannot gain an operator in an old one."""
+    digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()[:16]
+    function.domain, function.name = f"{REGION_DOMAIN}{digest}", f"Fused_{digest[:8]}"
+
+
+def code_for(function: onnx.FunctionProto) -> RegionCode:
+    """Raises an exception if the function is no region, or holds a node that cannot be in one."""
+    inputs, output_dtypes = Signature.of(function)
+    dtypes = [spec.dtype for spec in inputs]
+    return RegionCode(region_operator(function, dtypes, output_dtypes, function.domain, function.name), inputs)
+
+
+def body_text(function: onnx.FunctionProto) -> str:
+    return f"{REGION_BODY}{base64.b64encode(function.SerializeToString(deterministic=True)).decode()};"
+
+
+def function_from(text: str) -> onnx.FunctionProto:
+    return onnx.FunctionProto.FromString(base64.b64decode(text.removeprefix(REGION_BODY).removesuffix(";")))
+
+
+def function_of(node: onnx.NodeProto) -> onnx.FunctionProto | None:
+    """The body of a region's node, in a model that a session saved through ``optimized_model_filepath``."""
+    return next((function_from(found.s.decode()) for found in node.attribute if found.name == BODY_ATTRIBUTE), None)
+
+
+def saved_functions(source: Source) -> Iterator[onnx.FunctionProto]:
+    """All such bodies, in any format of model."""
+    return map(function_from, sorted(source.find_all(_SAVED_BODY)))
+
+
+def report_text(report: RegionReport) -> str:
+    """For the doc string of a region's node, in a file."""
+    return json.dumps(report._asdict())
+
+
+def report_in(text: str) -> RegionReport:
+    try:
+        written = json.loads(text)
+        left_out = tuple((str(name), str(reason)) for name, reason in written["left_out"])
+        return RegionReport(tuple(map(str, written["replaced"])), left_out)
+    except (ValueError, TypeError, KeyError):  # another tool has changed it
+        return RegionReport()
