@@ -14,9 +14,9 @@ def with_compiled_types(body: Callable[..., Any], schema: Schema, is_elementwise
     """float16 computes in float32. An elementwise body's results also get the common shape and the declared type."""
 
     @functools.cache
-    def declared_types(*dtypes: DType | None) -> list[DType] | None:
+    def declared_types(*dtypes: DType | None) -> tuple[DType, ...] | None:
         try:
-            return schema.output_dtypes(dtypes)
+            return tuple(schema.output_dtypes(dtypes))
         except TypeError:  # a direct call, with types that no node could have
             return None
 

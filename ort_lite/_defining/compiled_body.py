@@ -1,10 +1,13 @@
 """A body that the array compiler takes. Its programs give the kernels, the shapes and the standard form."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +28,17 @@ from ort_lite._compiler.tracing.storage import Storage
 from ort_lite._defining.shapes import DeclaredShape, TensorSpec
 
 _TRIAL_RANKS, _TRIAL_SIZE = (1, 2, 3, 4), 6
+_remembered: ContextVar[dict[Any, list[Program]]] = ContextVar("programs")
+
+
+@contextlib.contextmanager
+def remembering_programs() -> Iterator[None]:
+    """One load asks for a node's programs several times. The next load traces again, since globals may change."""
+    token = _remembered.set({})
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,28 +139,34 @@ class CompiledNode:
         )
 
     def programs(self, kind: bodies.Kind) -> list[Program]:
-        return bodies.programs(self._traced(), kind)
+        remembered = _remembered.get(None)
+        if remembered is None:
+            return bodies.programs(self._traced(), kind)
+        count = self.output_count if self.body.schema.outputs[-1].variadic else None
+        declared = [spec and (spec.dtype.str, spec.dims) for spec in self.specs]
+        key = self.body, kind, count, repr(declared), pickle.dumps(dict(self.attributes))
+        if key not in remembered:
+            remembered[key] = bodies.programs(self._traced(), kind)
+        return remembered[key]
 
     def program_for(self, shapes: Sequence[Sequence[int] | None]) -> Program:
         """A declared size or name that a run contradicts was stale, and counts as open."""
-
         named: dict[str, int] = {}
+
+        def holds(claim: int | str | None, size: int) -> bool:
+            return size == (named.setdefault(claim, size) if isinstance(claim, str) else claim)
 
         def still_true(position: int, dims: DeclaredShape | None) -> list[int | str | None]:
             shape = shapes[position] or ()
             declared = dims if dims is not None and len(dims) == len(shape) else [None] * len(shape)
-            pairs = zip(shape, declared, strict=True)
-            return [
-                claim if (named.setdefault(claim, size) if isinstance(claim, str) else claim) == size else None
-                for size, claim in pairs
-            ]
+            return [claim if holds(claim, size) else None for claim, size in zip(declared, shape, strict=True)]
 
         return bodies.program_for(self.with_dims(still_true)._traced(), shapes)
 
     def check(self) -> None:
         """Raise what every run would: that the body does not compile, or that the declared shapes do not suit it."""
         try:
-            self.without_names().programs("general")
+            self.programs("general")
         except SizeNeeded:
             self._try_made_up_shapes()
 

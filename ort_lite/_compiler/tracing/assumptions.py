@@ -38,6 +38,8 @@ class Assumptions:
         self.replacements: dict[Symbol, Size] = {}
         self.broadcast_sizes: dict[Size, frozenset[Size]] = {}
         self._facts: list[Size] = []
+        self._simplified: dict[Size, Size] = {}  # these two hold until something new is learnt
+        self._truths: dict[Size, bool | None] = {}
         self._asked = 0
         self.only_elementwise = False
         self.begin(sys._getframe())
@@ -52,10 +54,21 @@ class Assumptions:
         self._outermost = outermost
 
     def simplified(self, size: Size) -> Size:
-        return substituted(size, self.replacements)
+        if isinstance(size, int) or not self.replacements:
+            return size
+        if size not in self._simplified:
+            is_affected = not self.replacements.keys().isdisjoint(nested_atoms(size))
+            self._simplified[size] = substituted(size, self.replacements) if is_affected else size
+        return self._simplified[size]
 
     def known(self, claim: Claim) -> bool | None:
-        margin = self.simplified(claim.margin)
+        if claim.margin not in self._truths:
+            self._truths[claim.margin] = self._proved(self.simplified(claim.margin))
+        return self._truths[claim.margin]
+
+    def _proved(self, margin: Size) -> bool | None:
+        if isinstance(margin, int):
+            return margin >= 0
         related = [fact for fact in self._facts if atoms_of(fact) <= atoms_of(margin)]
         for truth, tried in ((True, margin), (False, -1 - margin)):
             if any(is_nonnegative(tried - fact) for fact in (0, *related)):
@@ -151,6 +164,7 @@ class Assumptions:
     def _learn(self, claim: Claim, guard: Guard) -> None:
         self.guards.append(guard)
         self._facts.append(guard.margin)
+        self._truths.clear()
         for zero in claim.zeros:
             self._solve(zero)
         if not isinstance(margin := self.simplified(guard.margin), int) and not is_nonnegative(margin):
@@ -176,8 +190,10 @@ class Assumptions:
     def _replace(self, solved: tuple[Symbol, Size] | None) -> bool:
         if solved:
             change = dict([solved])
-            self.replacements = {old: substituted(new, change) for old, new in self.replacements.items()} | change
-            facts = (substituted(fact, change) for fact in self._facts)
+            self.replacements = {old: _changed(new, *solved) for old, new in self.replacements.items()} | change
+            self._simplified.clear()
+            self._truths.clear()
+            facts = (_changed(fact, *solved) for fact in self._facts)
             self._facts = [fact for fact in facts if not is_nonnegative(fact)]
             self.has_learnt = True
         return bool(solved)
@@ -196,6 +212,10 @@ class Assumptions:
         """The user's line that is running, as a suffix for a message."""
         inside = takewhile(lambda entry: entry[0] is not self._outermost, traceback.walk_stack(sys._getframe()))
         return "".join(f" ({place})" for place in users_places(inside)[:1])
+
+
+def _changed(size: Size, symbol: Symbol, value: Size) -> Size:
+    return substituted(size, {symbol: value}) if symbol in nested_atoms(size) else size
 
 
 current_assumptions: ContextVar[Assumptions] = ContextVar("assumptions")

@@ -1,5 +1,6 @@
 """Statements about sizes, and what an equation among them says of one symbol."""
 
+import functools
 from dataclasses import dataclass
 
 from ort_lite._compiler.program.expressions import (
@@ -14,6 +15,8 @@ from ort_lite._compiler.program.expressions import (
 )
 from ort_lite._compiler.program.sizes import Quotient, is_nonnegative, maximum, minimum, remainder
 
+_lesser = functools.lru_cache(maxsize=1 << 12)(minimum)
+
 
 @dataclass(frozen=True)
 class Claim:
@@ -27,7 +30,7 @@ class Claim:
         return Claim(-1 - self.margin, self.zeros_otherwise, self.zeros)
 
     def __and__(self, other: "Claim") -> "Claim":
-        return Claim(minimum(self.margin, other.margin), self.zeros + other.zeros)
+        return Claim(_lesser(self.margin, other.margin), self.zeros + other.zeros)
 
     def __or__(self, other: "Claim") -> "Claim":
         return ~(~self & ~other)
@@ -37,6 +40,7 @@ def at_least(size: Size, bound: Size) -> Claim:
     return Claim(size - bound)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def equal(one: Size, other: Size) -> Claim:
     return Claim(-maximum(one - other, other - one), (one - other,))
 

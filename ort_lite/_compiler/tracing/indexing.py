@@ -130,12 +130,7 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
     view = picked.view
     if found := _mask_in(picked):
         axis, mask = found
-        if mask.is_known and len(picked.arrays[axis].sizes) == 1:
-            _assign_listed(view, axis, np.flatnonzero(folding.array_of(mask)).tolist(), value)
-            return
-        selection = Selection(view, mask, len(mask.shape) - len(picked.arrays[axis].sizes))
-        chosen = apply(np.where, [mask, step_as(selection.unwrapped(value), x.dtype), view.step], x.dtype)
-        view.assign(shapes.broadcast_to(chosen, view.sizes))
+        _assign_masked(view, axis, mask, picked.arrays[axis], value)
     elif picked.arrays:
         (axis, indices), *others = picked.arrays.items()
         if others or len(indices.sizes) != 1 or not picked.are_adjacent or not short_list(indices):
@@ -157,6 +152,21 @@ def _assigned(table: Any, key: Any, value: Any) -> Any:
     changed = table.copy()
     changed[key] = value
     return changed
+
+
+def _assign_masked(view: Array, axis: int, mask: Step, given: Array, value: Any) -> None:
+    trailing = view.sizes[axis + len(given.sizes) :]
+    if mask.is_known and not isinstance(value, Selection) and as_array(value).ndim > len(trailing):
+        is_chosen = folding.array_of(given.step)
+        count = int(is_chosen.sum())
+        values = shapes.broadcast_to(step_as(value, view.dtype), (*view.sizes[:axis], count, *trailing))
+        if count == 0:
+            return
+        sources = np.maximum(is_chosen.cumsum() - 1, 0).reshape(is_chosen.shape)
+        spread = gather(values, axis, [constant(sources)], [axis])
+    else:
+        spread = step_as(Selection(view, mask, len(trailing)).unwrapped(value), view.dtype)
+    view.assign(shapes.broadcast_to(apply(np.where, [mask, spread, view.step], view.dtype), view.sizes))
 
 
 def _assign_listed(view: Array, axis: int, listed: list[int], value: Any) -> None:

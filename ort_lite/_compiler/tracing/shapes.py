@@ -40,6 +40,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def _broadcast_pair(left: Shape, right: Shape) -> Shape:
+    if not left or left == right:
+        return right
     return common_shape(left, right, lambda one, other: _broadcast_size(one, other, left, right))
 
 
@@ -47,7 +49,11 @@ def _broadcast_size(one: Size, other: Size, *shapes: Shape) -> Size:
     known = assumptions()
     if other == 1 or one == other:
         return one
-    if one == 1 or known.assumes(equal(one, other)) or known.assumes(equal(one, 1)):
+    if one == 1 or one in known.broadcast_sizes.get(other, ()):
+        return other
+    if other in known.broadcast_sizes.get(one, ()):
+        return one
+    if known.assumes(equal(one, other)) or known.assumes(equal(one, 1)):
         return other
     if known.assumes(equal(other, 1)):
         return one
