@@ -6,6 +6,7 @@ from typing import Any
 import onnxruntime
 
 from ort_lite import _bridge
+from ort_lite._defining.compiled_body import remembering_programs
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._hosting import lifecycle
 from ort_lite._hosting.bridge import callbacks, library
@@ -37,7 +38,8 @@ class BridgeHost:
         loading = Loading(self._kernels, self._registered, self._regions, disabled_optimizers=self._disabled_optimizers)
         token = current_loading.set(loading)
         try:
-            open_model()
+            with remembering_programs():
+                open_model()
         finally:
             current_loading.reset(token)
         if loading.interruption:
