@@ -46,6 +46,14 @@ class Bodies:
             raise NotImplementedError("the type of an input is not known")
         return self.make(catalog.find(node, specs), specs, attributes_of(node), len(node.outputs))
 
+    def for_any_size(self, node: ir.Node, catalog: Catalog) -> Body:
+        """The body for the node's ranks alone. Only a form that comes from a compiled body is sure to allow that."""
+        declared = self.of_node(node, catalog)
+        if declared.operators[0]._standard_form is not None:
+            return declared
+        specs = [x and TensorSpec(x.dtype, x.dims and [None] * len(x.dims)) for x in map(spec_of, node.inputs)]
+        return self.make(declared.operators[0], specs, attributes_of(node), len(node.outputs))
+
     def make(
         self, operator: AnyOperator, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], count: int
     ) -> Body:

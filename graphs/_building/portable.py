@@ -50,14 +50,22 @@ def attach_functions(model: ir.Model, catalog: Catalog, bodies: Bodies, names: C
         if not any(body_of.values()):
             continue
         _detach(model, (domain, op_type), body_of)
-        distinct: list[Any] = list(dict.fromkeys(body_of.values()))
-        merged = _shared(distinct) if all(distinct) else None
+        distinct, merged = _merged(body_of)
+        if merged is None:  # declared sizes can shape a body, so those for any size may have more in common
+            body_of = {node: body_or_none(bodies.for_any_size, node, catalog) for node in body_of}
+            distinct, merged = _merged(body_of)
         if merged is None:
             conflicts.append(f"{domain}::{op_type}")
         elif domain:  # a function cannot be in the default domain
             positions = {body: position for position, body in enumerate(distinct)}
             _attach(model, distinct[0].operators[0], merged, {node: positions[body] for node, body in body_of.items()})
     return conflicts
+
+
+def _merged(body_of: dict[ir.Node, Body | None]) -> tuple[list[Any], Merged | None]:
+    """The distinct bodies, and the one that serves for them all."""
+    distinct: list[Any] = list(dict.fromkeys(body_of.values()))
+    return distinct, _shared(distinct) if all(distinct) else None
 
 
 def _shared(bodies: Sequence[Body]) -> Merged | None:

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.maths import erf, erfc, expit
+from ort_lite._compiler.maths.floats import PI_TAILS
 from ort_lite._compiler.standard import integers
 from ort_lite._compiler.standard.values import FLOAT32, FLOAT64, FORMS, Form, Value, applied, implements, where
 from ort_lite._compiler.vectors.vector import fma
 
 # A series gives erf below this, and a continued fraction gives erfc above. Each then reaches float64's precision.
 _ERF_SPLIT, _ERF_TERMS, _ERFC_TERMS = 2.0, 30, 56
+_SHORT_PI = math.floor(math.pi * 2**26) / 2**26  # so few bits that its multiples are exact
+_PI_PARTS = (_SHORT_PI, math.pi - _SHORT_PI, PI_TAILS[0])
 
 
 def _node(op_type: str, x: Value) -> Value:
@@ -139,9 +142,13 @@ def _cbrt(x: Value) -> Any:
 
 @_for_float64(np.cos, "Cos")
 def _cos(x: Value) -> Any:
-    """The second form keeps its precision near the zeros."""
-    rough = 1 - 2 * np.square(np.sin(x / 2))
-    return where((abs(rough) > 0.5) | np.isinf(2 * x), rough, np.sin(2 * x) / (2 * np.sin(x)))
+    """The sine of the distance to the nearest zero, as long as that can be found without rounding."""
+    turns = np.floor(x / math.pi)
+    distance = x
+    for part in _PI_PARTS:
+        distance = distance - (turns + 0.5) * part
+    near = np.sin(distance) * (2 * abs(np.fmod(turns, 2)) - 1)
+    return where(abs(x) < 2.0**23, near, 1 - 2 * np.square(np.sin(x / 2)))
 
 
 @_for_float64(np.arctan, "Atan")

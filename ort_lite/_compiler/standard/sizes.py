@@ -47,10 +47,8 @@ class Sizes:
             if abs(factor) != 1 or not factors:
                 factors.append(self.nodes.constant(abs(factor), INT64))
             term = functools.reduce(np.multiply, factors)
-            if factor > 0:
-                total = term if total is zero else total + term
-            else:
-                total = total - term
+            combine = np.add if factor > 0 else np.subtract
+            total = term if total is zero and factor > 0 else combine(total, term)
         return total
 
     def _atom(self, atom: Atom, rank: int) -> Value:
