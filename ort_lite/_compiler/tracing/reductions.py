@@ -111,6 +111,7 @@ def _float_type(x: Array, dtype: Any) -> Any:
 @implements(np.mean)
 def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
     x = as_array(a)
+    some_axes(axis, x.ndim)  # unlike a sum, a mean of rank 0 takes no axis
     dtype = _float_type(x, dtype)
     wide = computed_as(dtype)
     count = _count(x, axis) if where is True else _sum(broadcast_to(where, x.sizes), axis, wide, keepdims=keepdims)
