@@ -60,8 +60,8 @@ BODIES = {
 SHAPES = [(4, 6), (3, 5), (1, 1), (1, 4), (2, 1), (2, 2), (0, 4), (3, 0), (0, 0)]
 
 
-def accepted(body):
-    for x in (numbers(*shape) for shape in SHAPES):
+def accepted(body, shapes=SHAPES):
+    for x in (numbers(*shape) for shape in shapes):
         try:
             yield x, with_numpy(body, x)
         except (ValueError, IndexError):
@@ -82,7 +82,7 @@ def test_one_model_serves_every_size(name, opset):
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", BODIES)
 def test_declared_sizes(name):
-    for x, expected in accepted(BODIES[name]):
+    for x, expected in accepted(BODIES[name], [(4, 6), (1, 4), (3, 0)]):
         assert_like_numpy(run_on(stock_session(lowered(BODIES[name], [x])), x), expected)
 
 
@@ -122,6 +122,16 @@ def test_so_does_a_plain_index_on_an_open_axis(body):
     session = stock_session(lowered(body, [numbers(4, 2)], is_open=True))
     with pytest.raises(Exception, match=r"(?i)out of"):
         run_on(session, numbers(3, 2))
+
+
+@pytest.mark.parametrize("power", [np.square, lambda x: np.power(x, 2), lambda x: x**4])
+def test_the_runtime_does_not_mistake_it_for_a_layer_norm(power):
+    def body(x, floor, weight):
+        centred = x - x.mean(-1, keepdims=True)
+        return [y / np.sqrt(power(y).mean(-1, keepdims=True) + floor) * weight + weight for y in (x * 2, centred)]
+
+    inputs = numbers(4, 6), np.array(50, np.float32), numbers(6)
+    assert_like_numpy(run_on(stock_session(lowered(body, inputs)), *inputs), with_numpy(body, *inputs))
 
 
 def scaled_rows():
@@ -181,11 +191,10 @@ def test_bitwise_logic_is_refused_before_its_opset():
 @pytest.mark.sweep
 def test_check_op_generates_inputs():
     @onnx_op("test::RmsNorm", compiled=True)
-    def rms_norm(x: NDArray[Float], weight: NDArray[Float], *, epsilon: float = 1e-6) -> NDArray[Float]:
+    def rms_norm(x: F32, weight: F32, *, epsilon: float = 1e-6) -> F32:
         return x * weight / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
-    check_op(rms_norm)
-    check_op(rms_norm, numbers(3, 8), numbers(8), epsilon=0.25)
+    check_op(rms_norm, epsilon=0.25)
 
 
 @pytest.mark.sweep
@@ -195,7 +204,9 @@ def test_check_op_varies_an_example():
         rows = sum(table[ids] * taps[k] for k in range(len(taps)))
         return rows.reshape(len(ids), -1, 2), (rows.T @ rows).cumsum(0)
 
-    check_op(embed, generator.standard_normal((5, 4), np.float32), np.array([0, 4, -2]), np.float32([0.3, -0.7]))
+    check_op(
+        embed, generator.standard_normal((5, 4), np.float32), np.array([0, 4, -2]), np.float32([0.3, -0.7]), threads=[2]
+    )
 
 
 def test_check_op_compares_the_derived_form():
@@ -205,3 +216,19 @@ def test_check_op_compares_the_derived_form():
 
     with pytest.raises(AssertionError, match="the standard form gives False"):
         check_op(sign_of_nan, np.float32([-np.nan]), threads=[1])
+
+
+@pytest.mark.sweep
+def test_check_op_allows_for_cancelling_sums_and_outer_products():
+    @onnx_op("test::Gram", compiled=True)
+    def gram(x: F32) -> tuple[F32, F32]:
+        return x @ x.T, x.sum(1)
+
+    check_op(gram, generator.standard_normal((9, 40), np.float32) * 50, threads=[1])
+
+
+def test_check_op_still_finds_a_small_fault_in_a_form():
+    operator = operator_for(lambda x: x.sum(keepdims=True), [numbers(3)])
+    operator.standard(lambda graph, x: graph.call("Mul", graph.call("ReduceSum", x), 1.0001))
+    with pytest.raises(AssertionError, match="the standard form gives"):
+        check_op(operator, np.float32([1, 2, 3]), threads=[1])

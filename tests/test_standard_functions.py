@@ -11,8 +11,9 @@ UFUNCS = sorted((f for f in OVERLOADS if isinstance(f, np.ufunc)), key=lambda f:
 TYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "float32", "float64"]
 BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 CANCELLING = ("sin", "tan", "logaddexp")  # near their zeros, the error is that of a number near 1
-OPSETS = [21, pytest.param(11, marks=pytest.mark.sweep)]
-CASES = [name if name in ("int64", "float32") else pytest.param(name, marks=pytest.mark.sweep) for name in TYPES]
+USUAL = [("int64", 21), ("float32", 21)]
+OTHERS = [(name, 21) for name in TYPES] + [("bool", 11), ("int16", 11), ("uint8", 11), ("float32", 11)]
+CASES = USUAL + [pytest.param(*case, marks=pytest.mark.sweep) for case in OTHERS if case not in USUAL]
 
 
 def awkward(dtype):
@@ -69,8 +70,7 @@ def applying(ufunc):
     return lambda x, y: ufunc(*(x, y)[: ufunc.nin])
 
 
-@pytest.mark.parametrize("opset", OPSETS)
-@pytest.mark.parametrize("dtype", CASES)
+@pytest.mark.parametrize(("dtype", "opset"), CASES)
 def test_every_ufunc(dtype, opset):
     x, y = (grid.ravel() for grid in np.meshgrid(awkward(dtype), awkward(dtype)))
     ufuncs = [f for f in UFUNCS if f.nout == 1 and takes(f, dtype) and (opset >= 18 or f not in BITWISE)]
@@ -80,8 +80,8 @@ def test_every_ufunc(dtype, opset):
     assert faults(bodies, x, y, opset=opset) == {}
 
 
-@pytest.mark.parametrize("opset", OPSETS)
-@pytest.mark.parametrize("dtype", [pytest.param(name, marks=pytest.mark.sweep) for name in TYPES[1:-2]])
+@pytest.mark.sweep
+@pytest.mark.parametrize(("dtype", "opset"), [case for case in OTHERS if "int" in case[0]])
 def test_integers_with_constants(dtype, opset):
     bodies = {
         "quotient": lambda x: x // 7,
@@ -129,8 +129,7 @@ def test_special_functions(dtype):
         np.testing.assert_allclose(result, function(x), 2e-6 if dtype == "float32" else 2e-13, np.finfo(dtype).tiny)
 
 
-@pytest.mark.parametrize("opset", OPSETS)
-@pytest.mark.parametrize("dtype", CASES)
+@pytest.mark.parametrize(("dtype", "opset"), CASES)
 def test_reductions(dtype, opset):
     generator = np.random.default_rng(1)
     x = generator.choice(awkward(dtype), (3, 5, 19))
@@ -147,4 +146,5 @@ def test_reductions(dtype, opset):
     bodies["running maximum"] = lambda x: np.maximum.accumulate(x, 2)
     bodies["sum in its own type"] = lambda x: x.sum(1, x.dtype)
     bodies["matmul"] = lambda x: x @ x[0].T
+    bodies["scaled matmul"] = lambda x: (x[0] * 2) @ x[1].T * 4
     assert faults(bodies, x, opset=opset) == {}

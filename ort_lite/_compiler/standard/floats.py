@@ -216,8 +216,10 @@ def _erfc_far_out(x: Any) -> Any:
     return np.exp(-(x * x)) / (fraction * math.sqrt(math.pi))
 
 
-@_for_float64(erf, "Erf")
+@implements(erf)
 def _erf(x: Value) -> Any:
+    if x.dtype == FLOAT32:
+        return where(np.isnan(x), x, x.call("Erf"))  # ONNX Runtime 1.24 gives a number for NaN
     return where(abs(x) >= _ERF_SPLIT, (1 - _erfc_far_out(abs(x))) * _sign_of(x), _erf_near_zero(x))
 
 

@@ -83,6 +83,10 @@ def scanned(x: Value, function: np.ufunc, axis: int, length: Size) -> Value:
 
 
 def product(left: Value, right: Value) -> Value:
+    if left.dtype == FLOAT64:
+        # ONNX Runtime 1.24 would fuse a transpose or a scale into it, and then find no float64 kernel for that.
+        # A Sum of one term keeps them apart.
+        return left.call("Sum").call("MatMul", right.call("Sum")).call("Sum")
     if left.dtype == BOOL or left.dtype == np.float16:
         return left.cast(FLOAT32).call("MatMul", right.cast(FLOAT32)).cast(left.dtype)
     return widened(left).call("MatMul", widened(right)).cast(left.dtype)

@@ -106,6 +106,8 @@ class _Translation:
         total = dividend.source if isinstance(dividend, steps.Reshape) else dividend
         if not isinstance(total, steps.Reduce) or total.function is not np.add or self._uses[total] > 1:
             return None
+        if self._values[total.source].op_type == "Pow":  # ONNX Runtime 1.24 takes any power here for a layer norm's 2
+            return None
         count = math.prod(total.source.shape[axis] for axis in total.axes)
         if (
             not count
