@@ -3,7 +3,8 @@
 ``table`` lists the meanings, ``nodes`` finds the one for a node, and ``regions`` runs a function's nodes in turn.
 """
 
+from ort_lite.graphs._meanings.limits import MOST_CONSTANT_BYTES, MOST_NODES
 from ort_lite.graphs._meanings.nodes import size_inputs, why_not
-from ort_lite.graphs._meanings.regions import MOST_CONSTANT_BYTES, MOST_NODES, region_operator
+from ort_lite.graphs._meanings.regions import region_operator
 
 __all__ = ["MOST_CONSTANT_BYTES", "MOST_NODES", "region_operator", "size_inputs", "why_not"]

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import ort_lite
-from ort_lite._compiler.tracing.array import Array, as_array, call
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.tracing.array import Array, as_array, call, new
 from ort_lite._compiler.tracing.assumptions import current_assumptions
 from ort_lite._compiler.tracing.requirements import record_requirement
 from ort_lite.graphs._meanings.table import Size, Tensor
@@ -34,6 +35,21 @@ def constant_in(x: Tensor) -> Any:
     if isinstance(x, Array) and not x.step.is_known:
         return None
     return x.item() if x.size == 1 else None
+
+
+def order_in_memory(x: Tensor) -> list[int]:
+    """The axes as they were before a Transpose that gave it, if one did."""
+    is_transposed = isinstance(x, Array) and isinstance(x.step, steps.Transpose)
+    return [x.step.order.index(axis) if is_transposed else axis for axis in range(x.ndim)]
+
+
+def take_clipped(x: Tensor, places: Tensor, axis: int) -> Tensor:
+    """As ``np.take`` with a vector of places and ``mode="clip"``. The axis may be empty only if the places are."""
+    positions = np.clip(places.astype(np.int64), 0, x.shape[axis] - 1)
+    if not isinstance(x, Array):
+        return np.take(x, positions, axis)
+    lanes = steps.reshape(positions.step, with_size((1,) * x.ndim, axis, *positions.sizes))
+    return new(steps.Gather((x.step, lanes), x.dtype, with_size(x.sizes, axis, *positions.sizes), axis))
 
 
 def require(condition: Any, message: str, *details: Any) -> None:

@@ -16,11 +16,11 @@ from ort_lite._compiler.tracing.storage import Storage
 from ort_lite._defining.operator import AnyOperator
 from ort_lite.graphs._meanings import operators
 from ort_lite.graphs._meanings.arrays import is_tracing
+from ort_lite.graphs._meanings.limits import MOST_CONSTANT_BYTES
 from ort_lite.graphs._meanings.sizes import numbers_in
 from ort_lite.graphs._meanings.table import Meaning, Tensor
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
-MOST_CONSTANT_BYTES = 1 << 20
 
 _PLAIN_ATTRIBUTES = {
     AttributeProto.INT: int, AttributeProto.FLOAT: float, AttributeProto.STRING: str,

@@ -12,17 +12,11 @@ from ort_lite._base.element_types import code_of, name_of
 from ort_lite._base.schema import Schema, Slot
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing.array import Array, is_number_type, new
-from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._defining.compiled_body import CompiledBody
 from ort_lite._defining.operator import AnyOperator, Operator
-from ort_lite.graphs._meanings.nodes import MOST_CONSTANT_BYTES as MOST_CONSTANT_BYTES
+from ort_lite.graphs._meanings.limits import check_function, check_step
 from ort_lite.graphs._meanings.nodes import Declined, KnownNode, UsersNode, read_node, size_inputs
-from ort_lite.graphs._meanings.sizes import MOST_FOLDED
 from ort_lite.graphs._meanings.table import Tensor
-
-MOST_NODES = 512
-_MOST_OPERANDS = 4 * MOST_NODES  # inputs and outputs of the function and of all its nodes
-_MOST_RANK = 16
 
 
 def region_operator(
@@ -64,7 +58,7 @@ class _Call:
 
 
 def _read_calls(function: onnx.FunctionProto) -> tuple[_Call, ...]:
-    _check_size(function)
+    check_function(function)
     opsets = {entry.domain: entry.version for entry in function.opset_import}
     holds_data = dict.fromkeys(function.input, True)
     if len(holds_data) != len(function.input) or "" in holds_data:
@@ -80,17 +74,6 @@ def _read_calls(function: onnx.FunctionProto) -> tuple[_Call, ...]:
     if missing := [name for name in function.output if name not in holds_data]:
         raise ValueError(f"nothing in the region gives its output {missing[0]!r}")
     return tuple(calls)
-
-
-def _check_size(function: onnx.FunctionProto) -> None:
-    if len(function.node) > MOST_NODES:
-        raise ValueError(f"the region has {len(function.node)} nodes; the limit is {MOST_NODES}")
-    if (count := sum(len(part.input) + len(part.output) for part in (function, *function.node))) > _MOST_OPERANDS:
-        raise ValueError(f"the region's nodes have {count} inputs and outputs; the limit is {_MOST_OPERANDS}")
-    if (
-        size := sum(attribute.ByteSize() for node in function.node for attribute in node.attribute)
-    ) > MOST_CONSTANT_BYTES:
-        raise ValueError(f"the region's constants take {size} bytes; the limit is {MOST_CONSTANT_BYTES}")
 
 
 def _follow_names(node: onnx.NodeProto, holds_data: dict[str, bool]) -> None:
@@ -138,12 +121,6 @@ def _run(call: _Call, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _settled(x: Array, folded: set[steps.Step]) -> Array:
-    """Without its chain of views, which every later use would walk. ``folded`` gathers what compiling may compute."""
-    step = x.step
-    if len(step.shape) > _MOST_RANK:
-        refuse(f"a tensor of rank {len(step.shape)}", f"the limit in a region is {_MOST_RANK}")
-    if step.is_known and not isinstance(step, steps.Constant):
-        folded.update(steps.in_order([step]))
-        if sum(part.count for part in folded) > MOST_FOLDED:  # type: ignore[operator]
-            refuse(f"a region that computes over {MOST_FOLDED} elements from constants", "pass them as an input")
-    return new(step, is_in_order=True)
+    """Without its chain of views, which every later use would walk."""
+    check_step(x.step, folded)
+    return new(x.step, is_in_order=True)

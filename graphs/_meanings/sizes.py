@@ -22,11 +22,10 @@ from ort_lite._compiler.program.steps import Special, Step
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.numbers import Number, as_size, claim_of, extreme, number_for
+from ort_lite.graphs._meanings.limits import LONGEST_LIST, MOST_FOLDED, is_too_intricate
 from ort_lite.graphs._meanings.table import Size, Tensor
 
-LONGEST_LIST = 256
 _LARGEST_DENOMINATOR = 1024
-MOST_FOLDED = 1 << 22  # elements of the tensors that are computed while a region compiles
 
 
 class _NotExact(Exception):
@@ -66,8 +65,8 @@ def is_assumed(truth: Any) -> bool:
     return assumptions().assumes(claim_of(truth)) if isinstance(truth, Number) else bool(truth)
 
 
-def whole_ratio(size: Size, divisor: Size) -> int | None:
-    """The whole number that one is of the other, if the program may rely on it."""
+def whole_ratio(size: Size, divisor: Size, largest: int) -> int | None:
+    """The whole number that one is of the other, if that is sure, or is at most ``largest`` in the run at hand."""
     if not isinstance(size, Number) and not isinstance(divisor, Number):
         return 1 if size == divisor else size // divisor if divisor and size % divisor == 0 else None
     known = assumptions()
@@ -75,10 +74,10 @@ def whole_ratio(size: Size, divisor: Size) -> int | None:
     if bottom != 0 and isinstance(ratio := exact_quotient(top, bottom), int):
         return ratio
     if known.actual is not None:
-        ratio = whole_ratio(known.number(top), known.number(bottom))
+        ratio = whole_ratio(known.number(top), known.number(bottom), largest)
     else:  # before any run, the likeliest
         ratio = None if isinstance(top, int) or isinstance(bottom, int) else 2
-    return ratio if ratio and is_assumed(size == ratio * divisor) else None
+    return ratio if ratio and ratio <= largest and is_assumed(size == ratio * divisor) else None
 
 
 def smaller(one: Size, other: Size) -> Size:
@@ -185,6 +184,8 @@ def _whole(item: Any) -> Size:
 
 def _held_by(dtype: DType, number: Size) -> Size:
     """The number, if this type holds it exactly."""
+    if isinstance(number, Number) and any(map(is_too_intricate, number.step.sizes)):
+        raise _NotExact
     if dtype.kind == "b" or (dtype == np.int64 and isinstance(number, Number)):
         return number
     limit = 2 ** np.finfo(dtype).nmant if dtype.kind == "f" else min(int(np.iinfo(dtype).max), 2**62)

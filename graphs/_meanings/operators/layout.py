@@ -9,8 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ort_lite.graphs._meanings.arrays import along, arange, require, require_rank, tensor
+from ort_lite.graphs._meanings.limits import LONGEST_LIST
 from ort_lite.graphs._meanings.operators.arithmetic import scalar
-from ort_lite.graphs._meanings.sizes import LONGEST_LIST, larger
+from ort_lite.graphs._meanings.sizes import larger
 from ort_lite.graphs._meanings.table import Size, Tensor, means, one_of
 
 _BEYOND_ANY_SIZE = 2**62

@@ -1,4 +1,4 @@
-"""Nearest and linear Resize, one axis at a time. A whole factor needs only shifted slices, and any other gathers."""
+"""Nearest and linear Resize, one axis at a time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from ort_lite._base.element_types import DType
-from ort_lite.graphs._meanings.arrays import along, arange, require, tensor, with_size
+from ort_lite.graphs._meanings.arrays import arange, order_in_memory, require, take_clipped, tensor
 from ort_lite.graphs._meanings.operators.layout import axes_of
 from ort_lite.graphs._meanings.sizes import numbers_in, whole_ratio
 from ort_lite.graphs._meanings.table import Size, Tensor, means, one_of
 
-_LARGEST_FACTOR = 1024
+_LARGEST_FACTOR = 8  # that open sizes are tested for, since each needs a kernel of its own
 _TIE = 1e-6  # a coordinate this near to a half is taken to be one, as in the runtime
 _TRANSFORMS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
@@ -36,30 +36,21 @@ class Sampling:
     def resized(self, x: Tensor, axis: int, count: Size, scale: float | None = None) -> Tensor:
         """Without a scale, the sizes give it."""
         size = x.shape[axis]
-        factor = whole_ratio(count, size) if scale is None else int(scale) if scale % 1 == 0 else None
+        if scale is None:
+            factor = whole_ratio(count, size, largest=1 if self.is_linear else _LARGEST_FACTOR)
+        else:
+            factor = int(scale) if scale % 1 == 0 else None
         if factor == 1:
             return x
         require((size > 0) | (count == 0), f"the empty axis {axis} cannot be resized to {{}}", count)
-        if factor and factor <= _LARGEST_FACTOR and self.transform != "align_corners":
-            return self._by_shifting(x, axis, factor)
+        if factor and not self.is_linear and self._only_repeats(factor):
+            return np.repeat(x, factor, axis)
         return self._by_gathering(x, axis, count, scale)
 
-    def _by_shifting(self, x: Tensor, axis: int, factor: int) -> Tensor:
-        """Each element gives ``factor`` results, which need only it and its two neighbours."""
-        offsets = self._coordinates(np.arange(factor, dtype=np.float32), np.float32(factor), 1, factor)
-        offsets = offsets if self.is_linear else self._nearest(offsets)
-        if not offsets.any():
-            return np.repeat(x, factor, axis)
-        offsets = offsets.reshape(factor, *[1] * (x.ndim - 1 - axis))
-        before = np.concatenate([x[along(axis, slice(1))], x[along(axis, slice(-1))]], axis)
-        after = np.concatenate([x[along(axis, slice(1, None))], x[along(axis, slice(-1, None))]], axis)
-        before, own, after = (np.expand_dims(part, axis + 1) for part in (before, x, after))
-        neighbour = np.where(offsets < 0, before, after) if offsets.min() < 0 else after
-        if self.is_linear:
-            spread = own * (1 - abs(offsets)) + neighbour * abs(offsets)
-        else:
-            spread = np.where(offsets == 0, own, neighbour)
-        return spread.reshape(with_size(x.shape, axis, x.shape[axis] * factor))
+    def _only_repeats(self, factor: int) -> bool:
+        """Whether the first and the last of an element's results are both nearest to it."""
+        ends = self._coordinates(np.array([0, factor - 1], np.float32), np.float32(factor), 1, factor)
+        return self.transform != "align_corners" and not self._nearest(ends).any()
 
     def _by_gathering(self, x: Tensor, axis: int, count: Size, scale: float | None) -> Tensor:
         old, new = tensor(x.shape[axis], np.float32), tensor(count, np.float32)
@@ -67,11 +58,11 @@ class Sampling:
         places = arange(count).astype(np.float32)
         coordinates = np.where(ratio == 1, places, self._coordinates(places, ratio, old, new))
         if not self.is_linear:
-            return _taken(x, self._nearest(coordinates), axis)
+            return take_clipped(x, self._nearest(coordinates), axis)
         coordinates = np.clip(coordinates, 0, old - 1)
         lower = np.floor(coordinates)
         share = (coordinates - lower).reshape(count, *[1] * (x.ndim - 1 - axis))
-        return _taken(x, lower, axis) * (1 - share) + _taken(x, lower + 1, axis) * share
+        return take_clipped(x, lower, axis) * (1 - share) + take_clipped(x, lower + 1, axis) * share
 
     def _coordinates(self, places: Tensor, scale: Tensor, old: Tensor, new: Tensor) -> Tensor:
         """Where each result lies in the input. They are float32, since the runtime's rounding can pick an element."""
@@ -97,10 +88,6 @@ class Sampling:
             return lower
         past_half = coordinates - lower - 0.5
         return lower + (past_half > _TIE if self.rounding == "round_prefer_floor" else past_half >= -_TIE)
-
-
-def _taken(x: Tensor, places: Tensor, axis: int) -> Tensor:
-    return np.take(x, np.clip(places.astype(np.int64), 0, x.shape[axis] - 1), axis)
 
 
 def _objection(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> str | None:
@@ -140,9 +127,13 @@ def _resize(
         if may_keep_shape and all(count == x.shape[axis] for axis, (count, _) in targets.items()):
             return x  # as the runtime does, whatever the scales are
     sampling = Sampling(mode == "linear", coordinate_transformation_mode, nearest_mode)
-    for axis in sorted(targets, reverse=True):  # the last is the slowest, so it goes while the tensor is smallest
-        x = sampling.resized(x, axis, *targets[axis])
-    return x
+    # Partial results stay in the input's layout. Its last axis is the slowest, so that goes while they are smallest.
+    order = order_in_memory(x)
+    stored = np.transpose(x, order)
+    for position, axis in reversed(list(enumerate(order))):
+        if axis in targets:
+            stored = sampling.resized(stored, position, *targets[axis])
+    return np.transpose(stored, np.argsort(order).tolist())
 
 
 def _scaled_size(size: Size, scale: float) -> Size:

@@ -1,0 +1,49 @@
+"""The limits on a region. Without them, a few nodes that each double something could take any time or memory."""
+
+import math
+
+import onnx
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.tracing.assumptions import refuse
+
+MOST_NODES = 512
+MOST_CONSTANT_BYTES = 1 << 20  # of all attributes together
+MOST_FOLDED = 1 << 22  # elements that are computed from constants while it compiles
+LONGEST_LIST = 256  # of sizes, of a node's outputs, and of the parts of a concatenation
+_MOST_OPERANDS = 4 * MOST_NODES  # inputs and outputs of the function and of all its nodes
+_MOST_RANK = 16
+_MOST_ELEMENTS = 1 << 48
+_LONGEST_FORMULA = 1000  # characters
+
+
+def check_function(function: onnx.FunctionProto) -> None:
+    if len(function.node) > MOST_NODES:
+        raise ValueError(f"the region has {len(function.node)} nodes; the limit is {MOST_NODES}")
+    if (count := sum(len(part.input) + len(part.output) for part in (function, *function.node))) > _MOST_OPERANDS:
+        raise ValueError(f"the region's nodes have {count} inputs and outputs; the limit is {_MOST_OPERANDS}")
+    if (
+        size := sum(attribute.ByteSize() for node in function.node for attribute in node.attribute)
+    ) > MOST_CONSTANT_BYTES:
+        raise ValueError(f"the region's constants take {size} bytes; the limit is {MOST_CONSTANT_BYTES}")
+
+
+def is_too_intricate(size: Size) -> bool:
+    return len(str(size)) > _LONGEST_FORMULA
+
+
+def check_step(step: steps.Step, folded: set[steps.Step]) -> None:
+    """Check a node's result. ``folded`` gathers the region's steps that compiling may compute."""
+    if len(step.shape) > _MOST_RANK:
+        refuse(f"a tensor of rank {len(step.shape)}", f"the limit in a region is {_MOST_RANK}")
+    if math.prod(size for size in step.shape if isinstance(size, int) and size) > _MOST_ELEMENTS:
+        raise ValueError(f"a tensor of shape {list(step.shape)} is too large")
+    if len(step.operands) > LONGEST_LIST:
+        refuse(f"a concatenation of {len(step.operands)} parts", f"the limit in a region is {LONGEST_LIST}")
+    if any(map(is_too_intricate, step.sizes)):
+        refuse("a size with so long a formula", "declare the sizes of the region's inputs, or split the region")
+    if step.is_known and not isinstance(step, steps.Constant):
+        folded.update(steps.in_order([step]))
+        if sum(part.count for part in folded) > MOST_FOLDED:  # type: ignore[operator]
+            refuse(f"a region that computes over {MOST_FOLDED} elements from constants", "pass them as an input")
