@@ -55,11 +55,11 @@ def emit_group(group: Group, scope: Scope) -> None:
 
 
 def _tiles(group: Group, start: Vector, stop: Vector, scope: Scope) -> None:
-    scope.tensors = scope.tensors | {
-        stage.step: working_memory(stage.room, stage.step.dtype, scope)
-        for stage in group.stages
-        if stage.step and stage.room is not None
-    }
+    scope.tensors = dict(scope.tensors)
+    for stage in group.stages:
+        if stage.step and stage.room is not None:
+            taken = scope.tensors[stage.overwrites] if stage.overwrites else None
+            scope.tensors[stage.step] = taken or working_memory(stage.room, stage.step.dtype, scope)
     counts = [scope.size(ceiling(axis.extent, axis.tile)).astype(np.uint64) for axis in group.axes]
     with trace.loop(start, stop, 1) as item:
         tile, rest = scope.inner(), item.astype(np.uint64)

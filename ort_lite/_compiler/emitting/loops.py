@@ -8,7 +8,7 @@ import functools
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
@@ -160,31 +160,31 @@ def _reduce(scope: Scope, nest: Nest) -> None:
     function, last, is_along = nest.function, nest.reduced[-1], nest.vector in nest.reduced
     dtype, count = computed_as(nest.values[0].dtype), nest.tail_lanes if is_along else scope.lanes
     is_rounded = function is np.add and dtype.kind == "f"
-    block = (_TERMS_OF_A_PRODUCT if nest.is_product and not is_along else _TERMS_OF_A_SUM) * (
-        nest.lanes if is_along else 1
-    )
-    is_one_block = isinstance(last.extent, int) and last.extent <= block
-    has_blocks = is_rounded and not (is_one_block and len(nest.reduced) == 1)
-    totals = [Total(function, dtype, count, has_blocks and not nest.is_product) for _ in nest.values]
+    block = _TERMS_OF_A_SUM * nest.lanes if is_along else _TERMS_OF_A_PRODUCT if nest.is_product else _TERMS_OF_A_SUM
+    is_one_block = not is_rounded or (isinstance(last.extent, int) and last.extent <= block)
 
-    def add_block(scope: Scope, nest: Nest, start: Vector, stop: Vector) -> None:
+    def reduce_block(scope: Scope, nest: Nest, start: Vector, stop: Vector) -> list[Vector]:
         widths = {count, nest.lanes} if is_along else {count}
         partial = {width: [Total(function, dtype, width) for _ in nest.values] for width in sorted(widths)}
         _loop(last, start, stop, scope, nest, lambda scope, nest: _add_terms(scope, nest, partial[scope.lanes]))
-        for total, *parts in zip(totals, *partial.values(), strict=True):
-            folded = (lanes.fold(part.get(), function, count) if count else part.get() for part in parts)
-            total.add(functools.reduce(function, folded))
+        folded = [[lanes.fold(part.get(), function, count) for part in parts] for parts in partial.values()]
+        return [functools.reduce(function, parts) for parts in zip(*folded, strict=True)]
 
-    def add_run(scope: Scope, nest: Nest) -> None:
-        extent = scope.size(last.extent)
-        if is_one_block or not is_rounded:
-            add_block(scope, nest, scope.size(0), extent)
-            return
-        with trace.loop(scope.size(0), extent, block) as start:
-            add_block(scope, nest, start, smaller(start + block, extent))
+    def add_blocks(scope: Scope, nest: Nest) -> None:
+        zero, extent = scope.size(0), scope.size(last.extent)
+        with nullcontext(zero) if is_one_block else trace.loop(zero, extent, block) as start:
+            stop = extent if is_one_block else smaller(start + block, extent)
+            for total, part in zip(totals, reduce_block(scope, nest, start, stop), strict=True):
+                total.add(part)
 
-    _loops(nest.reduced[:-1], scope, nest, add_run)
-    results = [lanes.lane(lanes.fold(total.get(), function), 0) if is_along else total.get() for total in totals]
+    if is_one_block and len(nest.reduced) == 1:
+        results = reduce_block(scope, nest, scope.size(0), scope.size(last.extent))
+    else:
+        totals = [Total(function, dtype, count, is_rounded and not nest.is_product) for _ in nest.values]
+        _loops(nest.reduced[:-1], scope, nest, add_blocks)
+        results = [total.get() for total in totals]
+    if is_along:
+        results = [lanes.lane(lanes.fold(result, function), 0) for result in results]
     scope.store(nest.places, results, is_scalar=is_along)
 
 

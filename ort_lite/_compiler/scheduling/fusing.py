@@ -16,7 +16,7 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling import reshaping
 from ort_lite._compiler.scheduling.keeping import needs_a_loop
 from ort_lite._compiler.scheduling.nests import Lowering, Names, Nest, variables_in
-from ort_lite._compiler.scheduling.values import Load, Lookup, Value
+from ort_lite._compiler.scheduling.values import Load, Lookup, Value, walk
 
 _LIGHT = 16  # a step with under this fraction of the work may be repeated by each thread
 _LINE = 16  # float32 elements
@@ -81,11 +81,10 @@ class Fuser:
         main_line: set[Step] = set()
 
         def note(nest: Nest, is_aside: bool) -> None:
-            right = {load.detail for load in nest.loads if not set(nest.variables[-2:-1]) <= load.variables}
+            main_loads = walk(value.operands[0] for value in nest.values) if nest.is_product else nest.loads
+            main_line.update(load.detail for load in main_loads if isinstance(load, Load) and not is_aside)
             for load in nest.loads:
                 reads[load.detail].append(load.sizes)
-                if not is_aside and not (nest.is_product and load.detail in right):
-                    main_line.add(load.detail)
 
         note(root, False)
         for step in reversed(list(self._readers)):
@@ -146,7 +145,11 @@ def _shared_loops(root: Nest, candidates: list[Member]) -> list[Variable]:
         common = [variable for variable in shared if variable in member.shared]
         if common and _HEAVY * _elements(member.nest) >= most:
             shared = common
-    return shared
+    # What a product's right operand depends on goes outermost, so that it is prepared once for many tiles.
+    aside = [
+        found.shared for found in candidates if found.is_aside and len(set(found.shared) & set(shared)) < len(shared)
+    ]
+    return sorted(shared, key=lambda variable: not any(variable in loops for loops in aside))
 
 
 def _has_many_rows(member: Member) -> bool:

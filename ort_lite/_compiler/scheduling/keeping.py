@@ -66,7 +66,8 @@ def kept_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> d
 def _costs(order: list[Step]) -> dict[Step, int]:
     costs: dict[Step, int] = {}
     for step in order:
-        cost = sum(costs[operand] for operand in set(step.operands))
+        inline = {x for at, x in enumerate(step.operands) if costs[x] < _COSTLY or not _repeats(step, at)}
+        cost = sum(costs[operand] for operand in inline)
         if isinstance(step, steps.Map):
             cost += cost_of(step.function)
         elif isinstance(step, steps.Concatenate | steps.Gather):
@@ -118,10 +119,10 @@ def _is_tiled_product(step: steps.MatMul) -> bool:
 
 
 def _has_rows(step: Step) -> bool:
-    """Whether neighbours along its last axis are neighbours in memory."""
+    """Whether its last two axes lie in memory as the rows of a matrix do."""
     while isinstance(step, steps.VIEWS):
         last = len(step.shape) - 1
-        if isinstance(step, steps.Transpose) and step.order[-1] != last:
+        if isinstance(step, steps.Transpose) and step.order[-2:] != (last - 1, last):
             return False
         if isinstance(step, steps.Slice) and step.axis == last and step.stride != 1:
             return False

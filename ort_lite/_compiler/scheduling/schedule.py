@@ -37,17 +37,28 @@ class Schedule:
 
 def schedule(program: Program, target: Target) -> Schedule:
     program, partial = with_blocks(program)
+    plan = _plan(program, partial, {step for step in program.steps if needs_a_loop(step)}, target)
+    if any(home is None for step, home in plan.whole.items() if step in map(_unshaped, program.results)):
+        return _plan(program, partial, {*plan.whole}, target)  # an array that is whole anyway needs no second copy
+    return plan
+
+
+def _unshaped(step: Step) -> Step:
+    return step.source if isinstance(step, steps.Reshape) else step
+
+
+def _plan(program: Program, partial: set[Step], in_place: set[Step], target: Target) -> Schedule:
+    """A step of ``in_place`` that is a result is kept in that result's own memory."""
     results = [Result((), step.dtype, step.shape, position) for position, step in enumerate(program.results)]
     homes: dict[Step, Result] = {}
     by_shape: dict[Shape, dict[Result, Step]] = {}
     for result, step in zip(results, program.results, strict=True):
-        inner = step.source if isinstance(step, steps.Reshape) else step
-        if needs_a_loop(inner) and inner not in homes:
-            homes[inner] = result
+        if _unshaped(step) in in_place and _unshaped(step) not in homes:
+            homes[_unshaped(step)] = result
         elif step.count != 0:
             by_shape.setdefault(step.shape, {})[result] = step
     roots: dict[Hashable, list[Step]] = {shape: list(alike.values()) for shape, alike in by_shape.items()}
-    readers = kept_steps(roots | {None: list(homes)}, partial)
+    readers = kept_steps(roots | {None: list(homes)}, {*partial, *homes})
     planner = _Planner(readers, set(homes), partial, target)
     for shape, alike in reversed(by_shape.items()):
         planner.add_results(shape, alike)

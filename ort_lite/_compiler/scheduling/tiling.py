@@ -18,7 +18,7 @@ from ort_lite._compiler.vectors.target import Target
 _TILE = 1 << 12  # elements in each pass over a tile
 _STRIP = 256  # the least elements of a run along memory, which the processor needs in order to fetch ahead
 _LARGEST_FETCHED = 1 << 16  # elements in a row; a longer one would push the current one out of the cache
-_GROUPS_IN_A_TILE = 4
+_ROWS_IN_A_TILE = 24  # of a product, which all read each strip of its right operand
 _COST_OF_A_SHARE = 1 << 12  # claimed for a tile where a thread's first one costs extra, so that each takes several
 
 
@@ -39,6 +39,7 @@ class Stage:
     nests: list[Nest]
     depth: int
     room: tuple[Size, ...] | None
+    overwrites: Step | None  # whose tile it takes, which nothing reads any more
 
 
 @dataclass(frozen=True)
@@ -78,10 +79,24 @@ def tiled(fusion: Fusion, names: Names, target: Target) -> Group:
             if 0 in (found.extent for found in local.variables)
             else vectorizing.arranged(local, spared, names, target)
         )
-        stages.append(Stage(member.step if member else None, nests, len(used), room))
+        stages.append(Stage(member.step if member else None, nests, len(used), room, _dead_tile(fusion, member)))
     points = math.prod(axis.tile for axis in axes.values())
     cost = points * sum(_cost(nest, fusion.shared) for nest in main)
     return Group(list(axes.values()), stages, cost if len(main) == len(stages) else minimum(cost, _COST_OF_A_SHARE))
+
+
+def _dead_tile(fusion: Fusion, member: Member | None) -> Step | None:
+    """A member that this one is the last to read, and reads only at the place that it writes."""
+    if member is None or member.nest.reduced:
+        return None
+    position = fusion.members.index(member)
+    nest, later = fusion.nests[position], {load.detail for nest in fusion.nests[position + 1 :] for load in nest.loads}
+    for other in fusion.members[:position]:
+        layouts = {(x.step.dtype, x.own_shape, _ends_in_shared_axis(x)) for x in (member, other)}
+        reads = {load.sizes for load in nest.loads if load.detail is other.step}
+        if other.step not in later and len(layouts) == 1 and reads == {nest.places[0].sizes}:
+            return other.step
+    return None
 
 
 def _laid_out(nest: Nest, members: Mapping[Step, Member], layout: Mapping[Variable, tuple[Size, Size]]) -> Nest:
@@ -115,8 +130,8 @@ def _wanted_multiples(
         has_own_loops = any(found not in shared and found not in short for found in nest.loops)
         if vector is not None and (has_own_loops or nest is nests[-1]):
             wishes[vector] = _STRIP
-        if grouped := vectorizing.grouped_loop(nest, vector):
-            wishes[grouped[0]] = grouped[1] * _GROUPS_IN_A_TILE
+        if grouped := vectorizing.grouped_loop(nest, vector, target):
+            wishes[grouped[0]] = math.lcm(grouped[1], _ROWS_IN_A_TILE if nest.is_product else 4 * grouped[1])
         for variable in multiples.keys() & wishes.keys():
             multiples[variable] = max(multiples[variable], wishes[variable])
         unrolled.update(short if has_own_loops or nest is nests[-1] else ())

@@ -14,7 +14,6 @@ from ort_lite._compiler.scheduling.values import Apply, Choice, Load, Value, cos
 from ort_lite._compiler.vectors.target import Target
 from ort_lite._compiler.vectors.vector import computed_as
 
-ROWS_OF_A_PRODUCT = 6  # with two registers of columns, or four where there are 32, these fill the registers
 SIDE_OF_A_TRANSPOSE = 8
 _ROWS_THAT_SHARE = 4
 _GATHER, _ACROSS_LANES = 12, 12  # their costs, in additions
@@ -33,7 +32,7 @@ def arranged(nest: Nest, whole: Collection[Variable], names: Names, target: Targ
     for piece in reshaping.pieces(_without_short_loops(nest, whole, names), names):
         piece = reshaping.with_merged_loops(reshaping.split(piece, names), names)
         vector = vector_loop(piece, piece.loops, target)
-        grouped = grouped_loop(piece, vector)
+        grouped = grouped_loop(piece, vector, target)
         for part in reshaping.in_groups(piece, *grouped, names) if grouped else [piece]:
             finished.append(_with_vector(part, vector, target))
     return finished
@@ -72,7 +71,7 @@ def _access_cost(access: Value, variable: Variable) -> float:
     return 0 if stride in (0, 1) else abs(stride) / 2 + 1 if is_dense(stride) else _GATHER  # type: ignore[arg-type]
 
 
-def grouped_loop(nest: Nest, vector: Variable | None) -> tuple[Variable, int] | None:
+def grouped_loop(nest: Nest, vector: Variable | None, target: Target) -> tuple[Variable, int] | None:
     """A loop to take several turns at a time, and how many.
 
     Rows of a product share the right operand's vectors, those of a transpose share lines of the cache, and others
@@ -84,7 +83,7 @@ def grouped_loop(nest: Nest, vector: Variable | None) -> tuple[Variable, int] | 
     if nest.is_product:
         moving = [load for load in nest.loads if vector in load.variables]
         rows = [variable for variable in others if all(variable not in load.variables for load in moving)]
-        return (rows[0], ROWS_OF_A_PRODUCT) if rows else None
+        return (rows[0], _rows_of_a_product(nest, vector, target)) if rows else None
     strides = {load: stride_of(load.offset, vector) for load in nest.loads}
     scattered = [load for load, stride in strides.items() if stride not in (0, None) and not is_dense(stride)]
     for variable in others if nest.cost < 4 * _LONG_CHAIN else ():
@@ -107,32 +106,56 @@ def _cost_in_vectors(value: Value, vector: Variable) -> float:
 def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
     if vector is None:
         return nest
-    tail_lanes = _register_lanes(nest, target)
-    lanes = tail_lanes * _registers(nest, target)
-    if isinstance(vector.extent, int):
-        while lanes > tail_lanes and (lanes > vector.extent or (vector.extent % lanes and vector.extent < 4 * lanes)):
-            lanes //= 2
-        while lanes >= 2 * vector.extent and lanes > 1:
-            lanes = tail_lanes = lanes // 2
     variables, reduced = ([found for found in loops if found is not vector] for loops in (nest.variables, nest.reduced))
     if vector in nest.reduced:
         reduced.append(vector)
-    else:  # a strip of a product's right operand stays in the cache while the rows pass it
-        is_outside = (
-            nest.is_product
-            and bool(variables)
-            and grouped_loop(dataclasses.replace(nest, values=nest.values[:1]), vector)
-        )
-        variables.insert(len(variables) - bool(is_outside), vector)
+    elif nest.is_product and len(nest.values) > 1 and variables:
+        variables.insert(-1, vector)  # a strip of the right operand stays in the cache while the rows pass it
+    else:
+        variables.append(vector)
+    is_tiled_product = nest.is_product and vector in variables
+    lanes, tail_lanes = (_lanes_of_a_product if is_tiled_product else _lanes)(nest, vector, target)
     return dataclasses.replace(
         nest, variables=tuple(variables), reduced=tuple(reduced), vector=vector, lanes=lanes, tail_lanes=tail_lanes
     )
 
 
-def _registers(nest: Nest, target: Target) -> int:
+def _lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
+    """Of the main loop, and of the tail."""
+    register, extent = _register_lanes(nest, target), vector.extent
+    lanes = register * _registers(nest)
+    if not isinstance(extent, int):
+        return lanes, register
+    while lanes > register and extent % lanes and extent < 4 * lanes:
+        lanes //= 2
+    lanes = min(lanes, _power_of_two_from(extent))
+    return lanes, min(lanes, register)
+
+
+def _lanes_of_a_product(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
+    """Each element of the left operand serves a whole strip, so even the tail is as wide as its columns allow."""
+    register, extent = _register_lanes(nest, target), vector.extent
+    lanes = register * (4 if target.vector_bytes == 64 else 2)
+    if not isinstance(extent, int):
+        return lanes, lanes // 2
+    lanes = min(lanes, _power_of_two_from(extent))
+    return lanes, _power_of_two_from(extent % lanes or lanes)
+
+
+def _rows_of_a_product(nest: Nest, vector: Variable, target: Target) -> int:
+    """Their totals fill three quarters of the registers."""
+    is_narrow = _lanes_of_a_product(nest, vector, target)[0] < _register_lanes(nest, target) * (
+        4 if target.vector_bytes == 64 else 2
+    )
+    return 12 if is_narrow else 6
+
+
+def _power_of_two_from(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _registers(nest: Nest) -> int:
     """For each value, in the main loop."""
-    if nest.is_product:
-        return 4 if target.vector_bytes == 64 or len(nest.values) == 1 else 2
     varying = [value for value in nest.everything if value.variables]
     is_crowded = len(nest.values) > 2 or nest.cost > 16 * _LONG_CHAIN
     has_wide_indices = {4, 8} <= {value.dtype.itemsize for value in varying}  # which take two registers as it is
