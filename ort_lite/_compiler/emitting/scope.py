@@ -26,7 +26,7 @@ from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.scheduling.reshaping import stride_of
 from ort_lite._compiler.scheduling.values import Apply, Choice, Literal, Load, Lookup, Position, Value
 from ort_lite._compiler.scheduling.vectorizing import SIDE_OF_A_TRANSPOSE, is_dense
-from ort_lite._compiler.vectors import lanes
+from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.trace import builder
 from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, convert, larger, where
 
@@ -112,17 +112,25 @@ class Scope:
             case Load():
                 return self._load(value)
             case Choice():
-                is_first = self.size(value.sizes[0], per_lane=True) >= 0
-                sides = zip((is_first, ~is_first), value.operands, strict=True)
-                return as_vector(
-                    where(is_first, *(self._only_where(mask).value(side) for mask, side in sides)), value.dtype
-                )
+                return self._choose(value)
             case Apply(detail=np.true_divide):
                 return divided(self.value(value.operands[0]), self.value(value.operands[1]), value.operands)
         operands = [x.detail.array[()] if isinstance(x, Literal) else self.value(x) for x in value.operands]
         return applied(value.detail, operands, [operand.dtype for operand in value.operands], value.dtype)
 
-    def _only_where(self, mask: Vector) -> "Scope":
+    def _choose(self, choice: Value) -> Vector:
+        is_first, (first, second) = self.size(choice.sizes[0], per_lane=True) >= 0, choice.operands
+        if is_first.lanes:
+            sides = self._only_where(is_first).value(first), self._only_where(~is_first).value(second)
+            return as_vector(where(is_first, *sides), choice.dtype)
+
+        def side(value: Value) -> Vector:
+            count = self.lanes if self.vector in choice.variables else 0
+            return convert(self._only_where(None).value(value), computed_as(value.dtype), count)
+
+        return trace.branch(is_first, lambda: side(first), lambda: side(second))
+
+    def _only_where(self, mask: Vector | None) -> "Scope":
         scope = self.inner()
         scope._chosen, scope.neighbours = _both(self._chosen, mask), {}
         return scope

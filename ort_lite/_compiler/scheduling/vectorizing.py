@@ -123,7 +123,7 @@ def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
 def _lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
     """Of the main loop, and of the tail."""
     register, extent = _register_lanes(nest, target), vector.extent
-    lanes = register * _registers(nest)
+    lanes = register * _registers(nest, vector)
     if not isinstance(extent, int):
         return lanes, register
     while lanes > register and extent % lanes and extent < 4 * lanes:
@@ -154,12 +154,13 @@ def _power_of_two_from(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def _registers(nest: Nest) -> int:
+def _registers(nest: Nest, vector: Variable) -> int:
     """For each value, in the main loop."""
     varying = [value for value in nest.everything if value.variables]
     is_crowded = len(nest.values) > 2 or nest.cost > 16 * _LONG_CHAIN
     has_wide_indices = {4, 8} <= {value.dtype.itemsize for value in varying}  # which take two registers as it is
     has_borders = not nest.reduced and any(isinstance(value, Choice) for value in varying)
-    if nest.is_scan or is_crowded or has_wide_indices or has_borders:
+    gathers = any(_access_cost(access, vector) == _GATHER for access in nest.loads)
+    if nest.is_scan or gathers or is_crowded or has_wide_indices or has_borders:
         return 1
     return 4 if nest.reduced or _LONG_CHAIN <= nest.cost <= 4 * _LONG_CHAIN else 2
