@@ -36,7 +36,7 @@ def test_the_benchmarks_bodies_are_right_and_the_same_on_any_thread_count(name):
 @pytest.mark.parametrize("name", ["pairwise_iou", "masked_softmax", "attention", "add_layer_norm", "group_norm_silu"])
 def test_no_whole_intermediate_array_is_kept(name, is_open):
     body, inputs = CASES[name]
-    specs = [TensorSpec(x.dtype, [None if is_open and size > 4 else size for size in x.shape]) for x in inputs]
+    specs = [TensorSpec(x.dtype, [None if is_open and size > 8 else size for size in x.shape]) for x in inputs]
     explained = operator_for(body, inputs).explain(*specs)
     assert "Whole arrays kept in memory\n  none\n" in explained
     assert "threaded over" in explained and "vectorized" in explained

@@ -10,7 +10,7 @@ import numpy as np
 from ort_lite._base.element_types import DType
 from ort_lite._base.errors import describe_exception
 from ort_lite._compiler.program import folding, steps
-from ort_lite._compiler.program.expressions import Symbol
+from ort_lite._compiler.program.expressions import Symbol, as_atom
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.array import Array
@@ -20,6 +20,7 @@ from ort_lite._compiler.tracing.numbers import reads_input
 from ort_lite._compiler.tracing.storage import Storage
 
 LARGEST_SMALL_SIZE = 4  # of the last axes, for which a session makes a program of its own
+_LONGEST_SHORT_ROW = 8
 MOST_STEPS = 5000
 _MOST_PATHS = 32
 
@@ -116,7 +117,7 @@ def _trace(body: Body, known: Assumptions, fixes_small_sizes: bool) -> Program:
                 continue  # so that the error shows them
             _force_numbers_in_text(known)
             if fixes_small_sizes:
-                _fix_small_sizes(body, known)
+                _fix_small_sizes(body, outputs, known)
             if not known.has_learnt:
                 break
     finally:
@@ -162,11 +163,15 @@ def _fix_declared_sizes(body: Body, known: Assumptions) -> None:
                 known.fix(symbol.size, declared)
 
 
-def _fix_small_sizes(body: Body, known: Assumptions) -> None:
+def _fix_small_sizes(body: Body, outputs: list[Step], known: Assumptions) -> None:
     """Loops over a few channels or coordinates are unrolled, so they must be known. A batch of 2 need not be."""
-    for symbols in filter(None, body.dimensions):
-        for symbol in reversed(symbols[1:] or symbols):
-            if known.assumes(at_least(symbol.size, LARGEST_SMALL_SIZE + 1)):
+    shapes = [tuple(symbol.size for symbol in symbols) for symbols in filter(None, body.dimensions)]
+    for shape in (*shapes, *(step.shape for step in outputs)):
+        largest = _LONGEST_SHORT_ROW if len(shape) > 1 else LARGEST_SMALL_SIZE
+        for size in reversed(shape[1:] or shape):
+            is_plain = isinstance(size, int) or isinstance(as_atom(size), Symbol)
+            if not is_plain or known.assumes(at_least(size, largest + 1)):
                 break
             if known.actual is not None:
-                known.forced(symbol.size)
+                known.forced(size)
+            largest = LARGEST_SMALL_SIZE
