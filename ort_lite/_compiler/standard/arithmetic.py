@@ -8,7 +8,7 @@ import numpy as np
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.program.steps import Special
-from ort_lite._compiler.standard.values import BOOL, FORMS, INT32, INT64, Value, implements, where
+from ort_lite._compiler.standard.values import BOOL, FORMS, INT32, INT64, Value, implements, larger, where
 
 _OPSET_WITH_SMALL_ARITHMETIC = 14
 _OPSET_WITH_OR_EQUAL = _OPSET_WITH_INTEGER_EXTREMES = 12
@@ -36,7 +36,7 @@ for _ufunc, _op_type in {np.add: "Add", np.subtract: "Sub", np.multiply: "Mul", 
 implements(np.positive)(lambda x: x)
 implements(np.square)(lambda x: x * x)
 implements(np.negative)(lambda x: x.call("Neg") if x.dtype.kind == "f" else 0 - x)
-implements(np.absolute, np.fabs)(lambda x: x if x.dtype.kind in "ub" else x.call("Abs"))
+implements(np.absolute, np.fabs)(lambda x: x if x.dtype.kind in "ub" or x.op_type == "Abs" else x.call("Abs"))
 implements(np.logical_not)(lambda x: x.cast(BOOL).call("Not"))
 implements(np.logical_and)(lambda left, right: left.cast(BOOL).call("And", right.cast(BOOL)))
 implements(np.logical_or)(lambda left, right: left.cast(BOOL).call("Or", right.cast(BOOL)))
@@ -109,7 +109,7 @@ def _astype(x: Value, dtype: DType) -> Any:
     x, limits = x.cast(np.promote_types(x.dtype, np.float32)), np.iinfo(dtype)
     beyond = x.dtype.type(limits.max + 1)
     highest = np.floor(np.nextafter(beyond, x.dtype.type(0)))
-    held = where(np.isnan(x), 0, np.minimum(np.maximum(x, float(limits.min)), highest)).cast(dtype)
+    held = where(np.isnan(x), 0, np.minimum(larger(x, float(limits.min)), highest)).cast(dtype)
     return held if int(highest) == limits.max else where(x >= beyond, limits.max, held)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ort_lite._compiler.maths import erf, erfc, expit
 from ort_lite._compiler.maths.floats import PI_TAILS
 from ort_lite._compiler.standard import integers
-from ort_lite._compiler.standard.values import FLOAT32, FLOAT64, FORMS, Form, Value, applied, implements, where
+from ort_lite._compiler.standard.values import FLOAT32, FLOAT64, FORMS, Form, Value, applied, implements, larger, where
 from ort_lite._compiler.vectors.vector import fma
 
 # A series gives erf below this, and a continued fraction gives erfc above. Each then reaches float64's precision.
@@ -75,13 +75,13 @@ def _overshoots(rest: Any, divisor: Value) -> Any:
 
 
 @_for_floats(np.remainder, integers.remainder)
-def _remainder(left: Value, right: Value) -> Any:
+def _remainder(left: Any, right: Any) -> Any:
     rest = np.fmod(left, right)
     return np.copysign(where(_overshoots(rest, right), rest + right, rest), right)
 
 
 @_for_floats(np.floor_divide, integers.floor_divide)
-def _floor_divide(left: Value, right: Value) -> Any:
+def _floor_divide(left: Any, right: Any) -> Any:
     rest, ratio = np.fmod(left, right), left / right
     nearly_whole = (left - rest) / right - _overshoots(rest, right).cast(left.dtype)
     below = np.floor(nearly_whole)
@@ -117,15 +117,15 @@ implements(np.log10)(functools.partial(_logarithm, 10))
 @implements(np.logaddexp)
 def _logaddexp(left: Value, right: Value) -> Any:
     gap = where(left == right, 0, abs(left - right))  # equal infinities have no difference
-    return np.maximum(left, right) + np.log1p(np.exp(-gap))
+    return larger(left, right) + np.log1p(np.exp(-gap))
 
 
 @implements(np.hypot)
 def _hypot(left: Value, right: Value) -> Any:
     x, y = abs(left).cast(FLOAT64), abs(right).cast(FLOAT64)
     if left.dtype == FLOAT64:  # a power of two keeps the squares in range, and rounds nothing
-        larger = np.maximum(x, y)
-        scale = where(larger > 2.0**500, 2.0**-600, where(larger < 2.0**-500, 2.0**600, x.like(1)))
+        longer = larger(x, y)
+        scale = where(longer > 2.0**500, 2.0**-600, where(longer < 2.0**-500, 2.0**600, x.like(1)))
         length = np.sqrt(np.square(x * scale) + np.square(y * scale)) / scale
     else:
         length = np.sqrt(x * x + y * y).cast(left.dtype)

@@ -2,15 +2,14 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from ort_lite._compiler.program.expressions import Atom, Size, Symbol, sorted_terms
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Positive, Quotient, is_nonnegative
-from ort_lite._compiler.standard.values import INT64, Nodes, Value
+from ort_lite._compiler.standard.values import INT64, Nodes, Value, larger
 
 
 class Sizes:
@@ -46,8 +45,8 @@ class Sizes:
             factors = [self._atom(atom, rank) for atom in monomial]
             if abs(factor) != 1 or not factors:
                 factors.append(self.nodes.constant(abs(factor), INT64))
-            term = functools.reduce(np.multiply, factors)
-            combine = np.add if factor > 0 else np.subtract
+            term = functools.reduce(operator.mul, factors)
+            combine = operator.add if factor > 0 else operator.sub
             total = term if total is zero and factor > 0 else combine(total, term)
         return total
 
@@ -58,11 +57,11 @@ class Sizes:
 
     def _new_atom(self, atom: Atom, rank: int) -> Any:
         if isinstance(atom, Positive):
-            return np.maximum(self._computed(atom.part, rank), 0)
+            return larger(self._computed(atom.part, rank), 0)
         if isinstance(atom, Quotient):
             dividend, divisor = (self._computed(part, rank) for part in atom.parts)
             if not isinstance(atom.divisor, int):  # it may be 0 where the result is not used
-                divisor = np.maximum(divisor, 1)
+                divisor = larger(divisor, 1)
             whole = dividend if is_nonnegative(atom.dividend) else dividend - dividend.call("Mod", divisor)
             return whole.call("Div", divisor)
         assert isinstance(atom, Symbol)

@@ -88,6 +88,10 @@ def applied(function: Any, *operands: Any) -> Any:
     return FORMS[function](*values)
 
 
+def larger(one: Value, other: Any) -> Any:
+    return applied(np.maximum, one, other)
+
+
 def where(condition: Value, chosen: Any, other: Any) -> Any:
     like = chosen if isinstance(chosen, Value) else other
     return applied(np.where, condition, *(x if isinstance(x, Value) else like.like(x) for x in (chosen, other)))
