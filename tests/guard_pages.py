@@ -7,11 +7,13 @@ import sys
 
 import numpy as np
 from authoring import session_for
+from compiling import session_of
+from generated_bodies import generate
 
 from ort_lite import ops
 from support import normal
 
-libc, PAGE, SPAN = ctypes.CDLL(None), mmap.PAGESIZE, 1 << 21
+libc, PAGE, SPAN = ctypes.CDLL(None), mmap.PAGESIZE, 1 << 24
 regions = [np.frombuffer(mmap.mmap(-1, SPAN + 2 * PAGE), np.uint8) for _ in range(8)]
 for region, offset in itertools.product(regions, (0, PAGE + SPAN)):
     assert libc.mprotect(ctypes.c_void_p(region.ctypes.data + offset), PAGE, 0) == 0
@@ -53,32 +55,48 @@ def cases(name, dtype):
                 )
 
 
-name, sessions, count = sys.argv[1], {}, 0
-for dtype in (np.float32, np.float16, np.float64):
-    for inputs, attributes in cases(name, dtype):
-        inputs = [np.asarray(x) for x in inputs]
-        outputs = inputs[0].shape[attributes["axis"]] if name == "unstack" else 1
-        key = repr(([(x.dtype, x.ndim) for x in inputs], attributes, outputs))
-        if key not in sessions:
-            sessions[key] = session_for(
-                getattr(ops, name), *inputs, outputs=outputs, attributes=attributes, kernels="compiled"
-            )[0]
-        expected = sessions[key].run(None, {f"x{at}": x for at, x in enumerate(inputs)})
-        for at_end in (False, True):
-            views = [
-                placed(x, region, at_end)
-                for x, region in zip([*inputs, *map(np.ones_like, expected)], regions, strict=False)
-            ]
-            binding = sessions[key].io_binding()
-            for at, view in enumerate(views):
-                bind, label = (
-                    (binding.bind_input, f"x{at}")
-                    if at < len(inputs)
-                    else (binding.bind_output, f"y{at - len(inputs)}")
-                )
-                bind(label, "cpu", 0, view.dtype, view.shape, view.ctypes.data)
-            sessions[key].run_with_iobinding(binding)
-            for view, wanted in zip(views[len(inputs) :], expected, strict=True):
-                assert view.tobytes() == wanted.tobytes()
-            count += 1
-print(count)
+def check_between_guards(session, inputs):
+    """Returns the count of runs."""
+    expected = session.run(None, {f"x{at}": x for at, x in enumerate(inputs)})
+    for at_end in (False, True):
+        arrays = [*inputs, *map(np.ones_like, expected)]
+        views = [placed(x, region, at_end) for x, region in zip(arrays, regions, strict=False)]
+        binding = session.io_binding()
+        for at, view in enumerate(views[: len(inputs)]):
+            binding.bind_input(f"x{at}", "cpu", 0, view.dtype, view.shape, view.ctypes.data)
+        for at, view in enumerate(views[len(inputs) :]):
+            binding.bind_output(f"y{at}", "cpu", 0, view.dtype, view.shape, view.ctypes.data)
+        session.run_with_iobinding(binding)
+        for view, wanted in zip(views[len(inputs) :], expected, strict=True):
+            assert view.tobytes() == wanted.tobytes()
+    return 2
+
+
+def check_operator(name):
+    sessions, count = {}, 0
+    for dtype in (np.float32, np.float16, np.float64):
+        for inputs, attributes in cases(name, dtype):
+            inputs = [np.asarray(x) for x in inputs]
+            outputs = inputs[0].shape[attributes["axis"]] if name == "unstack" else 1
+            key = repr(([(x.dtype, x.ndim) for x in inputs], attributes, outputs))
+            if key not in sessions:
+                sessions[key] = session_for(
+                    getattr(ops, name), *inputs, outputs=outputs, attributes=attributes, kernels="compiled"
+                )[0]
+            count += check_between_guards(sessions[key], inputs)
+    return count
+
+
+def check_generated(seeds):
+    count = 0
+    for body in map(generate, seeds):
+        print(body, file=sys.stderr, flush=True)
+        is_open, first = body.seed % 2, body.trials[0]
+        shapes = "dynamic" if is_open else "static"
+        session = session_of(body.function, *first.inputs, results=first.expected, shapes=shapes, kernels="compiled")
+        count += sum(check_between_guards(session, trial.inputs) for trial in body.trials[: 1 + is_open])
+    return count
+
+
+name, *ends = sys.argv[1:]
+print(check_generated(range(*map(int, ends))) if name == "generated" else check_operator(name))

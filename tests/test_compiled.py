@@ -69,7 +69,26 @@ def single_bool(x):
     return y, x.sum().cumsum(-1)
 
 
-@named(with_lru_cache, with_own_cache, size_as_text, function_identity, tables, single_bool)
+def constant_masks(x):
+    y = x[:2, :3].copy()
+    y[np.array([[True, False, True], [False, True, True]])] = x[0, :4]
+    return y, x[:3][[True, False, True]]
+
+
+def python_integers(x):
+    return np.where(x > 0, (x > 1).astype(np.uint8), -1), x * 2 ** -len(x), round(x[0, 0], 1)
+
+
+@named(
+    constant_masks,
+    python_integers,
+    with_lru_cache,
+    with_own_cache,
+    size_as_text,
+    function_identity,
+    tables,
+    single_bool,
+)
 def test_each_run_gives_what_numpy_does_at_its_own_sizes(body):
     session = session_of(body, X, shapes="dynamic")
     for x in (WIDER, X):

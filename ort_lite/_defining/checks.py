@@ -26,4 +26,4 @@ def require(condition: Any, message: str, *details: Any) -> None:
         raise ValueError(filled_in(message, details))
 
 
-implements(require, elementwise=True)(record_requirement)
+implements(require, elementwise=True, always=True)(record_requirement)

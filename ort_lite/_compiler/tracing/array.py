@@ -153,6 +153,9 @@ class Array(Recorded, NDArrayOperatorsMixin):
     def __index__(self) -> int:
         return operator.index(forced(self.step, _DATA_AS_NUMBER))
 
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(forced(self.step, _DATA_AS_NUMBER)[()]) if digits is None else np.round(self, digits)
+
     def __pow__(self, exponent: Any) -> Any:
         is_square = type(exponent) is int and exponent == 2 and not self.is_scalar  # which keeps a bool narrow
         return np.square(self) if is_square else super().__pow__(exponent)

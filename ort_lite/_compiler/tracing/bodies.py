@@ -112,9 +112,11 @@ def _trace(body: Body, known: Assumptions, fixes_small_sizes: bool) -> Program:
             try:
                 outputs = _run_once(body, known)
             except Exception:
-                if known.actual is None or not _force_numbers_in_text(known):
-                    raise
-                continue  # so that the error shows them
+                if known.actual is not None:
+                    _force_numbers_in_text(known)  # so that the error shows them
+                if known.has_learnt:  # which may make a constant of what was refused
+                    continue
+                raise
             _force_numbers_in_text(known)
             if fixes_small_sizes:
                 _fix_small_sizes(body, outputs, known)
@@ -144,13 +146,11 @@ def _run_once(body: Body, known: Assumptions) -> list[Step]:
             raise known.refusal from None
 
 
-def _force_numbers_in_text(known: Assumptions) -> bool:
-    """The body could compute with such a text. Returns whether that fixed a size."""
-    before = len(known.guards)
+def _force_numbers_in_text(known: Assumptions) -> None:
+    """The body could compute with such a text."""
     for step in known.in_text.values():
         if not reads_input(step):
             folding.array_of(step, known.forced)
-    return len(known.guards) > before
 
 
 def _fix_declared_sizes(body: Body, known: Assumptions) -> None:

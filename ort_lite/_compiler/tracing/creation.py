@@ -16,7 +16,7 @@ from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import broadcast_arrays, ravel, with_shape
 
 
-@implements(np.full)
+@implements(np.full, always=True)
 def _full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Array:
     dtype = as_array(fill_value).dtype if dtype is None else number_type(dtype)
     return new(shapes.broadcast_to(step_as(fill_value, dtype), shapes.as_shape(shape)), order == "C")
@@ -29,9 +29,9 @@ def _full_like(a: Any, fill_value: Any, dtype: Any = None, order: str = "K", *, 
     return new(filled.step, a.keeps_c_order(order))
 
 
-implements(np.zeros, np.empty)(lambda shape, dtype=None, order="C": _full(shape, 0.0, dtype, order))
-implements(np.ones)(lambda shape, dtype=None, order="C": _full(shape, 1.0, dtype, order))
-implements(np.zeros_like, np.empty_like, elementwise=True)(
+implements(np.zeros, np.empty, always=True)(lambda shape, dtype=None, order="C": _full(shape, 0.0, dtype, order))
+implements(np.ones, always=True)(lambda shape, dtype=None, order="C": _full(shape, 1.0, dtype, order))
+implements(np.zeros_like, np.empty_like, elementwise=True, always=True)(
     lambda a, dtype=None, order="K", *, shape=None: _full_like(a, 0, dtype, order, shape=shape)
 )
 implements(np.ones_like, elementwise=True)(

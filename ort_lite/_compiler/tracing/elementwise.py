@@ -155,6 +155,7 @@ def _where(condition: Any, x: Any = None, y: Any = None) -> Array:
     if x is None or y is None:
         refuse("np.where with one argument", "its result's shape depends on the data; give it all three")
     dtype = common_type(x, y)
+    x, y = (np.where(True, side, dtype.type(0)) if type(side) is int else side for side in (x, y))  # which may wrap
     chosen = apply(np.where, [step_as(condition, BOOL), step_as(x, dtype), step_as(y, dtype)], dtype)
     return new(chosen, result(chosen, condition, x, y).is_in_order)
 
@@ -242,8 +243,14 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     return is_close | (np.isnan(a) & np.isnan(b)) if equal_nan else is_close
 
 
+@implements(np.modf)
+def _modf(x: Any) -> tuple[Any, Any]:
+    x = as_array(x)
+    x = x.astype(np.modf.resolve_dtypes((x.dtype, None, None))[0])
+    return np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)
+
+
 implements(np.divmod)(lambda left, right: (np.floor_divide(left, right), np.remainder(left, right)))
-implements(np.modf)(lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x * 1.0)), x), np.trunc(x * 1.0)))
 implements(np.fix, elementwise=True)(lambda x: np.trunc(x))
 implements(np.real, elementwise=True)(lambda val: val)
 implements(np.isposinf, elementwise=True)(lambda x: np.equal(x, np.inf))

@@ -105,7 +105,7 @@ def _getitem(x: Array, key: Any) -> Any:
     if found := _mask_in(picked):
         axis, mask = found
         covered = len(arrays[axis].sizes)
-        if not mask.is_known:
+        if not arrays[axis].step.is_known:
             return Selection(view.copy(), mask, len(mask.shape) - covered)
         chosen = [*map(constant, np.nonzero(folding.array_of(arrays[axis].step)))]
         return new(gather(view.step, axis, chosen, range(axis, axis + covered)))
@@ -156,7 +156,7 @@ def _assigned(table: Any, key: Any, value: Any) -> Any:
 
 def _assign_masked(view: Array, axis: int, mask: Step, given: Array, value: Any) -> None:
     trailing = view.sizes[axis + len(given.sizes) :]
-    if mask.is_known and not isinstance(value, Selection) and as_array(value).ndim > len(trailing):
+    if given.step.is_known and not isinstance(value, Selection) and as_array(value).ndim > len(trailing):
         is_chosen = folding.array_of(given.step)
         count = int(is_chosen.sum())
         values = shapes.broadcast_to(step_as(value, view.dtype), (*view.sizes[:axis], count, *trailing))

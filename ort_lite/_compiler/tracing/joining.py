@@ -30,6 +30,8 @@ def _concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
         raise ValueError("need at least one array to concatenate, of rank 1 or more")
     first, axis = parts[0].sizes, one_axis(axis or 0, parts[0].ndim)
     dtype = number_type(np.result_type(*(part.dtype for part in parts)) if dtype is None else dtype)
+    if not all(np.can_cast(part.dtype, dtype, "same_kind") for part in parts):
+        raise TypeError(f"cannot cast the arrays to {dtype} with casting rule 'same_kind'")
     message = f"the shapes {{}} and {{}} cannot be joined along axis {axis}"
     fitted = []
     for part in parts:

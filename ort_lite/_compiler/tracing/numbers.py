@@ -322,7 +322,7 @@ def _operation(ufunc: np.ufunc, left: Any, right: Any) -> Any:
     if first is not None and second is not None and (result := _on_sizes(ufunc, first, second)) is not None:
         return result
     if float not in kinds and ufunc is not np.true_divide and ufunc not in _COMPARISONS:
-        is_fraction = ufunc is np.power and isinstance(right, int) and right < 0
+        is_fraction = ufunc is np.power and second is not None and bool(right < 0)
         return in_math(ufunc, left, right) if is_fraction else _on_integers(ufunc, left, right)
     if ufunc is np.power:
         return in_math(ufunc, left, right)

@@ -15,9 +15,7 @@ from ort_lite._compiler.tracing.creation import Grid
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
 from ort_lite._compiler.tracing.selection import Selection
-from ort_lite._compiler.tracing.table import Recorded
-
-_FILLED = (np.zeros, np.ones, np.empty, np.full, np.empty_like)  # never worth making for real
+from ort_lite._compiler.tracing.table import ALWAYS_RECORDED, Recorded
 
 
 class StandIn:
@@ -62,7 +60,7 @@ def for_numpy(function: Any) -> StandIn:
         given = list(leaves((arguments, keywords)))
         if any(isinstance(value, Selection) for value in given):
             return function(*arguments, **keywords)
-        if function in _FILLED or any(isinstance(value, Recorded) for value in given):
+        if function in ALWAYS_RECORDED or any(isinstance(value, Recorded) for value in given):
             return call(function, arguments, keywords)
         return with_numpy(function, arguments, keywords)
 

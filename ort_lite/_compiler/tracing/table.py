@@ -13,6 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 ELEMENTWISE: set[Any] = set()  # those that a body with elementwise=True may apply to its inputs
+ALWAYS_RECORDED: set[Any] = set()  # numpy runs any other itself, if no argument is a stand-in
 
 _DEPENDS_ON_DATA = (
     "the shape of its result depends on the data; use np.where to keep the shape, or leave the body to numpy"
@@ -34,10 +35,11 @@ class Recorded:
     __array_priority__ = 100
 
 
-def implements(*functions: Any, elementwise: bool = False) -> Callable[[Function], Function]:
+def implements(*functions: Any, elementwise: bool = False, always: bool = False) -> Callable[[Function], Function]:
     def record(implementation: Function) -> Function:
         FUNCTIONS.update(dict.fromkeys(functions, implementation))
         ELEMENTWISE.update(functions if elementwise else ())
+        ALWAYS_RECORDED.update(functions if always else ())
         return implementation
 
     return record
