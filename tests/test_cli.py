@@ -315,4 +315,5 @@ def test_lower_optimize_inspect_and_bench(command):
 @pytest.mark.sweep
 def test_demo(command):
     status, output, _ = command("demo --threads 2")
-    assert (status, output.count("compiled")) == (0, 5) and "standard operators" in output
+    assert (status, output.count("compiled")) == (0, 5) and output.count("standard operators") == 2
+    assert re.search(r"fused into [1-9]\d* regions.*\n +fused +[\d.]+ .s", output, re.DOTALL)

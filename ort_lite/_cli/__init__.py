@@ -53,19 +53,35 @@ def _parser() -> argparse.ArgumentParser:
             )
         if "threads" in features:
             command.add_argument("--threads", type=int, metavar="N", help="the intra-op thread count")
+        if "fuse" in features:
+            command.add_argument("--fuse", action="store_true", help="replace regions of nodes with compiled kernels")
+        if "timing" in features:
+            command.add_argument(
+                "--dim",
+                action="append",
+                default=[],
+                metavar="NAME=N",
+                help="a dimension of generated inputs (default 1)",
+            )
+            command.add_argument("--seconds", type=float, default=2.0, help="how long to measure (default 2)")
         if "output" in features:
             command.add_argument("-o", "--output", required=name != "run", metavar="OUT", help="the file to write")
         return command
 
-    add("demo", "demo", "build a detection head from the built-in operators, check it and time it", "threads")
-    add("run", "running", "run a model on arrays", "model", "inputs", "kernels", "threads", "output")
-    bench = add(
-        "bench", "timing", "time a model, and show where the time goes", "model", "inputs", "kernels", "threads"
+    add("demo", "demo", "check and time the built-in operators, and fusion, on two small models", "threads")
+    session = ("model", "inputs", "kernels", "threads", "fuse")
+    add("run", "running", "run a model on arrays", *session, "output")
+    add("bench", "timing", "time a model, and show where the time goes", *session, "timing")
+    compare = add(
+        "compare", "comparing", "run two models, or one fused and unfused, and show how they differ", *session, "timing"
     )
-    bench.add_argument(
-        "--dim", action="append", default=[], metavar="NAME=N", help="a dimension of generated inputs (default 1)"
+    compare.add_argument("other", metavar="OTHER", nargs="?", help="the second model (default: the first, fused)")
+    compare.add_argument(
+        "--tolerance",
+        type=float,
+        default=1e-4,
+        help="tensors differ beyond this share of their largest value (default 1e-4)",
     )
-    bench.add_argument("--seconds", type=float, default=2.0, help="how long to measure (default 2)")
     inspect = add("inspect", "models", "list what the runtime cannot run, and what serves each custom node", "model")
     inspect.add_argument("--json", action="store_true", help="print the report as data")
     inspect.add_argument("--stubs", metavar="FILE.py", help="write a skeleton for each unknown operator")

@@ -1,7 +1,5 @@
 """``ort-lite demo``."""
 
-import functools
-import statistics
 from argparse import Namespace
 from typing import Any
 
@@ -10,10 +8,11 @@ import onnx
 import onnxruntime
 
 from ort_lite import InferenceSession, graphs, ops
-from ort_lite._cli.display import duration_text, print_table
-from ort_lite._cli.timing import time_calls
+from ort_lite._cli.display import print_table
+from ort_lite._cli.timing import print_times, quiet_options, time_in_turn
 
 _HEIGHT, _WIDTH, _CHANNELS, _PROPOSALS, _KEPT, _CLASSES = 38, 50, 256, 300, 200, 21
+_TOKENS, _FEATURES, _HEADS, _HIDDEN = 256, 128, 4, 384
 _TOLERANCE = 1e-4
 
 
@@ -48,26 +47,62 @@ def _inputs(generator: np.random.Generator) -> dict[str, Any]:
     }
 
 
-def demo(options: Namespace) -> None:
-    generator = np.random.default_rng(0)
-    model, feeds = _detection_head(generator), _inputs(generator)
-    ours = functools.partial(InferenceSession, model, threads=options.threads)
-    nodes = ours().custom_nodes()
-    print_table(
-        "A detection head with every built-in operator",
-        ["operator", "path"],
-        ((node.op_type, node.path) for node in nodes),
-    )
-    settings = onnxruntime.SessionOptions()
-    settings.intra_op_num_threads = options.threads or 0
-    standard = functools.partial(onnxruntime.InferenceSession, graphs.lower(model).model.SerializeToString(), settings)
-    pairs = zip(ours().run(None, feeds), standard().run(None, feeds), strict=True)
+def _transformer_block(generator: np.random.Generator) -> onnx.ModelProto:
+    """Causal attention and a gated feed-forward layer, each after an RMS normalization, as exporters write them."""
+    graph = graphs.Graph("transformer block")
+    call, head_size = graph.call, _FEATURES // _HEADS
+
+    def linear(x: Any, rows: int, columns: int) -> Any:
+        return call("MatMul", x, generator.normal(0, rows**-0.5, (rows, columns)).astype(np.float32))
+
+    def normalized(x: Any) -> Any:
+        mean_square = call("ReduceMean", call("Mul", x, x), [-1])
+        root = call("Sqrt", call("Add", mean_square, np.float32(1e-6)))
+        return call("Mul", call("Div", x, root), generator.uniform(0.5, 1.5, _FEATURES).astype(np.float32))
+
+    def heads(x: Any, order: list[int]) -> Any:
+        return call(
+            "Transpose", call("Reshape", linear(x, _FEATURES, _FEATURES), [_TOKENS, _HEADS, head_size]), perm=order
+        )
+
+    tokens = graph.input("tokens", np.float32, [_TOKENS, _FEATURES])
+    x = normalized(tokens)
+    scores = call("Mul", call("MatMul", heads(x, [1, 0, 2]), heads(x, [1, 2, 0])), np.float32(head_size**-0.5))
+    future = np.triu(np.full((_TOKENS, _TOKENS), -1e9, np.float32), 1)
+    attended = call("MatMul", call("Softmax", call("Add", scores, future)), heads(x, [1, 0, 2]))
+    joined = call("Reshape", call("Transpose", attended, perm=[1, 0, 2]), [_TOKENS, _FEATURES])
+    mixed = call("Add", tokens, linear(joined, _FEATURES, _FEATURES))
+    x = normalized(mixed)
+    gate, up = linear(x, _FEATURES, _HIDDEN), linear(x, _FEATURES, _HIDDEN)
+    gated = call("Mul", call("Mul", gate, call("Sigmoid", gate)), up)
+    graph.output("result", call("Add", mixed, linear(gated, _HIDDEN, _FEATURES)))
+    return graph.model()
+
+
+def _race(standard: onnx.ModelProto, ours: InferenceSession, feeds: Any, label: str, threads: int | None) -> None:
+    settings = quiet_options()
+    settings.intra_op_num_threads = threads or 0
+    stock = onnxruntime.InferenceSession(standard.SerializeToString(), settings)
+    pairs = zip(ours.run(None, feeds), stock.run(None, feeds), strict=True)
     difference = np.max([np.abs(found - expected).max() for found, expected in pairs])
     if not difference <= _TOLERANCE:
         raise RuntimeError(f"the results differ from those of the standard operators by {difference:.2g}")
-    durations: dict[Any, list[float]] = {standard: [], ours: []}
-    for open_session in [standard, ours] * 3:  # one session at a time: an idle pool spins
-        durations[open_session] += time_calls(functools.partial(open_session().run, None, feeds), 0.15)
-    slow, fast = map(statistics.median, durations.values())
-    rows = [("standard operators", duration_text(slow), "1.0"), ("ort-lite", duration_text(fast), f"{slow / fast:.1f}")]
-    print_table(f"The results match to {difference:.1g}. Time a run:", ["model", "median", "speed"], rows)
+    title = f"The results match to {difference:.1g}. Time a run:"
+    print_times(title, ["standard operators", label], time_in_turn([stock, ours], feeds, 0.4))
+
+
+def demo(options: Namespace) -> None:
+    generator = np.random.default_rng(0)
+    head = _detection_head(generator)
+    session = InferenceSession(head, quiet_options(), threads=options.threads)
+    rows = ((node.op_type, node.path) for node in session.custom_nodes())
+    print_table("A detection head with every built-in operator", ["operator", "path"], rows)
+    _race(graphs.lower(head).model, session, _inputs(generator), "ort-lite", options.threads)
+
+    block = _transformer_block(generator)
+    session = InferenceSession(block, quiet_options(), threads=options.threads, fuse=True)
+    regions = session.custom_nodes()
+    replaced = sum(len(region.replaced) for region in regions)
+    print(f"A transformer block, with {replaced} nodes fused into {len(regions)} regions\n")
+    feeds = {"tokens": generator.standard_normal((_TOKENS, _FEATURES), np.float32)}
+    _race(block, session, feeds, "fused", options.threads)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+_NAMES_SHOWN = 3
+
 
 def printable(text: str) -> str:
     """A model's names may hold escape sequences."""
@@ -21,6 +23,11 @@ def print_table(title: str, headings: Sequence[str], rows: Iterable[Sequence[Any
     console.width = console.width if console.is_terminal else 1000
     console.print(title, style="bold")
     console.print(table)
+
+
+def abridged(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(names[:_NAMES_SHOWN]) + more
 
 
 def shape_text(shape: Sequence[Any] | None) -> str:

@@ -25,6 +25,10 @@ def dtype_of(declared: Any) -> DType:
     return _DTYPES[found[1]]
 
 
+def is_numpy_tensor(declared: Any) -> bool:
+    return declared.type in {f"tensor({name})" for name in _DTYPES}
+
+
 def is_sequence(declared: Any) -> bool:
     return "seq(" in declared.type
 

@@ -13,10 +13,8 @@ from rich.progress import track
 
 from ort_lite import graphs
 from ort_lite._base.files import replacing
-from ort_lite._cli.display import print_table, printable, shape_text
+from ort_lite._cli.display import abridged, print_table, printable, shape_text
 from ort_lite.export import export_library
-
-_NAMES_SHOWN = 3
 
 
 def _grouped(items: Iterable[Any], describe: Callable[[Any], tuple[str, ...]]) -> Iterator[tuple[Any, ...]]:
@@ -24,8 +22,7 @@ def _grouped(items: Iterable[Any], describe: Callable[[Any], tuple[str, ...]]) -
     for item in items:
         groups.setdefault(describe(item), []).append(item.name)
     for description, names in groups.items():
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        yield len(names), *description, ", ".join(names[:_NAMES_SHOWN]) + more
+        yield len(names), *description, abridged(names)
 
 
 def _signature(node: Any) -> str:

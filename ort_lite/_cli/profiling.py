@@ -1,7 +1,6 @@
 """Where a model's time goes, from the runtime's profiler."""
 
 import json
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,14 +14,17 @@ from ort_lite._base.stopping import scratch_folder
 _RUNS = 5  # after one to warm up
 
 
-@dataclass(frozen=True)
+@dataclass
 class NodeTime:
-    """``seconds`` is for one run, and leaves out the nodes in its subgraphs."""
+    """``seconds`` is for one run, and leaves out the nodes in its subgraphs. The shapes are of its first call."""
 
     name: str
     op_type: str
     path: str
-    seconds: float
+    replaced: tuple[str, ...]  # by a region
+    input_shapes: list[list[int]]
+    output_shapes: list[list[int]]
+    seconds: float = 0
 
 
 def profile(open_session: Callable[[onnxruntime.SessionOptions], InferenceSession], feeds: Any) -> list[NodeTime]:
@@ -37,15 +39,25 @@ def profile(open_session: Callable[[onnxruntime.SessionOptions], InferenceSessio
     run_ends = [position for position, event in enumerate(events) if event["name"] == "model_run"]
     if len(run_ends) < 2:
         raise RuntimeError("a run has more steps than the runtime's profiler records, so there is no time by operator")
-    paths = {(node.name, node.op_type): node.path for node in session.custom_nodes()}
-    paths_by_type = {op_type: path for (_, op_type), path in paths.items()}
-    totals: defaultdict[tuple[str, str, str], float] = defaultdict(float)
+    records = {(node.name, node.op_type): node for node in session.custom_nodes()}
+    records_by_type = {op_type: record for (_, op_type), record in records.items()}
+    nodes: dict[tuple[str, str], NodeTime] = {}
     for event, microseconds in _own_times(events[run_ends[0] : run_ends[-1]]):
-        name, op_type = event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]
-        is_unnamed = name == f"{op_type}_{event['args'].get('node_index')}"
-        path = paths_by_type.get(op_type) if is_unnamed else paths.get((name, op_type))
-        totals[name, op_type, path or "built-in"] += microseconds / 1e6 / (len(run_ends) - 1)
-    return [NodeTime(*node, seconds) for node, seconds in totals.items()]
+        details = event["args"]
+        name, op_type = event["name"].removesuffix("_kernel_time"), details["op_name"]
+        if (name, op_type) not in nodes:
+            is_unnamed = name == f"{op_type}_{details.get('node_index')}"
+            record = records_by_type.get(op_type) if is_unnamed else records.get((name, op_type))
+            path, replaced = (record.path, record.replaced) if record else ("built-in", ())
+            shapes = _shapes(details, "input"), _shapes(details, "output")
+            nodes[name, op_type] = NodeTime(name, op_type, path, replaced, *shapes)
+        nodes[name, op_type].seconds += microseconds / 1e6 / (len(run_ends) - 1)
+    return list(nodes.values())
+
+
+def _shapes(details: Any, side: str) -> list[list[int]]:
+    """The profiler leaves out weights that the runtime has packed, and values that are no tensors."""
+    return [shape for tensor in details.get(f"{side}_type_shape", ()) for shape in tensor.values()]
 
 
 def _own_times(events: list[Any]) -> Iterator[tuple[Any, int]]:

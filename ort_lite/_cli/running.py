@@ -20,12 +20,12 @@ def run(options: Namespace) -> None:
     if options.output:
         protect_model(options.output, options.model)
         protect(options.output, (path for _, path in map(inputs.name_and_path, options.input)), "an input")
-    session = InferenceSession(options.model, threads=options.threads, kernels=options.kernels)
+    session = InferenceSession(options.model, threads=options.threads, kernels=options.kernels, fuse=options.fuse)
     feeds = inputs.read_inputs(options.input, session)
     required = (found.name for found in session.get_inputs() if not found.type.startswith("optional"))
     if missing := [name for name in required if name not in feeds]:
         raise ValueError(f"no --input gives {', '.join(map(repr, missing))}; {inputs.expectation(session)}")
-    outputs = _flattened([found.name for found in session.get_outputs()], session.run(None, feeds))
+    outputs = outputs_of(session, feeds)
     if not options.output:
         rows = ((name, array.dtype, shape_text(array.shape), _summary(array)) for name, array in outputs.items())
         print_table("Outputs", ["name", "type", "shape", "values"], rows)
@@ -33,6 +33,10 @@ def run(options: Namespace) -> None:
     array_files.write_npz(options.output, outputs)
     if Path(options.output).suffix not in ("", ".npz"):
         warnings.warn(f"{options.output} is an .npz file, whatever its name; np.load reads it", stacklevel=1)
+
+
+def outputs_of(session: InferenceSession, feeds: dict[str, Any]) -> dict[str, NDArray[Any]]:
+    return _flattened([found.name for found in session.get_outputs()], session.run(None, feeds))
 
 
 def _flattened(names: Sequence[str], results: Sequence[Any]) -> dict[str, NDArray[Any]]:

@@ -3,108 +3,111 @@
 import functools
 import statistics
 import time
-import warnings
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
+import onnxruntime
 
 from ort_lite import InferenceSession
-from ort_lite._cli import inputs
-from ort_lite._cli.display import duration_text, print_table, shape_text
+from ort_lite._cli import sample_inputs
+from ort_lite._cli.display import abridged, duration_text, print_table, shape_text
 from ort_lite._cli.profiling import NodeTime, profile
+from ort_lite._cli.regions import print_left_out, print_regions
 
 _LEAST_RUNS = 5
+_NODES_SHOWN = 10
 
 
-def time_calls(call: Callable[[], Any], seconds: float) -> list[float]:
-    """The durations of as many calls as fit, after one to warm up."""
-    call()
-    durations: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(durations) < _LEAST_RUNS or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        call()
-        durations.append(time.perf_counter() - start)
+def quiet_options() -> onnxruntime.SessionOptions:
+    """For a session that is timed beside another: its pool spins during a run, but not after it."""
+    settings = onnxruntime.SessionOptions()
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    return settings
+
+
+def time_in_turn(sessions: Sequence[onnxruntime.InferenceSession], feeds: Any, seconds: float) -> list[list[float]]:
+    """Each session's durations, of as many runs as fit in that time for each. Taking turns cancels slow drifts."""
+    for session in sessions:
+        session.run(None, feeds)
+    durations: list[list[float]] = [[] for _ in sessions]
+    deadline = time.perf_counter() + seconds * len(sessions)
+    while len(durations[0]) < _LEAST_RUNS or time.perf_counter() < deadline:
+        for session, own in zip(sessions, durations, strict=True):
+            start = time.perf_counter()
+            session.run(None, feeds)
+            own.append(time.perf_counter() - start)
     return durations
+
+
+def print_times(title: str, labels: Sequence[str], durations: Sequence[Sequence[float]]) -> None:
+    """The speed is the first one's time over each one's."""
+    rows = []
+    for label, own in zip(labels, durations, strict=True):
+        low, median, high = statistics.quantiles(own)
+        speed = statistics.median(durations[0]) / median
+        rows.append((label, duration_text(median), f"{duration_text(low)} to {duration_text(high)}", f"{speed:.2f}"))
+    print_table(title, ["model", "median", f"half of {len(durations[0])} runs", "speed"], rows)
 
 
 def bench(options: Namespace) -> None:
     open_session = functools.partial(InferenceSession, options.model, threads=options.threads, kernels=options.kernels)
+    if options.fuse:
+        _before_and_after(open_session, options)
+        return
     session = open_session()
-    given = inputs.read_inputs(options.input, session)
-    feeds = given | _generate(session.get_inputs(), given, options.dim)
-    rows = [
-        (name, array.dtype, shape_text(array.shape), "file" if name in given else "generated")
-        for name, array in feeds.items()
-        if isinstance(array, np.ndarray)
-    ]
-    print_table("Inputs", ["name", "type", "shape", "from"], rows)
-    durations = time_calls(functools.partial(session.run, None, feeds), options.seconds)
+    feeds = sample_inputs.gather(options, session)
+    (durations,) = time_in_turn([session], feeds, options.seconds)
     low, median, high = statistics.quantiles(durations)
     spread = f"half of {len(durations)} runs took {duration_text(low)} to {duration_text(high)}"
     print(f"Median {duration_text(median)} a run; {spread}.\n")
     del session  # an idle pool would spin beside the next session
-    print_table(
-        "Time by operator, under the runtime's profiler",
-        ["operator", "path", "nodes", "time a run", "share"],
-        _by_operator(profile(open_session, feeds)),
-    )
+    nodes = profile(open_session, feeds)
+    _print_operators("Time by operator", nodes)
+    _print_costliest("The costliest nodes", nodes)
 
 
-def _generate(declared: list[Any], given: dict[str, Any], settings: list[str]) -> dict[str, Any]:
-    missing = [found for found in declared if found.name not in given]
-    sizes = _named_sizes(declared, given, settings)
-    _announce_open_sizes(missing, sizes)
-    generator, feeds = np.random.default_rng(0), {}
-    for found in missing:
-        if inputs.is_sequence(found):
-            raise ValueError(
-                f"input {found.name!r} is a {found.type}, which cannot be generated; give it as a .pb file"
-            )
-        dtype = inputs.dtype_of(found)
-        shape = [size if isinstance(size, int) else sizes.get(size, 1) for size in found.shape]
-        # Integers are usually indices or lengths, for which 1 is the safest guess.
-        values = generator.random(shape) if dtype.kind == "f" else np.full(shape, "text" if dtype.kind == "O" else 1)
-        feeds[found.name] = np.asarray(values, dtype)
-    return feeds
+def _before_and_after(open_session: Callable[..., InferenceSession], options: Namespace) -> None:
+    plain = open_session(quiet_options())
+    feeds = sample_inputs.gather(options, plain)
+    fused = open_session(quiet_options(), fuse=True)
+    durations = time_in_turn([plain, fused], feeds, options.seconds)
+    print_regions(fused.custom_nodes())
+    print_left_out(fused.custom_nodes(), fused._opening.fusion.declined)
+    del plain, fused
+    _print_operators("Time by operator before fusion", profile(open_session, feeds))
+    nodes = profile(functools.partial(open_session, fuse=True), feeds)
+    _print_operators("Time by operator after fusion", nodes)
+    _print_costliest("The costliest nodes and regions after fusion", nodes)
+    print_times("Time a run", ["unfused", "fused"], durations)
 
 
-def _named_sizes(declared: list[Any], given: dict[str, Any], settings: list[str]) -> dict[str, int]:
-    """From the inputs that files give, and then from --dim."""
-    sizes: dict[str, int] = {}
-    for found in declared:
-        if isinstance(array := given.get(found.name), np.ndarray):
-            sizes |= {name: size for name, size in zip(found.shape, array.shape, strict=False) if isinstance(name, str)}
-    names = {size for found in declared if found.name not in given for size in found.shape if isinstance(size, str)}
-    for setting in settings:
-        name, _, size = setting.rpartition("=")
-        if name not in names or not size.isdecimal():
-            raise ValueError(f"--dim {setting}: give NAME=N, with a name among ({', '.join(sorted(names))})")
-        sizes[name] = int(size)
-    return sizes
+def _cost(seconds: float, nodes: list[NodeTime]) -> tuple[str, str]:
+    whole = sum(node.seconds for node in nodes) or 1
+    return duration_text(seconds), f"{seconds / whole:.1%}"
 
 
-def _announce_open_sizes(missing: list[Any], sizes: dict[str, int]) -> None:
-    names = dict.fromkeys(size for found in missing for size in found.shape if isinstance(size, str))
-    if unset := [name for name in names if name not in sizes]:
-        used = ", ".join(f"{name}=1" for name in unset)
-        warnings.warn(f"the model leaves sizes open, so this uses {used}; set them with --dim NAME=N", stacklevel=1)
-    if unnamed := [repr(found.name) for found in missing if None in found.shape]:
-        warnings.warn(
-            f"the model leaves unnamed sizes open in {', '.join(unnamed)}, so this uses 1; set them with --input",
-            stacklevel=1,
-        )
-
-
-def _by_operator(nodes: list[NodeTime]) -> list[tuple[Any, ...]]:
+def _print_operators(title: str, nodes: list[NodeTime]) -> None:
     groups: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     for node in nodes:
-        groups[node.op_type, node.path].append(node.seconds)
-    whole = sum(node.seconds for node in nodes) or 1
-    return [
-        (*operator, len(times), duration_text(sum(times)), f"{sum(times) / whole:.1%}")
+        groups["regions" if node.replaced else node.op_type, node.path].append(node.seconds)
+    rows = [
+        (*operator, len(times), *_cost(sum(times), nodes))
         for operator, times in sorted(groups.items(), key=lambda group: sum(group[1]), reverse=True)
     ]
+    print_table(f"{title}, under the runtime's profiler", ["operator", "path", "nodes", "time a run", "share"], rows)
+
+
+def _print_costliest(title: str, nodes: list[NodeTime]) -> None:
+    rows = [
+        (
+            node.name,
+            f"region of {abridged(node.replaced)}" if node.replaced else node.op_type,
+            " ".join(map(shape_text, node.input_shapes)),
+            " ".join(map(shape_text, node.output_shapes)),
+            *_cost(node.seconds, nodes),
+        )
+        for node in sorted(nodes, key=lambda node: node.seconds, reverse=True)[:_NODES_SHOWN]
+    ]
+    print_table(title, ["node", "operator", "inputs", "outputs", "time a run", "share"], rows)
