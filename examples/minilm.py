@@ -1,4 +1,4 @@
-"""Embeds sentences with MiniLM, with its Gather and Pow nodes running as ort-lite's compiled kernels."""
+"""Embeds sentences with MiniLM: fused, and with its Gather and Pow nodes on the built-in operators."""
 
 from collections import Counter
 
@@ -30,20 +30,34 @@ def embed(session: onnxruntime.InferenceSession, tokenizer: CompiledTokenizer) -
     return np.stack(embeddings)
 
 
+def check(embeddings: NDArray[np.float32], expected: NDArray[np.float32]) -> None:
+    difference = np.abs(embeddings - expected).max()
+    print(f"Largest difference from the stock runtime: {difference:.1e}")
+    if not difference <= 2e-5:
+        raise SystemExit("expected a difference of at most 2e-5")
+
+
 def main() -> None:
     path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
     tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()
-    session = ort_lite.InferenceSession(graphs.move_to_domain(path).model)
-    served = Counter((node.op_type, node.path) for node in session.custom_nodes())
-    for (op_type, kernel), count in sorted(served.items()):
-        print(f"{count} {op_type} nodes, {kernel}")
-    embeddings = embed(session, tokenizer)
-    for sentence, similarity in zip(SENTENCES, embeddings @ embeddings[0], strict=True):
+    expected = embed(onnxruntime.InferenceSession(path), tokenizer)
+    for sentence, similarity in zip(SENTENCES, expected @ expected[0], strict=True):
         print(f"{similarity:5.2f}  {sentence}")
-    difference = np.abs(embeddings - embed(onnxruntime.InferenceSession(path), tokenizer)).max()
-    print(f"Largest difference from the untouched model: {difference:.1e}")
-    if served != {("Gather", "compiled"): 52, ("PowFusion", "compiled"): 13} or not difference <= 2e-5:
-        raise SystemExit("expected 65 compiled nodes, and a difference of at most 2e-5")
+
+    fused = ort_lite.InferenceSession(path, fuse=True)
+    regions = fused.custom_nodes()
+    print(f"Fused: {len(regions)} regions in place of {sum(len(region.replaced) for region in regions)} nodes")
+    check(embed(fused, tokenizer), expected)
+    if not regions:
+        raise SystemExit("expected regions")
+
+    moved = ort_lite.InferenceSession(graphs.move_to_domain(path).model)
+    served = Counter((node.op_type, node.path) for node in moved.custom_nodes())
+    for (op_type, kernel), count in sorted(served.items()):
+        print(f"Moved: {count} {op_type} nodes, {kernel}")
+    check(embed(moved, tokenizer), expected)
+    if served != {("Gather", "compiled"): 52, ("PowFusion", "compiled"): 13}:
+        raise SystemExit("expected 65 compiled nodes")
 
 
 if __name__ == "__main__":
