@@ -14,6 +14,11 @@ SUITES = {
     "compiling": ("bodies", list),
     "overheads": ("overheads", list),
     "models": ("models", list),
+    "fused": ("fusion", list),
+    "written": ("fusion", list),
+    "opening": ("footprint", list),
+    "memory": ("footprint", list),
+    "profiles": ("profiles", list),
     "accuracy": ("accuracy", list),
 }
 

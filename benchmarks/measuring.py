@@ -15,6 +15,8 @@ from benchmarks.peers import NUMPY, TORCH, Call, Peer
 Item = TypeVar("Item")
 _TURN_SECONDS = 0.015
 _SLOW_SECONDS = 0.3  # a peer this slow gets three rounds only
+_FEWEST_ROUNDS = 5
+_PAUSE_SECONDS = 0.003  # for the last peer's threads to fall asleep
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,27 @@ def interleave(peers: Mapping[str, Peer], threads: int, rounds: int, patient: bo
         for name, open_peer in reversed(list(peers.items())) if round_number % 2 else peers.items():
             if patient or len(turns[name]) < 3 or turns[name][0] < _SLOW_SECONDS:
                 turns[name].append(_turn(open_peer(threads)))
+    return _timings(turns)
+
+
+def alternate(calls: Mapping[str, Call], most_rounds: int, seconds: float) -> dict[str, Timing]:
+    """For whole models, which are too slow to open in each round: one call a turn, for about that many seconds."""
+    turns: dict[str, list[float]] = {name: [] for name in calls}
+    for call in calls.values():
+        call()  # the runtime plans its memory in the first run, and allocates it in the second
+    deadline = time.perf_counter() + seconds
+    for round_number in range(most_rounds):
+        if round_number >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        for name, call in reversed(list(calls.items())) if round_number % 2 else calls.items():
+            time.sleep(_PAUSE_SECONDS)
+            start = time.perf_counter()
+            call()
+            turns[name].append(time.perf_counter() - start)
+    return _timings(turns)
+
+
+def _timings(turns: Mapping[str, list[float]]) -> dict[str, Timing]:
     quartiles = {name: np.percentile(durations, [25, 50, 75]) for name, durations in turns.items()}
     return {
         name: Timing(float(median), float((high - low) / median), turns[name])
