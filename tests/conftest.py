@@ -17,3 +17,12 @@ def pytest_runtest_setup(item):
     needs_it = item.get_closest_marker("extensions") or "extensions" in parameters
     if needs_it and not importlib.util.find_spec("onnxruntime_extensions"):
         pytest.skip("onnxruntime-extensions is not installed")
+
+
+@pytest.fixture
+def every_region_gains(monkeypatch):
+    """Small models would otherwise keep their nodes."""
+    from ort_lite.graphs._fusing import planning
+
+    monkeypatch.setattr(planning, "LEAST_GAIN", -1e30)
+    monkeypatch.setattr(planning, "LEAST_SHARE", -1e30)

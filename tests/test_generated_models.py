@@ -15,14 +15,24 @@ from generated_models import generate, save
 from ort_lite import InferenceSession, graphs
 from support import stock
 
+
+def fuse(model):
+    return graphs.optimize(model, fuse=True)
+
+
 # A function from a model to a Rewrite joins here.
 REWRITES = [
     graphs.optimize,
     graphs.lower,
     graphs.move_to_domain,
+    fuse,
 ]
 QUICK_SEEDS, ALL_SEEDS = 12, int(os.environ.get("ORT_LITE_SEEDS", 60))
 SEEDS = [pytest.param(seed, marks=[pytest.mark.sweep] if seed >= QUICK_SEEDS else []) for seed in range(ALL_SEEDS)]
+
+
+# With every region compiled, a model takes seconds.
+FUSED_SEEDS = [pytest.param(seed, marks=[pytest.mark.sweep] if seed else []) for seed in range(ALL_SEEDS // 10)]
 
 
 class Case:
@@ -67,6 +77,15 @@ def test_a_rewrite_keeps_the_results_with_the_library_and_without(seed, tmp_path
             case.check(InferenceSession(file.path, threads=1), file.path.name)
             if not file.needs_library:
                 case.check(stock(file.path), f"{file.path.name} on the stock runtime")
+
+
+@pytest.mark.parametrize("seed", FUSED_SEEDS)
+def test_the_results_stay_if_all_that_can_fuse_does(seed, tmp_path, every_region_gains):
+    case = Case(seed, tmp_path)
+    case.check(InferenceSession(case.path, threads=1, fuse=True), "fused in memory")
+    file = File(case.path).after(fuse)
+    case.check(InferenceSession(file.path, threads=1), "fused in a file")
+    case.check(stock(file.path), "fused in a file, on the stock runtime")
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -97,15 +97,17 @@ def test_chained_matches_and_max_roi_pool():
 @pytest.mark.parametrize(
     ("nodes", "opset", "reason"),
     [
-        ([node("Pow", ["x", "two"], ["p"]), node("ReduceMean", ["p"], ["y"])], 21, "layer normalization"),
-        ([node("Pow", ["x", "three"], ["p"]), node("Add", ["p", "x"], ["s"]), node("Tanh", ["s"], ["y"])], 21, "Gelu"),
         ([node("Shape", ["x"], ["s"]), node("Gather", ["s", "many"], ["y"])], 21, "folds"),
         ([node("Gather", ["x", "many"], ["y"])], 21, "whole rows"),
         ([node("ReduceMax", ["x"], ["m"]), node("Pow", ["m", "two"], ["y"])], 21, "too small"),
         (
-            [node("Transpose", ["x"], ["t"]), node("Pow", ["t", "two"], ["p"]), node("Transpose", ["p"], ["y"])],
+            [
+                node("Transpose", ["x"], ["t"], perm=[1, 0, 2]),
+                node("Pow", ["t", "two"], ["p"]),
+                node("Transpose", ["p"], ["y"], perm=[1, 0, 2]),
+            ],
             21,
-            "transposes",
+            "merges it",
         ),
         ([node("LogSoftmax", ["x"], ["y"])], 12, "before opset 13"),
     ],
@@ -113,6 +115,24 @@ def test_chained_matches_and_max_roi_pool():
 def test_what_is_left_and_why(nodes, opset, reason):
     result = optimized(nodes, opset=opset)
     assert not result.changed and [reason in decision.note for decision in result.left] == [True]
+
+
+@pytest.mark.parametrize(("scale", "moved"), [((512,), []), ((3, 1), ["Pow"])], ids=["merged", "not merged"])
+def test_a_power_stays_only_if_the_runtime_makes_a_layer_normalization_of_it(scale, moved):
+    nodes = [
+        node("ReduceMean", ["x"], ["mean"], axes=[-1]),
+        node("Sub", ["x", "mean"], ["centred"]),
+        node("Pow", ["centred", "two"], ["squares"]),
+        node("ReduceMean", ["squares"], ["variance"], axes=[-1]),
+        node("Add", ["variance", "half"], ["padded"]),
+        node("Sqrt", ["padded"], ["deviation"]),
+        node("Div", ["centred", "deviation"], ["normed"]),
+        node("Mul", ["normed", "w"], ["scaled"]),
+        node("Add", ["scaled", "w"], ["y"]),
+    ]
+    result = optimized(nodes, opset=17, w=normal(*scale))
+    assert [decision.op_type for decision in result.changed] == moved
+    assert ["LayerNormalization" in decision.note for decision in result.left] == [True] * (not moved)
 
 
 def test_of_two_standard_forms_that_differ_in_structure_the_costlier_wins():

@@ -41,7 +41,8 @@ _PER_ELEMENT = {op_type: cost for cost, op_types in _ARITHMETIC.items() for op_t
 _GENERAL_POWER = 5.0
 
 
-def in_the_runtime(facts: Facts, node: ir.Node) -> float:
+def in_the_runtime(facts: Facts, node: ir.Node, op_type: str = "") -> float:
+    """``op_type`` is that of the node into which the runtime merges it, if it does."""
     if facts.is_free(node):
         return _CALL
 
@@ -57,15 +58,15 @@ def in_the_runtime(facts: Facts, node: ir.Node) -> float:
         rows, columns = (facts.likely_shape(facts.specs[value].dims)[-2:] for value in (values[0], values[-1]))
         terms = math.prod(rows) / max(columns[0], 1) if columns else 1
         return _CALL + memory + written * terms * _RUNTIME_MULTIPLY_ADD
-    return _CALL + memory + min(max(map(count, values), default=0), most) * _per_element(node)
+    return _CALL + memory + min(max(map(count, values), default=0), most) * _per_element(node, op_type or node.op_type)
 
 
-def _per_element(node: ir.Node) -> float:
-    if node.op_type == "Pow":
+def _per_element(node: ir.Node, op_type: str) -> float:
+    if op_type == node.op_type == "Pow":
         exponent = constant_of(node.inputs[1])
         if exponent is None or exponent.size != 1 or exponent.item() not in (2, 3):
             return _GENERAL_POWER
-    return _PER_ELEMENT.get(node.op_type, 0.0)
+    return _PER_ELEMENT.get(op_type, 0.0)
 
 
 def compiled(program: Program, shapes: Sequence[Sequence[int]]) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ort_lite._hosting.region_code import RegionCode, Unfit
+from ort_lite._hosting.region_code import RegionCode, RegionReport, Unfit
 from ort_lite.graphs._fusing import costs, grouping
 from ort_lite.graphs._fusing.grouping import Candidate
 from ort_lite.graphs._fusing.outlining import Facts, Role
@@ -45,13 +45,21 @@ class Plan:
                 kept.append(region)
         self.regions = kept
 
-    def left_out(self) -> list[tuple[tuple[str, str], ...]]:
-        """For each region, its neighbours that stay with the runtime, each with the reason."""
+    def reports(self) -> list[RegionReport]:
         reasons = self.facts.reasons | self.declined
         return [
-            tuple((label_of(node), reasons[node]) for node in self._neighbours(region) if node in reasons)
+            RegionReport(
+                tuple(map(label_of, region.candidate.work)),
+                tuple((label_of(node), reasons[node]) for node in self._neighbours(region) if node in reasons),
+            )
             for region in self.regions
         ]
+
+    def left(self) -> dict[ir.Node, str]:
+        """The nodes that were declined, and the regions' other neighbours, in order and with the reasons."""
+        reasons = self.facts.reasons | self.declined
+        nodes = {*self.declined, *(node for region in self.regions for node in self._neighbours(region))}
+        return {node: reasons[node] for node in sorted(nodes, key=self.facts.positions.__getitem__) if node in reasons}
 
     def _neighbours(self, region: Region) -> list[ir.Node]:
         """Past any views."""
@@ -111,7 +119,7 @@ class _Planner:
         verdict = self._verdict(candidate) if before > LEAST_GAIN / 2 else "its region is too small to gain"
         if not isinstance(verdict, str):
             code, after = verdict
-            if before - after > LEAST_SHARE * before:
+            if before - after > LEAST_SHARE * max(before, 1):
                 return [Region(candidate, code, before - after)]
             verdict = "its region would be no faster than the runtime's nodes"
         self.declined.update(dict.fromkeys(candidate.work, verdict))

@@ -1,6 +1,5 @@
 """What a session asks for: to fuse the graph that the runtime optimized, or to compile the regions that a model has."""
 
-import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import onnx_ir as ir
 
 from ort_lite import LoadError
 from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in
-from ort_lite._hosting.region_code import Fusion, RegionCode, RegionReport, Unfit, compile_all
+from ort_lite._hosting.region_code import Fusion, RegionCode, Unfit, compile_all
 from ort_lite.graphs._fusing import planning, regions, replacing
 from ort_lite.graphs._fusing.survey import survey
 from ort_lite.graphs._model.document import Document, without_collection
@@ -24,15 +23,13 @@ def fuse(optimized: Path, data_folder: str, checked: bool) -> tuple[Source, Fusi
         failures = compile_all([region.code for region in plan.regions], checked)
         plan.keep(lambda region: failures.get(region.code))
         declined = tuple((label_of(node), reason) for node, reason in plan.declined.items())
-        replaced = [tuple(map(label_of, region.candidate.work)) for region in plan.regions]
-        left_out, reports = plan.left_out(), {}
-        body_text = functools.cache(lambda code: regions.body_text(functions[code]))
-        functions = {region.code: region.candidate.outline.function for region in plan.regions}
-        for position, call in enumerate(replacing.replace(document, plan)):
-            call.attributes.add(ir.AttrString(regions.BODY_ATTRIBUTE, body_text(plan.regions[position].code)))
-            reports[call.name or ""] = RegionReport(replaced[position], left_out[position])
+        bodies = {region.code: regions.body_text(region.candidate.outline.function) for region in plan.regions}
+        reports = plan.reports()
+        calls = replacing.replace(document, plan)
+        for region, call in zip(plan.regions, calls, strict=True):
+            call.attributes.add(ir.AttrString(regions.BODY_ATTRIBUTE, bodies[region.code]))
         proto, outside = document.to_proto()
-    fusion = Fusion(tuple(functions), reports, declined)
+    fusion = Fusion(tuple(bodies), dict(zip(map(label_of, calls), reports, strict=True)), declined)
     if outside and data_folder != str(optimized.parent):
         return Source(proto.SerializeToString(), data_folder), fusion
     optimized.write_bytes(proto.SerializeToString())

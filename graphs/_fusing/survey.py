@@ -26,6 +26,7 @@ from ort_lite.graphs._model.values import constant_of, spec_of, standard, subgra
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "Einsum")
+_FIXED_RANKS = {"GRU": 4, "Gemm": 2, "LSTM": 4, "NonZero": 2, "RNN": 4, "RoiAlign": 4, "STFT": 4}
 _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FIRST_OPSET_FOR_SIZES = 10  # the nodes that carry a shape into a region need it
 _LIKELY_BATCH, _LIKELY_SIZE = 1, 128
@@ -88,6 +89,8 @@ class _Surveyor:
             if is_typed and not all(map(_is_fixed, inferred)):
                 found = self._inferrer.outputs(proto, [value and self._with_value(value) for value in node.inputs])
                 inferred = [_best(*pair) for pair in zip(inferred, found, strict=False)]
+        if inferred and inferred[0] and inferred[0].dims is None and (rank := _rank_by_definition(node, facts)):
+            inferred[0] = TensorSpec(inferred[0].dtype, (None,) * rank)
         first = facts.specs.get(node.inputs[0]) if node.inputs and node.inputs[0] else None
         for value, spec in zip(node.outputs, inferred, strict=False):
             if spec:
@@ -188,6 +191,15 @@ def _bare_proto(node: ir.Node) -> onnx.NodeProto:
         output=[f"out{position}" if value.name else "" for position, value in enumerate(node.outputs)],
         attribute=[ir.serde.serialize_attribute(node.attributes[name]) for name in sorted(node.attributes)],
     )
+
+
+def _rank_by_definition(node: ir.Node, facts: Facts) -> int | None:
+    """Inference gives up where it lacks an input's shape or value, and all later nodes would then lack a rank."""
+    if standard(node, "Transpose") and "perm" in node.attributes:
+        return len(node.attributes["perm"].as_ints())
+    if node.op_type in ("Conv", "ConvTranspose", "FusedConv") and node.inputs[1] in facts.specs:
+        return len(facts.specs[node.inputs[1]].dims or ())
+    return None if node.domain else _FIXED_RANKS.get(node.op_type)
 
 
 def _size_operands(node: ir.Node, facts: Facts) -> list[ir.Value]:

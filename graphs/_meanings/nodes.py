@@ -192,6 +192,8 @@ def _array_of(tensor: onnx.TensorProto) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema:
+    if op_type == "LayerNormalization":  # the runtime's optimizer makes it at older opsets too, with the same meaning
+        opset = max(opset, 17)
     try:
         schema = onnx.defs.get_schema(op_type, min(opset, onnx.defs.onnx_opset_version()))
     except onnx.defs.SchemaError:

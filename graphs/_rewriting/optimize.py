@@ -12,22 +12,19 @@ import onnx_ir as ir
 from ort_lite import ops
 from ort_lite.graphs._building.bodies import Bodies, Body
 from ort_lite.graphs._building.portable import attach_functions, body_or_none, can_share
+from ort_lite.graphs._fusing import files
 from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.foresight import Foresight
 from ort_lite.graphs._model.reading import ModelLike
 from ort_lite.graphs._model.values import assumed_size, label_of, nodes_of, spec_of, standard
 from ort_lite.graphs._rewriting import rules
 from ort_lite.graphs._rewriting.rewrite import Decision, Rewrite
-from ort_lite.graphs._rewriting.rules.match import Declined, Match, neighbours
+from ort_lite.graphs._rewriting.rules.match import Declined, Match
 from ort_lite.graphs._rewriting.safety import Safety
 
 _OLDEST_OPSET = 11
 _SMALLEST_GAIN = 1024  # elements; below this the cost of the call is all there is
 _WHERE_FASTER = rules.ONE_FOR_ONE | {"Gather": rules.gather.where_faster, "Pow": rules.power.where_faster}
-_LETS_PASS = frozenset(
-    {"Abs", "Add", "Cast", "Clip", "Concat", "Div", "Erf", "Exp", "Gather", "LeakyRelu", "Log", "Max", "Min", "Mul"}
-    | {"Neg", "Pad", "Pow", "Relu", "Sigmoid", "Slice", "Softmax", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh"}
-    | {"Unsqueeze", "Where"}
-)
 
 
 def move_to_domain(model: ModelLike) -> Rewrite:
@@ -43,14 +40,19 @@ def move_to_domain(model: ModelLike) -> Rewrite:
         return _apply(rewrite, _collect(rewrite, nodes, find, Safety(document)), Bodies(document.opset))
 
 
-def optimize(model: ModelLike) -> Rewrite:
-    """Move nodes into the domain where that is faster. The result still runs where ort-lite is absent."""
+def optimize(model: ModelLike, *, fuse: bool = False) -> Rewrite:
+    """Move nodes into the domain where that is faster. The result still runs where ort-lite is absent.
+
+    With ``fuse``, regions of standard nodes first become local functions, which sessions and libraries compile.
+    """
     with without_collection():
         rewrite = _begin(model)
         document = rewrite._document
+        foresight = Foresight(document)
+        if fuse:
+            _fuse(rewrite, foresight)
         nodes, bodies = list(nodes_of(document.model)), Bodies(document.opset)
         safety = Safety(document)
-        transposed, dequantized = (_downstream_of(nodes, op_type) for op_type in ("Transpose", "DequantizeLinear"))
         unbinds = {match.nodes[0]: match for match in rules.unbind.from_picks(nodes)}
         unbound = {node for match in unbinds.values() for node in match.nodes}
 
@@ -64,12 +66,29 @@ def optimize(model: ModelLike) -> Rewrite:
                 match = _WHERE_FASTER[node.op_type](node, document.opset)
             if match:
                 _refuse_if_folded(node, safety.folded)
-                _refuse_unless_faster(match, transposed, dequantized)
+                _refuse_unless_faster(match, foresight)
             return match
 
         candidates = [node for node in nodes if node in unbinds or standard(node, "Split", *_WHERE_FASTER)]
         matches = _keep_portable(rewrite, _collect(rewrite, candidates, find, safety), bodies)
-        return _apply(rewrite, matches, bodies)
+        _apply(rewrite, matches, bodies)
+        if fuse:  # of two decisions on a node, the later one stands
+            moved = {label_of(node) for match in matches for node in match.nodes}
+            rewrite.left = list({found.name: found for found in rewrite.left if found.name not in moved}.values())
+        return rewrite
+
+
+def _fuse(rewrite: Rewrite, foresight: Foresight) -> None:
+    document = rewrite._document
+    unranked = Safety(document).unranked_before_scans()
+    barred = dict.fromkeys(unranked, "the rank of its result is not known, and the runtime needs it for a Scan")
+    outcome = files.fuse(document, foresight.fates, barred)
+    for call, nodes, report in outcome.fused:
+        op_types = "+".join(dict.fromkeys(node.op_type for node in nodes))
+        rewrite.changed.append(Decision(label_of(call), op_types, f"the region {call.op_type}", *report))
+    rewrite.left += [Decision(label_of(node), node.op_type, reason) for node, reason in outcome.left.items()]
+    if outcome.fused:
+        rewrite._note("a compiled region may round differently from its nodes")
 
 
 def _begin(model: ModelLike) -> Rewrite:
@@ -100,8 +119,8 @@ def _refuse_if_folded(node: ir.Node, folded: set[ir.Value]) -> None:
         raise Declined("it computes on constants or shapes, which the runtime folds")
 
 
-def _refuse_unless_faster(match: Match, transposed: set[ir.Value], dequantized: set[ir.Value]) -> None:
-    specs, node = match.specs, match.nodes[0]
+def _refuse_unless_faster(match: Match, foresight: Foresight) -> None:
+    specs = match.specs
     if specs[0].dtype.kind == "O":
         raise Declined("no compiled kernel serves strings")
     if specs[0].dtype == np.float16:
@@ -110,24 +129,9 @@ def _refuse_unless_faster(match: Match, transposed: set[ir.Value], dequantized: 
     is_known = result is not None and result.dims is not None and all(isinstance(size, int) for size in result.dims)
     if is_known and _assumed_cost(match) < _SMALLEST_GAIN:
         raise Declined("it is too small to gain")
-    if match.operator is not ops.roi_pooling and _lies_between(node, transposed, "Transpose"):
-        raise Declined("the runtime cancels the transposes around it")
-    if _lies_between(node, dequantized, "QuantizeLinear"):
-        raise Declined("the runtime may run it on quantized values")
-
-
-def _downstream_of(nodes: list[ir.Node], op_type: str) -> set[ir.Value]:
-    """The values that come from such a node through nothing but operators that let it pass."""
-    reached: set[ir.Value] = set()
-    for node in nodes:
-        if node.op_type == op_type or (node.op_type in _LETS_PASS and not reached.isdisjoint(node.inputs)):
-            reached.update(node.outputs)
-    return reached
-
-
-def _lies_between(node: ir.Node, reached: set[ir.Value], op_type: str) -> bool:
-    following = neighbours(node, ir.Node.successors, _LETS_PASS, 8)
-    return not reached.isdisjoint(node.inputs) and any(found.op_type == op_type for found in following)
+    # What the runtime makes of an unbind is a Split, which Unstack beats too.
+    if match.operator is not ops.unstack and (fate := foresight.fates.get(match.nodes[0])):
+        raise Declined(fate.description)
 
 
 def _assumed_cost(match: Match) -> float:

@@ -12,11 +12,16 @@ from ort_lite.graphs._model.document import Document
 
 @dataclass(frozen=True)
 class Decision:
-    """What became of a node or a group of nodes. ``note`` says into what, or why not."""
+    """What became of a node or a group of nodes. ``note`` says into what, or why not.
+
+    A fused region has ``replaced`` and ``left_out``, as its ``CustomNode`` does.
+    """
 
     name: str
     op_type: str
     note: str
+    replaced: tuple[str, ...] = ()
+    left_out: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass

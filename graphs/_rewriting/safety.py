@@ -34,6 +34,11 @@ class Safety:
         if any(spec.dims is None for spec in results) and not self._scans_need.isdisjoint(match.outputs):
             raise Declined("the rank of its result is not known, and the runtime needs it for a Scan")
 
+    def unranked_before_scans(self) -> list[ir.Node]:
+        """The nodes whose results a Scan needs the rank of, where only the runtime could infer that."""
+        unranked = (value for value in self._scans_need if value and getattr(spec_of(value), "dims", None) is None)
+        return [node for value in unranked if (node := value.producer())]
+
     def _may_refuse_an_index_at_load(self, match: Match) -> bool:
         """Our Gather checks constant indices when the model loads, and the runtime finds more constants than we do."""
         if match.operator is not ops.gather:

@@ -21,6 +21,7 @@ from ort_lite._defining import registry
 from ort_lite._defining.compiled_body import CompiledNode
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._defining.shapes import dtypes_of
+from ort_lite._exporting.regions import programs_of_regions
 from ort_lite.graphs._diagnosing.inspect import examine
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import attributes_of, key_of, label_of, nodes_of, spec_of
@@ -81,6 +82,10 @@ def kernels_of(model: Any) -> list[Kernel]:
             refusals.append(f"node {label_of(node)!r} ({operator.schema.title}): {describe_exception(error)}")
     if refusals:
         raise ValueError("; ".join(dict.fromkeys(refusals)))
+    for operator, program in programs_of_regions(model, document):
+        pattern = tuple(slot.codes[0] for slot in operator.schema.inputs)
+        kernel = Kernel(operator, CompiledProgram(operator.schema.op_type, program), pattern)
+        kernels.setdefault(_key_of(kernel), kernel)
     if not kernels:
         raise ValueError(f"the model has no custom node, so {_without_custom_nodes(model, inspection)}")
     return list(kernels.values())

@@ -1,6 +1,5 @@
 """A group of standard nodes, and the node of ours that computes the same."""
 
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,8 +10,6 @@ from ort_lite import TensorSpec
 from ort_lite.graphs._building.emitter import Emitter
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import AnyOperator, spec_of
-
-_MOST_NEIGHBOURS = 32  # at each step, so that a search stays short in a wide graph
 
 
 class Declined(Exception):
@@ -68,14 +65,3 @@ def dims_after(spec: TensorSpec | None, axis: int) -> tuple[Any, ...] | None:
     if axis == -1:
         return ()
     return None if spec is None or spec.dims is None else tuple(spec.dims[axis + 1 :])
-
-
-def neighbours(
-    start: ir.Node, step: Callable[[ir.Node], Any], through: frozenset[str], depth: int
-) -> Iterator[ir.Node]:
-    """The nodes within ``depth`` steps, passing only through those of the given types."""
-    frontier = [start]
-    for _ in range(depth):
-        reached = list(dict.fromkeys(found for node in frontier for found in step(node)))[:_MOST_NEIGHBOURS]
-        yield from reached
-        frontier = [node for node in reached if node.op_type in through]

@@ -5,10 +5,9 @@ import onnx_ir as ir
 
 from ort_lite import ops
 from ort_lite.graphs._model.values import constant_of, is_used_only_by, spec_of, standard
-from ort_lite.graphs._rewriting.rules.match import Declined, Match, neighbours
+from ort_lite.graphs._rewriting.rules.match import Declined, Match
 
 _ABSORBS_CONSTANTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "BatchNormalization")
-_IN_GELU = frozenset({"Mul", "Add", "Cast"})
 
 
 def convert(node: ir.Node, opset: int) -> Match:
@@ -17,21 +16,11 @@ def convert(node: ir.Node, opset: int) -> Match:
 
 def where_faster(node: ir.Node, opset: int) -> Match:
     match = convert(node, opset)
-    x, exponent = match.specs
-    if x.dtype.kind != "f":
+    if match.specs[0].dtype.kind != "f":
         raise Declined("the built-in rounds large integer powers, so exact ones would change the result")
-    single = exponent.value.item() if exponent.value is not None and exponent.value.size == 1 else None
-    if single == 2 and _leads_to(node, "ReduceMean", frozenset({"Cast"}), 2):
-        raise Declined("the runtime fuses it into a layer normalization")
-    if single == 3 and _leads_to(node, "Tanh", _IN_GELU, 5):
-        raise Declined("the runtime fuses it into a Gelu")
     for op_type, attribute in (("Add", "shift"), ("Mul", "scale")):
         _absorb(match, op_type, attribute)
     return match
-
-
-def _leads_to(node: ir.Node, op_type: str, through: frozenset[str], depth: int) -> bool:
-    return any(standard(found, op_type) for found in neighbours(node, ir.Node.successors, through, depth))
 
 
 def _absorb(match: Match, op_type: str, attribute: str) -> None:
