@@ -5,6 +5,7 @@ careful one takes one register at a time under a mask, and serves both the borde
 """
 
 import functools
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +29,7 @@ from ort_lite._compiler.scheduling.reshaping import stride_of
 from ort_lite._compiler.scheduling.values import Apply, Choice, Load, Lookup, Value
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.trace import builder
-from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, shuffle, smaller, where
+from ort_lite._compiler.vectors.vector import Vector, computed_as, shuffle, smaller, where
 
 Body = Callable[[Scope, Nest], None]
 
@@ -37,14 +38,10 @@ _TERMS_OF_A_SUM, _TERMS_OF_A_PRODUCT = 16, 256
 
 
 def emit_nest(nest: Nest, scope: Scope) -> None:
-    is_filled = (scope.size(variable.extent) > 0 for variable in nest.variables if not isinstance(variable.extent, int))
-    with when(functools.reduce(operator.and_, is_filled, constant(True, np.dtype(bool)))):
-        _loops(
-            nest.variables,
-            scope.inner(),
-            nest,
-            _scan if nest.is_scan and nest.reduced else _reduce if nest.reduced else _map,
-        )
+    body = _map if not nest.reduced else _scan if nest.is_scan else _reduce
+    margins = [*nest.conditions, *(variable.extent - 1 for variable in nest.variables)]
+    with when(functools.reduce(operator.and_, (scope.size(margin) >= 0 for margin in (0, *margins)))):
+        _loops(nest.variables, scope.inner(), nest, body)
 
 
 @contextmanager
@@ -156,17 +153,30 @@ def _map(scope: Scope, nest: Nest) -> None:
     scope.store(nest.places, [*map(scope.wide_value, nest.values)])
 
 
+def _blocks_of(nest: Nest) -> tuple[int, int]:
+    """Which reduced loop is cut into blocks, and their length. Loops of very few turns go whole inside a block."""
+    terms = _TERMS_OF_A_PRODUCT if nest.is_product and nest.vector not in nest.reduced else _TERMS_OF_A_SUM
+    for depth, variable in reversed(list(enumerate(nest.reduced))):
+        step = nest.lanes if variable is nest.vector else 1
+        if not depth or not isinstance(variable.extent, int) or not 0 < 4 * variable.extent <= terms * step:
+            break
+        terms //= math.ceil(variable.extent / step)
+    return depth, terms * step
+
+
 def _reduce(scope: Scope, nest: Nest) -> None:
-    function, last, is_along = nest.function, nest.reduced[-1], nest.vector in nest.reduced
+    function, is_along = nest.function, nest.vector in nest.reduced
+    depth, block = _blocks_of(nest)
+    outer, last, inner = nest.reduced[:depth], nest.reduced[depth], nest.reduced[depth + 1 :]
     dtype, count = computed_as(nest.values[0].dtype), nest.tail_lanes if is_along else scope.lanes
     is_rounded = function is np.add and dtype.kind == "f"
-    block = _TERMS_OF_A_SUM * nest.lanes if is_along else _TERMS_OF_A_PRODUCT if nest.is_product else _TERMS_OF_A_SUM
     is_one_block = not is_rounded or (isinstance(last.extent, int) and last.extent <= block)
 
     def reduce_block(scope: Scope, nest: Nest, start: Vector, stop: Vector) -> list[Vector]:
         widths = {count, nest.lanes} if is_along else {count}
         partial = {width: [Total(function, dtype, width) for _ in nest.values] for width in sorted(widths)}
-        _loop(last, start, stop, scope, nest, lambda scope, nest: _add_terms(scope, nest, partial[scope.lanes]))
+        add = functools.partial(_loops, inner, body=lambda scope, nest: _add_terms(scope, nest, partial[scope.lanes]))
+        _loop(last, start, stop, scope, nest, add)
         folded = [[lanes.fold(part.get(), function, count) for part in parts] for parts in partial.values()]
         return [functools.reduce(function, parts) for parts in zip(*folded, strict=True)]
 
@@ -177,11 +187,11 @@ def _reduce(scope: Scope, nest: Nest) -> None:
             for total, part in zip(totals, reduce_block(scope, nest, start, stop), strict=True):
                 total.add(part)
 
-    if is_one_block and len(nest.reduced) == 1:
+    if is_one_block and not outer:
         results = reduce_block(scope, nest, scope.size(0), scope.size(last.extent))
     else:
         totals = [Total(function, dtype, count, is_rounded and not nest.is_product) for _ in nest.values]
-        _loops(nest.reduced[:-1], scope, nest, add_blocks)
+        _loops(outer, scope, nest, add_blocks)
         results = [total.get() for total in totals]
     if is_along:
         results = [lanes.lane(lanes.fold(result, function), 0) for result in results]

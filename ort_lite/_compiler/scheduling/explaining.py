@@ -48,6 +48,7 @@ def _group_lines(group: Group, names: dict[Step, str]) -> Iterator[str]:
 
 
 def _nest_lines(nest: Nest) -> Iterator[str]:
+    yield from (f"if {condition} >= 0" for condition in nest.conditions)
     for depth, variable in enumerate(nest.loops):
         notes = (
             [f"{'scanning' if nest.is_scan else 'reducing'} by {nest.function.__name__}"] * (variable in nest.reduced)

@@ -47,6 +47,7 @@ class Nest:
     is_scan: bool = False
     is_product: bool = False
     fetches: tuple[Value, ...] = ()  # what it asks the processor to bring into the cache, for other nests
+    conditions: tuple[Size, ...] = ()  # it runs only where each of these is 0 or more
     vector: Variable | None = None
     lanes: int = 0  # of the main loop
     tail_lanes: int = 0

@@ -1,6 +1,7 @@
 """Changes to a nest's loops that leave its results alone: splitting, merging, unrolling and cutting into pieces."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,7 +18,7 @@ from ort_lite._compiler.program.expressions import (
 from ort_lite._compiler.program.sizes import Quotient, guess, is_nonnegative, maximum, minimum, quotient, remainder
 from ort_lite._compiler.scheduling.keeping import is_short
 from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
-from ort_lite._compiler.scheduling.values import Choice, Load, Value
+from ort_lite._compiler.scheduling.values import Choice, Load, Lookup, Value
 
 _MOST_COPIES = 16  # of a body, by unrolling
 _MOST_CODE = 2000  # values in all the copies or pieces of one nest, which bounds the time to compile
@@ -146,23 +147,32 @@ def pieces(nest: Nest, names: Names) -> list[Nest]:
 
 
 def _cut(nest: Nest, value: Value, names: Names) -> list[Nest]:
-    if not isinstance(value, Choice) or value.detail or len(variables := variables_of(value.sizes[0])) != 1:
+    if not isinstance(value, Choice) or value.detail:
         return []
-    (variable,), margin = variables, value.sizes[0]
+    (margin,) = value.sizes
+    first, second = (
+        functools.partial(nest.rewritten, {}, finish=functools.partial(_settled, margin, side)) for side in (0, 1)
+    )
+    if any(isinstance(atom, Lookup) for atom in nested_atoms(margin)) or len(variables_of(margin)) > 1:
+        return []
+    if not variables_of(margin):  # the tile as a whole lies on one side
+        sides = (first(), margin), (second(), -1 - margin)
+        return [dataclasses.replace(half, conditions=(*nest.conditions, holds)) for half, holds in sides]
+    (variable,) = variables_of(margin)
     stride = stride_of(margin, variable)
     if variable not in nest.variables or not isinstance(stride, int) or stride == 0:
         return []
     at_zero = margin - stride * variable.size
     turning_point = quotient(at_zero, -stride) + 1 if stride < 0 else -quotient(at_zero, stride)
     middle = minimum(maximum(turning_point, 0), variable.extent)
+    earlier, later = (first, second) if stride < 0 else (second, first)
     halves = []
-    for start, extent, side in ((0, middle, stride > 0), (middle, variable.extent - middle, stride < 0)):
+    for half, start, extent in ((earlier, 0, middle), (later, middle, variable.extent - middle)):
         if extent != 0:
-            settled = nest.rewritten({}, finish=lambda found, side=side: _settled(found, margin, side))  # type: ignore[misc]
             index = names.index(extent)
-            halves.append(_replacing(variable, start + index, index)(settled))
+            halves.append(_replacing(variable, start + index, index)(half()))
     return halves
 
 
-def _settled(value: Value, margin: Size, side: int) -> Value:
+def _settled(margin: Size, side: int, value: Value) -> Value:
     return value.operands[side] if isinstance(value, Choice) and value.sizes == (margin,) else value

@@ -53,7 +53,7 @@ def tiled(fusion: Fusion, names: Names, target: Target) -> Group:
     members = {member.step: member for member in fusion.members}
     whole = {variable: (variable.size, variable.extent) for variable in fusion.shared}
     multiples, unrolled = _wanted_multiples(
-        [_laid_out(nest, members, whole) for nest in fusion.nests], fusion.shared, target
+        [reshaping.split(_laid_out(nest, members, whole), names) for nest in fusion.nests], fusion.shared, target
     )
     main = [nest for nest in fusion.nests if set(fusion.shared) <= set(nest.variables)]
     row = functools.reduce(maximum, [_own_elements(nest, fusion.shared) for nest in main])

@@ -8,9 +8,18 @@ from typing import Any
 import numpy as np
 
 from ort_lite._base.element_types import DType
-from ort_lite._compiler.program.expressions import Atom, Size, Variable, computed, nested_atoms, variables_of
+from ort_lite._compiler.program.expressions import (
+    Atom,
+    Size,
+    Variable,
+    atoms_of,
+    computed,
+    nested_atoms,
+    terms_of,
+    variables_of,
+)
 from ort_lite._compiler.program.interning import Interning
-from ort_lite._compiler.program.sizes import is_nonnegative
+from ort_lite._compiler.program.sizes import is_nonnegative, quotient
 from ort_lite._compiler.program.steps import Special
 
 _ONE_INSTRUCTION = {
@@ -75,9 +84,19 @@ class Choice(Value):
 
 
 def choice(margin: Size, chosen: Value, otherwise: Value, is_usual: bool) -> Value:
+    margin = _coarsest(margin)
     if is_nonnegative(margin) or chosen is otherwise:
         return chosen
     return otherwise if is_nonnegative(-1 - margin) else Choice(chosen.dtype, (chosen, otherwise), (margin,), is_usual)
+
+
+def _coarsest(margin: Size) -> Size:
+    """Of the same sign, without the inner loops that cannot change it: ``16 * i + j - 32`` has that of ``i - 2``."""
+    strides = {abs(factor) for monomial, factor in terms_of(margin).items() if any(x.variables for x in monomial)}
+    for stride in sorted(strides - {1}, reverse=True):
+        if atoms_of(coarse := quotient(margin, stride)) < atoms_of(margin):
+            return coarse
+    return margin
 
 
 class Lookup(Atom):

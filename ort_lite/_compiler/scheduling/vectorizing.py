@@ -156,7 +156,7 @@ def _power_of_two_from(count: int) -> int:
 
 def _registers(nest: Nest, vector: Variable) -> int:
     """For each value, in the main loop."""
-    varying = [value for value in nest.everything if value.variables]
+    varying = [value for value in nest.everything if vector in value.variables]
     is_crowded = len(nest.values) > 2 or nest.cost > 16 * _LONG_CHAIN
     has_wide_indices = {4, 8} <= {value.dtype.itemsize for value in varying}  # which take two registers as it is
     has_borders = not nest.reduced and any(isinstance(value, Choice) for value in varying)
