@@ -1,7 +1,7 @@
 """Makes an operator of a function of nodes. The function is data from outside, so nothing in it is trusted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from ort_lite._defining.compiled_body import CompiledBody
 from ort_lite._defining.operator import AnyOperator, Operator
 from ort_lite.graphs._meanings.limits import check_function, check_step
 from ort_lite.graphs._meanings.nodes import Declined, KnownNode, UsersNode, read_node, size_inputs
+from ort_lite.graphs._meanings.operators.reductions import softmax_for_a_product
 from ort_lite.graphs._meanings.table import Tensor
 
 
@@ -67,13 +68,25 @@ def _read_calls(function: onnx.FunctionProto) -> tuple[_Call, ...]:
     for node in function.node:
         title = f"the {node.op_type} node that gives {next(iter(node.output), '')!r}"
         try:
-            calls.append(_Call(title, read_node(node, opsets), tuple(node.input), tuple(node.output)))
+            calls.append(
+                _Call(title, _as_used(read_node(node, opsets), node, function), tuple(node.input), tuple(node.output))
+            )
             _follow_names(node, holds_data)
         except Declined as reason:
             raise ValueError(f"{title} cannot be in a region: {reason}") from None
     if missing := [name for name in function.output if name not in holds_data]:
         raise ValueError(f"nothing in the region gives its output {missing[0]!r}")
     return tuple(calls)
+
+
+def _as_used(read: KnownNode | UsersNode, node: onnx.NodeProto, function: onnx.FunctionProto) -> KnownNode | UsersNode:
+    """Attention's weights go only into a product, where those next to 0 count for nothing."""
+    if node.op_type != "Softmax" or not isinstance(read, KnownNode) or set(node.output) & set(function.output):
+        return read
+    readers = {other.op_type for other in function.node if set(node.output) & set(other.input)}
+    if not readers <= {"MatMul", "FusedMatMul"}:
+        return read
+    return replace(read, meaning=replace(read.meaning, function=softmax_for_a_product))
 
 
 def _follow_names(node: onnx.NodeProto, holds_data: dict[str, bool]) -> None:

@@ -134,6 +134,14 @@ def _softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     return weights * (1 / total(weights, axes))
 
 
+def softmax_for_a_product(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+    """Weights under 1e-30 become 0. A mask of -100 would give subnormal ones, which slow a product a hundredfold."""
+    axes = _softmax_axes(x, axis, opset)
+    shifted = x - _extreme(np.maximum, x, axes)
+    weights = np.exp(np.where(shifted < -70, -np.inf, shifted) if x.dtype == np.float32 else shifted)
+    return weights * (1 / total(weights, axes))
+
+
 @means("LogSoftmax")
 def _log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     axes = _softmax_axes(x, axis, opset)
