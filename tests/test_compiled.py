@@ -107,7 +107,7 @@ def test_sizes_that_pass_through_floats_are_pythons():
 
 
 STATE = types.SimpleNamespace(count=0, generator=np.random.default_rng(0))
-COUNTS, COUNTER, EARLIER = [0], itertools.count(), {}
+CALLS, COUNTS, COUNTER, EARLIER = 0, [0], itertools.count(), {}
 
 
 def counts_in_an_object(x):
@@ -122,8 +122,8 @@ def counts_in_a_list(x):
 
 def counts_in_a_global(x):
     global CALLS
-    CALLS = 1
-    return x
+    CALLS += 1
+    return x + CALLS
 
 
 def keeps_its_input(x):
@@ -181,7 +181,7 @@ HERE = r".*test_compiled.py:\d+ in "
         (lambda x: x + STATE.generator.normal(), "called again.* no random numbers"),
         (lambda x: x + int.from_bytes(os.urandom(3)), "called again.* no random numbers"),
         (lambda x: x + np.random.rand(), "a random number.* pass it as an input" + HERE),
-        (counts_in_a_global, "assigns to a global.* has no state"),
+        (counts_in_a_global, "called again.* has no state"),
         (keeps_its_input, "kept from an earlier call.* has no state" + HERE),
         (writes_to_a_row_that_the_data_picks, rf"a write{HERE}writes.* write to a \.copy"),
         (writes_to_a_reshaped_gather, rf"a write{HERE}writes.* write to a \.copy"),

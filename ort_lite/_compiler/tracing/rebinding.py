@@ -18,7 +18,7 @@ import numpy as np
 
 from ort_lite._compiler.tracing import bytecode, stand_ins
 from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, mapped
-from ort_lite._compiler.tracing.assumptions import NO_STATE, refuse
+from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.stand_ins import StandIn, original_of
 from ort_lite._compiler.tracing.table import FUNCTIONS, Recorded
 
@@ -145,8 +145,9 @@ class Rebinding:
     def _call_copy(self, function: FunctionType, *arguments: Any, **keywords: Any) -> Any:
         """Stand-ins for types do not cross a call, since the other side may test them with ``is``."""
         code = function.__code__
-        if bytecode.assigns_outer_name(code):
-            refuse(f"{function.__name__}(), which assigns to a global or nonlocal name,", NO_STATE)
+        if bytecode.assigns_outer_name(code):  # a copy would assign to its own, unseen by other functions
+            self.may_have_state = True
+            return function(*arguments, **keywords)
         self.may_have_state |= bytecode.assigns_attribute(code)
         rebind = functools.partial(self, keeps_identity=bytecode.tests_identity(code))
         names = _Names(function.__globals__, rebind)
