@@ -109,6 +109,15 @@ def test_what_would_be_frozen_at_compile_time_is_refused(tmp_path):
         onnx_op("test::Noisy", elementwise=True)(noisy)
 
 
+@pytest.mark.parametrize("kernels", ["numpy", "compiled"])
+def test_a_result_may_come_from_attributes_alone(kernels):
+    @onnx_op("test::Fill", elementwise=True)
+    def fill(x: F32, *, value: float = 1.5) -> F32:
+        return value * 2
+
+    assert_same(run(fill, f32([0, 1]), kernels=kernels), f32([3, 3]))
+
+
 def test_a_direct_call_may_name_an_input():
     @onnx_op("test::Cancel", elementwise=True)
     def cancel(x: NDArray[Float], by: NDArray[Float] | None = None) -> NDArray[Float]:

@@ -45,6 +45,8 @@ def with_compiled_types(body: Callable[..., Any], schema: Schema, is_elementwise
 
 
 def _as_declared(result: Any, declared: DType, is_elementwise: bool) -> Any:
+    if is_elementwise and type(result) in (bool, int, float):  # computed from attributes alone
+        result = np.asarray(result)
     if not isinstance(result, np.ndarray | np.generic) or result.dtype == declared:
         return result
     was_widened = result.dtype == np.float32 and declared == np.float16

@@ -83,7 +83,7 @@ class _TextAttribute:
         return self._equals(other)
 
     def __ne__(self, other: object) -> Any:
-        return self._equals(other) ^ True
+        return self._equals(other) == 0
 
     def _refuse(self, *unused: Any) -> NoReturn:
         refuse("this use of a str attribute", "a library reads it from each node, so annotate it with Literal[...]")

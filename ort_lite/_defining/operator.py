@@ -19,7 +19,8 @@ from ort_lite._compiler.standard import translation
 from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._defining.body_types import with_compiled_types
-from ort_lite._defining.compiled_body import CompiledBody, CompiledNode
+from ort_lite._defining.compiled_body import CompiledBody
+from ort_lite._defining.compiled_node import CompiledNode
 from ort_lite._defining.dimension import NotKnownYet
 from ort_lite._defining.kernel import Kernel
 from ort_lite._defining.shapes import TensorSpec, declared, dtypes_of

@@ -18,7 +18,7 @@ from ort_lite._compiler.machine.backend import Job
 from ort_lite._compiler.machine.fingerprint import fingerprint
 from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._defining import registry
-from ort_lite._defining.compiled_body import CompiledNode
+from ort_lite._defining.compiled_node import CompiledNode
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._defining.shapes import dtypes_of
 from ort_lite._exporting.regions import programs_of_regions

@@ -1,5 +1,6 @@
 """The front end for numpy bodies: it calls one on stand-ins for arrays, which record a program."""
 
-from ort_lite._compiler.tracing import creation, elementwise, indexing, joining, products, reductions, views
+from ort_lite._compiler.tracing import creation, elementwise, formulas, indexing, joining, products, reductions, views
 
-__all__ = ["creation", "elementwise", "indexing", "joining", "products", "reductions", "views"]  # each adds functions
+# Each adds its functions to the table.
+__all__ = ["creation", "elementwise", "formulas", "indexing", "joining", "products", "reductions", "views"]

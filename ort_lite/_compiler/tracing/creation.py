@@ -110,7 +110,7 @@ implements(np.tri)(lambda N, M=None, k=0, dtype=float: (_diagonals(N, M) <= k).a
 
 def _triangle(keeps: Any, m: Any, k: Any = 0) -> Any:
     m = as_array(m)
-    rows, columns = (m.shape * 2)[-2:]
+    rows, columns = m.shape[-2:] if m.ndim > 1 else m.shape * 2  # a vector is repeated as the rows of a square
     return np.where(keeps(_arange(columns), _arange(rows)[:, None] + k), m, m.dtype.type(0))
 
 

@@ -1,6 +1,5 @@
-"""Ufuncs, casts and the functions made of them. numpy itself decides every type."""
+"""Ufuncs, casts and ``np.where``. numpy itself decides every type."""
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +8,6 @@ import numpy as np
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.maths import erf, erfc, expit
-from ort_lite._compiler.maths.power import power
 from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.program.steps import INT64, Special, Step
 from ort_lite._compiler.tracing import numbers, shapes
@@ -17,8 +15,7 @@ from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, 
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, python_type_of
 from ort_lite._compiler.tracing.table import implements, title_of
-from ort_lite._compiler.vectors.lanes import through_libm
-from ort_lite._compiler.vectors.vector import OVERLOADS, computed_as, fma, larger
+from ort_lite._compiler.vectors.vector import OVERLOADS, computed_as
 
 _FROM_SCIPY = {"erf": erf, "erfc": erfc, "expit": expit}
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
@@ -151,7 +148,7 @@ def write_out(out: Any, step: Step, where: Any = True, casting: Any = "same_kind
 
 
 @implements(np.where, elementwise=True)
-def _where(condition: Any, x: Any = None, y: Any = None) -> Array:
+def choose(condition: Any, x: Any = None, y: Any = None) -> Array:
     if x is None or y is None:
         refuse("np.where with one argument", "its result's shape depends on the data; give it all three")
     dtype = common_type(x, y)
@@ -182,84 +179,6 @@ def _view(x: Array, dtype: Any) -> Array:
     return x.view_or_copy(steps.Map((x.step,), dtype, x.sizes, Special.CAST if x.dtype == BOOL else Special.BITS))
 
 
-@implements(np.clip, elementwise=True)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    a = as_array(a)
-    low, high = (min if a_min is None else a_min), (max if a_max is None else a_max)
-    if a.dtype.kind in "iu":  # a Python integer past the type's end does not bind
-        info = np.iinfo(a.dtype)
-        low = _nearer(low, int(info.min), is_lower=True)
-        high = _nearer(high, int(info.max), is_lower=False)
-    clipped = a.astype(common_type(a, *(bound for bound in (low, high) if bound is not None)))
-    clipped = clipped if low is None else np.maximum(clipped, low)
-    clipped = clipped if high is None else np.minimum(clipped, high)
-    return clipped if out is None else write_out(out, clipped.step)
-
-
-def _nearer(bound: Any, limit: int, is_lower: bool) -> Any:
-    choose = max if is_lower else min
-    if python_type_of(bound) is not int:
-        return bound
-    if isinstance(bound, Number):
-        return numbers.extreme(choose, bound, limit) if abs(limit) < 2**63 - 1 else bound
-    return choose(bound, limit)
-
-
-@implements(np.round, np.around, elementwise=True)
-def _round(a: Any, decimals: int = 0) -> Any:
-    a, factor = as_array(a), 10.0 ** abs(decimals)
-    if a.dtype.kind in "iu" and decimals >= 0:
-        return a.copy("K")
-    if decimals == 0:
-        return np.rint(a)
-    return (np.rint(a * factor) / factor if decimals > 0 else np.rint(a / factor) * factor).astype(a.dtype)
-
-
-@implements(np.nan_to_num, elementwise=True)
-def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    x = mended = as_array(x)
-    if x.dtype.kind == "f":
-        limit = np.finfo(x.dtype).max
-        ends = (limit if posinf is None else posinf), (-limit if neginf is None else neginf)
-        for is_special, value in zip((x != x, x == np.inf, x == -np.inf), (nan, *ends), strict=True):
-            mended = _where(is_special, new(step_as(value, x.dtype)), mended)
-    return result(mended.step, x) if copy else write_out(x, mended.step)
-
-
-@implements(np.select, elementwise=True)
-def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
-    if any(as_array(condition).dtype != BOOL for condition in condlist):
-        raise TypeError("the conditions of np.select must be arrays of bool")
-    chosen = new(step_as(default, common_type(*choicelist, default)))
-    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
-        chosen = _where(condition, choice, chosen)
-    return chosen
-
-
-@implements(np.isclose, elementwise=True)
-def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    a, b = as_array(a), b if python_type_of(b) else as_array(b) * 1.0
-    is_close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
-    return is_close | (np.isnan(a) & np.isnan(b)) if equal_nan else is_close
-
-
-@implements(np.modf)
-def _modf(x: Any) -> tuple[Any, Any]:
-    x = as_array(x)
-    x = x.astype(np.modf.resolve_dtypes((x.dtype, None, None))[0])
-    return np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)
-
-
-implements(np.divmod)(lambda left, right: (np.floor_divide(left, right), np.remainder(left, right)))
-implements(np.fix, elementwise=True)(lambda x: np.trunc(x))
-implements(np.real, elementwise=True)(lambda val: val)
-implements(np.isposinf, elementwise=True)(lambda x: np.equal(x, np.inf))
-implements(np.isneginf, elementwise=True)(lambda x: np.equal(x, -np.inf))
-implements(np.polyval, elementwise=True)(
-    lambda p, x: functools.reduce(lambda y, c: y * x + c, as_array(p), np.zeros_like(x))
-)
-
-
 @implements(np.result_type, elementwise=True)
 def _result_type(*arguments: Any) -> DType:
     def real(x: Any) -> Any:
@@ -268,22 +187,3 @@ def _result_type(*arguments: Any) -> DType:
         return x.dtype if isinstance(x, Array) else x
 
     return np.result_type(*map(real, arguments))
-
-
-def _through_libm(name: str, *operands: Any) -> Array:
-    return apply_in_floats(_in_libm(name), *operands)
-
-
-@functools.cache
-def _in_libm(name: str) -> Any:
-    function: Any = functools.partial(through_libm, name)
-    function.__name__ = f"libm_{name}"
-    return function
-
-
-# These belong to hand-written kernels, and have no numpy form. A compiled body may use them all the same.
-implements(through_libm, elementwise=True)(_through_libm)
-implements(larger, elementwise=True)(lambda candidate, best: _where(candidate > best, candidate, best))
-for _function in (fma, erfc, expit):
-    implements(_function, elementwise=True)(functools.partial(apply_in_floats, _function))
-implements(power, elementwise=True)(functools.partial(apply_in_floats, np.power))

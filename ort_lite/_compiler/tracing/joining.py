@@ -125,7 +125,8 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", *, constant_values:
 
 
 def _extended(step: Step, axis: int, before: Size, after: Size, mode: str) -> Step:
-    known, size, skipped = assumptions(), step.shape[axis], int(mode == "reflect")
+    known, size = assumptions(), step.shape[axis]
+    skipped = 1 if mode == "reflect" else 0  # it does not repeat the edge
     message = f"the empty axis {axis} can be padded only with a constant"
     known.require(at_least(size, 1) | at_least(0, before + after), ValueError, message)
     if mode == "edge" and known.assumes(at_least(size, 1)):

@@ -25,7 +25,7 @@ from ort_lite._compiler.tracing.table import FUNCTIONS, Recorded
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch"})
 _STATELESS_MODULES = frozenset({"builtins", "functools", "itertools", "math", "numpy", "_operator", "ort_lite"})
-_UNCHANGING = NoneType | int | float | complex | str | bytes | range | slice | enum.Enum | np.generic | np.dtype
+_UNCHANGING = (NoneType, int, float, complex, str, bytes, range, slice, enum.Enum, np.generic, np.dtype)
 _CACHED_FUNCTION = type(functools.cache(abs))
 _MOST_MEMBERS_SEEN = 1024  # of a global container, in search of arrays and functions
 
@@ -37,7 +37,7 @@ def _module_of(value: Any) -> str:
 
 
 def _is_stateless(value: Any, module: str) -> bool:
-    is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | NoneType)
+    is_bound = not isinstance(getattr(value, "__self__", None), (ModuleType, NoneType))
     return module.partition(".")[0] in _STATELESS_MODULES and not is_bound and not isinstance(value, Iterator)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import onnxruntime
 
 from ort_lite import _bridge
-from ort_lite._defining.compiled_body import remembering_programs
+from ort_lite._defining.compiled_node import remembering_programs
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._hosting import lifecycle
 from ort_lite._hosting.bridge import callbacks, library

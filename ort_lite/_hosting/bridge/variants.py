@@ -5,7 +5,7 @@ import functools
 from ort_lite._compiler.emitting.entry import CompiledProgram
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.program.program import Program
-from ort_lite._defining.compiled_body import CompiledNode
+from ort_lite._defining.compiled_node import CompiledNode
 
 
 class Variants:
