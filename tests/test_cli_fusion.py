@@ -10,7 +10,7 @@ from onnx.helper import make_node as node
 
 from ort_lite._cli import main
 from ort_lite._cli.differences import difference
-from support import f32, model_of, normal
+from support import f32, model_of, normal, stock
 
 X, WEIGHTS = normal(64, 512), normal(512, 512, seed=1) / 16
 NAN, INFINITY = np.nan, np.inf
@@ -73,6 +73,14 @@ def test_bench_shows_before_and_after(command):
 def test_bench_says_why_nothing_was_fused(command):
     onnx.save(model_of([node("Neg", ["x"], ["y"], "negate")], {"x": f32([1])}, ["y"]), "small.onnx")
     assert re.search(r"Nothing was fused.*gain +negate", command("bench small.onnx --fuse --seconds 0"), re.DOTALL)
+
+
+def test_optimize_writes_regions_that_a_stock_runtime_runs(command):
+    assert "bound, rescale, shift, join" in command("optimize model.onnx --fuse -o fused.onnx")
+    assert len(onnx.load("fused.onnx").functions) == 1
+    np.testing.assert_allclose(stock("fused.onnx").run(None, {"x": X})[0], expected(), atol=2e-5)
+    output = command("compare model.onnx fused.onnx --input x.npy --seconds 0")
+    assert "No tensor differs" in output and "bound, rescale, shift" in output
 
 
 @pytest.mark.parametrize("models", ["model.onnx", "model.onnx model.onnx --fuse"])

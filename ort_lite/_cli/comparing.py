@@ -37,7 +37,8 @@ class _Run:
 
     def describe(self, name: str) -> str:
         node = self.probe.makers[name]
-        return f"{name!r}, from {node.op_type} node {node.name or node.output[0]!r}"
+        kind = "region" if name in self.probe.twins else f"{node.op_type} node"
+        return f"{name!r}, from {kind} {node.name or node.output[0]!r}"
 
 
 def compare(options: Namespace) -> None:

@@ -14,6 +14,7 @@ from rich.progress import track
 from ort_lite import graphs
 from ort_lite._base.files import replacing
 from ort_lite._cli.display import abridged, print_table, printable, shape_text
+from ort_lite._cli.regions import print_regions
 from ort_lite.export import export_library
 
 
@@ -67,7 +68,10 @@ def _write_stubs(report: graphs.Inspection, path: Path) -> None:
 
 def _finish(rewrite: graphs.Rewrite, output: str) -> None:
     rewrite.save(output)
-    for title, heading, decisions in (("Changed", "into", rewrite.changed), ("Left", "because", rewrite.left)):
+    moved = [decision for decision in rewrite.changed if not decision.replaced]
+    if len(moved) < len(rewrite.changed):
+        print_regions(rewrite.changed)
+    for title, heading, decisions in (("Changed", "into", moved), ("Left", "because", rewrite.left)):
         if decisions:
             print_table(
                 title,
@@ -80,7 +84,7 @@ def _finish(rewrite: graphs.Rewrite, output: str) -> None:
 
 
 def optimize(options: Namespace) -> None:
-    _finish(graphs.optimize(options.model), options.output)
+    _finish(graphs.optimize(options.model, fuse=options.fuse), options.output)
 
 
 def lower(options: Namespace) -> None:
