@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import value_of
@@ -27,14 +26,15 @@ _CALL = 1000.0
 _BYTE = 0.04  # read or written, between the second and the third level of cache
 _INSTRUCTION = 0.2  # on a vector
 _GATHERED_LOAD, _TRANSPOSED_LOAD = 0.5, 0.15  # of one element
-_OUR_MULTIPLY_ADD, _RUNTIME_MULTIPLY_ADD = 0.026, 0.022
+_OUR_MULTIPLY_ADD, _RUNTIME_MULTIPLY_ADD = 0.025, 0.022
 
 # For each element of the largest tensor, beyond the time that its memory takes.
 _ARITHMETIC = {
     0.15: "Div Sqrt Reciprocal Pow ReduceMean ReduceSum ReduceMax ReduceMin Clip LeakyRelu HardSigmoid Cast",
     0.3: "Transpose ReorderInput ReorderOutput Sigmoid Tanh HardSwish PRelu Pad",
     0.6: "Exp Log Erf QuickGelu Gelu FastGelu BiasGelu LayerNormalization InstanceNormalization Where",
-    1.0: "Softmax LogSoftmax SkipLayerNormalization SimplifiedLayerNormalization RMSNormalization Sin Cos",
+    1.0: "Softmax LogSoftmax SimplifiedLayerNormalization RMSNormalization Sin Cos",
+    1.5: "SkipLayerNormalization SkipSimplifiedLayerNormalization",
     2.0: "ReduceL1 ReduceL2 ReduceSumSquare ReduceProd ReduceLogSumExp GatherElements Resize Softplus Mish Elu Atan",
 }
 _PER_ELEMENT = {op_type: cost for cost, op_types in _ARITHMETIC.items() for op_type in op_types.split()}
@@ -43,7 +43,7 @@ _GENERAL_POWER = 5.0
 
 def in_the_runtime(facts: Facts, node: ir.Node, op_type: str = "") -> float:
     """``op_type`` is that of the node into which the runtime merges it, if it does."""
-    if facts.is_free(node):
+    if facts.roles.get(node) in (Role.SIZE, Role.VIEW):
         return _CALL
 
     def count(value: ir.Value | None) -> int:
@@ -104,8 +104,8 @@ def _turns(stage: Stage, number: Callable[[Size], int]) -> int:
 
 
 def _of_element(nest: Nest) -> float:
-    if nest.is_product and isinstance(nest.places[0].detail, steps.MatMul):
-        return _OUR_MULTIPLY_ADD * 16 / max(nest.tail_lanes, 1)
+    if nest.is_product:
+        return _OUR_MULTIPLY_ADD * session_target().vector_bytes / (4 * max(nest.tail_lanes, 1))
     if nest.vector is None:
         return nest.cost * _INSTRUCTION / len(nest.values)
     strides = [stride_of(access.sizes[0], nest.vector) for access in (*nest.loads, *nest.places)]

@@ -26,6 +26,7 @@ _LAST = 2**63 - 1
 class Role(enum.Enum):
     SIZE = enum.auto()  # a few numbers, from shapes and constants alone
     VIEW = enum.auto()
+    REORDER = enum.auto()  # a change of layout that each of its readers makes for itself, and may then undo
     WORK = enum.auto()
     PRODUCT = enum.auto()  # a MatMul of attention, which the runtime may do better
 
@@ -43,7 +44,7 @@ class Facts:
     positions: dict[ir.Node, int] = field(default_factory=dict)
 
     def is_free(self, node: ir.Node | None) -> bool:
-        return node is not None and self.roles.get(node) in (Role.SIZE, Role.VIEW)
+        return node is not None and self.roles.get(node) in (Role.SIZE, Role.VIEW, Role.REORDER)
 
     def is_size(self, value: ir.Value) -> bool:
         producer = value.producer()
@@ -102,8 +103,10 @@ def _with_free_nodes(
             if position in positions:
                 sizes.add(value)
             producer = value.producer()
-            is_copied = producer in derived or (position in positions and constant_of(value) is None)
-            if producer is not None and is_copied and producer not in included:
+            if producer is None or producer in included:
+                continue
+            is_size = position in positions and constant_of(value) is None
+            if is_size or producer in derived or facts.roles.get(producer) is Role.REORDER:
                 included.add(producer)
                 pending.append(producer)
     return included, sizes

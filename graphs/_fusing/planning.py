@@ -69,7 +69,7 @@ class Plan:
             while pending:
                 reached = set(step(pending.pop())) - seen
                 seen |= reached
-                pending += [node for node in reached if self.facts.roles.get(node) is Role.VIEW]
+                pending += [node for node in reached if self.facts.roles.get(node) in (Role.VIEW, Role.REORDER)]
             found |= seen
         return sorted((node for node in found if not standard(node, "Constant")), key=self.facts.positions.__getitem__)
 
@@ -115,7 +115,7 @@ class _Planner:
         candidate = grouping.candidate_for(self._facts, group)
         if candidate is None:
             return []
-        before = sum(self._runtime_costs.get(node, costs.in_the_runtime(self._facts, node)) for node in candidate.work)
+        before = self._in_the_runtime(candidate)
         verdict = self._verdict(candidate) if before > LEAST_GAIN / 2 else "its region is too small to gain"
         if not isinstance(verdict, str):
             code, after = verdict
@@ -124,6 +124,15 @@ class _Planner:
             verdict = "its region would be no faster than the runtime's nodes"
         self.declined.update(dict.fromkeys(candidate.work, verdict))
         return []
+
+    def _in_the_runtime(self, candidate: Candidate) -> float:
+        facts, total = self._facts, 0.0
+        for node in candidate.work:
+            total += self._runtime_costs.get(node, costs.in_the_runtime(facts, node))
+            for source in node.predecessors():
+                if facts.roles.get(source) is Role.REORDER:  # its readers share its cost
+                    total += costs.in_the_runtime(facts, source) / len(source.successors())
+        return total
 
     def _verdict(self, candidate: Candidate) -> tuple[RegionCode, float] | str:
         """Its code and its cost, or why it has none."""

@@ -37,6 +37,12 @@ def survey(document: Document, barred: Mapping[ir.Node, str]) -> Facts:
     """``barred`` has the nodes that must stay out of regions, with the reasons."""
     surveyor = _Surveyor(document, barred)
     surveyor.visit(document.model.graph)
+    roles = surveyor.facts.roles
+    for node in roles:
+        readers = node.successors()
+        is_shared = len(readers) > 1 and all(roles.get(reader) is Role.WORK for reader in readers)
+        if node.op_type == "ReorderOutput" and is_shared and not node.outputs[0].is_graph_output():
+            roles[node] = Role.REORDER
     return surveyor.facts
 
 

@@ -41,7 +41,8 @@ class Foresight:
         fates: dict[ir.Node, Fate] = {}
         takers: dict[ir.Node, tuple[str, str]] = {}
         for node in reversed(list(nodes_of(self._document.model))):
-            own = next((makers[value.name] for value in node.outputs if value.name in makers), None)
+            found = [maker for value in node.outputs for maker in makers.get(value.name or "", ())]
+            own = (node.domain, node.op_type) if (node.domain, node.op_type) in found else next(iter(found), None)
             taker = own or next((takers[reader] for reader in node.successors() if reader in takers), None)
             if taker is not None:
                 takers[node] = taker
@@ -51,8 +52,8 @@ class Foresight:
         return fates
 
 
-def _makers_of_values(document: Document) -> dict[str, tuple[str, str]]:
-    """For each value of the optimized model, the domain and the operator of its node."""
+def _makers_of_values(document: Document) -> dict[str, list[tuple[str, str]]]:
+    """For each value of the optimized model, the domain and the operator of its node. Subgraphs may share a name."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_prepacking", "1")
@@ -66,6 +67,8 @@ def _makers_of_values(document: Document) -> dict[str, tuple[str, str]]:
         except Exception:  # whoever opens the model will be told why
             return {}
         graphs = list(graphs_under([onnx.load(options.optimized_model_filepath, load_external_data=False).graph]))
-    makers = {tensor.name: ("", "Constant") for graph in graphs for tensor in graph.initializer}
-    nodes = (node for graph in graphs for node in graph.node)
-    return makers | {name: (node.domain, node.op_type) for node in nodes for name in node.output if name}
+    makers = {tensor.name: [("", "Constant")] for graph in graphs for tensor in graph.initializer}
+    for node in (node for graph in graphs for node in graph.node):
+        for name in filter(None, node.output):
+            makers.setdefault(name, []).append((node.domain, node.op_type))
+    return makers

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnxruntime
 
-from ort_lite._base.errors import LoadError
+from ort_lite._base.errors import LoadError, describe_exception
 from ort_lite._base.source import Source
 from ort_lite._base.stopping import scratch_folder
 from ort_lite._hosting import failures, fusing, options, remedies
@@ -38,6 +38,7 @@ class Opening:
     ) -> None:
         self.records: list[CustomNode] = []
         self.fusion = Fusion()
+        self.refusal = ""  # why the fused model did not open
         self._checked = options.kernels_for(kernels, given_options) == "checked"
         self._disabled_optimizers = disabled_optimizers
         self._host, self._given_options, self._threads = host, given_options, threads
@@ -73,7 +74,7 @@ class Opening:
             self._attempt(draft, open_model)
         except Exception as error:
             failures.reraise_interrupt(error)
-            if failures.is_from_a_node(error):
+            if isinstance(error, LoadError) or failures.is_from_a_node(error):
                 raise
             return error
         return None
@@ -81,11 +82,21 @@ class Opening:
     def _attempt(self, draft: Draft, open_model: Open) -> None:
         for step in self._steps:
             draft = step(draft)
-        if not draft.fuse:
-            return self._open_as_it_is(draft, open_model)
-        # The runtime maps the weights that it needs, so their file can go as soon as it has opened the model.
-        with scratch_folder() as scratch:
-            self._open_as_it_is(fusing.fuse(draft, scratch, self._checked, self._save_optimized), open_model)
+        self.refusal = ""
+        if not (draft.fuse and self._opens_fused(draft, open_model)):
+            self._open_as_it_is(draft, open_model)
+
+    def _opens_fused(self, draft: Draft, open_model: Open) -> bool:
+        """The runtime maps the weights that it needs, so their file can go as soon as it has opened the model."""
+        try:
+            with scratch_folder() as scratch:
+                self._open_as_it_is(fusing.fuse(draft, scratch, self._checked, self._save_optimized), open_model)
+        except Exception as error:  # if the fault is the model's, opening it unfused raises it again
+            failures.reraise_interrupt(error)
+            if failures.is_interruption(error):
+                raise
+            self.refusal = describe_exception(error)
+        return not self.refusal
 
     def _adopt_regions(self, draft: Draft) -> Draft:
         will_be_saved = bool(self._given_options and self._given_options.optimized_model_filepath)

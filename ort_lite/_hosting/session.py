@@ -138,9 +138,11 @@ class InferenceSession(onnxruntime.InferenceSession):
             onnxruntime.InferenceSession.__init__(self, data, options, providers, provider_options, **self._keywords)
 
         obstacle = self._obstacle(providers)
-        unfused = f"nothing is fused: {obstacle}" if draft.fuse and obstacle else ""
-        draft = dataclasses.replace(draft, fuse=draft.fuse and not obstacle, obstacle=obstacle)
-        return [warning for warning in (unfused, self._opening.open(draft, open_model).warning) if warning]
+        chosen = dataclasses.replace(draft, fuse=draft.fuse and not obstacle, obstacle=obstacle)
+        fallback = self._opening.open(chosen, open_model).warning
+        reason = obstacle or self._opening.refusal
+        unfused = f"nothing is fused: {reason}" if draft.fuse and reason else ""
+        return [warning for warning in (unfused, fallback) if warning]
 
     def _create_inference_session(self, providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
         """The runtime forgets the disabled optimizers when it opens the model again."""
