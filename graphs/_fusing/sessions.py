@@ -6,9 +6,8 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from ort_lite import LoadError
 from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in
-from ort_lite._hosting.region_code import Fusion, RegionCode, Unfit, compile_all
+from ort_lite._hosting.region_code import DamagedRegion, Fusion, RegionCode, Unfit, compile_all
 from ort_lite.graphs._fusing import planning, regions, replacing
 from ort_lite.graphs._fusing.survey import survey
 from ort_lite.graphs._model.document import Document, without_collection
@@ -46,7 +45,7 @@ def adopt_saved(source: Source) -> Fusion:
             raise ValueError("one is in another domain than its own")
         return Fusion(tuple(map(regions.code_for, functions)))
     except Exception as error:
-        raise LoadError(f"the model holds a fused region that cannot be used: {error}") from error
+        raise DamagedRegion(f"the model holds a fused region that cannot be used: {error}") from error
 
 
 def adopt_functions(source: Source, checked: bool, will_be_saved: bool) -> tuple[Source, Fusion]:

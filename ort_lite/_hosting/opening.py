@@ -16,7 +16,7 @@ from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.extensions import coexistence
 from ort_lite._hosting.host import Host
 from ort_lite._hosting.loading import BoundNode, CustomNode, Kernels
-from ort_lite._hosting.region_code import Fusion
+from ort_lite._hosting.region_code import DamagedRegion, Fusion
 from ort_lite._hosting.version import RUNTIME_VERSION
 
 Open = Callable[[str | bytes, onnxruntime.SessionOptions], object]
@@ -74,7 +74,7 @@ class Opening:
             self._attempt(draft, open_model)
         except Exception as error:
             failures.reraise_interrupt(error)
-            if isinstance(error, LoadError) or failures.is_from_a_node(error):
+            if isinstance(error, DamagedRegion) or failures.is_from_a_node(error):
                 raise
             return error
         return None

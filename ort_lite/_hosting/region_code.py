@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ort_lite._base.errors import describe_exception
+from ort_lite._base.errors import LoadError, describe_exception
 from ort_lite._compiler.emitting.entry import CompiledProgram
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.program.program import Program
@@ -18,6 +18,10 @@ from ort_lite._hosting import failures
 from ort_lite._hosting.numpy_node import NumpyNode
 
 _MOST_VARIANTS = 32  # compiled during runs, for each region; its numpy body serves any further shapes
+
+
+class DamagedRegion(LoadError):
+    """A saved model holds a region that nothing can run."""
 
 
 class Unfit(Exception):
