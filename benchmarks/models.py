@@ -1,10 +1,8 @@
 """Whole models, before and after ``optimize``. It downloads 500 MB, and the two heads need PyTorch."""
 
 import importlib.util
-import runpy
 from argparse import Namespace
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,6 @@ from benchmarks.measuring import interleave, shown
 from ort_lite import InferenceSession, graphs
 
 Loaded = tuple[onnx.ModelProto, dict[str, Any]]
-_KOKORO = runpy.run_path(str(Path(__file__).parents[1] / "examples/kokoro_snake.py"))
 
 
 def _published(name: str) -> Callable[[], Loaded]:
@@ -73,15 +70,9 @@ def _segmentation_head() -> Loaded:
     )
 
 
-def _optimized(model: onnx.ModelProto) -> onnx.ModelProto:
-    return graphs.optimize(model).model
-
-
-def _measure(
-    name: str, load: Callable[[], Loaded], rewrite: Callable[[Any], Any], options: Namespace
-) -> dict[str, Any]:
+def _measure(name: str, load: Callable[[], Loaded], options: Namespace) -> dict[str, Any]:
     model, feeds = load()
-    rewritten = rewrite(model)
+    rewritten = graphs.optimize(model).model
     contenders = {"before": peers.stock(model, feeds), "after": peers.ours(rewritten, feeds)}
     (expected, *_), (found, *_) = (open_peer(1)() for open_peer in contenders.values())
     np.testing.assert_allclose(found, expected, atol=1e-4 * np.abs(expected).max())
@@ -96,18 +87,13 @@ def _measure(
 
 def models(options: Namespace) -> list[dict[str, Any]]:
     chosen: list[Any] = [
-        ("MiniLM, optimize", _published("minilm"), _optimized),
-        ("piper en_US-ljspeech-medium, optimize", _published("piper"), _optimized),
-        ("Kokoro, optimize", _published("kokoro"), _optimized),
-        ("Kokoro, Snake operator", _published("kokoro"), _KOKORO["replace_snakes"]),
+        ("MiniLM, optimize", _published("minilm")),
+        ("piper en_US-ljspeech-medium, optimize", _published("piper")),
+        ("Kokoro, optimize", _published("kokoro")),
     ]
     if importlib.util.find_spec("torch"):
         chosen += [
-            ("Fast R-CNN head, optimize", _fast_rcnn_head, _optimized),
-            ("Segmentation head, optimize", _segmentation_head, _optimized),
+            ("Fast R-CNN head, optimize", _fast_rcnn_head),
+            ("Segmentation head, optimize", _segmentation_head),
         ]
-    return [
-        _measure(name, load, rewrite, options)
-        for name, load, rewrite in shown(chosen, "Models")
-        if options.only in name
-    ]
+    return [_measure(name, load, options) for name, load in shown(chosen, "Models") if options.only in name]

@@ -78,7 +78,7 @@ def test_from_pytorch():
 
 
 @pytest.mark.parametrize(
-    ("name", "expected"), [("minilm", "52 Gather nodes, compiled"), ("kokoro_snake", "48 Snake nodes")]
+    ("name", "expected"), [("minilm", "52 Gather nodes, compiled"), ("kokoro", "regions in place of")]
 )
 def test_an_example_that_downloads_a_model(name, expected):
     if name not in os.environ.get("ORT_LITE_DOWNLOADS", "").split(","):
