@@ -136,8 +136,9 @@ def written(options: Namespace) -> list[Row]:
     for model in shown(zoo.chosen(options.only), "Written"):
         with tempfile.TemporaryDirectory() as folder:
             path, library = f"{folder}/model.onnx", f"{folder}/lib{model.name}.so"
-            graphs.optimize(model.path(), fuse=True).save(path)
-            has_kernels = bool(graphs.inspect(path).custom_nodes)
+            rewrite = graphs.optimize(model.path(), fuse=True)
+            rewrite.save(path)
+            has_kernels = bool(rewrite.changed)
             if has_kernels:
                 export_library(path, library, cpu="native")
             openers = {

@@ -1,5 +1,6 @@
 """``--fuse``, and ``ort-lite compare``."""
 
+import json
 import re
 import warnings
 
@@ -78,6 +79,9 @@ def test_bench_says_why_nothing_was_fused(command):
 def test_optimize_writes_regions_that_a_stock_runtime_runs(command):
     assert "bound, rescale, shift, join" in command("optimize model.onnx --fuse -o fused.onnx")
     assert len(onnx.load("fused.onnx").functions) == 1
+    assert re.search(r"bound, rescale, shift, join +project.*Left out", command("inspect fused.onnx"), re.DOTALL)
+    (region,) = json.loads(command("inspect fused.onnx --json"))["regions"]
+    assert region["replaced"] == ["bound", "rescale", "shift", "join"]
     np.testing.assert_allclose(stock("fused.onnx").run(None, {"x": X})[0], expected(), atol=2e-5)
     output = command("compare model.onnx fused.onnx --input x.npy --seconds 0")
     assert "No tensor differs" in output and "bound, rescale, shift" in output

@@ -9,8 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite.graphs._diagnosing import stubs, substitution
+from ort_lite.graphs._diagnosing.reports import FusedRegion, ValueReport
 from ort_lite.graphs._diagnosing.reports import NodeReport as NodeReport
-from ort_lite.graphs._diagnosing.reports import ValueReport
+from ort_lite.graphs._fusing.regions import report_in
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reading import ModelLike
 from ort_lite.graphs._model.values import attributes_of, label_of, nodes_of, own_attributes, spec_from, spec_of, type_of
@@ -27,6 +28,7 @@ class Inspection:
     outputs: list[ValueReport]
     custom_nodes: list[NodeReport]
     problems: list[NodeReport]
+    regions: list[FusedRegion] = dataclasses.field(default_factory=list)
 
     def as_data(self) -> dict[str, Any]:
         """Plain lists and dictionaries, ready for JSON."""
@@ -64,7 +66,8 @@ def examine(document: Document) -> Inspection:
     graph = document.model.graph
     inputs = [_value(value) for value in graph.inputs if not value.is_initializer()]
     outputs = [_value(value) for value in graph.outputs]
-    return Inspection(dict(document.model.opset_imports), inputs, outputs, custom, problems)
+    regions = [FusedRegion(name, *report_in(note)) for name, note in document.region_notes]
+    return Inspection(dict(document.model.opset_imports), inputs, outputs, custom, problems, regions)
 
 
 def _custom_report(node: ir.Node, document: Document) -> NodeReport:

@@ -27,3 +27,12 @@ class NodeReport:
     reason: str | None = None
     detail: str = ""
     remedy: str = ""
+
+
+@dataclass(frozen=True)
+class FusedRegion:
+    """The names of the nodes that it replaced, and its neighbours, each with why it was left out."""
+
+    name: str
+    replaced: tuple[str, ...]
+    left_out: tuple[tuple[str, str], ...]

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import LoadError
-from ort_lite._base.source import graphs_in
+from ort_lite._base.source import REGION_DOMAIN, graphs_in
 from ort_lite.graphs._model import inference, normalizing, reading, runtime
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.external import ExternalData
@@ -61,6 +61,9 @@ class Document:
             name = function.domain, function.name
             return name in also_inline or not (name in self.catalog.by_name or runtime.has_schema(*name, opsets))
 
+        nodes = (node for graph in graphs_in(proto) for node in graph.node)
+        # The name and the doc string of each region's node, which inlining removes.
+        self.region_notes = [(node.name, node.doc_string) for node in nodes if node.domain.startswith(REGION_DOMAIN)]
         inline_functions(proto, is_inlined)
         self._map_types = normalizing.take_map_types(proto.graph)
         try:

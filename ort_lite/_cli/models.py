@@ -14,7 +14,7 @@ from rich.progress import track
 from ort_lite import graphs
 from ort_lite._base.files import replacing
 from ort_lite._cli.display import abridged, print_table, printable, shape_text
-from ort_lite._cli.regions import print_regions
+from ort_lite._cli.regions import print_left_out, print_regions
 from ort_lite.export import export_library
 
 
@@ -48,6 +48,9 @@ def inspect(options: Namespace) -> None:
     if report.custom_nodes:
         rows = _grouped(report.custom_nodes, lambda node: (_signature(node), node.path or node.detail))
         print_table("Custom nodes", ["nodes", "operator", "path", "names"], rows)
+    if any(region.replaced for region in report.regions):
+        print_regions(report.regions)
+        print_left_out(report.regions, ())
     if report.problems:
         rows = _grouped(report.problems, lambda node: (_signature(node), f"{node.reason}: {node.detail}", node.remedy))
         print_table("Nodes that the runtime cannot run", ["nodes", "operator", "reason", "remedy", "names"], rows)

@@ -7,7 +7,7 @@ from ort_lite._cli.display import abridged, print_table
 
 
 class Record(Protocol):
-    """A session's ``CustomNode``, or a rewrite's ``Decision``. That of a region has replaced some nodes."""
+    """A ``CustomNode``, a ``Decision`` or a ``FusedRegion``. That of a region has replaced some nodes."""
 
     @property
     def name(self) -> str: ...
