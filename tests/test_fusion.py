@@ -55,6 +55,15 @@ def test_a_region_is_reported_with_its_nodes_and_its_neighbours():
     assert_like_stock(session, block(), *({"x": normal(n, 128, 64)} for n in (2, 1, 0, 7)))
 
 
+def test_the_cache_gives_the_same_regions_and_never_another_models_constants():
+    text = "(float[32, 512] x) => (float[32, 512] y) { s = Sin(x) t = Mul(s, k) y = Add(t, b) }"
+    models = [parsed(text, k=f32(k), b=normal(512, seed=seed)) for k, seed in [(2, 0), (2, 0), (3, 0), (2, 1)]]
+    sessions = [InferenceSession(model, fuse=True) for model in models]
+    assert sessions[0].custom_nodes() == sessions[1].custom_nodes() != []
+    for session, model in zip(sessions, models, strict=True):
+        assert_like_stock(session, model, {"x": normal(32, 512)})
+
+
 def test_a_region_that_would_not_gain_stays_and_says_so():
     model = parsed("(float[8] x) => (float[8] y) { a = Neg(x) y = Abs(a) }")
     assert not InferenceSession(model, fuse=True).custom_nodes()

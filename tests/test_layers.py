@@ -94,8 +94,13 @@ def is_the_front_end_for_nodes(module, used):
 
 
 def is_how_regions_are_judged(module, used):
-    """Fusion reads the programs and the loops of its regions."""
-    is_theirs = layer_of(used) in ("_compiler.program", "_compiler.scheduling", "_compiler.vectors")
+    """Fusion reads the programs and the loops of its regions, and keeps what it finds in the cache."""
+    is_theirs = layer_of(used) in (
+        "_compiler.program",
+        "_compiler.scheduling",
+        "_compiler.vectors",
+        "_compiler.machine",
+    )
     return layer_of(module) == "graphs._fusing" and (is_theirs or used == "ort_lite._hosting.region_code")
 
 

@@ -177,7 +177,7 @@ class _Writer:
 
     def _add_node(self, op_type: str, inputs: list[str], **attributes: onnx.TensorProto) -> str:
         name = f"v{len(self._function.node)}"
-        self._function.node.append(helper.make_node(op_type, inputs, [name], **attributes))  # type: ignore[arg-type]
+        self._function.node.append(helper.make_node(op_type, inputs, [name], **attributes))
         return name
 
 

@@ -15,6 +15,8 @@ from ort_lite.graphs._model.values import label_of, standard
 
 LEAST_GAIN = 5000.0  # nanoseconds a run, over all regions that share a kernel; less is not worth compiling
 LEAST_SHARE = 0.1  # of the nodes' time, since both estimates are rough
+# Compiling takes time, so each kernel past the best few must bring a share of the whole gain.
+_USUAL_KERNELS, _LEAST_SHARE_OF_GAINS = 24, 0.005
 # A group is tried whole, and then without the nodes that are likeliest to have made it slow.
 _RISKY = frozenset({"Gather", "GatherElements", "GatherND", "Resize", "CumSum", "Pad", "Tile"})
 
@@ -83,7 +85,13 @@ def plan(model: ir.Model, facts: Facts, runtime_costs: Mapping[ir.Node, float]) 
     gains = Counter[RegionCode]()
     for region in regions:
         gains[region.code] += int(region.gain)
-    result.keep(lambda region: "its region is too small to gain" if gains[region.code] < LEAST_GAIN else None)
+    least_for_more = _LEAST_SHARE_OF_GAINS * gains.total()
+    worthwhile = {
+        code
+        for rank, (code, gain) in enumerate(gains.most_common())
+        if gain >= LEAST_GAIN and (rank < _USUAL_KERNELS or gain >= least_for_more)
+    }
+    result.keep(lambda region: None if region.code in worthwhile else "its region is too small to gain")
     return result
 
 

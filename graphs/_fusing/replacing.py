@@ -98,7 +98,9 @@ class _Carriers:
             self._made[key] = self._add(anchor, "ConstantOfShape", [shape])
         return self._made[key]
 
-    def _add(self, anchor: ir.Node, op_type: str, inputs: list[ir.Value], **attributes: int | ir.Tensor) -> ir.Value:
+    def _add(
+        self, anchor: ir.Node, op_type: str, inputs: list[ir.Value], **attributes: int | ir.TensorProtocol
+    ) -> ir.Value:
         node = ir.node(op_type, inputs, attributes, name=self._document.names.fresh(f"sizes/{op_type}"))
         node.outputs[0].name = self._document.names.fresh(f"{node.name}:0")
         anchor.prepend(node)

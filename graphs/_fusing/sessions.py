@@ -8,16 +8,30 @@ import onnx_ir as ir
 
 from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in
 from ort_lite._hosting.region_code import DamagedRegion, Fusion, RegionCode, Unfit, compile_all
-from ort_lite.graphs._fusing import planning, regions, replacing
+from ort_lite.graphs._fusing import planning, regions, remembering, replacing
 from ort_lite.graphs._fusing.survey import survey
 from ort_lite.graphs._model.document import Document, without_collection
-from ort_lite.graphs._model.values import label_of
+from ort_lite.graphs._model.values import label_of, nodes_of
 
 
 def fuse(optimized: Path, data_folder: str, checked: bool) -> tuple[Source, Fusion]:
-    """The fused model takes the place of the file ``optimized``."""
+    """The fused model takes the place of the file ``optimized``, if its weights lie beside that."""
+    if data_folder != str(optimized.parent):
+        model, fusion = _fuse_anew(optimized, data_folder, checked, None)
+        return Source(model, data_folder), fusion
+    key = remembering.key_for(optimized.parent)
+    known = remembering.recall(key)
+    if known is None or compile_all(known[1].codes, checked):
+        known = _fuse_anew(optimized, data_folder, checked, key)
+    model, fusion = known
+    optimized.write_bytes(model)
+    return Source(str(optimized), data_folder), fusion
+
+
+def _fuse_anew(optimized: Path, data_folder: str, checked: bool, key: str | None) -> tuple[bytes, Fusion]:
     with without_collection():
         document = Document(optimized, data_folder)
+        may_change = any(node in document.catalog for node in nodes_of(document.model))  # with the user's operators
         plan = planning.plan(document.model, survey(document, {}), {})
         failures = compile_all([region.code for region in plan.regions], checked)
         plan.keep(lambda region: failures.get(region.code))
@@ -27,12 +41,11 @@ def fuse(optimized: Path, data_folder: str, checked: bool) -> tuple[Source, Fusi
         calls = replacing.replace(document, plan)
         for region, call in zip(plan.regions, calls, strict=True):
             call.attributes.add(ir.AttrString(regions.BODY_ATTRIBUTE, bodies[region.code]))
-        proto, outside = document.to_proto()
+        model = document.to_proto()[0].SerializeToString()
     fusion = Fusion(tuple(bodies), dict(zip(map(label_of, calls), reports, strict=True)), declined)
-    if outside and data_folder != str(optimized.parent):
-        return Source(proto.SerializeToString(), data_folder), fusion
-    optimized.write_bytes(proto.SerializeToString())
-    return Source(str(optimized), str(optimized.parent)), fusion
+    if key and not failures and not may_change:
+        remembering.remember(key, model, fusion)
+    return model, fusion
 
 
 def adopt_saved(source: Source) -> Fusion:

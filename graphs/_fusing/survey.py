@@ -93,16 +93,18 @@ class _Surveyor:
             proto = facts.protos[node] = _bare_proto(node)
             is_typed = all(value in facts.specs for value in node.inputs if value is not None)
             if is_typed and not all(map(_is_fixed, inferred)):
-                found = self._inferrer.outputs(proto, [value and self._with_value(value) for value in node.inputs])
+                found = self._inferrer.outputs(proto, list(map(self._with_value, node.inputs)))
                 inferred = [_best(*pair) for pair in zip(inferred, found, strict=False)]
         if inferred and inferred[0] and inferred[0].dims is None and (rank := _rank_by_definition(node, facts)):
             inferred[0] = TensorSpec(inferred[0].dtype, (None,) * rank)
         first = facts.specs.get(node.inputs[0]) if node.inputs and node.inputs[0] else None
         for value, spec in zip(node.outputs, inferred, strict=False):
             if spec:
-                self._record(value, spec, facts.likely_shape(first and first.dims))
+                self._record(value, spec, facts.likely_shape(first.dims if first else ()))
 
-    def _with_value(self, value: ir.Value) -> TensorSpec:
+    def _with_value(self, value: ir.Value | None) -> TensorSpec | None:
+        if value is None:
+            return None
         spec, array = self.facts.specs[value], constant_of(value)
         is_setting = array is not None and array.size <= _LONGEST_SIZE_VECTOR
         return TensorSpec(spec.dtype, spec.dims, array) if is_setting else spec
@@ -131,7 +133,7 @@ class _Surveyor:
         values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
         if any(value not in facts.specs for value in values):
             raise Unfit("the type of an input or an output is not known")
-        dtypes = [value and facts.specs[value].dtype for value in node.inputs]
+        dtypes = [facts.specs[value].dtype if value else None for value in node.inputs]
         if reason := why_not(facts.protos[node], facts.opsets, dtypes):
             raise Unfit(reason)
         if any(facts.specs[value].dtype == np.float16 for value in values):

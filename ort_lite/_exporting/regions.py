@@ -42,7 +42,7 @@ def _shapes_by_name(document: Document) -> dict[str | None, list[DeclaredShape |
     shapes = defaultdict(list)
     for value in (*given, *(value for node in nodes_of(document.model) for value in node.outputs)):
         spec = spec_of(value)
-        shapes[value.name].append(spec and spec.dims)
+        shapes[value.name].append(spec.dims if spec else None)
     return shapes
 
 
