@@ -280,6 +280,7 @@ class Writer:
             sizes[0] |= zip(self.random.sample(named, len(named)), choice(large.get(len(named), [[]])), strict=True)
         related = [whole, whole, whole[1:], whole[-1:], whole[::-1], [*whole[:-1], 1], [whole[-1], "r"], []]
         dims = [whole, *(choice(related) for _ in range(choice([0, 1, 1, 2])))]
+        dims = [shape if math.prod(sizes[0].get(n, n) for n in shape) < 3 * LARGEST else whole for shape in dims]
         main = choice(FLOATS + FLOATS + INTEGERS)
         dtypes = [choice([main, main, main, choice(FLOATS + INTEGERS)]) for _ in dims]
         is_wild = self.random.random() < 0.3
@@ -387,7 +388,10 @@ def as_output(result, narrows):
 
 def most_elements(line, world):
     """Roughly, so that numpy is not asked for all the memory there is."""
-    arrays = [world[name] for name in re.findall(r"\b[xv]\d\b(?!\.s[hi]| =)", line)]
+    if square := re.search(r"np\.(?:eye|tril|triu)\((\w+)", line):
+        x = world[square[1]]
+        return max(x.shape[-1:], default=1) ** 2 if "eye" in line or x.ndim == 1 else x.size
+    arrays = [world[name] for name in re.findall(r"\b[xv]\d\b(?!\.shape|\.size| = )", line)]
     product = math.prod(x.size for x in arrays)
     if re.search(r"None, :\]|outer|dot|take|\[.*(%|cumsum|[xv]\d\])", line):
         return product

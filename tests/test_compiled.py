@@ -79,7 +79,14 @@ def python_integers(x):
     return np.where(x > 0, (x > 1).astype(np.uint8), -1), x * 2 ** -len(x), round(x[0, 0], 1)
 
 
+def writes_through_a_reshaped_result(x):
+    y = x[::-1, 1::2] * 2
+    y.reshape(-1)[::2] = 9
+    return y
+
+
 @named(
+    writes_through_a_reshaped_result,
     constant_masks,
     python_integers,
     with_lru_cache,

@@ -109,12 +109,23 @@ def check_exported(body, library):
     check_trials(stock(model_for(body, True), library), body, body.trials)
 
 
+def depends_on_strides(body):
+    """It writes where only numpy's strides say whether a reshape made a view or a copy, and is rightly refused."""
+    try:
+        graphs.lower(model_for(body, False))
+    except ValueError as error:
+        return "may be a view or a copy" in str(error)
+    return False
+
+
 @pytest.fixture(scope="module", params=BATCHES)
 def bodies(request):
     made = [generate(seed) for seed in request.param]
     for body in made:
         define(body)
-    return made
+    kept = [body for body in made if not depends_on_strides(body)]
+    assert len(kept) >= len(made) - 1
+    return kept
 
 
 @pytest.mark.parametrize("check", [check_compiled, check_lowered])

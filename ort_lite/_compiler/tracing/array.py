@@ -48,6 +48,12 @@ class Array(Recorded, NDArrayOperatorsMixin):
         self.dtype: DType = whole.dtype
         self.sizes: Shape = whole.shape
         self.is_in_order = is_in_order or (not views and len(self.sizes) < 2)
+        self._is_part_of_ordered = False
+
+    @property
+    def is_row_major(self) -> bool:
+        """In C order but for gaps and flips, so that what numpy computes from it is in C order."""
+        return self.is_in_order or self._is_part_of_ordered
 
     @property
     def step(self) -> Step:
@@ -59,7 +65,9 @@ class Array(Recorded, NDArrayOperatorsMixin):
     def viewed(self, view: View, keeps_order: bool = False) -> "Array":
         if self.is_scalar:
             return new(view.read(self.step))
-        return Array(self.storage, (*self.views, view), self.is_in_order and keeps_order)
+        part = Array(self.storage, (*self.views, view), self.is_in_order and keeps_order)
+        part._is_part_of_ordered = self.is_row_major and not view.may_reorder
+        return part
 
     def view_or_copy(self, step: Step) -> "Array":
         """Where numpy's strides would decide which it is."""
@@ -112,7 +120,7 @@ class Array(Recorded, NDArrayOperatorsMixin):
 
     def keeps_c_order(self, order: str) -> bool:
         """Whether a copy that is made with this ``order`` is surely in C order."""
-        return order == "C" or (self.is_in_order and order != "F")
+        return order == "C" or (self.is_row_major and order in ("K", None))
 
     def view(self, dtype: Any = None) -> Any:
         return call(np.ndarray.view, (self, dtype), {})
@@ -206,7 +214,7 @@ def result(step: Step, *operands: Any) -> Array:
     """A fresh array as a ufunc or a reduction gives it: in its operands' order, and a scalar if it has rank 0."""
     arrays = [operand for operand in operands if isinstance(operand, Array)]
     has_any_rank = assumptions().only_elementwise and not all(array.is_scalar for array in arrays)
-    is_in_order = all(array.is_in_order for array in arrays)
+    is_in_order = all(array.is_row_major for array in arrays)
     return Array(Storage(folding.folded(step)), (), is_in_order, is_scalar=not step.shape and not has_any_rank)
 
 

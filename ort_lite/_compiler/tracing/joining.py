@@ -37,7 +37,7 @@ def _concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
     for part in parts:
         wanted = with_size(first, axis, part.sizes[axis]) if len(part.sizes) == len(first) else first
         fitted.append(shapes.require_shape(step_as(part, dtype), wanted, ValueError, message, first, part.sizes))
-    return new(steps.concatenate(fitted, axis), all(part.is_in_order for part in parts))
+    return new(steps.concatenate(fitted, axis), all(part.is_row_major for part in parts))
 
 
 @implements(np.stack)

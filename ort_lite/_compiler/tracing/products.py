@@ -115,7 +115,6 @@ def _matmul(x1: Any, x2: Any, out: Any = None, *, dtype: Any = None) -> Array:
     return product if out is None else write_out(out, product.step)
 
 
-@implements(np.tensordot, np.linalg.tensordot)
 def _tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     left, right = as_array(a), as_array(b)
     pair: Any = axes if np.iterable(axes) else (range(left.ndim - axes, left.ndim), range(axes))
@@ -127,6 +126,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     return _contract([left, right], labels, output)
 
 
+implements(np.tensordot, np.linalg.tensordot)(lambda a, b, axes=2: np.asarray(_tensordot(a, b, axes)))
 implements(np.dot)(lambda a, b: _tensordot(a, b, (-1, -min(np.ndim(b), 2)) if np.ndim(a) and np.ndim(b) else 0))
 implements(np.inner)(lambda a, b: _tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0))
 implements(np.vdot)(lambda a, b: _tensordot(ravel(a), ravel(b), 1))

@@ -49,7 +49,7 @@ class Span:
 
     @property
     def view(self) -> View:
-        return View(self.read, self.write)
+        return View(self.read, self.write, may_reorder=False)
 
     def read(self, whole: Step) -> Step:
         return steps.slice_of(whole, self.axis, self.start, self.count, self.stride)

@@ -13,6 +13,7 @@ class View:
 
     read: Callable[[Step], Step]
     write: Callable[[Step, Step], Step] | None
+    may_reorder: bool = True  # whether the axes' strides may no longer fall from first to last
 
 
 class Storage:

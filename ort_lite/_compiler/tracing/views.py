@@ -25,8 +25,8 @@ implements(np.isscalar)(lambda element: isinstance(element, Number) or getattr(e
 
 def with_shape(x: Array, shape: Shape) -> Array:
     """A true view. That takes an array in C order, or a change of the axes of size 1 alone."""
-    view = View(lambda whole: steps.reshape(whole, shape), lambda whole, part: steps.reshape(part, whole.shape))
-    return x.viewed(view, keeps_order=True)
+    read, write = lambda whole: steps.reshape(whole, shape), lambda whole, part: steps.reshape(part, whole.shape)
+    return x.viewed(View(read, write, may_reorder=False), keeps_order=True)
 
 
 @implements(np.reshape)
@@ -35,6 +35,8 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Array:
         refuse(f"reshaping with order={order!r}", "transpose before and after")
     a = as_array(a)
     shape = shapes.reshaped(a.sizes, shapes.as_shape(shape, may_have_gap=True))
+    if a.is_scalar and not shape:
+        return a
     return with_shape(a, shape) if a.is_in_order else a.view_or_copy(steps.reshape(a.step, shape))
 
 
@@ -80,6 +82,8 @@ def transpose(a: Any, axes: Any = None) -> Array:
     order = tuple(reversed(range(a.ndim))) if axes is None else some_axes(axes, a.ndim)
     if len(order) != a.ndim:
         raise ValueError("axes don't match array")
+    if a.is_scalar:
+        return a
     inverse = [order.index(axis) for axis in range(a.ndim)]
     view = View(lambda whole: steps.transpose(whole, order), lambda whole, part: steps.transpose(part, inverse))
     return a.viewed(view, keeps_order=order == tuple(range(a.ndim)))
