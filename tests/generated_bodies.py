@@ -114,7 +114,7 @@ STABLE = """
 WRITING = """
     {own}[{key}] = {n}; {own}[{key}] = {b}; {own}[{key}] = {b}[{key}]; {own}[{key}] += {n}; {own}[{key}] *= {b}[{key}]
     {own} += {b}; {own} -= {b}; {own} *= 2; {own}[{mask}] = {n}; {own}[{own} > 1] = 0; {own}[{mask}] += 1
-    {own}[{mask}] = {b}[{mask}]; {own}[1:] = {own}[:-1]; {own}[..., ::-1] += {own}; {own}.T[{bit}] = {n}
+    {own}[{mask}] = ({own} + {b})[{mask}]; {own}[1:] = {own}[:-1]; {own}[..., ::-1] += {own}; {own}.T[{bit}] = {n}
     {own}[..., 0], {own}[..., -1] = {own}[..., -1], {own}[..., 0]; np.maximum({own}, {b}, out={own})
     {own}[..., 1::2] = {own}[..., :-1:2]; {own}[..., [0, -1]] = {n}
 """

@@ -66,7 +66,7 @@ def single_bool(x):
     y = x.copy()
     y[x[0, 0] > 0] += 1
     y[x[0, 0] < 0] = 7
-    return y, x.sum().cumsum(-1)
+    return y, x.sum().cumsum(-1), np.tensordot(x, x)
 
 
 def constant_masks(x):

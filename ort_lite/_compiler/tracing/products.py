@@ -14,6 +14,7 @@ from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
+from ort_lite._compiler.tracing.creation import asarray
 from ort_lite._compiler.tracing.elementwise import apply, write_out
 from ort_lite._compiler.tracing.gathering import diagonal
 from ort_lite._compiler.tracing.table import implements
@@ -126,7 +127,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
     return _contract([left, right], labels, output)
 
 
-implements(np.tensordot, np.linalg.tensordot)(lambda a, b, axes=2: np.asarray(_tensordot(a, b, axes)))
+implements(np.tensordot, np.linalg.tensordot)(lambda a, b, axes=2: asarray(_tensordot(a, b, axes)))
 implements(np.dot)(lambda a, b: _tensordot(a, b, (-1, -min(np.ndim(b), 2)) if np.ndim(a) and np.ndim(b) else 0))
 implements(np.inner)(lambda a, b: _tensordot(a, b, (-1, -1) if np.ndim(a) and np.ndim(b) else 0))
 implements(np.vdot)(lambda a, b: _tensordot(ravel(a), ravel(b), 1))
@@ -173,7 +174,10 @@ def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = 
         return [label for letter in text for label in (_stacked(count) if letter == "." else [letter])]
 
     inputs = [labels_of(*pair) for pair in zip(given.split(","), covered, strict=True)]
-    total = _contract(arrays, inputs, labels_of(wanted, max(covered)), dtype)
+    output = labels_of(wanted, max(covered))
+    total = _contract(arrays, inputs, output, dtype)
     if not total.sizes:
         return total
-    return arrays[0].view_or_copy(total.step) if len(arrays) == 1 else new(total.step)  # in an order of numpy's choice
+    if len(arrays) == 1 and set(output) == set(inputs[0]):  # nothing is summed
+        return arrays[0].view_or_copy(total.step)
+    return new(total.step)  # in an order of numpy's choice
