@@ -63,7 +63,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 EXTRAS_test := [test]
-EXTRAS_bench := [bench,examples]
+EXTRAS_bench := [bench]
 EXTRAS_lint := [lint,bench,examples]
 $(VENV)/%.stamp: pyproject.toml setup.py $(BRIDGE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.$(EXTRAS_$*)'

@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,19 @@ class Model:
     def inputs(self) -> Feeds:
         return self.make_inputs(np.random.default_rng(0))
 
+    @property
+    def _exported(self) -> Path:
+        return _EXPORTED / f"{self.name}.onnx"
+
+    def is_available(self) -> bool:
+        return bool(self.published or self._exported.exists() or importlib.util.find_spec("transformers"))
+
     def path(self) -> str:
         if self.published:
             from huggingface_hub import hf_hub_download
 
             return hf_hub_download(*self.published)
-        path = _EXPORTED / f"{self.name}.onnx"
+        path = self._exported
         if not path.exists():
             from benchmarks import architectures
 
@@ -117,7 +125,6 @@ BY_NAME = {model.name: model for model in MODELS}
 def chosen(only: str) -> list[Model]:
     """Those whose names or titles hold one of the comma-separated texts."""
     found = [model for model in MODELS if any(text in f"{model.name} {model.title}" for text in only.split(","))]
-    if not importlib.util.find_spec("transformers"):
-        print("Only the published models: the others need the bench-models extra.", file=sys.stderr)
-        return [model for model in found if model.published]
-    return found
+    if missing := [model.name for model in found if not model.is_available()]:
+        print(f"Left out, since exporting them needs the bench-models extra: {', '.join(missing)}", file=sys.stderr)
+    return [model for model in found if model.is_available()]
