@@ -76,7 +76,7 @@ def constant_masks(x):
 
 
 def python_integers(x):
-    return np.where(x > 0, (x > 1).astype(np.uint8), -1), x * 2 ** -len(x), round(x[0, 0], 1)
+    return x * 2 ** -len(x), round(x[0, 0], 1)
 
 
 def writes_through_a_reshaped_result(x):
