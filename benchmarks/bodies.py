@@ -99,6 +99,11 @@ def _xla(body: Callable[..., Any], inputs: Inputs) -> dict[str, Peer]:
     return {XLA: lambda threads: lambda: jax.block_until_ready(compiled(*arrays))}
 
 
+def _copy_like(body: Callable[..., Any], inputs: Inputs) -> Peer:
+    """It reads and writes as many bytes in all."""
+    return peers.plain_copy(sum(x.nbytes for x in (*inputs, *as_arrays(body(*inputs)))) // 2)
+
+
 def _timed(contenders: dict[str, Peer], expected: Any, threads: int, rounds: int) -> dict[str, Timing]:
     """Each is opened once, and takes turns. That is fair on one thread only, where no pool spins."""
     opened: dict[str, Call] = {name: open_peer(threads) for name, open_peer in contenders.items()}
@@ -111,14 +116,13 @@ def _timed(contenders: dict[str, Peer], expected: Any, threads: int, rounds: int
 def _on_one_thread(body: Callable[..., Any], operator: Operator[..., Any], rounds: int) -> dict[str, float | None]:
     inputs, odd = CASES[body], _at_odd_sizes(body)
     model, feeds = _model(operator, inputs)
-    moved = sum(x.nbytes for x in (*inputs, *as_arrays(body(*inputs)))) // 2
     contenders = {
         OURS: peers.ours(model, feeds),
         OPEN: peers.ours(*_model(operator, inputs, is_open=True)),
         **_xla(body, inputs),
         BUILT_IN: peers.stock(graphs.lower(model).model, feeds),
         NUMPY: lambda threads: functools.partial(body, *inputs),
-        COPY: peers.plain_copy(moved),
+        COPY: _copy_like(body, inputs),
     }
     if body is usual_bodies.log_softmax:
         contenders[BY_HAND] = peers.ours(graphs.one_node_model(ops.log_softmax, *inputs, axis=1), feeds)
@@ -190,14 +194,18 @@ def _seconds_to_compile(name: str, is_open: bool) -> float:
         return float(subprocess.check_output(command, env=os.environ | {"ORT_LITE_CACHE": cache}))
 
 
-def _growth(body: Callable[..., Any], rounds: int) -> float:
-    """The time with ten times as many rows, images or boxes, over the usual time."""
+def _growth(body: Callable[..., Any], rounds: int) -> dict[str, float]:
+    """The time with ten times as many rows, images or boxes, over the usual time. A copy shows what the caches do."""
     inputs, operator = CASES[body], operator_of(body, CASES[body])
     larger = [np.concatenate([x] * 10) if at in _HAS_ROWS.get(body.__name__, [0]) else x for at, x in enumerate(inputs)]
-    timings = interleave(
-        {str(at): peers.ours(*_model(operator, x)) for at, x in enumerate((inputs, larger))}, 1, rounds
-    )
-    return timings["1"].over(timings["0"])
+    contenders: dict[str, Peer] = {}
+    for size, given in (("usual", inputs), ("larger", larger)):
+        contenders |= {size: peers.ours(*_model(operator, given)), f"{size} copy": _copy_like(body, given)}
+    timings = interleave(contenders, 1, rounds)
+    return {
+        "Time at 10 times the size": timings["larger"].over(timings["usual"]),
+        "The same for a copy": timings["larger copy"].over(timings["usual copy"]),
+    }
 
 
 def compiling(options: Namespace) -> list[Row]:
@@ -212,7 +220,7 @@ def compiling(options: Namespace) -> list[Row]:
                 "First run, s": _seconds_to_compile(body.__name__, False),
                 "With sizes open, s": _seconds_to_compile(body.__name__, True),
                 "Whole intermediate arrays": str(sum("%" in line for line in whole)),
-                "Time at 10 times the size": _growth(body, 3),
+                **_growth(body, 3),
             }
         )
     medians = {
