@@ -23,6 +23,11 @@ def function_of(text, input_count=1, opset=21, outputs="y"):
     )
 
 
+def integers(**lists):
+    """The text of a Constant for each."""
+    return "".join(f"{name} = Constant<value_ints = {list(values)}>() " for name, values in lists.items())
+
+
 def constant(name, value):
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.asarray(value)))
 

@@ -156,7 +156,7 @@ def _mapped(step: steps.Map, items: tuple[Any, ...]) -> Any:
         ratio = Fraction(factors[0]).limit_denominator(_LARGEST_DENOMINATOR)
         size = _whole(items[1] if items[0] is factors[0] else items[0])
         # An error this small is rounded away wherever the true product is whole.
-        _rely_on(abs(Fraction(factors[0]) - ratio) < abs(ratio) * Fraction(1, 2 ** (np.finfo(dtype).nmant + 2)))
+        _rely_on(abs(Fraction(factors[0]) - ratio) <= abs(ratio) * Fraction(1, 2 ** (np.finfo(dtype).nmant + 2)))
         return _Rounded(_held_by(dtype, size * ratio.numerator), ratio.denominator)
     table = _ON_TRUTHS if step.source.dtype.kind == "b" else _ON_WHOLE_NUMBERS
     if function not in table:

@@ -17,13 +17,6 @@ means("Elu")(lambda x, *, alpha=1.0: np.where(x < 0, alpha * np.expm1(x), x))
 means("Celu")(lambda x, *, alpha=1.0: np.maximum(x, 0) + np.minimum(alpha * np.expm1(x / alpha), 0))
 means("Softsign")(lambda x: x / (1 + abs(x)))
 means("Sigmoid")(lambda x: 1 / (1 + np.exp(-x)))
-means("Swish")(lambda x, *, alpha=1.0: _swish(x, alpha))
-means("HardSwish")(lambda x: x * _hard_sigmoid(x, alpha=1 / 6))
-means("Mish")(lambda x: x * np.tanh(_softplus(x)))
-means("QuickGelu", MICROSOFT)(lambda x, *, alpha=1.702: _swish(x, alpha))
-means("Gelu", MICROSOFT)(lambda x: _gelu(x))
-means("BiasGelu", MICROSOFT)(lambda x, bias: _gelu(_biased(x, bias)))
-means("FastGelu", MICROSOFT)(lambda x, bias=None: _gelu(x if bias is None else _biased(x, bias), approximate="tanh"))
 
 
 def _swish(x: Tensor, alpha: float) -> Tensor:
@@ -63,3 +56,12 @@ def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     # (1 + tanh(u)) / 2 is the sigmoid of 2u, which is quicker, and loses nothing where u is far below 0.
     factor = -2 * math.sqrt(2 / math.pi)
     return x / (1 + np.exp(x * (factor + factor * 0.044715 * (x * x))))
+
+
+means("Swish")(lambda x, *, alpha=1.0: _swish(x, alpha))
+means("HardSwish")(lambda x: x * _hard_sigmoid(x, alpha=1 / 6))
+means("Mish")(lambda x: x * np.tanh(_softplus(x)))
+means("QuickGelu", MICROSOFT)(lambda x, *, alpha=1.702: _swish(x, alpha))
+means("Gelu", MICROSOFT)(lambda x: _gelu(x))
+means("BiasGelu", MICROSOFT)(lambda x, bias: _gelu(_biased(x, bias)))
+means("FastGelu", MICROSOFT)(lambda x, bias=None: _gelu(x if bias is None else _biased(x, bias), approximate="tanh"))

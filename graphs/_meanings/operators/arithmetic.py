@@ -125,7 +125,7 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)
     x = x.astype(np.float32) if x.dtype == np.float16 else x
-    wide = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
+    wide: Any = np.dtype(np.int32 if np.can_cast(dtype, np.int32) else np.int64)
     lowest = int(np.iinfo(wide).min)
     whole = np.where(x < -float(lowest), x.astype(wide), lowest).astype(dtype)
     return np.where(x >= 2.0**63, x.astype(dtype), whole) if dtype == np.uint64 else whole

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ort_lite.graphs._meanings.arrays import along, arange, require, require_rank, require_shape
+from ort_lite.graphs._meanings.limits import MOST_FOLDED
 from ort_lite.graphs._meanings.table import Tensor, means
 
 
@@ -32,6 +33,8 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     if not 1 <= depth <= x.ndim - batch_dims:
         raise ValueError(f"each index has {depth} parts, but must have from 1 to {x.ndim - batch_dims}")
     require_shape(indices, x.shape[:batch_dims] + indices.shape[batch_dims:], "the tensor of indices")
+    if any(isinstance(size, int) and size > MOST_FOLDED for size in x.shape[:batch_dims]):
+        raise ValueError(f"in a region, a batch axis of GatherND may have at most {MOST_FOLDED} elements")
     batches = [
         arange(size).reshape(size, *[1] * (indices.ndim - 2 - axis)) for axis, size in enumerate(x.shape[:batch_dims])
     ]

@@ -13,7 +13,7 @@ from ort_lite._base.element_types import DType
 from ort_lite.graphs._meanings.arrays import along, require, require_rank, tensor, with_size
 from ort_lite.graphs._meanings.operators.arithmetic import only_floats
 from ort_lite.graphs._meanings.sizes import is_assumed, larger, smaller
-from ort_lite.graphs._meanings.table import Size, Tensor, means
+from ort_lite.graphs._meanings.table import Objection, Size, Tensor, means
 
 Axes = tuple[int, ...]
 
@@ -64,7 +64,7 @@ def _wide_integers(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]
     return "its sum could overflow" if dtypes[0] in (np.dtype(np.int64), np.dtype(np.uint64)) else None
 
 
-for _name, _reduction, _objection in [
+_REDUCTIONS: list[tuple[str, Callable[[Tensor, Axes], Tensor], Objection | None]] = [
     ("ReduceSum", total, None),
     ("ReduceMean", mean, _wide_integers),
     ("ReduceProd", lambda x, axes: np.prod(x, axes, x.dtype, keepdims=True), None),
@@ -75,7 +75,8 @@ for _name, _reduction, _objection in [
     ("ReduceL2", lambda x, axes: np.sqrt(total(x * x, axes)), only_floats),
     ("ReduceLogSum", lambda x, axes: np.log(total(x, axes)), only_floats),
     ("ReduceLogSumExp", _log_sum_exp, only_floats),
-]:
+]
+for _name, _reduction, _objection in _REDUCTIONS:
     means(_name, sizes=(1,), unless=_objection)(functools.partial(_reduce, _reduction))
 
 

@@ -116,6 +116,7 @@ def _resize(
     chosen = axes_of(axes or range(x.ndim), x.ndim)
     if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(chosen):
         raise ValueError(f"a Resize needs scales or sizes, not both, with one for each of its {len(chosen)} axes")
+    targets: dict[int, tuple[Size, float | None]]
     if sizes:
         for axis, size in zip(chosen, sizes, strict=True):
             require((size > 0) | (size == x.shape[axis]), "the sizes {} must be positive", tuple(sizes))
