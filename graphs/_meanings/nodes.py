@@ -209,7 +209,7 @@ def _takes(meaning: Meaning, schema: onnx.defs.OpSchema | None, attribute: Attri
         return False
     if schema:
         declared = schema.attributes.get(attribute.name)
-        return declared is not None and declared.type.value == attribute.type
+        return declared is not None and int(declared.type) == attribute.type  # type: ignore[call-overload]
     if isinstance(parameter.default, tuple):
         return bool(attribute.type == AttributeProto.INTS)
     return type(parameter.default) is _PLAIN_ATTRIBUTES[attribute.type]
