@@ -392,7 +392,7 @@ def most_elements(line, world):
         x = world[square[1]]
         return max(x.shape[-1:], default=1) ** 2 if "eye" in line or x.ndim == 1 else x.size
     arrays = [world[name] for name in re.findall(r"\b[xv]\d\b(?!\.shape|\.size| = )", line)]
-    product = math.prod(x.size for x in arrays)
+    product = math.prod(max(size, 1) for x in arrays for size in x.shape)
     if re.search(r"None, :\]|outer|dot|take|\[.*(%|cumsum|[xv]\d\])", line):
         return product
     if re.search("@|matmul|einsum", line):

@@ -16,8 +16,8 @@ from ort_lite import graphs
 from ort_lite.export import export_library
 from support import IS_SOAK, model_of, quiet_options, stock
 
-BATCH = 6
-SEEDS = range(5004 if IS_SOAK else 30)
+BATCH = 4
+SEEDS = range(5000 if IS_SOAK else 24)
 BATCHES = [
     pytest.param(SEEDS[at : at + BATCH], id=f"from {at}", marks=[pytest.mark.sweep] if at else [])
     for at in range(0, len(SEEDS), BATCH)

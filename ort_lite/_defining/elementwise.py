@@ -77,7 +77,7 @@ class _TextAttribute:
     """It can only be compared with a constant."""
 
     def __init__(self, text: Text, as_number: Callable[[Vector], Number]) -> None:
-        self._equals = functools.cache(lambda other: as_number(text == other))
+        self._equals: Callable[[Any], Any] = functools.cache(lambda other: as_number(text == other))
 
     def __eq__(self, other: object) -> Any:
         return self._equals(other)
