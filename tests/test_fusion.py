@@ -1,9 +1,11 @@
 """Fused models against the stock runtime. What each node means in a region is tested with the meanings."""
 
 import itertools
+import json
 import os
 import re
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,7 +16,7 @@ from onnx.helper import make_node as node
 
 from ort_lite import InferenceSession, LoadError, graphs, onnx_op
 from ort_lite.export import export_library
-from support import ROOT, f32, model_of, normal, python, quiet_options, stock
+from support import f32, model_of, normal, quiet_options, stock
 
 
 def parsed(text, **weights):
@@ -268,20 +270,18 @@ def test_an_exported_library_serves_a_fused_file(tmp_path):
 def test_fused_minilm_agrees_with_the_stock_runtime_on_real_sentences():
     if "minilm" not in os.environ.get("ORT_LITE_DOWNLOADS", "").split(","):
         pytest.skip("it downloads a model; set ORT_LITE_DOWNLOADS=minilm and install the examples extra")
-    script = """
-        import runpy, sys
-        import numpy as np, onnxruntime, ort_lite
-        from huggingface_hub import hf_hub_download
+    from huggingface_hub import hf_hub_download
 
-        example = runpy.run_path(sys.argv[1])
-        path, words = (hf_hub_download(example["REPOSITORY"], name) for name in ("onnx/model.onnx", "tokenizer.json"))
-        tokenizer = example["Tokenizer"].from_file(words).compile()
-        fused = ort_lite.InferenceSession(path, fuse=True)
-        assert sum(len(record.replaced) for record in fused.custom_nodes()) > 50
-        found, expected = (example["embed"](each, tokenizer) for each in (fused, onnxruntime.InferenceSession(path)))
-        np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5)
-    """
-    python(script, ROOT / "examples/minilm.py", timeout=900)
+    path, words = (hf_hub_download("Xenova/all-MiniLM-L6-v2", name) for name in ("onnx/model.onnx", "tokenizer.json"))
+    vocabulary = json.loads(Path(words).read_text(encoding="utf-8"))["model"]["vocab"]
+    sentences = ["bring the soup to a boil , then let it cool for an hour .", "the train leaves at noon .", "hello"]
+    rows = [[vocabulary[word] for word in ("[CLS]", *sentence.split(), "[SEP]")] for sentence in sentences]
+    padded = np.array([row + [0] * (len(rows[0]) - len(row)) for row in rows])
+    session = InferenceSession(path, fuse=True)
+    assert sum(map(len, regions_of(session))) > 50
+    for ids in (padded, *(np.array([row]) for row in rows)):
+        feeds = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": np.zeros_like(ids)}
+        assert_like_stock(session, path, feeds)
 
 
 def test_activations_between_convolutions_fuse_with_the_runtimes_reorders():
