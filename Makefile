@@ -25,7 +25,8 @@ bench: $(VENV)/bench.stamp
 test-levels: $(VENV)/test.stamp
 	for level in avx2 baseline; do \
 	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/conformance tests/test_elementwise.py tests/test_maths.py \
-	    tests/test_guard_pages.py -k 'not numpy and not extensions' || exit; \
+	    tests/test_guard_pages.py tests/test_loops.py tests/test_generated_bodies.py \
+	    -k '(not numpy and not extensions or check_compiled) and not library and not benchmarks' || exit; \
 	done
 
 # The bridge's tests, on a build of it with AddressSanitizer and UBSan. The copy of the package around it has the
@@ -38,9 +39,10 @@ test-sanitized: $(VENV)/test.stamp
 	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	  $(PYTEST) -q -m 'bridge and not slow'
 
-# The long forms of the tests of load, memory and bad input. They need about 20 GB of memory.
+# The long forms of the tests of load, memory, bad input and random bodies. They need about 20 GB of memory.
 soak: $(VENV)/test.stamp
-	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/test_memory.py tests/test_generated_nodes.py tests/test_load.py $(ARGS)
+	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/test_memory.py tests/test_generated_nodes.py tests/test_load.py \
+	  tests/test_generated_bodies.py $(ARGS)
 
 INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
 

@@ -116,7 +116,7 @@ def _timed(contenders: dict[str, Peer], expected: Any, threads: int, rounds: int
 def _on_one_thread(body: Callable[..., Any], operator: Operator[..., Any], rounds: int) -> dict[str, float | None]:
     inputs, odd = CASES[body], _at_odd_sizes(body)
     model, feeds = _model(operator, inputs)
-    contenders = {
+    contenders: dict[str, Peer] = {
         OURS: peers.ours(model, feeds),
         OPEN: peers.ours(*_model(operator, inputs, is_open=True)),
         **_xla(body, inputs),

@@ -292,3 +292,23 @@ def test_activations_between_convolutions_fuse_with_the_runtimes_reorders():
     session = InferenceSession(model, fuse=True)
     assert {"b", "mean"} <= {name for replaced in regions_of(session) for name in replaced}
     assert_like_stock(session, model, {"x": normal(1, 32, 40, 40)})
+
+
+def test_tiny_weights_survive_a_softmax_unless_they_go_only_into_a_product():
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        both (float[8, 64, 64] x, float[8, 64, 64] v) => (float[8, 64, 64] logs, float[8, 64, 64] mixed) {
+            kept = Softmax(x)
+            logs = Log(kept)
+            scores = Add(x, x)
+            weights = Softmax(scores)
+            mixed = MatMul(weights, v)
+        }""")
+    x, v = normal(8, 64, 64), normal(8, 64, 64, seed=1)
+    x[..., ::3] -= 86
+    session = InferenceSession(model, fuse=True)
+    assert {"kept", "logs", "weights", "mixed"} <= {name for node in session.custom_nodes() for name in node.replaced}
+    logs, mixed = session.run(None, {"x": x, "v": v})
+    single, double = (np.exp(x.astype(np.float64) * times) for times in (1, 2))
+    np.testing.assert_allclose(logs, np.log(single / single.sum(-1, keepdims=True)), rtol=1e-3)
+    np.testing.assert_allclose(mixed, double / double.sum(-1, keepdims=True) @ v, atol=1e-5)

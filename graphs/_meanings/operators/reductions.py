@@ -131,10 +131,7 @@ def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> Axes:
 @means("Softmax")
 def _softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
     axes = _softmax_axes(x, axis, opset)
-    shifted = x - _extreme(np.maximum, x, axes)
-    # A subnormal weight becomes 0, as most do in the runtime. It would make a product with it many times slower.
-    vanishes = shifted < np.log(np.finfo(x.dtype).smallest_normal).item()
-    weights = np.where(vanishes, 0, np.exp(np.where(vanishes, 0, shifted)))
+    weights = np.exp(x - _extreme(np.maximum, x, axes))
     return weights * (1 / total(weights, axes))
 
 
