@@ -203,3 +203,11 @@ def test_seventy_inputs(kernels):
     inputs = [f32([position]) for position in range(70)]
     total = operator_for(lambda *arrays: sum(arrays), inputs, elementwise=True)
     assert run(total, *inputs, kernels=kernels).tolist() == [69 * 35]
+
+
+def test_an_attribute_may_be_used_as_a_numpy_scalar_when_compiled():
+    @onnx_op("test::Stepped", elementwise=True)
+    def stepped(x: F32, *, k: int) -> F32:
+        return x * k.astype(np.float32) + k
+
+    assert run(stepped, f32([1, 2]), attributes={"k": 3}, kernels="compiled").tolist() == [6, 9]

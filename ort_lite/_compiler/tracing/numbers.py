@@ -119,7 +119,7 @@ class Number(Recorded):
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.python_type, name):
-            raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}")
+            raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}", name=name)
         return getattr(self._forced(), name)
 
     # Filled in below.
