@@ -56,6 +56,7 @@ def test_it_never_serves_stale_code(launch, tmp_path):
     assert [launch(), launch(ORT_LITE_CPU="baseline")] == ["-1.0 compiled", "-1.0 compiled"]
 
 
+@pytest.mark.sweep
 def test_state_that_cannot_be_read_is_not_cached(launch, tmp_path):
     (tmp_path / "helpers.py").write_text(
         "import os\nfrom ort_lite import kernels\n"
@@ -74,6 +75,7 @@ def test_a_subclass_of_a_plain_type_is_not_taken_for_one():
             fingerprint(opaque)
 
 
+@pytest.mark.sweep
 def test_a_race_a_kill_and_damage(launch, tmp_path):
     assert launch(check=False, KILL_AT_RENAME=1) == "" and not entries(tmp_path)
     with ThreadPoolExecutor() as pool:
@@ -140,6 +142,7 @@ def test_a_first_compile_can_be_tried_again_after_ctrl_c(module, tmp_path):
                     sys.meta_path.remove(self)
                     signal.raise_signal(signal.SIGINT)
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
         sys.meta_path.insert(0, Interrupting())
         try:
             run(operator, np.ones(1, "f"))

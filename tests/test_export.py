@@ -166,6 +166,7 @@ def test_it_never_overwrites_its_model(tmp_path, output, role):
 
 
 @pytest.mark.xdist_group("export")
+@pytest.mark.sweep
 def test_a_cpp_program_runs_a_users_operator(tmp_path):
     prefix = outside_file("ORT_LITE_RUNTIME_PREFIX", "an installation of ONNX Runtime with its headers")
     example, model, library, program = (

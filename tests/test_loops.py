@@ -50,6 +50,14 @@ def test_a_square_of_pairs_that_no_memory_could_hold():
     assert_same(run_on(session, x)[0], np.maximum(x, x[-1] - x))
 
 
+@pytest.mark.parametrize("axes", [(0, 1), 1])
+def test_reductions_that_differ_only_in_axes_of_one_element(axes):
+    def body(x):
+        return x.max(axes, keepdims=True), (-x).max((1, 2), keepdims=True)
+
+    check(body, normal(1, 300, 1), shapes=["static"], tolerance=0)
+
+
 def test_division_by_a_scalar_is_exact():
     generator = np.random.default_rng(0)
     patterns = np.frombuffer(generator.bytes(4 * 20_000), np.float32)

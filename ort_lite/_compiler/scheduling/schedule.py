@@ -1,5 +1,6 @@
 """A program as groups of loops, in the order that they run."""
 
+import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -101,7 +102,8 @@ class _Planner:
         if not is_ready or other.shape != step.shape or needs_a_loop(other) != needs_a_loop(step):
             return False
         if isinstance(step, steps.Reduce) and isinstance(other, steps.Reduce):
-            return (other.function, other.dtype, other.source.shape) == (step.function, step.dtype, step.source.shape)
+            loops_of = operator.attrgetter("function", "dtype", "axes", "source.shape")
+            return bool(loops_of(other) == loops_of(step))
         return not needs_a_loop(step)
 
     def _add(self, keys: set[Hashable], root: Nest) -> None:
