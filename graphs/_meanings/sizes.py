@@ -100,7 +100,7 @@ def _open_numbers(result: Step) -> list[Any]:
     return numbers
 
 
-def _computed(step: Step, operands: list[NDArray[Any]]) -> NDArray[Any]:
+def _computed(step: Step, operands: list[NDArray[Any]]) -> Any:
     """As an array of objects."""
     shape: Any = step.shape
     if step.is_known:
@@ -116,18 +116,10 @@ def _computed(step: Step, operands: list[NDArray[Any]]) -> NDArray[Any]:
             for item in others:
                 total = _held_by(step.dtype, _ON_WHOLE_NUMBERS[step.function](total, item))
             return _objects([total], shape)
-        case steps.Broadcast():
-            return np.broadcast_to(operands[0], shape)
-        case steps.Reshape():
-            return operands[0].reshape(shape)
-        case steps.Transpose():
-            return operands[0].transpose(step.order)
-        case steps.Slice(start=int(start)):
-            return operands[0].take(start + step.stride * np.arange(shape[step.axis]), step.axis)
-        case steps.Concatenate():
-            return np.concatenate(operands, step.axis)
+        case steps.Broadcast() | steps.Reshape() | steps.Transpose() | steps.Slice(start=int()) | steps.Concatenate():
+            return folding.compute(step, operands)
         case steps.Gather() if step.operands[1].is_known:
-            return np.take_along_axis(operands[0], operands[1].astype(np.int64), step.axis)
+            return folding.compute(step, [operands[0], operands[1].astype(np.int64)])
     raise _NotExact
 
 

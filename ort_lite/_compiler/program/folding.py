@@ -26,13 +26,12 @@ def array_of(result: Step, number: Callable[[Size], Any] = lambda size: size) ->
     arrays: dict[Step, NDArray[Any]] = {}
     with np.errstate(all="ignore"):
         for step in steps.in_order([result]):
-            arrays[step] = np.asarray(
-                _compute(step, [arrays[operand] for operand in step.operands], number), step.dtype
-            )
+            arrays[step] = np.asarray(compute(step, [arrays[operand] for operand in step.operands], number), step.dtype)
     return arrays[result]
 
 
-def _compute(step: Step, operands: list[NDArray[Any]], number: Callable[[Size], Any]) -> Any:
+def compute(step: Step, operands: list[NDArray[Any]], number: Callable[[Size], Any] = lambda size: size) -> Any:
+    """One step, from the values of its operands."""
     shape = tuple(map(number, step.shape))
     match step:
         case steps.Constant():
