@@ -89,11 +89,9 @@ class _Planner:
     def add_kept_steps(self) -> None:
         for step in reversed(self._readers):
             if step in self.needed and step not in self._placed and step.count != 0:
-                twins = [other for other in reversed(self._readers) if other is step or self._can_go_with(other, step)]
-                index = tuple(map(self._names.index, step.shape))
-                self._add(
-                    set(twins := twins[:_MOST_TWINS]), self._fuser.lowering.nest_for(twins, index, variables_in(*index))
-                )
+                alike = [other for other in reversed(self._readers) if other is step or self._can_go_with(other, step)]
+                twins, index = alike[:_MOST_TWINS], tuple(map(self._names.index, step.shape))
+                self._add(set(twins), self._fuser.lowering.nest_for(twins, index, variables_in(*index)))
             self._placed.add(step)
 
     def _can_go_with(self, other: Step, step: Step) -> bool:
