@@ -17,7 +17,7 @@ from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op, op_conv_transpose
 
 from ort_lite import Operator, erf
-from ort_lite._base.element_types import ALL_CODES
+from ort_lite._base.element_types import ALL_CODES, DType
 from ort_lite._base.schema import Attribute, Schema, Slot
 from ort_lite._base.source import REFERENCE_DOMAIN, Source, tensors_in
 from ort_lite.graphs._model import runtime
@@ -46,8 +46,11 @@ class ConvTranspose(op_conv_transpose.ConvTranspose):
         return (np.concatenate([one_group(*part, group=1, **attributes)[0] for part in parts], 1),)
 
 
-def implements(node: ir.Node, opsets: Mapping[str, int]) -> bool:
-    return _implements(node.domain, node.op_type, opsets.get(node.domain, 1))
+def why_not(node: ir.Node, dtypes: Sequence[DType | None], opsets: Mapping[str, int]) -> str | None:
+    """Why the reference will not serve a node, or None. ``dtypes`` has None for an input that is left out."""
+    if not _implements(node.domain, node.op_type, opsets.get(node.domain, 1)):
+        return "onnx.reference does not have it either"
+    return None
 
 
 @functools.cache

@@ -47,8 +47,9 @@ def plan_for(node: ir.Node, document: Document, verdict: runtime.Verdict) -> Pla
     any_type = ops.gather.schema.inputs[0]
     if not all(spec and any_type.allows(spec.dtype) for spec in _specs([*node.inputs, *node.outputs])):
         return Plan(None, "none: the fallback needs tensors of known, whole-byte types")
-    if not reference.implements(node, document.model.opset_imports):
-        return Plan(None, "none: onnx.reference does not have it either")
+    dtypes = [spec and spec.dtype for spec in map(spec_from, map(type_of, node.inputs))]
+    if reason := reference.why_not(node, dtypes, document.model.opset_imports):
+        return Plan(None, f"none: {reason}")
     return Plan("reference", "ort_lite.InferenceSession runs it on onnx.reference")
 
 
