@@ -19,6 +19,7 @@ else:
     _operators = {
         name: member
         for module in pkgutil.iter_modules(__path__)
+        if not module.ispkg
         for name, member in vars(importlib.import_module(f"{__name__}.{module.name}")).items()
         if isinstance(member, Operator)
     }

@@ -83,7 +83,9 @@ def layer_of(module):
 
 
 def is_the_one_way_up(module, used):
-    """A session whose model the runtime cannot open as it is, or that is to fuse it, asks graphs."""
+    """A session whose model the runtime cannot open as it is, or that is to fuse it, asks graphs or ops."""
+    if module == "ort_lite._hosting.foreign":
+        return used == "ort_lite.ops._foreign"
     return layer_of(module) == "_hosting" and layer_of(used) in ("graphs._diagnosing", "graphs._fusing")
 
 
@@ -125,7 +127,9 @@ def test_no_modules_import_each_other():
     assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) >= len(MODULES)
 
 
-@pytest.mark.parametrize(("package", "also"), [("ort_lite.ops", ()), ("ort_lite.graphs", ("ort_lite._base",))])
+@pytest.mark.parametrize(
+    ("package", "also"), [("ort_lite.ops", ()), ("ort_lite.graphs", ("ort_lite._base", "ort_lite.ops._foreign"))]
+)
 def test_ops_and_graphs_stand_on_the_public_names(package, also):
     used = {
         name

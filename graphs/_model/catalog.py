@@ -4,23 +4,35 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import onnx
+
 import ort_lite
 from ort_lite import TensorSpec
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import AnyOperator, key_of
+from ort_lite.ops import _foreign
 
 
 class Catalog:
-    """The registered operators, as they were when this was made."""
+    """The registered operators, as they were when this was made, and other projects' once a node asks for them."""
 
     def __init__(self) -> None:
         self.by_name: dict[tuple[str, str], list[AnyOperator]] = {}
         self._inferred: dict[Any, list[TensorSpec]] = {}
         for operator in ort_lite.operators():
             self.by_name.setdefault((operator.schema.domain, operator.schema.op_type), []).append(operator)
+        self._defined = set(self.by_name)
 
     def __contains__(self, node: Any) -> bool:
-        return (node.domain, node.op_type) in self.by_name
+        key = node.domain, node.op_type
+        if key in self._defined:
+            return True
+        name = _foreign.names_in(node.domain).get(node.op_type)
+        if name is None or (name.only_where and not _has_text(node, *name.only_where)):
+            return False
+        if key not in self.by_name:
+            self.by_name[key] = [_foreign.load(*key)]
+        return True
 
     def find(self, node: Any, specs: list[TensorSpec | None]) -> AnyOperator:
         """Among several of one name, the one that takes these types."""
@@ -48,3 +60,10 @@ class Catalog:
         names = difflib.get_close_matches(op_type.lower(), titles, 2, 0.75)
         close = [title for name in names for title in titles[name]]
         return f"; did you mean {' or '.join(close[:3])}?" if close else ""
+
+
+def _has_text(node: Any, name: str, value: str) -> bool:
+    """A node that is yet to be built has no attributes to go by."""
+    if isinstance(node, onnx.NodeProto):
+        return any((found.name, found.s) == (name, value.encode()) for found in node.attribute)
+    return not hasattr(node, "attributes") or getattr(node.attributes.get(name), "value", None) == value

@@ -1,5 +1,6 @@
 """An operator: its numpy body, and what can be attached to it."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -208,6 +209,12 @@ class Operator(Generic[Parameters, Result]):
             advice = self._how_to_compile(specs, complete, None)
             return f"{self.schema.title} runs its numpy body. To compile it, {advice}."
         return f"{text}\n\nAssembly\n{backend.assembly(job, session_target())}" if with_assembly else text
+
+    def _renamed(self, domain: str, op_type: str) -> "Operator[Parameters, Result]":
+        """The same operator, with all that is attached to it, under another name."""
+        twin: Operator[Parameters, Result] = object.__new__(type(self))
+        vars(twin).update(vars(self), schema=dataclasses.replace(self.schema, domain=domain, op_type=op_type))
+        return twin
 
     @property
     def _has_standard_form(self) -> bool:

@@ -10,13 +10,16 @@ from ort_lite._defining.operator import AnyOperator
 
 Registry = dict[tuple[str, str], tuple[AnyOperator, ...]]
 
+_UNLISTED_DOMAIN = "ort_lite.foreign"  # of other projects' operators, which a session adds if its model needs them
+
 _lock = threading.RLock()
 _registry: Registry = {}
 
 
 def add(operator: AnyOperator) -> None:
-    with _lock:
-        _add_to(_registry, operator)
+    if operator.schema.domain != _UNLISTED_DOMAIN:
+        with _lock:
+            _add_to(_registry, operator)
 
 
 def _add_to(registry: Registry, operator: AnyOperator) -> None:

@@ -11,7 +11,7 @@ import onnxruntime
 from ort_lite._base.errors import LoadError, describe_exception
 from ort_lite._base.source import Source
 from ort_lite._base.stopping import scratch_folder
-from ort_lite._hosting import failures, fusing, options, remedies
+from ort_lite._hosting import failures, foreign, fusing, options, remedies
 from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.extensions import coexistence
 from ort_lite._hosting.host import Host
@@ -50,6 +50,9 @@ class Opening:
         draft = dataclasses.replace(draft, source=self._with_callers_folder(draft.source))
         untried = list(remedies.REMEDIES)
         while error := self._try(draft, open_model):
+            if extended := foreign.extended(error, draft, self._given_options):
+                draft = extended
+                continue
             remedy = next((remedy for remedy in untried if remedy.suits(error, draft)), None)
             if remedy is None:
                 raise self._explained(error, draft)

@@ -11,7 +11,7 @@ import onnxruntime
 
 from ort_lite._base.source import Source
 from ort_lite._defining import declarations, registry
-from ort_lite._hosting import failures, fusing, lifecycle
+from ort_lite._hosting import failures, foreign, fusing, lifecycle
 from ort_lite._hosting.bridge import library
 from ort_lite._hosting.bridge.host import BridgeHost
 from ort_lite._hosting.draft import Draft
@@ -48,12 +48,20 @@ def _check_settings(threads: int | None, kernels: str, host: str = "bridge") -> 
 
 
 def register(
-    options: onnxruntime.SessionOptions, *, threads: int | None = None, kernels: Kernels | None = None
+    options: onnxruntime.SessionOptions,
+    *,
+    threads: int | None = None,
+    kernels: Kernels | None = None,
+    model: "str | os.PathLike[str] | bytes | onnx.ModelProto | None" = None,
 ) -> onnxruntime.SessionOptions:
-    """Add the operators to options from which other code will make a session. Harmless twice."""
+    """Add the operators to options from which other code will make a session. Harmless twice.
+
+    Other projects' operators are added only if ``model`` uses them, since their own libraries need the same domains.
+    """
     _check_settings(threads, kernels or "auto")
-    foreign = declarations.foreign_operators()
-    library.register(options, [operator for operator in registry.operators() if operator not in foreign], {})
+    defined, of_extensions = registry.operators(), declarations.foreign_operators()
+    needed = [] if model is None else foreign.needed_by(Source.of(model), defined)
+    library.register(options, [operator for operator in defined + needed if operator not in of_extensions], {})
     if threads is not None:
         options.intra_op_num_threads = threads
     if kernels is not None:

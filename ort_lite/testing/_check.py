@@ -13,6 +13,7 @@ from ort_lite import InferenceSession, TensorSpec, graphs, operators
 from ort_lite._base.element_types import STRING, canonical
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._hosting.version import check_runtime_version
+from ort_lite.ops import _foreign
 from ort_lite.testing import _cases, _compiled
 from ort_lite.testing._cases import Case
 
@@ -42,7 +43,9 @@ def check_op(
     ``compiled=True`` they may also differ by as much as that change in the inputs would make, since sums can cancel.
     """
     check_runtime_version()
-    if operator not in operators():
+    name = operator.schema.domain, operator.schema.op_type
+    is_foreign = name[1] in _foreign.names_in(name[0]) and operator is _foreign.load(*name)
+    if operator not in operators() and not is_foreign:
         raise ValueError(f"{operator!r} is not a registered operator, or has been redefined since")
     checker = _Checker(operator, attributes, threads, tolerance)
     example = _cases.as_case(operator.schema.padded(inputs))

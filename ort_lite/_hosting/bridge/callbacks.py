@@ -12,7 +12,7 @@ from ort_lite._compiler.machine import loader
 from ort_lite._defining import registry
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._defining.shapes import TensorSpec, dtypes_of
-from ort_lite._hosting import failures
+from ort_lite._hosting import failures, foreign
 from ort_lite._hosting.bridge import encoding, leftovers, library
 from ort_lite._hosting.bridge.variants import Variants
 from ort_lite._hosting.loading import BoundNode, CustomNode, Loading, current_loading
@@ -40,9 +40,12 @@ def _find_operator(description: bytes) -> AnyOperator:
     loading = current_loading.get()
     if loading and description in loading.operators:
         return loading.operators[description]
-    for operator in registry.operators():
+    defined = registry.operators()
+    for operator in defined:
         if library.description_of(operator, operator.schema.domain) == description:
             return operator
+    if kept := foreign.kept_by_options(description, defined):
+        return kept
     raise TypeError("the operator got another signature after these SessionOptions were used; make new ones")
 
 

@@ -28,6 +28,11 @@ def description_of(operator: AnyOperator, domain: str) -> bytes:
     return known[domain]
 
 
+def descriptions_of(operator: AnyOperator) -> list[bytes]:
+    """One for each domain that it has been registered under."""
+    return list(_descriptions.get(operator, {}).values())
+
+
 def register(
     options: onnxruntime.SessionOptions, operators: Iterable[AnyOperator], aliases: Mapping[str, str]
 ) -> dict[bytes, AnyOperator]:
@@ -48,6 +53,10 @@ def register(
         staged.clear()
         present.update(domains)
     return {description: operator for domain in domains.values() for description, operator in domain.items()}
+
+
+def has_any(options: onnxruntime.SessionOptions, domains: Iterable[str]) -> bool:
+    return not _registered.get(options, set()).isdisjoint(domains)
 
 
 def _native_domain(descriptions: tuple[bytes, ...]) -> list[int]:

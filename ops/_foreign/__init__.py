@@ -1,0 +1,37 @@
+"""Other projects' operators, which load when a model needs them. docs/foreign-operators.md defines them.
+
+Each module here holds one family, as ordinary operators in the domain ``ort_lite.foreign``, which the registry
+does not list. The table gives the names that models use for them.
+"""
+
+import functools
+import importlib
+from typing import Any, NamedTuple
+
+from ort_lite import Operator
+
+
+class Name(NamedTuple):
+    op_type: str
+    domains: tuple[str, ...] | None  # None is every domain, and "" the default one
+    definition: str  # module.function
+    only_where: tuple[str, str] | None = None  # a string attribute, and the value that it must have
+
+
+NAMES = (
+    Name("EfficientNMS_TRT", ("TRT", "trt.plugins", ""), "efficient_nms.efficient_nms"),
+)  # fmt: skip
+
+_loaded: dict[tuple[str, str], Operator[..., Any]] = {}
+
+
+@functools.lru_cache
+def names_in(domain: str) -> dict[str, Name]:
+    return {name.op_type: name for name in NAMES if name.domains is None or domain in name.domains}
+
+
+def load(domain: str, op_type: str) -> Operator[..., Any]:
+    """Import the definition, and return it under this name. It is the same object each time."""
+    module, function = names_in(domain)[op_type].definition.split(".")
+    definition = getattr(importlib.import_module(f"{__name__}.{module}"), function)
+    return _loaded.setdefault((domain, op_type), definition._renamed(domain, op_type))
