@@ -135,7 +135,8 @@ def test_attributes_arrive_whole(host):
     )
     for wrong, message in [
         ({"flag": 2}, "'flag' is '2'"),
-        ({"ints": 3}, "'ints' is an int, but must be a list of ints"),
+        ({"ints": 3.0}, "'ints' is a float, but must be a list of ints"),
+        ({"big": [1, 2]}, "'big' is a list of ints, but must be an int"),
     ]:
         with pytest.raises(Exception, match=message):
             session_for(settings, f32([1]), attributes=given | wrong, host=host)

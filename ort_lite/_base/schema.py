@@ -67,11 +67,11 @@ class Attribute:
             return self._convert_tensor(value)
         if isinstance(value, np.ndarray):
             value = value.tolist()
-        if not self.is_list:
-            return self._convert_item(value)
-        if not isinstance(value, list | tuple):
-            raise TypeError(f"attribute '{self.name}' is {value!r}, but must be a list of {self.kind.__name__}")
-        return self.container(map(self._convert_item, value))
+        # Exporters write an item and a list of one for each other.
+        items = value if isinstance(value, list | tuple) else [value]
+        if self.is_list:
+            return self.container(map(self._convert_item, items))
+        return self._convert_item(items[0] if len(items) == 1 else value)
 
     def _convert_item(self, value: Any) -> Any:
         if not isinstance(value, _ACCEPTED[self.kind]):

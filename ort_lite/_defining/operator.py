@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from ort_lite._base.element_types import STRING, DType
@@ -87,7 +88,9 @@ class Operator(Generic[Parameters, Result]):
     def __call__(self, *args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         for attribute in self.schema.attributes:
             if attribute.choices and kwargs.get(attribute.name) is not None:
-                attribute.convert(kwargs[attribute.name])
+                converted = attribute.convert(kwargs[attribute.name])
+                if attribute.kind is not np.ndarray:
+                    kwargs[attribute.name] = converted
         return self._body(*args, **kwargs)
 
     def __repr__(self) -> str:

@@ -122,6 +122,54 @@ static int64_t read_any_kind(Tensor* tensor, const void* info, const Attribute* 
   return is_present ? ATTR_UNUSABLE : 0;
 }
 
+static bool is_list(int64_t kind) { return kind == ATTR_INTS || kind == ATTR_FLOATS || kind == ATTR_STRINGS; }
+
+/* Each kind of list follows the kind of its items. */
+static int64_t item_kind(int64_t kind) { return kind - is_list(kind); }
+
+/* People write scale=2 for 2.0, and onnx.helper then stores an int. */
+static void make_floats(Tensor* tensor) {
+  for (int64_t i = 0; i < tensor->size; i++) {
+    double real = (double)((int64_t*)tensor->data)[i];
+    memcpy((int64_t*)tensor->data + i, &real, sizeof real);
+  }
+  tensor->type = TYPE_FLOAT64;
+}
+
+static bool make_list_of_one(Tensor* tensor) {
+  tensor->rank = 1;
+  if (tensor->type != TYPE_STRING) return true;
+  char** list = malloc(sizeof(char*) + strlen(tensor->data) + 1);
+  if (!list) return false;
+  list[0] = strcpy((char*)(list + 1), tensor->data);
+  free(tensor->data);
+  tensor->data = list;
+  tensor->size = 1;
+  return true;
+}
+
+static void make_only_item(Tensor* tensor) {
+  tensor->rank = 0;
+  if (tensor->type != TYPE_STRING) return;
+  const char* text = ((char**)tensor->data)[0];
+  tensor->size = (int64_t)strlen(text);
+  memmove(tensor->data, text, (size_t)tensor->size + 1);
+}
+
+/* Exporters write an item and a list of one for each other. */
+static bool convert(Tensor* tensor, int64_t kind, const Attribute* attribute, Text* error) {
+  int64_t wanted = attribute->kind;
+  bool whole_numbers = item_kind(kind) == ATTR_INT && item_kind(wanted) == ATTR_FLOAT;
+  bool too_long = is_list(kind) && !is_list(wanted) && tensor->size != 1;
+  if (too_long || (item_kind(kind) != item_kind(wanted) && !whole_numbers)) {
+    return text_add(error, "TypeError: attribute '%s' is %s, but must be %s", attribute->name, KIND_NAMES[kind],
+                    KIND_NAMES[wanted]);
+  }
+  if (whole_numbers) make_floats(tensor);
+  if (is_list(kind) && !is_list(wanted)) make_only_item(tensor);
+  return is_list(kind) || !is_list(wanted) || make_list_of_one(tensor) || text_add(error, "MemoryError: out of memory");
+}
+
 static bool check_choice(const Attribute* attribute, const char* choice, Text* error) {
   for (int64_t i = 0; i < attribute->choice_count; i++) {
     if (!strcmp(choice, attribute->choices[i])) return true;
@@ -157,19 +205,7 @@ static bool read_attribute(Tensor* tensor, const void* info, const Attribute* at
     *tensor = attribute->fallback;
     return !attribute->required || text_add(error, "TypeError: attribute '%s' is required", attribute->name);
   }
-  /* People write scale=2 for 2.0, and onnx.helper then stores an int. */
-  bool whole_numbers = (kind == ATTR_INT && attribute->kind == ATTR_FLOAT) ||
-                       (kind == ATTR_INTS && attribute->kind == ATTR_FLOATS);
-  if (whole_numbers) {
-    for (int64_t i = 0; i < tensor->size; i++) {
-      double real = (double)((int64_t*)tensor->data)[i];
-      memcpy((int64_t*)tensor->data + i, &real, sizeof real);
-    }
-    tensor->type = TYPE_FLOAT64;
-  } else if (kind != attribute->kind) {
-    return text_add(error, "TypeError: attribute '%s' is %s, but must be %s", attribute->name,
-                    KIND_NAMES[kind], KIND_NAMES[attribute->kind]);
-  }
+  if (!convert(tensor, kind, attribute, error)) return false;
   if (kind == ATTR_TENSOR && attribute->choice_count) {
     return check_choice(attribute, type_name(tensor->type), error);
   }
