@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from ort_lite import Operator, TensorSpec
 from ort_lite.graphs._building import conventions
-from ort_lite.graphs._building.literals import as_attribute, as_tensor, operator_attribute
+from ort_lite.graphs._building.literals import as_attribute, as_tensor, operator_attribute, other_attribute
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.values import AnyOperator, constant_of, declare, spec_of, type_of
@@ -161,6 +161,9 @@ class Emitter:
             for found in schema.attributes
             if (given := attributes.get(found.name, attributes.get(found.stored_as))) is not None
         ]
+        if schema.takes_any_attribute:
+            named = {name for found in schema.attributes for name in (found.name, found.stored_as)}
+            written += [other_attribute(word, value) for word, value in attributes.items() if word not in named]
         node = self._add(schema.domain, schema.op_type, values, written, len(specs), name)
         return list(map(declare, node.outputs, specs))
 

@@ -41,3 +41,9 @@ def operator_attribute(definition: Any, value: Any) -> ir.Attr:
     """``definition`` is one of the attributes in an operator's schema."""
     kind = _KINDS[definition.kind] + ("S" if definition.is_list else "")
     return as_attribute(definition.stored_as, kind, definition.convert(value))
+
+
+def other_attribute(name: str, value: Any) -> ir.Attr:
+    """One that no schema describes, so its value decides its kind."""
+    plain = onnx.numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+    return ir.serde.deserialize_attribute(onnx.helper.make_attribute(name, plain))

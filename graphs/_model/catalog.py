@@ -8,6 +8,7 @@ import onnx
 
 import ort_lite
 from ort_lite import TensorSpec
+from ort_lite._base.node_signature import ANY_NAME
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import AnyOperator, key_of
 from ort_lite.ops import _foreign
@@ -25,6 +26,10 @@ class Catalog:
 
     def __contains__(self, node: Any) -> bool:
         key = node.domain, node.op_type
+        if key not in self._defined and (node.domain, ANY_NAME) in self._defined:
+            whole_domain: Any = self.by_name[node.domain, ANY_NAME][0]
+            self.by_name[key] = [whole_domain.named(node.op_type)]
+            self._defined.add(key)
         if key in self._defined:
             return True
         name = _foreign.names_in(node.domain).get(node.op_type)

@@ -70,7 +70,9 @@ class _Inference:
         attributes = {found.name: plain(onnx.helper.get_attribute_value(found)) for found in node.attribute}
         operator = self.catalog.find(node, specs)
         known = {found.stored_as for found in operator.schema.attributes}
-        given = {name: value for name, value in attributes.items() if name in known}
+        given = {
+            name: value for name, value in attributes.items() if name in known or operator.schema.takes_any_attribute
+        }
         return [type_from(spec) for spec in self.catalog.infer(operator, specs, given, len(node.output))]
 
     def _by_runtime(self, node: onnx.NodeProto, types: list[Any]) -> list[onnx.TypeProto]:

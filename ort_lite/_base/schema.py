@@ -102,10 +102,13 @@ class Schema:
     outputs: tuple[Slot, ...]
     attributes: tuple[Attribute, ...]
     returns_sequence: bool
+    outputs_vary: bool = False  # from node to node, so a rule gives their types
+    takes_any_attribute: bool = False
+    shown_domain: str | None = None  # for messages, where ``domain`` is a private one
 
     @property
     def title(self) -> str:
-        return f"{self.domain}::{self.op_type}"
+        return f"{self.domain if self.shown_domain is None else self.shown_domain}::{self.op_type}"
 
     @property
     def fixed_input_count(self) -> int:
@@ -153,9 +156,10 @@ class Schema:
     def complete_attributes(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every attribute, converted, with defaults filled in. Raises if one is wrong or unknown."""
         known = [attribute.name for attribute in self.attributes]
-        if unknown := sorted(given.keys() - {*known, *(attribute.alias for attribute in self.attributes)}):
+        unknown = sorted(given.keys() - {*known, *(attribute.alias for attribute in self.attributes)})
+        if unknown and not self.takes_any_attribute:
             raise TypeError(f"there is no attribute '{unknown[0]}'; it has {', '.join(known) or 'none'}")
-        complete = {}
+        complete = {name: given[name] for name in unknown}
         for attribute in self.attributes:
             value = given.get(attribute.stored_as, given.get(attribute.name))
             if value is None and attribute.required:

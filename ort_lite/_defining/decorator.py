@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
+from ort_lite._base.node_signature import ANY_NAME
 from ort_lite._defining import registry
 from ort_lite._defining.body_types import with_compiled_types
 from ort_lite._defining.compiled_body import CompiledBody
 from ort_lite._defining.declarations import CONTRIB_DOMAIN, from_keywords
 from ort_lite._defining.elementwise import check_signature, kernel_for_any_rank
 from ort_lite._defining.operator import AnyOperator, Operator
+from ort_lite._defining.per_node import PerNodeOperator
 from ort_lite._defining.signature import read_schema
 
 Parameters = ParamSpec("Parameters")
@@ -27,6 +29,7 @@ def onnx_op(
     elementwise: bool = False,
     copy_inputs: bool = False,
     attribute_names: Mapping[str, str] | None = None,
+    output_types: Callable[..., Any] | None = None,
     op_type: str | None = None,
     inputs: Sequence[int] | None = None,
     outputs: Sequence[int] | None = None,
@@ -40,6 +43,7 @@ def onnx_op(
     elementwise: bool = False,
     copy_inputs: bool = False,
     attribute_names: Mapping[str, str] | None = None,
+    output_types: Callable[..., Any] | None = None,
     op_type: str | None = None,
     inputs: Sequence[int] | None = None,
     outputs: Sequence[int] | None = None,
@@ -54,6 +58,8 @@ def onnx_op(
             library serves any rank and any attribute values.
         copy_inputs: Give the body private, writable arrays in place of views of the runtime's memory.
         attribute_names: For each parameter whose attribute has a name that Python cannot spell, that name.
+        output_types: For outputs whose count or types differ from node to node, a rule that gives them. It takes
+            what a shape rule does. The name ``"domain::*"`` then serves a whole domain.
         op_type, inputs, outputs, attrs: As in onnxruntime-extensions, in place of annotations.
     """
 
@@ -61,7 +67,14 @@ def onnx_op(
         title = (name if isinstance(name, str) else op_type) or body.__name__
         domain, bare_name = _split_title(title)
         has_keywords = any(keyword is not None for keyword in (inputs, outputs, attrs))
-        if has_keywords or (op_type and not body.__annotations__):
+        if output_types is not None:
+            if compiled or elementwise or has_keywords:
+                raise TypeError("output_types is for a numpy body with annotations, and for no compiled one")
+            schema = read_schema(body, domain, bare_name, scope, attribute_names or {}, outputs_vary=True)
+            operator: AnyOperator = PerNodeOperator(body, schema, output_types, copy_inputs=copy_inputs)
+        elif bare_name == ANY_NAME:
+            raise ValueError(f"{title!r} serves a whole domain, which needs output_types")
+        elif has_keywords or (op_type and not body.__annotations__):
             if compiled or elementwise:
                 flag = "elementwise" if elementwise else "compiled"
                 raise TypeError(f"{flag}=True needs annotations in place of inputs, outputs and attrs")
@@ -95,6 +108,8 @@ def _split_title(title: str) -> tuple[str, str]:
     if not op_type or "\0" in title:
         raise ValueError(f"{title!r} is not an operator's name; write 'my.domain::Name'")
     if domain in ("", "ai.onnx.ml"):
+        if op_type == ANY_NAME:
+            raise ValueError(f"{title!r} would serve standard operators; use a domain of your own")
         import onnx
 
         # The runtime would replace the standard schema for the whole session, for every type.

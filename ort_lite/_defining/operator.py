@@ -42,7 +42,7 @@ class Builder(Protocol):
     def spec(self, value: Any) -> TensorSpec: ...
 
 
-class _Attachment:
+class Attachment:
     """A function that takes only those attributes that it names."""
 
     def __init__(self, function: Callable[..., Any], schema: Schema, leading: int, role: str) -> None:
@@ -51,7 +51,8 @@ class _Attachment:
         kinds = {parameter.kind: None for parameter in signature.parameters.values()}
         named = [name for name, found in signature.parameters.items() if found.kind is found.KEYWORD_ONLY]
         self.function = function
-        self.keywords = offered[:-1] if inspect.Parameter.VAR_KEYWORD in kinds else []
+        self.takes_all = inspect.Parameter.VAR_KEYWORD in kinds
+        self.keywords = offered[:-1] if self.takes_all else []
         self.keywords += [name for name in named if name in offered and name not in self.keywords]
         try:
             if misplaced := [name for name in offered if name in signature.parameters and name not in named]:
@@ -66,7 +67,8 @@ class _Attachment:
 
     def __call__(self, arguments: Sequence[Any], attributes: Mapping[str, Any], output_count: int | None) -> Any:
         offered = {"output_count": output_count, **attributes}
-        return self.function(*arguments, **{name: offered[name] for name in self.keywords})
+        named = {name: offered[name] for name in self.keywords}
+        return self.function(*arguments, **({**attributes, **named} if self.takes_all else named))
 
 
 class Operator(Generic[Parameters, Result]):
@@ -77,8 +79,8 @@ class Operator(Generic[Parameters, Result]):
         self.schema = schema
         self._body = body
         self._copy_inputs = copy_inputs
-        self._shape_rule: _Attachment | None = None
-        self._standard_form: _Attachment | None = None
+        self._shape_rule: Attachment | None = None
+        self._standard_form: Attachment | None = None
         self._kernels: list[Kernel] = []  # hand-written, latest first
         self._compiled: CompiledBody | None = None
         self._kernel_for_any_rank: Kernel | None = None
@@ -102,7 +104,7 @@ class Operator(Generic[Parameters, Result]):
     def shape(self, rule: Function) -> Function:
         """Attach the shape rule. It takes a ``TensorSpec`` for each input, and returns what the body
         does with a shape in place of each array."""
-        self._shape_rule = _Attachment(rule, self.schema, 0, "shape rule")
+        self._shape_rule = Attachment(rule, self.schema, 0, "shape rule")
         return rule
 
     def standard(self, form: Function) -> Function:
@@ -110,7 +112,7 @@ class Operator(Generic[Parameters, Result]):
 
         Its docstring, if it has one, says where its results differ, and is shown by ``lower`` and ``optimize``.
         """
-        self._standard_form = _Attachment(form, self.schema, 1, "standard form")
+        self._standard_form = Attachment(form, self.schema, 1, "standard form")
         return form
 
     @overload

@@ -20,29 +20,47 @@ _LISTS = (list, collections.abc.Sequence)
 
 
 def read_schema(
-    function: Callable[..., Any], domain: str, op_type: str, scope: Mapping[str, Any], aliases: Mapping[str, str]
+    function: Callable[..., Any],
+    domain: str,
+    op_type: str,
+    scope: Mapping[str, Any],
+    aliases: Mapping[str, str],
+    outputs_vary: bool = False,
 ) -> Schema:
-    """``scope`` holds the names beside the function, for annotations that are strings."""
+    """``scope`` holds the names beside the function, for annotations that are strings.
+
+    A session reads the nodes of an operator whose outputs vary, so that one may also take ``**attributes``,
+    and variadic inputs that are None.
+    """
     signature = inspect.signature(function)
-    inputs, attributes = [], []
+    inputs, attributes, takes_any_attribute = [], [], False
     for parameter in signature.parameters.values():
         with _blaming(function, f"parameter '{parameter.name}'"):
             if parameter.kind is parameter.VAR_KEYWORD:
-                raise TypeError("attributes cannot be listed at run time, so name each one after a *")
+                if not outputs_vary:
+                    raise TypeError("attributes cannot be listed at run time, so name each one after a *")
+                takes_any_attribute = True
+                continue
             annotation = _evaluate(parameter.annotation, function, scope)
             if parameter.kind is parameter.KEYWORD_ONLY:
                 attributes.append(
                     dataclasses.replace(_read_attribute(parameter, annotation), alias=aliases.get(parameter.name))
                 )
             else:
-                inputs.append(_read_input(parameter, annotation))
+                inputs.append(_read_input(parameter, annotation, outputs_vary))
     if unknown := aliases.keys() - {attribute.name for attribute in attributes}:
         raise TypeError(f"attribute_names has {unknown.pop()!r}, which is no attribute of {function.__name__}()")
     with _blaming(function, "the return annotation"):
         returned = _evaluate(signature.return_annotation, function, scope)
-        outputs = _read_outputs(returned, inputs)
+        outputs = _read_outputs(returned)
+        if outputs_vary:
+            outputs = tuple(dataclasses.replace(slot, variable=None) for slot in outputs)
+        else:
+            _check_types_are_known(outputs, inputs)
     returns_sequence = get_origin(returned) in (tuple, *_LISTS)
-    return Schema(domain, op_type, tuple(inputs), outputs, tuple(attributes), returns_sequence)
+    return Schema(
+        domain, op_type, tuple(inputs), outputs, tuple(attributes), returns_sequence, outputs_vary, takes_any_attribute
+    )
 
 
 @contextmanager
@@ -123,32 +141,35 @@ def _read_tensor(name: str, alternatives: list[Any]) -> Slot:
     return Slot(name, codes, variable, wants_unicode=np.str_ in scalars)
 
 
-def _read_input(parameter: inspect.Parameter, annotation: Any) -> Slot:
+def _read_input(parameter: inspect.Parameter, annotation: Any, may_skip_variadic: bool) -> Slot:
     alternatives, optional = _without_none(annotation)
     slot = _read_tensor(parameter.name, alternatives)
     variadic = parameter.kind is parameter.VAR_POSITIONAL
     if parameter.default is not _EMPTY and parameter.default is not None:
         raise TypeError("an input's only possible default is None")
-    if optional and variadic:
+    if optional and variadic and not may_skip_variadic:
         raise TypeError("variadic inputs cannot be None")
     return dataclasses.replace(slot, optional=optional or parameter.default is None, variadic=variadic)
 
 
-def _read_outputs(annotation: Any, inputs: list[Slot]) -> tuple[Slot, ...]:
+def _read_outputs(annotation: Any) -> tuple[Slot, ...]:
     origin, members = get_origin(annotation), get_args(annotation)
     variadic = origin in _LISTS or (origin is tuple and members[-1:] == (...,))
     members = members[:1] if variadic else members if origin is tuple else (annotation,)
     if not members or not all(_is_array(array) for member in members for array in _alternatives(member)):
         raise TypeError("it must be a tensor such as NDArray[np.float32], or a tuple or a list of tensors")
     outputs = [_read_tensor(f"output {index}", _alternatives(member)) for index, member in enumerate(members)]
+    return tuple(dataclasses.replace(slot, variadic=variadic) for slot in outputs)
+
+
+def _check_types_are_known(outputs: tuple[Slot, ...], inputs: list[Slot]) -> None:
     bound = {slot.variable for slot in inputs if slot.variable and not slot.optional}
     for slot in outputs:
         if slot.variable not in bound and (slot.variable or len(slot.codes) > 1):
             raise TypeError(
                 f"the type of {slot.name} must be known when the model loads: "
-                "give one type, or a TypeVar that a required input has too"
+                "give one type, or a TypeVar that a required input has too, or pass output_types to onnx_op"
             )
-    return tuple(dataclasses.replace(slot, variadic=variadic) for slot in outputs)
 
 
 def _read_attribute(parameter: inspect.Parameter, annotation: Any) -> Attribute:

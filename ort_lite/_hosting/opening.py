@@ -11,7 +11,7 @@ import onnxruntime
 from ort_lite._base.errors import LoadError, describe_exception
 from ort_lite._base.source import Source
 from ort_lite._base.stopping import scratch_folder
-from ort_lite._hosting import failures, foreign, fusing, options, remedies
+from ort_lite._hosting import failures, foreign, fusing, options, per_node, remedies
 from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.extensions import coexistence
 from ort_lite._hosting.host import Host
@@ -42,7 +42,12 @@ class Opening:
         self._checked = options.kernels_for(kernels, given_options) == "checked"
         self._disabled_optimizers = disabled_optimizers
         self._host, self._given_options, self._threads = host, given_options, threads
-        self._steps: list[Step] = [coexistence.move_contested_nodes, self._adopt_regions, host.adapt]
+        self._steps: list[Step] = [
+            per_node.fix_slots,
+            coexistence.move_contested_nodes,
+            self._adopt_regions,
+            host.adapt,
+        ]
         self._data_folder: str | None = None
 
     def open(self, draft: Draft, open_model: Open) -> Draft:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ort_lite._base.element_types import code_of, from_code, name_of
 from ort_lite._compiler.machine import loader
 from ort_lite._defining import registry
 from ort_lite._defining.operator import AnyOperator
+from ort_lite._defining.per_node import NEEDS_A_SESSION
 from ort_lite._defining.shapes import TensorSpec, dtypes_of
 from ort_lite._hosting import failures, foreign
 from ort_lite._hosting.bridge import encoding, leftovers, library
@@ -72,6 +74,8 @@ def bind(
 ) -> Binding:
     """The init step: check a node, and choose its code."""
     operator = _find_operator(description)
+    if operator.schema.outputs_vary:
+        raise NotImplementedError(NEEDS_A_SESSION)
     loading = current_loading.get() or Loading("auto", {})
     mode = (kernels or "auto") if loading.kernels == "auto" else loading.kernels  # ``kernels`` is from the options
     schema, specs = operator.schema, _specs(inputs)
@@ -103,6 +107,9 @@ def bind(
 def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]) -> list[Any]:
     """For each output that can safely be declared, its type and dimensions; None for the others."""
     operator = _find_operator(description)
+    if operator.schema.outputs_vary:  # the runtime may refuse its types before ``bind`` can say why
+        warnings.warn(f"{operator.schema.title}: {NEEDS_A_SESSION}", stacklevel=1)
+        return []
     loading = current_loading.get() or Loading("auto", {})
     loading.notice_node(operator, len(inputs))
     # Here an unknown rank looks like rank 0.

@@ -1,0 +1,48 @@
+"""The step of opening that gives fixed slots to the nodes of operators whose outputs differ from node to node."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from ort_lite._base.errors import LoadError
+from ort_lite._base.node_signature import ANY_NAME, PATTERN, NodeSignature
+from ort_lite._base.source import Source
+from ort_lite._defining.per_node import PerNodeOperator
+from ort_lite._hosting.draft import Draft, StandIn
+
+
+def fix_slots(draft: Draft) -> Draft:
+    operators = [operator for operator in draft.operators if isinstance(operator, PerNodeOperator)]
+    if not any(_may_occur(operator, draft.source) for operator in operators):
+        return draft
+    source = draft.source
+    if not source.is_in_runtime_format():
+        from ort_lite.graphs._diagnosing.signatures import move_to_signatures
+
+        source = move_to_signatures(source)
+    added = {
+        _operator_for(signature, operators).with_fixed_slots(signature): StandIn(signature.domain, "numpy")
+        for signature in _signatures_in(source)
+    }
+    return dataclasses.replace(
+        draft, source=source, operators=(*draft.operators, *added), stand_ins={**draft.stand_ins, **added}
+    )
+
+
+def _may_occur(operator: PerNodeOperator, source: Source) -> bool:
+    words = {operator.schema.domain, operator.schema.op_type} - {"", ANY_NAME}
+    return all(source.mentions([word]) for word in words)
+
+
+def _signatures_in(source: Source) -> Iterator[NodeSignature]:
+    for domain in sorted(source.find_all(PATTERN)):
+        with contextlib.suppress(ValueError):
+            yield NodeSignature.from_domain(domain)
+
+
+def _operator_for(signature: NodeSignature, operators: list[PerNodeOperator]) -> PerNodeOperator:
+    """One of that very name comes before one that serves the whole domain."""
+    serving = [operator for operator in operators if operator.serves(signature.domain, signature.op_type)]
+    if not serving:
+        raise LoadError(f"the model was saved with nodes of {signature.domain}::{signature.op_type}; import it first")
+    return min(serving, key=lambda operator: operator.schema.op_type == ANY_NAME)
