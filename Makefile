@@ -5,9 +5,10 @@ BIN := $(VENV)/bin
 BRIDGE := $(wildcard ort_lite/bridge/*.[ch])
 TREE := build/tree
 SANITIZED := build/sanitized
+ARM := build/arm
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4
 
-.PHONY: demo test test-sweeps lint bench test-levels test-sanitized soak
+.PHONY: demo test test-sweeps lint bench test-levels test-sanitized test-arm soak
 
 demo: $(VENV)/base.stamp
 	$(BIN)/ort-lite demo
@@ -38,6 +39,15 @@ test-sanitized: $(VENV)/test.stamp
 	PYTHONPATH=$(CURDIR)/$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so.6)" \
 	  $(PYTEST) -q -m 'bridge and not slow'
+
+# Exported libraries on the oldest runtime for aarch64, under QEMU. CONTRIBUTING.md lists what to install.
+test-arm: $(VENV)/test.stamp $(ARM)
+	ORT_LITE_ARM_WHEEL=$$(echo $(CURDIR)/$(ARM)/*.whl) $(PYTEST) -m arm $(ARGS)
+
+$(ARM): | $(BIN)/python
+	$(BIN)/pip download --quiet --no-deps --only-binary :all: --platform manylinux_2_28_aarch64 --python-version 3.11 \
+	  --dest $@.partial 'onnxruntime==1.24.*'
+	mv $@.partial $@
 
 # The long forms of the tests of load, memory, bad input and random bodies. They need about 20 GB of memory.
 soak: $(VENV)/test.stamp

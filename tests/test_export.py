@@ -1,4 +1,5 @@
 import os
+import platform
 import shutil
 import subprocess
 
@@ -105,6 +106,23 @@ def test_refusals_leave_what_was_there(tmp_path, monkeypatch):
         with pytest.raises(RuntimeError, match=message):
             export_library(good, library, cpu="native")
     assert os.listdir(tmp_path) == ["libops.so"] and library.read_text() == "earlier"
+
+
+def test_another_architecture_needs_its_own_compiler(tmp_path, monkeypatch):
+    model, library = node_model(f"{DOMAIN}::LogSoftmax", [normal(2)])[0], tmp_path / "libops.so"
+    other = "x86_64" if platform.machine() == "aarch64" else "aarch64"
+    with pytest.raises(ValueError, match="arch is 'armv7', but must be 'x86_64' or 'aarch64'"):
+        export_library(model, library, arch="armv7")
+    with pytest.raises(ValueError, match=f"'native' means this processor, which is {platform.machine()}"):
+        export_library(model, library, arch=other, cpu="native")
+    monkeypatch.setenv("CC", "cc")
+    with pytest.raises(RuntimeError, match=f"'cc' does not compile for {other}; unset CC to use {other}-linux-gnu-gcc"):
+        export_library(model, library, arch=other)
+    monkeypatch.delenv("CC")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(RuntimeError, match=rf"'{other}-linux-gnu-gcc' is not found; .*apt install gcc-\S+ libc6-dev-"):
+        export_library(model, library, arch=other)
+    assert not os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize(

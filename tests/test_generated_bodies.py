@@ -99,10 +99,10 @@ def check_lowered(body):
                 assert_close(run_on(session, *trial.inputs), trial.expected, body.errors, least=1)
 
 
-def export_together(bodies, library):
+def export_together(bodies, library, **processor):
     nodes, inputs = zip(*(parts_of(body, True, f"b{body.seed}") for body in bodies), strict=True)
     declared = {name: spec for some in inputs for name, spec in some.items()}
-    export_library(model_of(nodes, declared, [name for node in nodes for name in node.output]), library, cpu="native")
+    export_library(model_of(nodes, declared, [name for node in nodes for name in node.output]), library, **processor)
 
 
 def check_exported(body, library):
@@ -136,7 +136,7 @@ def test_a_random_body_gives_what_numpy_does(bodies, check):
 
 
 def test_so_does_a_library_at_any_size(bodies, tmp_path):
-    export_together(bodies, tmp_path / "bodies.so")
+    export_together(bodies, tmp_path / "bodies.so", cpu="native")
     for body in bodies:
         with showing(body):
             check_exported(body, tmp_path / "bodies.so")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ort_lite import ops
-from ort_lite._compiler.machine import backend, loader
+from ort_lite._compiler.machine import loader
 from ort_lite._compiler.maths import polynomials
 from ort_lite._compiler.vectors import target
 from ort_lite.testing import check_op
@@ -38,15 +38,6 @@ def test_every_operator_has_an_example():
 def test_the_kernels_can_be_cached(operator, inputs, attributes):
     kernel = operator._specialize([x.dtype for x in inputs], operator.schema.complete_attributes(attributes))
     assert loader.symbol_of(kernel, target.native_target()).startswith("kernel_")
-
-
-@pytest.mark.sweep
-@ONE_EACH
-def test_the_kernels_compile_for_aarch64(operator, inputs, attributes):
-    (arm,) = target.portable_targets("aarch64-unknown-linux-gnu").values()
-    defaults = operator.schema.complete_attributes(attributes)
-    code = backend.compile_object(operator._specialize([x.dtype for x in inputs], defaults), arm, "entry")
-    assert code[:4] == b"\x7fELF" and int.from_bytes(code[18:20], "little") == 183
 
 
 @pytest.mark.sweep

@@ -91,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--cpu", choices=["portable", "native"], default="portable", help="native builds for this processor only"
     )
+    export.add_argument("--arch", choices=["x86_64", "aarch64"], help="the architecture; by default this machine's")
     return parser
 
 

@@ -15,6 +15,7 @@ from ort_lite import graphs
 from ort_lite._base.files import replacing
 from ort_lite._cli.display import abridged, print_table, printable, shape_text
 from ort_lite._cli.regions import print_left_out, print_regions
+from ort_lite._exporting.linking import oldest_glibc
 from ort_lite.export import export_library
 
 
@@ -97,7 +98,9 @@ def lower(options: Namespace) -> None:
 def export(options: Namespace) -> None:
     console = Console(stderr=True)
     progress = functools.partial(track, description="Compiling", console=console, disable=not console.is_terminal)
-    titles = export_library(options.model, options.output, cpu=options.cpu, progress=progress)
+    titles = export_library(options.model, options.output, cpu=options.cpu, arch=options.arch, progress=progress)
     written = Path(options.output)
     size = f" ({written.stat().st_size / 1e6:.2f} MB)" if written.is_file() else ""
     print(f"Wrote {options.output}{size} with {printable(', '.join(titles))}.")
+    if written.is_file() and (version := oldest_glibc(written)):
+        print(f"It needs glibc {version} or later.")

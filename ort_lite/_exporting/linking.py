@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,21 +14,34 @@ import numpy as np
 
 from ort_lite._base.errors import message_of, place_of
 from ort_lite._compiler.machine import loader
-from ort_lite._compiler.vectors.target import Target
+from ort_lite._compiler.vectors.target import Target, native_target
 from ort_lite._exporting.choosing import Kernel
 from ort_lite._hosting.bridge import encoding
 
 _BRIDGE = Path(__file__).parents[1] / "bridge"
 _LEVEL_COUNT = 3
+_DEBIAN_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
-def find_compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CC") or "cc")
-    if not (program := shutil.which(command[0])):
-        raise RuntimeError(
-            f"export needs a C compiler, and {command[0]!r} is not found; install gcc or clang, or set CC"
-        )
-    return [os.path.abspath(program), *command[1:]]  # it runs in another folder
+def find_compiler(architecture: str) -> list[str]:
+    """It is tried now, since compiling the kernels can take minutes."""
+    if architecture == native_target().architecture:
+        default, remedy = "cc", "install gcc or clang, or set CC"
+    else:
+        default = f"{architecture}-linux-gnu-gcc"
+        packages = f"gcc-{architecture.replace('_', '-')}-linux-gnu libc6-dev-{_DEBIAN_NAMES[architecture]}-cross"
+        remedy = f"install a cross compiler (on Debian and Ubuntu: apt install {packages}), or set CC to one"
+    name, *arguments = shlex.split(os.environ.get("CC", "")) or [default]
+    if not (program := shutil.which(name)):
+        raise RuntimeError(f"export needs a C compiler, and {name!r} is not found; {remedy}")
+    compiler = [os.path.abspath(program), *arguments]  # it runs in another folder
+    probe = [*compiler, "-E", "-dM", "-x", "c", "-"]  # lists the macros
+    result = subprocess.run(probe, input="#include <pthread.h>\n", capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise RuntimeError(f"the C compiler failed, so {remedy}: {result.stderr.strip()[-600:]}")
+    if f"#define __{architecture}__ " not in result.stdout:
+        raise RuntimeError(f"{name!r} does not compile for {architecture}; unset CC to use {default}, or {remedy}")
+    return compiler
 
 
 def compile_kernels(
@@ -88,3 +102,9 @@ def link(compiler: list[str], folder: Path) -> Path:
     if result.returncode:
         raise RuntimeError(f"the C compiler failed: {result.stderr.strip()[-600:]}")
     return folder / "ops.so"
+
+
+def oldest_glibc(library: Path) -> str | None:
+    """The newest version that its symbols name. None for another C library."""
+    versions = re.findall(rb"\0GLIBC_(\d+)\.(\d+)", library.read_bytes())
+    return "{}.{}".format(*max((int(major), int(minor)) for major, minor in versions)) if versions else None

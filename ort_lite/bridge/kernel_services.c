@@ -20,36 +20,51 @@ typedef struct Step {
   _Alignas(ALIGNMENT) char small[SMALL_SCRATCH];
 } Step;
 
-/* A key, since _Thread_local would make an exported library depend on the dynamic loader. */
-static pthread_key_t current_step;
+#ifdef __aarch64__
+/* Not a key: a library that was linked with glibc 2.34 or later would need that version, and many boards lack it. */
+static _Thread_local Step* this_threads_step;
+
+static Step* current_step(void) { return this_threads_step; }
+
+static bool set_current_step(Step* step) {
+  this_threads_step = step;
+  return true;
+}
+#else
+/* A key, since here _Thread_local would make an exported library depend on the dynamic loader. */
+static pthread_key_t step_key;
 static bool has_key;
 
-__attribute__((constructor)) static void create_key(void) { has_key = !pthread_key_create(&current_step, NULL); }
+__attribute__((constructor)) static void create_key(void) { has_key = !pthread_key_create(&step_key, NULL); }
 
 __attribute__((destructor)) static void delete_key(void) {
-  if (has_key) pthread_key_delete(current_step);
+  if (has_key) pthread_key_delete(step_key);
 }
+
+static Step* current_step(void) { return has_key ? pthread_getspecific(step_key) : NULL; }
+
+static bool set_current_step(Step* step) { return has_key && !pthread_setspecific(step_key, step); }
+#endif
 
 static bool step_begin(Step* step, Call* call, Text* error) {
   step->call = call;
   step->error = error;
-  step->outer = has_key ? pthread_getspecific(current_step) : NULL;
+  step->outer = current_step();
   step->blocks = NULL;
   step->small_used = 0;
-  return (has_key && !pthread_setspecific(current_step, step)) ||
-         text_add(error, "MemoryError: no thread-local storage is left");
+  return set_current_step(step) || text_add(error, "MemoryError: no thread-local storage is left");
 }
 
 static bool step_end(Step* step, int32_t status) {
 #ifdef __x86_64__
-  __builtin_ia32_sfence(); /* orders the stores that went past the cache */
+  __builtin_ia32_sfence(); /* orders the stores that went past the cache; on Arm the pool's own barriers do */
 #endif
   while (step->blocks) {
     void* next = *(void**)step->blocks;
     free(step->blocks);
     step->blocks = next;
   }
-  pthread_setspecific(current_step, step->outer);
+  set_current_step(step->outer);
   if (status && !step->error->length) {
     text_add(step->error, "RuntimeError: numba raised an exception, as it does for an index outside a global array");
   }
@@ -65,14 +80,14 @@ int32_t run_kernel(Call* call, Kernel kernel) {
 }
 
 Tensor* ort_lite_allocate(int64_t position, const int64_t* shape, int64_t rank) {
-  Step* step = pthread_getspecific(current_step);
+  Step* step = current_step();
   if (step->call) return call_allocate(step->call, position, shape, rank);
   text_add(step->error, "RuntimeError: allocate outputs in the resize step, not in a run step");
   return NULL;
 }
 
 void* ort_lite_scratch(int64_t count, int64_t itemsize) {
-  Step* step = pthread_getspecific(current_step);
+  Step* step = current_step();
   void* block = NULL;
   if (count >= 0 && count < (INT64_C(1) << 56)) {
     size_t bytes = ((size_t)(count * itemsize) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
@@ -134,7 +149,7 @@ static int64_t count_tasks(int64_t items, int64_t cost) {
 
 int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64_t cost) {
   if (items <= 0) return 0;
-  Step* step = pthread_getspecific(current_step);
+  Step* step = current_step();
   /* The runtime's pool does not nest, so a run step's own loops stay on its thread. */
   int64_t tasks = step->call ? count_tasks(items, cost) : 1;
   Job job = {task, arguments, items, tasks, step->error, INT64_MAX, PTHREAD_MUTEX_INITIALIZER};
@@ -177,7 +192,7 @@ static void add_detail(Text* text, const Detail* detail) {
 }
 
 void ort_lite_fail(const char* template_text, const Detail* details, int64_t count) {
-  Text* error = ((Step*)pthread_getspecific(current_step))->error;
+  Text* error = current_step()->error;
   const char* gap;
   for (int64_t i = 0; i < count && (gap = strstr(template_text, "{}")); i++) {
     text_add(error, "%.*s", (int)(gap - template_text), template_text);

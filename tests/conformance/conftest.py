@@ -1,4 +1,7 @@
-"""Every conformance test runs on each path. With ORT_LITE_TEST_LIBRARY set, they run on that exported library."""
+"""Every conformance test runs on each path.
+
+With ORT_LITE_TEST_LIBRARY set, they run on that exported library, and with ORT_LITE_TEST_EMULATED too, under QEMU.
+"""
 
 import functools
 import os
@@ -6,11 +9,13 @@ import sys
 
 import numpy as np
 import pytest
+from emulation import EmulatedSession
 
 from support import DOMAIN, assert_same, node_model, quiet_options, stock
 
 LIBRARY = os.environ.get("ORT_LITE_TEST_LIBRARY")
-THREADS = (1, 2, 5)
+IS_EMULATED = bool(os.environ.get("ORT_LITE_TEST_EMULATED"))
+THREADS = (1, 2) if IS_EMULATED else (1, 2, 5)
 
 
 def pytest_itemcollected(item):
@@ -23,7 +28,7 @@ def open_session(content, path, threads):
     if path == "exported":
         import onnx
 
-        return stock(onnx.load_model_from_string(content), LIBRARY, threads)
+        return (EmulatedSession if IS_EMULATED else stock)(onnx.load_model_from_string(content), LIBRARY, threads)
     import ort_lite
 
     keywords = {"host": "extensions"} if path == "extensions" else {"kernels": path}

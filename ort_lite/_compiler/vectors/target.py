@@ -23,18 +23,23 @@ class Target:
     has_float16: bool
     has_avx512: bool
 
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
 
 def _make(triple: str, cpu: str, features: str) -> Target:
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
-    is_arm = triple.startswith(("aarch64", "arm64"))
+    is_arm = triple.startswith("aarch64")
     has_fma, has_float16, has_avx512 = is_arm or "fma" in enabled, is_arm or "f16c" in enabled, "avx512bw" in enabled
     vector_bytes = 64 if has_avx512 else 32 if "avx2" in enabled else 16
     return Target(triple, cpu, features, vector_bytes, has_fma, has_float16, has_avx512)
 
 
-def portable_targets(triple: str | None = None) -> dict[str, Target]:
-    """The builds that together serve every processor of an architecture, lowest first."""
-    triple = triple or llvm.get_process_triple()
+def portable_targets(architecture: str | None = None) -> dict[str, Target]:
+    """The builds that together serve every processor of an architecture, by default this machine's, lowest first."""
+    is_own = architecture in (None, native_target().architecture)
+    triple = native_target().triple if is_own else f"{architecture}-unknown-linux-gnu"
     levels = _X86_LEVELS if triple.startswith("x86_64") else {"baseline": ("generic", ())}
     return {
         level: _make(triple, cpu, ",".join(f"+{feature}" for feature in features))

@@ -1,0 +1,192 @@
+"""Libraries exported for aarch64, on the real ONNX Runtime under QEMU. `make test-arm` runs these."""
+
+import os
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+import test_maths
+from compiling import assert_like_numpy, operator_for, run_on, with_numpy
+from emulation import EmulatedSession, requirements
+from functions import anywhere, bases_and_exponents, pairs
+from generated_bodies import generate
+from test_fusion import assert_like_stock, parsed
+from test_generated_bodies import check_trials, define, depends_on_strides, export_together, model_for, showing
+from test_loops import CASES as BODIES
+
+from ort_lite import InferenceSession, graphs
+from ort_lite.export import export_library
+from support import DOMAIN, IS_SOAK, ROOT, assert_same, node_model, normal, python
+
+pytestmark = pytest.mark.arm
+# Emulation is slow, so these are left to the long form.
+LARGE_CASES = "uncached or million or whole_range or against_the_built_in or confident and not shape1"
+# Sizes that a body divides, or indexes with its other input.
+SPECIAL_SIZES = {
+    "group_norm_silu": {320: 96},
+    "swiglu": {4096: 1022},
+    "dequantize_int4": {512: 144},
+    "cross_entropy": {4000: 4001, 256: 17},
+    "max_pool": {112: 30},
+    "embed": {8000: 8001},
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _is_installed():
+    requirements()
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory):
+    """The library, and what the command printed."""
+    library = tmp_path_factory.mktemp("arm") / "libops.so"
+    return library, python("-m", "ort_lite", "export", "--arch", "aarch64", "-o", library, timeout=900).stdout
+
+
+@pytest.mark.xdist_group("arm")
+def test_the_conformance_tests_pass(everything):
+    chosen = [] if IS_SOAK else ["-k", f"not ({LARGE_CASES})"]
+    environment = {"ORT_LITE_TEST_LIBRARY": everything[0], "ORT_LITE_TEST_EMULATED": 1}
+    arguments = ["-q", "-p", "no:cacheprovider", ROOT / "tests/conformance", *chosen]
+    assert " passed" in python("-m", "pytest", *arguments, timeout=3000, **environment).stdout
+
+
+@pytest.mark.xdist_group("arm")
+def test_it_needs_only_an_old_c_library_and_allows_large_pages(everything):
+    library, printed = everything
+    lines = subprocess.check_output(["readelf", "-W", "-d", "-l", "-V", library], text=True).splitlines()
+    assert {line.split()[-1] for line in lines if "NEEDED" in line} == {"[libc.so.6]", "[libm.so.6]"}
+    assert {line.split()[2] for line in lines if "Name: GLIBC" in line} == {"GLIBC_2.17", "GLIBC_2.29"}
+    assert "It needs glibc 2.29 or later." in printed
+    assert {int(line.split()[-1], 16) for line in lines if "LOAD" in line} == {65536}
+
+
+@pytest.mark.xdist_group("arm")
+def test_errors_have_the_same_text(everything):
+    model, feeds = node_model(f"{DOMAIN}::Gather", [normal(3), np.array([0, -7])])
+    messages = []
+    for session in (InferenceSession(model, kernels="numpy"), EmulatedSession(model, everything[0])):
+        with pytest.raises(Exception, match="index -7") as caught:
+            session.run(None, feeds)
+        messages.append(str(caught.value))
+    assert messages[1] in messages[0]
+
+
+class OnEachThreadCount:
+    """An emulated session whose results must not depend on the count of threads."""
+
+    def __init__(self, model, library):
+        self.sessions = [EmulatedSession(model, library, threads) for threads in (1, 2)]
+
+    def run(self, outputs, feeds):
+        one, two = (session.run(outputs, feeds) for session in self.sessions)
+        assert [result.tobytes() for result in one] == [result.tobytes() for result in two]
+        return one
+
+
+@pytest.fixture
+def exported(tmp_path):
+    """Gives a session of the model on a library of its own."""
+
+    def session_of(model):
+        library = tmp_path / f"{len(os.listdir(tmp_path))}.so"  # a path that was loaded once stays loaded
+        export_library(model, library, arch="aarch64")
+        return OnEachThreadCount(model, library)
+
+    return session_of
+
+
+def model_with(body, inputs, shapes, name=None, **flags):
+    schema = operator_for(body, inputs, name=name, **flags).schema
+    return node_model(schema.title, inputs, len(schema.outputs), shapes)[0]
+
+
+def at_odd_sizes_with_a_nan(name):
+    def smaller(size):
+        return SPECIAL_SIZES.get(name, {}).get(size, size // 8 | 1 if size > 64 else size)
+
+    inputs = [np.resize(x, [*map(smaller, x.shape)]) for x in BODIES[name][1]]
+    next(x for x in inputs if x.dtype.kind == "f").flat[-2] = np.nan
+    return inputs
+
+
+def test_the_example_bodies(tmp_path):
+    inputs = {name: at_odd_sizes_with_a_nan(name) for name in BODIES}
+    models = {name: model_with(body, inputs[name], "static", f"test::{name}") for name, (body, _) in BODIES.items()}
+    together = node_model("test::all", [])[0]
+    together.ClearField("graph")
+    for name, model in models.items():
+        together.graph.MergeFrom(onnx.compose.add_prefix_graph(model.graph, name))
+    export_library(together, library := tmp_path / "libops.so", arch="aarch64")
+    for name, (body, _) in BODIES.items():
+        with showing(name):
+            found = run_on(OnEachThreadCount(models[name], library), *inputs[name])
+            assert_like_numpy(found, with_numpy(body, *inputs[name]), tolerance=5)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, *[np.float64, np.bool_, *test_maths.INTEGERS] * IS_SOAK])
+def test_numpys_functions(dtype, exported, monkeypatch):
+    def session_for(operator, *inputs, outputs, kernels):
+        return exported(node_model(operator.schema.title, inputs, outputs)[0]), None
+
+    monkeypatch.setattr(test_maths, "session_for", session_for)
+    test_maths.test_exact_operations_match_numpy(dtype)
+    for sample in (anywhere, pairs, bases_and_exponents) if dtype in test_maths.FLOATS else ():
+        test_maths.test_functions_are_within_their_published_errors(sample, dtype)
+
+
+def test_an_elementwise_body_keeps_nan_zeros_and_the_limits_of_casts(exported):
+    def body(x, y):
+        return np.maximum(x, y), np.fmin(x, y), x.astype(np.int32), x.astype(np.uint8), x.astype(np.float16), x // y
+
+    values = np.float32([np.nan, np.inf, -np.inf, 3e9, -3e9, 65520, 300.7, -1.5, 6e-8, 1e-40, 1])
+    inputs = [values[:, None], values]
+    found = run_on(exported(model_with(body, inputs, "static", elementwise=True)), *inputs)
+    x, y = np.broadcast_arrays(*inputs)
+    expected = list(with_numpy(body, x, y))
+    for at in (2, 3):  # numpy leaves these to the processor
+        limits = np.iinfo(expected[at].dtype)
+        expected[at] = np.nan_to_num(x.astype(float)).clip(limits.min, limits.max).astype(limits.dtype)
+    for result, wanted in zip(found, expected, strict=True):
+        assert_same(result, wanted)
+
+
+def test_a_bodys_error_comes_from_whichever_thread_meets_it(exported):
+    table, ids = normal(5, 3), np.arange(70_001) % 5
+    session = exported(model_with(lambda table, ids: table[ids] * 2, [table, ids], "dynamic"))
+    ids[-1] = 5
+    for one in session.sessions:
+        with pytest.raises(RuntimeError, match=r"node 'the_node' \(test::Body\): IndexError: index 5"):
+            run_on(one, table, ids)
+    for count in (70_000, 3, 0):
+        assert_same(run_on(session, table, ids[:count])[0], table[ids[:count]] * 2)
+
+
+def test_a_fused_model(tmp_path, every_region_gains):
+    text = """(float[n, 37, 70] x) => (float[n, 37, 45] y) {
+        axes = Constant<value_ints = [-1]>()  mean = ReduceMean(x, axes)  centred = Sub(x, mean)
+        error = Erf(centred)  gated = Mul(error, x)  product = MatMul(gated, w)
+        sine = Sin(product)  shifted = Add(sine, b)  y = Softmax(shifted)
+    }"""
+    original = parsed(text, w=normal(70, 45) / 8, b=normal(45))
+    model, library = graphs.optimize(original, fuse=True).model, tmp_path / "libops.so"
+    assert len(export_library(model, library, arch="aarch64")) == 2
+    model.ClearField("functions")  # so that only the library can run it
+    poisoned = normal(3, 37, 70)
+    poisoned[1, 5, 69] = np.nan
+    feeds = ({"x": x} for x in (poisoned, normal(1, 37, 70), normal(0, 37, 70)))
+    assert_like_stock(OnEachThreadCount(model, library), original, *feeds)
+
+
+@pytest.mark.parametrize("first", range(7000, 7060 if IS_SOAK else 7004, 4))
+def test_random_bodies(first, tmp_path):
+    bodies = [generate(seed) for seed in range(first, first + 4)]
+    for body in bodies:
+        define(body)
+    bodies = [body for body in bodies if not depends_on_strides(body)]
+    export_together(bodies, library := tmp_path / "bodies.so", arch="aarch64")
+    for body in bodies:
+        with showing(body):
+            check_trials(OnEachThreadCount(model_for(body, True), library), body, body.trials)
