@@ -5,6 +5,7 @@ A function that takes a model takes a path, bytes or an ``onnx.ModelProto``, and
 
 from ort_lite.graphs._building.builder import Graph, one_node_model
 from ort_lite.graphs._diagnosing.inspect import Inspection, inspect
+from ort_lite.graphs._diagnosing.repair import repair
 from ort_lite.graphs._rewriting.lower import lower
 from ort_lite.graphs._rewriting.optimize import move_to_domain, optimize
 from ort_lite.graphs._rewriting.rewrite import Rewrite
@@ -18,4 +19,5 @@ __all__ = [
     "move_to_domain",
     "one_node_model",
     "optimize",
+    "repair",
 ]

@@ -31,8 +31,8 @@ def test_only_the_nodes_without_a_kernel_fall_back(host):
     model = model_of(nodes, feeds, ["a", "b", "c"], {"no": False, "zero": f32(0), "limit": np.int16(1)})
     session = served(model, host=host)
     assert set(session.custom_nodes()) == {
-        CustomNode("a", "", "Where", "reference"),
-        CustomNode("c", "", "Min", "reference"),
+        CustomNode("a", "", "Where", "repaired"),
+        CustomNode("c", "", "Min", "repaired"),
     }
     assert [result.tolist() for result in session.run(None, feeds)] == [[False, False], [1, 0], [1, -4]]
     with pytest.raises(LoadError, match=r"(?s)Where \(type\).*Min \(type\).*fallback=True"):
@@ -51,8 +51,8 @@ def test_erf_and_conv_keep_float64_accuracy():
 @pytest.mark.parametrize(
     ("op_type", "inputs", "attributes", "path"),
     [
-        ("MaxRoiPool", [normal(1, 2, 6, 6), f32([[0, 1, 0, 4, 5]])], {"pooled_shape": [2, 3]}, "compiled"),
-        ("RoiAlign", [normal(1, 2, 6, 6), f32([[1, 0, 4, 5]]), np.array([0])], {"output_width": 2}, "reference"),
+        ("MaxRoiPool", [normal(1, 2, 6, 6), f32([[0, 1, 0, 4, 5]])], {"pooled_shape": [2, 3]}, "repaired"),
+        ("RoiAlign", [normal(1, 2, 6, 6), f32([[1, 0, 4, 5]]), np.array([0])], {"output_width": 2}, "repaired"),
     ],
 )
 def test_an_opset_without_a_kernel(op_type, inputs, attributes, path):

@@ -32,8 +32,8 @@ def test_every_problem_is_listed_at_once():
     report = graphs.inspect(model_of(nodes, inputs, list("cdfghi"), opset=22))
     assert [(found.name, found.path) for found in report.custom_nodes] == [("a", "compiled")]
     assert [(found.name, found.reason, found.path) for found in report.problems] == [
-        ("c", "type", "reference"),
-        ("d", "opset", "compiled"),
+        ("c", "type", "repaired"),
+        ("d", "opset", "repaired"),
         ("e", "unknown operator", None),
         ("f", "unknown operator", None),
         ("g", "invalid", None),

@@ -45,6 +45,7 @@ LAYERS = [
     "graphs._building",
     "graphs._fusing",
     "graphs._rewriting",
+    "graphs._repairing",
     "graphs._diagnosing",
     "graphs",
     "testing",

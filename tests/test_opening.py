@@ -201,14 +201,14 @@ def test_a_saved_model_reopens_with_the_extensions_own_operators(tmp_path, suffi
 
 def test_a_saved_fallback_node_runs_only_the_operator_that_it_names(tmp_path):
     saved = []
-    for op_type in ("Min", "Max"):
-        model, feeds = node_model(op_type, [np.int16([1]), np.int16([2])])
+    for op_type, attributes in (("Hardmax", {}), ("LRN", {"size": 1})):
+        model, feeds = node_model(op_type, [np.ones((1, 1, 1, 1))], **attributes)
         options = quiet_options()
         options.optimized_model_filepath = str(tmp_path / "saved.onnx")
         InferenceSession(model, options)
         saved.append(onnx.load(tmp_path / "saved.onnx"))
     saved[0].graph.node[0].attribute[0].s = saved[1].graph.node[0].attribute[0].s
-    with pytest.raises(Exception, match="does not hold one Min node"):
+    with pytest.raises(Exception, match="does not hold one Hardmax node"):
         InferenceSession(saved[0]).run(None, feeds)
 
 

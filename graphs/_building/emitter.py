@@ -81,7 +81,7 @@ class Emitter:
             return self._call_foreign(domain, op_type, inputs, attributes)
         if onnx.defs.has(op_type, domain):
             raise ValueError(f"it does not exist at opset {self.opset}; pass a later one to Graph(opset=...)")
-        raise ValueError(f"there is no such operator{catalog.suggestion(domain, op_type)}")
+        raise ValueError(f"there is no such operator{catalog.suggestion(domain, op_type, runtime.may_have_kernel)}")
 
     def _opsets(self, domain: str) -> dict[str, int]:
         return {domain: 3 if domain == "ai.onnx.ml" else 1, "": self.opset}

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+WRITE_IT = "import its definition (--ops), or write it with onnx_op, starting from --stubs"
+
 
 @dataclass(frozen=True)
 class ValueReport:
@@ -14,7 +16,8 @@ class ValueReport:
 class NodeReport:
     """``path`` is how ort-lite serves it, if it can. ``reason`` is why the runtime alone cannot, or is None.
 
-    A type is None where it is not known, and "" for an absent input.
+    A type is None where it is not known, and "" for an absent input. A problem that is no node's, such as a stale
+    declaration, has no ``op_type``.
     """
 
     name: str
@@ -27,6 +30,11 @@ class NodeReport:
     reason: str | None = None
     detail: str = ""
     remedy: str = ""
+
+    @property
+    def has_stub(self) -> bool:
+        """Whether it needs a definition, which ``onnx_op`` can give."""
+        return self.remedy.startswith(WRITE_IT)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A region is a function of standard nodes. Its doc string has the types, and the shapes to expect."""
 
 import base64
+import functools
 import hashlib
 import json
 import re
@@ -12,7 +13,7 @@ import onnx
 from ort_lite import TensorSpec
 from ort_lite._base.element_types import DType, code_of, from_code
 from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source
-from ort_lite._hosting.region_code import RegionCode, RegionReport
+from ort_lite._hosting.region_code import RegionCode, RegionReport, Unfit
 from ort_lite.graphs._meanings import region_operator
 from ort_lite.graphs._model.values import FOR_FUNCTION
 
@@ -58,6 +59,16 @@ def body_text(function: onnx.FunctionProto) -> str:
 
 def function_from(text: str) -> onnx.FunctionProto:
     return onnx.FunctionProto.FromString(base64.b64decode(text.removeprefix(REGION_BODY).removesuffix(";")))
+
+
+@functools.lru_cache(maxsize=1024)
+def why_not_compiled(text: str) -> str:
+    """Why the region with this ``body_text`` has no kernel, or an empty string."""
+    try:
+        code_for(function_from(text)).usual_program("usual and large")
+    except Exception as error:  # the function is data from outside
+        return str(Unfit.because_of(error))
+    return ""
 
 
 def function_of(node: onnx.NodeProto) -> onnx.FunctionProto | None:

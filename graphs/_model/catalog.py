@@ -1,7 +1,7 @@
 """Looks operators up by a node's name and types, and asks them for its outputs."""
 
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -57,13 +57,18 @@ class Catalog:
             self._inferred[key] = operator.infer(specs, attributes, count)
         return self._inferred[key]
 
-    def suggestion(self, domain: str, op_type: str) -> str:
-        """Near matches among all operators, as a suffix for a message."""
-        titles: dict[str, list[str]] = {}
-        for known_domain, name in sorted({*self.by_name, *runtime.known_operators()} - {(domain, op_type)}):
-            titles.setdefault(name.lower(), []).append(f"{known_domain}::{name}" if known_domain else name)
-        names = difflib.get_close_matches(op_type.lower(), titles, 2, 0.75)
-        close = [title for name in names for title in titles[name]]
+    def suggestion(self, domain: str, op_type: str, would_load: Callable[[str, str], bool]) -> str:
+        """Near matches among the operators that would load, by domain and name, as a suffix for a message."""
+        foreign = ((known, name.op_type) for name in _foreign.NAMES for known in name.domains or ())
+        spellings: dict[str, list[tuple[str, str]]] = {}
+        for known in sorted({*self.by_name, *foreign, *runtime.known_operators()} - {(domain, op_type)}):
+            spellings.setdefault(known[1].lower(), []).append(known)
+        near = (
+            known
+            for name in difflib.get_close_matches(op_type.lower(), spellings, 2, 0.75)
+            for known in spellings[name]
+        )
+        close = ["::".join(filter(None, known)) for known in near if would_load(*known)]
         return f"; did you mean {' or '.join(close[:3])}?" if close else ""
 
 

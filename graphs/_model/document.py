@@ -10,13 +10,22 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import LoadError
-from ort_lite._base.source import REGION_DOMAIN, graphs_in
+from ort_lite._base.element_types import DType, name_of
+from ort_lite._base.source import REGION_DOMAIN, Source, graphs_in
 from ort_lite.graphs._model import inference, normalizing, reading, runtime
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.external import ExternalData
 from ort_lite.graphs._model.inlining import inline_functions
 from ort_lite.graphs._model.names import Names
-from ort_lite.graphs._model.values import INFERRED, nodes_of, standard, subgraphs_of
+from ort_lite.graphs._model.values import (
+    INFERRED,
+    nodes_of,
+    set_element_type,
+    set_type,
+    standard,
+    subgraphs_of,
+    type_of,
+)
 
 
 @contextlib.contextmanager
@@ -51,7 +60,9 @@ class Document:
         found = reading.read(source)
         proto, home = found.proto, folder or (found.file.parent if found.file else "")
         self.was_text = found.was_text  # and so the runtime cannot read the source
+        self.has_imports = bool(proto.opset_import)
         self.catalog = Catalog()
+        self._origin = Source(str(found.file) if found.file else b"", str(Path(home).absolute()))
         self.external = ExternalData(Path(home).absolute(), found.file, leave_external_data)
         opsets = normalizing.unify_domains(proto)
         normalizing.separate_constants_from_inputs(proto)
@@ -78,6 +89,34 @@ class Document:
         inference.annotate(self.model, proto, self.catalog, self.prober)
         self._replaced: list[ir.Node] = []
         self._output_positions: dict[ir.Value, list[int]] = {}
+
+    def infer_again(self) -> None:
+        """After a change that gives values other types."""
+        self.remove_replaced()
+        for node in nodes_of(self.model):
+            for value in node.outputs:
+                set_type(value, None)
+        inference.annotate(self.model, ir.serde.serialize_model(self.model), self.catalog, self.prober)
+
+    def set_opset(self, domain: str, version: int) -> None:
+        self.model.opset_imports[domain] = version
+        self.opset = self.model.opset_imports.get("", 0)
+        self.prober = runtime.Prober(self.model.opset_imports)
+
+    def cast_of(self, value: ir.Value, dtype: DType) -> ir.Node:
+        """A new node, which is in no graph yet."""
+        name = self.names.fresh(f"{value.name}_{name_of(dtype)}")
+        node = ir.Node(
+            "",
+            "Cast",
+            [value],
+            [ir.AttrInt64("to", ir.DataType.from_numpy(dtype))],
+            name=self.names.fresh(f"{name}/Cast"),
+        )
+        node.outputs[0].name, node.outputs[0].dtype = name, ir.DataType.from_numpy(dtype)
+        set_type(node.outputs[0], type_of(value))
+        set_element_type(node.outputs[0], dtype)
+        return node
 
     @functools.cached_property
     def names(self) -> Names:
@@ -145,6 +184,10 @@ class Document:
         self._output_positions[new] = self._output_positions.pop(old)
         for position in self._output_positions[new]:
             graph.outputs[position] = new
+
+    def to_source(self) -> Source:
+        """As a session takes it. Large external data stays where it is."""
+        return self._origin.replaced_by(self.to_proto()[0])
 
     def to_proto(self) -> tuple[onnx.ModelProto, list[onnx.TensorProto]]:
         """The model, and those of its tensors that are still in the source's external data."""

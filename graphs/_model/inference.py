@@ -147,12 +147,30 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
                 inference.replace(node)
     token = _running.set(inference)
     try:
-        inferred = _inferred(light)
+        inferred = _inferred_before_declared(light)
         while loosen_carried_shapes(light, inferred):
             inferred = _inferred(light)
     finally:
         _running.reset(token)
     _copy_types(model.graph, inferred.graph)
+
+
+def _inferred_before_declared(model: onnx.ModelProto) -> onnx.ModelProto:
+    """onnx keeps a declared type that is stale, so it gets only those that it cannot find by itself."""
+    hidden = []
+    for graph in graphs_in(model):
+        made = {name for node in graph.node for name in node.output}
+        for declared in (*graph.value_info, *graph.output):
+            if declared.name in made and (code := declared.type.tensor_type.elem_type):
+                hidden.append((declared, code))
+                declared.ClearField("type")
+    inferred = _inferred(model)
+    declarations = (found for graph in graphs_in(inferred) for found in (*graph.value_info, *graph.output))
+    typed = {found.name for found in declarations if found.type.tensor_type.elem_type}
+    needed = [(declared, code) for declared, code in hidden if declared.name not in typed]
+    for declared, code in needed:
+        declared.type.tensor_type.elem_type = code
+    return _inferred(model) if needed else inferred
 
 
 def _inferred(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -58,7 +58,7 @@ def read(model: ModelLike) -> Reading:
 
 
 def _is_model(proto: onnx.ModelProto) -> bool:
-    return proto.HasField("graph") and bool(proto.opset_import)
+    return proto.HasField("graph") and bool(proto.opset_import or (proto.graph.node and proto.graph.output))
 
 
 def _read_text(content: bytes, name: str) -> onnx.ModelProto:
@@ -72,7 +72,7 @@ def _read_text(content: bytes, name: str) -> onnx.ModelProto:
         reason = " ".join(_message_of(error).split())[:300]
         raise LoadError(f"{name} is in onnx's {_TEXT_FORMS[form]} form, but does not parse: {reason}") from None
     if not _is_model(proto):
-        raise LoadError(f"{name} is in onnx's {_TEXT_FORMS[form]} form, but has no graph or imports no opset")
+        raise LoadError(f"{name} is in onnx's {_TEXT_FORMS[form]} form, but has no graph")
     return proto
 
 

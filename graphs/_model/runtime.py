@@ -6,14 +6,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as internals
 
 from ort_lite._base.optional import EXTENSIONS_REMEDY, has_extensions
+from ort_lite.graphs._model.values import type_name
 
 EXTENSION_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
 _OPEN_ENDED = 2**31 - 1  # a kernel registered with no last version serves its first alone
-Reason = Literal["unknown operator", "type", "opset", "invalid"]
+_CHOOSE_TYPES = ("to", "dtype", "output_dtype", "output_datatype", "value")
+_MOST_LISTED = 12
+Reason = Literal["unknown operator", "type", "opset", "invalid", "declaration", "import"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def _accepts(domain: str, opset: int, ir_version: int) -> bool:
 @functools.cache
 def usable_opset(domain: str, wanted: int) -> int:
     """The newest opset up to ``wanted`` that the runtime opens."""
-    if domain not in ("", "ai.onnx.ml"):
+    if not any(domain == known for known, _ in known_operators()) and not domain.startswith("ai.onnx"):
         return wanted
     return next((opset for opset in range(min(wanted, 64), 0, -1) if _accepts(domain, opset, 8)), wanted)
 
@@ -61,8 +65,7 @@ def usable_ir_version(wanted: int) -> int:
 @functools.cache
 def known_operators() -> Mapping[tuple[str, str], int]:
     """For the domain and name of each of the runtime's operators, the first opset that has it."""
-    newest_first = sorted(internals.get_all_operator_schema(), key=lambda schema: -schema.since_version)
-    return {(schema.domain, schema.name): schema.since_version for schema in newest_first}
+    return {name: schemas[-1].since_version for name, schemas in _own_schemas().items()}
 
 
 def has_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> bool:
@@ -70,11 +73,63 @@ def has_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> bool:
     return first is not None and first <= opsets.get(domain, 1)
 
 
+@functools.cache
+def _own_schemas() -> Mapping[tuple[str, str], list[Any]]:
+    """The runtime's, newest first."""
+    schemas: dict[tuple[str, str], list[Any]] = {}
+    for schema in sorted(internals.get_all_operator_schema(), key=lambda schema: -schema.since_version):
+        schemas.setdefault((schema.domain, schema.name), []).append(schema)
+    return schemas
+
+
+def _any_schema(domain: str, op_type: str, opset: int) -> Any:
+    own = (schema for schema in _own_schemas().get((domain, op_type), ()) if schema.since_version <= opset)
+    return standard_schema(domain, op_type, {domain: opset}) or next(own, None)
+
+
+@functools.cache
+def is_deprecated(op_type: str, opset: int) -> bool:
+    return bool(getattr(_any_schema("", op_type, opset), "deprecated", False))
+
+
+@functools.lru_cache(maxsize=4096)
+def type_variables(domain: str, op_type: str, opset: int, inputs: int, outputs: int) -> tuple[list[str], list[str]]:
+    """A name for each input and output of a node. Those that must have one type get the same name."""
+    schema = _any_schema(domain, op_type, opset)
+
+    def names(side: str, count: int) -> list[str]:
+        formals = getattr(schema, side, [])
+        padded = [*formals, *formals[-1:] * count, *[None] * count][:count]
+        return [_type_variable(formal) or f"{side} {position}" for position, formal in enumerate(padded)]
+
+    return names("inputs", inputs), names("outputs", outputs)
+
+
+def _type_variable(formal: Any) -> str | None:
+    if isinstance(formal, onnx.defs.OpSchema.FormalParameter):
+        name, is_shared = formal.type_str, formal.is_homogeneous
+    else:
+        name, is_shared = formal and formal.typeStr, formal and formal.isHomogeneous
+    return name if is_shared and "(" not in name else None
+
+
 def standard_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> Any:
     try:
         return onnx.defs.get_schema(op_type, opsets.get(domain, 1), domain)
     except (onnx.defs.SchemaError, TypeError):
         return None
+
+
+def may_have_kernel(domain: str, op_type: str) -> bool:
+    """False for the runtime's own operators that only other providers have."""
+    name = domain, op_type
+    return name not in known_operators() or name in _with_kernels() or onnx.defs.has(op_type, domain)
+
+
+@functools.cache
+def _with_kernels() -> frozenset[tuple[str, str]]:
+    kernels = internals.get_all_opkernel_def()
+    return frozenset((found.domain, found.op_name) for found in kernels if found.provider == "CPUExecutionProvider")
 
 
 @functools.cache
@@ -91,12 +146,19 @@ class Prober:
     """Remembers its verdicts, so that a model costs one trial for each kind of node in it."""
 
     def __init__(self, opsets: Mapping[str, int]) -> None:
-        self._opsets = dict(opsets)
+        self.opsets = dict(opsets)
         self._verdicts: dict[object, Verdict] = {}
+        self._others: dict[int, Prober] = {}
+
+    def at(self, opset: int) -> "Prober":
+        """The one for another opset of the default domain."""
+        if opset == self.opsets.get(""):
+            return self
+        return self._others.setdefault(opset, Prober({**self.opsets, "": opset}))
 
     def key(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> object:
         """Equal for nodes that get the same verdict: shapes and most attributes do not choose a kernel."""
-        choose_types = [found for found in node.attribute if found.name in ("to", "dtype", "output_dtype", "value")]
+        choose_types = [found for found in node.attribute if found.name in _CHOOSE_TYPES]
         chosen_types = tuple((found.i, found.t.data_type) for found in choose_types)
         modes = tuple(found.s for found in node.attribute if found.type == found.STRING)
         input_types = tuple(found and (found.tensor_type.elem_type or found.SerializeToString()) for found in types)
@@ -110,8 +172,8 @@ class Prober:
         return self._verdicts[key]
 
     def _judge(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> Verdict:
-        schema = standard_schema(node.domain, node.op_type, self._opsets)
-        opset = self._opsets.get(node.domain, 1)
+        schema = standard_schema(node.domain, node.op_type, self.opsets)
+        opset = self.opsets.get(node.domain, 1)
         is_known = (node.domain, node.op_type) in known_operators()
         if schema and (not is_known or schema.since_version > usable_opset(node.domain, opset)):
             return Verdict("opset", f"its version {schema.since_version} is newer than the runtime")
@@ -122,21 +184,27 @@ class Prober:
             return Verdict("unknown operator", detail)
         has_subgraph = any(found.type in (found.GRAPH, found.GRAPHS) for found in node.attribute)
         is_typed = all(found is not None for name, found in zip(node.input, types, strict=True) if name)
-        if has_subgraph or (is_known and not is_typed):
+        if not node.domain and is_deprecated(node.op_type, opset):
+            return Verdict("opset", f"it is deprecated at opset {opset}")
+        lacks_kernels = not may_have_kernel(node.domain, node.op_type)
+        may_lack_version = schema and not _has_kernel(node.domain, node.op_type, schema.since_version)
+        if has_subgraph or (is_known and not is_typed and not lacks_kernels and not may_lack_version):
             return Verdict()
         try:
             session = open_unoptimized(self._one_node_model(node, types), node.domain in EXTENSION_DOMAINS)
         except internals.NotImplemented:
-            if schema and not _has_kernel(node.domain, node.op_type, schema.since_version) and not schema.has_function:
+            if lacks_kernels:
+                return Verdict("unknown operator", "the runtime knows it, but has no kernel for it on the CPU")
+            if may_lack_version and not (schema.has_function or schema.has_context_dependent_function):
                 return Verdict("opset", f"the runtime has no kernel for it at opset {opset}")
-            return Verdict("type", "the runtime has no kernel for these types")
+            return Verdict("type", f"the runtime has no kernel for {_listed(node, types)}") if is_typed else Verdict()
         except Exception as error:
-            return _explain(str(error), is_typed)
+            return _explain(str(error), _listed(node, types) if is_typed else None, opset)
         return Verdict(output_types=tuple(output.type for output in session.get_outputs()))
 
     def _one_node_model(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> onnx.ModelProto:
         model = onnx.ModelProto(ir_version=usable_ir_version(onnx.IR_VERSION))
-        for domain, opset in {"": 13, node.domain: 1, **self._opsets}.items():
+        for domain, opset in {"": 13, node.domain: 1, **self.opsets}.items():
             if domain in ("", node.domain):
                 model.opset_import.add(domain=domain, version=usable_opset(domain, opset))
         trial = model.graph.node.add(domain=node.domain, op_type=node.op_type, attribute=node.attribute)
@@ -151,9 +219,21 @@ class Prober:
         return model
 
 
-def _explain(message: str, is_typed: bool) -> Verdict:
+def _listed(node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> str:
+    inputs = [type_name(found) or "?" for name, found in zip(node.input, types, strict=True) if name]
+    codes = [found.i or found.t.data_type for found in node.attribute if found.name in _CHOOSE_TYPES]
+    results = [
+        type_name(onnx.helper.make_tensor_type_proto(code, None)) for code in codes if 0 < code < len(ir.DataType)
+    ]
+    parts = [f"inputs of {', '.join(inputs[:_MOST_LISTED])}"] * bool(inputs) + [
+        f"a result of {name}" for name in results
+    ]
+    return " and ".join(parts) or "this node"
+
+
+def _explain(message: str, types: str | None, opset: int) -> Verdict:
     if "is not a registered function/op" in message or "No Op registered" in message:
         return Verdict("unknown operator", "neither the runtime nor ort-lite has it at this opset")
-    if is_typed and "Type Error" in message:
-        return Verdict("invalid", "the operator does not take these types")
+    if types and "Type Error" in message:
+        return Verdict("invalid", f"at opset {opset} it does not take {types}")
     return Verdict()  # a lone node with no shapes can fail for reasons that the whole model does not have

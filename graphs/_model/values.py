@@ -94,6 +94,26 @@ def declare(value: ir.Value, spec: TensorSpec) -> ir.Value:
     return value
 
 
+def set_type(value: ir.Value, type_proto: onnx.TypeProto | None) -> None:
+    """Replace what inference found. What the model declares stays."""
+    value.meta.pop(_SPEC, None)
+    value.meta.pop(INFERRED, None)
+    if type_proto is not None:
+        value.meta[INFERRED] = type_proto
+
+
+def set_element_type(value: ir.Value, dtype: Any) -> None:
+    spec = spec_of(value)
+    set_type(value, type_from(TensorSpec(dtype, spec and spec.dims)))
+
+
+def type_name(type_proto: onnx.TypeProto | None) -> str | None:
+    if spec := spec_from(type_proto):
+        return "string" if spec.dtype == object else spec.dtype.name
+    kind = type_proto and type_proto.WhichOneof("value")
+    return kind.removesuffix("_type") if kind and kind != "tensor_type" else None
+
+
 def own_attributes(node: ir.Node) -> list[ir.Attr]:
     """Without those that only the model's function for its operator reads."""
     return [attribute for attribute in node.attributes.values() if not attribute.name.startswith(FOR_FUNCTION)]

@@ -85,6 +85,7 @@ def _parser() -> argparse.ArgumentParser:
     inspect = add("inspect", "models", "list what the runtime cannot run, and what serves each custom node", "model")
     inspect.add_argument("--json", action="store_true", help="print the report as data")
     inspect.add_argument("--stubs", metavar="FILE.py", help="write a skeleton for each unknown operator")
+    add("repair", "models", "turn a model that will not load into one that a stock runtime loads", "model", "output")
     add("optimize", "models", "move nodes into the domain where that is faster", "model", "fuse", "output")
     add("lower", "models", "replace custom nodes with standard ONNX", "model", "output")
     export = add("export", "models", "write compiled kernels as a library that needs no Python", "model", "output")

@@ -1,4 +1,4 @@
-"""``ort-lite inspect``, ``optimize``, ``lower`` and ``export``."""
+"""``ort-lite inspect``, ``repair``, ``optimize``, ``lower`` and ``export``."""
 
 import functools
 import json
@@ -29,6 +29,8 @@ def _grouped(items: Iterable[Any], describe: Callable[[Any], tuple[str, ...]]) -
 
 def _signature(node: Any) -> str:
     types = ", ".join("?" if name is None else name or "-" for name in node.input_types)
+    if not node.op_type:
+        return ""
     title = f"{node.domain}::{node.op_type}" if node.domain else node.op_type
     return f"{title}({types})"
 
@@ -54,13 +56,13 @@ def inspect(options: Namespace) -> None:
         print_left_out(report.regions, ())
     if report.problems:
         rows = _grouped(report.problems, lambda node: (_signature(node), f"{node.reason}: {node.detail}", node.remedy))
-        print_table("Nodes that the runtime cannot run", ["nodes", "operator", "reason", "remedy", "names"], rows)
+        print_table("What the runtime cannot run", ["count", "operator", "reason", "remedy", "names"], rows)
     else:
         print("Every node can run.")
 
 
 def _write_stubs(report: graphs.Inspection, path: Path) -> None:
-    if not any(node.reason == "unknown operator" for node in report.problems):
+    if not any(node.has_stub for node in report.problems):
         print(f"ort-lite: no operator is unknown, so {path} is not written", file=sys.stderr)
         return
     if path.is_file() and path.read_bytes() != report.stubs().encode():
@@ -85,6 +87,10 @@ def _finish(rewrite: graphs.Rewrite, output: str) -> None:
     for note in rewrite.notes:
         print(f"Note: {printable(note)}")
     print(f"Wrote {output}, with {len(rewrite.changed)} changes.")
+
+
+def repair(options: Namespace) -> None:
+    _finish(graphs.repair(options.model), options.output)
 
 
 def optimize(options: Namespace) -> None:

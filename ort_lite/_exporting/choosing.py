@@ -22,7 +22,7 @@ from ort_lite._defining.compiled_node import CompiledNode
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._defining.shapes import dtypes_of
 from ort_lite._exporting.regions import programs_of_regions
-from ort_lite.graphs._diagnosing.inspect import examine
+from ort_lite.graphs._diagnosing.diagnosis import Diagnosis, diagnose
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import attributes_of, key_of, label_of, nodes_of, spec_of
 
@@ -62,7 +62,7 @@ def all_kernels() -> list[Kernel]:
 def kernels_of(model: Any) -> list[Kernel]:
     """In the order in which the library tries them."""
     document = Document(model)
-    inspection, kernels, seen = examine(document), dict[Any, Kernel](), set[Any]()
+    inspection, kernels, seen = diagnose(Document(model)), dict[Any, Kernel](), set[Any]()
     refusals = [refusal for node in inspection.problems + inspection.custom_nodes if (refusal := _refusal(node))]
     for node in nodes_of(document.model) if not refusals else ():
         if node not in document.catalog:
@@ -102,9 +102,9 @@ def _refusal(node: Any) -> str | None:
     return None if node.path or node.reason in ("type", "opset") else f"node {node.name!r} ({title}): {node.detail}"
 
 
-def _without_custom_nodes(model: Any, inspection: graphs.Inspection) -> str:
+def _without_custom_nodes(model: Any, inspection: Diagnosis) -> str:
     if inspection.problems:
-        return "no library can help it; `ort-lite inspect` lists the standard nodes that the runtime cannot run"
+        return "no library can help it; `ort-lite inspect` lists what the runtime cannot run, and `repair` may mend it"
     if graphs.optimize(model).changed:
         return "it needs no library as it is; `ort-lite optimize` would move nodes into the domain, to export then"
     return "it needs no library: ONNX Runtime runs it as it is"

@@ -1,6 +1,6 @@
 """A model on its way to the runtime. Each step of opening takes a draft and returns one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ class Draft:
     fusion: Fusion = field(default_factory=Fusion)
     is_optimized: bool = False  # already, by the runtime
     stand_ins: Mapping[AnyOperator, StandIn] = field(default_factory=dict)
+    repaired: tuple[CustomNode, ...] = ()
+    parts_of_repairs: frozenset[str] = frozenset()  # the names of nodes that ``repaired`` already accounts for
     aliases: Mapping[str, str] = field(default_factory=dict)  # for a domain, the one to register it under
     libraries: tuple[str, ...] = ()  # the paths of other libraries of operators
     warning: str = ""  # for the user, if it opens
@@ -35,7 +37,11 @@ class Draft:
     def domain_of(self, operator: AnyOperator) -> str:
         return self.aliases.get(operator.schema.domain, operator.schema.domain)
 
-    def record_of(self, node: BoundNode) -> CustomNode:
+    def records_of(self, nodes: Iterable[BoundNode]) -> list[CustomNode]:
+        own = (node for node in nodes if node.record.name not in self.parts_of_repairs)
+        return [*self.repaired, *map(self._record_of, own)]
+
+    def _record_of(self, node: BoundNode) -> CustomNode:
         if node.record.domain.startswith(REGION_DOMAIN) and (report := self.fusion.reports.get(node.record.name)):
             return replace(node.record, replaced=report.replaced, left_out=report.left_out)
         stand_in = self.stand_ins.get(node.operator)

@@ -77,6 +77,10 @@ def unregistered_operator(error: Exception) -> tuple[str, str] | None:
     return (found[1], found[2]) if found else None
 
 
+def is_about_shapes(error: Exception) -> bool:
+    return bool(re.search("ShapeInferenceError|merge shape info|Inferred shape and existing", str(error)))
+
+
 def is_library_conflict(error: Exception) -> bool:
     return "Conflicting with a registered kernel" in str(error)
 

@@ -10,7 +10,7 @@ from ort_lite._defining.operator import AnyOperator, Operator
 from ort_lite._hosting.region_code import RegionCode
 
 Kernels = Literal["auto", "numpy", "compiled", "checked"]
-Path = Literal["compiled", "numpy", "reference"]
+Path = Literal["compiled", "numpy", "repaired", "reference"]
 
 Result = TypeVar("Result")
 

@@ -129,7 +129,7 @@ class Opening:
         level = _NO_OPTIMIZATION if draft.is_optimized else session_options.graph_optimization_level
         with options.changed(session_options, graph_optimization_level=level):
             nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
-        self.records, self.fusion = [draft.record_of(node) for node in nodes], draft.fusion
+        self.records, self.fusion = draft.records_of(nodes), draft.fusion
 
     def _options_for(self, draft: Draft) -> onnxruntime.SessionOptions:
         self._data_folder = draft.source.folder_to_name

@@ -57,6 +57,18 @@ def _rewrite(draft: Draft) -> Draft:
     return _recovered(draft, recover(draft.source, draft.fallback))
 
 
+def _may_have_stale_shapes(error: Exception, draft: Draft) -> bool:
+    return (
+        draft.fallback and not draft.explanation and failures.is_about_shapes(error) and _can_be_rewritten(error, draft)
+    )
+
+
+def _forget_shapes(draft: Draft) -> Draft:
+    from ort_lite.graphs._diagnosing.recovery import without_stale_shapes
+
+    return _recovered(draft, without_stale_shapes(draft.source))
+
+
 def _recovered(draft: Draft, recovery: "Recovery") -> Draft:
     known = {operator.schema.domain for operator in draft.stand_ins}
     added = {
@@ -69,7 +81,9 @@ def _recovered(draft: Draft, recovery: "Recovery") -> Draft:
         source=recovery.source,
         operators=(*draft.operators, *added),
         stand_ins={**draft.stand_ins, **added},
-        warning=recovery.warning or draft.warning,
+        repaired=(*draft.repaired, *recovery.repaired),
+        parts_of_repairs=draft.parts_of_repairs | recovery.parts_of_repairs,
+        warning="; ".join(filter(None, [draft.warning, recovery.warning])),
         explanation=recovery.explanation,
     )
 
@@ -106,4 +120,5 @@ REMEDIES = (
     Remedy(_needs_small_tensors, _read_small_tensors),
     Remedy(_fails_on_external_data, _check_external_data),
     Remedy(_can_be_rewritten, _rewrite),
+    Remedy(_may_have_stale_shapes, _forget_shapes),
 )

@@ -107,7 +107,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         kernels: ``"auto"`` takes a compiled kernel where there is one, ``"numpy"`` never does, and
             ``"compiled"`` refuses a node that has none. ``"checked"`` is ``"auto"`` with bounds checks.
         host: ``"extensions"`` runs the numpy bodies through onnxruntime-extensions in place of the bridge.
-        fallback: Serve standard nodes that the runtime has no kernel for, with one warning.
+        fallback: Repair a model that the runtime refuses, in memory and with one warning. See docs/models.md.
         fuse: Replace regions of standard nodes with compiled kernels, in memory. See docs/fusion.md.
     """
 

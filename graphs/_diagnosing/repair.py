@@ -1,0 +1,101 @@
+"""Makes a model that a stock runtime loads, and says what still stands in the way."""
+
+from collections.abc import Collection
+
+import onnx
+import onnxruntime
+
+from ort_lite._base.source import Source
+from ort_lite.graphs._diagnosing import trials
+from ort_lite.graphs._diagnosing.diagnosis import diagnose
+from ort_lite.graphs._diagnosing.reports import NodeReport
+from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.reading import ModelLike
+from ort_lite.graphs._model.values import label_of, nodes_of
+from ort_lite.graphs._repairing.changes import Changes
+from ort_lite.graphs._repairing.declarations import mend_shapes
+from ort_lite.graphs._repairing.mending import mend
+from ort_lite.graphs._repairing.standard_forms import use_standard_forms
+from ort_lite.graphs._rewriting.rewrite import Decision, Rewrite
+
+# What the oldest runtime that ort-lite supports has, which the installed one cannot tell.
+OLDEST_RUNTIME, ITS_NEWEST_OPSET, ITS_MISSING_OPERATORS = "1.24", 25, ("DeformConv",)
+
+
+def repair(model: ModelLike) -> Rewrite:
+    """Turn a model that the runtime refuses into one of the same meaning that a stock runtime loads.
+
+    ``changed`` lists each change, and ``left`` each node that still needs ort-lite, or that nothing can run.
+    """
+    with without_collection():
+        document = Document(model)
+        if not trials.stock_refusal(document.to_source() if document.was_text else Source.of(model)):
+            return Rewrite(document, notes=["a stock runtime already loads the model"])
+        carried = {identifier[:2] for identifier in document.model.functions}
+        rewrite, refusal = _repaired(document)
+        if refusal and carried:  # the fault may lie in a function that a kernel takes over
+            rewrite, refusal = _repaired(Document(model, also_inline=carried))
+        return rewrite
+
+
+def _repaired(document: Document) -> tuple[Rewrite, str]:
+    """Also returns why a stock runtime refuses the result, if it does."""
+    changes, rewrite = Changes(), Rewrite(document)
+    mend(document, changes, with_own_kernels=False)
+    unlowered = use_standard_forms(document, changes, rewrite)
+    refusal = trials.stock_refusal(document.to_source())
+    if "Shape" in refusal or "shape" in refusal:
+        shapes = {value: value.shape for node in nodes_of(document.model) for value in node.outputs}
+        mend_shapes(document, changes, refusal)
+        if refusal == (refusal := trials.stock_refusal(document.to_source())):  # they were not at fault
+            changes.mends.pop()
+            for value, shape in shapes.items():
+                value.shape = shape
+    _list_changes(changes, rewrite)
+    if refusal:
+        _list_what_is_left(rewrite, unlowered, refusal)
+        for reason, node in {reason: node for node, reason in changes.obstacles.items()}.items():
+            rewrite._note(f"{node.op_type} {label_of(node)!r} keeps the model from another opset: {reason}")
+    _note_the_runtime_needed(rewrite)
+    return rewrite, refusal
+
+
+def _list_changes(changes: Changes, rewrite: Rewrite) -> None:
+    if changes.opsets and changes.opsets[0] != changes.opsets[1]:
+        old, new = changes.opsets
+        rewrite.changed.append(Decision("import of ai.onnx", "import", f"opset {new}, converted from {old}"))
+    for node, change in changes.nodes.items():
+        rewrite.changed.append(Decision(change.name, node.op_type, ", ".join(change.notes)))
+    rewrite.changed += [Decision(found.name, found.reason, f"{found.action}: {found.fault}") for found in changes.mends]
+
+
+def _list_what_is_left(rewrite: Rewrite, unlowered: dict[str, str], refusal: str) -> None:
+    source = rewrite._document.to_source()
+    twin = Document(source.data, source.folder, leave_external_data=True)
+    carried: Collection[tuple[str, str]] = {identifier[:2] for identifier in twin.model.functions}
+    diagnosis = diagnose(twin)
+    for found in diagnosis.custom_nodes:
+        if (found.domain, found.op_type) not in carried:
+            reason = unlowered.get(found.name, "it has no standard form")
+            rewrite.left.append(Decision(found.name, found.op_type, f"it needs ort-lite: {reason}"))
+    for found in diagnosis.problems:
+        rewrite.left.append(Decision(found.name, found.op_type or found.reason or "", _what_it_needs(found)))
+    rewrite._note("a stock runtime does not load the result" + ("" if rewrite.left else f": {refusal}"))
+
+
+def _what_it_needs(problem: NodeReport) -> str:
+    if not problem.path:
+        return f"nothing runs it: {problem.detail}; {problem.remedy}"
+    is_new = problem.reason in ("opset", "import") and (not problem.op_type or onnx.defs.has(problem.op_type))
+    newer = f", or a runtime newer than {onnxruntime.__version__}" if is_new else ""
+    return f"it needs ort-lite{newer}: {problem.detail}"
+
+
+def _note_the_runtime_needed(rewrite: Rewrite) -> None:
+    document = rewrite._document
+    used = {node.op_type for node in nodes_of(document.model) if not node.domain}
+    lacks = [op_type for op_type in ITS_MISSING_OPERATORS if op_type in used]
+    if document.opset > ITS_NEWEST_OPSET:
+        lacks.append(f"opset {document.opset}")
+    if lacks:
+        rewrite._note(f"it needs a newer ONNX Runtime than {OLDEST_RUNTIME}, which has no {' and no '.join(lacks)}")

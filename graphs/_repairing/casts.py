@@ -1,0 +1,153 @@
+"""Computes a node in wider types, which hold every value of its own, and casts the results back."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from ort_lite._base.element_types import DType
+from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.values import spec_from
+from ort_lite.graphs._repairing.calls import Call, Unrepairable, Values, Writer, dtype_of
+
+Widening = Mapping[DType, DType]
+
+HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+FLOATS = (*HALVES, np.dtype(np.float32), np.dtype(np.float64))
+_INTEGERS = tuple(map(np.dtype, ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64")))
+
+# Their results depend on a type itself, and not only on its values.
+_DEPEND_ON_TYPE = frozenset({"BitCast", "Cast", "CastLike", "Pack", "Unpack"})
+# They only move or compare elements, so any type that holds the values will do.
+_MOVE_OR_COMPARE = frozenset(
+    {"ArgMax", "ArgMin", "CenterCropPad", "Clip", "Compress", "Concat", "DepthToSpace", "Equal", "Expand", "Flatten"}
+    | {"Gather", "GatherElements", "GatherND", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max", "MaxPool"}
+    | {"Min", "NonZero", "OneHot", "Pad", "ReduceMax", "ReduceMin", "Relu", "Reshape", "ReverseSequence", "Sign"}
+    | {"Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK", "Transpose", "Trilu", "Unique", "Unsqueeze"}
+    | {"Where", "EyeLike"}
+)
+# In wider integers they give the same low bits.
+_WRAP_AROUND = frozenset(
+    {"Abs", "Add", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "CumProd", "CumSum", "Div", "Einsum"}
+    | {"MatMul", "Mod", "Mul", "Neg", "PRelu", "Range", "Sub"}
+)
+# On no elements they give the least or the greatest value of the type.
+_START_FROM_A_LIMIT = {"ReduceMax": ("Max", "min"), "ReduceMin": ("Min", "max")}
+_NAME_A_TYPE = ("dtype", "output_dtype", "output_datatype")
+
+
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of ``narrow`` is one of ``wide``."""
+    if wide == narrow:
+        return True
+    if narrow in FLOATS or wide in HALVES:
+        return narrow in FLOATS and wide in FLOATS and wide.itemsize > narrow.itemsize
+    if narrow.kind not in "biu" or (wide not in FLOATS and wide not in _INTEGERS):
+        return False
+    return bool(np.can_cast(narrow, wide) and (narrow.kind == "b" or wide.itemsize > narrow.itemsize))
+
+
+def widenings(call: Call) -> Iterator[Widening]:
+    """Those that keep the call's meaning, cheapest first."""
+    if call.op_type in _DEPEND_ON_TYPE:
+        return
+    dtypes = {*_input_dtypes(call), *_named_dtypes(call).values()}
+    floats = [{dtype: wide for dtype in dtypes if dtype in FLOATS and holds(wide, dtype)} for wide in FLOATS[2:]]
+    integers = [{}, *_integer_widenings(call)]
+    tried: list[Widening] = [{}]
+    for for_floats in ({}, *floats):
+        for for_integers in integers:
+            widening = {narrow: wide for narrow, wide in {**for_floats, **for_integers}.items() if narrow != wide}
+            if widening not in tried:
+                tried.append(widening)
+                yield widening
+
+
+def for_halves(call: Call) -> Widening:
+    """From float16 and bfloat16 to float32."""
+    dtypes = () if call.op_type in _DEPEND_ON_TYPE else _input_dtypes(call)
+    return {dtype: np.dtype(np.float32) for dtype in dtypes if dtype in HALVES}
+
+
+def _input_dtypes(call: Call) -> list[DType]:
+    return [dtype for dtype in map(dtype_of, call.inputs) if dtype is not None]
+
+
+def _named_dtypes(call: Call) -> dict[str, DType]:
+    codes = {name: call.get(name) for name in _NAME_A_TYPE if call.get(name) in range(1, len(ir.DataType))}
+    return {name: ir.DataType(code).numpy() for name, code in codes.items()}
+
+
+def _integer_widenings(call: Call) -> Iterator[Widening]:
+    if call.domain:
+        return
+    narrow = {dtype for dtype in _input_dtypes(call) if dtype.kind in "biu"}
+    is_scatter = call.op_type.startswith("Scatter") and call.get("reduction", "none") == "none"
+    is_nearest = call.op_type == "Resize" and call.get("mode", "nearest") == "nearest"
+    is_filled = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if call.op_type in _MOVE_OR_COMPARE or is_scatter or (is_nearest and not is_filled):
+        choices = (*_INTEGERS, *FLOATS[2:])
+    elif call.op_type in _WRAP_AROUND and all(_is_ever_taken(call, dtype) for dtype in narrow):
+        choices = _INTEGERS
+    else:
+        choices = ()
+    if not choices and any(dtype is not None and dtype.kind in "biu" for dtype in call.dtypes_from_inputs()):
+        return
+    for wide in choices:
+        yield {dtype: wide for dtype in narrow if holds(wide, dtype)}
+    if any("tensor(int64)" in found.types for found in _formals(call)[1:]):
+        yield {dtype: np.dtype(np.int64) for dtype in narrow if dtype.kind != "b" and holds(np.dtype(np.int64), dtype)}
+
+
+def _formals(call: Call) -> list[onnx.defs.OpSchema.FormalParameter]:
+    return list(call.schema.inputs) if call.schema else []
+
+
+def _type_name(dtype: DType) -> str:
+    return f"tensor({ir.DataType.from_numpy(dtype).name.lower()})"
+
+
+def _is_ever_taken(call: Call, dtype: DType) -> bool:
+    """If not, the model's author may have meant a wider result, as PyTorch gives for a sum of booleans."""
+    newest = runtime.standard_schema("", call.op_type, {"": onnx.defs.onnx_opset_version()})
+    return any(_type_name(dtype) in formal.types for formal in newest.inputs)
+
+
+def around(graph: Writer, call: Call, widening: Widening, write: Callable[[Call], Values]) -> Values:
+    """``write`` adds the call in its wider types."""
+    formals = _formals(call)
+    inputs = []
+    for position, value in enumerate(call.inputs):
+        dtype = dtype_of(value)
+        allowed = set(formals[min(position, len(formals) - 1)].types) if formals else set()
+        # An index, a size or a condition does not follow the data into a type that it may not have.
+        if dtype in widening and _type_name(dtype) in allowed and _type_name(widening[dtype]) not in allowed:
+            inputs.append(value)
+        elif dtype in widening and dtype.kind in "iu" and allowed == {"tensor(int64)"}:
+            inputs.append(cast(graph, value, np.dtype(np.int64)))
+        else:
+            inputs.append(cast(graph, value, widening[dtype]) if dtype in widening else value)
+    named = {name: ir.DataType.from_numpy(widening.get(dtype, dtype)) for name, dtype in _named_dtypes(call).items()}
+    results = write(call.at(call.opset, inputs, **named))
+    wanted = [spec and spec.dtype for spec in map(spec_from, call.output_types())]
+    return [_narrowed(graph, call, value, dtype) for value, dtype in zip(results, wanted, strict=True)]
+
+
+def _narrowed(graph: Writer, call: Call, value: ir.Value, dtype: DType | None) -> ir.Value:
+    wide = dtype_of(value)
+    if dtype is None or wide is None or dtype == wide:
+        return value
+    if call.op_type in _START_FROM_A_LIMIT and dtype.kind in "biu":
+        op_type, end = _START_FROM_A_LIMIT[call.op_type]
+        limit = int(end == "max") if dtype.kind == "b" else getattr(np.iinfo(dtype), end)
+        value = graph.call(op_type, graph.opset, value, graph.constant(limit, wide))
+    return cast(graph, value, dtype)
+
+
+def cast(graph: Writer, value: ir.Value, dtype: DType) -> ir.Value:
+    if graph.opset < 6 or (graph.opset < 13 and HALVES[1] in (dtype, dtype_of(value))):
+        raise Unrepairable(f"opset {graph.opset} has no such Cast")
+    attributes = {"to": ir.AttrInt64("to", ir.DataType.from_numpy(dtype))}
+    return graph.add(Call("", "Cast", graph.opset, [value], attributes))[0]

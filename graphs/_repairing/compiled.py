@@ -1,0 +1,62 @@
+"""Serves a node with one of ort-lite's kernels: a built-in operator's, or one compiled from the node's meaning."""
+
+import onnx
+import onnx_ir as ir
+
+from ort_lite import TensorSpec
+from ort_lite.graphs import _meanings
+from ort_lite.graphs._building.emitter import Emitter
+from ort_lite.graphs._fusing import regions
+from ort_lite.graphs._model.values import INFERRED, constant_of, spec_from, spec_of, type_from
+from ort_lite.graphs._repairing import versions
+from ort_lite.graphs._repairing.calls import Call, Unrepairable, Values, Writer
+from ort_lite.graphs._rewriting import rules
+from ort_lite.graphs._rewriting.rules.match import Declined
+
+OLDEST_OPSET = 11  # of the meanings
+
+
+def as_built_in(graph: Writer, call: Call) -> Values:
+    if call.domain or call.op_type not in rules.ONE_FOR_ONE:
+        raise Unrepairable("no built-in operator computes it")
+    node = ir.Node("", call.op_type, call.inputs, call.attributes.values(), num_outputs=call.output_count)
+    emitter = Emitter(graph.opset)
+    try:
+        match = rules.ONE_FOR_ONE[call.op_type](node, call.opset)
+        specs = match.operator.infer(match.specs, match.attributes, call.output_count)
+    except (Declined, TypeError, ValueError) as error:
+        raise Unrepairable(str(error)) from None
+    inputs = [x if isinstance(x, ir.Value) else graph.constant(x, x.dtype) for x in match.inputs]
+    results = emitter._add_custom(match.operator, inputs, match.attributes, specs, None)
+    for value, spec in zip(results, specs, strict=True):
+        value.meta[INFERRED] = type_from(spec)
+    graph.nodes += emitter._nodes
+    return results
+
+
+def as_region(graph: Writer, call: Call) -> Values:
+    """A region of this one node. It holds its own body, so a session compiles it, also from a saved model."""
+    if call.domain or versions.next_upgrade(call, OLDEST_OPSET):
+        raise Unrepairable("its meaning is not known at this opset")
+    node, types = call.to_proto(), call.output_types()
+    given = {name: value for name, value in zip(node.input, call.inputs, strict=True) if name}
+    constants = [_constant(node.input[at], given.pop(node.input[at])) for at in _meanings.size_inputs(node)]
+    inputs, outputs = [*map(spec_of, given.values())], [*map(spec_from, types)]
+    if not all(inputs) or not all(outputs):
+        raise Unrepairable("the type of an input or an output is not known")
+    imports = [onnx.helper.make_opsetid("", max(call.opset, OLDEST_OPSET))]
+    function = onnx.helper.make_function("", "", list(given), node.output, [*constants, node], imports)
+    expected = [TensorSpec(spec.dtype, (None,) if spec.dims is None else spec.dims) for spec in inputs if spec]
+    function.doc_string = regions.Signature(expected, [spec.dtype for spec in outputs if spec]).text()
+    regions.name_by_content(function)
+    body = regions.body_text(function)
+    if problem := regions.why_not_compiled(body):
+        raise Unrepairable(problem)
+    attributes = {regions.BODY_ATTRIBUTE: ir.AttrString(regions.BODY_ATTRIBUTE, body)}
+    return graph.add(Call(function.domain, function.name, 1, [*given.values()], attributes, len(outputs)), types)
+
+
+def _constant(name: str, value: ir.Value) -> onnx.NodeProto:
+    if (array := constant_of(value)) is None:
+        raise Unrepairable("its sizes or axes are not constants")
+    return onnx.helper.make_node("Constant", [], [name], value=onnx.numpy_helper.from_array(array))

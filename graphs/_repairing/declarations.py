@@ -1,0 +1,68 @@
+"""Mends declarations that disagree with what the nodes compute."""
+
+import onnx_ir as ir
+
+from ort_lite import TensorSpec
+from ort_lite._base.element_types import DType, name_of
+from ort_lite.graphs._model.document import Document
+from ort_lite.graphs._model.values import nodes_of, spec_of
+from ort_lite.graphs._repairing.casts import FLOATS, holds
+from ort_lite.graphs._repairing.changes import Changes, Mend
+
+
+def mend_declarations(document: Document, changes: Changes) -> None:
+    """No value is ever narrowed: an output keeps its declared type only if that holds what is computed."""
+    model = document.model
+    weights = [value for graph in model.graphs() for value in graph.initializers.values()]
+    for value in (*weights, *(value for node in nodes_of(model) for value in node.outputs)):
+        tensor = value.const_value
+        actual = spec_of(value) if tensor is None else TensorSpec(tensor.dtype.numpy(), tensor.shape.numpy())
+        if actual is None or not isinstance(value.type, ir.TensorType) or not value.dtype:
+            continue
+        name, declared = value.name or "", value.dtype.numpy()
+        if declared != actual.dtype:
+            fault = f"it is declared as {name_of(declared)}, but is {name_of(actual.dtype)}"
+            changes.mends.append(Mend(name, "declaration", fault, _mend_type(value, actual.dtype, document)))
+
+
+def _mend_type(value: ir.Value, actual: DType, document: Document) -> str:
+    assert value.dtype is not None
+    declared, graph = value.dtype.numpy(), document.model.graph
+    value.type = ir.TensorType(ir.DataType.from_numpy(actual))
+    is_result = value.is_graph_output() and value.graph is graph and value.producer() is not None
+    if not (is_result and (declared in FLOATS) == (actual in FLOATS) and holds(declared, actual)):
+        return f"declared as {name_of(actual)}"
+    graph.append(cast := document.cast_of(value, declared))
+    (result,) = cast.outputs
+    result.name, value.name = value.name, result.name
+    result.shape, result.doc_string = value.shape, value.doc_string
+    result.metadata_props.update(value.metadata_props)
+    for position in [position for position, output in enumerate(graph.outputs) if output is value]:
+        graph.outputs[position] = result
+    return f"cast to {name_of(declared)}"
+
+
+def _is_stale(declared: ir.Shape | None, actual: TensorSpec) -> bool:
+    if declared is None or actual.dims is None:
+        return False
+    sizes = [(a, b) for a, b in zip(declared, actual.dims, strict=False) if isinstance(a, int) and isinstance(b, int)]
+    return len(declared) != len(actual.dims) or any(0 <= a != b for a, b in sizes)
+
+
+def mend_shapes(document: Document, changes: Changes, error: str) -> None:
+    """The runtime tolerates most stale shapes, so this is for a model that it still refuses with that error.
+
+    Inference cannot check every inner shape, so none is kept.
+    """
+    for node in nodes_of(document.model):
+        for value in node.outputs:
+            actual = spec_of(value)
+            if not (value.is_graph_output() and value.graph is document.model.graph):
+                value.shape = None
+            elif actual and _is_stale(value.shape, actual):
+                value.shape = ir.Shape(actual.dims or ())
+    changes.mends.append(stale_shapes(error))
+
+
+def stale_shapes(error: str) -> Mend:
+    return Mend("each inner shape", "declaration", error, "left to inference")

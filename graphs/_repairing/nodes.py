@@ -1,0 +1,86 @@
+"""Repairs one node for one opset, in the first way that keeps its meaning."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+
+import onnx_ir as ir
+
+from ort_lite._base.element_types import name_of
+from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.values import subgraphs_of, type_of
+from ort_lite.graphs._repairing import casts, compiled, functions, versions
+from ort_lite.graphs._repairing.calls import Call, Step, Unrepairable, Values, Writer
+
+Way = Callable[[Writer, Call], Values]
+
+
+def verdict_on(node: ir.Node, prober: runtime.Prober) -> runtime.Verdict:
+    """What the runtime makes of the node at the prober's opsets."""
+    if node.op_type == "Constant" and not node.domain:
+        return runtime.Verdict()
+    call = Call.of(node, prober.opsets.get(node.domain, 1))
+    if problem := versions.misfit(call):
+        try:
+            return runtime.Verdict("opset", f"{problem}; it is written for opset {versions.as_meant(call).opset}")
+        except Unrepairable:
+            return runtime.Verdict("invalid", problem)
+    if any(True for _ in subgraphs_of(node)) and (node.domain, node.op_type) in runtime.known_operators():
+        return runtime.Verdict()
+    return prober.probe(ir.serde.serialize_node(node), [type_of(value) for value in node.inputs])
+
+
+class NodeRepair(Writer):
+    """``write`` raises ``Unrepairable`` if the opset cannot express the call.
+
+    A call that it can express and nothing can run is written as it is, with ``Step.NONE``.
+    """
+
+    def __init__(self, prober: runtime.Prober, with_own_kernels: bool) -> None:
+        super().__init__(prober.opsets[""])
+        self._prober, self._with_own_kernels = prober, with_own_kernels
+        self.notes: dict[str, None] = {}  # what was done, in order
+
+    def write(self, call: Call) -> Values:
+        if upgrade := versions.next_upgrade(call, self.opset):
+            return upgrade(self, call)
+        with self.attempt():
+            return self._on_kernel(call)
+        for widening in casts.widenings(call):
+            wider = " and ".join(dict.fromkeys(map(name_of, widening.values())))
+            with self.attempt(), self._as_step(Step.CASTS, f"computed in {wider}"):
+                return casts.around(self, call, widening, self._on_kernel)
+        for way, note in self._bodies():
+            with self.attempt(), self._as_step(Step.BODY, note):
+                return casts.around(self, call, casts.for_halves(call), functools.partial(way, self))
+        results = self.add(versions.restamped(call, self.opset))
+        self.step = Step.NONE
+        return results
+
+    def _on_kernel(self, call: Call) -> Values:
+        call = versions.restamped(call, self.opset)
+        verdict = self._prober.probe(call.to_proto(), [type_of(value) for value in call.inputs])
+        if verdict.reason:
+            raise Unrepairable(verdict.detail)
+        return self.add(call)
+
+    def _bodies(self) -> Iterator[tuple[Way, str]]:
+        """One compiled kernel is faster than a function's many nodes, but only a session has it."""
+        if self._with_own_kernels:
+            yield compiled.as_built_in, "on a built-in operator's kernel"
+            yield compiled.as_region, "on a compiled kernel"
+        yield functions.expand, "as its function body"
+
+    @contextlib.contextmanager
+    def _as_step(self, step: Step, note: str) -> Iterator[None]:
+        """Everything that is written meanwhile must run."""
+        before, notes = self.step, dict(self.notes)
+        self.step = step
+        try:
+            yield
+        finally:
+            self.notes = notes
+        if self.step == Step.NONE:
+            raise Unrepairable("a part of it cannot run")
+        self.step = max(self.step, before)
+        self.notes[note] = None
