@@ -19,6 +19,7 @@ SUITES = {
     "opening": ("footprint", list),
     "memory": ("footprint", list),
     "profiles": ("profiles", list),
+    "pytorch": ("wrapped", list),
     "accuracy": ("accuracy", list),
 }
 

@@ -5,7 +5,7 @@ The layers, each of which imports only those before it:
 - ``ort_lite``, with ``ort_lite.kernels`` and ``ort_lite.simd``: operators, sessions, compiled kernels
 - ``ort_lite.ops``: the built-in operators
 - ``ort_lite.graphs``: building, examining and rewriting models
-- ``ort_lite.testing``, ``ort_lite.export`` and the command line
+- ``ort_lite.testing``, ``ort_lite.export``, ``ort_lite.pytorch`` and the command line
 """
 
 import importlib.util

@@ -10,7 +10,9 @@ from support import ROOT, python
 
 pytestmark = pytest.mark.slow
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
+    page
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    if "```python" in page.read_text() and page.name != "pytorch.md"  # which test_pytorch_export.py runs
 ]
 
 

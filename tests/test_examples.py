@@ -72,11 +72,6 @@ def test_efficient_nms_options(efficient_nms):
     assert detect(boxes[:, :0], logits[:, :0])[0] == 0
 
 
-def test_from_pytorch():
-    pytest.importorskip("torch")
-    assert "matches eager PyTorch" in python(str(EXAMPLES / "from_pytorch.py")).stdout
-
-
 @pytest.mark.parametrize(
     ("name", "expected"), [("minilm", "52 Gather nodes, compiled"), ("kokoro", "regions in place of")]
 )

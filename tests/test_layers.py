@@ -4,6 +4,7 @@ import ast
 import graphlib
 import importlib
 import pkgutil
+import re
 
 import pytest
 
@@ -18,6 +19,7 @@ PUBLIC = {
     "ort_lite.graphs",
     "ort_lite.testing",
     "ort_lite.export",
+    "ort_lite.pytorch",
 }
 # Lowest first. A module belongs to the longest name here that it begins with, and "" is the package itself.
 LAYERS = [
@@ -51,6 +53,7 @@ LAYERS = [
     "testing",
     "_exporting",
     "export",
+    "pytorch",
     "_cli",
     "__main__",
 ]
@@ -151,7 +154,19 @@ def test_only_these_modules_are_public():
     assert found <= PUBLIC
 
 
+def test_only_one_package_imports_torch():
+    importers = {module for module, path in MODULES.items() if re.search(r"(import|from) torch\b", path.read_text())}
+    assert {layer_of(module) for module in importers} == {"pytorch"}
+
+
+def public_names(module):
+    """ort_lite.pytorch cannot be imported without torch, so its names are read from the source."""
+    if module == "ort_lite.pytorch":
+        return ast.literal_eval(MODULES[module].read_text().partition("__all__ = ")[2])
+    return importlib.import_module(module).__all__
+
+
 @pytest.mark.parametrize("name", sorted(PUBLIC))
 def test_every_public_name_is_in_the_docs(name):
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [public for public in importlib.import_module(name).__all__ if public not in manual] == []
+    assert [public for public in public_names(name) if public not in manual] == []

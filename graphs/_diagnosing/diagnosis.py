@@ -7,6 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ort_lite._base.node_signature import TYPED_DOMAIN
 from ort_lite._base.source import REGION_DOMAIN
 from ort_lite.graphs._diagnosing import reference, substitution
 from ort_lite.graphs._diagnosing.reports import WRITE_IT, NodeReport
@@ -26,6 +27,7 @@ from ort_lite.graphs._repairing.mending import mend
 from ort_lite.graphs._repairing.nodes import verdict_on
 
 _IN_A_SESSION = "ort_lite.InferenceSession runs it"
+_IMPORT_PYTORCH = "it calls torch, so import ort_lite.pytorch first, or pass --ops ort_lite.pytorch"
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class _Examiner:
         findings = {"reason": verdict.reason, "detail": verdict.detail}
         opsets = self._opsets | ({node.domain: stranded.opset} if stranded and stranded.opset else {})
         if verdict.reason == "unknown operator":
-            return findings | {"remedy": WRITE_IT + self._suggestion(node)}
+            return findings | {"remedy": _IMPORT_PYTORCH if _calls_torch(node) else WRITE_IT + self._suggestion(node)}
         if stranded and not stranded.opset:
             return findings | {"remedy": "correct the node" if verdict.reason == "invalid" else stranded.reason}
         if verdict.reason == "invalid":
@@ -133,6 +135,11 @@ class _Examiner:
             return not verdict.reason and bool(verdict.output_types or not is_typed)
         finally:
             node.domain, node.op_type = own
+
+
+def _calls_torch(node: ir.Node) -> bool:
+    domain = node.domain.removeprefix(TYPED_DOMAIN).partition("/")[0]  # as in a model that the runtime saved
+    return domain in ("ort_lite.pytorch", "org.pytorch.aten") or (domain, node.op_type) == ("", "ATen")
 
 
 def custom_report(node: ir.Node, document: Document) -> NodeReport:

@@ -58,11 +58,21 @@ def settle_tensors(model: onnx.ModelProto, external: ExternalData) -> None:
                 external.settle(tensor, keep_outside=math.prod(tensor.dims) > LARGEST_KNOWN_CONSTANT)
             graph.initializer.extend(_dense(sparse, external) for sparse in graph.sparse_initializer)
             graph.ClearField("sparse_initializer")
+        for node in graph.node:
+            _mend_string_constant(node)
         for tensor in _tensors_of(attributes):
             external.settle(tensor)
         for attribute in attributes:
             if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
                 attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor, external)))
+
+
+def _mend_string_constant(node: onnx.NodeProto) -> None:
+    """torch writes a string argument of an ATen node as a Constant whose value is no tensor."""
+    for attribute in node.attribute if (node.domain, node.op_type) == ("", "Constant") else ():
+        if attribute.name == "value" and attribute.type == attribute.STRING:
+            text = onnx.helper.make_tensor("", onnx.TensorProto.STRING, [], [attribute.s])
+            attribute.CopyFrom(onnx.helper.make_attribute("value", text))
 
 
 def _tensors_of(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:

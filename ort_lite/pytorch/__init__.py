@@ -1,0 +1,10 @@
+"""From PyTorch to ONNX Runtime in one call. docs/pytorch.md is the guide.
+
+Importing this module lets new sessions run nodes that call torch: those that ``export`` writes, and ATen nodes.
+"""
+
+from ort_lite.pytorch import _aten  # noqa: F401  defines the ATen operators
+from ort_lite.pytorch._calling import call
+from ort_lite.pytorch._exporting import Report, export
+
+__all__ = ["Report", "call", "export"]
