@@ -142,6 +142,18 @@ def test_attributes_arrive_whole(host):
             session_for(settings, f32([1]), attributes=given | wrong, host=host)
 
 
+@pytest.mark.parametrize("kernels", ["numpy", "compiled"])
+def test_a_node_may_leave_out_optional_outputs(kernels):
+    @onnx_op("test::Multiples", compiled=True)
+    def multiples(x: F32) -> tuple[F32, F32 | None, F32 | None]:
+        return x * 2, x * 3, x * 4
+
+    for count in (1, 2, 3):
+        assert run(multiples, f32([1]), outputs=count, kernels=kernels) == [2, 3, 4][:count]
+    with pytest.raises(Exception, match="output"):
+        run(multiples, f32([1]), outputs=4, kernels=kernels)
+
+
 def test_a_tuple_attribute_stays_a_tuple():
     @onnx_op("test::Pick")
     def pick(x: F32, *, at: tuple[int, ...] = (0, 1)) -> F32:
@@ -195,6 +207,8 @@ def test_a_standard_name_in_the_default_domain_is_refused():
         ("(x: F32, **rest: int) -> F32", "parameter 'rest'"),
         ("(x: F32)", "return annotation"),
         ("(x: F32) -> None", "return annotation"),
+        ("(x: F32) -> F32 | None", "only the last outputs"),
+        ("(x: F32) -> tuple[F32, F32 | None, F32]", "only the last outputs"),
         ("(x: F32) -> np.ndarray", "return annotation.*give one type"),
         ("(x: NDArray[Float] | None) -> NDArray[Float]", "return annotation.*required input"),
     ],

@@ -125,6 +125,11 @@ class Schema:
             )
         return [*inputs, *[None] * (self.fixed_input_count - len(inputs))]
 
+    def listed(self, outputs: list[Any], count: int | None) -> list[Any]:
+        """The outputs of a node that lists ``count``, which may leave out optional ones."""
+        leaves_out = count is not None and count < len(self.outputs) and self.outputs[count].optional
+        return outputs[:count] if leaves_out else outputs
+
     def type_combinations(self) -> Iterator[list[DType | None]]:
         """Every way to type the input slots, with None for an optional one left out."""
         groups = {slot.variable or slot: slot.dtypes for slot in self.inputs}

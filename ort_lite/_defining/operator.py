@@ -161,6 +161,7 @@ class Operator(Generic[Parameters, Result]):
         variadic = self.schema.outputs[-1].variadic
         if shapes is None:
             shapes = [None] * ((output_count or 0) if variadic else len(dtypes))
+        shapes, dtypes = self.schema.listed(shapes, output_count), self.schema.listed(dtypes, output_count)
         if output_count not in (None, len(shapes)):
             raise ValueError(f"the node has {output_count} outputs, but the operator gives {len(shapes)}")
         dtypes *= len(shapes) if variadic else 1
@@ -174,9 +175,10 @@ class Operator(Generic[Parameters, Result]):
             raise NotImplementedError(f"{self.schema.title} has no standard form; attach one with .standard")
         complete = self.schema.complete_attributes(attributes)
         if self._standard_form is None:
-            return self._expand_body(graph, self.schema.padded(inputs), complete, output_count)
+            values = self._expand_body(graph, self.schema.padded(inputs), complete, output_count)
+            return self.schema.listed(values, output_count)
         values = self._standard_form([graph, *self.schema.padded(inputs)], complete, output_count)
-        values = list(values) if isinstance(values, list | tuple) else [values]
+        values = self.schema.listed(list(values) if isinstance(values, list | tuple) else [values], output_count)
         if len(values) != output_count:
             raise ValueError(f"the standard form gives {len(values)} outputs, but the node has {output_count}")
         return values

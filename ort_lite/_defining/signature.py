@@ -156,10 +156,16 @@ def _read_outputs(annotation: Any) -> tuple[Slot, ...]:
     origin, members = get_origin(annotation), get_args(annotation)
     variadic = origin in _LISTS or (origin is tuple and members[-1:] == (...,))
     members = members[:1] if variadic else members if origin is tuple else (annotation,)
-    if not members or not all(_is_array(array) for member in members for array in _alternatives(member)):
+    choices = [_without_none(member) for member in members]
+    if not members or not all(arrays and all(map(_is_array, arrays)) for arrays, _ in choices):
         raise TypeError("it must be a tensor such as NDArray[np.float32], or a tuple or a list of tensors")
-    outputs = [_read_tensor(f"output {index}", _alternatives(member)) for index, member in enumerate(members)]
-    return tuple(dataclasses.replace(slot, variadic=variadic) for slot in outputs)
+    optional = [may_be_none for _, may_be_none in choices]
+    if optional[0] or optional != sorted(optional):
+        raise TypeError("only the last outputs of a tuple, after the first, can be optional")
+    return tuple(
+        dataclasses.replace(_read_tensor(f"output {index}", arrays), optional=may_be_none, variadic=variadic)
+        for index, (arrays, may_be_none) in enumerate(choices)
+    )
 
 
 def _check_types_are_known(outputs: tuple[Slot, ...], inputs: list[Slot]) -> None:

@@ -58,7 +58,7 @@ static bool check_output_shape(const int64_t* shape, int64_t rank, int64_t items
          text_add(error, "MemoryError: an output of %" PRIu64 " bytes is larger than the memory there is", bytes);
 }
 
-/* An output that the node leaves unnamed is computed and dropped. One block holds its shape and its data. */
+/* An output that the node leaves out or unnamed is computed and dropped. One block holds its shape and its data. */
 static bool allocate_unwanted(Tensor* output, int64_t type, const int64_t* shape, int64_t rank, Text* error) {
   int64_t size = 1;
   for (int64_t i = 0; i < rank; i++) size *= shape[i];
@@ -78,7 +78,9 @@ static bool allocate(Call* call, int64_t position, const int64_t* shape, int64_t
   if (output->type) return text_add(error, "RuntimeError: output %" PRId64 " is allocated twice", position);
   if (!check_output_shape(shape, rank, type_itemsize(output_type(call->node->overload, position)), error)) return false;
   void* value = NULL;
-  Status* status = ort.KernelContext_GetOutput(call->context, (size_t)position, shape, (size_t)rank, &value);
+  bool is_listed = position < call->node->output_count;
+  Status* status =
+      is_listed ? ort.KernelContext_GetOutput(call->context, (size_t)position, shape, (size_t)rank, &value) : NULL;
   if (status) text_add(error, "MemoryError: output %" PRId64 " cannot be allocated: ", position);
   if (!checked(status, error)) return false;
   if (!value) return allocate_unwanted(output, output_type(call->node->overload, position), shape, rank, error);
@@ -138,13 +140,14 @@ static bool run(Call* call) {
 
 Status* node_compute(void* created, void* context) {
   Node* node = created;
-  size_t count = (size_t)(node->input_count + node->output_count);
+  int64_t slots = node->overload->op->output_count, outputs = node->output_count > slots ? node->output_count : slots;
+  size_t count = (size_t)(node->input_count + outputs);
   Tensor few[TENSORS_ON_STACK];
   Tensor* tensors = count <= TENSORS_ON_STACK ? few : malloc(count * sizeof(Tensor));
   if (!tensors) return ort.CreateStatus(STATUS_FAIL, "MemoryError: out of memory");
   memset(tensors, 0, count * sizeof(Tensor));
   Call call; /* no initializer: that would clear the whole error buffer on every run */
-  call.frame = (Frame){tensors, node->input_count, tensors + node->input_count, node->output_count, node->attributes};
+  call.frame = (Frame){tensors, node->input_count, tensors + node->input_count, outputs, node->attributes};
   call.node = node;
   call.context = context;
   text_clear(&call.error);

@@ -82,12 +82,12 @@ class HostedBody:
     def nodes_for(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
         """The nodes that call this body in the place of ``node``."""
         domain = _declare(tuple(map(code_of, self._input_dtypes)), tuple(map(code_of, self._output_dtypes)))
-        positions = range(len(node.output))
+        positions = range(len(self._output_dtypes))
         raw = [f"ort_lite/{self._number}/raw {position}" for position in positions]
         shapes = [f"ort_lite/{self._number}/shape {position}" for position in positions]
         inputs = [name for name in node.input if name]
         nodes = [onnx.helper.make_node("Call", inputs, raw + shapes, node.name, domain=domain, body=self._number)]
-        for data, shape, name in zip(raw, shapes, node.output, strict=True):
+        for data, shape, name in itertools.zip_longest(raw, shapes, node.output):
             nodes.append(onnx.helper.make_node("Reshape", [data, shape], [name or f"{data} unused"]))
         return nodes
 
