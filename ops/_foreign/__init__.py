@@ -20,6 +20,8 @@ class Name(NamedTuple):
 
 NAMES = (
     Name("EfficientNMS_TRT", ("TRT", "trt.plugins", ""), "efficient_nms.efficient_nms"),
+    Name("TRTBatchedNMS", ("mmdeploy",), "batched_nms.batched_nms"),
+    Name("NMSRotated", ("mmdeploy",), "rotated_nms.rotated_nms"),
 )  # fmt: skip
 
 _loaded: dict[tuple[str, str], Operator[..., Any]] = {}

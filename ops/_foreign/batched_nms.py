@@ -1,0 +1,217 @@
+"""mmdeploy's TRTBatchedNMS."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ort_lite import Builder, TensorSpec, kernels, onnx_op, require
+from ort_lite.kernels import Output, Tensor
+from ort_lite.ops._foreign import ranking, suppression
+from ort_lite.ops._foreign import suppression_nodes as nodes
+from ort_lite.ops._foreign.suppression import Box
+from ort_lite.ops._shared import Shaped
+
+_UNLIMITED = 2**31
+
+
+@onnx_op("ort_lite.foreign::BatchedNMS")
+@np.errstate(all="ignore")
+def batched_nms(
+    boxes: NDArray[np.float32],
+    scores: NDArray[np.float32],
+    *,
+    keep_topk: int,
+    topk: int = 0,
+    iou_threshold: float = 0.0,
+    score_threshold: float = 0.0,
+    background_label_id: int = 0,
+    clip_boxes: bool = True,
+    num_classes: int = 0,
+    is_normalized: bool = False,
+    return_index: bool = False,
+) -> tuple[NDArray[np.float32], NDArray[np.int32], NDArray[np.int32] | None]:
+    """For each image, best first: the corners and score of each detection, its class, and which box it is."""
+    _check(boxes, scores, keep_topk, iou_threshold, num_classes)
+    images, count, classes = scores.shape
+    corners = np.broadcast_to(boxes if boxes.ndim == 4 else boxes[:, :, None], (*scores.shape, 4))
+    is_candidate = (scores > np.float32(score_threshold)) & (np.arange(classes) != background_label_id)
+    survives = np.zeros(scores.shape, bool)
+    for image, label in np.ndindex(images, classes):
+        box, (waiting,) = corners[image, :, label], is_candidate[image, :, label].nonzero()
+        waiting = waiting[np.argsort(-scores[image, waiting, label], kind="stable")][: _limit(topk)]
+        while len(waiting):
+            best, waiting = waiting[0], waiting[1:]
+            survives[image, best, label] = True
+            waiting = waiting[suppression.overlaps(box[best], box[waiting]) <= np.float32(iou_threshold)]
+    detections = np.zeros((images, keep_topk, 5), np.float32)
+    labels, indices = np.full((2, images, keep_topk), -1, np.int32)
+    for image, mask in enumerate(survives):
+        anchor, label = np.argwhere(mask)[np.argsort(-scores[image][mask], kind="stable")[:keep_topk]].T
+        rows, box = (image, slice(len(anchor))), corners[image, anchor, label]
+        detections[rows] = np.column_stack([box.clip(0, 1) if clip_boxes else box, scores[image, anchor, label]])
+        labels[rows], indices[rows] = label, label * count + anchor if suppression.is_by_class(boxes) else anchor
+    return detections, labels, indices
+
+
+def _limit(topk: int) -> int:
+    """Of the candidates of one class."""
+    return topk if topk > 0 else _UNLIMITED
+
+
+def _check(boxes: Shaped, scores: Shaped, most: int, overlap: float, classes: int) -> None:
+    require(most > 0, "keep_topk is {}, but must be above 0", most)
+    require(overlap >= 0, "iou_threshold is {}, but must be 0 or more", overlap)
+    require(scores.ndim == 3, "scores has the shape {}, but must be [B, A, K]", scores.shape)
+    fits = (classes == 0) | (scores.shape[2] == classes)
+    require(fits, "num_classes is {}, but scores has the shape {}", classes, scores.shape)
+    suppression.check_boxes(boxes, scores)
+
+
+@batched_nms.shape
+def _shape(boxes: TensorSpec, scores: TensorSpec, *, keep_topk: int, iou_threshold: float, num_classes: int) -> Any:
+    _check(boxes, scores, keep_topk, iou_threshold, num_classes)
+    rows = scores.shape[0], keep_topk
+    return (*rows, 5), rows, rows
+
+
+@batched_nms.standard
+def _standard(
+    graph: Builder,
+    boxes: Any,
+    scores: Any,
+    *,
+    keep_topk: int,
+    topk: int,
+    iou_threshold: float,
+    score_threshold: float,
+    background_label_id: int,
+    clip_boxes: bool,
+    output_count: int,
+) -> Any:
+    call = graph.call
+    nodes.check_opset(graph)
+    boxes = nodes.with_class_axis(graph, boxes)
+    table = nodes.candidates(graph, scores, call("Greater", scores, score_threshold), background_label_id)
+    table = _suppressing_nodes(graph, boxes, table, _limit(topk), keep_topk, iou_threshold)
+    score, position = nodes.best(graph, table, keep_topk)
+    box, label = nodes.boxes_and_labels(graph, boxes, scores, position)
+    box = call("Clip", box, 0.0, 1.0) if clip_boxes else box
+    integers, is_found = [label], call("Greater", score, -np.inf)
+    if output_count == 3:
+        before = call("Mul", call("Mod", label, nodes.sizes(graph, boxes, 2)), nodes.sizes(graph, scores, 1))
+        integers.append(call("Add", before, call("Div", position, nodes.sizes(graph, scores, 2))))
+    detections = call("Concat", box, nodes.unsqueezed(graph, score, 2), axis=2)
+    return [
+        nodes.padded(graph, detections, is_found, keep_topk, 0, rank=3),
+        *(call("Cast", nodes.padded(graph, x, is_found, keep_topk, -1), to=np.int32) for x in integers),
+    ]
+
+
+def _suppressing_nodes(graph: Builder, boxes: Any, table: Any, limit: int, most: int, threshold: float) -> Any:
+    """Each image's scores as one row, without those that are removed."""
+    call = graph.call
+    counts = call("Reshape", nodes.counts(graph, call("Greater", table, -np.inf)), [-1])
+    longest = call("Cast", call("ReduceMax", call("Concat", counts, np.ones(1, np.int32), axis=0)), to=np.int64)
+    by_class = call("Transpose", table, perm=[0, 2, 1])
+    score, anchor = nodes.best(graph, by_class, nodes.smaller(graph, longest, limit), axis=2)
+    classes = nodes.unsqueezed(graph, nodes.class_numbers(graph, table), 1)
+    position = call("Flatten", call("Add", call("Mul", anchor, nodes.sizes(graph, table, 2)), classes))
+    box, _ = nodes.boxes_and_labels(graph, boxes, table, position)
+    # Each class of each image is a row for NonMaxSuppression, which would put a flipped box's corners in order.
+    score, (first, second) = call("Flatten", score, axis=2), nodes.halves(graph, box)
+    box = call("Concat", first, call("Max", first, second), axis=2)
+    box = call("Reshape", box, call("Concat", call("Shape", score), [4], axis=0))
+    score = nodes.survivors(graph, box, score, nodes.unsqueezed(graph, score, 1), most, threshold)
+    nothing = nodes.nothing_like(graph, call("Flatten", table))
+    return call("ScatterElements", nothing, position, call("Reshape", score, call("Shape", position)), axis=1)
+
+
+# The kernel goes through an image's candidates best first, whatever their classes. That removes the same ones, and
+# lets it stop once the output is full.
+
+
+class _Settings(NamedTuple):
+    limit: int
+    threshold: np.float32
+    clips: bool
+
+
+class _Results(NamedTuple):
+    detections: Tensor
+    labels: Tensor
+    indices: Tensor
+
+
+@batched_nms.kernel
+def _resize(
+    boxes: Tensor,
+    scores: Tensor,
+    detections: Output,
+    labels: Output,
+    indices: Output,
+    *,
+    keep_topk: int,
+    topk: int,
+    iou_threshold: float,
+    score_threshold: float,
+    background_label_id: int,
+    clip_boxes: bool,
+    num_classes: int,
+) -> None:
+    _check(boxes, scores, keep_topk, iou_threshold, num_classes)
+    images, rows = scores.shape[0], (scores.shape[0], keep_topk)
+    results = _Results(detections.allocate((images, keep_topk, 5)), labels.allocate(rows), indices.allocate(rows))
+    lowest = np.float32(score_threshold)
+    search = ranking.Search(scores.shape[1], scores.shape[2], background_label_id, lowest, False, _UNLIMITED)
+    candidates = ranking.find_candidates(scores, images, search)
+    settings = _Settings(_limit(topk), np.float32(iou_threshold), clip_boxes)
+    kernels.parallel(_detect, images, ranking.cost_of(candidates), boxes, scores, candidates, settings, results)
+
+
+def _detect(
+    start: int,
+    stop: int,
+    boxes: Tensor,
+    scores: Tensor,
+    candidates: ranking.Candidates,
+    settings: _Settings,
+    results: _Results,
+) -> None:
+    count, classes, most = scores.shape[1], scores.shape[2], results.labels.shape[1]
+    kept, seen = suppression.room_for(most), kernels.scratch(classes, np.int64)
+    for image in range(start, stop):
+        for label in range(classes):
+            seen[label] = 0
+        keys, ready, found = ranking.keys_of(candidates, image), 0, 0
+        for rank in range(keys.size):
+            if rank == ready:
+                ready = ranking.sort_more(keys, ready)
+            position = ranking.position_of(keys[rank])
+            anchor, label = position // classes, position % classes
+            seen[label] += 1
+            box = suppression.box_of(boxes, image * count + anchor, label)
+            if seen[label] > settings.limit or suppression.is_removed(
+                kept, found, box, label, settings.threshold, False
+            ):
+                continue
+            suppression.keep(kept, found, box, label)
+            index = label * count + anchor if suppression.is_by_class(boxes) else anchor
+            score = scores[image * count * classes + position]
+            _write(results, image * most + found, _clipped(box) if settings.clips else box, score, label, index)
+            found += 1
+            if found == most:
+                break
+        for row in range(image * most + found, (image + 1) * most):
+            _write(results, row, suppression.NO_BOX, np.float32(0), -1, -1)
+
+
+@kernels.inline
+def _clipped(box: Box) -> Box:
+    return Box(*(np.clip(side, 0, 1) for side in box))
+
+
+def _write(results: _Results, row: int, box: Box, score: np.float32, label: int, index: int) -> None:
+    for side in range(4):
+        results.detections[5 * row + side] = box[side]
+    results.detections[5 * row + 4], results.labels[row], results.indices[row] = score, label, index

@@ -1,0 +1,93 @@
+"""Non-maximum suppression of upright boxes, in numpy and for kernels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ort_lite import kernels, require, simd
+from ort_lite.kernels import Tensor
+from ort_lite.ops._shared import Shaped, where
+
+_LANES = 16
+
+
+def overlaps(box: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The intersection over the union of one box with each of some others. A flipped box overlaps nothing."""
+    shared = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0).prod(1)
+    union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared
+    return np.where(union > 0, shared / union, 0)
+
+
+def check_boxes(boxes: Shaped, scores: Shaped) -> None:
+    require(scores.shape[2] > 0, "scores has the shape {}, but must have a class", scores.shape)
+    message = "boxes has the shape {}, but must be [B, A, 4], [B, A, 1, 4] or [B, A, K, 4] for scores of shape {}"
+    require(boxes.ndim == 3 or boxes.ndim == 4, message, boxes.shape, scores.shape)
+    per_anchor = boxes.shape[2] if boxes.ndim == 4 else 1
+    fits = (boxes.shape[0] == scores.shape[0]) & (boxes.shape[1] == scores.shape[1]) & (boxes.shape[-1] == 4)
+    require(fits & ((per_anchor == 1) | (per_anchor == scores.shape[2])), message, boxes.shape, scores.shape)
+
+
+class Box(NamedTuple):
+    left: np.float32
+    top: np.float32
+    right: np.float32
+    bottom: np.float32
+
+
+NO_BOX = Box(*np.zeros(4, np.float32))
+
+
+def box_of(boxes: Tensor, anchor: int, label: int) -> Box:
+    """``anchor`` counts through all images."""
+    start = 4 * (anchor * boxes.shape[2] + label if is_by_class(boxes) else anchor)
+    return Box(boxes[start], boxes[start + 1], boxes[start + 2], boxes[start + 3])
+
+
+def is_by_class(boxes: Shaped) -> bool:
+    return boxes.ndim == 4 and boxes.shape[2] > 1
+
+
+class Kept(NamedTuple):
+    """The boxes that have survived, by column, so that a candidate meets a vector of them at a time."""
+
+    sides: Tensor  # every left, then every top, right and bottom
+    labels: Tensor
+
+
+@kernels.inline
+def room_for(most: int) -> Kept:
+    """There is a vector to spare, so that every load is whole."""
+    return Kept(kernels.scratch(4 * (most + _LANES), np.float32), kernels.scratch(most + _LANES, np.int32))
+
+
+def keep(kept: Kept, count: int, box: Box, label: int) -> None:
+    step = kept.labels.size
+    if count % _LANES == 0:  # the unused lanes belong to no class
+        kept.labels.store(count, simd.full(_LANES, -1, np.int32))
+        for side in range(4):
+            kept.sides.store(side * step + count, simd.full(_LANES, 0, np.float32))
+    kept.labels[count] = label
+    for side in range(4):
+        kept.sides[side * step + count] = box[side]
+
+
+def is_removed(kept: Kept, count: int, box: Box, label: int, threshold: np.float32, inclusive: bool) -> bool:
+    """Whether one of the first ``count`` has this label, and an overlap above the threshold or, if inclusive, at it."""
+    for at in range(0, count, _LANES):
+        competes = kept.labels.load(at, _LANES) == np.int32(label)
+        if simd.any_of(competes):
+            overlap = _overlaps(kept, at, box)
+            if simd.any_of(competes & (overlap >= threshold if inclusive else overlap > threshold)):
+                return True
+    return False
+
+
+@kernels.inline
+def _overlaps(kept: Kept, at: int, box: Box) -> Any:
+    left, top, right, bottom = (kept.sides.load(side * kept.labels.size + at, _LANES) for side in range(4))
+    width = where(right < box.right, right, box.right) - simd.larger(left, box.left)
+    height = where(bottom < box.bottom, bottom, box.bottom) - simd.larger(top, box.top)
+    shared = simd.larger(width, 0) * simd.larger(height, 0)
+    union = (right - left) * (bottom - top) + (box.right - box.left) * (box.bottom - box.top) - shared
+    return where(union > 0, shared / union, 0)
