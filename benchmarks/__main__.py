@@ -12,6 +12,7 @@ SUITES = {
     "sweep": ("kernels", report.of_sweep),
     "bodies": ("bodies", list),
     "compiling": ("bodies", list),
+    "foreign": ("foreign", list),
     "overheads": ("overheads", list),
     "models": ("models", list),
     "fused": ("fusion", list),
