@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 
 import onnxruntime
@@ -9,6 +10,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 onnxruntime.set_default_logger_severity(4)
+gc.set_threshold(50_000)  # with so many packages loaded, the usual rate of collection takes a tenth of the time
 
 
 def pytest_runtest_setup(item):

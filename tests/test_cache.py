@@ -1,5 +1,6 @@
 import os
 import stat
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
@@ -7,12 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from authoring import run, unary
 
 import ort_lite.graphs
 import ort_lite.ops
+from ort_lite import kernels
 from ort_lite._compiler.machine import cache
 from ort_lite._compiler.machine.fingerprint import Opaque, _source_files, fingerprint
-from support import python
+from support import f32, python
 
 pytestmark = pytest.mark.slow
 MAIN = """
@@ -47,7 +50,7 @@ def launch(tmp_path):
 
 
 def entries(tmp_path):
-    return sorted((tmp_path / "cache/kernels").glob("kernel_*"))
+    return sorted((tmp_path / "cache/kernels").glob("[!.]*"))
 
 
 def test_it_never_serves_stale_code(launch, tmp_path):
@@ -80,16 +83,33 @@ def test_a_race_a_kill_and_damage(launch, tmp_path):
     assert launch(check=False, KILL_AT_RENAME=1) == "" and not entries(tmp_path)
     with ThreadPoolExecutor() as pool:
         assert {result.split()[0] for result in pool.map(lambda _: launch(), range(2))} == {"2.0"}
-    (entry,) = entries(tmp_path)
-    entry.write_bytes(entry.read_bytes()[:-1] + b"?")
-    assert [launch(), launch()] == ["2.0 compiled", "2.0 cached"]
+    code, name = entries(tmp_path)
+    for entry in (name, code):
+        entry.write_bytes(entry.read_bytes()[:-1] + b"?")
+        assert launch() == "2.0 compiled"
+    assert launch() == "2.0 cached"
+
+
+def test_the_same_instructions_are_optimized_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORT_LITE_CACHE", str(tmp_path / "cache"))
+
+    def scaling(whole, sixteenths):
+        def resize(x, out):
+            out.allocate(())[0] = scaled(x[0])
+
+        scaled = kernels.inline(lambda x: x * (whole + sixteenths / 16))
+        (operator := unary(None)).kernel(resize)
+        return run(operator, f32([16]), kernels="compiled")
+
+    assert [scaling(1, 3), scaling(0, 19), scaling(1, 5)] == [19, 19, 21]
+    assert Counter(entry.name.partition("_")[0] for entry in entries(tmp_path)) == {"kernel": 3, "code": 2}
 
 
 def test_it_is_private_and_distrusts_a_folder_that_others_can_write(launch, tmp_path):
     launch()
-    (entry,) = entries(tmp_path)
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (entry.parent, entry)] == [0o700, 0o600]
-    entry.parent.chmod(0o777)
+    code, name = entries(tmp_path)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (code.parent, code, name)] == [0o700, 0o600, 0o600]
+    code.parent.chmod(0o777)
     assert launch() == "2.0 compiled"
 
 

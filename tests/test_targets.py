@@ -37,7 +37,7 @@ def test_every_operator_has_an_example():
 @ONE_EACH
 def test_the_kernels_can_be_cached(operator, inputs, attributes):
     kernel = operator._specialize([x.dtype for x in inputs], operator.schema.complete_attributes(attributes))
-    assert loader.symbol_of(kernel, target.native_target()).startswith("kernel_")
+    assert loader.key_of(kernel, target.native_target()).startswith("kernel_")
 
 
 @pytest.mark.sweep

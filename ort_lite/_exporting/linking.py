@@ -50,11 +50,12 @@ def compile_kernels(
     """Writes an object file for each kernel and target, and gives their symbols."""
     symbols: list[list[str]] = [[] for _ in kernels]
     for (kernel, builds), target in progress(list(itertools.product(zip(kernels, symbols, strict=True), targets))):
-        builds.append(symbol := loader.symbol_of(kernel.job, target))
         try:
-            (folder / f"{symbol}.o").write_bytes(loader.object_code(kernel.job, target, symbol))
+            symbol, code = loader.object_code(kernel.job, target, loader.key_of(kernel.job, target))
         except TypeError as error:
             raise TypeError(f"{kernel.job.title}: {message_of(error)}{place_of(error)}") from error
+        (folder / f"{symbol}.o").write_bytes(code)
+        builds.append(symbol)
     return symbols
 
 

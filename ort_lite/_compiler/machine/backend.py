@@ -1,10 +1,17 @@
 """Links, optimizes and emits a kernel as an object file that needs only the bridge, libc and libm."""
 
+import contextlib
 import ctypes
 import functools
+import gc
+import hashlib
 import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
+import llvmlite
 import llvmlite.binding as llvm
 from llvmlite import ir
 
@@ -13,6 +20,8 @@ from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.target import Target
 
 lock = threading.RLock()
+_ENTRY = "ort_lite_kernel"
+_OWN_VERSION = f"{llvmlite.__version__} {llvm.llvm_version_info}".encode() + Path(__file__).read_bytes()
 
 
 class Job(Protocol):
@@ -44,38 +53,68 @@ def machine_for(target: Target) -> Any:
     )
 
 
-def optimized_module(job: Job, target: Target, symbol: str, checked: bool = False) -> Any:
-    unit, machine = trace.Unit(target, checked, _numba_front_end), machine_for(target)
-    job.emit(unit, symbol)
-    # numba's own modules come last: the linker drops their functions if nothing calls them yet.
-    ordered = sorted(unit.modules, key=lambda module: not isinstance(module, ir.Module))
-    linked, *others = (_parsed(module, target) for module in ordered)
+@dataclass(frozen=True)
+class Source:
+    """A kernel as LLVM's text, before it is optimized. With LLVM and this file, it decides the machine code."""
+
+    modules: tuple[str, ...]
+    target: Target
+
+    @functools.cached_property
+    def symbol(self) -> str:
+        """The name of its entry point."""
+        return "code_" + hashlib.sha256(_OWN_VERSION + repr(self).encode()).hexdigest()
+
+
+def source_of(job: Job, target: Target, checked: bool = False) -> Source:
+    with lock, _few_collections():
+        unit = trace.Unit(target, checked, _numba_front_end)
+        job.emit(unit, _ENTRY)
+        # numba's own modules come last: the linker drops their functions if nothing calls them yet.
+        ordered = sorted(unit.modules, key=lambda module: not isinstance(module, ir.Module))
+        return Source(tuple(map(str, ordered)), target)
+
+
+@contextlib.contextmanager
+def _few_collections() -> Iterator[None]:
+    """Emitting makes so many objects that collecting garbage at the usual rate would add a fifth to its time."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], 50_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+def compile_object(source: Source) -> bytes:
+    with lock:
+        return machine_for(source.target).emit_object(_optimized(source, source.symbol))
+
+
+def assembly(job: Job, target: Target) -> str:
+    with lock:
+        return machine_for(target).emit_assembly(_optimized(source_of(job, target), _ENTRY))
+
+
+def _optimized(source: Source, symbol: str) -> Any:
+    linked, *others = (_parsed(text, source.target) for text in source.modules)
     for module in others:
         linked.link_in(module)
     for value in (*linked.functions, *linked.global_variables):
-        if not value.is_declaration and value.name != symbol:
+        if not value.is_declaration and value.name != _ENTRY:
             value.linkage = "internal"
+    linked.get_function(_ENTRY).name = symbol
     linked.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine, options)
+    passes = llvm.create_pass_builder(machine_for(source.target), options)
     passes.getModulePassManager().run(linked, passes)
     _refuse_foreign_symbols(linked)
     return linked
 
 
-def compile_object(job: Job, target: Target, symbol: str, checked: bool = False) -> bytes:
-    with lock:
-        return machine_for(target).emit_object(optimized_module(job, target, symbol, checked))
-
-
-def assembly(job: Job, target: Target) -> str:
-    with lock:
-        return machine_for(target).emit_assembly(optimized_module(job, target, "kernel"))
-
-
-def _parsed(module: Any, target: Target) -> Any:
-    parsed = llvm.parse_assembly(str(module)) if isinstance(module, ir.Module) else module.clone()
+def _parsed(text: str, target: Target) -> Any:
+    parsed = llvm.parse_assembly(text)
     parsed.triple, parsed.data_layout = target.triple, str(machine_for(target).target_data)
     return parsed
 

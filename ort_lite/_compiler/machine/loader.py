@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import uuid
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,27 +13,38 @@ from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchai
 from ort_lite._compiler.vectors.target import Target, session_target
 
 # Code is never unloaded: the runtime may call it for as long as any session lives.
-_loaded: dict[str, Any] = {}
+_libraries: dict[str, Any] = {}  # by symbol
+_addresses: dict[str, int] = {}  # by key
 
 
-def symbol_of(job: Job, target: Target, checked: bool = False) -> str:
-    """The name of the entry point, which is also its key in the cache."""
+def key_of(job: Job, target: Target, checked: bool = False) -> str | None:
+    """Its key in the cache, or None if it must not be cached."""
     try:
         return "kernel_" + fingerprint(*job.identity, target, checked)
     except Opaque:
-        return "uncached_" + uuid.uuid4().hex
+        return None
 
 
-def object_code(job: Job, target: Target, symbol: str, checked: bool = False, announce: bool = False) -> bytes:
-    is_cacheable = symbol.startswith("kernel_")
-    if is_cacheable and (code := cache.read(symbol)):
-        return code
+def object_code(
+    job: Job, target: Target, key: str | None, checked: bool = False, announce: bool = False
+) -> tuple[str, bytes]:
+    """The name of its entry point, and its object file.
+
+    The key's entry holds that name, and the name's entry holds the code. So a kernel with a new key but the same
+    instructions, as after an upgrade of numpy or an edit to a comment, is not optimized again.
+    """
+    if key and (name := cache.read(key)) and (code := cache.read(name.decode())):
+        return name.decode(), code
     if announce and sys.stderr and sys.stderr.isatty():
         print(f"ort-lite: compiling {job.title}", file=sys.stderr)
-    code = backend.compile_object(job, target, symbol, checked)
-    if is_cacheable and toolchain_is_as_imported():
-        cache.write(symbol, code)
-    return code
+    source = backend.source_of(job, target, checked)
+    found = cache.read(source.symbol)
+    code = found or backend.compile_object(source)
+    if key and toolchain_is_as_imported():
+        if not found:
+            cache.write(source.symbol, code)
+        cache.write(key, source.symbol.encode())
+    return source.symbol, code
 
 
 @functools.cache
@@ -47,12 +57,16 @@ def _linker() -> Any:
 def load(job: Job, checked: bool) -> int:
     """The address of the kernel's entry point."""
     target = session_target()
-    symbol = symbol_of(job, target, checked)
+    key = key_of(job, target, checked)
     with backend.lock:
-        if symbol not in _loaded:
-            code = object_code(job, target, symbol, checked, announce=True)
+        if key in _addresses:
+            return _addresses[key]
+        symbol, code = object_code(job, target, key, checked, announce=True)
+        if symbol not in _libraries:
             library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
             for name, address in _bridge.services().items():
                 library.import_symbol(name, address)
-            _loaded[symbol] = library.link(_linker(), symbol)
-        return _loaded[symbol][symbol]
+            _libraries[symbol] = library.link(_linker(), symbol)
+        if key:
+            _addresses[key] = _libraries[symbol][symbol]
+        return _libraries[symbol][symbol]

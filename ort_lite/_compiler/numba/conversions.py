@@ -22,7 +22,7 @@ class RunTime(types.Type):
         self.prototype, self.method = prototype.holding(None), method
         super().__init__(f"{prototype!r}.{method}" if method else repr(prototype))
 
-    @property
+    @functools.cached_property
     def key(self) -> Any:
         return repr(self.prototype.key), self.method
 

@@ -37,7 +37,7 @@ class _Collector:
         self.numbers = itertools.count()  # for names that are the same in every compilation
 
     def create_ir_module(self, name: str) -> Any:
-        return ir.Module(name)
+        return ir.Module()  # the name counts compilations, and would make the same kernel read differently each time
 
     def add_ir_module(self, module: Any) -> None:
         self.unit.modules.append(module)
