@@ -13,6 +13,7 @@ SUITES = {
     "bodies": ("bodies", list),
     "compiling": ("bodies", list),
     "foreign": ("foreign", list),
+    "repaired": ("repairs", list),
     "overheads": ("overheads", list),
     "models": ("models", list),
     "fused": ("fusion", list),

@@ -66,7 +66,7 @@ def _list_changes(changes: Changes, rewrite: Rewrite) -> None:
         rewrite.changed.append(Decision("import of ai.onnx", "import", f"opset {new}, converted from {old}"))
     for node, change in changes.nodes.items():
         rewrite.changed.append(Decision(change.name, node.op_type, ", ".join(change.notes)))
-    rewrite.changed += [Decision(found.name, found.reason, f"{found.action}: {found.fault}") for found in changes.mends]
+    rewrite.changed += [found.decision for found in changes.mends]
 
 
 def _list_what_is_left(rewrite: Rewrite, unlowered: dict[str, str], refusal: str) -> None:

@@ -1,6 +1,7 @@
 """Computes a node in wider types, which hold every value of its own, and casts the results back."""
 
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -35,6 +36,7 @@ _WRAP_AROUND = frozenset(
 )
 # On no elements they give the least or the greatest value of the type.
 _START_FROM_A_LIMIT = {"ReduceMax": ("Max", "min"), "ReduceMin": ("Min", "max")}
+_INDEX_TYPES = {"tensor(int32)", "tensor(int64)"}
 _NAME_A_TYPE = ("dtype", "output_dtype", "output_datatype")
 
 
@@ -50,29 +52,44 @@ def holds(wide: DType, narrow: DType) -> bool:
 
 
 def widenings(call: Call) -> Iterator[Widening]:
-    """Those that keep the call's meaning, cheapest first."""
+    """Those that keep the call's meaning, best first. An empty one widens only indices."""
     if call.op_type in _DEPEND_ON_TYPE:
         return
-    dtypes = {*_input_dtypes(call), *_named_dtypes(call).values()}
-    floats = [{dtype: wide for dtype in dtypes if dtype in FLOATS and holds(wide, dtype)} for wide in FLOATS[2:]]
-    integers = [{}, *_integer_widenings(call)]
-    tried: list[Widening] = [{}]
-    for for_floats in ({}, *floats):
-        for for_integers in integers:
-            widening = {narrow: wide for narrow, wide in {**for_floats, **for_integers}.items() if narrow != wide}
-            if widening not in tried:
-                tried.append(widening)
-                yield widening
+    dtypes = {*_data_dtypes(call), *_named_dtypes(call).values()}
+    single, double = (
+        {dtype: wide for dtype in dtypes if dtype in FLOATS and holds(wide, dtype)} for wide in FLOATS[2:]
+    )
+    integers = [
+        {dtype: wide for dtype in dtypes if dtype.kind in "biu" and holds(wide, dtype)} for wide in _for_integers(call)
+    ]
+    tried: list[Widening] = []
+    for for_floats, for_integers in itertools.product([single, {}, double], [{}, *integers]):
+        widening = {narrow: wide for narrow, wide in (for_floats | for_integers).items() if narrow != wide}
+        if widening not in tried:
+            tried.append(widening)
+            yield widening
 
 
 def for_halves(call: Call) -> Widening:
     """From float16 and bfloat16 to float32."""
-    dtypes = () if call.op_type in _DEPEND_ON_TYPE else _input_dtypes(call)
+    dtypes = () if call.op_type in _DEPEND_ON_TYPE else _data_dtypes(call)
     return {dtype: np.dtype(np.float32) for dtype in dtypes if dtype in HALVES}
 
 
-def _input_dtypes(call: Call) -> list[DType]:
-    return [dtype for dtype in map(dtype_of, call.inputs) if dtype is not None]
+def _types_allowed(call: Call) -> list[set[str]]:
+    """For each input. Empty where onnx has no schema."""
+    formals = call.schema.inputs if call.schema else []
+    return [set(formals[min(at, len(formals) - 1)].types) if formals else set() for at in range(len(call.inputs))]
+
+
+def _is_data(allowed: set[str]) -> bool:
+    """The other inputs are indices, sizes and conditions."""
+    return not allowed or not (allowed <= _INDEX_TYPES or allowed == {"tensor(bool)"})
+
+
+def _data_dtypes(call: Call) -> list[DType]:
+    data = (value for value, allowed in zip(call.inputs, _types_allowed(call), strict=True) if _is_data(allowed))
+    return [dtype for dtype in map(dtype_of, data) if dtype is not None]
 
 
 def _named_dtypes(call: Call) -> dict[str, DType]:
@@ -80,29 +97,17 @@ def _named_dtypes(call: Call) -> dict[str, DType]:
     return {name: ir.DataType(code).numpy() for name, code in codes.items()}
 
 
-def _integer_widenings(call: Call) -> Iterator[Widening]:
+def _for_integers(call: Call) -> Sequence[DType]:
+    """The types in which the call could compute on integers and bool."""
     if call.domain:
-        return
-    narrow = {dtype for dtype in _input_dtypes(call) if dtype.kind in "biu"}
+        return ()
     is_scatter = call.op_type.startswith("Scatter") and call.get("reduction", "none") == "none"
     is_nearest = call.op_type == "Resize" and call.get("mode", "nearest") == "nearest"
     is_filled = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     if call.op_type in _MOVE_OR_COMPARE or is_scatter or (is_nearest and not is_filled):
-        choices = (*_INTEGERS, *FLOATS[2:])
-    elif call.op_type in _WRAP_AROUND and all(_is_ever_taken(call, dtype) for dtype in narrow):
-        choices = _INTEGERS
-    else:
-        choices = ()
-    if not choices and any(dtype is not None and dtype.kind in "biu" for dtype in call.dtypes_from_inputs()):
-        return
-    for wide in choices:
-        yield {dtype: wide for dtype in narrow if holds(wide, dtype)}
-    if any("tensor(int64)" in found.types for found in _formals(call)[1:]):
-        yield {dtype: np.dtype(np.int64) for dtype in narrow if dtype.kind != "b" and holds(np.dtype(np.int64), dtype)}
-
-
-def _formals(call: Call) -> list[onnx.defs.OpSchema.FormalParameter]:
-    return list(call.schema.inputs) if call.schema else []
+        return *_INTEGERS, *FLOATS[2:]
+    is_meant = call.op_type in _WRAP_AROUND and all(_is_ever_taken(call, dtype) for dtype in _data_dtypes(call))
+    return _INTEGERS if is_meant else ()
 
 
 def _type_name(dtype: DType) -> str:
@@ -117,22 +122,23 @@ def _is_ever_taken(call: Call, dtype: DType) -> bool:
 
 def around(graph: Writer, call: Call, widening: Widening, write: Callable[[Call], Values]) -> Values:
     """``write`` adds the call in its wider types."""
-    formals = _formals(call)
     inputs = []
-    for position, value in enumerate(call.inputs):
+    for value, allowed in zip(call.inputs, _types_allowed(call.at(graph.opset)), strict=True):
         dtype = dtype_of(value)
-        allowed = set(formals[min(position, len(formals) - 1)].types) if formals else set()
-        # An index, a size or a condition does not follow the data into a type that it may not have.
-        if dtype in widening and _type_name(dtype) in allowed and _type_name(widening[dtype]) not in allowed:
-            inputs.append(value)
-        elif dtype in widening and dtype.kind in "iu" and allowed == {"tensor(int64)"}:
-            inputs.append(cast(graph, value, np.dtype(np.int64)))
-        else:
-            inputs.append(cast(graph, value, widening[dtype]) if dtype in widening else value)
+        if dtype is not None and _is_data(allowed) and dtype in widening:
+            value = cast(graph, value, widening[dtype])
+        elif dtype is not None and _is_narrow_index(dtype, allowed):
+            value = cast(graph, value, np.dtype(np.int64))
+        inputs.append(value)
     named = {name: ir.DataType.from_numpy(widening.get(dtype, dtype)) for name, dtype in _named_dtypes(call).items()}
     results = write(call.at(call.opset, inputs, **named))
     wanted = [spec and spec.dtype for spec in map(spec_from, call.output_types())]
     return [_narrowed(graph, call, value, dtype) for value, dtype in zip(results, wanted, strict=True)]
+
+
+def _is_narrow_index(dtype: DType, allowed: set[str]) -> bool:
+    takes_only_indices = "tensor(int64)" in allowed and allowed <= _INDEX_TYPES
+    return takes_only_indices and dtype.kind in "iu" and dtype != np.int64 and holds(np.dtype(np.int64), dtype)
 
 
 def _narrowed(graph: Writer, call: Call, value: ir.Value, dtype: DType | None) -> ir.Value:

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from ort_lite.graphs._model.runtime import Reason, Verdict
 from ort_lite.graphs._model.values import label_of
+from ort_lite.graphs._rewriting.rewrite import Decision
 
 
 @dataclass
@@ -24,6 +25,10 @@ class Mend(NamedTuple):
     reason: Reason
     fault: str
     action: str
+
+    @property
+    def decision(self) -> Decision:
+        return Decision(self.name, self.reason, f"{self.action}: {self.fault}")
 
 
 class Stranded(NamedTuple):

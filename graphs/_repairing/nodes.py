@@ -48,7 +48,7 @@ class NodeRepair(Writer):
             return self._on_kernel(call)
         for widening in casts.widenings(call):
             wider = " and ".join(dict.fromkeys(map(name_of, widening.values())))
-            with self.attempt(), self._as_step(Step.CASTS, f"computed in {wider}"):
+            with self.attempt(), self._as_step(Step.CASTS, f"computed in {wider}" if wider else "with int64 indices"):
                 return casts.around(self, call, widening, self._on_kernel)
         for way, note in self._bodies():
             with self.attempt(), self._as_step(Step.BODY, note):
