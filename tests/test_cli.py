@@ -303,6 +303,16 @@ def test_from_an_unknown_operator_to_a_run_in_a_real_process(command, tmp_path):
     assert "[4.]" in python("-m", "ort_lite", "run", "vendor.onnx", "--input", "two.npy", "--ops", "ops").stdout
 
 
+def test_repair_and_what_inspect_says_before_and_after(command):
+    nodes = [node("Mul", ["x", "x"], ["a"], broadcast=1), node("Cast", ["a"], ["y"], to=onnx.TensorProto.FLOAT)]
+    onnx.save(model_of(nodes, {"x": TWO}, [declared("y", np.float16)], opset=6), "old.onnx")
+    before = command("inspect old.onnx")[1]
+    assert "Mul(float32, float32)" in before and "declaration" in before and "Every node can run" not in before
+    assert "with 3 changes" in command("repair old.onnx -o old.onnx")[1]
+    assert "Every node can run" in command("inspect old.onnx")[1]
+    assert_same(stock("old.onnx").run(None, {"x": TWO})[0], f32(4))
+
+
 def test_lower_optimize_inspect_and_bench(command):
     assert "Note: PowFusion" in command("lower model.onnx -o plain.onnx")[1]
     assert "ai.ortlite::PowFusion" in command("optimize plain.onnx -o fast.onnx")[1]

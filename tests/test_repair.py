@@ -105,6 +105,8 @@ def test_such_a_node_is_refused_if_the_opset_matters_to_another():
     nodes = [node("Softmax", ["x"], ["a"], axis=0), node("Squeeze", ["a"], ["y"], axes=[1])]
     with pytest.raises(LoadError, match="Softmax 'a' computes something else at opset 11"):
         InferenceSession(model_of(nodes, {"x": normal(2, 1, 3)}, ["y"], opset=13))
+    model = model_of([nodes[0], node("Trilu", ["a"], ["y"])], {"x": X}, ["y"], opset=11)
+    check_repair(model, {"x": X}, np.triu(np.exp(X) / np.exp(X).sum()), tolerance=1e-6)
 
 
 def test_every_other_node_follows_the_model_to_its_new_opset():
@@ -195,6 +197,17 @@ def test_branches_of_mixed_floats():
     nodes = [node("If", ["yes"], ["a"], then_branch=first, else_branch=second), node("Add", ["a", "half"], ["y"])]
     feeds = {"half": np.float16([1]), "x": f32([70001]), "yes": np.array(False)}
     check_repair(model_of(nodes, feeds, ["y"]), feeds, f32([-70000]))
+
+
+def test_a_carried_value_that_becomes_wider():
+    inputs = [declared("turn", np.int64, []), declared("go", bool, []), declared("total", np.float16, [1])]
+    outputs = [declared("again", bool, []), declared("sum", np.float16, [1])]
+    body = helper.make_graph(
+        [node("Not", ["no"], ["again"]), node("Add", ["total", "x"], ["sum"])], "body", inputs, outputs
+    )
+    feeds = {"half": np.float16([1]), "x": f32([70001])}
+    nodes = [node("Loop", ["turns", "", "half"], ["a"], body=body), node("Add", ["a", "half"], ["y"])]
+    check_repair(model_of(nodes, feeds, ["y"], {"turns": 2, "no": False}), feeds, f32([140004]))
 
 
 def test_float64_is_never_narrowed():

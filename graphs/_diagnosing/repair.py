@@ -29,12 +29,15 @@ def repair(model: ModelLike) -> Rewrite:
     """
     with without_collection():
         document = Document(model)
-        if not trials.stock_refusal(document.to_source() if document.was_text else Source.of(model)):
+        fault = trials.stock_refusal(document.to_source() if document.was_text else Source.of(model))
+        if not fault:
             return Rewrite(document, notes=["a stock runtime already loads the model"])
         carried = {identifier[:2] for identifier in document.model.functions}
         rewrite, refusal = _repaired(document)
         if refusal and carried:  # the fault may lie in a function that a kernel takes over
             rewrite, refusal = _repaired(Document(model, also_inline=carried))
+        if not (refusal or rewrite.changed):  # reading it was enough, which inlines functions, for example
+            rewrite.changed.append(Decision("the model", "", f"a plainer form: {fault}"))
         return rewrite
 
 

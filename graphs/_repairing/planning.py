@@ -75,9 +75,10 @@ class Planner:
             self._misfits[node] = str(reason)
 
     def _doubt_the_opset(self) -> None:
-        """A node that is written for another opset may show that the whole model is."""
+        """A node in another opset's form may show that the whole model is. An operator that is too new does not."""
         own = self._document.opset
-        others = {node: call.opset for node, call in self._calls.items() if not call.domain and call.opset != own}
+        standard = {node: call for node, call in self._calls.items() if not call.domain}
+        others = {node: call.opset for node, call in standard.items() if call.opset != own and call.at(own).schema}
         for opset in set(others.values()):
             ambiguous = (
                 node for node, call in self._calls.items() if call.opset == own and versions.is_ambiguous(call, opset)

@@ -29,6 +29,9 @@ def _promote_once(document: Document, changes: Changes) -> bool:
         if standard(node, "If"):
             has_changed |= _promote_branches(node, document, changes)
             continue
+        if standard(node, "Loop", "Scan"):
+            has_changed |= _promote_carried(node, document, changes)
+            continue
         is_promoted = _promote_inputs(node, document, changes)
         if is_promoted or widened.intersection(node.inputs):
             dtypes = _call_of(node, document).dtypes_from_inputs()
@@ -90,6 +93,31 @@ def _promote_branches(node: ir.Node, document: Document, changes: Changes) -> bo
                     branch.append(cast := document.cast_of(value, wide))
                     branch.outputs[position] = cast.outputs[0]
             has_changed = True
+    return has_changed
+
+
+def _promote_carried(node: ir.Node, document: Document, changes: Changes) -> bool:
+    """A carried value has one type before the first turn, in the body, and after each turn."""
+    body, has_changed = next(subgraphs_of(node), None), False
+    if body is None or len(body.inputs) != len(node.inputs):
+        return False
+    is_loop = node.op_type == "Loop"
+    carried = len(node.inputs) - (0 if is_loop else node.attributes.get_int("num_scan_inputs", 0))
+    for position in range(2 if is_loop else 0, len(node.inputs)):
+        first, inner, result = node.inputs[position], body.inputs[position], position - is_loop
+        following = body.outputs[result : result + 1] if position < carried else []
+        if first is None or (wide := _widest([first, inner, *following])) is None:
+            continue
+        _record(node, "carried values", [first, inner, *following], wide, changes)
+        inner.dtype = ir.DataType.from_numpy(wide)
+        set_element_type(inner, wide)
+        if dtype_of(first) != wide:
+            node.prepend(cast := document.cast_of(first, wide))
+            node.replace_input_with(position, cast.outputs[0])
+        if following and dtype_of(following[0]) != wide:
+            body.append(cast := document.cast_of(following[0], wide))
+            body.outputs[result] = cast.outputs[0]
+        has_changed = True
     return has_changed
 
 
