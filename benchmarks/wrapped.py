@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 import torch
 
-import ort_lite.pytorch  # noqa: F401  defines the nodes
 from benchmarks import peers
 from benchmarks.measuring import Timing, interleave, shown
 from ort_lite import graphs
+from ort_lite.pytorch import _invocation
 
 Row = dict[str, str]
 Step = Callable[[graphs.Graph, Any], Any]
@@ -31,23 +31,25 @@ def _aten(name: str, **arguments: Any) -> Step:
     return lambda graph, x: graph.call("org.pytorch.aten::ATen", x, operator=name, outputs=1, **arguments)[0]
 
 
-def _session(steps: list[Step], x: Any) -> peers.Peer:
+def _session(steps: list[Step], x: Any, with_torchs_pool: bool = False) -> peers.Peer:
     graph = graphs.Graph()
-    graph.output(
-        "y", functools.reduce(lambda value, step: step(graph, value), steps, graph.input("x", x.dtype, x.shape))
-    )
+    value = graph.input("x", x.dtype, x.shape)
+    graph.output("y", functools.reduce(lambda value, step: step(graph, value), steps, value))
     opened = peers.ours(graph.model(), {"x": x}, "auto")
 
     def open_peer(threads: int) -> peers.Call:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(2)  # as a program has it, so that each node pays for changing it
+        _invocation.THREADS = threads if with_torchs_pool else 1
         return opened(threads)
 
     return open_peer
 
 
 def _eager(function: Callable[..., Any], x: Any) -> peers.Peer:
+    """On one thread, as in a node."""
+
     def open_peer(threads: int) -> peers.Call:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(1)
         return functools.partial(function, torch.from_numpy(x))
 
     return open_peer
@@ -58,18 +60,18 @@ def _rounds(timing: Timing) -> Any:
 
 
 def _cost(options: Namespace) -> Iterator[Row]:
-    """An empty run is taken off, since a model pays for that once, whatever its nodes."""
+    """The time of each copy includes an empty run, which a model pays for only once."""
     for size in (16, 2**16, 2**20):
         x = np.ones((size // 16, 16), np.float32)
         contenders = {
             "Wrapped": _session([_wrapped("cumsum", dim=1)], x),
             "ATen": _session([_aten("cumsum", dim=1)], x),
             "torch": _eager(functools.partial(torch.cumsum, dim=1), x),
-            "copy": lambda threads, x=x: x.copy,
+            "copy": peers.plain_copy(x.nbytes),
             "empty": peers.empty_run(),
         }
         timings = interleave(contenders, 1, options.rounds, patient=True)
-        allowed = _rounds(timings["torch"]) + 2 * _rounds(timings["copy"]) + _rounds(timings["empty"])
+        allowed = _rounds(timings["torch"]) + 2 * _rounds(timings["copy"]) - _rounds(timings["empty"])
         for form in ("Wrapped", "ATen"):
             extra = statistics.median(_rounds(timings[form]) - allowed) * 1e6
             yield {
@@ -79,25 +81,30 @@ def _cost(options: Namespace) -> Iterator[Row]:
             }
 
 
+def _product(weights: Any) -> Step:
+    return lambda graph, x: graph.call("MatMul", x, weights)
+
+
 def _threads(options: Namespace) -> Iterator[Row]:
-    """Layers of the runtime's MatMul and torch's erfinv, both of which use every thread, against each kind alone."""
+    """Layers of the runtime's MatMul and torch's erfinv, both of which can use every thread."""
     for rows in (256, 2048):
         generator = np.random.default_rng(0)
-        x, weights = generator.random((rows, 512), np.float32), generator.random((512, 512), np.float32) / 256
-        product: Step = lambda graph, value, weights=weights: graph.call("MatMul", value, weights)  # noqa: E731
+        x, product = generator.random((rows, 512), np.float32), _product(generator.random((512, 512), np.float32) / 256)
+        layers = [product, _wrapped("erfinv")] * _LAYERS
         contenders = {
-            "mixed": _session([product, _wrapped("erfinv")] * _LAYERS, x),
+            "default": _session(layers, x),
+            "two pools": _session(layers, x, with_torchs_pool=True),
             "runtime": _session([product] * _LAYERS, x),
             "torch": _eager(torch.erfinv, x),
         }
-        for threads in options.threads:
-            timings = interleave(contenders, threads, options.rounds, patient=True)
-            apart = _rounds(timings["runtime"]) + _LAYERS * _rounds(timings["torch"])
-            ratio = statistics.median(_rounds(timings["mixed"]) / apart)
+        timings = interleave(contenders, 2, options.rounds, patient=True)
+        apart = _rounds(timings["runtime"]) + _LAYERS * _rounds(timings["torch"])
+        for name, setting, target in [("default", "", "about 1"), ("two pools", ", ORT_LITE_TORCH_THREADS=2", "")]:
+            ratio = statistics.median(_rounds(timings[name]) / apart)
             yield {
-                "Measure": f"MatMul and torch in turn over their times apart, {rows} rows, threads={threads}",
-                "Figure": f"{ratio:.2f} ({timings['mixed'].seconds * 1e3:.1f} ms)",
-                "Target": "about the same on two threads as on one",
+                "Measure": f"MatMul and torch in turn over their times apart, {rows} rows, two threads{setting}",
+                "Figure": f"{ratio:.2f} ({timings[name].seconds * 1e3:.1f} ms)",
+                "Target": target,
             }
 
 

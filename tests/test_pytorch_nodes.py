@@ -164,6 +164,25 @@ def test_torch_never_writes_to_the_runtimes_inputs():
 
 
 @needs_torch
+def test_an_operator_may_keep_its_inputs_and_runs_on_one_thread(torch):  # noqa: F811
+    kept = []
+
+    @torch.library.custom_op("test::keep", mutates_args=())
+    def keep(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        kept.append((x[1:], torch.get_num_threads()))
+        return x - y
+
+    ones, threads = np.ones(1 << 16, np.float32), torch.get_num_threads()
+    session = InferenceSession(wrapped("test::keep", [ones, ones], x={"input": 0}, y={"input": 1})[0])
+    torch.set_num_threads(2)
+    for step in range(6):
+        assert_same(session.run(None, {"x0": step * ones, "x1": ones})[0], (step - 1) * ones)
+    assert [(x.unique().item(), count) for x, count in kept] == [(step, 1) for step in range(6)]
+    assert torch.get_num_threads() == 2
+    torch.set_num_threads(threads)
+
+
+@needs_torch
 @pytest.mark.parametrize(
     ("operator", "message"),
     [

@@ -56,6 +56,6 @@ def aten_by_name(
     return _run(inputs, op_type, "", output_count, attributes)
 
 
-onnx_op("::ATen", output_types=_types_by_attribute, copy_inputs=True)(aten)
-onnx_op("org.pytorch.aten::ATen", output_types=_types_by_attribute, copy_inputs=True)(aten)
-onnx_op("org.pytorch.aten::*", output_types=_types_by_name, copy_inputs=True)(aten_by_name)
+onnx_op("::ATen", output_types=_types_by_attribute)(aten)
+onnx_op("org.pytorch.aten::ATen", output_types=_types_by_attribute)(aten)
+onnx_op("org.pytorch.aten::*", output_types=_types_by_name)(aten_by_name)

@@ -1,6 +1,7 @@
 """One call of a torch operator, whose arguments are constants or a node's inputs."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,22 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ort_lite.pytorch._copies import private_copies
 from ort_lite.pytorch._permitted import Overload
 from ort_lite.pytorch._tensors import as_array, as_tensor
 
 Inputs = Sequence[Any]
+
+
+def _threads_from_environment() -> int:
+    text = os.environ.get("ORT_LITE_TORCH_THREADS") or "1"
+    if not (text.isdecimal() and 1 <= int(text) <= 1024):
+        raise ValueError(f"ORT_LITE_TORCH_THREADS is {text!r}, but must be a whole number from 1 to 1024")
+    return int(text)
+
+
+# Idle threads spin, torch's and the runtime's alike, so two pools that take turns keep each other off the cores.
+THREADS = _threads_from_environment()
 
 # Each enumeration's members in the order of torch's numbers, which older exports hold in place of names.
 _MEMBERS = {
@@ -68,8 +81,15 @@ class Invocation:
         return arguments
 
     def __call__(self, inputs: Inputs) -> list[NDArray[Any]]:
-        """torch gets the arrays' own memory, so they must be private."""
-        returned = self.overload(**self.arguments(inputs))
+        arguments, own_threads = self.arguments(private_copies(inputs)), torch.get_num_threads()
+        if own_threads == THREADS:
+            returned = self.overload(**arguments)
+        else:
+            try:
+                torch.set_num_threads(THREADS)
+                returned = self.overload(**arguments)
+            finally:
+                torch.set_num_threads(own_threads)
         if type(returned) is torch.Tensor:
             return [as_array(returned)]
         return [as_array(tensor) for tensor in flattened(returned)]

@@ -41,7 +41,7 @@ def _types(*inputs: TensorSpec, operator: str, arguments: str, types: tuple[int,
     return [from_code(code) for code in types]
 
 
-@onnx_op(f"{DOMAIN}::{OP_TYPE}", output_types=_types, copy_inputs=True)
+@onnx_op(f"{DOMAIN}::{OP_TYPE}", output_types=_types)
 def call_torch(
     *inputs: NDArray[Any], operator: str, arguments: str, types: tuple[int, ...], draw: int = 0
 ) -> list[NDArray[Any]]:
