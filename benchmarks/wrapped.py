@@ -55,23 +55,28 @@ def _eager(function: Callable[..., Any], x: Any) -> peers.Peer:
     return open_peer
 
 
+def _between_copies(function: Callable[..., Any], x: Any) -> peers.Peer:
+    """Timed together, since the copies and the operator share the processor's cache."""
+    given, private, output = torch.from_numpy(x), torch.empty(x.shape), torch.empty(x.shape)
+    return _eager(lambda unused: output.copy_(function(private.copy_(given))), x)
+
+
 def _rounds(timing: Timing) -> Any:
     return np.array(timing.rounds)
 
 
 def _cost(options: Namespace) -> Iterator[Row]:
-    """The time of each copy includes an empty run, which a model pays for only once."""
+    """An empty run is taken off, since a model pays for that once, whatever its nodes."""
     for size in (16, 2**16, 2**20):
         x = np.ones((size // 16, 16), np.float32)
         contenders = {
             "Wrapped": _session([_wrapped("cumsum", dim=1)], x),
             "ATen": _session([_aten("cumsum", dim=1)], x),
-            "torch": _eager(functools.partial(torch.cumsum, dim=1), x),
-            "copy": peers.plain_copy(x.nbytes),
+            "torch": _between_copies(functools.partial(torch.cumsum, dim=1), x),
             "empty": peers.empty_run(),
         }
         timings = interleave(contenders, 1, options.rounds, patient=True)
-        allowed = _rounds(timings["torch"]) + 2 * _rounds(timings["copy"]) - _rounds(timings["empty"])
+        allowed = _rounds(timings["torch"]) + _rounds(timings["empty"])
         for form in ("Wrapped", "ATen"):
             extra = statistics.median(_rounds(timings[form]) - allowed) * 1e6
             yield {
