@@ -22,6 +22,8 @@ def mend_declarations(document: Document, changes: Changes) -> None:
         name, declared = value.name or "", value.dtype.numpy()
         if declared != actual.dtype:
             fault = f"it is declared as {name_of(declared)}, but is {name_of(actual.dtype)}"
+            if _is_stale(value.shape, actual):  # the runtime may fold a Shape node by it
+                value.shape = ir.Shape(actual.dims or ())
             changes.mends.append(Mend(name, "declaration", fault, _mend_type(value, actual.dtype, document)))
 
 
