@@ -36,7 +36,9 @@ def mixed():
     return mixed
 
 
-@pytest.mark.parametrize("path", ["compiled", "numpy", "extensions", "lowered", "library"])
+@pytest.mark.parametrize(
+    "path", ["compiled", "numpy", "extensions", "lowered", pytest.param("library", marks=pytest.mark.slow)]
+)
 def test_on_every_path(mixed, path, tmp_path):
     model, feeds = node_model(mixed.schema.title, [X], **SWAPPED)
     if path == "library":

@@ -103,6 +103,15 @@ def test_the_users_definition_wins(is_loaded_first):
     assert_same(scores_of(*detector("trt.plugins::EfficientNMS_TRT")), KEPT)
 
 
+def test_a_definition_for_the_whole_domain_wins():
+    @ort_lite.onnx_op("TRT::*", output_types=lambda *inputs, **attributes: [np.float32] * 4)
+    def anything(*inputs: NDArray[np.float32], **attributes) -> list[NDArray[np.float32]]:
+        return [-inputs[1]] * 4
+
+    assert_same(scores_of(*detector()), -SCORES)
+    assert [node.path for node in graphs.inspect(detector()[0]).custom_nodes] == ["numpy"]
+
+
 def test_used_options_do_not_hide_a_later_definition():
     options = quiet_options()
     scores_of(*detector(), options)
@@ -150,6 +159,8 @@ def test_register_adds_those_of_a_model_and_no_others():
     assert_same(onnxruntime.InferenceSession(model.SerializeToString(), options).run(["y2"], feeds)[0], KEPT)
     with pytest.raises(Exception, match="not a registered"):
         onnxruntime.InferenceSession(model.SerializeToString(), ort_lite.register(quiet_options()))
+    with pytest.raises(ort_lite.LoadError, match="binary format"):
+        ort_lite.register(quiet_options(), model=b"no model")
 
 
 def test_only_a_model_that_needs_one_imports_it(tmp_path):

@@ -5,10 +5,11 @@ import math
 import nms_definitions as definitions
 import numpy as np
 import pytest
+from onnx.helper import make_node as node
 
-from ort_lite import InferenceSession, graphs
+from ort_lite import InferenceSession, LoadError, graphs
 from ort_lite.export import export_library
-from support import IS_SOAK, assert_same, f32, node_model, quiet_options, stock
+from support import IS_SOAK, RUNTIME, assert_same, declared, f32, model_of, node_model, quiet_options, stock
 
 EFFICIENT, BATCHED, ROTATED = "TRT::EfficientNMS_TRT", "mmdeploy::TRTBatchedNMS", "mmdeploy::NMSRotated"
 DEFINITIONS = {EFFICIENT: definitions.efficient_nms, BATCHED: definitions.batched_nms, ROTATED: definitions.rotated_nms}
@@ -134,6 +135,9 @@ def test_an_overlap_and_a_score_equal_to_their_thresholds(path):
         ([0, 0, 8, 8, 1], [1, 0, 2, 1, 2], 2 / 64),
         ([0, 0, 5, 1, math.atan2(4, 3)], [1.5, 2, 5, 1, math.atan2(4, 3)], 1 / 3),  # the angle turns x towards y
         ([1e6, 1e6, 2, 2, 0], [1e6 + 1, 1e6, 2, 2, 0], 1 / 3),
+        ([8, 5, 13, 5, -1.6], [5, 6, 13, 7, 1.3], 0.30541),  # these three are from torchvision's box_iou
+        ([8, 5, 13, 5, -1.6], [1, 4, 11, 3, 0.5], 0.01275),
+        ([8, 5, 13, 5, -1.6], [3, 2, 11, 5, -2.7], 0.13184),
         ([0, 0, 2, 2, 0], [2, 0, 2, 2, 0], 0),
         ([0, 0, 9, 1, 0.8], [2, -2, 9, 1, 0.8], 0),
         ([0, 0, 0, 0, 0], [0, 0, 0, 0, 0], 0),
@@ -146,6 +150,57 @@ def test_rotated_overlaps_from_geometry(path, one, other, overlap):
 
     assert survivors(overlap + 1e-5 if 0 < overlap < 1 else float(overlap)) == 2
     assert overlap == 0 or survivors(overlap - 1e-5) == 1
+
+
+@PATHS
+def test_it_keeps_what_torchvision_keeps(path):
+    """From ``torchvision.ops.batched_nms`` 0.29."""
+    boxes = [[8, 5, 15, 12], [6, 8, 13, 15], [5, 6, 12, 15], [7, 2, 16, 10], [0, 2, 8, 10], [2, 7, 8, 16]]
+    boxes += [[8, 0, 15, 6], [4, 7, 13, 12], [1, 7, 10, 15], [1, 4, 6, 9], [7, 2, 14, 7], [3, 2, 8, 9]]
+    boxes += [[6, 2, 15, 9], [8, 4, 17, 13]]
+    scores = [23, 28, 11, 26, 5, 2, 25, 7, 22, 17, 13, 12, 24, 14, 19, 1, 3, 8, 10, 4, 16, 27, 20, 6, 15, 21, 9, 18]
+    inputs = [f32(boxes).reshape(1, 14, 1, 4), f32(scores).reshape(1, 14, 2)]
+    expected = f32([[28, 27, 26, 25, 24, 22, 19, 17, 13, 12, 0]])
+    assert_same(run(EFFICIENT, inputs, path, iou_threshold=0.37, max_output_boxes=11)[2], expected)
+    assert_same(run(BATCHED, inputs, path, iou_threshold=0.37, keep_topk=11)[0][..., 4], expected)
+
+
+@pytest.mark.parametrize("opset", [9, 10, 11, 12])
+def test_as_yolov7_exports_it(opset):
+    random = np.random.default_rng(6)
+    feeds = {"boxes": grid_boxes(random, 1, 40), "scores": tied_scores(random, 1, 40, 3)}
+    written = {"background_class": [-1], "box_coding": [1], "score_activation": 0, "plugin_version": "1"}
+    nms = node("EfficientNMS_TRT", list(feeds), list("nbsc"), domain="TRT", **USUAL[EFFICIENT], **written)
+    types, sizes = [np.int32, np.float32, np.float32, np.int32], ["1 1", "1 20 4", "1 20", "1 20"]
+    outputs = [declared(name, dtype, dims.split()) for name, dtype, dims in zip("nbsc", types, sizes, strict=True)]
+    model = model_of([nms], feeds, outputs, opset=opset)
+    expected = definitions.efficient_nms(*feeds.values(), **USUAL[EFFICIENT], box_coding=1)
+    for session in (InferenceSession(model, kernels="compiled", fallback=False), stock(graphs.repair(model).model)):
+        for pair in zip(session.run(None, feeds), expected, strict=True):
+            assert_same(*pair)
+
+
+@pytest.mark.parametrize("is_output", [False, True])
+def test_as_mmdeploy_exports_it(is_output):
+    """It declares what its stand-in gave: int64 labels, and no more rows than anchors."""
+    random = np.random.default_rng(7)
+    feeds = {"boxes": grid_boxes(random, 2, 15, 1), "scores": tied_scores(random, 2, 15, 3)}
+    attributes = USUAL[BATCHED] | {"return_index": 0, "num_classes": 3, "is_normalized": 0, "topk": 5000}
+    nodes = [
+        node("TRTBatchedNMS", list(feeds), ["dets", "labels"], domain="mmdeploy", **attributes),
+        node("Add", ["labels", "one"], ["from_one"]),
+        node("Shape", ["labels"], ["rows"]),
+    ]
+    outputs = [declared("dets", np.float32, [2, 15, 5]), declared("from_one", np.int64), declared("rows", np.int64)]
+    model = model_of(nodes, feeds, outputs, {"one": np.int64(1)}, opset=11)
+    (model.graph.output if is_output else model.graph.value_info).append(declared("labels", np.int64, [2, 15]))
+    detections, labels, _ = definitions.batched_nms(*feeds.values(), **attributes)
+    expected = [detections, labels + np.int64(1), np.array([2, 20]), *[labels.astype(np.int64)] * is_output]
+    with pytest.warns(UserWarning, match="declared as int64"):
+        mended = InferenceSession(model, kernels="compiled")
+    for session in (mended, stock(graphs.repair(model).model)):
+        for pair in zip(session.run(None, feeds), expected, strict=True):
+            assert_same(*pair)
 
 
 @PATHS
@@ -182,13 +237,15 @@ def test_nan_is_no_candidate_and_overlaps_nothing(path):
 @pytest.mark.parametrize("shape", [(2, 5, 3), (2, 0, 3), (0, 5, 3)])
 def test_nothing_to_find(path, shape):
     images, count, classes = shape
+    if path == "standard" and not images and RUNTIME < (1, 32):
+        pytest.skip("an older runtime's TopK divides by zero")
     for title in (EFFICIENT, BATCHED):
         check(title, [np.ones((images, count, 1, 4), np.float32), np.zeros(shape, np.float32)], path)
     if path != "standard":
         check(ROTATED, [np.ones((images, count, 5), np.float32), np.zeros((images, classes, count), np.float32)], path)
 
 
-@pytest.mark.parametrize("path", ["numpy", "compiled", "standard", "extensions"])
+@pytest.mark.parametrize("path", ["numpy", "compiled", "standard", pytest.param("extensions", marks=pytest.mark.sweep)])
 def test_batched_nms_without_its_index(path):
     random = np.random.default_rng(4)
     inputs = [grid_boxes(random, 2, 30, 1), tied_scores(random, 2, 30, 3)]
@@ -241,3 +298,17 @@ def test_exported(title, tmp_path):
     found = stock(model, tmp_path / "nms.so").run(None, feeds)
     for pair in zip(found, DEFINITIONS[kind](*inputs, **USUAL[kind])[: len(found)], strict=True):
         assert_same(*pair)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_a_library_wins_but_cannot_share_its_domain(tmp_path):
+    random = np.random.default_rng(8)
+    rotated, _ = node_model(ROTATED, [rotated_boxes(random, 1, 3), tied_scores(random, 1, 1, 3)], **USUAL[ROTATED])
+    batched, _ = node_model(BATCHED, [grid_boxes(random, 1, 3, 1), tied_scores(random, 1, 3, 1)], 3, **USUAL[BATCHED])
+    export_library(rotated, tmp_path / "nms.so", cpu="native")
+    options = quiet_options()
+    options.register_custom_ops_library(str(tmp_path / "nms.so"))
+    assert InferenceSession(rotated, options).custom_nodes() == []
+    with pytest.raises(LoadError, match="make new options without that library"):
+        InferenceSession(batched, options)

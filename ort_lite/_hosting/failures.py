@@ -85,6 +85,10 @@ def is_library_conflict(error: Exception) -> bool:
     return "Conflicting with a registered kernel" in str(error)
 
 
+def is_domain_conflict(error: Exception) -> bool:
+    return "Domain already set in registry" in str(error)
+
+
 def is_about_external_data(error: Exception) -> bool:
     return bool(_EXTERNAL_DATA.search(str(error)))
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import onnxruntime
 
+from ort_lite._base.errors import LoadError
 from ort_lite._base.source import Source, graphs_in
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._hosting import failures
@@ -20,16 +21,10 @@ _handed_out: set[AnyOperator] = set()
 
 def extended(error: Exception, draft: Draft, options: onnxruntime.SessionOptions | None) -> Draft | None:
     """The draft with the model's operators of the domain that the error is about, or None if that adds nothing."""
-    from ort_lite.ops import _foreign
-
-    missing = failures.unregistered_operator(error)
-    if missing is None:
-        # The default domain has other errors, since the runtime checks it against schemas, and has some of these.
-        if not any(op_type in str(error) for op_type in _foreign.names_in("")):
-            return None
-        missing = "", ""
-    alias = _ALIAS.fullmatch(missing[0])
-    domain = alias[1] if alias else missing[0]
+    if (registered_as := _domain_lacking_one(error)) is None:
+        return None
+    alias = _ALIAS.fullmatch(registered_as)
+    domain = alias[1] if alias else registered_as
     if not (added := _mentioned(draft.source, domain, draft.operators)):
         return None
     aliases = dict(draft.aliases)
@@ -40,6 +35,16 @@ def extended(error: Exception, draft: Draft, options: onnxruntime.SessionOptions
         op_types = sorted(operator.schema.op_type for operator in (*draft.operators, *added))
         aliases[domain] = f"ort_lite.foreign.{zlib.crc32(repr(op_types).encode()):x}.{domain}"
     return dataclasses.replace(draft, operators=(*draft.operators, *added), aliases=aliases)
+
+
+def _domain_lacking_one(error: Exception) -> str | None:
+    from ort_lite.ops import _foreign
+
+    if missing := failures.unregistered_operator(error):
+        domain, op_type = missing
+        return domain if op_type in _foreign.names_in(domain) or _ALIAS.fullmatch(domain) else None
+    # The default domain has other errors, since the runtime checks it against schemas, and has one for a name here.
+    return "" if any(op_type in str(error) for op_type in _foreign.names_in("")) else None
 
 
 def _mentioned(source: Source, domain: str, defined: Iterable[AnyOperator]) -> list[AnyOperator]:
@@ -67,7 +72,12 @@ def kept_by_options(description: bytes, defined: list[AnyOperator]) -> AnyOperat
 
 def needed_by(source: Source, defined: list[AnyOperator]) -> list[AnyOperator]:
     """For options that serve a model which other code opens."""
-    model = source.parse()
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = source.parse()
+    except DecodeError as error:
+        raise LoadError(f"register reads only models in ONNX's binary format, and this is none: {error}") from None
     own = {(function.domain, function.name) for function in model.functions}
     nodes = (node for graph in graphs_in(model) for node in graph.node)
     used = {("" if node.domain == "ai.onnx" else node.domain, node.op_type) for node in nodes} - own

@@ -143,6 +143,9 @@ class Opening:
             return LoadError(draft.explanation)
         if self._given_options and failures.is_library_conflict(error):
             return LoadError(f"the session registers a library that these SessionOptions have; leave it out ({error})")
+        if self._given_options and failures.is_domain_conflict(error):
+            reason = "a library in these SessionOptions has a domain that ort-lite needs, and two cannot share one"
+            return LoadError(f"{reason}; make new options without that library ({error})")
         missing = failures.unregistered_operator(error)
         if self._given_options and missing and missing[1] in {operator.schema.op_type for operator in draft.operators}:
             return LoadError(f"these SessionOptions were used before an operator was defined; make new ones ({error})")
