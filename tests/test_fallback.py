@@ -1,16 +1,13 @@
 import math
-import warnings
 
 import numpy as np
 import onnx
 import pytest
 from onnx import helper
-from onnx.backend.test.case.node import collect_testcases
 from onnx.helper import make_node as node
-from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as NoKernel
 
 from ort_lite import CustomNode, InferenceSession, LoadError
-from support import RUNTIME, assert_same, declared, f32, model_of, node_model, normal, stock
+from support import assert_same, declared, f32, model_of, node_model, normal, stock
 
 
 def served(model, **keywords):
@@ -89,50 +86,5 @@ def test_hardmax_flattens_before_opset_13():
 def test_a_model_stamped_newer_than_the_runtime_opens():
     model, feeds = node_model("Abs", [f32([-1])], opset=onnx.defs.onnx_opset_version())
     model.ir_version = onnx.IR_VERSION
-    assert InferenceSession(model).run(None, feeds)[0] == 1
-
-
-def is_plain(case):
-    arrays = [x for side in case.data_sets[0] for x in side]
-    is_random = any(found.op_type.startswith(("Random", "Bernoulli", "Dropout")) for found in case.model.graph.node)
-    are_tensors = all(
-        found.type.HasField("tensor_type") for found in (*case.model.graph.input, *case.model.graph.output)
-    )
-    return (
-        are_tensors
-        and not is_random
-        and all(isinstance(x, np.ndarray | np.generic) and x.dtype.isbuiltin == 1 for x in arrays)
-    )
-
-
-# For the versions of the runtime and of onnx: the cases that pass, and those that the runtime has no kernel for.
-KNOWN_COUNTS = {((1, 32), "1.24"): (44, 97), ((1, 24), "1.24"): (38, 59)}
-
-
-@pytest.mark.sweep
-def test_onnx_node_cases_that_the_runtime_has_no_kernel_for():
-    with warnings.catch_warnings(action="ignore"):
-        cases, rejected, passed, failures = collect_testcases(), 0, 0, []
-        for case in cases:
-            try:
-                stock(case.model)
-                continue
-            except NoKernel:
-                rejected += 1
-            except Exception:
-                continue
-            try:
-                session, (inputs, outputs) = InferenceSession(case.model), case.data_sets[0]
-                feeds = {found.name: np.asarray(x) for found, x in zip(session.get_inputs(), inputs, strict=True)}
-                for found, expected in zip(session.run(None, feeds), outputs, strict=True):
-                    if expected.dtype.kind == "f":
-                        np.testing.assert_allclose(found, expected, case.rtol, case.atol, strict=True)
-                    else:
-                        assert_same(found, expected)
-                passed += is_plain(case)  # a random one may pass by luck
-            except Exception as error:
-                failures += [f"{case.name}: {str(error)[:300]}"] if is_plain(case) else []
-    assert not failures, "\n".join(failures)
-    assert passed >= 30  # with any versions
-    if known := KNOWN_COUNTS.get((RUNTIME, onnx.__version__.rpartition(".")[0])):
-        assert (passed, rejected) == known
+    with pytest.warns(UserWarning):
+        assert InferenceSession(model).run(None, feeds)[0] == 1

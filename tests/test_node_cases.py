@@ -2,21 +2,20 @@
 
 import functools
 import itertools
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import pytest
 from compiling import run_on
-from onnx import helper, numpy_helper
-from onnx.backend.test.case.node import collect_testcases
+from onnx import helper
+from onnx_cases import MARKS, as_array, onnx_cases
 from regions import constant, operator_of, session_of
 
 from ort_lite.graphs._meanings import size_inputs, why_not
 from ort_lite.graphs._meanings.operators import MEANINGS
 
-pytestmark = [pytest.mark.sweep, pytest.mark.xdist_group("node cases")]  # collecting them takes seconds
+pytestmark = MARKS
 
 CASES_IN_A_KERNEL = 8
 DECLINED = {
@@ -40,10 +39,6 @@ class Case:
     expected: dict
     rtol: float
     atol: float
-
-
-def as_array(value):
-    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
 def in_a_region(case):
@@ -70,8 +65,7 @@ def in_a_region(case):
 
 @functools.cache
 def all_cases():
-    with warnings.catch_warnings(action="ignore"):
-        found = [case for case in collect_testcases() if len(case.model.graph.node) == 1]
+    found = [case for case in onnx_cases() if len(case.model.graph.node) == 1]
     ours = [case for case in found if (case.model.graph.node[0].domain, case.model.graph.node[0].op_type) in MEANINGS]
     return [*filter(None, map(in_a_region, ours))]
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from ort_lite import TensorSpec, ops
 from ort_lite.graphs._diagnosing import reference
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import declare, spec_from, subgraphs_of, type_of
+from ort_lite.graphs._model.values import declare, spec_from, type_of
 
 
 def _specs(values: Any) -> list[TensorSpec | None]:
@@ -19,8 +19,6 @@ def why_not(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
     any_type = ops.gather.schema.inputs[0]
     if not all(spec and any_type.allows(spec.dtype) for spec in _specs([*node.inputs, *node.outputs])):
         return "the fallback needs tensors of known, whole-byte types"
-    if any(True for _ in subgraphs_of(node)):
-        return "the fallback does not run subgraphs"
     dtypes = [spec and spec.dtype for spec in map(spec_from, map(type_of, node.inputs))]
     return reference.why_not(node, dtypes, opsets)
 

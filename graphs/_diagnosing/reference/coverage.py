@@ -6,6 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite._base.element_types import DType, name_of
+from ort_lite.graphs._diagnosing.reference.corrections import CORRECTIONS
 from ort_lite.graphs._diagnosing.reference.node import Node
 
 Types = Sequence[DType | None]
@@ -49,6 +50,9 @@ CHECKED = {
 NEWEST_CHECKED = {"": 29, "ai.onnx.ml": 4, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 # Earlier versions have other inputs or attributes, and no kernel to compare with.
 _OLDEST_CHECKED = {"Cast": 6, "GRU": 3, "LabelEncoder": 2, "Reshape": 5, "Split": 2, "Tile": 6, "Upsample": 7}
+_RIGHT_FROM_OPSET_13 = _names(
+    "Add And Clip Concat Constant Div Equal Expand Greater Less Mul Or Squeeze Sub Unsqueeze Xor"
+)
 
 
 def why_not(node: ir.Node, dtypes: Types, opsets: Mapping[str, int]) -> str | None:
@@ -137,6 +141,20 @@ def _has_float64_trees(node: Node, dtypes: Types) -> str | None:
     return next((f"with the attribute {name}" for name in node.given if name.endswith("_as_tensor")), None)
 
 
+def _has_unchecked_subgraphs(node: Node, dtypes: Types) -> str | None:
+    """onnx.reference runs them by itself, with no corrections and no outer values."""
+    for graph in (found for found in node.attributes.values() if isinstance(found, onnx.GraphProto)):
+        known = {"", *(value.name for value in (*graph.input, *graph.initializer))}
+        for inner in graph.node:
+            is_right = inner.op_type in CHECKED[""] - CORRECTIONS.keys() or inner.op_type in _RIGHT_FROM_OPSET_13
+            if inner.domain or not is_right or node.opsets.get("", 0) < 13:
+                return f"with {inner.op_type} in a subgraph"
+            if not known.issuperset(inner.input):
+                return "with a subgraph that reads a value from outside it"
+            known.update(inner.output)
+    return None
+
+
 _OBJECTIONS: dict[str, tuple[Objection, ...]] = {
     "BatchNormalization": (_trains_in_an_old_version,),
     "Cast": (_not_on("string"), _writes_strings),
@@ -144,8 +162,9 @@ _OBJECTIONS: dict[str, tuple[Objection, ...]] = {
     "Col2Im": (_not_on("bool", "string"),),
     "Dropout": (_trains_in_an_old_version,),
     "Erf": (_floats_only,),
+    "FlexAttention": (_has_unchecked_subgraphs,),
     "Gemm": (_scales_integers,),
-    "GridSample": (_interpolates_no_floats, _not_on("bool", "string")),
+    "GridSample": (_interpolates_no_floats,),
     "LayerNormalization": (_only("stash_type", 1),),
     "LinearRegressor": (_only("post_transform", "NONE"),),
     "QLinearMatMul": (_not_on("float8"),),

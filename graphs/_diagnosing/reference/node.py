@@ -20,7 +20,7 @@ class Node:
     def __init__(self, proto: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
         self.domain, self.op_type, self.output_count = proto.domain, proto.op_type, len(proto.output)
         self.schema = runtime.standard_schema(proto.domain, proto.op_type, opsets)
-        self._opsets = dict(opsets)
+        self.opsets = dict(opsets)
         self._given = {found.name: found for found in proto.attribute if found.name not in _WITHOUT_MEANING}
         self.given = self._given.keys()
         self._evaluators: dict[tuple[Any, ...], ReferenceEvaluator] = {}
@@ -69,7 +69,7 @@ class Node:
                 graph.input.append(onnx.helper.make_tensor_value_info(node.input[-1], code, None))
         for position in range(self.output_count):
             node.output.append(graph.output.add(name=f"output {position}").name)
-        return ReferenceEvaluator(graph, opsets=self._opsets)
+        return ReferenceEvaluator(graph, opsets=self.opsets)
 
 
 def _value_of(attribute: onnx.AttributeProto) -> Any:

@@ -1,5 +1,6 @@
 """Operators that read an image between its pixels."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -30,16 +31,16 @@ def _taps(coordinates: Array, mode: str) -> list[Tap]:
 
 def _sampled(images: Array, taps: Sequence[Sequence[Tap]]) -> Array:
     """Each axis has its taps, of the shape (batch, ...). Gives (batch, channels, ...), with 0 outside the images."""
-    total = np.zeros((), images.dtype)
-    for corner in itertools.product(*taps):
-        batch = from_axis(np.arange(len(images)), 0, corner[0][0].ndim)
-        places, weight = [], np.array(True)
-        for (place, share), size in zip(corner, images.shape[2:], strict=True):
-            places.append(place.clip(0, size - 1))
-            weight = weight * share * (places[-1] == place)
-        values = np.moveaxis(images[batch, :, *places], -1, 1)
-        total = total + np.where(weight[:, None] == 0, 0, values * weight[:, None])  # infinity times 0 is no number
-    return total
+    return functools.reduce(np.add, (_weighted(images, corner) for corner in itertools.product(*taps)))
+
+
+def _weighted(images: Array, corner: Sequence[Tap]) -> Array:
+    places, weight = [from_axis(np.arange(len(images)), 0, corner[0][0].ndim)], np.array(True)
+    for (place, share), size in zip(corner, images.shape[2:], strict=True):
+        places.append(place.clip(0, size - 1))
+        weight = weight * share * (places[-1] == place)
+    values = np.moveaxis(images[places[0], :, *places[1:]], -1, 1)
+    return np.where(weight[:, None] == 0, 0, values * weight[:, None])  # infinity times 0 is no number
 
 
 def _padded(places: Array, size: int, node: Node) -> Array:
@@ -94,7 +95,7 @@ def _deformable_convolution(
 @corrects("AffineGrid")
 def _affine_grid(node: Node, theta: Array, size: Array) -> Array:
     """onnx's own counts its steps in floats, and so gives long axes too many."""
-    ticks = [np.linspace(-1, 1, n) * (1 if node["align_corners"] else 1 - 1 / n) for n in size[2:]]
+    ticks = [(2 * np.arange(n) + 1 - n) / (max(n - 1, 1) if node["align_corners"] else n) for n in size[2:]]
     points = np.stack([*np.meshgrid(*ticks, indexing="ij")[::-1], np.ones(size[2:])], -1)
     return np.einsum("...j,nij->n...i", points, theta)
 
