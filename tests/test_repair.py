@@ -210,6 +210,33 @@ def test_a_carried_value_that_becomes_wider():
     check_repair(model_of(nodes, feeds, ["y"], {"turns": 2, "no": False}), feeds, f32([140004]))
 
 
+@pytest.mark.parametrize(("op_type", "gates", "states"), [("RNN", 1, 1), ("GRU", 3, 1), ("LSTM", 4, 2)])
+def test_a_recurrent_node_with_the_batch_first(op_type, gates, states):
+    x, first = normal(3, 4, 5), [normal(3, 2, 6, seed=seed) for seed in range(states)]
+    weights = [normal(2, 6 * gates, 5), normal(2, 6 * gates, 6), None, np.int32([4, 2, 1])]
+    attributes = {"outputs": 1 + states, "hidden_size": 6, "direction": "bidirectional"}
+    model, feeds = one_node(
+        op_type, [x.swapaxes(0, 1)], 14, [*weights, *(h.swapaxes(0, 1) for h in first)], **attributes
+    )
+    steps, *last = stock(model).run(None, feeds)
+    model, feeds = one_node(op_type, [x], 14, [*weights, *first], layout=1, **attributes)
+    check_repair(model, feeds, np.moveaxis(steps, 2, 0), *(h.swapaxes(0, 1) for h in last))
+
+
+def test_bernoulli_keeps_its_chances():
+    model, feeds = one_node(
+        "Bernoulli", [np.repeat(f32([[0], [0.9], [1]]), 4000, 1)], 22, seed=1.0, dtype=TensorProto.INT32
+    )
+    for session in (served(model), stock(graphs.repair(model).model)):
+        (drawn,) = session.run(None, feeds)
+        assert drawn.dtype == np.int32
+        np.testing.assert_allclose(drawn.mean(1), [0, 0.9, 1], atol=0.03)
+
+
+def test_float16_at_an_opset_whose_cast_the_runtime_cannot_write():
+    check_repair(*one_node("GlobalMaxPool", [np.float16([[[-1, 2]]])], 1), np.float16([[[2]]]))
+
+
 def test_float64_is_never_narrowed():
     x = np.array([0.3, 1e-200])
     check_repair(*one_node("Erf", [x], 21), np.array([*map(math.erf, x)]), tolerance=1e-15, on_stock=False)
@@ -228,6 +255,7 @@ def test_a_model_that_is_too_new_for_the_runtime():
 def test_a_node_that_needs_its_new_version_keeps_that_meaning():
     a, b = normal(2, 2, 3), normal(3, 4)
     check_repair(*one_node("Gemm", [a, b], 29, alpha=2.0), 2 * a @ b, tolerance=1e-6)
+    check_repair(*one_node("MeanVarianceNormalization", [f32([3, 3])], 29, axes=[0]), f32([0, 0]))
     model, _ = one_node("ScatterElements", [f32([1, 2]), np.array([0]), f32([5])], 29, reduction="mean")
     rewrite = graphs.repair(model)
     assert opset_of(rewrite.model) == 29 and "or a runtime newer than" in rewrite.left[0].note

@@ -43,7 +43,7 @@ def diagnose(document: Document) -> Diagnosis:
     given = {node: report_of(node) for node in nodes_of(document.model)}
     changes = Changes()
     mend(document, changes, with_own_kernels=True)
-    findings = {
+    findings: dict[ir.Node, dict[str, Any]] = {
         node: {"reason": change.verdict.reason, "detail": change.verdict.detail, "path": "repaired"}
         | {"remedy": f"{_IN_A_SESSION} {', '.join(change.notes)}"}
         for node, change in changes.nodes.items()

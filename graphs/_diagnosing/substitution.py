@@ -19,7 +19,7 @@ def why_not(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
     any_type = ops.gather.schema.inputs[0]
     if not all(spec and any_type.allows(spec.dtype) for spec in _specs([*node.inputs, *node.outputs])):
         return "the fallback needs tensors of known, whole-byte types"
-    dtypes = [spec and spec.dtype for spec in map(spec_from, map(type_of, node.inputs))]
+    dtypes = [spec.dtype if spec else None for spec in map(spec_from, map(type_of, node.inputs))]
     return reference.why_not(node, dtypes, opsets)
 
 

@@ -161,8 +161,9 @@ class Prober:
         choose_types = [found for found in node.attribute if found.name in _CHOOSE_TYPES]
         chosen_types = tuple((found.i, found.t.data_type) for found in choose_types)
         modes = tuple(found.s for found in node.attribute if found.type == found.STRING)
+        layout = tuple(found.i for found in node.attribute if found.name == "layout")
         input_types = tuple(found and (found.tensor_type.elem_type or found.SerializeToString()) for found in types)
-        return node.domain, node.op_type, input_types, tuple(map(bool, node.output)), chosen_types, modes
+        return node.domain, node.op_type, input_types, tuple(map(bool, node.output)), chosen_types, modes, layout
 
     def probe(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> Verdict:
         """``types`` has None for an absent input, and for one whose type is not known."""
@@ -175,7 +176,9 @@ class Prober:
         schema = standard_schema(node.domain, node.op_type, self.opsets)
         opset = self.opsets.get(node.domain, 1)
         is_known = (node.domain, node.op_type) in known_operators()
-        if schema and (not is_known or schema.since_version > usable_opset(node.domain, opset)):
+        if schema and not is_known:
+            return Verdict("opset", "the runtime does not have this operator")
+        if schema and schema.since_version > usable_opset(node.domain, opset):
             return Verdict("opset", f"its version {schema.since_version} is newer than the runtime")
         if not is_known and node.domain not in EXTENSION_DOMAINS:
             return Verdict("unknown operator", "neither the runtime nor ort-lite has it")
@@ -186,6 +189,8 @@ class Prober:
         is_typed = all(found is not None for name, found in zip(node.input, types, strict=True) if name)
         if not node.domain and is_deprecated(node.op_type, opset):
             return Verdict("opset", f"it is deprecated at opset {opset}")
+        if node.op_type in ("GRU", "LSTM") and not node.domain and type_name(types[0]) == "float64":
+            return Verdict("type", "the runtime's kernel loads, but does not run on float64")
         lacks_kernels = not may_have_kernel(node.domain, node.op_type)
         may_lack_version = schema and not _has_kernel(node.domain, node.op_type, schema.since_version)
         if has_subgraph or (is_known and not is_typed and not lacks_kernels and not may_lack_version):
@@ -234,6 +239,10 @@ def _listed(node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> str
 def _explain(message: str, types: str | None, opset: int) -> Verdict:
     if "is not a registered function/op" in message or "No Op registered" in message:
         return Verdict("unknown operator", "neither the runtime nor ort-lite has it at this opset")
+    if "(layout == 1) are not supported" in message:
+        return Verdict("type", "the runtime's kernel does not take layout=1")
+    if "InsertedPrecisionFreeCast" in message and opset < 6:
+        return Verdict("opset", f"the runtime cannot compute float16 at opset {opset}")
     if types and "Type Error" in message:
         return Verdict("invalid", f"at opset {opset} it does not take {types}")
     return Verdict()  # a lone node with no shapes can fail for reasons that the whole model does not have

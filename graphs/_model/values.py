@@ -104,7 +104,7 @@ def set_type(value: ir.Value, type_proto: onnx.TypeProto | None) -> None:
 
 def set_element_type(value: ir.Value, dtype: Any) -> None:
     spec = spec_of(value)
-    set_type(value, type_from(TensorSpec(dtype, spec and spec.dims)))
+    set_type(value, type_from(TensorSpec(dtype, spec.dims if spec else None)))
 
 
 def type_name(type_proto: onnx.TypeProto | None) -> str | None:

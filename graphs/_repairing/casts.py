@@ -132,7 +132,7 @@ def around(graph: Writer, call: Call, widening: Widening, write: Callable[[Call]
         inputs.append(value)
     named = {name: ir.DataType.from_numpy(widening.get(dtype, dtype)) for name, dtype in _named_dtypes(call).items()}
     results = write(call.at(call.opset, inputs, **named))
-    wanted = [spec and spec.dtype for spec in map(spec_from, call.output_types())]
+    wanted = [spec.dtype if spec else None for spec in map(spec_from, call.output_types())]
     return [_narrowed(graph, call, value, dtype) for value, dtype in zip(results, wanted, strict=True)]
 
 

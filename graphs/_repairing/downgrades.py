@@ -33,6 +33,7 @@ NEEDS: dict[tuple[str, int], Callable[[Call], bool]] = {
     ("AveragePool", 22): _may_start_in_padding,
     ("LpPool", 22): _may_start_in_padding,
     ("MaxPool", 22): _may_start_in_padding,
+    ("Bernoulli", 22): lambda call: True,  # the runtime would take it, and invert its chances
     ("Attention", 24): lambda call: any(call.inputs[3:4]),  # a mask may be shorter than the keys
     ("Cast", 24): lambda call: call.get("to") in _WITHOUT_INFINITY,
     ("CastLike", 24): lambda call: dtype_of(call.inputs[1]) in [found.numpy() for found in _WITHOUT_INFINITY],
@@ -40,6 +41,7 @@ NEEDS: dict[tuple[str, int], Callable[[Call], bool]] = {
     ("Mod", 28): _is_floored_on_floats,
     ("Gemm", 29): lambda call: rank_of(call.inputs[0]) != 2,
     ("HammingWindow", 29): lambda call: True,  # its coefficients changed
+    ("MeanVarianceNormalization", 29): lambda call: True,  # the runtime's kernel has no epsilon
     ("ScatterElements", 29): lambda call: call.get("reduction") == "mean",
     ("ScatterND", 29): lambda call: call.get("reduction") == "mean",
 }

@@ -4,20 +4,25 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ort_lite.graphs._model.values import type_of
+from ort_lite.graphs._model.values import spec_of, type_of
 from ort_lite.graphs._repairing.calls import Call, Unrepairable, Values, Writer, dtype_of
 from ort_lite.graphs._repairing.casts import FLOATS
 
 
 def expand(graph: Writer, call: Call) -> Values:
+    is_empty = any(spec and 0 in (spec.dims or ()) for spec in map(spec_of, call.inputs))
     function = _function_of(call)
     opset = next((found.version for found in function.opset_import if not found.domain), call.opset)
     defaults = (found.default_value for found in call.schema.attributes.values() if found.default_value.name)
     given = {found.name: ir.serde.deserialize_attribute(found) for found in defaults} | dict(call.attributes)
     values = dict(zip(function.input, call.inputs, strict=False))
     for node in function.node:
+        if not all(name in values or name in function.input for name in node.input if name):
+            raise Unrepairable("a subgraph of its reads a value from outside")
         inputs = [values.get(name) for name in node.input]
         inner = Call(node.domain, node.op_type, opset, inputs, _resolved(node, given), len(node.output))
+        if is_empty and inner.op_type == "Reshape" and not inner.get("allowzero"):
+            raise Unrepairable("its function body does not allow for empty tensors")
         results = graph.add(inner) if node.op_type == "Constant" else graph.write(inner)
         if "stash_type" not in given and _narrows_float64(inner, results):
             raise Unrepairable("its function body computes float64 in a narrower type")

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from ort_lite._base.element_types import name_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import subgraphs_of, type_of
-from ort_lite.graphs._repairing import casts, compiled, functions, versions
+from ort_lite.graphs._repairing import casts, compiled, equivalents, functions, versions
 from ort_lite.graphs._repairing.calls import Call, Step, Unrepairable, Values, Writer
 
 Way = Callable[[Writer, Call], Values]
@@ -44,6 +44,10 @@ class NodeRepair(Writer):
     def write(self, call: Call) -> Values:
         if upgrade := versions.next_upgrade(call, self.opset):
             return upgrade(self, call)
+        if equivalent := equivalents.for_call(call):
+            with self.attempt(), self._as_step(Step.BODY, "as equivalent nodes"):
+                return equivalent(self, call)
+            return self._unserved(call)
         with self.attempt():
             return self._on_kernel(call)
         for widening in casts.widenings(call):
@@ -53,6 +57,9 @@ class NodeRepair(Writer):
         for way, note in self._bodies():
             with self.attempt(), self._as_step(Step.BODY, note):
                 return casts.around(self, call, casts.for_halves(call), functools.partial(way, self))
+        return self._unserved(call)
+
+    def _unserved(self, call: Call) -> Values:
         results = self.add(versions.restamped(call, self.opset))
         self.step = Step.NONE
         return results

@@ -141,8 +141,7 @@ class Planner:
                 plan.repairs[node] = self._repair(node, plan, NodeRepair(prober, self._with_own_kernels))
             except Unrepairable as reason:
                 plan.inexpressible[node] = str(reason)
-        for node, reason in self._misfits.items():
-            plan.inexpressible[node] = reason
+        plan.inexpressible |= self._misfits
         return plan
 
     def _is_affected(self, node: ir.Node, opset: int) -> bool:
@@ -157,7 +156,7 @@ class Planner:
 
     def _repair(self, node: ir.Node, plan: Plan, writer: NodeRepair) -> _Repair:
         call = self._calls[node]
-        if any(True for _ in subgraphs_of(node)):
+        if not node.domain and any(True for _ in subgraphs_of(node)):
             if versions.next_upgrade(call, plan.opset):
                 raise Unrepairable(f"it has no equal at opset {plan.opset}")
             versions.restamped(call, plan.opset)
