@@ -10,6 +10,7 @@ from ort_lite._base.overwriting import protect_model, protect_modules
 from ort_lite._base.stopping import scratch_folder
 from ort_lite._compiler.vectors.target import Target, native_target, portable_targets
 from ort_lite._exporting import choosing, linking
+from ort_lite._exporting.c_compiler import find_compiler
 
 __all__ = ["export_library"]
 
@@ -32,7 +33,7 @@ def export_library(
     protect_modules(output)
     if model is not None:
         protect_model(output, model)
-    compiler = linking.find_compiler(targets[0].architecture)
+    compiler = find_compiler(targets[0].architecture)
     kernels = choosing.all_kernels() if model is None else choosing.kernels_of(model)
     with replacing(output) as library, scratch_folder() as folder:
         symbols = linking.compile_kernels(kernels, targets, folder, progress)

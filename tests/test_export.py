@@ -2,6 +2,7 @@ import os
 import platform
 import shutil
 import subprocess
+import uuid
 
 import numpy as np
 import onnx
@@ -81,6 +82,18 @@ def test_the_compiler_may_be_named_by_a_relative_path(tmp_path, monkeypatch):
     model, feeds = node_model(f"{DOMAIN}::LogSoftmax", [f32([7])])
     export_library(model, "libops.so", cpu="native")
     assert stock(model, tmp_path / "libops.so").run(None, feeds)[0] == 0
+
+
+def test_the_bridge_is_compiled_again_only_for_another_compiler(tmp_path, monkeypatch):
+    model, _ = node_model(f"{DOMAIN}::LogSoftmax", [f32([7])])
+    monkeypatch.setenv("CC", str(compiler := tmp_path / "logging-cc"))
+    compiled, old, new = [], uuid.uuid4().hex, uuid.uuid4().hex
+    for version in (old, old, new):
+        compiler.write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/log\nexec cc -DVERSION={version} "$@" -O0\n')
+        compiler.chmod(0o755)
+        export_library(model, tmp_path / "libops.so", cpu="native")
+        compiled.append((tmp_path / "log").read_text().count("exported_host.c"))
+    assert compiled == [1, 1, 2]
 
 
 def test_a_type_that_was_not_exported_says_so(tmp_path):

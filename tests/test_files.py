@@ -164,7 +164,8 @@ def test_a_read_only_folder_and_a_full_disk_are_reported_with_the_users_path():
 )
 def test_a_signal_during_export_leaves_nothing(tmp_path, number, status):
     onnx.save(node_model(f"{DOMAIN}::LogSoftmax", [W])[0], "custom.onnx")
-    Path("stopping-cc").write_text(f"#!/bin/sh\ntouch $TMPDIR/part.o\nkill -{int(number)} $PPID\n")
+    answer_the_probe = '[ "$1" = -E ] && exec cc "$@"'
+    Path("stopping-cc").write_text(f"#!/bin/sh\n{answer_the_probe}\ntouch $TMPDIR/part.o\nkill -{int(number)} $PPID\n")
     os.chmod("stopping-cc", 0o755)
     Path("libops.so").write_text("earlier")
     before = set(tmp_path.rglob("*"))

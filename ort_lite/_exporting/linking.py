@@ -1,11 +1,7 @@
 """Compiles a library's kernels, and links them with the bridge's core."""
 
 import itertools
-import os
 import re
-import shlex
-import shutil
-import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,35 +9,16 @@ from typing import Any
 import numpy as np
 
 from ort_lite._base.errors import message_of, place_of
-from ort_lite._compiler.machine import loader
-from ort_lite._compiler.vectors.target import Target, native_target
+from ort_lite._compiler.machine import cache, loader
+from ort_lite._compiler.machine.fingerprint import fingerprint
+from ort_lite._compiler.vectors.target import Target
+from ort_lite._exporting.c_compiler import CCompiler
 from ort_lite._exporting.choosing import Kernel
 from ort_lite._hosting.bridge import encoding
 
 _BRIDGE = Path(__file__).parents[1] / "bridge"
 _LEVEL_COUNT = 3
-_DEBIAN_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
-
-
-def find_compiler(architecture: str) -> list[str]:
-    """It is tried now, since compiling the kernels can take minutes."""
-    if architecture == native_target().architecture:
-        default, remedy = "cc", "install gcc or clang, or set CC"
-    else:
-        default = f"{architecture}-linux-gnu-gcc"
-        packages = f"gcc-{architecture.replace('_', '-')}-linux-gnu libc6-dev-{_DEBIAN_NAMES[architecture]}-cross"
-        remedy = f"install a cross compiler (on Debian and Ubuntu: apt install {packages}), or set CC to one"
-    name, *arguments = shlex.split(os.environ.get("CC", "")) or [default]
-    if not (program := shutil.which(name)):
-        raise RuntimeError(f"export needs a C compiler, and {name!r} is not found; {remedy}")
-    compiler = [os.path.abspath(program), *arguments]  # it runs in another folder
-    probe = [*compiler, "-E", "-dM", "-x", "c", "-"]  # lists the macros
-    result = subprocess.run(probe, input="#include <pthread.h>\n", capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise RuntimeError(f"the C compiler failed, so {remedy}: {result.stderr.strip()[-600:]}")
-    if f"#define __{architecture}__ " not in result.stdout:
-        raise RuntimeError(f"{name!r} does not compile for {architecture}; unset CC to use {default}, or {remedy}")
-    return compiler
+_FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread")
 
 
 def compile_kernels(
@@ -91,18 +68,26 @@ def tables(kernels: Sequence[Kernel], symbols: list[list[str]]) -> str:
     )
 
 
-def link(compiler: list[str], folder: Path) -> Path:
+def link(compiler: CCompiler, folder: Path) -> Path:
+    _compile_core(compiler, folder)
     (folder / "exports").write_text("{ global: RegisterCustomOps; local: *; };\n")
-    core = [path for path in sorted(_BRIDGE.glob("*.c")) if not path.name.startswith("python")]
-    flags = ["-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-shared", "-s", "-pthread", "-I", _BRIDGE]
     linking = "-Wl,--version-script=exports,-z,defs,-z,nodelete,-z,noexecstack,--as-needed"
     objects = sorted(folder.glob("*.o"))
-    command = [str(word) for word in (*compiler, *flags, *core, "tables.c", *objects, linking, "-lm", "-o", "ops.so")]
-    environment = {**os.environ, "TMPDIR": str(folder)}  # so that a stopped compiler leaves nothing elsewhere
-    result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise RuntimeError(f"the C compiler failed: {result.stderr.strip()[-600:]}")
+    compiler.run(folder, *_FLAGS, "-shared", "-s", "-I", _BRIDGE, "tables.c", *objects, linking, "-lm", "-o", "ops.so")
     return folder / "ops.so"
+
+
+def _compile_core(compiler: CCompiler, folder: Path) -> None:
+    """Its objects are cached, since compiling them would be most of an export whose kernels are."""
+    files = [path for path in sorted(_BRIDGE.glob("*.[ch]")) if not path.name.startswith("python")]
+    digest = fingerprint(compiler, *(path.read_bytes() for path in files))
+    for source in (path for path in files if path.suffix == ".c"):
+        key, output = f"bridge_{digest}_{source.stem}", folder / f"{source.stem}.o"
+        if code := cache.read(key):
+            output.write_bytes(code)
+        else:
+            compiler.run(folder, *_FLAGS, "-c", source, "-o", output)
+            cache.write(key, output.read_bytes())
 
 
 def oldest_glibc(library: Path) -> str | None:
