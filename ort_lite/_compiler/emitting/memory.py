@@ -13,6 +13,8 @@ from ort_lite._compiler.vectors.spelling import llvm_type_of
 from ort_lite._compiler.vectors.trace import I8, I32, POINTER, builder
 from ort_lite._compiler.vectors.vector import BOOL, INT64, Vector, constant, convert, shuffle
 
+_STRAYED = "IndexError: a fault in ort-lite made a loop leave its tensor"
+
 
 @dataclass(frozen=True)
 class Memory:
@@ -124,11 +126,15 @@ class Memory:
         return addresses
 
     def _check_run(self, start: Vector, length: int, mask: Vector | None) -> None:
-        if trace.current().unit.checked:
+        if not trace.current().unit.checked:
+            return
+        if mask is not None:
             self._check(start + lanes.arange(length, INT64) if length else start, mask)
+        else:  # its two ends settle it, and compile faster than a test of each lane
+            fail_unless((start >= 0) & (start <= self.tensor.size - max(length, 1)), _STRAYED)
 
     def _check(self, offsets: Vector, mask: Vector | None) -> None:
         if trace.current().unit.checked:
             strays = (offsets < 0) | (offsets >= self.tensor.size)
             strays = strays if mask is None else strays & mask
-            fail_unless(~lanes.any_of(strays), "IndexError: a fault in ort-lite made a loop leave its tensor")
+            fail_unless(~lanes.any_of(strays), _STRAYED)
