@@ -8,17 +8,7 @@ from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require
 from ort_lite.kernels import Output, Tensor
-from ort_lite.ops._shared import (
-    LINE,
-    PIECE,
-    Element,
-    Word,
-    ceiling,
-    checked_axis,
-    copy_slice,
-    is_word,
-    parallel_on_words,
-)
+from ort_lite.ops._shared import AHEAD, LINE, PIECE, Element, ceiling, checked_axis, copy_slice, is_word
 
 
 @onnx_op("ai.ortlite::Gather")
@@ -130,6 +120,7 @@ def _standard_along(graph: Builder, data: Any, indices: Any, axis: int, out_of_r
 
 
 _BLOCK = 1024  # indices are resolved this many at a time, and then serve every row before the axis
+_FEWEST_MOVES = 128  # rows with fewer indices than this are served several at a time
 _MISSING = -1
 
 
@@ -139,7 +130,17 @@ class _Lookup(NamedTuple):
     indices: Tensor
     rows: int
     length: int
+    size: int  # of a slice, in bytes
     strict: bool  # whether an index out of range is an error
+
+
+class _Moves(NamedTuple):
+    """Slices that are neighbours in the output. Every position here counts slices."""
+
+    offsets: Tensor  # of each from ``read``, or _MISSING
+    all_valid: bool
+    read: int
+    written: int
 
 
 @gather.kernel(untyped=("data", "indices", "axis"))
@@ -152,23 +153,22 @@ def _resize(data: Tensor, indices: Tensor, axis: Tensor | None, out: Output, *, 
     before, length, after = data.shape[:along], data.shape[along], data.shape[along + 1 :]
     y = out.allocate(before + indices.shape + after)
     rows, size = math.prod(before), math.prod(after) * data.itemsize
-    lookup = _Lookup(indices, rows, length, out_of_range == "error")
+    lookup = _Lookup(indices, rows, length, size, out_of_range == "error")
     if y.size == 0:  # the indices are still checked
         offsets = kernels.local(_BLOCK, np.int64)
         for first in range(0, indices.size, _BLOCK):
             _resolve(offsets, lookup, first, min(_BLOCK, indices.size - first))
-    elif is_word(size):
-        block = min(_BLOCK, indices.size)
-        parallel_on_words(_gather_words, ceiling(indices.size, _BLOCK) * rows, 4 * block, size, (data, y, lookup))
+    elif size > PIECE:
+        kernels.parallel(_gather_pieces, rows * indices.size * ceiling(size, PIECE), PIECE // 4, data, y, lookup)
     else:
-        block, pieces = max(1, min(_BLOCK, indices.size, PIECE // 4 // size)), ceiling(size, PIECE)
-        items, cost = ceiling(indices.size, block) * rows * pieces, block * (min(size, PIECE) // 4 + 32)
-        kernels.parallel(_gather_slices, items, cost, data, y, lookup, size, block, pieces)
+        block = max(1, min(_BLOCK, indices.size, PIECE // 2 // size))
+        cost = block * (4 if is_word(size) else size // 4 + 8)
+        kernels.parallel(_gather_blocks, ceiling(indices.size, block) * rows, cost, data, y, lookup, block)
 
 
 def _resolve(offsets: Tensor, lookup: _Lookup, first: int, count: int) -> bool:
     """Convert indices to offsets along the axis, and say whether all are valid."""
-    indices, _, length, strict = lookup
+    indices, _, length, _, strict = lookup
     if indices.holds(np.int64):
         return _resolve_typed(offsets, indices.view(np.int64), first, count, length, strict)
     if indices.holds(np.int32):
@@ -191,63 +191,81 @@ def _resolve_typed(offsets: Tensor, indices: Tensor, first: int, count: int, len
     return all_valid
 
 
-def _gather_words(start: int, stop: int, word: Word, data: Tensor, y: Tensor, lookup: _Lookup) -> None:
-    """A slice is one word. An item is a block of indices in one row, and the rows of a block are consecutive."""
-    indices, rows, length, _ = lookup
-    source, target, offsets = data.view(word), y.view(word), kernels.local(_BLOCK, np.int64)
-    line = LINE // source.itemsize
+def _gather_blocks(start: int, stop: int, data: Tensor, y: Tensor, lookup: _Lookup, block: int) -> None:
+    """An item is a block of indices in one row, and the rows of a block are consecutive."""
+    indices, rows, length, size, _ = lookup
+    offsets = kernels.local(_BLOCK, np.int64)
     while start < stop:
-        first, top = start // rows * _BLOCK, start % rows
-        count, bottom = min(_BLOCK, indices.size - first), min(rows, top + stop - start)
+        first, top = start // rows * block, start % rows
+        count, bottom = min(block, indices.size - first), min(rows, top + stop - start)
         all_valid = _resolve(offsets, lookup, first, count)
-        unchecked = count // 8 * 8 if all_valid else 0
-        # Where most of a row is wanted, fetch the next one in order while this one is read out of order.
-        is_dense = rows > 1 and length <= count * line
-        stride = ceiling(8 * length, count) if is_dense else 0
-        for row in range(top, bottom):
-            row_start, written = row * length, row * indices.size + first
-            ahead = row_start + length
-            for position in range(0, unchecked, 8):
-                for offset in range(0, stride, line):
-                    source.prefetch(ahead + offset)
-                ahead += stride
-                _move_eight(target, written + position, source, row_start, offsets, position)
-            for position in range(unchecked, count):
-                offset = offsets[position]
-                target[written + position] = source[row_start + offset] if offset != _MISSING else word(0)
+        together = min(ceiling(_FEWEST_MOVES, count), bottom - top) if count == indices.size else 1
+        for position in range(count, together * count):
+            above = offsets[position - count]
+            offsets[position] = above + length if above != _MISSING else _MISSING
+        next_rows = together * length if rows > 1 else 0
+        for row in range(top, bottom, together):
+            used = offsets.window(0, min(together, bottom - row) * count)
+            moves = _Moves(used, all_valid, row * length, row * indices.size + first)
+            if size == 1:
+                _move_words(y.view(np.uint8), data.view(np.uint8), moves, next_rows)
+            elif size == 2:
+                _move_words(y.view(np.uint16), data.view(np.uint16), moves, next_rows)
+            elif size == 4:
+                _move_words(y.view(np.uint32), data.view(np.uint32), moves, next_rows)
+            elif size == 8:
+                _move_words(y.view(np.uint64), data.view(np.uint64), moves, next_rows)
+            else:
+                _move_slices(y.view(np.uint8), data.view(np.uint8), moves, size, 0, size)
         start += bottom - top
 
 
+def _move_words(target: Tensor, source: Tensor, moves: _Moves, next_rows: int) -> None:
+    """A slice is one word. The next call will read from the ``next_rows`` words that lie as many further on."""
+    offsets, all_valid, read, written = moves
+    line, unchecked = LINE // source.itemsize, offsets.size // 8 * 8 if all_valid else 0
+    # Where most of their lines are wanted, fetch those rows in order while these are read out of order.
+    stride = ceiling(8 * next_rows, offsets.size) if next_rows <= offsets.size * line else 0
+    ahead = read + next_rows
+    for position in range(0, unchecked, 8):
+        for offset in range(0, stride, line):
+            source.prefetch(ahead + offset)
+        ahead += stride
+        _move_eight(target, written + position, source, read, offsets, position)
+    for position in range(unchecked, offsets.size):
+        if offsets[position] == _MISSING:
+            target[written + position] = 0
+        else:
+            target[written + position] = source[read + offsets[position]]
+
+
 @kernels.inline
-def _move_eight(target: Tensor, written: int, source: Tensor, row_start: int, offsets: Tensor, position: int) -> None:
-    words = [source[row_start + offsets[position + step]] for step in range(8)]
+def _move_eight(target: Tensor, written: int, source: Tensor, read: int, offsets: Tensor, position: int) -> None:
+    words = [source[read + offsets[position + step]] for step in range(8)]
     for step, word in enumerate(words):
         target[written + step] = word
 
 
-def _gather_slices(
-    start: int, stop: int, data: Tensor, y: Tensor, lookup: _Lookup, size: int, block: int, pieces: int
-) -> None:
-    """A slice is ``size`` bytes, cut into ``pieces``. An item is one piece, for a block of indices in one row."""
-    indices, rows, length, _ = lookup
-    source, target, offsets = data.view(np.uint8), y.view(np.uint8), kernels.local(_BLOCK, np.int64)
-    while start < stop:
-        first, top = start // (rows * pieces) * block, start % (rows * pieces)
-        count, bottom = min(block, indices.size - first), min(rows * pieces, top + stop - start)
-        _resolve(offsets, lookup, first, count)
-        for item in range(top, bottom):
-            if pieces == 1:  # the usual case is spared the division
-                row, skipped = item, 0
-            else:
-                row, skipped = item // pieces, item % pieces * PIECE
-            row_start, wanted = row * length * size + skipped, min(PIECE, size - skipped)
-            block_start = (row * indices.size + first) * size + skipped
-            for position in range(count):
-                written = block_start + position * size
-                if offsets[position] != _MISSING:
-                    read, upcoming = offsets[position] * size, offsets[min(position + 1, count - 1)] * size
-                    copy_slice(target, written, source, row_start + read, wanted, row_start + upcoming)
-                else:
-                    for offset in range(wanted):
-                        target[written + offset] = 0
-        start += bottom - top
+def _move_slices(target: Tensor, source: Tensor, moves: _Moves, size: int, skipped: int, count: int) -> None:
+    """Of each slice of ``size`` bytes, the ``count`` that follow the first ``skipped``."""
+    offsets, _, read, written = moves
+    lead = ceiling(AHEAD, max(size, LINE))  # slices between the one that is copied and the one that is fetched
+    for position in range(offsets.size):
+        start = (written + position) * size + skipped
+        if offsets[position] == _MISSING:
+            for offset in range(count):
+                target[start + offset] = 0
+        else:
+            upcoming = (read + offsets[min(position + lead, offsets.size - 1)]) * size + skipped
+            copy_slice(target, start, source, (read + offsets[position]) * size + skipped, count, upcoming)
+
+
+def _gather_pieces(start: int, stop: int, data: Tensor, y: Tensor, lookup: _Lookup) -> None:
+    """An item is one piece of a long slice."""
+    indices, _, length, size, _ = lookup
+    offsets, pieces = kernels.local(1, np.int64), ceiling(size, PIECE)
+    for item in range(start, stop):
+        written, skipped = item // pieces, item % pieces * PIECE
+        is_valid = _resolve(offsets, lookup, written % indices.size, 1)
+        moves = _Moves(offsets.window(0, 1), is_valid, written // indices.size * length, written)
+        _move_slices(y.view(np.uint8), data.view(np.uint8), moves, size, skipped, min(PIECE, size - skipped))

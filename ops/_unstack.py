@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require, simd
 from ort_lite.kernels import Tensor, Variadic
-from ort_lite.ops._shared import PIECE, Element, Word, ceiling, checked_axis, copy_slice, is_word, parallel_on_words
+from ort_lite.ops._shared import PIECE, Element, ceiling, checked_axis, copy_slice, is_word
 
 _MOST_OUTPUTS = 65536
 
@@ -68,16 +68,27 @@ def _resize(x: Tensor, outs: Variadic, *, axis: int, num: int | None) -> None:
     if planes == 1:  # a plain copy
         rows, size = 1, rows * size
     if is_word(size):
-        parallel_on_words(_split_words, ceiling(rows, _ROWS_AN_ITEM), _ROWS_AN_ITEM * planes, size, (x, outs, rows))
+        kernels.parallel(_split_rows, ceiling(rows, _ROWS_AN_ITEM), _ROWS_AN_ITEM * planes, x, outs, rows, size)
     else:
         pieces = ceiling(size, PIECE)
-        kernels.parallel(_split_slices, rows * planes * pieces, min(size, PIECE) // 4 + 32, x, outs, size, pieces)
+        kernels.parallel(_split_slices, rows * planes * pieces, min(size, PIECE) // 4 + 8, x, outs, size, pieces)
 
 
-def _split_words(start: int, stop: int, word: Word, x: Tensor, outs: Variadic, rows: int) -> None:
-    """Each row of the input holds one word for each output, or plane."""
-    source, planes = x.view(word), len(outs)
+def _split_rows(start: int, stop: int, x: Tensor, outs: Variadic, rows: int, size: int) -> None:
     top, bottom = start * _ROWS_AN_ITEM, min(stop * _ROWS_AN_ITEM, rows)
+    if size == 1:
+        _split_words(top, bottom, x.view(np.uint8), outs)
+    elif size == 2:
+        _split_words(top, bottom, x.view(np.uint16), outs)
+    elif size == 4:
+        _split_words(top, bottom, x.view(np.uint32), outs)
+    else:
+        _split_words(top, bottom, x.view(np.uint64), outs)
+
+
+def _split_words(top: int, bottom: int, source: Tensor, outs: Variadic) -> None:
+    """Each row of the input holds one word for each output, or plane."""
+    word, planes = source.dtype, len(outs)
     if planes == 2:
         top = _shuffle_rows(top, bottom, source, _planes_of(outs, 2, word))
     elif planes == 3:
@@ -102,7 +113,7 @@ def _pick_eight(target: Tensor, row: int, source: Tensor, start: int, step: int)
 
 
 @kernels.inline
-def _planes_of(outs: Variadic, count: int, word: Word) -> tuple[Tensor, ...]:
+def _planes_of(outs: Variadic, count: int, word: np.dtype[Any]) -> tuple[Tensor, ...]:
     return tuple(outs[plane].view(word) for plane in range(count))
 
 
@@ -128,7 +139,7 @@ def _split_slices(start: int, stop: int, x: Tensor, outs: Variadic, size: int, p
     for _ in range(start, stop):
         read = (row * planes + plane) * size + skipped
         target, count = outs[plane].view(np.uint8), min(PIECE, size - skipped)
-        copy_slice(target, row * size + skipped, source, read, count)
+        copy_slice(target, row * size + skipped, source, read, count, read + count)
         skipped += PIECE
         if skipped >= size:
             plane, skipped = plane + 1, 0

@@ -119,3 +119,11 @@ def test_slices_around_whole_cache_lines(run, length, count):
 def test_an_output_too_large_for_the_cache(run):
     data, indices = normal(9, 48, dtype=np.float64), np.random.default_rng(0).integers(0, 9, 45_000)
     assert np.array_equal(run("Gather", data, indices), built_in(data, indices, 0))
+
+
+@pytest.mark.parametrize("size", [*range(1, 10), 15, 16, 17, 31, 32, 33, 63, 64, 65, 1023, 1088, 65_537, 70_000])
+def test_few_indices_in_many_rows_at_each_size_of_slice(run, size):
+    data = np.random.default_rng(size).integers(1, 256, (2 + 20_000 // (size + 40), 3, size), np.uint8)
+    padded = np.concatenate([data, data[:, :1] * 0], 1)
+    for indices in ([2], [1, 3, 0], [0, 2] * 4 + [1]):
+        assert_same(run("Gather", data, np.array(indices), np.array(1), out_of_range="zero"), padded[:, indices])
