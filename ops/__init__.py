@@ -1,6 +1,6 @@
 """The built-in operators, in the domain ``ai.ortlite``. docs/operators.md defines them.
 
-Each private module here holds one: its numpy body, shape rule, standard form and compiled kernel.
+Each private module or package here holds one: its numpy body, shape rule, standard form and compiled kernel.
 """
 
 import importlib
@@ -19,7 +19,7 @@ else:
     _operators = {
         name: member
         for module in pkgutil.iter_modules(__path__)
-        if not module.ispkg
+        if module.name != "_foreign"
         for name, member in vars(importlib.import_module(f"{__name__}.{module.name}")).items()
         if isinstance(member, Operator)
     }

@@ -47,7 +47,13 @@ def cases(name, dtype):
         elif name == "roi_pooling" and n < 131:
             for boxes, (shape, layout) in itertools.product(
                 (1, 3, 9),
-                [((1, 3, 3, n), "NHWC"), ((1, n, 3, 3), "NCHW"), ((1, 9, 1, n), "NCHW"), ((1, 2, 1, n), "NCHW")],
+                [
+                    ((1, 3, 3, n), "NHWC"),
+                    ((1, 24, n, 3), "NHWC"),
+                    ((1, n, 3, 3), "NCHW"),
+                    ((1, 9, 1, n), "NCHW"),
+                    ((1, 2, 1, n), "NCHW"),
+                ],
             ):
                 yield (
                     [x(*shape), np.array([[0, 0, 0, 200, 200]] * boxes, dtype)],

@@ -88,13 +88,29 @@ def test_many_boxes_that_overlap_on_each_image(run, channels):
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
-@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("channels", [1, 2, 3, 8])
 def test_bins_wider_than_a_vector(run, channels, dtype):
     features = normal(3, channels, 5, 70, dtype=np.float16).astype(dtype)
     features[1] = np.copysign(0, features[1])  # zeros of both signs
     features[2] -= 9
     rois = [[image, 0, left, 4, left + extent] for image in range(3) for left in (-3, 1) for extent in range(0, 75, 3)]
     check(run, features, np.array(rois, dtype), 2, 2)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4, 7])
+@pytest.mark.parametrize("count", [2, 30], ids=["apart", "overlapping"])
+def test_large_bins_of_few_channels(run, channels, count):
+    features = normal(2, channels, 41, 45)
+    features[1, 1] = np.copysign(0, features[1, 1])
+    for image in (0, 1):
+        rois = f32([[image, k % 5, k % 7, 44 - k % 3, 40 - k % 11] for k in range(count)])
+        check(run, features, rois, 3, 2)
+
+
+def test_a_minus_zero_in_one_block_of_channels(run):
+    features = normal(1, 200, 7, 8)
+    features[:, 131] = np.copysign(0, features[:, 131])
+    check(run, features, boxes(200, 1, 8), 2, 2)
 
 
 @pytest.mark.parametrize("extent", [9, 60], ids=["small bins", "large bins"])

@@ -1,0 +1,120 @@
+"""ROIPooling."""
+
+import itertools
+import math
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ort_lite import Builder, TensorSpec, onnx_op, require
+from ort_lite.kernels import Output, Tensor
+from ort_lite.ops._roi_pooling.bins import Sizes, survey_boxes
+from ort_lite.ops._roi_pooling.boxes import Rois, bin_range, read_box
+from ort_lite.ops._roi_pooling.channels_first import pool_channels_first
+from ort_lite.ops._roi_pooling.channels_last import pool_channels_last
+from ort_lite.ops._shared import Float, Shaped
+
+
+@onnx_op("ai.ortlite::ROIPooling")
+def roi_pooling(
+    features: NDArray[Float],
+    rois: NDArray[Float],
+    *,
+    pooled_h: int,
+    pooled_w: int,
+    scale: float = 1.0,
+    box_order: Literal["yxyx", "xyxy"] = "yxyx",
+    layout: Literal["NHWC", "NCHW"] = "NHWC",
+) -> NDArray[Float]:
+    """The maximum of each of ``pooled_h`` by ``pooled_w`` bins in each box ``[batch, corner, corner]``."""
+    _check(features, rois, pooled_h, pooled_w, scale)
+    maps = features if layout == "NHWC" else features.transpose(0, 2, 3, 1)
+    maps = np.where(maps > -np.inf, maps, np.finfo(maps.dtype).min)
+    pooled = np.zeros((len(rois), pooled_h, pooled_w, maps.shape[3]), maps.dtype)
+    table = Rois(rois.ravel(), scale, box_order == "xyxy", len(maps))
+    with np.errstate(all="ignore"):
+        boxes = [read_box(table, index) for index in range(len(rois))]
+    if pooled.size:
+        channels = np.arange(maps.shape[3])
+        for box, bins in zip(boxes, pooled, strict=True):
+            rows = [slice(*bin_range(i, pooled_h, box.top, box.bottom, maps.shape[1])) for i in range(pooled_h)]
+            columns = [slice(*bin_range(j, pooled_w, box.left, box.right, maps.shape[2])) for j in range(pooled_w)]
+            for i, j in itertools.product(range(pooled_h), range(pooled_w)):
+                cells = maps[box.image, rows[i], columns[j]].reshape(-1, len(channels))[::-1]
+                if len(cells):  # reversed, since between 0 and -0 the last wins, as in MaxRoiPool
+                    bins[i, j] = cells[cells.argmax(0), channels]
+    return pooled if layout == "NHWC" else pooled.transpose(0, 3, 1, 2)
+
+
+def _check(features: Shaped, rois: Shaped, pooled_h: int, pooled_w: int, scale: float) -> None:
+    require(pooled_h >= 1, "pooled_h is {}, but must be 1 or more", pooled_h)
+    require(pooled_w >= 1, "pooled_w is {}, but must be 1 or more", pooled_w)
+    require(0 < scale < math.inf, "scale is {}, but must be finite and above 0", scale)
+    require(features.ndim == 4, "features has the shape {}, but must have rank 4", features.shape)
+    require(rois.ndim == 2 and rois.shape[1] == 5, "rois has the shape {}, but must be [R, 5]", rois.shape)
+
+
+@roi_pooling.shape
+def _shape(features: TensorSpec, rois: TensorSpec, *, pooled_h: int, pooled_w: int, scale: float, layout: str) -> Any:
+    _check(features, rois, pooled_h, pooled_w, scale)
+    if rois.value is not None and isinstance(features.shape[0], int):
+        with np.errstate(all="ignore"):
+            for index in range(len(rois.value)):
+                read_box(Rois(rois.value.ravel(), scale, False, features.shape[0]), index)
+    if layout == "NHWC":
+        return rois.shape[0], pooled_h, pooled_w, features.shape[3]
+    return rois.shape[0], features.shape[1], pooled_h, pooled_w
+
+
+@roi_pooling.standard
+def _standard(
+    graph: Builder,
+    features: Any,
+    rois: Any,
+    *,
+    pooled_h: int,
+    pooled_w: int,
+    scale: float,
+    box_order: str,
+    layout: str,
+) -> Any:
+    """MaxRoiPool computes in float32, may pass on a NaN that ROIPooling skips, and checks no corner."""
+    dtype = graph.spec(features).dtype
+    if dtype != np.float32:  # the only type that the runtime's MaxRoiPool has
+        features, rois = (graph.call("Cast", value, to=np.float32) for value in (features, rois))
+    if box_order == "yxyx":
+        rois = graph.call("Gather", rois, np.array([0, 2, 1, 4, 3]), axis=1)
+    if layout == "NHWC":
+        features = graph.call("Transpose", features, perm=[0, 3, 1, 2])
+    pooled = graph.call("MaxRoiPool", features, rois, pooled_shape=[pooled_h, pooled_w], spatial_scale=scale)
+    if layout == "NHWC":
+        pooled = graph.call("Transpose", pooled, perm=[0, 2, 3, 1])
+    return pooled if dtype == np.float32 else graph.call("Cast", pooled, to=dtype)
+
+
+@roi_pooling.kernel
+def _resize(
+    features: Tensor,
+    rois: Tensor,
+    out: Output,
+    *,
+    pooled_h: int,
+    pooled_w: int,
+    scale: float,
+    box_order: str,
+    layout: str,
+) -> None:
+    _check(features, rois, pooled_h, pooled_w, scale)
+    shape, count, channels_last = features.shape, rois.shape[0], layout == "NHWC"
+    height, width, channels = (shape[1], shape[2], shape[3]) if channels_last else (shape[2], shape[3], shape[1])
+    table = Rois(rois, scale, box_order == "xyxy", shape[0])
+    sizes = Sizes(height, width, channels, pooled_h, pooled_w)
+    survey = survey_boxes(table, count, sizes)
+    y = out.allocate((count, pooled_h, pooled_w, channels) if channels_last else (count, channels, pooled_h, pooled_w))
+    if y.size == 0:
+        return
+    if channels_last and channels > 1:
+        pool_channels_last(features, y, table, sizes, survey)
+    else:
+        pool_channels_first(features, y, table, sizes, survey)
