@@ -9,6 +9,8 @@ from benchmarks import report
 
 SUITES = {
     "table": ("kernels", report.of_cases),
+    "variants": ("kernels", report.of_cases),
+    "paths": ("kernels", report.of_cases),
     "sweep": ("kernels", report.of_sweep),
     "bodies": ("bodies", list),
     "compiling": ("bodies", list),

@@ -1,8 +1,6 @@
 """Compiled numpy bodies, beside XLA, their standard nodes, numpy and a plain copy."""
 
-import contextlib
 import functools
-import importlib.util
 import inspect
 import os
 import statistics
@@ -13,7 +11,7 @@ import time
 import types
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +19,14 @@ from numpy.typing import NDArray
 
 from benchmarks import more_bodies, peers, usual_bodies
 from benchmarks.measuring import Timing, agrees, as_arrays, interleave, shown
-from benchmarks.peers import BUILT_IN, COPY, NUMPY, OURS, Call, Peer
+from benchmarks.peers import BUILT_IN, COPY, NUMPY, OURS, XLA, Call, Peer
 from ort_lite import InferenceSession, Operator, TensorSpec, graphs, onnx_op, ops
 
 Inputs = Sequence[NDArray[Any]]
 Row = dict[str, Any]
 
 CASES = usual_bodies.CASES | more_bodies.CASES
-XLA, OPEN, BY_HAND = "XLA", "open sizes", "hand-written"
+OPEN, BY_HAND = "open sizes", "hand-written"
 # At odd sizes each even size from 16 on is one less, but for those that a body needs to divide or to index.
 _NOT_ODD = {
     "group_norm_silu": {320: 320},
@@ -74,31 +72,6 @@ def _model(operator: Operator[..., Any], inputs: Inputs, is_open: bool = False) 
     return graphs.one_node_model(operator, *specs), feeds
 
 
-@contextlib.contextmanager
-def _on_one_core() -> Iterator[None]:
-    """XLA has no count of threads. It takes every core that it may use when it starts."""
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, {max(cores)})
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, cores)
-
-
-def _xla(body: Callable[..., Any], inputs: Inputs) -> dict[str, Peer]:
-    if not importlib.util.find_spec("jax"):
-        return {}
-    import jax
-
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    source = types.FunctionType(body.__code__, body.__globals__ | {"np": jax.numpy})
-    source.__kwdefaults__ = body.__kwdefaults__
-    compiled, arrays = jax.jit(source), [*map(jax.numpy.asarray, inputs)]
-    with warnings.catch_warnings(action="ignore"):  # it narrows int64, which only helps it
-        compiled(*arrays)
-    return {XLA: lambda threads: lambda: jax.block_until_ready(compiled(*arrays))}
-
-
 def _copy_like(body: Callable[..., Any], inputs: Inputs) -> Peer:
     """It reads and writes as many bytes in all."""
     return peers.plain_copy(sum(x.nbytes for x in (*inputs, *as_arrays(body(*inputs)))) // 2)
@@ -119,7 +92,7 @@ def _on_one_thread(body: Callable[..., Any], operator: Operator[..., Any], round
     contenders: dict[str, Peer] = {
         OURS: peers.ours(model, feeds),
         OPEN: peers.ours(*_model(operator, inputs, is_open=True)),
-        **_xla(body, inputs),
+        **peers.xla(body, inputs),
         BUILT_IN: peers.stock(graphs.lower(model).model, feeds),
         NUMPY: lambda threads: functools.partial(body, *inputs),
         COPY: _copy_like(body, inputs),
@@ -127,7 +100,9 @@ def _on_one_thread(body: Callable[..., Any], operator: Operator[..., Any], round
     if body is usual_bodies.log_softmax:
         contenders[BY_HAND] = peers.ours(graphs.one_node_model(ops.log_softmax, *inputs, axis=1), feeds)
     timings = _timed(contenders, body(*inputs), 1, rounds)
-    at_odd = _timed({OURS: peers.ours(*_model(operator, odd, is_open=True)), **_xla(body, odd)}, body(*odd), 1, rounds)
+    at_odd = _timed(
+        {OURS: peers.ours(*_model(operator, odd, is_open=True)), **peers.xla(body, odd)}, body(*odd), 1, rounds
+    )
     has_xla = XLA in timings
     return {
         "Ours, µs": timings[OURS].seconds * 1e6,
@@ -167,7 +142,7 @@ def bodies(options: Namespace) -> list[Row]:
         own: list[Row] = []
         for body in shown([body for body in cases if options.only in body.__name__], f"Bodies ({title})"):
             operator = operator_of(body, cases[body])
-            with _on_one_core():
+            with peers.on_one_core():
                 own.append({"Body": body.__name__, **_on_one_thread(body, operator, options.rounds)})
             for threads in (threads for threads in options.threads if threads > 1):
                 own[-1][f"{threads} threads over 1"] = _gain_from_threads(

@@ -1,5 +1,6 @@
 """The table of cases. A new operator adds a row."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -14,7 +15,11 @@ from ort_lite import Operator, ops
 
 @dataclass(frozen=True)
 class Case:
-    """``targets`` is the least ratio of the built-in's time to ours, on one thread and on two."""
+    """``targets`` is the least ratio of the built-in's time to ours, on one thread and on two.
+
+    ``torch_target`` is the same for PyTorch, on one thread. With ``charges_torch``, the time of an empty
+    ``session.run`` is added to PyTorch's, for a case in which both only wait on memory.
+    """
 
     label: str
     operator: Operator[..., Any]
@@ -24,6 +29,11 @@ class Case:
     constants: int = 0  # so many trailing inputs are initializers, as they would be in a model
     with_numpy: Callable[..., Any] | None = None
     with_torch: Callable[..., Any] | None = None
+    torch_target: float | None = None
+    charges_torch: bool = False
+
+    def against_torch(self, target: float, charged: bool = False) -> "Case":
+        return dataclasses.replace(self, torch_target=target, charges_torch=charged)
 
     @property
     def title(self) -> str:
@@ -109,13 +119,19 @@ def power(size: int, exponent: float | None, target: float, dtype: Any = np.floa
 
 
 def roi_pooling(
-    channels: int, layout: str, target: float, boxes: int = 300, dtype: Any = np.float32, scale: float = 1 / 16
+    channels: int,
+    layout: str,
+    target: float,
+    boxes: int = 300,
+    dtype: Any = np.float32,
+    scale: float = 1 / 16,
+    image: tuple[int, int] = (608, 800),
 ) -> Case:
-    cells = math.ceil(608 * scale), math.ceil(800 * scale)
+    cells = math.ceil(image[0] * scale), math.ceil(image[1] * scale)
 
     def make_inputs() -> list[Any]:
         sizes = _random().uniform(32, 400, (boxes, 2))
-        corners = np.random.default_rng(1).uniform(0, 1, (boxes, 2)) * ([800, 608] - sizes)
+        corners = np.random.default_rng(1).uniform(0, 1, (boxes, 2)) * (image[::-1] - sizes)
         features = _normal((1, *cells, channels) if layout == "NHWC" else (1, channels, *cells), dtype)
         return [features, np.hstack([np.zeros((boxes, 1)), corners, corners + sizes]).astype(dtype)]
 
@@ -142,12 +158,17 @@ def _torch_mish(x: Any) -> Any:
 MAIN = [
     log_softmax((1, 16), -1, 0.9),
     log_softmax((64, 1000), -1, 1.15),
+    log_softmax((48, 1001), -1, 1.15),
     log_softmax((32, 50257), -1, 1.15),
     log_softmax((1500, 32), -1, 1.3),
+    log_softmax((1700, 29), -1, 1.3).against_torch(1.2),
     log_softmax((1, 262144), -1, (1.1, 1.6)),
     log_softmax((1, 21, 256, 256), 1, 10),
+    log_softmax((1, 19, 250, 300), 1, 10).against_torch(1.5),
     log_softmax((2, 64, 56, 56), 1, 10),
     gather((30522, 384), 0, 512, 1.0),
+    gather((20000, 320), 0, 600, 1.0).against_torch(0.95, charged=True),
+    gather((1, 100_000), 0, 4, 1.0),
     gather((1024, 1024), 1, 256, 10),
     unstack((8, 197, 3, 768), 2, 2.5),
     unstack((720, 1280, 3), 2, 2.5),
@@ -157,6 +178,8 @@ MAIN = [
     power(2**20, None, 3.5),
     power(2**20, 2.4, 4, affine=True),
     roi_pooling(512, "NHWC", 25),
+    roi_pooling(480, "NHWC", 30, image=(640, 896)),
+    roi_pooling(2, "NHWC", 1, boxes=20, scale=1),
     roi_pooling(512, "NCHW", 10),
     Case(
         "128x8192",
@@ -189,6 +212,8 @@ ODD = [
     log_softmax((2, 61, 55, 57), 1, 10),
     gather((30521, 383), 0, 509, 1.0),
     gather((1021, 1027), 1, 251, 10),
+    gather((3001, 1, 61), 1, 3, 1.0),
+    gather((100_003, 4), 1, 2, 4),
     unstack((7, 199, 3, 761), 2, 2.5),
     unstack((719, 1277, 3), 2, 2.5),
     power(1_000_003, 2, 1.5),
@@ -197,6 +222,7 @@ ODD = [
     power(1_000_003, None, 3.5),
     power(1_000_003, 2.4, 4, affine=True),
     roi_pooling(480, "NHWC", 25),
+    roi_pooling(3, "NHWC", 1, boxes=9, scale=0.25),
     roi_pooling(480, "NCHW", 10),
 ]
 

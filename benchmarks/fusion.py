@@ -2,7 +2,6 @@
 
 import functools
 import importlib.util
-import os
 import statistics
 import sys
 import tempfile
@@ -15,7 +14,7 @@ import onnxruntime
 
 from benchmarks import zoo
 from benchmarks.measuring import Timing, alternate, shown
-from benchmarks.peers import Call
+from benchmarks.peers import Call, open_in_openvino
 from ort_lite import InferenceSession, graphs
 from ort_lite.export import export_library
 
@@ -65,24 +64,6 @@ def _ours(path: str) -> Opener:
     return lambda threads: functools.partial(InferenceSession(path, _options(threads), fuse=True).run, None)
 
 
-def _openvino(path: str) -> Opener:
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or its import reports itself to a server
-    import openvino
-
-    def open_model(threads: int) -> Any:
-        settings = {
-            "INFERENCE_PRECISION_HINT": "f32",
-            "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_HYPER_THREADING": True,  # or it may take fewer threads than the others
-            "ENABLE_CPU_PINNING": False,  # or it may pin the thread that the others run on
-        }
-        request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-        return functools.partial(request.infer, share_inputs=True, share_outputs=True)
-
-    return open_model
-
-
 def _races(model: zoo.Model, openers: Mapping[str, Opener], options: Namespace) -> Iterator[_Race]:
     feeds = model.inputs()
     for threads in options.threads:
@@ -122,7 +103,7 @@ def fused(options: Namespace) -> list[Row]:
     peers: dict[str, Callable[[str], Opener]] = {_STOCK: _stock, _OURS: _ours}
     ratios = {"Stock's time over ours": (_STOCK, _OURS)}
     if importlib.util.find_spec("openvino"):
-        peers[_OPENVINO] = _openvino
+        peers[_OPENVINO] = lambda path: functools.partial(open_in_openvino, path)
         ratios["OpenVINO's time over ours"] = (_OPENVINO, _OURS)
     races: list[_Race] = []
     for model in shown(zoo.chosen(options.only), "Fused"):

@@ -14,7 +14,7 @@ from benchmarks.peers import NUMPY, TORCH, Call, Peer
 
 Item = TypeVar("Item")
 _TURN_SECONDS = 0.015
-_SLOW_SECONDS = 0.3  # a peer this slow gets three rounds only
+_SLOW_TURNS = 20  # a peer whose call outlasts so many turns gets three rounds only
 _FEWEST_ROUNDS = 5
 _PAUSE_SECONDS = 0.003  # for the last peer's threads to fall asleep
 
@@ -39,27 +39,29 @@ def shown(items: Iterable[Item], description: str) -> Iterable[Item]:
     return track(list(items), description, auto_refresh=False, console=Console(stderr=True))
 
 
-def _turn(call: Call) -> float:
+def _turn(call: Call, seconds: float) -> float:
     durations: list[float] = []
     for measured in (False, True):  # the first pass warms the caches and grows the runtime's arena
         durations.clear()
-        deadline = time.perf_counter() + _TURN_SECONDS / (1 if measured else 3)
+        deadline = time.perf_counter() + seconds / (1 if measured else 3)
         while len(durations) < 2 or time.perf_counter() < deadline:
             start = time.perf_counter()
             call()
             durations.append(time.perf_counter() - start)
-            if durations[-1] > _SLOW_SECONDS and measured:
+            if durations[-1] > _SLOW_TURNS * seconds and measured:
                 break
     return statistics.median(durations)
 
 
-def interleave(peers: Mapping[str, Peer], threads: int, rounds: int, patient: bool = False) -> dict[str, Timing]:
+def interleave(
+    peers: Mapping[str, Peer], threads: int, rounds: int, patient: bool = False, turn_seconds: float = _TURN_SECONDS
+) -> dict[str, Timing]:
     turns: dict[str, list[float]] = {name: [] for name in peers}
     for round_number in range(rounds):
         # There and back, so that the first peer never inherits the memory that the last has churned.
         for name, open_peer in reversed(list(peers.items())) if round_number % 2 else peers.items():
-            if patient or len(turns[name]) < 3 or turns[name][0] < _SLOW_SECONDS:
-                turns[name].append(_turn(open_peer(threads)))
+            if patient or len(turns[name]) < 3 or turns[name][0] < _SLOW_TURNS * turn_seconds:
+                turns[name].append(_turn(open_peer(threads), turn_seconds))
     return _timings(turns)
 
 

@@ -1,9 +1,15 @@
 """Everything that computes a case. A peer is opened for each round, so that one session lives at a time."""
 
+import contextlib
 import functools
 import importlib.util
+import inspect
+import io
 import itertools
-from collections.abc import Callable
+import os
+import types
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,6 +26,7 @@ Peer = Callable[[int], Call]  # opens it for a thread count
 
 OURS, BUILT_IN, COPY, NUMPY, TORCH = "ort-lite", "built-in", "copy", "numpy", "PyTorch"
 NUMPY_PATH, EXTENSIONS, EXPORTED = "numpy path", "extensions", "exported"
+XLA, OPENVINO = "XLA", "OpenVINO"
 _declarations = itertools.count()
 
 
@@ -58,13 +65,13 @@ def model_of(case: Case, inputs: list[Any]) -> tuple[onnx.ModelProto, dict[str, 
     return graph.model(), feeds
 
 
-def built_in(case: Case, inputs: list[Any]) -> Peer:
-    """The built-in has no NHWC, and is not charged for transposing: it gets its own layout."""
+def standard_model_of(case: Case, inputs: list[Any]) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """Standard ONNX has no NHWC, and is not charged for transposing: it gets its own layout."""
     if case.is_channels_last:
         case = Case(case.label, case.operator, list, case.targets, case.attributes | {"layout": "NCHW"})
         inputs = [inputs[0].transpose(0, 3, 1, 2).copy(), inputs[1]]
     model, feeds = model_of(case, inputs)
-    return stock(graphs.lower(model).model, feeds)
+    return graphs.lower(model).model, feeds
 
 
 def plain_copy(byte_count: int) -> Peer:
@@ -106,3 +113,61 @@ def libraries(case: Case, inputs: list[Any]) -> dict[str, Peer]:
 
         found[TORCH] = open_torch
     return found
+
+
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
+    """XLA has no count of threads. It takes every core that it may use when it starts."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+def xla(body: Callable[..., Any], inputs: Sequence[Any]) -> dict[str, Peer]:
+    """The same source, through ``jax.jit``. It is for one thread only."""
+    if not importlib.util.find_spec("jax"):
+        return {}
+    import jax
+
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    body = inspect.unwrap(body)
+    source = types.FunctionType(body.__code__, body.__globals__ | {"np": jax.numpy}, closure=body.__closure__)
+    source.__kwdefaults__ = body.__kwdefaults__
+    with on_one_core(), warnings.catch_warnings(action="ignore"):  # it narrows int64, which only helps it
+        compiled, arrays = jax.jit(source), [*map(jax.numpy.asarray, inputs)]
+        compiled(*arrays)
+    return {XLA: lambda threads: lambda: jax.block_until_ready(compiled(*arrays))}
+
+
+def open_in_openvino(model: str | bytes, threads: int) -> Callable[[dict[str, Any]], Any]:
+    """Takes a path, or a file's content, and gives a function of the feeds."""
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or its import reports itself to a server
+    import openvino
+
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_HYPER_THREADING": True,  # or it may take fewer threads than the others
+        "ENABLE_CPU_PINNING": False,  # or it may pin the thread that the others run on
+    }
+    core = openvino.Core()
+    source = model if isinstance(model, str) else core.read_model(io.BytesIO(model))
+    request = core.compile_model(source, "CPU", settings).create_infer_request()
+    return functools.partial(request.infer, share_inputs=True, share_outputs=True)
+
+
+def under_openvino(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, Peer]:
+    """It is slow to open, and its idle threads sleep, so it is opened only once for each thread count."""
+    if not importlib.util.find_spec("openvino"):
+        return {}
+
+    @functools.cache
+    def open_peer(threads: int) -> Call:
+        infer = open_in_openvino(model.SerializeToString(), threads)
+        return lambda: infer(feeds).to_tuple()
+
+    return {OPENVINO: open_peer}

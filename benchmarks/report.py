@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.peers import BUILT_IN, COPY, EXPORTED, EXTENSIONS, NUMPY, NUMPY_PATH, OURS, TORCH
+from benchmarks.peers import BUILT_IN, COPY, EXPORTED, EXTENSIONS, NUMPY, NUMPY_PATH, OPENVINO, OURS, TORCH, XLA
 
 Row = dict[str, Any]
-_OTHER_PEERS = (COPY, TORCH, NUMPY, NUMPY_PATH, EXTENSIONS, EXPORTED)
+_OTHER_PEERS = (COPY, TORCH, XLA, OPENVINO, NUMPY, NUMPY_PATH, EXTENSIONS, EXPORTED)
 
 
 def markdown(rows: Sequence[Row]) -> str:
@@ -15,8 +15,16 @@ def markdown(rows: Sequence[Row]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
-def _ratio(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
+def _ratio(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
+
+
+def _cell(row: Row, peer: str) -> str:
+    if peer not in row["ratios"]:
+        return ""
+    notes = ", charged" * (peer in row["charged"]) + ", with a wrong result" * (peer in row["wrong"])
+    target = f" (target {row['targets'][peer]:g})" if peer in row["targets"] else ""
+    return _ratio(row["ratios"][peer]) + notes + target
 
 
 def of_cases(rows: Sequence[Row]) -> list[Row]:
@@ -28,9 +36,8 @@ def of_cases(rows: Sequence[Row]) -> list[Row]:
             "Threads": row["threads"],
             "Ours, µs": f"{row['timings'][OURS]['seconds'] * 1e6:.1f} ± {row['timings'][OURS]['spread']:.0%}",
             "GB/s": f"{row['bytes'] / row['timings'][OURS]['seconds'] / 1e9:.1f}",
-            BUILT_IN: _ratio(row["ratios"][BUILT_IN]) + ("" if row["built-in is right"] else ", with a wrong result"),
-            "Target": f"{row['target']:g}, {row['verdict']}",
-            **{name: _ratio(row["ratios"].get(name)) for name in peers},
+            **{name: _cell(row, name) for name in (BUILT_IN, *peers)},
+            "Verdict": row["verdict"],
         }
         for row in rows
     ]
@@ -48,7 +55,7 @@ def of_sweep(rows: Sequence[Row]) -> list[Row]:
                 "Threads": threads,
                 "Lowest ratio": _ratio(worst["ratios"][BUILT_IN]),
                 "At size": worst["size"],
-                "Built-in wrong from": min((row["size"] for row in line if not row["built-in is right"]), default=""),
+                "Built-in wrong from": min((row["size"] for row in line if BUILT_IN in row["wrong"]), default=""),
                 "Time at the last tenfold": f"{seconds[-1] / seconds[max(len(line) - 3, 0)]:.1f}",
             }
         )
@@ -74,7 +81,7 @@ def draw(rows: Sequence[Row], path: Path) -> None:
 def _draw_cases(panel: Any, rows: Sequence[Row]) -> None:
     titles, ratios = [row["case"] for row in rows], [row["ratios"][BUILT_IN] for row in rows]
     panel.barh(titles, [ratio - 1 for ratio in ratios], left=1, label="measured")
-    panel.plot([row["target"] for row in rows], titles, "k|", markersize=12, label="target")
+    panel.plot([row["targets"][BUILT_IN] for row in rows], titles, "k|", markersize=12, label="target")
     panel.set(xscale="log", ylim=(len(rows), -1))
 
 
