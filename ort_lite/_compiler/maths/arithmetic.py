@@ -98,12 +98,16 @@ def _sign(x: Vector) -> Vector:
 @implements(np.maximum)
 def _maximum(left: Any, right: Any) -> Vector:
     left, right = unify(left, right)
+    if floats.has_extremes_that_keep_nan(left):
+        return intrinsic("maximum", left, right)
     return where(left != left, left, larger(left, right))
 
 
 @implements(np.minimum)
 def _minimum(left: Any, right: Any) -> Vector:
     left, right = unify(left, right)
+    if floats.has_extremes_that_keep_nan(left):
+        return intrinsic("minimum", left, right)
     return where(left != left, left, smaller(left, right))
 
 

@@ -32,6 +32,11 @@ def has_fma() -> bool:
     return trace.current().unit.target.has_fma
 
 
+def has_extremes_that_keep_nan(x: Vector) -> bool:
+    """Whether LLVM's ``maximum`` and ``minimum`` of this type are one instruction each."""
+    return x.dtype.kind == "f" and trace.current().unit.target.is_arm
+
+
 def mantissa_bits(x: Vector) -> int:
     return int(np.finfo(x.dtype).nmant)
 
@@ -63,6 +68,8 @@ def copysign(magnitude: Any, sign: Any) -> Vector:
 
 def clamp(x: Vector, low: float, high: float) -> Vector:
     """Keeps NaN."""
+    if has_extremes_that_keep_nan(x):
+        return np.minimum(np.maximum(x, low), high)  # type: ignore[return-value]
     return smaller(high, larger(low, x))
 
 

@@ -135,7 +135,7 @@ def _lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
 def _lanes_of_a_product(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
     """Each element of the left operand serves a whole strip, so even the tail is as wide as its columns allow."""
     register, extent = _register_lanes(nest, target), vector.extent
-    lanes = register * (4 if target.vector_bytes == 64 else 2)
+    lanes = register * _registers_of_a_strip(target)
     if not isinstance(extent, int):
         return lanes, lanes // 2
     lanes = min(lanes, _power_of_two_from(extent))
@@ -144,10 +144,12 @@ def _lanes_of_a_product(nest: Nest, vector: Variable, target: Target) -> tuple[i
 
 def _rows_of_a_product(nest: Nest, vector: Variable, target: Target) -> int:
     """Their totals fill three quarters of the registers."""
-    is_narrow = _lanes_of_a_product(nest, vector, target)[0] < _register_lanes(nest, target) * (
-        4 if target.vector_bytes == 64 else 2
-    )
-    return 12 if is_narrow else 6
+    widest = _register_lanes(nest, target) * _registers_of_a_strip(target)
+    return 12 if _lanes_of_a_product(nest, vector, target)[0] < widest else 6
+
+
+def _registers_of_a_strip(target: Target) -> int:
+    return target.vector_registers // 8
 
 
 def _power_of_two_from(count: int) -> int:

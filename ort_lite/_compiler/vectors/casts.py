@@ -39,6 +39,10 @@ def cast(value: Any, source: DType, target: DType, lanes: int) -> Any:
 def _saturate(value: Any, source: DType, target: DType, lanes: int) -> Any:
     """The meaning of ``llvm.fptosi.sat``, which on x86 would be computed a lane at a time."""
     code, limits = trace.builder(), np.iinfo(target)
+    if trace.current().unit.target.is_arm and target.itemsize <= source.itemsize:
+        name = f"llvm.fpto{'s' if target.kind == 'i' else 'u'}i.sat"
+        name += f".{suffix_of(target, lanes)}.{suffix_of(source, lanes)}"
+        return trace.external(name, llvm_type_of(target, lanes), value)
     lowest, beyond = splat(float(limits.min), source, lanes), splat(float(limits.max + 1), source, lanes)
     raised = code.select(code.fcmp_ordered(">", value, lowest), value, lowest)
     whole = (code.fptosi if target.kind == "i" else code.fptoui)(raised, llvm_type_of(target, lanes))

@@ -27,6 +27,14 @@ class Target:
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
 
+    @property
+    def is_arm(self) -> bool:
+        return self.architecture == "aarch64"
+
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.is_arm or self.vector_bytes == 64 else 16
+
 
 def _make(triple: str, cpu: str, features: str) -> Target:
     enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
