@@ -8,22 +8,26 @@ SANITIZED := build/sanitized
 ARM := build/arm
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4
 
-.PHONY: demo test test-sweeps lint bench test-levels test-sanitized test-arm soak
+.PHONY: demo test test-sweeps lint bench test-levels test-sanitized test-arm soak testable
 
 demo: $(VENV)/base.stamp
 	$(BIN)/ort-lite demo
 
-test: $(VENV)/test.stamp
+# The tests start hundreds of processes. Where Python is told to write no bytecode, each would compile the package.
+testable: $(VENV)/test.stamp
+	$(BIN)/python -m compileall -q ort_lite ops graphs benchmarks
+
+test: testable
 	$(PYTEST) -m 'not sweep' $(ARGS)
 
-test-sweeps: $(VENV)/test.stamp
+test-sweeps: testable
 	$(PYTEST) -m sweep $(ARGS)
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # The kernels again, compiled for older processors.
-test-levels: $(VENV)/test.stamp
+test-levels: testable
 	for level in avx2 baseline; do \
 	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/conformance tests/test_elementwise.py tests/test_maths.py \
 	    tests/test_guard_pages.py tests/test_loops.py tests/test_generated_bodies.py \
@@ -32,8 +36,8 @@ test-levels: $(VENV)/test.stamp
 
 # The bridge's tests, on a build of it with AddressSanitizer and UBSan. The copy of the package around it has the
 # same source, so it finds the kernels that the other tests compiled.
-test-sanitized: $(VENV)/test.stamp
-	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -r ort_lite $(SANITIZED) && rm $(SANITIZED)/ort_lite/*.so
+test-sanitized: testable
+	rm -rf $(SANITIZED) && mkdir -p $(SANITIZED) && cp -rp ort_lite $(SANITIZED) && rm $(SANITIZED)/ort_lite/*.so
 	$(CC) -std=gnu11 -g -O1 -fPIC -shared -fvisibility=hidden -fsanitize=address,undefined -fno-sanitize-recover=all \
 	  $(INCLUDES) $(filter-out %/exported_host.c %.h,$(BRIDGE)) -o $(SANITIZED)/ort_lite/_bridge.so
 	PYTHONPATH=$(CURDIR)/$(SANITIZED) ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
@@ -41,7 +45,7 @@ test-sanitized: $(VENV)/test.stamp
 	  $(PYTEST) -q -m 'bridge and not slow'
 
 # Exported libraries on the oldest runtime for aarch64, under QEMU. CONTRIBUTING.md lists what to install.
-test-arm: $(VENV)/test.stamp $(ARM)
+test-arm: testable $(ARM)
 	ORT_LITE_ARM_WHEEL=$$(echo $(CURDIR)/$(ARM)/*.whl) $(PYTEST) -m arm $(ARGS)
 
 $(ARM): | $(BIN)/python
@@ -50,7 +54,7 @@ $(ARM): | $(BIN)/python
 	mv $@.partial $@
 
 # The long forms of the tests of load, memory, bad input and random bodies. They need about 20 GB of memory.
-soak: $(VENV)/test.stamp
+soak: testable
 	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/test_memory.py tests/test_generated_nodes.py tests/test_load.py \
 	  tests/test_generated_bodies.py tests/test_guard_pages.py $(ARGS)
 
@@ -76,7 +80,7 @@ $(BIN)/python:
 
 EXTRAS_test := [test]
 EXTRAS_bench := [bench]
-EXTRAS_lint := [lint,bench,examples]
+EXTRAS_lint := [test,lint,bench,examples]
 $(VENV)/%.stamp: pyproject.toml setup.py $(BRIDGE) | $(BIN)/python
 	$(BIN)/pip install --quiet --editable '.$(EXTRAS_$*)'
 	touch $@
