@@ -256,6 +256,8 @@ def test_a_node_that_needs_its_new_version_keeps_that_meaning():
     a, b = normal(2, 2, 3), normal(3, 4)
     check_repair(*one_node("Gemm", [a, b], 29, alpha=2.0), 2 * a @ b, tolerance=1e-6)
     check_repair(*one_node("MeanVarianceNormalization", [f32([3, 3])], 29, axes=[0]), f32([0, 0]))
+    half = [np.float16([1, 2]), np.array([0]), np.float16([5])]
+    check_repair(*one_node("ScatterElements", half, 29, reduction="add"), np.float16([6, 2]))
     model, _ = one_node("ScatterElements", [f32([1, 2]), np.array([0]), f32([5])], 29, reduction="mean")
     rewrite = graphs.repair(model)
     assert opset_of(rewrite.model) == 29 and "or a runtime newer than" in rewrite.left[0].note
@@ -329,6 +331,14 @@ def test_inspect_gives_the_runtimes_reason_where_it_finds_no_other():
     (problem,) = graphs.inspect(model).problems
     assert (problem.reason, problem.path) == ("invalid", None) and "Incompatible dimensions" in problem.detail
     assert "Incompatible dimensions" in graphs.repair(model).notes[0]
+
+
+def test_a_stale_shape_does_not_enter_a_converted_node():
+    nodes = [node("Neg", ["x"], ["a"]), node("Softmax", ["a"], ["y"], axis=1), node("Trilu", ["x"], ["z"])]
+    model = model_of(nodes, {"x": (np.float32, ["batch", 2, 2])}, ["y", "z"], opset=11)
+    model.graph.value_info.append(declared("a", np.float32, [1, 2, 2]))
+    x = np.zeros((3, 2, 2), "f")
+    check_repair(model, {"x": x}, x + 0.25, x)
 
 
 def test_a_model_that_loads_is_left_as_it_is():

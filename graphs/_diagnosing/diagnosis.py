@@ -23,8 +23,8 @@ from ort_lite.graphs._model.values import (
     type_of,
 )
 from ort_lite.graphs._repairing.changes import Changes, Mend
+from ort_lite.graphs._repairing.meant import verdict_on
 from ort_lite.graphs._repairing.mending import mend
-from ort_lite.graphs._repairing.nodes import verdict_on
 
 _IN_A_SESSION = "ort_lite.InferenceSession runs it"
 _IMPORT_PYTORCH = "it calls torch, so import ort_lite.pytorch first, or pass --ops ort_lite.pytorch"

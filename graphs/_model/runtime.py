@@ -82,20 +82,19 @@ def _own_schemas() -> Mapping[tuple[str, str], list[Any]]:
     return schemas
 
 
-def _any_schema(domain: str, op_type: str, opset: int) -> Any:
-    own = (schema for schema in _own_schemas().get((domain, op_type), ()) if schema.since_version <= opset)
-    return standard_schema(domain, op_type, {domain: opset}) or next(own, None)
+def _own_schema(domain: str, op_type: str, opset: int) -> Any:
+    return next((found for found in _own_schemas().get((domain, op_type), ()) if found.since_version <= opset), None)
 
 
 @functools.cache
 def is_deprecated(op_type: str, opset: int) -> bool:
-    return bool(getattr(_any_schema("", op_type, opset), "deprecated", False))
+    return bool(getattr(_own_schema("", op_type, opset), "deprecated", False))
 
 
 @functools.lru_cache(maxsize=4096)
 def type_variables(domain: str, op_type: str, opset: int, inputs: int, outputs: int) -> tuple[list[str], list[str]]:
     """A name for each input and output of a node. Those that must have one type get the same name."""
-    schema = _any_schema(domain, op_type, opset)
+    schema = standard_schema(domain, op_type, {domain: opset}) or _own_schema(domain, op_type, opset)
 
     def names(side: str, count: int) -> list[str]:
         formals = getattr(schema, side, [])
@@ -189,8 +188,8 @@ class Prober:
         is_typed = all(found is not None for name, found in zip(node.input, types, strict=True) if name)
         if not node.domain and is_deprecated(node.op_type, opset):
             return Verdict("opset", f"it is deprecated at opset {opset}")
-        if node.op_type in ("GRU", "LSTM") and not node.domain and type_name(types[0]) == "float64":
-            return Verdict("type", "the runtime's kernel loads, but does not run on float64")
+        if is_typed and _fails_only_when_run(node, types):
+            return Verdict("type", f"the runtime's kernel loads, but does not run on {type_name(types[0])}")
         lacks_kernels = not may_have_kernel(node.domain, node.op_type)
         may_lack_version = schema and not _has_kernel(node.domain, node.op_type, schema.since_version)
         if has_subgraph or (is_known and not is_typed and not lacks_kernels and not may_lack_version):
@@ -222,6 +221,14 @@ class Prober:
                     declared.type.tensor_type.ClearField("shape")
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in trial.output if name)
         return model
+
+
+def _fails_only_when_run(node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> bool:
+    """No trial shows these, and a repair must not lead to them."""
+    data_type = type_name(types[0]) if types and not node.domain else None
+    if node.op_type in ("ScatterElements", "ScatterND") and data_type in ("float16", "bfloat16"):
+        return any(found.name == "reduction" and found.s != b"none" for found in node.attribute)
+    return node.op_type in ("GRU", "LSTM") and data_type == "float64"
 
 
 def _listed(node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> str:

@@ -15,6 +15,7 @@ from ort_lite.graphs._repairing.calls import Call, Unrepairable, Values, Writer,
 
 Widening = Mapping[DType, DType]
 
+FIRST_OPSET_WITH_BFLOAT16 = 13
 HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 FLOATS = (*HALVES, np.dtype(np.float32), np.dtype(np.float64))
 _INTEGERS = tuple(map(np.dtype, ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64")))
@@ -153,7 +154,7 @@ def _narrowed(graph: Writer, call: Call, value: ir.Value, dtype: DType | None) -
 
 
 def cast(graph: Writer, value: ir.Value, dtype: DType) -> ir.Value:
-    if graph.opset < 6 or (graph.opset < 13 and HALVES[1] in (dtype, dtype_of(value))):
+    if graph.opset < 6 or (graph.opset < FIRST_OPSET_WITH_BFLOAT16 and HALVES[1] in (dtype, dtype_of(value))):
         raise Unrepairable(f"opset {graph.opset} has no such Cast")
     attributes = {"to": ir.AttrInt64("to", ir.DataType.from_numpy(dtype))}
     return graph.add(Call("", "Cast", graph.opset, [value], attributes))[0]

@@ -56,14 +56,18 @@ def mend_shapes(document: Document, changes: Changes, error: str) -> None:
 
     Inference cannot check every inner shape, so none is kept.
     """
+    forget_inner_shapes(document)
+    for value in document.model.graph.outputs:
+        if value.producer() and (actual := spec_of(value)) and _is_stale(value.shape, actual):
+            value.shape = ir.Shape(actual.dims or ())
+    changes.mends.append(stale_shapes(error))
+
+
+def forget_inner_shapes(document: Document) -> None:
     for node in nodes_of(document.model):
         for value in node.outputs:
-            actual = spec_of(value)
             if not (value.is_graph_output() and value.graph is document.model.graph):
                 value.shape = None
-            elif actual and _is_stale(value.shape, actual):
-                value.shape = ir.Shape(actual.dims or ())
-    changes.mends.append(stale_shapes(error))
 
 
 def stale_shapes(error: str) -> Mend:

@@ -7,12 +7,14 @@ import onnx_ir as ir
 from ort_lite.graphs._model.values import spec_of, type_of
 from ort_lite.graphs._repairing.calls import Call, Unrepairable, Values, Writer, dtype_of
 from ort_lite.graphs._repairing.casts import FLOATS
+from ort_lite.graphs._repairing.downgrades import OLDEST_TARGET
 
 
 def expand(graph: Writer, call: Call) -> Values:
     is_empty = any(spec and 0 in (spec.dims or ()) for spec in map(spec_of, call.inputs))
     function = _function_of(call)
-    opset = next((found.version for found in function.opset_import if not found.domain), call.opset)
+    opset = next((found.version for found in function.opset_import if not found.domain), None)
+    opset = opset or (max(graph.opset, OLDEST_TARGET) if call.domain else call.opset)
     defaults = (found.default_value for found in call.schema.attributes.values() if found.default_value.name)
     given = {found.name: ir.serde.deserialize_attribute(found) for found in defaults} | dict(call.attributes)
     values = dict(zip(function.input, call.inputs, strict=False))

@@ -4,30 +4,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
-import onnx_ir as ir
-
 from ort_lite._base.element_types import name_of
 from ort_lite.graphs._model import runtime
-from ort_lite.graphs._model.values import subgraphs_of, type_of
+from ort_lite.graphs._model.values import type_of
 from ort_lite.graphs._repairing import casts, compiled, equivalents, functions, versions
 from ort_lite.graphs._repairing.calls import Call, Step, Unrepairable, Values, Writer
 
 Way = Callable[[Writer, Call], Values]
-
-
-def verdict_on(node: ir.Node, prober: runtime.Prober) -> runtime.Verdict:
-    """What the runtime makes of the node at the prober's opsets."""
-    if node.op_type == "Constant" and not node.domain:
-        return runtime.Verdict()
-    call = Call.of(node, prober.opsets.get(node.domain, 1))
-    if problem := versions.misfit(call):
-        try:
-            return runtime.Verdict("opset", f"{problem}; it is written for opset {versions.as_meant(call).opset}")
-        except Unrepairable:
-            return runtime.Verdict("invalid", problem)
-    if any(True for _ in subgraphs_of(node)) and (node.domain, node.op_type) in runtime.known_operators():
-        return runtime.Verdict()
-    return prober.probe(ir.serde.serialize_node(node), [type_of(value) for value in node.inputs])
 
 
 class NodeRepair(Writer):

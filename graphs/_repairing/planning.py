@@ -14,19 +14,16 @@ from ort_lite.graphs._model.values import (
     INFERRED,
     constant_of,
     declare,
-    label_of,
-    nodes_of,
     set_type,
     spec_from,
-    subgraphs_of,
     type_of,
 )
-from ort_lite.graphs._repairing import compiled, downgrades, versions
+from ort_lite.graphs._repairing import casts, compiled, downgrades, versions
 from ort_lite.graphs._repairing.calls import Call, Step, Unrepairable
 from ort_lite.graphs._repairing.changes import Changes, Stranded
-from ort_lite.graphs._repairing.nodes import NodeRepair, verdict_on
-
-_FIRST_WITH_BFLOAT16 = 13
+from ort_lite.graphs._repairing.declarations import forget_inner_shapes
+from ort_lite.graphs._repairing.meant import MeantNodes, has_subgraph
+from ort_lite.graphs._repairing.nodes import NodeRepair
 
 
 class _Repair(NamedTuple):
@@ -42,6 +39,9 @@ class Plan:
     inexpressible: dict[ir.Node, str] = field(default_factory=dict)  # at this opset, each with the reason
     types: dict[ir.Value, onnx.TypeProto] = field(default_factory=dict)  # that inference gives only at this opset
 
+    def step_of(self, node: ir.Node) -> Step:
+        return self.repairs[node].step if node in self.repairs else Step.NONE
+
     def at(self, step: Step) -> set[ir.Node]:
         nodes = {node for node, repair in self.repairs.items() if repair.step == step}
         return nodes | self.inexpressible.keys() if step == Step.NONE else nodes
@@ -52,45 +52,8 @@ class Planner:
 
     def __init__(self, document: Document, with_own_kernels: bool) -> None:
         self._document, self._with_own_kernels = document, with_own_kernels
-        nodes = [node for node in nodes_of(document.model) if node not in document.catalog]
-        verdicts = {node: verdict_on(node, document.prober) for node in nodes}
-        self._nodes = [node for node in nodes if verdicts[node].reason != "unknown operator"]
-        self._refused = {node: verdicts[node] for node in self._nodes if verdicts[node].reason}
-        self._calls: dict[ir.Node, Call] = {}
-        self._misfits: dict[ir.Node, str] = {}
+        self._meant = MeantNodes(document)
         self._obstacles: dict[ir.Node, str] = {}  # to any opset that was tried
-        for node in self._nodes:
-            self._read(node)
-        self._doubt_the_opset()
-
-    def _read(self, node: ir.Node) -> None:
-        call = Call.of(node, self._document.prober.opsets.get(node.domain, 1))
-        try:
-            if not node.domain and call.opset > max(
-                onnx.defs.onnx_opset_version(), runtime.usable_opset("", call.opset)
-            ):
-                raise Unrepairable(f"opset {call.opset} is newer than the runtime and onnx; upgrade one of them")
-            self._calls[node] = versions.as_meant(call) if node in self._refused else call
-        except Unrepairable as reason:
-            self._misfits[node] = str(reason)
-
-    def _doubt_the_opset(self) -> None:
-        """A node in another opset's form may show that the whole model is. An operator that is too new does not."""
-        own = self._document.opset
-        standard = {node: call for node, call in self._calls.items() if not call.domain}
-        others = {node: call.opset for node, call in standard.items() if call.opset != own and call.at(own).schema}
-        for opset in set(others.values()):
-            ambiguous = (
-                node for node, call in self._calls.items() if call.opset == own and versions.is_ambiguous(call, opset)
-            )
-            if doubted := next(ambiguous, None):
-                reason = (
-                    f"the model's opset may be wrong, and {doubted.op_type} {label_of(doubted)!r} computes "
-                    f"something else at opset {opset}; set the opset that the model was made for"
-                )
-                for node in (node for node in others if others[node] == opset):
-                    self._misfits[node] = reason
-                    del self._calls[node]
 
     def best_plan(self) -> Plan:
         own = self._document.opset
@@ -110,43 +73,37 @@ class Planner:
         return self._with_own_kernels or plan.opset == self._document.opset or not plan.inexpressible
 
     def _other_opsets(self, first: Plan) -> list[int]:
-        """Those at which a node that has no kernel now may do better."""
+        """Those at which a node that has no kernel now does better."""
         wanting = first.at(Step.CASTS) | first.at(Step.BODY) | first.at(Step.NONE)
-        kinds = {self._kind_of(node): node for node in wanting if node in self._calls and not node.domain}
-        newest, useful = runtime.usable_opset("", versions.NEWEST_OPSET), set()
+        kinds = {self._kind_of(node): node for node in self._meant.calls if node in wanting and not node.domain}
+        useful = set()
         for node in kinds.values():
-            now = first.repairs[node].step if node in first.repairs else Step.NONE
-            changes = versions.changes_between(node.op_type, 0, versions.NEWEST_OPSET)
-            newer = {*changes, versions.OLDEST_OPSET, compiled.OLDEST_OPSET, _FIRST_WITH_BFLOAT16}
-            older = {version - 1 for version in changes if version > downgrades.OLDEST_TARGET}
-            opsets = [opset for opset in newer if max(first.opset + 1, versions.OLDEST_OPSET) <= opset <= newest]
-            opsets += [opset for opset in older if opset < first.opset]
-            steps = {opset: self.plan_at(opset, [node]) for opset in sorted(opsets, key=lambda x: abs(x - first.opset))}
-            for step in (step for step in Step if step < now):
-                useful.update([opset for opset, plan in steps.items() if _step_of(node, plan) == step][:1])
+            nearest: dict[Step, int] = {}
+            for opset in _opsets_to_try(node.op_type, first.opset):
+                nearest.setdefault(self.plan_at(opset, [node]).step_of(node), opset)
+            useful |= {opset for step, opset in nearest.items() if step < first.step_of(node)}
         if wanting and first.opset < versions.OLDEST_OPSET:  # where types are too little known to judge one node
             useful.add(versions.OLDEST_OPSET)
         return sorted(useful)
 
     def _kind_of(self, node: ir.Node) -> object:
-        types = [type_of(value) for value in node.inputs]
-        return self._document.prober.key(self._calls[node].to_proto(), types), self._calls[node].opset
+        call, types = self._meant.calls[node], [type_of(value) for value in node.inputs]
+        return self._document.prober.key(call.to_proto(), types), call.opset
 
     def plan_at(self, opset: int, nodes: Iterable[ir.Node] | None = None) -> Plan:
-        plan, prober = Plan(opset), self._document.prober.at(opset)
-        for node in self._nodes if nodes is None else nodes:
-            if node in self._misfits or not self._is_affected(node, opset):
+        plan, prober = Plan(opset, inexpressible=dict(self._meant.unclear)), self._document.prober.at(opset)
+        for node in self._meant.calls if nodes is None else nodes:
+            if not self._is_affected(node, opset):
                 continue
             try:
                 plan.repairs[node] = self._repair(node, plan, NodeRepair(prober, self._with_own_kernels))
             except Unrepairable as reason:
                 plan.inexpressible[node] = str(reason)
-        plan.inexpressible |= self._misfits
         return plan
 
     def _is_affected(self, node: ir.Node, opset: int) -> bool:
         own = self._document.opset
-        if node in self._refused:
+        if node in self._meant.refused:
             return True
         if node.domain or node.op_type == "Constant" or opset == own:
             return False
@@ -155,12 +112,12 @@ class Planner:
         return bool(is_changed or is_unknown or own < versions.OLDEST_OPSET)
 
     def _repair(self, node: ir.Node, plan: Plan, writer: NodeRepair) -> _Repair:
-        call = self._calls[node]
-        if not node.domain and any(True for _ in subgraphs_of(node)):
+        call = self._meant.calls[node]
+        if not node.domain and has_subgraph(node):
             if versions.next_upgrade(call, plan.opset):
                 raise Unrepairable(f"it has no equal at opset {plan.opset}")
             versions.restamped(call, plan.opset)
-            return _Repair(None, Step.NONE if node in self._refused else Step.KERNEL, "")
+            return _Repair(None, Step.NONE if node in self._meant.refused else Step.KERNEL, "")
         parameters = [_parameter(value, plan) for value in node.inputs]
         results = writer.write(
             call.at(call.opset, [value and own for value, own in zip(node.inputs, parameters, strict=True)])
@@ -184,24 +141,31 @@ class Planner:
         for value, found in plan.types.items():
             set_type(value, found)
         for node, repair in plan.repairs.items():
-            verdict = self._refused.get(node) if repair.step != Step.NONE else None
+            verdict = self._meant.refused.get(node) if repair.step != Step.NONE else None
             made = [] if repair.body is None else _replace(document, node, repair.body)
             if made or verdict:
                 changes.of_node(node, repair.note, verdict, made)
         for node, reason in plan.inexpressible.items():
-            opset = self._calls[node].opset if node in self._calls else None
+            opset = self._meant.calls[node].opset if node in self._meant.calls else None
             changes.stranded[node] = Stranded(
-                opset, reason, self._refused.get(node) or runtime.Verdict("opset", reason)
+                opset, reason, self._meant.refused.get(node) or runtime.Verdict("opset", reason)
             )
         document.remove_replaced()
+        if any(made.op_type == "Shape" for made in changes.origins):
+            forget_inner_shapes(document)  # the runtime would fold the new node to a declared shape, stale or not
         if plan.opset != document.opset:
             changes.of_opset(document.opset, plan.opset)
             document.set_opset("", plan.opset)
             document.model.functions.clear()  # they are written for the old opset
 
 
-def _step_of(node: ir.Node, plan: Plan) -> Step:
-    return plan.repairs[node].step if node in plan.repairs else Step.NONE
+def _opsets_to_try(op_type: str, own: int) -> list[int]:
+    """Nearest first: one for each version of the operator, and those from which a later step can do more."""
+    changes = versions.changes_between(op_type, 0, versions.NEWEST_OPSET)
+    possible = range(max(own + 1, versions.OLDEST_OPSET), runtime.usable_opset("", versions.NEWEST_OPSET) + 1)
+    newer = {*changes, versions.OLDEST_OPSET, compiled.OLDEST_OPSET, casts.FIRST_OPSET_WITH_BFLOAT16} & {*possible}
+    older = {version - 1 for version in changes if downgrades.OLDEST_TARGET < version <= own}
+    return sorted(newer | older, key=lambda opset: (abs(opset - own), opset))
 
 
 def _parameter(value: ir.Value | None, plan: Plan) -> ir.Value:
@@ -224,7 +188,8 @@ def _is_the_same(node: ir.Node, made: list[ir.Node]) -> bool:
 
 def _form_of(node: ir.Node, writer: NodeRepair) -> str:
     op_types = dict.fromkeys(made.op_type for made in writer.nodes if made.op_type != "Constant")
-    return f"{'' if [*op_types] == [node.op_type] else 'as ' + ', '.join(op_types) + ' '}at opset {writer.opset}"
+    form = "" if [*op_types] == [node.op_type] else f"as {', '.join(op_types)} "
+    return f"{form}at opset {writer.opset}"
 
 
 def _replace(document: Document, node: ir.Node, body: Body) -> list[ir.Node]:
