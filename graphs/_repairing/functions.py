@@ -23,8 +23,8 @@ def expand(graph: Writer, call: Call) -> Values:
             raise Unrepairable("a subgraph of its reads a value from outside")
         inputs = [values.get(name) for name in node.input]
         inner = Call(node.domain, node.op_type, opset, inputs, _resolved(node, given), len(node.output))
-        if is_empty and inner.op_type == "Reshape" and not inner.get("allowzero"):
-            raise Unrepairable("its function body does not allow for empty tensors")
+        if is_empty and inner.op_type == "Reshape":
+            raise Unrepairable("its function body may not allow for empty tensors")
         results = graph.add(inner) if node.op_type == "Constant" else graph.write(inner)
         if "stash_type" not in given and _narrows_float64(inner, results):
             raise Unrepairable("its function body computes float64 in a narrower type")
