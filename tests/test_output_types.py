@@ -154,12 +154,21 @@ def test_a_body_that_breaks_its_rule_is_an_error():
         InferenceSession(model).run(None, feeds)
 
 
-@pytest.mark.parametrize("model", [two_signatures(), node_model("varying::As", [X], to="int8")[0]], ids=["two", "one"])
+@pytest.mark.parametrize(
+    "model",
+    [two_signatures(), model_of([node("As", ["x"], ["y"], to="int8")], {"x": X}, [declared("y", np.int8)])],
+    ids=["two", "declared"],
+)
 def test_register_refuses_it(model):
     options = ort_lite.register(quiet_options())
     message = "only ort_lite.InferenceSession can serve it"
     with pytest.warns(match=message), pytest.raises(Exception, match=message):
         onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def test_register_refuses_a_model_that_it_is_shown():
+    with pytest.raises(LoadError, match="echo::Name: its outputs differ"):
+        ort_lite.register(quiet_options(), model=node_model("varying.echo::Name", [X])[0])
 
 
 def test_export_refuses_it(tmp_path):

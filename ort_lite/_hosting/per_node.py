@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from ort_lite._base.errors import LoadError
 from ort_lite._base.node_signature import ANY_NAME, PATTERN, NodeSignature
-from ort_lite._base.source import Source
-from ort_lite._defining.per_node import PerNodeOperator
+from ort_lite._base.source import Source, graphs_in
+from ort_lite._defining.operator import AnyOperator
+from ort_lite._defining.per_node import NEEDS_A_SESSION, PerNodeOperator
 from ort_lite._hosting.draft import Draft, StandIn
 
 
@@ -27,6 +28,15 @@ def fix_slots(draft: Draft) -> Draft:
     return dataclasses.replace(
         draft, source=source, operators=(*draft.operators, *added), stand_ins={**draft.stand_ins, **added}
     )
+
+
+def refuse_for_other_sessions(source: Source, defined: list[AnyOperator]) -> None:
+    """``register`` cannot change the model. Without one, the refusal comes when the runtime meets the node."""
+    operators = [found for found in defined if isinstance(found, PerNodeOperator) and _may_occur(found, source)]
+    for graph in graphs_in(source.parse()) if operators else ():
+        for node in graph.node:
+            if any(operator.serves(node.domain, node.op_type) for operator in operators):
+                raise LoadError(f"{node.domain}::{node.op_type}: {NEEDS_A_SESSION}")
 
 
 def _may_occur(operator: PerNodeOperator, source: Source) -> bool:

@@ -11,7 +11,7 @@ import onnxruntime
 
 from ort_lite._base.source import Source
 from ort_lite._defining import declarations, registry
-from ort_lite._hosting import failures, foreign, fusing, lifecycle
+from ort_lite._hosting import failures, foreign, fusing, lifecycle, per_node
 from ort_lite._hosting.bridge import library
 from ort_lite._hosting.bridge.host import BridgeHost
 from ort_lite._hosting.draft import Draft
@@ -60,6 +60,8 @@ def register(
     """
     _check_settings(threads, kernels or "auto")
     defined, of_extensions = registry.operators(), declarations.foreign_operators()
+    if model is not None:
+        per_node.refuse_for_other_sessions(Source.of(model), defined)
     needed = [] if model is None else foreign.needed_by(Source.of(model), defined)
     library.register(options, [operator for operator in defined + needed if operator not in of_extensions], {})
     if threads is not None:

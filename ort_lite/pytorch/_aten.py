@@ -18,7 +18,7 @@ _invocations: dict[Any, Invocation] = {}
 def _types(
     specs: Sequence[TensorSpec | None], name: str, overload_name: str, count: int | None, attributes: Mapping[str, Any]
 ) -> list[DType]:
-    kinds = tuple(spec and (spec.dtype, None if spec.dims is None else len(spec.dims)) for spec in specs)
+    kinds = [(spec.dtype, None if spec.dims is None else len(spec.dims)) if spec else None for spec in specs]
     return output_dtypes(invocation_for(name, overload_name, kinds, attributes, count), specs, count)[:count]
 
 

@@ -33,8 +33,10 @@ def call(operator: AnyOperator, /, *tensors: torch.Tensor | None, **attributes: 
     if not isinstance(operator, Operator):
         raise TypeError(f"{operator!r} is not an operator; decorate it with onnx_op")
     schema = operator.schema
-    is_own = any(found.name == "outputs" for found in (*schema.inputs, *schema.attributes))
-    count = None if is_own else attributes.pop("outputs", None)
+    if torch.jit.is_tracing():
+        raise NotImplementedError(f"{schema.title} cannot be traced by torch.jit; export it with dynamo=True")
+    own = {found.name for found in schema.attributes} | {slot.name for slot in schema.inputs}
+    count = None if "outputs" in own else attributes.pop("outputs", None)
     tensors += tuple(attributes.pop(slot.name, None) for slot in schema.inputs[len(tensors) :] if not slot.variadic)
     for position, tensor in enumerate(schema.padded(tensors)):
         if not isinstance(tensor, torch.Tensor | None):

@@ -38,7 +38,7 @@ def export(
     args: tuple[Any, ...] | torch.Tensor,
     path: str | os.PathLike[str],
     *,
-    replace: Mapping[Any, Replacement] | None = None,
+    replace: Mapping[Any, Replacement | None] | None = None,
     **keywords: Any,
 ) -> Report:
     """``torch.onnx.export``, in which each operator that it cannot translate becomes a node that calls torch.
@@ -48,24 +48,25 @@ def export(
     Args:
         replace: For an operator of torch's, one made with ``onnx_op``. It gets torch's tensors in order, and the
             other arguments as attributes by name. Or a function of a ``Builder`` and all of torch's arguments.
+            Or None, to call torch in spite of a translation.
         keywords: Those of ``torch.onnx.export``.
     """
     if not keywords.get("dynamo", True):
         raise ValueError("dynamo=False is torch's older exporter; call torch.onnx.export for that")
     replace = replace or {}
     for replacement in replace.values():
-        if not callable(replacement):
+        if replacement is not None and not callable(replacement):
             raise TypeError(f"replace has {replacement!r}, which is not an operator; decorate it with onnx_op")
     replacements = {overload: ours for key, ours in replace.items() for overload in overloads_of(key)}
     translator = Translator(replacements, keywords.pop("custom_translation_table", None) or {})
-    args, kwargs = _example(module, args, keywords.pop("kwargs", None))
+    example = _example(module, args, keywords.get("kwargs"))
     keywords.setdefault("verbose", False)
     with replacing(path) as partial, scratch_folder() as scratch:
-        program = _export(translator, module, args, partial, kwargs=kwargs, **keywords)
+        program = _export(translator, module, args, partial, **keywords)
         whole = partial
         if not keywords.get("export_params", True):  # that file has no weights to run with
             program.save(whole := scratch / "whole.onnx")
-        difference = _checking.largest_difference(whole, program, module, args, kwargs)
+        difference = _checking.largest_difference(whole, program, module, *example)
     _warn_of_unused(replace, translator)
     return Report(tuple(translator.wrapped), tuple(translator.replaced), difference)
 
@@ -93,8 +94,8 @@ def _export(translator: Translator, *arguments: Any, **keywords: Any) -> torch.o
         raise
 
 
-def _warn_of_unused(replace: Mapping[Any, Replacement], translator: Translator) -> None:
-    met = {use.operator for use in translator.replaced}
+def _warn_of_unused(replace: Mapping[Any, Replacement | None], translator: Translator) -> None:
+    met = {use.operator for use in (*translator.replaced, *translator.wrapped)}
     for key in replace:
         names = [overload.name() for overload in overloads_of(key)]
         if met.isdisjoint(names):

@@ -37,7 +37,7 @@ class Refusal(ValueError):
 
 
 class Translator:
-    def __init__(self, replacements: Mapping[Overload, Replacement], callers_own: Mapping[Any, Any]) -> None:
+    def __init__(self, replacements: Mapping[Overload, Replacement | None], callers_own: Mapping[Any, Any]) -> None:
         self.wrapped: list[Use] = []
         self.replaced: list[Use] = []
         self._replacements, self._callers_own = replacements, callers_own
@@ -59,7 +59,9 @@ class Translator:
         arguments = functools.partial(_arguments_by_name, node, args, kwargs)
         if node.target in self._replacements:
             try:
-                return self._replace(node, arguments(), self._replacements[node.target])
+                if (replacement := self._replacements[node.target]) is None:
+                    return self._wrap(node, arguments())
+                return self._replace(node, arguments(), replacement)
             except Exception as error:  # a replacement is the user's code
                 raise _refusal(node, f"it cannot be replaced: {message_of(error)}") from error
         if node.target.name() in _torchvision.REPLACEMENTS and node.target not in self._callers_own:

@@ -69,7 +69,8 @@ def _overloads(schema: Schema) -> list[list[int]]:
             bound[slot.variable] if slot in deciding.values() else slot.codes[0] if slot.selects else 0
             for slot in schema.inputs
         ]
-        overloads.append(inputs + [bound.get(slot.variable, slot.codes[0]) for slot in schema.outputs])
+        outputs = [0 if schema.outputs_vary else bound.get(slot.variable, slot.codes[0]) for slot in schema.outputs]
+        overloads.append(inputs + outputs)
     return overloads
 
 
