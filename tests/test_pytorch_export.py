@@ -59,9 +59,14 @@ def custom(torch):
     def logged(x: Tensor, path: str) -> Tensor:
         return x.clone()
 
+    def mark(x: Tensor, limit: float) -> tuple[Tensor, Tensor, Tensor]:
+        return x.clamp(max=limit), (x > limit).sum(-1), x > limit
+
+    marked = torch.library.custom_op("test::marked", mark, mutates_args=())
+    marked.register_fake(mark)
     scaled.register_fake(lambda x, by, shift=0.0: torch.empty_like(x))
     logged.register_fake(lambda x, path: torch.empty_like(x))
-    return SimpleNamespace(summary=summary, scaled=scaled, bump=bump, logged=logged)
+    return SimpleNamespace(summary=summary, marked=marked, scaled=scaled, bump=bump, logged=logged)
 
 
 def batched(torch, *inputs):
@@ -98,18 +103,21 @@ def test_untranslatable_operators_match_at_a_new_batch_size(torch, pytorch, cust
 
 
 def test_replaced_operators_run_on_a_stock_runtime(torch, pytorch, custom, tmp_path):
-    def function(x):
-        return torch.nn.functional.log_softmax(custom.scaled(x, 3.0), 1) + pytorch.call(scale, x, by=0.5), x.argmax(1)
+    @onnx_op("test.torch::Marked", compiled=True)
+    def marked(
+        x: NDArray[np.float32], *, limit: float
+    ) -> tuple[NDArray[np.float32], NDArray[np.int64], NDArray[np.bool_]]:
+        return np.minimum(x, limit), (x > limit).sum(-1), x > limit
 
-    def log_softmax(graph, x, dim, dtype):
-        return graph.call(ops.log_softmax, x, axis=dim)
+    def function(x):
+        return custom.marked(pytorch.call(scale, x, by=0.5) + torch.neg(x * x), -0.25)
 
     path, x = tmp_path / "model.onnx", torch.randn(2, 9)
-    replace = {custom.scaled: scale, torch.nn.functional.log_softmax: log_softmax, torch.linalg.inv: scale}
+    replace = {custom.marked: marked, torch.neg: lambda graph, x: graph.call(scale, x, by=-1), torch.linalg.inv: scale}
     with pytest.warns(match="nothing was replaced for .*linalg_inv"):
         report = pytorch.export(module_of(function), x, path, replace=replace, **batched(torch, x))
     assert not report.wrapped
-    assert [use.replacement for use in report.replaced] == ["test.torch::Scale", "ai.ortlite::LogSoftmax"]
+    assert [use.replacement for use in report.replaced] == ["test.torch::Scale", "test.torch::Marked"]
     export_library(path, tmp_path / "library.so", cpu="native")
     assert_matches(stock(path, tmp_path / "library.so"), function, torch.randn(6, 9))
 

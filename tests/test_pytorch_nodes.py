@@ -136,6 +136,16 @@ def test_two_nodes_with_other_types_and_counts():
 
 
 @needs_torch
+def test_a_list_has_the_nodes_length_and_is_no_sequence():
+    model, feeds = node_model("::ATen", [X], 3, opset=9, operator="unbind", dim=0)
+    assert_same(run(model, feeds), X)
+    with pytest.raises(Exception, match="the node has 3 outputs, but the body returned 4"):
+        run(model, {"x0": normal(4, 3)})
+    with pytest.raises(LoadError, match="one output is a sequence"):
+        InferenceSession(node_model("org.pytorch.aten::unbind", [X])[0])
+
+
+@needs_torch
 def test_bfloat16_crosses_between_casts():
     nodes = [
         helper.make_node("Cast", ["x"], ["a"], to=onnx.TensorProto.BFLOAT16),

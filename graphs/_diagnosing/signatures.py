@@ -43,8 +43,8 @@ def _input_specs(node: ir.Node) -> list[TensorSpec | None]:
         if value is not None and not (spec and code_of(spec.dtype)):
             # Not in the form of a node's own fault, so that the session looks for the cause in earlier nodes.
             raise LoadError(
-                f"{node.domain}::{node.op_type} needs tensors of known, whole-byte, real types, "
-                f"and the input {value.name!r} of {label_of(node)!r} is none"
+                f"{label_of(node)!r} is a node of {node.domain}::{node.op_type}, whose inputs must be tensors, but "
+                f"{value.name!r} is a sequence, or has a type that is unknown or that no operator can take"
             )
     return specs
 

@@ -9,17 +9,21 @@ from numpy.typing import NDArray
 from ort_lite import TensorSpec, onnx_op
 from ort_lite._base.element_types import DType
 from ort_lite.pytorch._invocation import Invocation
-from ort_lite.pytorch._overloads import invocation_for
+from ort_lite.pytorch._overloads import gives_a_list, invocation_for
 from ort_lite.pytorch._trials import output_dtypes
 
-_invocations: dict[Any, Invocation] = {}
+_invocations: dict[Any, tuple[Invocation, int | None]] = {}
 
 
 def _types(
     specs: Sequence[TensorSpec | None], name: str, overload_name: str, count: int | None, attributes: Mapping[str, Any]
 ) -> list[DType]:
     kinds = [(spec.dtype, None if spec.dims is None else len(spec.dims)) if spec else None for spec in specs]
-    return output_dtypes(invocation_for(name, overload_name, kinds, attributes, count), specs, count)[:count]
+    invocation = invocation_for(name, overload_name, kinds, attributes, count)
+    dtypes = output_dtypes(invocation, specs, count)
+    if gives_a_list(invocation.overload) and count:  # whose length may depend on sizes that were made up
+        dtypes += dtypes[-1:] * count
+    return dtypes[:count]
 
 
 def _run(
@@ -28,8 +32,11 @@ def _run(
     kinds = tuple([None if x is None else (x.dtype, x.ndim) for x in inputs])
     key = name, overload_name, kinds, count, pickle.dumps(attributes) if attributes else b""
     if key not in _invocations:
-        _invocations[key] = invocation_for(name, overload_name, kinds, attributes, count)
-    return _invocations[key](inputs)[:count]
+        invocation = invocation_for(name, overload_name, kinds, attributes, count)
+        # Some operators have gained outputs since a model was written. A list must have the node's length.
+        _invocations[key] = invocation, None if gives_a_list(invocation.overload) else count
+    invocation, kept = _invocations[key]
+    return invocation(inputs)[:kept]
 
 
 def _types_by_attribute(

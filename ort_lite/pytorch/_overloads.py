@@ -36,6 +36,10 @@ def invocation_for(
     return min(fitting, key=lambda pair: pair[0])[1]
 
 
+def gives_a_list(overload: Overload) -> bool:
+    return any(isinstance(found.real_type, torch.ListType) for found in overload._schema.returns)
+
+
 def _arguments(overload: Overload, kinds: Sequence[InputKind], attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The inputs fill, in order, the parameters that no attribute names."""
     arguments = dict(attributes)
@@ -75,7 +79,9 @@ def _distance(
 ) -> tuple[int, int, int]:
     """How much the node differs from one that torch would write for this overload. The first that is least wins."""
     schema = overload._schema
-    returns_list = any(isinstance(found.real_type, torch.ListType) for found in schema.returns)
+    returns_list = gives_a_list(overload)
+    if returns_list and output_count == 1:
+        raise TypeError("it returns a list, so the node's one output is a sequence, which no operator can give")
     unused_outputs = 0 if returns_list or output_count is None else len(schema.returns) - output_count
     if unused_outputs < 0:
         raise TypeError(f"it has {len(schema.returns)} outputs, and the node {output_count}")
@@ -88,4 +94,6 @@ def _distance(
             wanted = required(parameter.real_type)
             is_list = isinstance(wanted, torch.ListType)
             unlike += (is_list and kind[1] == 0) or (not is_list and (str(wanted) == "Tensor") == is_number)
+        elif isinstance(given, int | float):
+            unlike += item_type(parameter.real_type) == "Tensor"
     return unused_outputs, left_out, unlike
