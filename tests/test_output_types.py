@@ -76,6 +76,7 @@ def test_nodes_of_one_operator_differ_in_count_and_types(settings):
 
 @pytest.mark.parametrize("name", ["saved.onnx", "saved.ort"])
 def test_a_model_that_the_runtime_saved_opens_again(tmp_path, name):
+    InferenceSession(node_model("varying.echo::Elsewhere", [X])[0])  # the runtime saves its domain too
     options = quiet_options()
     options.optimized_model_filepath = str(tmp_path / name)
     InferenceSession(two_signatures(), options)

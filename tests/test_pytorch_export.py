@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from numpy.typing import NDArray
 from torching import MARKS, assert_matches, module_of, pytorch, torch  # noqa: F401
 
-from ort_lite import InferenceSession, onnx_op, ops
+from ort_lite import InferenceSession, onnx_op, ops, register
 from ort_lite.export import export_library
-from support import ROOT, assert_same, python, stock
+from support import ROOT, assert_same, python, quiet_options, stock
 
 # ruff: noqa: F811
 pytestmark = [*MARKS, pytest.mark.filterwarnings("ignore::FutureWarning", "error:output .* differs")]
@@ -98,6 +99,8 @@ def test_untranslatable_operators_match_at_a_new_batch_size(torch, pytorch, cust
     assert_matches(InferenceSession(path, fuse=True), function, x)
     with pytest.raises(Exception, match="singular"):
         session.run(None, {"given": -6 * np.eye(4, dtype=np.float32)[None]})
+    with pytest.warns(match="can serve it"), pytest.raises(Exception, match="InferenceSession can serve it"):
+        onnxruntime.InferenceSession(path, register(quiet_options()))
     with pytest.raises(ValueError, match="InferenceSession can serve it"):
         export_library(path, tmp_path / "library.so")
 

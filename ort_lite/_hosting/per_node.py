@@ -21,10 +21,7 @@ def fix_slots(draft: Draft) -> Draft:
         from ort_lite.graphs._diagnosing.signatures import move_to_signatures
 
         source = move_to_signatures(source)
-    added = {
-        _operator_for(signature, operators).with_fixed_slots(signature): StandIn(signature.domain, "numpy")
-        for signature in _signatures_in(source)
-    }
+    added = dict(_with_fixed_slots(source, operators))
     return dataclasses.replace(
         draft, source=source, operators=(*draft.operators, *added), stand_ins={**draft.stand_ins, **added}
     )
@@ -44,15 +41,12 @@ def _may_occur(operator: PerNodeOperator, source: Source) -> bool:
     return all(source.mentions([word]) for word in words)
 
 
-def _signatures_in(source: Source) -> Iterator[NodeSignature]:
+def _with_fixed_slots(source: Source, operators: list[PerNodeOperator]) -> Iterator[tuple[AnyOperator, StandIn]]:
+    """A model that the runtime saved imports every domain that its process had, so some may fit no operator."""
+    named_first = sorted(operators, key=lambda operator: operator.schema.op_type == ANY_NAME)
     for domain in sorted(source.find_all(PATTERN)):
-        with contextlib.suppress(ValueError):
-            yield NodeSignature.from_domain(domain)
-
-
-def _operator_for(signature: NodeSignature, operators: list[PerNodeOperator]) -> PerNodeOperator:
-    """One of that very name comes before one that serves the whole domain."""
-    serving = [operator for operator in operators if operator.serves(signature.domain, signature.op_type)]
-    if not serving:
-        raise LoadError(f"the model was saved with nodes of {signature.domain}::{signature.op_type}; import it first")
-    return min(serving, key=lambda operator: operator.schema.op_type == ANY_NAME)
+        with contextlib.suppress(TypeError, ValueError):
+            signature = NodeSignature.from_domain(domain)
+            serving = [operator for operator in named_first if operator.serves(signature.domain, signature.op_type)]
+            if serving:
+                yield serving[0].with_fixed_slots(signature), StandIn(signature.domain, "numpy")

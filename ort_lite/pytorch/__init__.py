@@ -6,7 +6,9 @@ Importing this module lets new sessions run nodes that call torch: those that ``
 import importlib.util
 
 if not (importlib.util.find_spec("torch") and importlib.util.find_spec("onnxscript")):
-    raise ImportError("ort_lite.pytorch needs torch and onnxscript; install them with `pip install 'ort-lite[torch]'`")
+    raise ModuleNotFoundError(
+        "ort_lite.pytorch needs torch and onnxscript; install them with `pip install 'ort-lite[torch]'`"
+    )
 
 from ort_lite.pytorch import _aten  # noqa: F401  defines the ATen operators
 from ort_lite.pytorch._calling import call

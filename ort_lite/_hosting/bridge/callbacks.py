@@ -107,19 +107,28 @@ def bind(
 def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]) -> list[Any]:
     """For each output that can safely be declared, its type and dimensions; None for the others."""
     operator = _find_operator(description)
-    if operator.schema.outputs_vary:  # the runtime may refuse its types before ``bind`` can say why
-        warnings.warn(f"{operator.schema.title}: {NEEDS_A_SESSION}", stacklevel=1)
-        return []
     loading = current_loading.get() or Loading("auto", {})
     loading.notice_node(operator, len(inputs))
     # Here an unknown rank looks like rank 0.
     specs = [spec and TensorSpec(spec.dtype, spec.dims or None) for spec in _specs(inputs)]
     given = {name: _decode_attribute(*raw) for name, raw in raw_attributes.items()}
+    if operator.schema.outputs_vary:
+        return _until_refused(operator, specs, given)
     outputs = loading.once(("infer", operator, inputs, given), lambda: operator.infer(specs, given))
     if RUNTIME_VERSION < (1, 28):
         # The count of outputs is not shown, and declaring one that the node lacks aborts these versions.
         outputs = outputs[:1]
     return [None if spec.dims is None else (code_of(spec.dtype), tuple(map(_dimension, spec.dims))) for spec in outputs]
+
+
+def _until_refused(operator: AnyOperator, specs: list[TensorSpec | None], given: dict[str, Any]) -> list[Any]:
+    """The runtime would give the first output an input's type, and refuse the model before ``bind`` can say why.
+
+    It may still do so, since a type cannot be declared without a shape, which is a guess here. Hence the warning.
+    """
+    warnings.warn(f"{operator.schema.title}: {NEEDS_A_SESSION}", stacklevel=1)
+    rank = max((len(spec.dims or ()) for spec in specs if spec), default=0)
+    return [(code_of(operator.infer(specs, given)[0].dtype), tuple(map(_dimension, [None] * rank)))]
 
 
 def _dimension(size: int | str | None) -> int | bytes:
