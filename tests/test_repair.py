@@ -274,6 +274,24 @@ def test_a_stale_declaration_after_a_cast(place):
     assert rewrite.changed[0].note == "declared as float32: it is declared as float16, but is float32"
 
 
+def test_an_input_keeps_its_type_and_a_weight_gets_its_own():
+    inputs = {"x": f32([1]), "w": np.array([0.0])}
+    model = model_of([node("Add", ["x", "w"], ["y"])], inputs, ["y", declared("x", float)], {"w": f32([2])})
+    check_repair(model, {"x": f32([1])}, f32([3]), f32([1]))
+
+
+def test_a_chain_of_the_runtimes_own_operators_on_bfloat16():
+    nodes = [node("Cast", ["x"], ["a"], to=TensorProto.BFLOAT16), node("Cast", ["c"], ["y"], to=TensorProto.FLOAT)]
+    nodes[1:1] = [node("QuickGelu", [x], [y], domain="com.microsoft") for x, y in ("ab", "bc")]
+    feeds = {"x": f32([0, 64])}
+    check_repair(model_of(nodes, feeds, ["y"]), feeds, feeds["x"])
+
+
+def test_a_retired_operator_with_wrong_inputs_is_refused_clearly():
+    with pytest.raises(LoadError, match=r"Scale \(opset\) .* deprecated"):
+        InferenceSession(one_node("Scale", [X, X], 11)[0])
+
+
 def tree_regressor(output_type, version=3):
     tree = {"nodes_treeids": [0] * 3, "nodes_nodeids": [0, 1, 2], "nodes_featureids": [0] * 3}
     tree |= {"nodes_modes": ["BRANCH_LEQ", "LEAF", "LEAF"], "nodes_values": [0.5, 0, 0.0]}

@@ -110,7 +110,8 @@ class _Examiner:
         if not onnx.defs.has(node.op_type, node.domain):
             return findings | {"remedy": WRITE_IT}
         if reason := substitution.why_not(node, opsets):
-            return findings | {"remedy": "none: " + ", and ".join(filter(None, [self._obstacles.get(node), reason]))}
+            obstacle = stranded.reason if stranded else self._obstacles.get(node)
+            return findings | {"remedy": "none: " + ", and ".join(filter(None, [obstacle, reason]))}
         substitution.move_to_reference(node, self._document, opsets)
         return findings | {"path": "reference", "remedy": f"{_IN_A_SESSION} on onnx.reference"}
 

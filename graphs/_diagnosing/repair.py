@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import onnx
 import onnxruntime
 
 from ort_lite._base.source import Source
@@ -16,6 +15,7 @@ from ort_lite.graphs._repairing.changes import Changes
 from ort_lite.graphs._repairing.declarations import mend_shapes
 from ort_lite.graphs._repairing.mending import mend
 from ort_lite.graphs._repairing.standard_forms import use_standard_forms
+from ort_lite.graphs._repairing.versions import OLDEST_OPSET
 from ort_lite.graphs._rewriting.rewrite import Decision, Rewrite
 
 # What the oldest runtime that ort-lite supports has, which the installed one cannot tell.
@@ -47,13 +47,8 @@ def _repaired(document: Document) -> tuple[Rewrite, str]:
     mend(document, changes, with_own_kernels=False)
     unlowered = use_standard_forms(document, changes, rewrite)
     refusal = trials.stock_refusal(document.to_source())
-    if "Shape" in refusal or "shape" in refusal:
-        shapes = {value: value.shape for node in nodes_of(document.model) for value in node.outputs}
-        mend_shapes(document, changes, refusal)
-        if refusal == (refusal := trials.stock_refusal(document.to_source())):  # they were not at fault
-            changes.mends.pop()
-            for value, shape in shapes.items():
-                value.shape = shape
+    if "shape" in refusal.lower():
+        refusal = _try_without_shapes(document, changes, refusal)
     _list_changes(changes, rewrite)
     if refusal:
         _list_what_is_left(rewrite, unlowered, refusal)
@@ -61,6 +56,18 @@ def _repaired(document: Document) -> tuple[Rewrite, str]:
             rewrite._note(f"{node.op_type} {label_of(node)!r} keeps the model from another opset: {reason}")
     _note_the_runtime_needed(rewrite)
     return rewrite, refusal
+
+
+def _try_without_shapes(document: Document, changes: Changes, refusal: str) -> str:
+    """They stay if they were not at fault. Returns the new refusal."""
+    shapes = {value: value.shape for node in nodes_of(document.model) for value in node.outputs}
+    mend_shapes(document, changes, refusal)
+    remaining = trials.stock_refusal(document.to_source())
+    if remaining == refusal:
+        changes.mends.pop()
+        for value, shape in shapes.items():
+            value.shape = shape
+    return remaining
 
 
 def _list_changes(changes: Changes, rewrite: Rewrite) -> None:
@@ -82,14 +89,16 @@ def _list_what_is_left(rewrite: Rewrite, unlowered: dict[str, str], refusal: str
             reason = unlowered.get(found.name, "it has no standard form")
             rewrite.left.append(Decision(found.name, found.op_type, f"it needs ort-lite: {reason}"))
     for found in diagnosis.problems:
-        rewrite.left.append(Decision(found.name, found.op_type or found.reason or "", _what_it_needs(found)))
+        rewrite.left.append(
+            Decision(found.name, found.op_type or found.reason or "", _what_it_needs(found, rewrite._document.opset))
+        )
     rewrite._note("a stock runtime does not load the result" + ("" if rewrite.left else f": {refusal}"))
 
 
-def _what_it_needs(problem: NodeReport) -> str:
+def _what_it_needs(problem: NodeReport, opset: int) -> str:
     if not problem.path:
         return f"nothing runs it: {problem.detail}; {problem.remedy}"
-    is_new = problem.reason in ("opset", "import") and (not problem.op_type or onnx.defs.has(problem.op_type))
+    is_new = problem.reason in ("opset", "import") and "runtime" in problem.detail and opset >= OLDEST_OPSET
     newer = f", or a runtime newer than {onnxruntime.__version__}" if is_new else ""
     return f"it needs ort-lite{newer}: {problem.detail}"
 

@@ -66,6 +66,7 @@ class Document:
         self.external = ExternalData(Path(home).absolute(), found.file, leave_external_data)
         opsets = normalizing.unify_domains(proto)
         normalizing.separate_constants_from_inputs(proto)
+        normalizing.trust_inputs(proto)
         normalizing.settle_tensors(proto, self.external)
 
         def is_inlined(function: onnx.FunctionProto) -> bool:
@@ -155,7 +156,7 @@ class Document:
             if old.shape is not None and old.is_graph_output():  # another declared shape may be stale
                 new.shape = old.shape
             if old.is_graph_output():
-                self._replace_output(graph, old, new)
+                self.replace_output(graph, old, new)
             old.replace_all_uses_with(new)
         constants = dict.fromkeys(node for node in new_nodes if _is_inner_constant(node, results))
         for node in constants:
@@ -177,10 +178,12 @@ class Document:
                 del value.graph.initializers[value.name or ""]
         _remove([node for value in unused if (node := value.producer()) and standard(node, "Constant")])
 
-    def _replace_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
+    def replace_output(self, graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
         if old not in self._output_positions:
+            positions: dict[ir.Value, list[int]] = {}
             for position, value in enumerate(graph.outputs):
-                self._output_positions.setdefault(value, []).append(position)
+                positions.setdefault(value, []).append(position)
+            self._output_positions |= positions
         self._output_positions[new] = self._output_positions.pop(old)
         for position in self._output_positions[new]:
             graph.outputs[position] = new

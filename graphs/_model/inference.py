@@ -76,10 +76,16 @@ class _Inference:
         return [type_from(spec) for spec in self.catalog.infer(operator, specs, given, len(node.output))]
 
     def _by_runtime(self, node: onnx.NodeProto, types: list[Any]) -> list[onnx.TypeProto]:
-        names = [name.removeprefix("tensor(").removesuffix(")") for name in self.prober.probe(node, types).output_types]
-        return [
-            onnx.helper.make_tensor_type_proto(onnx.TensorProto.DataType.Value(name.upper()), None) for name in names
-        ]
+        verdict = self.prober.probe(node, types)
+        if verdict.reason:  # a repair needs the types after a node that has no kernel
+            opset = self.prober.opsets.get(node.domain, 1)
+            inputs, outputs = runtime.type_variables(node.domain, node.op_type, opset, len(types), len(node.output))
+            bound = {name: found.tensor_type.elem_type for name, found in zip(inputs, types, strict=True) if found}
+            codes = [bound[variable] for variable, name in zip(outputs, node.output, strict=True) if name]
+        else:
+            names = [name.removeprefix("tensor(").removesuffix(")") for name in verdict.output_types]
+            codes = [onnx.TensorProto.DataType.Value(name.upper()) for name in names]
+        return [onnx.helper.make_tensor_type_proto(code, None) for code in codes]
 
 
 def _constant(tensor: onnx.TensorProto | None) -> Any:

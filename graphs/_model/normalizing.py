@@ -47,6 +47,16 @@ def separate_constants_from_inputs(model: onnx.ModelProto) -> None:
     model.ir_version = 4
 
 
+def trust_inputs(model: onnx.ModelProto) -> None:
+    """The runtime ignores what an output or a ``value_info`` declares of an input, which onnx_ir would prefer."""
+    for graph in graphs_in(model):
+        if isinstance(graph, onnx.GraphProto):
+            inputs = {declared.name: declared.type for declared in graph.input if declared.HasField("type")}
+            for declared in (*graph.output, *graph.value_info):
+                if declared.name in inputs:
+                    declared.type.CopyFrom(inputs[declared.name])
+
+
 def settle_tensors(model: onnx.ModelProto, external: ExternalData) -> None:
     """Check external data, bring in all of it but large initializers, and make sparse tensors dense."""
     for graph in graphs_in(model):

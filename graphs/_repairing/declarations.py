@@ -10,21 +10,33 @@ from ort_lite.graphs._repairing.casts import FLOATS, holds
 from ort_lite.graphs._repairing.changes import Changes, Mend
 
 
-def mend_declarations(document: Document, changes: Changes) -> None:
+def mend_weights(document: Document, changes: Changes) -> None:
+    """Inference believes what a weight that is also an input declares, so these come first."""
+    weights = [value for graph in document.model.graphs() for value in graph.initializers.values()]
+    specs = {
+        value: TensorSpec(x.dtype.numpy(), x.shape.numpy()) for value in weights if (x := value.const_value) is not None
+    }
+    stale = [value for value, spec in specs.items() if _mend(value, spec, document, changes)]
+    if any(value.is_graph_input() for value in stale):
+        document.infer_again()
+
+
+def mend_results(document: Document, changes: Changes) -> None:
     """No value is ever narrowed: an output keeps its declared type only if that holds what is computed."""
-    model = document.model
-    weights = [value for graph in model.graphs() for value in graph.initializers.values()]
-    for value in (*weights, *(value for node in nodes_of(model) for value in node.outputs)):
-        tensor = value.const_value
-        actual = spec_of(value) if tensor is None else TensorSpec(tensor.dtype.numpy(), tensor.shape.numpy())
-        if actual is None or not isinstance(value.type, ir.TensorType) or not value.dtype:
-            continue
-        name, declared = value.name or "", value.dtype.numpy()
-        if declared != actual.dtype:
-            fault = f"it is declared as {name_of(declared)}, but is {name_of(actual.dtype)}"
-            if _is_stale(value.shape, actual):  # the runtime may fold a Shape node by it
-                value.shape = ir.Shape(actual.dims or ())
-            changes.mends.append(Mend(name, "declaration", fault, _mend_type(value, actual.dtype, document)))
+    for node in nodes_of(document.model):
+        for value in node.outputs:
+            if spec := spec_of(value):
+                _mend(value, spec, document, changes)
+
+
+def _mend(value: ir.Value, actual: TensorSpec, document: Document, changes: Changes) -> bool:
+    if not isinstance(value.type, ir.TensorType) or not value.dtype or value.dtype.numpy() == actual.dtype:
+        return False
+    name, fault = value.name or "", f"it is declared as {name_of(value.dtype.numpy())}, but is {name_of(actual.dtype)}"
+    if _is_stale(value.shape, actual):  # the runtime may fold a Shape node by it
+        value.shape = ir.Shape(actual.dims or ())
+    changes.mends.append(Mend(name, "declaration", fault, _mend_type(value, actual.dtype, document)))
+    return True
 
 
 def _mend_type(value: ir.Value, actual: DType, document: Document) -> str:
@@ -39,8 +51,7 @@ def _mend_type(value: ir.Value, actual: DType, document: Document) -> str:
     result.name, value.name = value.name, result.name
     result.shape, result.doc_string = value.shape, value.doc_string
     result.metadata_props.update(value.metadata_props)
-    for position in [position for position, output in enumerate(graph.outputs) if output is value]:
-        graph.outputs[position] = result
+    document.replace_output(graph, value, result)
     return f"cast to {name_of(declared)}"
 
 

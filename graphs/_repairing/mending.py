@@ -2,7 +2,7 @@
 
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._repairing.changes import Changes
-from ort_lite.graphs._repairing.declarations import mend_declarations
+from ort_lite.graphs._repairing.declarations import mend_results, mend_weights
 from ort_lite.graphs._repairing.imports import mend_imports
 from ort_lite.graphs._repairing.planning import Planner
 from ort_lite.graphs._repairing.promoting import promote
@@ -11,7 +11,8 @@ from ort_lite.graphs._repairing.promoting import promote
 def mend(document: Document, changes: Changes, with_own_kernels: bool) -> None:
     """``with_own_kernels`` allows nodes that only an ort-lite session can run."""
     mend_imports(document, changes)
+    mend_weights(document, changes)
     promote(document, changes)
-    mend_declarations(document, changes)
+    mend_results(document, changes)
     planner = Planner(document, with_own_kernels)
     planner.carry_out(planner.best_plan(), changes)

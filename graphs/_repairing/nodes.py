@@ -26,7 +26,10 @@ class NodeRepair(Writer):
 
     def write(self, call: Call) -> Values:
         if upgrade := versions.next_upgrade(call, self.opset):
-            return upgrade(self, call)
+            try:
+                return upgrade(self, call)
+            except (TypeError, ValueError) as error:  # onnx has no schema to check a retired operator by
+                raise Unrepairable(f"its inputs or attributes are not valid: {error}") from error
         if equivalent := equivalents.for_call(call):
             with self.attempt(), self._as_step(Step.BODY, "as equivalent nodes"):
                 return equivalent(self, call)
@@ -35,7 +38,10 @@ class NodeRepair(Writer):
             return self._on_kernel(call)
         for widening in casts.widenings(call):
             wider = " and ".join(dict.fromkeys(map(name_of, widening.values())))
-            with self.attempt(), self._as_step(Step.CASTS, f"computed in {wider}" if wider else "with int64 indices"):
+            with (
+                self.attempt(),
+                self._as_step(Step.CASTS, f"in {wider} between casts" if wider else "with int64 indices"),
+            ):
                 return casts.around(self, call, widening, self._on_kernel)
         for way, note in self._bodies():
             with self.attempt(), self._as_step(Step.BODY, note):

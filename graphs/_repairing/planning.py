@@ -53,13 +53,18 @@ class Planner:
     def __init__(self, document: Document, with_own_kernels: bool) -> None:
         self._document, self._with_own_kernels = document, with_own_kernels
         self._meant = MeantNodes(document)
-        self._obstacles: dict[ir.Node, str] = {}  # to any opset that was tried
+        self._obstacles: dict[ir.Node, str] = {}  # to the other opsets that were tried
 
     def best_plan(self) -> Plan:
         own = self._document.opset
         first = self.plan_at(runtime.usable_opset("", own))
         plans = [first, *map(self.plan_at, self._other_opsets(first))]
-        self._obstacles = {node: reason for plan in plans for node, reason in plan.inexpressible.items()}
+        self._obstacles = {
+            node: reason
+            for plan in plans
+            for node, reason in plan.inexpressible.items()
+            if node not in first.inexpressible
+        }
         plans = [plan for plan in plans if plan.at(Step.NONE) <= first.at(Step.NONE) and self.is_possible(plan)]
 
         def cost(plan: Plan) -> tuple[int, ...]:
