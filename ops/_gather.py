@@ -161,7 +161,7 @@ def _resize(data: Tensor, indices: Tensor, axis: Tensor | None, out: Output, *, 
     elif size > PIECE:
         kernels.parallel(_gather_pieces, rows * indices.size * ceiling(size, PIECE), PIECE // 4, data, y, lookup)
     else:
-        block = max(1, min(_BLOCK, indices.size, PIECE // 2 // size))
+        block = min(_BLOCK, indices.size, PIECE // size)
         cost = block * (4 if is_word(size) else size // 4 + 8)
         kernels.parallel(_gather_blocks, ceiling(indices.size, block) * rows, cost, data, y, lookup, block)
 

@@ -85,8 +85,8 @@ def column_summaries(x: Tensor, y: Tensor, start: int, stop: int, inner: int, ah
     for first in range(start, stop, SUMMANDS * step):
         terms, counts = simd.full(lanes, 0, x.dtype), simd.full(lanes, 0, np.int32)
         for at in range(first, min(first + SUMMANDS * step, stop), step):
-            fetch(x, at + ahead, lanes)
-            fetch(y, at, lanes)
+            fetch(x, at + lanes + ahead, lanes)  # a tile further, since a tile may end in the next one's first line
+            fetch(y, at + lanes, lanes)
             terms, counts = add_terms(terms, counts, x.load(at, lanes, stop - at, -np.inf) - peaks)
         rests, ties = rests + terms, ties + counts
     if step > inner:
