@@ -88,6 +88,9 @@ def kernels_of(model: Any) -> list[Kernel]:
         kernels.setdefault(_key_of(kernel), kernel)
     if not kernels:
         raise ValueError(f"the model has no custom node, so {_without_custom_nodes(model, inspection)}")
+    if stale := next((node for node in inspection.problems if node.reason == "declaration"), None):
+        reason = f"{stale.name}: {stale.detail}"
+        warnings.warn(f"a library cannot mend a declaration ({reason}); run `ort-lite repair` first", stacklevel=3)
     return list(kernels.values())
 
 
