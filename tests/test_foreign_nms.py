@@ -8,6 +8,7 @@ import pytest
 from onnx.helper import make_node as node
 
 from ort_lite import InferenceSession, LoadError, graphs
+from ort_lite._exporting.choosing import kernels_of
 from ort_lite.export import export_library
 from support import IS_SOAK, RUNTIME, assert_same, declared, f32, model_of, node_model, quiet_options, stock
 
@@ -312,3 +313,15 @@ def test_a_library_wins_but_cannot_share_its_domain(tmp_path):
     assert InferenceSession(rotated, options).custom_nodes() == []
     with pytest.raises(LoadError, match="make new options without that library"):
         InferenceSession(batched, options)
+
+
+def test_lower_points_to_repair_below_opset_11():
+    with pytest.raises(ValueError, match="needs opset 11, to which `repair` converts opset 10"):
+        run(EFFICIENT, [np.ones((1, 2, 4), np.float32), np.ones((1, 2, 1), np.float32)], "standard", opset=10)
+
+
+def test_export_warns_of_a_declaration_that_no_library_can_meet():
+    model, _ = node_model(BATCHED, [np.ones((1, 2, 1, 4), np.float32), f32([[[1], [1]]])], 2, **USUAL[BATCHED])
+    model.graph.output[1].CopyFrom(declared("y1", np.int64))
+    with pytest.warns(UserWarning, match="y1: it is declared as int64, but is int32"):
+        assert kernels_of(model)

@@ -40,7 +40,7 @@ def efficient_nms(
     table = scores.reshape(images, count, classes).astype(np.float32)
     corners = np.broadcast_to(_decoded(boxes, anchors, box_coding), (images, count, classes, 4))
     is_candidate = (table >= _lowest(score_threshold, score_activation)) & (np.arange(classes) != background_class)
-    rows = images, max_output_boxes
+    rows: tuple[int, int] = images, max_output_boxes
     found, best_classes = np.zeros((images, 1), np.int32), np.zeros(rows, np.int32)
     best_boxes, best_scores = np.zeros((*rows, 4), boxes.dtype), np.zeros(rows, boxes.dtype)
     for image, mask in enumerate(is_candidate):

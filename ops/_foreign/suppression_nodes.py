@@ -9,7 +9,7 @@ from ort_lite import Builder
 
 def check_opset(graph: Builder) -> None:
     if graph.opset < 11:
-        raise NotImplementedError(f"its standard form needs opset 11 or later, and the model has opset {graph.opset}")
+        raise NotImplementedError(f"its standard form needs opset 11, to which `repair` converts opset {graph.opset}")
 
 
 def unsqueezed(graph: Builder, x: Any, axis: int) -> Any:
