@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import onnx
 import pytest
+import test_foreign_nms as nms
 import test_maths
 from compiling import assert_like_numpy, operator_for, run_on, with_numpy
 from emulation import EmulatedSession, requirements
@@ -162,6 +163,19 @@ def test_a_bodys_error_comes_from_whichever_thread_meets_it(exported):
             run_on(one, table, ids)
     for count in (70_000, 3, 0):
         assert_same(run_on(session, table, ids[:count])[0], table[ids[:count]] * 2)
+
+
+@pytest.mark.parametrize("title", nms.DEFINITIONS)
+def test_another_projects_nms(title, exported):
+    random = np.random.default_rng(5)
+    boxes = nms.rotated_boxes(random, 2, 37) if title == nms.ROTATED else nms.grid_boxes(random, 2, 37, 1)
+    inputs = [boxes, nms.tied_scores(random, 2, 37, 37)]
+    inputs[1][1, 36, 36] = np.nan
+    session = exported(node_model(title, inputs, nms.OUTPUTS[title], opset=11, **nms.USUAL[title])[0])
+    for found, wanted in zip(
+        run_on(session, *inputs), nms.DEFINITIONS[title](*inputs, **nms.USUAL[title]), strict=True
+    ):
+        assert_same(found, wanted)
 
 
 def test_a_fused_model(tmp_path, every_region_gains):
