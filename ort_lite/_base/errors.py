@@ -47,8 +47,9 @@ def message_of(error: BaseException) -> str:
 
 def describe_exception(error: BaseException) -> str:
     """Its type, its message and its place."""
-    message = message_of(error)
-    return type(error).__name__ + (f": {message[:2000]}" if message else "") + place_of(error)
+    # The runtime cuts a message at 4,096 bytes, which must leave room for the place.
+    message = message_of(error).encode(errors="backslashreplace")[:2000].decode(errors="ignore")
+    return type(error).__name__ + (f": {message}" if message else "") + place_of(error)
 
 
 def filled_in(message: str, details: Sequence[Any]) -> str:
