@@ -81,8 +81,7 @@ implements(np.array_split)(functools.partial(_split, False))
 implements(np.vsplit)(lambda ary, indices_or_sections: _split(True, ary, indices_or_sections, 0))
 implements(np.hsplit)(lambda ary, indices_or_sections: _split(True, ary, indices_or_sections, min(np.ndim(ary) - 1, 1)))
 implements(np.dsplit)(lambda ary, indices_or_sections: _split(True, ary, indices_or_sections, 2))
-if hasattr(np, "unstack"):  # from numpy 2.1
-    implements(np.unstack)(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
+implements(np.unstack)(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 
 def _pairs(given: Any, rank: int) -> list[tuple[Any, Any]]:
