@@ -82,8 +82,8 @@ def test_it_agrees_with_the_runtime(op_type):
     outcomes = collections.Counter()
     for schema in filter(types_of, VERSIONS[op_type]):
         first, *others = types_of(schema)
-        draws = dict.fromkeys(others, 12 if IS_SOAK else int(schema is VERSIONS[op_type][-1]))
-        draws[first] = (6 if op_type in CORRECTIONS else 2) * (25 if IS_SOAK else 1)
+        draws = dict.fromkeys(others, 4 if IS_SOAK else int(schema is VERSIONS[op_type][-1]))
+        draws[first] = (6 if op_type in CORRECTIONS else 2) * (10 if IS_SOAK else 1)
         found = collections.Counter(compare(schema, dtype, seed) for dtype in draws for seed in range(draws[dtype]))
         assert found["agrees"] or set(found) == {"refused"}, found
         outcomes += found

@@ -1,5 +1,7 @@
 """What onnx.reference gets wrong, and what the fallback refuses. The expected values are worked out by hand."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -153,6 +155,20 @@ def test_a_long_affine_grid_has_one_point_for_each_pixel():
     assert grid.shape == (1, 2, 30001, 2) and grid[0, 1, -1].tolist() == [1, 1]
 
 
+def test_activations_keep_float64_accuracy():
+    assert forced("Erf", [0.3])() == pytest.approx(math.erf(0.3), rel=1e-15)
+    assert forced("Gelu", [0.3])() == pytest.approx(0.15 * (1 + math.erf(0.3 / math.sqrt(2))), rel=1e-15)
+    assert forced("HardSwish", [0.3])() == pytest.approx(0.165, rel=1e-15)
+
+
+def test_a_backward_slice_from_before_the_start_has_the_first_element():
+    assert forced("Slice", [5, 6, 7], [-9], [-9], [0], [-1])().tolist() == [5]
+
+
+def test_the_first_concat_has_a_default_axis():
+    assert forced("Concat", [[1.0]], [[2.0]], opset=1)().tolist() == [[1, 2]]
+
+
 def test_data_far_from_zero_keeps_its_variance():
     np.testing.assert_allclose(forced("MeanVarianceNormalization", [1e9 - 1, 1e9 + 1], axes=[0])(), [-1, 1], 1e-8)
 
@@ -215,6 +231,7 @@ def test_what_is_not_checked_is_refused(op_type, inputs, attributes, reason):
         ("Sqrt", [f32([1])] * 2, {}, "with 2 inputs"),
         ("AveragePool", [f32([[[1]]])], {}, "without the attribute kernel_shape"),
         ("LpPool", [f32([[[1]]])], {"opset": 11, "kernel_shape": [1], "ceil_mode": 1}, "with the attribute ceil_mode"),
+        ("Gemm", [f32([[1]])] * 2, {"alpha": 2}, "alpha that is not of the type float"),
         ("Dropout", [f32([1])], {"opset": 6}, "in training mode at version 6"),
     ],
 )
@@ -223,16 +240,9 @@ def test_a_saved_model_gets_no_more_trust(op_type, inputs, attributes, reason):
         forced(op_type, *inputs, **attributes)()
 
 
-@pytest.mark.parametrize(
-    ("inner", "reason"),
-    [
-        (helper.make_node("Erf", ["scores"], ["changed"]), "with Erf in a subgraph"),
-        (helper.make_node("Add", ["scores", "x0"], ["changed"]), "reads a value from outside it"),
-    ],
-)
-def test_a_subgraph_gets_no_more_trust(inner, reason):
+def test_a_subgraph_is_refused():
     ends = ([declared(name, np.float32)] for name in ("scores", "changed"))
-    change, x = helper.make_graph([inner], "change", *ends), normal(1, 1, 2, 2)
-    model, _ = node_model("ai.onnx.preview::FlexAttention", [x, x, x], score_mod=change)
-    with pytest.raises(LoadError, match=reason):
+    change = helper.make_graph([helper.make_node("Add", ["scores", "x0"], ["changed"])], "reads outside", *ends)
+    model, _ = node_model("ai.onnx.preview::FlexAttention", [normal(1, 1, 2, 2)] * 3, score_mod=change)
+    with pytest.raises(LoadError, match="FlexAttention with a subgraph"):
         InferenceSession(model)

@@ -40,6 +40,8 @@ def label_encoder(d):
         {"values_strings": ["7", "8", "9"], "default_string": d.maybe("4")},
     )
     x = d.tied(*d.shape(1, 2))
+    if d.dtype == np.float32 and d.version >= 4:
+        keys[0] = x.flat[0] = np.nan
     if d.dtype.name in lists:
         return case(x, **{lists[d.dtype.name]: keys.tolist()}, **values)
     twin = case(x.astype(np.int64), keys_int64s=[2, 1, 3], **values)

@@ -6,8 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite._base.element_types import DType, name_of
-from ort_lite.graphs._diagnosing.reference.corrections import CORRECTIONS
-from ort_lite.graphs._diagnosing.reference.node import Node
+from ort_lite.graphs._diagnosing.reference.node import UNUSED, Node
 
 Types = Sequence[DType | None]
 Objection = Callable[[Node, Types], str | None]
@@ -50,9 +49,6 @@ CHECKED = {
 NEWEST_CHECKED = {"": 29, "ai.onnx.ml": 4, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 # Earlier versions have other inputs or attributes, and no kernel to compare with.
 _OLDEST_CHECKED = {"Cast": 6, "GRU": 3, "LabelEncoder": 2, "Reshape": 5, "Split": 2, "Tile": 6, "Upsample": 7}
-_RIGHT_FROM_OPSET_13 = _names(
-    "Add And Clip Concat Constant Div Equal Expand Greater Less Mul Or Squeeze Sub Unsqueeze Xor"
-)
 
 
 def why_not(node: ir.Node, dtypes: Types, opsets: Mapping[str, int]) -> str | None:
@@ -80,11 +76,13 @@ def _breaks_its_schema(node: Node, dtypes: Types) -> str | None:
     for position, dtype in enumerate(dtypes):
         if dtype is not None and _as_in_schemas(dtype) not in slots[min(position, len(slots) - 1)].types:
             return f"with {name_of(dtype)} as input {position}, which its version {node.version} does not take"
-    for name in node.given - attributes.keys():
-        return f"with the attribute {name}, which its version {node.version} does not have"
-    for name in {name for name, found in attributes.items() if found.required} - node.given:
-        return f"without the attribute {name}"
-    return None
+    for name, given in node.given.items():
+        if name not in attributes:
+            return f"with the attribute {name}, which its version {node.version} does not have"
+        if given.type != attributes[name].type:
+            return f"with an attribute {name} that is not of the type {attributes[name].type.name.lower()}"
+    missing = [name for name, found in attributes.items() if found.required and name not in (*node.given, *UNUSED)]
+    return f"without the attribute {missing[0]}" if missing else None
 
 
 def _as_in_schemas(dtype: DType) -> str:
@@ -141,18 +139,9 @@ def _has_float64_trees(node: Node, dtypes: Types) -> str | None:
     return next((f"with the attribute {name}" for name in node.given if name.endswith("_as_tensor")), None)
 
 
-def _has_unchecked_subgraphs(node: Node, dtypes: Types) -> str | None:
-    """onnx.reference runs them by itself, with no corrections and no outer values."""
-    for graph in (found for found in node.attributes.values() if isinstance(found, onnx.GraphProto)):
-        known = {"", *(value.name for value in (*graph.input, *graph.initializer))}
-        for inner in graph.node:
-            is_right = inner.op_type in CHECKED[""] - CORRECTIONS.keys() or inner.op_type in _RIGHT_FROM_OPSET_13
-            if inner.domain or not is_right or node.opsets.get("", 0) < 13:
-                return f"with {inner.op_type} in a subgraph"
-            if not known.issuperset(inner.input):
-                return "with a subgraph that reads a value from outside it"
-            known.update(inner.output)
-    return None
+def _has_a_subgraph(node: Node, dtypes: Types) -> str | None:
+    """onnx.reference would run its nodes with no corrections."""
+    return "with a subgraph" if any(found.type == found.GRAPH for found in node.given.values()) else None
 
 
 _OBJECTIONS: dict[str, tuple[Objection, ...]] = {
@@ -162,7 +151,7 @@ _OBJECTIONS: dict[str, tuple[Objection, ...]] = {
     "Col2Im": (_not_on("bool", "string"),),
     "Dropout": (_trains_in_an_old_version,),
     "Erf": (_floats_only,),
-    "FlexAttention": (_has_unchecked_subgraphs,),
+    "FlexAttention": (_has_a_subgraph,),
     "Gemm": (_scales_integers,),
     "GridSample": (_interpolates_no_floats,),
     "LayerNormalization": (_only("stash_type", 1),),
@@ -173,6 +162,6 @@ _OBJECTIONS: dict[str, tuple[Objection, ...]] = {
     "ReduceLogSumExp": (_floats_only,),
     "Resize": (_interpolates_no_floats, _not_on("string")),
     "SVMRegressor": (_only("post_transform", "NONE"),),
-    "TreeEnsembleRegressor": (_only("post_transform", "NONE"), _has_float64_trees),
+    "TreeEnsembleRegressor": (_has_float64_trees, _only("post_transform", "NONE")),
     "Upsample": (_interpolates_no_floats,),
 }

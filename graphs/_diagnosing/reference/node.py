@@ -13,16 +13,15 @@ from ort_lite.graphs._model import runtime
 
 Array = NDArray[Any]
 
-_WITHOUT_MEANING = ("consumed_inputs",)  # a hint about memory, before opset 6
+UNUSED = ("consumed_inputs",)  # a hint about memory, before opset 6
 
 
 class Node:
     def __init__(self, proto: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
         self.domain, self.op_type, self.output_count = proto.domain, proto.op_type, len(proto.output)
         self.schema = runtime.standard_schema(proto.domain, proto.op_type, opsets)
-        self.opsets = dict(opsets)
-        self._given = {found.name: found for found in proto.attribute if found.name not in _WITHOUT_MEANING}
-        self.given = self._given.keys()
+        self._opsets = dict(opsets)
+        self.given = {found.name: found for found in proto.attribute if found.name not in UNUSED}
         self._evaluators: dict[tuple[Any, ...], ReferenceEvaluator] = {}
 
     @property
@@ -34,7 +33,7 @@ class Node:
     def attributes(self) -> dict[str, Any]:
         """With the defaults of its own version, where ``onnx.reference`` takes those of the newest."""
         defaults = {name: found.default_value for name, found in self.schema.attributes.items()}
-        return {name: _value_of(found) for name, found in (defaults | self._given).items() if found.type}
+        return {name: _value_of(found) for name, found in (defaults | self.given).items() if found.type}
 
     def __getitem__(self, name: str) -> Any:
         return self.attributes[name]
@@ -45,7 +44,7 @@ class Node:
     @functools.cached_property
     def random(self) -> np.random.RandomState:
         """One stream for all runs, as in the runtime."""
-        return np.random.RandomState(int(self["seed"]) % 2**32 if "seed" in self._given else None)
+        return np.random.RandomState(int(self["seed"]) % 2**32 if "seed" in self.given else None)
 
     def as_newer(self, opset: int, op_type: str | None = None, **attributes: Any) -> "Node":
         """A node of that opset with these attributes alone."""
@@ -61,7 +60,7 @@ class Node:
 
     def _evaluator(self, dtypes: tuple[Any, ...]) -> ReferenceEvaluator:
         graph = onnx.GraphProto()
-        node = graph.node.add(domain=self.domain, op_type=self.op_type, attribute=self._given.values())
+        node = graph.node.add(domain=self.domain, op_type=self.op_type, attribute=self.given.values())
         for position, dtype in enumerate(dtypes):
             node.input.append("" if dtype is None else f"input {position}")
             if dtype is not None:
@@ -69,14 +68,14 @@ class Node:
                 graph.input.append(onnx.helper.make_tensor_value_info(node.input[-1], code, None))
         for position in range(self.output_count):
             node.output.append(graph.output.add(name=f"output {position}").name)
-        return ReferenceEvaluator(graph, opsets=self.opsets)
+        return ReferenceEvaluator(graph, opsets=self._opsets)
 
 
 def _value_of(attribute: onnx.AttributeProto) -> Any:
     if attribute.type == attribute.STRING:
-        return attribute.s.decode()
+        return attribute.s.decode(errors="replace")
     if attribute.type == attribute.STRINGS:
-        return [text.decode() for text in attribute.strings]
+        return [text.decode(errors="replace") for text in attribute.strings]
     if attribute.type == attribute.TENSOR:
         return onnx.numpy_helper.to_array(attribute.t)
     return onnx.helper.get_attribute_value(attribute)

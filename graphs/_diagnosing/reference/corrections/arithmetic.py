@@ -145,6 +145,6 @@ def _attention(
         mask = np.broadcast_to(mask, (*mask.shape[:-2], query.shape[-2], mask.shape[-1]))
     results = node.on_reference(query, key, value, mask, *cache)
     if node.output_count == 4 and node["softcap"] and node["qk_matmul_output_mode"] == 0:
-        uncapped = node.as_newer(node.version, **node.attributes | {"softcap": 0.0})
+        uncapped = node.as_newer(node.version, node.op_type, **node.attributes | {"softcap": 0.0})
         results[3] = uncapped.on_reference(query, key, value, mask, *cache)[3]
     return results

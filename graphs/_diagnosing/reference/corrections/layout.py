@@ -29,11 +29,6 @@ def _concatenate(node: Node, *parts: Array) -> Array:
     return np.concatenate(parts, node.get("axis", 1))  # the default of version 1
 
 
-@corrects("Expand")
-def _expand(node: Node, x: Array, shape: Array) -> Array:
-    return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape))).copy()
-
-
 @corrects("Slice")
 def _slice(node: Node, x: Array, *bounds: Array | None) -> Array:
     """A backward slice that starts before the first element starts at it, where Python's is empty."""

@@ -49,8 +49,8 @@ def _centered(x: Array, zero: Array | None) -> Array:
     return x.astype(np.int32) if zero is None else x.astype(np.int32) - zero
 
 
-def _for_rows(parameter: Array | None) -> Array | None:
-    if parameter is None or parameter.ndim != 1:
+def _for_rows(parameter: Array) -> Array:
+    if parameter.ndim != 1:
         return parameter
     return parameter.reshape(()) if parameter.size == 1 else parameter[:, None]
 
@@ -59,7 +59,7 @@ def _for_rows(parameter: Array | None) -> Array | None:
 def _integer_product(
     node: Node, left: Array, right: Array, left_zero: Array | None = None, right_zero: Array | None = None
 ) -> Array:
-    return _centered(left, _for_rows(left_zero)) @ _centered(right, right_zero)
+    return _centered(left, None if left_zero is None else _for_rows(left_zero)) @ _centered(right, right_zero)
 
 
 @corrects("QLinearMatMul")

@@ -85,7 +85,7 @@ def _axes(
         scales = np.full(len(old), {"not_larger": min, "not_smaller": max}[policy](sizes / old))
         sizes = np.floor(old.astype(np.float32) * scales.astype(np.float32) + 0.5)
     is_cropped = roi is not None and node["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    crops = np.reshape(roi, (2, -1)).T if is_cropped else [(0, 1)] * len(old)  # type: ignore[arg-type]
+    crops: Any = np.reshape(np.asarray(roi), (2, -1)).T if is_cropped else [(0, 1)] * len(old)
     return [
         Axis(index % x.ndim, int(before), int(after), float(scale), crop)
         for index, before, after, scale, crop in zip(indices, old, sizes, scales, crops, strict=True)

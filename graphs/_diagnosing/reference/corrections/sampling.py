@@ -39,7 +39,7 @@ def _weighted(images: Array, corner: Sequence[Tap]) -> Array:
     for (place, share), size in zip(corner, images.shape[2:], strict=True):
         places.append(place.clip(0, size - 1))
         weight = weight * share * (places[-1] == place)
-    values = np.moveaxis(images[places[0], :, *places[1:]], -1, 1)
+    values = np.moveaxis(np.moveaxis(images, 1, -1)[tuple(places)], -1, 1)
     return np.where(weight[:, None] == 0, 0, values * weight[:, None])  # infinity times 0 is no number
 
 

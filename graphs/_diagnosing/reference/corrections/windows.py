@@ -5,6 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -107,7 +108,7 @@ def _transposed_convolution(node: Node, x: Array, weights: Array, bias: Array | 
     axes, groups = _axes(node, x, weights.shape[2:]), node["group"]
     extras = node.get("output_padding") or [0] * len(axes)
     sizes = [(axis.size - 1) * axis.stride + axis.span + extra for axis, extra in zip(axes, extras, strict=True)]
-    whole = np.zeros((len(x), groups * weights.shape[1], *sizes), x.dtype)
+    whole: Any = np.zeros((len(x), groups * weights.shape[1], *sizes), x.dtype)
     columns = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
     for tap in np.ndindex(weights.shape[2:]):
         matrices = weights[..., *tap].reshape(groups, -1, weights.shape[1]).mT
