@@ -96,3 +96,5 @@ def test_the_fallback_keeps_the_results_also_after_a_rewrite(seed, tmp_path):
         with pytest.warns(UserWarning, match="Where"):
             session = InferenceSession(path, threads=1)
         case.check(session, path.name)
+    graphs.repair(refused).save(tmp_path / "repaired.onnx")
+    case.check(stock(tmp_path / "repaired.onnx"), "repaired")

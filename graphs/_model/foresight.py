@@ -13,7 +13,9 @@ from ort_lite._base.source import graphs_under
 from ort_lite._base.stopping import scratch_folder
 from ort_lite.graphs._model import writing
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import nodes_of, standard
+from ort_lite.graphs._model.values import label_of, nodes_of, standard
+
+_REPAIRED = "ort_lite.repaired"  # stands for the domain of a node that the runtime refuses, so no rewrite takes it
 
 
 class Fate(NamedTuple):
@@ -25,6 +27,8 @@ class Fate(NamedTuple):
 
     @property
     def description(self) -> str:
+        if self.domain == _REPAIRED:
+            return "the runtime has no kernel for it"
         return "the runtime folds it" if self.op_type == "Constant" else f"the runtime merges it into {self.op_type}"
 
 
@@ -63,7 +67,7 @@ def _makers_of_values(document: Document) -> dict[str, list[tuple[str, str]]]:
         writing.save(document, folder / "given.onnx")
         try:
             with warnings.catch_warnings(action="ignore"):
-                ort_lite.InferenceSession(folder / "given.onnx", options, threads=1, kernels="numpy")
+                session = ort_lite.InferenceSession(folder / "given.onnx", options, threads=1, kernels="numpy")
         except Exception:  # whoever opens the model will be told why
             return {}
         graphs = list(graphs_under([onnx.load(options.optimized_model_filepath, load_external_data=False).graph]))
@@ -71,4 +75,7 @@ def _makers_of_values(document: Document) -> dict[str, list[tuple[str, str]]]:
     for node in (node for graph in graphs for node in graph.node):
         for name in filter(None, node.output):
             makers.setdefault(name, []).append((node.domain, node.op_type))
+    repaired = {record.name for record in session.custom_nodes() if record.path == "repaired"}
+    for refused in (found for found in nodes_of(document.model) if label_of(found) in repaired):
+        makers |= {value.name: [(_REPAIRED, refused.op_type)] for value in refused.outputs if value.name}
     return makers
