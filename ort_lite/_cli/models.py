@@ -103,7 +103,8 @@ def lower(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     console = Console(stderr=True)
-    progress = functools.partial(track, description="Compiling", console=console, disable=not console.is_terminal)
+    console.quiet = not console.is_terminal  # rich 13 prints a blank line even for a bar that is disabled
+    progress = functools.partial(track, description="Compiling", console=console, disable=console.quiet)
     titles = export_library(options.model, options.output, cpu=options.cpu, arch=options.arch, progress=progress)
     written = Path(options.output)
     size = f" ({written.stat().st_size / 1e6:.2f} MB)" if written.is_file() else ""
