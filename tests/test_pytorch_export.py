@@ -125,13 +125,14 @@ def test_replaced_operators_run_on_a_stock_runtime(torch, pytorch, custom, tmp_p
     assert_matches(stock(path, tmp_path / "library.so"), function, torch.randn(6, 9))
 
 
-def test_bfloat16_and_a_translation_that_is_passed_over(torch, pytorch, tmp_path):
+def test_bfloat16_a_translation_passed_over_and_an_operator_kept_whole(torch, pytorch, tmp_path):
     def function(x):
-        return torch.nn.functional.avg_pool2d(x, 2, divisor_override=3)
+        return torch.nn.functional.avg_pool2d(x, 2, divisor_override=3).cumprod(1)
 
-    x, replace = torch.randn(1, 4, 4).bfloat16(), {torch.ops.aten.avg_pool2d: None}
+    x, replace = 3 * torch.randint(3, (1, 4, 4)).bfloat16(), {torch.ops.aten.avg_pool2d: None}
     report = pytorch.export(module_of(function), x, tmp_path / "model.onnx", replace=replace, export_params=False)
-    assert [use.operator for use in report.wrapped] == ["aten::avg_pool2d"] and report.largest_difference == 0
+    assert [use.operator for use in report.wrapped] == ["aten::avg_pool2d", "aten::cumprod"]
+    assert report.largest_difference == 0
 
 
 def test_keywords_state_and_random_draws(torch, pytorch, tmp_path):

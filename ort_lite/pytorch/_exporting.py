@@ -83,6 +83,18 @@ def _example(module: Any, args: Any, kwargs: dict[str, Any] | None) -> tuple[tup
 
 def _export(translator: Translator, *arguments: Any, **keywords: Any) -> torch.onnx.ONNXProgram:
     try:
+        program = _export_once(translator, *arguments, **keywords)
+    except Refusal:
+        if not translator.start_over():
+            raise
+    else:
+        if not translator.start_over():
+            return program
+    return _export_once(translator, *arguments, **keywords)
+
+
+def _export_once(translator: Translator, *arguments: Any, **keywords: Any) -> torch.onnx.ONNXProgram:
+    try:
         with _exporter.choosing_with(translator.choose):
             return torch.onnx.export(*arguments, custom_translation_table=translator.table(), **keywords)
     except Exception as error:
@@ -90,7 +102,7 @@ def _export(translator: Translator, *arguments: Any, **keywords: Any) -> torch.o
         while cause and not isinstance(cause, Refusal):
             cause = cause.__cause__
         if cause:
-            raise ValueError(str(cause)) from cause.__cause__
+            raise Refusal(str(cause)) from cause.__cause__
         raise
 
 

@@ -42,7 +42,19 @@ class Translator:
         self.replaced: list[Use] = []
         self._replacements, self._callers_own = replacements, callers_own
         self._kept_whole = _with_error_checks()
+        self._taken_apart: list[Overload] = []
         self._draws = itertools.count(1)
+
+    def start_over(self) -> bool:
+        """Whether another export would do better, by wrapping whole the operators whose parts needed torch.
+
+        The parts are often far slower: those of ``cumprod`` take memory in the square of the axis.
+        """
+        if not self._taken_apart:
+            return False
+        self._kept_whole += self._taken_apart
+        self.wrapped, self.replaced, self._taken_apart = [], [], []
+        return True
 
     def table(self) -> dict[Any, Any]:
         """The exporter decomposes no operator that has an entry here. ``choose`` never calls our entries."""
@@ -73,10 +85,18 @@ class Translator:
             except Exception:  # many translations serve only some arguments
                 if node.target in self._callers_own or node.target.namespace == "ort_lite":
                     raise
+        self._note_origin(node)
         try:
             return self._wrap(node, arguments())
         except (TypeError, PermissionError) as error:
             raise _refusal(node, f"the exporter cannot translate it, and no node can call it: {error}") from None
+
+    def _note_origin(self, node: torch.fx.Node) -> None:
+        whole = node.meta.get("original_aten")
+        if isinstance(whole, torch._ops.OpOverload) and whole.name() != node.target.name():
+            with contextlib.suppress(LookupError, PermissionError):
+                # By name, since this is a copy, which torch's tables do not know.
+                self._taken_apart.append(_permitted.find(whole._schema.name, whole._schema.overload_name))
 
     def _replace(self, node: torch.fx.Node, arguments: Mapping[str, Any], replacement: Replacement) -> Any:
         outputs, title = _replacing.replace(node, arguments, replacement)
