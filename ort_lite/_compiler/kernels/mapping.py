@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from ort_lite._compiler.kernels import broadcasting
 from ort_lite._compiler.kernels.shape import Shape
 from ort_lite._compiler.kernels.steps import local, parallel
-from ort_lite._compiler.kernels.tensor import Tensor
+from ort_lite._compiler.kernels.tensor import LARGEST_CACHED, Tensor
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.trace import Traced, inline
@@ -20,6 +20,7 @@ from ort_lite._compiler.vectors.vector import Vector, computed_as, convert, inde
 # loop over contiguous memory serves every combination of shapes.
 _BLOCK = 1024
 _COST_OF_A_LOOP = 32
+_LINE, _AHEAD = 64, 1024  # in bytes
 
 
 @inline
@@ -98,6 +99,16 @@ def _run_blocks(
             results = trace.call(function, *arguments)
             for tensor, result in zip(outs, results if isinstance(results, tuple) else (results,), strict=True):
                 tensor.stream(start + offset, convert(result, computed_as(tensor.dtype), width), count - offset)
+                is_cached = tensor.size * tensor.itemsize <= LARGEST_CACHED
+                trace.branch(is_cached, functools.partial(_fetch_ahead, tensor, start + offset, width), lambda: None)
+            for window in filter(lambda window: window is not None, windows):
+                _fetch_ahead(window, offset, width)
+
+
+def _fetch_ahead(x: Tensor, start: Vector, count: int) -> None:
+    """The processor's own fetching stops at the end of each page."""
+    for offset in range(0, count * x.itemsize, _LINE):
+        x.prefetch(start + (_AHEAD + offset) // x.itemsize)
 
 
 def _window(
