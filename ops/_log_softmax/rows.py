@@ -15,6 +15,7 @@ from ort_lite.simd import Vector
 _BLOCK = 2048  # elements of a row that stay in the first cache between passes
 _MODERATE = 10_000  # the size of a peak whose own level add_exp can take
 _GROUP = 8  # rows that share one vector logarithm
+_GROUP_SIZE = 3072  # the most elements in those rows
 _ABREAST = 4  # rows that share one wide vector
 _MOST_ABREAST = 24  # registers in such a row; a longer sum in float32 could lose too much
 
@@ -24,7 +25,7 @@ def normalize_rows(x: Tensor, y: Tensor, length: int) -> None:
     if length > _BLOCK:
         kernels.parallel(_long_rows, count, COST * length, x, y, length)
     elif length > _MOST_ABREAST * simd.width(x) or count < _ABREAST:
-        kernels.parallel(_medium_rows, count, COST * length, x, y, length)
+        kernels.parallel(_medium_rows, count, COST // 2 * length, x, y, length)
     else:
         kernels.parallel(_rows_abreast, count, COST * length, x, y, length)
 
@@ -81,7 +82,7 @@ def _add_chunks(totals: Vector, x: Tensor, y: Tensor, start: int, stop: int, lev
         end = min(start + SUMMANDS * sums.lanes, stop)
         while start < end:
             sums = simd.add_exp(sums, x.load(start, chunk), level)
-            fetch(x, start + _BLOCK, chunk)  # the other two passes would wait on memory, and this one does not
+            fetch(x, start + _GROUP_SIZE, chunk)  # the other two passes would wait on memory, and this one does not
             fetch(y, start, chunk)
             start += chunk
         totals += simd.fold(sums, np.add, totals.lanes)
@@ -157,7 +158,7 @@ def _fold_rows(joined: Vector, combine: Callable[..., Any]) -> Vector:
 def _medium_rows(start: int, stop: int, x: Tensor, y: Tensor, length: int) -> None:
     """Each pass takes a group of rows, so that the end of one row overlaps the start of the next."""
     peaks, rests = kernels.local(_GROUP, computed_type(x)), kernels.local(_GROUP, computed_type(x))
-    places, group = kernels.local(_GROUP, np.int64), min(_GROUP, _BLOCK // length)
+    places, group = kernels.local(_GROUP, np.int64), min(_GROUP, _GROUP_SIZE // length)
     for top in range(start, stop, group):
         first, rows = top * length, min(group, stop - top)
         for row in range(rows):

@@ -27,6 +27,7 @@ from ort_lite.ops._shared import ceiling, combine_rows, fetch, is_streamed
 from ort_lite.simd import Vector
 
 _LARGE_BIN = 48  # cells that repay reading several with each vector
+_SHARES = 128  # of the work on all blocks; each waits for its writes to drain
 _LEAD = 6  # cells or bins by which fetches lead
 
 
@@ -37,13 +38,21 @@ class _Block(NamedTuple):
     channels: int
 
 
+class _Rows(NamedTuple):
+    """Rows of bins, counted through all boxes, and how many make one share of the work."""
+
+    first: int
+    end: int
+    step: int
+
+
 def pool_channels_last(features: Tensor, y: Tensor, rois: Rois, sizes: Sizes, survey: Survey) -> None:
     height, width, channels, pooled_h, _ = sizes
     count, map_size, has_squares = y.shape[0], height * width * channels, survey.overlaps_much
     depth = min(channels, block_lanes(y)) if has_squares else channels
     squares = kernels.scratch(height * width * depth if has_squares else 0, features.dtype)
     usable, row_cost = kernels.scratch(1, np.bool_), survey.cost * max(depth, 4 * simd.width(y)) // pooled_h
-    first = 0
+    first, shares = 0, max(_SHARES // ceiling(channels, depth), _SHARES // 8)
     while first < count:
         image, end = 0, count
         if has_squares:
@@ -55,8 +64,9 @@ def pool_channels_last(features: Tensor, y: Tensor, rois: Rois, sizes: Sizes, su
                 cells = features.window(image * map_size, map_size)
                 kernels.parallel(_find_squares, height - 1, 2 * width * depth, cells, squares, usable, sizes, block)
             found = squares.window(0, squares.size if usable[0] else 0)
-            rows, skipped = (end - first) * pooled_h, first * pooled_h
-            kernels.parallel(_pool_rows, rows, row_cost, skipped, features, found, y, rois, sizes, block)
+            rows = _Rows(first * pooled_h, end * pooled_h, ceiling((end - first) * pooled_h, shares))
+            items = ceiling(rows.end - rows.first, rows.step)
+            kernels.parallel(_pool_rows, items, row_cost * rows.step, rows, features, found, y, rois, sizes, block)
         first = end
 
 
@@ -90,7 +100,7 @@ def _minus_zeros(values: Vector, lanes: int) -> Vector:
 def _pool_rows(
     start: int,
     stop: int,
-    skipped: int,
+    rows: _Rows,
     features: Tensor,
     found: Tensor,
     y: Tensor,
@@ -98,9 +108,13 @@ def _pool_rows(
     sizes: Sizes,
     block: _Block,
 ) -> None:
-    """An item is one row of bins, counted from the row ``skipped``. ``found`` has the block's squares, or is empty."""
+    """An item is ``rows.step`` rows. ``found`` has the block's squares, or is empty."""
     height, width, channels, pooled_h, pooled_w = sizes
-    first, end, columns = skipped + start, skipped + stop, new_columns(sizes)
+    first, end, columns = (
+        rows.first + start * rows.step,
+        min(rows.first + stop * rows.step, rows.end),
+        new_columns(sizes),
+    )
     cells = Grid(features.window(0, features.size), width * channels, channels, side=1)
     squares = Grid(found, width * block.channels, block.channels, side=2)
     for index in range(first // pooled_h, ceiling(end, pooled_h)):
