@@ -101,8 +101,9 @@ def _run_blocks(
                 tensor.stream(start + offset, convert(result, computed_as(tensor.dtype), width), count - offset)
                 is_cached = tensor.size * tensor.itemsize <= LARGEST_CACHED
                 trace.branch(is_cached, functools.partial(_fetch_ahead, tensor, start + offset, width), lambda: None)
-            for window in filter(lambda window: window is not None, windows):
-                _fetch_ahead(window, offset, width)
+            for window in windows:
+                if window is not None:
+                    _fetch_ahead(window, offset, width)
 
 
 def _fetch_ahead(x: Tensor, start: Vector, count: int) -> None:
