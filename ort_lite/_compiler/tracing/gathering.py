@@ -9,7 +9,7 @@ import numpy as np
 from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import INT64, Special, Step, with_size
-from ort_lite._compiler.tracing import shapes
+from ort_lite._compiler.tracing import bounds, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, result
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least, equal
@@ -32,6 +32,8 @@ def positions(indices: Array, axis: int, size: Size) -> Step:
         array = folding.array_of(wide.step)
         for extreme in (array.min(), array.max()) if array.size else ():
             Span.of_position(axis, int(extreme), size)
+    elif bounds.is_within(wide.step, size):
+        return wide.step
     else:
         is_unused = equal(wide.step.count, 0)
         known.require(at_least(size, 1) | is_unused, IndexError, f"axis {axis} is empty, so no index is in bounds")
