@@ -29,7 +29,7 @@ from ort_lite._compiler.scheduling.reshaping import stride_of
 from ort_lite._compiler.scheduling.values import Apply, Choice, Load, Lookup, Value
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.trace import builder
-from ort_lite._compiler.vectors.vector import Vector, computed_as, shuffle, smaller, where
+from ort_lite._compiler.vectors.vector import Vector, computed_as, larger, shuffle, smaller, where
 
 Body = Callable[[Scope, Nest], None]
 
@@ -41,7 +41,10 @@ def emit_nest(nest: Nest, scope: Scope) -> None:
     body = _map if not nest.reduced else _scan if nest.is_scan else _reduce
     margins = [*nest.conditions, *(variable.extent - 1 for variable in nest.variables)]
     with when(functools.reduce(operator.and_, (scope.size(margin) >= 0 for margin in (0, *margins)))):
-        _loops(nest.variables, scope.inner(), nest, body)
+        if _is_long_product(nest):
+            _product_in_blocks(nest, scope)
+        else:
+            _loops(nest.variables, scope.inner(), nest, body)
 
 
 @contextmanager
@@ -151,6 +154,32 @@ def _with_neighbours(scope: Scope, nest: Nest) -> Scope:
 def _map(scope: Scope, nest: Nest) -> None:
     scope.fetch(nest.fetches)
     scope.store(nest.places, [*map(scope.wide_value, nest.values)])
+
+
+def _is_long_product(nest: Nest) -> bool:
+    if not nest.is_product or nest.vector not in nest.variables or len(nest.reduced) != 1:
+        return False
+    terms = nest.reduced[0].extent
+    return not isinstance(terms, int) or terms > _TERMS_OF_A_PRODUCT
+
+
+def _product_in_blocks(nest: Nest, scope: Scope) -> None:
+    """Every row takes one block of terms before any takes the next, so that block of the right operand stays cached."""
+    (summed,), scope = nest.reduced, scope.inner()
+    terms, scope.streamed = scope.size(summed.extent), frozenset()
+
+    def add_block(scope: Scope, nest: Nest) -> None:
+        totals = [Total(np.add, computed_as(value.dtype), scope.lanes) for value in nest.values]
+        stop = smaller(start + _TERMS_OF_A_PRODUCT, terms)
+        _loop(summed, start, stop, scope, nest, functools.partial(_add_terms, totals=totals))
+        with when(start > 0):
+            earlier = scope.inner()
+            for total, place in zip(totals, nest.places, strict=True):
+                total.add(earlier.wide_value(place))
+        scope.store(nest.places, [total.get() for total in totals])
+
+    with trace.loop(scope.size(0), larger(terms, 1), _TERMS_OF_A_PRODUCT) as start:
+        _loops(nest.variables, scope, nest, add_block)
 
 
 def _blocks_of(nest: Nest) -> tuple[int, int]:

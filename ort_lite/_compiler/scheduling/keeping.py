@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.sizes import guess
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.values import cost_of
 
@@ -39,7 +40,7 @@ class _Uses:
     readers: set[Hashable] = field(default_factory=set)
     paths: set[Hashable] = field(default_factory=set)
     is_repeated: bool = False  # one path reads each element several times
-    must_be_plain: bool = False  # a product reads it so often that it must lie in memory
+    must_be_plain: bool = False  # a product or a gather reads it so often that it must lie in memory
     depth: int = 0
 
 
@@ -60,6 +61,8 @@ def kept_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> d
             _pass_on(use, step, position, uses[operand])
             if isinstance(step, steps.MatMul) and _is_tiled_product(step):
                 uses[operand].must_be_plain |= costs[operand] > 0 or (position == 1 and not _has_rows(operand))
+            if isinstance(step, steps.Gather) and position == 0:
+                uses[operand].must_be_plain |= _gathers_rows_often(step) and not _has_rows(operand)
     return dict(reversed(kept.items()))
 
 
@@ -116,6 +119,13 @@ def _repeats(step: Step, position: int) -> bool:
 
 def _is_tiled_product(step: steps.MatMul) -> bool:
     return needs_a_loop(step) and 1 not in step.shape[-2:]
+
+
+def _gathers_rows_often(step: steps.Gather) -> bool:
+    """Whether it takes whole rows of its table, and each at least once on average."""
+    row = math.prod(step.shape[step.axis + 1 :])
+    is_whole = math.prod(step.operands[1].shape[step.axis + 1 :]) == 1 and not is_short(row)
+    return is_whole and guess(step.shape[step.axis]) >= guess(step.source.shape[step.axis])
 
 
 def _has_rows(step: Step) -> bool:

@@ -16,6 +16,7 @@ from ort_lite._compiler.vectors.vector import computed_as
 
 SIDE_OF_A_TRANSPOSE = 8
 _ROWS_THAT_SHARE = 4
+_MOST_LANES = 128  # a load at the longest dense stride then makes the longest vector that there is
 _GATHER, _ACROSS_LANES = 12, 12  # their costs, in additions
 _LONG_CHAIN = 16  # the cost of a body whose latency four registers at a time must hide
 
@@ -123,7 +124,7 @@ def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
 def _lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
     """Of the main loop, and of the tail."""
     register, extent = _register_lanes(nest, target), vector.extent
-    lanes = register * _registers(nest, vector)
+    lanes = min(register * _registers(nest, vector), _MOST_LANES)
     if not isinstance(extent, int):
         return lanes, register
     while lanes > register and extent % lanes and extent < 4 * lanes:
@@ -135,7 +136,7 @@ def _lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
 def _lanes_of_a_product(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
     """Each element of the left operand serves a whole strip, so even the tail is as wide as its columns allow."""
     register, extent = _register_lanes(nest, target), vector.extent
-    lanes = register * _registers_of_a_strip(target)
+    lanes = min(register * _registers_of_a_strip(target), _MOST_LANES)
     if not isinstance(extent, int):
         return lanes, lanes // 2
     lanes = min(lanes, _power_of_two_from(extent))
