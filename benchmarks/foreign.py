@@ -8,14 +8,14 @@ from typing import Any
 
 import onnx
 
-from benchmarks import foreign_detection, peers
+from benchmarks import foreign_detection, foreign_sampling, peers
 from benchmarks.foreign_case import ForeignCase
 from benchmarks.measuring import as_arrays, check, interleave, shown
 from benchmarks.peers import OURS, Call, Peer
 from benchmarks.report import Row
 from ort_lite import graphs
 
-CASES = [*foreign_detection.CASES]
+CASES = [*foreign_sampling.CASES, *foreign_detection.CASES]
 _TORCHVISION, _STANDARD = "torchvision", "standard form"
 _OPSET = 21
 

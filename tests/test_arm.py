@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import test_foreign_nms as nms
+import test_foreign_sampling as sampling
 import test_maths
 from compiling import assert_like_numpy, operator_for, run_on, with_numpy
 from emulation import EmulatedSession, requirements
@@ -204,3 +205,9 @@ def test_random_bodies(first, tmp_path):
     for body in bodies:
         with showing(body):
             check_trials(OnEachThreadCount(model_for(body, True), library), body, body.trials)
+
+
+@pytest.mark.parametrize(("title", "inputs", "attributes"), list(sampling.exported_cases()))
+def test_another_projects_sampler(title, inputs, attributes, exported):
+    model = sampling.model_with(title, inputs, **attributes)
+    sampling.assert_near(sampling.run(exported(model), inputs), sampling.run(sampling.ours(model, "numpy"), inputs))

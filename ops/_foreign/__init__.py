@@ -22,6 +22,15 @@ NAMES = (
     Name("EfficientNMS_TRT", ("TRT", "trt.plugins", ""), "efficient_nms.efficient_nms"),
     Name("TRTBatchedNMS", ("mmdeploy",), "batched_nms.batched_nms"),
     Name("NMSRotated", ("mmdeploy",), "rotated_nms.rotated_nms"),
+    Name("MMCVModulatedDeformConv2d", ("mmdeploy", "mmcv", ""), "deform_conv.modulated_deform_conv"),
+    Name("MMCVDeformConv2d", ("mmdeploy", "mmcv"), "deform_conv.deform_conv"),
+    Name("DCNv2", ("",), "deform_conv.dcn_v2"),
+    Name("_DCNv2", None, "deform_conv.dcn_plugin"),
+    Name("Plugin", ("",), "deform_conv.dcn_plugin", only_where=("name", "DCNv2")),
+    Name("grid_sampler", ("mmdeploy", "mmcv"), "grid_sampler.grid_sampler"),
+    Name("MMCVRoiAlign", ("mmcv",), "roi_align.roi_align"),
+    Name("MMCVRoIAlignRotated", ("mmdeploy", "mmcv"), "roi_align.roi_align_rotated"),
+    Name("GatherTopk", ("mmdeploy",), "gather_topk.gather_topk"),
 )  # fmt: skip
 
 _loaded: dict[tuple[str, str], Operator[..., Any]] = {}
