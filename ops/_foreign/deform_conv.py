@@ -87,11 +87,13 @@ def dcn_plugin(
     """``others`` is mask, weight and bias. Without the mask, the last third of ``offset`` holds its logits."""
     require(len(others) in (2, 3), "the node has {} inputs, but must have 4 or 5", 2 + len(others))
     if len(others) == 3:
-        return convolve(x, offset, *others, _described(info))
+        mask, weight, bias = others
+        return convolve(x, offset, mask, weight, bias, _described(info))
     has_thirds = offset.ndim == 4 and offset.shape[1] % 3 == 0
     require(has_thirds, "offset has the shape {}, but must have three channels for each tap", offset.shape)
     offset, logits = np.split(offset, [offset.shape[1] // 3 * 2], axis=1)
-    return convolve(x, offset, 1 / (1 + np.exp(-logits)), *others, _described(info))
+    weight, bias = others
+    return convolve(x, offset, 1 / (1 + np.exp(-logits)), weight, bias, _described(info))
 
 
 @dcn_plugin.standard
