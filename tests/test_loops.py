@@ -125,3 +125,45 @@ def test_simplifying_an_index_keeps_its_value_and_proofs_hold(trees):
                 expected = worked_out(tree, numbers)
                 assert substituted(size, numbers) == expected
                 assert expected >= 0 or not sizes.is_nonnegative(size)
+
+
+TABLE = normal(7, 20)
+IN_RANGE = [
+    lambda table, at: table[at.clip(0, table.shape[0] - 1)],
+    lambda table, at: table[at % table.shape[0]],
+    lambda table, at: table[np.where(at > 0, at & 3, 2).astype(np.uint8) * 2],
+    lambda table, at: table[np.clip(at / 3, 0, table.shape[0] - 1).astype(np.int32)],
+]
+MAY_STRAY = [
+    lambda table, at: table[at.clip(0, table.shape[0])],
+    lambda table, at: table[at.clip(0, 6) + 1],
+    lambda table, at: table[at % 8],
+    lambda table, at: table[np.minimum(at.clip(0, 200).astype(np.int8), 6)],
+    lambda table, at: table[np.minimum(at.clip(0, 100).astype(np.int8) * 2, 6)],
+    lambda table, at: table[np.where(at > 0, at, 0)],
+    lambda table, at: table[np.ceil(np.clip(at / 3, 0, 6.5)).astype(np.int64)],
+]
+INDICES = np.array([-(2**63), -9, -1, 0, 3, 7, 70, 150, 2**63 - 1])
+
+
+@pytest.mark.parametrize("body", IN_RANGE)
+def test_an_index_that_is_known_to_be_in_range_is_not_checked(body):
+    assert "= position(" not in operator_for(body, [TABLE, INDICES]).explain(TABLE, INDICES)
+    check(body, TABLE, INDICES, shapes=["static"], tolerance=0)
+
+
+@pytest.mark.parametrize("body", MAY_STRAY)
+def test_any_other_is(body):
+    with pytest.raises(IndexError):
+        body(TABLE, INDICES)
+    assert "= position(" in operator_for(body, [TABLE, INDICES], [TABLE]).explain(TABLE, INDICES)
+    session = session_of(body, TABLE, INDICES, results=[TABLE], shapes="dynamic", kernels="compiled")
+    with pytest.raises(Exception, match=r"IndexError: index \S+ is out of bounds"):
+        run_on(session, TABLE, INDICES)
+
+
+def test_a_product_of_many_blocks_of_terms_and_of_none():
+    left, right = (np.round(4 * normal(*shape)) for shape in [(13, 700), (700, 70)])
+    session = session_of(np.matmul, left, right, shapes="dynamic", kernels="compiled")
+    for terms in (700, 512, 257, 9, 0):
+        assert_same(run_on(session, left[:, :terms].copy(), right[:terms])[0], left[:, :terms] @ right[:terms])

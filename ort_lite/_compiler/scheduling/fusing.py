@@ -10,7 +10,7 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.expressions import Size, Variable, atoms_of, variables_of
+from ort_lite._compiler.program.expressions import Size, Variable, atoms_of, nested_atoms, variables_of
 from ort_lite._compiler.program.sizes import Shape, ceiling, flat_index, guess, is_within
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling import reshaping
@@ -20,6 +20,7 @@ from ort_lite._compiler.scheduling.values import Load, Lookup, Value, walk
 
 _LIGHT = 16  # a step with under this fraction of the work may be repeated by each thread
 _LINE = 16  # float32 elements
+_FEW_POSITIONS = 1 << 12  # of a gather, which take no more room as a whole array than a tile does
 _HEAVY = 3  # a step with at least this fraction of the most work decides which loops are shared
 
 
@@ -88,7 +89,8 @@ class Fuser:
 
         note(root, False)
         for step in reversed(list(self._readers)):
-            if step in reads and step not in self._whole and self._readers[step] <= {*keys, *members}:
+            is_ours = step in reads and step not in self._whole and self._readers[step] <= {*keys, *members}
+            if is_ours and not _is_table(step, reads[step]):
                 member = self._member(step, reads[step], shared, step not in main_line)
                 if member.shared and (is_trial or _can_join(member, shared, root)):
                     members[step] = member
@@ -112,6 +114,11 @@ class Fuser:
         }
         nest = self.lowering.nest_for([step], tuple(index), tuple(order))
         return Member(step, nest, tuple(own_axes), tuple(found for found in shared if found in used), is_aside)
+
+
+def _is_table(step: Step, reads: list[Shape]) -> bool:
+    """A copy that rows are gathered from. Any tile may read any of them."""
+    return isinstance(step, steps.VIEWS) and any(isinstance(atom, Lookup) for atom in nested_atoms(*reads[0]))
 
 
 def _is_decided(index: Size, size: Size, shared: Collection[Variable]) -> bool:
@@ -145,11 +152,13 @@ def _shared_loops(root: Nest, candidates: list[Member]) -> list[Variable]:
         common = [variable for variable in shared if variable in member.shared]
         if common and _HEAVY * _elements(member.nest) >= most:
             shared = common
-    # What a product's right operand depends on goes outermost, so that it is prepared once for many tiles.
-    aside = [
-        found.shared for found in candidates if found.is_aside and len(set(found.shared) & set(shared)) < len(shared)
-    ]
-    return sorted(shared, key=lambda variable: not any(variable in loops for loops in aside))
+    # What a product's right operand or a gather's positions depend on goes outermost, to be prepared only once.
+    offsets = (size for nest in (root, *(found.nest for found in deciding)) for x in nest.loads for size in x.sizes)
+    prepared = [set(found.shared) for found in candidates if found.is_aside]
+    lookups = (atom.variables for atom in nested_atoms(*offsets) if isinstance(atom, Lookup))
+    prepared += [set(loops) for loops in lookups if math.prod(guess(x.extent) for x in loops) > _FEW_POSITIONS]
+    outer = {variable for loops in prepared if not loops >= set(shared) for variable in loops}
+    return sorted(shared, key=lambda variable: variable not in outer)
 
 
 def _has_many_rows(member: Member) -> bool:

@@ -1,7 +1,7 @@
 """Which steps are kept in memory. Any other is computed where it is read."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -40,7 +40,7 @@ class _Uses:
     readers: set[Hashable] = field(default_factory=set)
     paths: set[Hashable] = field(default_factory=set)
     is_repeated: bool = False  # one path reads each element several times
-    must_be_plain: bool = False  # a product or a gather reads it so often that it must lie in memory
+    must_be_plain: bool = False  # its reader takes it along another axis, or so often that it must lie in memory
     depth: int = 0
 
 
@@ -52,7 +52,8 @@ def kept_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> d
         for step in results:
             uses[step].readers.add(key)
             uses[step].paths.add(key)
-    kept = {}
+    kept, tables = {}, _tables_of_rows(order)
+    gathered = _made_of_rows(order, tables)
     for step in reversed(order):
         use = uses[step]
         if step.operands and (step in wanted or needs_a_loop(step) or _pays_to_keep(step, use, costs[step])):
@@ -62,7 +63,9 @@ def kept_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> d
             if isinstance(step, steps.MatMul) and _is_tiled_product(step):
                 uses[operand].must_be_plain |= costs[operand] > 0 or (position == 1 and not _has_rows(operand))
             if isinstance(step, steps.Gather) and position == 0:
-                uses[operand].must_be_plain |= _gathers_rows_often(step) and not _has_rows(operand)
+                uses[operand].must_be_plain |= operand in tables and not _has_rows(operand)
+            if isinstance(step, steps.Transpose) and step.order[-1] != len(step.order) - 1:
+                uses[operand].must_be_plain |= operand in gathered  # rows are read whole, and then transposed
     return dict(reversed(kept.items()))
 
 
@@ -101,6 +104,8 @@ def _shares_index(step: Step) -> bool:
     """Short axes are unrolled, so reads along them merge too."""
     if isinstance(step, steps.Concatenate):
         return is_short(step.shape[step.axis])
+    if isinstance(step, steps.Reshape):
+        return [size for size in step.shape if size != 1] == [size for size in step.source.shape if size != 1]
     if isinstance(step, steps.Reduce):
         return step.axes == (len(step.shape) - 1,) and not needs_a_loop(step)
     return isinstance(step, steps.Map | steps.Broadcast)
@@ -110,9 +115,9 @@ def _repeats(step: Step, position: int) -> bool:
     operand = step.operands[position]
     if isinstance(step, steps.MatMul):
         return step.shape[-1 - position] != 1
-    if isinstance(step, steps.Gather):
-        return position == 0 or operand.count != step.count
-    if not isinstance(step, steps.Map | steps.Broadcast) or operand.count == step.count:
+    if isinstance(step, steps.Gather) and position == 0:
+        return True
+    if not isinstance(step, steps.Map | steps.Broadcast | steps.Gather) or operand.count == step.count:
         return False
     return not (is_short(step.shape[-1]) and math.prod(operand.shape[:-1]) == math.prod(step.shape[:-1]))
 
@@ -121,11 +126,23 @@ def _is_tiled_product(step: steps.MatMul) -> bool:
     return needs_a_loop(step) and 1 not in step.shape[-2:]
 
 
-def _gathers_rows_often(step: steps.Gather) -> bool:
-    """Whether it takes whole rows of its table, and each at least once on average."""
-    row = math.prod(step.shape[step.axis + 1 :])
-    is_whole = math.prod(step.operands[1].shape[step.axis + 1 :]) == 1 and not is_short(row)
-    return is_whole and guess(step.shape[step.axis]) >= guess(step.source.shape[step.axis])
+def _tables_of_rows(order: list[Step]) -> set[Step]:
+    """Those that gathers take whole rows from, and each row twice or more on average."""
+    taken: Counter[tuple[Step, int]] = Counter()
+    for step in (step for step in order if isinstance(step, steps.Gather)):
+        row, positions = (math.prod(x.shape[step.axis + 1 :]) for x in (step, step.operands[1]))
+        if positions == 1 and not is_short(row):
+            taken[step.source, step.axis] += guess(step.shape[step.axis])
+    return {table for (table, axis), count in taken.items() if count >= 2 * guess(table.shape[axis])}
+
+
+def _made_of_rows(order: list[Step], tables: set[Step]) -> set[Step]:
+    found: set[Step] = set()
+    for step in order:
+        passes_on = isinstance(step, steps.Map | steps.Reshape) and not found.isdisjoint(step.operands)
+        if passes_on or (isinstance(step, steps.Gather) and step.source in tables):
+            found.add(step)
+    return found
 
 
 def _has_rows(step: Step) -> bool:

@@ -95,15 +95,24 @@ def with_merged_loops(nest: Nest, names: Names) -> Nest:
 
 
 def worth_unrolling(nest: Nest, spared: Collection[Variable] = ()) -> list[Variable]:
-    """Short loops that run along memory, or choose among parts. Unrolled, they leave a longer one to fill vectors."""
+    """Short loops that run along memory, choose among parts, or share positions that come from the data.
+
+    Unrolled, they leave a longer one to fill vectors.
+    """
     chosen: list[Variable] = []
     short = [variable for variable in nest.variables if is_short(variable.extent) and variable not in spared]
     for variable in sorted(short, key=lambda variable: guess(variable.extent)):
         copies = math.prod(found.extent for found in (*chosen, variable))
         fits = copies <= _MOST_COPIES and copies * len(nest.everything) <= _MOST_CODE  # type: ignore[operator]
-        if fits and any(_gains_by_unrolling(value, variable) for value in nest.everything):
+        if fits and (_shares_lookups(nest, variable) or any(_gains_by_unrolling(x, variable) for x in nest.everything)):
             chosen.append(variable)
     return chosen if len(chosen) < len(nest.loops) else chosen[: len(chosen) - 1]
+
+
+def _shares_lookups(nest: Nest, variable: Variable) -> bool:
+    """Whether each turn reads at positions that the same costly work gives, as the channels of an image do."""
+    sizes = (size for load in nest.loads if variable in load.variables for size in load.sizes)
+    return any(isinstance(atom, Lookup) and variable not in atom.variables for atom in nested_atoms(*sizes))
 
 
 def _gains_by_unrolling(value: Value, variable: Variable) -> bool:

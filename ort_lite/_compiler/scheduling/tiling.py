@@ -19,6 +19,7 @@ _TILE = 1 << 12  # elements in each pass over a tile
 _STRIP = 256  # the least elements of a run along memory, which the processor needs in order to fetch ahead
 _LARGEST_FETCHED = 1 << 16  # elements in a row; a longer one would push the current one out of the cache
 _ROWS_IN_A_TILE = 24  # of a product, which all read each strip of its right operand
+_MOST_ROWS_IN_A_TILE = 96  # where they also fill vectors; a whole strip of them would leave too few tiles
 _COST_OF_A_SHARE = 1 << 12  # claimed for a tile where a thread's first one costs extra, so that each takes several
 
 
@@ -122,7 +123,7 @@ def _wanted_multiples(
     nests: list[Nest], shared: Sequence[Variable], target: Target
 ) -> tuple[dict[Variable, int], set[Variable]]:
     """What each tile's size should be a multiple of, and the short loops that are to be unrolled."""
-    multiples, unrolled = dict.fromkeys(shared, 1), set[Variable]()
+    multiples, unrolled, rows = dict.fromkeys(shared, 1), set[Variable](), set[Variable]()
     for nest in nests:
         short = reshaping.worth_unrolling(nest)
         vector = vectorizing.vector_loop(nest, [found for found in nest.loops if found not in short], target)
@@ -132,10 +133,11 @@ def _wanted_multiples(
             wishes[vector] = _STRIP
         if grouped := vectorizing.grouped_loop(nest, vector, target):
             wishes[grouped[0]] = math.lcm(grouped[1], _ROWS_IN_A_TILE if nest.is_product else 4 * grouped[1])
+            rows.update(grouped[:1] if nest.is_product else ())
         for variable in multiples.keys() & wishes.keys():
             multiples[variable] = max(multiples[variable], wishes[variable])
         unrolled.update(short if has_own_loops or nest is nests[-1] else ())
-    return multiples, unrolled
+    return multiples | {x: min(multiples[x], _MOST_ROWS_IN_A_TILE) for x in rows if x in multiples}, unrolled
 
 
 def _own_elements(nest: Nest, shared: Sequence[Variable]) -> Size:
