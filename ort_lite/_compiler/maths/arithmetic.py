@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from ort_lite._compiler.maths import floats
 from ort_lite._compiler.vectors.trace import builder
@@ -100,6 +101,8 @@ def _maximum(left: Any, right: Any) -> Vector:
     left, right = unify(left, right)
     if floats.has_extremes_that_keep_nan(left):
         return intrinsic("maximum", left, right)
+    if isinstance(right.value, ir.Constant):  # the test for NaN then costs nothing
+        return where((right != right) | (left <= right), right, left)
     return where(left != left, left, larger(left, right))
 
 
@@ -108,6 +111,8 @@ def _minimum(left: Any, right: Any) -> Vector:
     left, right = unify(left, right)
     if floats.has_extremes_that_keep_nan(left):
         return intrinsic("minimum", left, right)
+    if isinstance(right.value, ir.Constant):
+        return where((right != right) | (left >= right), right, left)
     return where(left != left, left, smaller(left, right))
 
 

@@ -51,12 +51,20 @@ class Symbol(Atom):
         self.least, self.definition = least, definition
 
 
-class Variable(Atom):
-    """A loop's index, from 0 up to its ``extent``."""
+class Index(Atom):
+    """From 0 up to its ``extent``, wherever it is used to read or write."""
 
     def __init__(self, name: str, extent: Size) -> None:
         super().__init__(name, extent)
-        self.extent, self.variables = extent, frozenset([self])
+        self.extent = extent
+
+
+class Variable(Index):
+    """A loop's index."""
+
+    def __init__(self, name: str, extent: Size) -> None:
+        super().__init__(name, extent)
+        self.variables = frozenset([self])
 
 
 class Expression:

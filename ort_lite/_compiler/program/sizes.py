@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from ort_lite._compiler.program.expressions import (
     Atom,
     Change,
+    Index,
     Size,
     Symbol,
-    Variable,
     as_atom,
     atoms_of,
     computed,
@@ -149,7 +149,7 @@ def _holds_at_highest(atom: Atom, factor: Size, rest: Size) -> bool:
         return _holds_for_multiple(atom.dividend, atom.divisor, factor, rest)
     if isinstance(atom, Positive):
         return is_nonnegative(rest) and is_nonnegative(factor * atom.part + rest)
-    return isinstance(atom, Variable) and is_nonnegative(factor * (atom.extent - 1) + rest)
+    return isinstance(atom, Index) and is_nonnegative(factor * (atom.extent - 1) + rest)
 
 
 def _holds_for_multiple(bound: Size, divisor: Size, factor: Size, rest: Size) -> bool:

@@ -157,9 +157,9 @@ class Lowering:
             case steps.Concatenate():
                 return self._joined(step.operands, step.axis, index)
             case steps.Gather():
-                position = self._broadcast(step.operands[1], index, step.shape)
-                along = position.sizes[0] if isinstance(position, Position) else Lookup(position).size
-                shape = with_size(step.shape, step.axis, step.source.shape[step.axis])
+                position, extent = self._broadcast(step.operands[1], index, step.shape), step.source.shape[step.axis]
+                along = position.sizes[0] if isinstance(position, Position) else Lookup(position, extent).size
+                shape = with_size(step.shape, step.axis, extent)
                 return self._broadcast(step.source, with_size(index, step.axis, along), shape)
             case steps.Reduce() | steps.MatMul():
                 return self._unrolled(step, index)

@@ -10,6 +10,7 @@ import numpy as np
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.program.expressions import (
     Atom,
+    Index,
     Size,
     Variable,
     atoms_of,
@@ -99,11 +100,11 @@ def _coarsest(margin: Size) -> Size:
     return margin
 
 
-class Lookup(Atom):
-    """A position that comes from the data."""
+class Lookup(Index):
+    """A position that comes from the data. The tracer has clamped it to the axis, or proved it to be inside."""
 
-    def __init__(self, value: Value) -> None:
-        super().__init__(f"<position {id(value):x}>")
+    def __init__(self, value: Value, extent: Size) -> None:
+        super().__init__(f"<position {id(value):x} in {extent}>", extent)
         self.value, self.variables = value, value.variables
 
 
@@ -132,8 +133,10 @@ class Rewriting:
 
     def _atom(self, atom: Atom) -> Size:
         if atom not in self._atoms:
-            is_lookup = isinstance(atom, Lookup)
-            self._atoms[atom] = Lookup(self(atom.value)).size if is_lookup else atom.rebuilt(self.size)  # type: ignore[attr-defined]
+            if isinstance(atom, Lookup):
+                self._atoms[atom] = Lookup(self(atom.value), atom.extent).size
+            else:
+                self._atoms[atom] = atom.rebuilt(self.size)
         return self._atoms[atom]
 
     def __call__(self, value: Value) -> Value:
