@@ -9,6 +9,7 @@ from ort_lite.graphs._diagnosing import trials
 from ort_lite.graphs._diagnosing.diagnosis import diagnose
 from ort_lite.graphs._diagnosing.reports import NodeReport
 from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.kernel_faults import faults_in
 from ort_lite.graphs._model.reading import ModelLike
 from ort_lite.graphs._model.values import label_of, nodes_of
 from ort_lite.graphs._repairing.changes import Changes
@@ -30,13 +31,13 @@ def repair(model: ModelLike) -> Rewrite:
     with without_collection():
         document = Document(model)
         fault = trials.stock_refusal(document.to_source() if document.was_text else Source.of(model))
-        if not fault:
+        if not (fault or faults_in(document.model)):
             return Rewrite(document, notes=["a stock runtime already loads the model"])
         carried = {identifier[:2] for identifier in document.model.functions}
         rewrite, refusal = _repaired(document)
         if refusal and carried:  # the fault may lie in a function that a kernel takes over
             rewrite, refusal = _repaired(Document(model, also_inline=carried))
-        if not (refusal or rewrite.changed):  # reading it was enough, which inlines functions, for example
+        if fault and not (refusal or rewrite.changed):  # reading it was enough, which inlines functions, for example
             rewrite.changed.append(Decision("the model", "", f"a plainer form: {fault}"))
         return rewrite
 
@@ -50,7 +51,7 @@ def _repaired(document: Document) -> tuple[Rewrite, str]:
     if "shape" in refusal.lower():
         refusal = _try_without_shapes(document, changes, refusal)
     _list_changes(changes, rewrite)
-    if refusal:
+    if refusal or faults_in(document.model):
         _list_what_is_left(rewrite, unlowered, refusal)
         for reason, node in {reason: node for node, reason in changes.obstacles.items()}.items():
             rewrite._note(f"{node.op_type} {label_of(node)!r} keeps the model from another opset: {reason}")
@@ -83,16 +84,20 @@ def _list_what_is_left(rewrite: Rewrite, unlowered: dict[str, str], refusal: str
     source = rewrite._document.to_source()
     twin = Document(source.data, source.folder, leave_external_data=True)
     carried: Collection[tuple[str, str]] = {identifier[:2] for identifier in twin.model.functions}
+    faults = {*faults_in(twin.model).values()}
     diagnosis = diagnose(twin)
     for found in diagnosis.custom_nodes:
         if (found.domain, found.op_type) not in carried:
             reason = unlowered.get(found.name, "it has no standard form")
             rewrite.left.append(Decision(found.name, found.op_type, f"it needs ort-lite: {reason}"))
     for found in diagnosis.problems:
-        rewrite.left.append(
-            Decision(found.name, found.op_type or found.reason or "", _what_it_needs(found, rewrite._document.opset))
-        )
-    rewrite._note("a stock runtime does not load the result" + ("" if rewrite.left else f": {refusal}"))
+        # A session serves a faulty kernel's node only if something else keeps the model from loading.
+        need = found.detail if found.detail in faults else _what_it_needs(found, rewrite._document.opset)
+        rewrite.left.append(Decision(found.name, found.op_type or found.reason or "", need))
+    if not refusal:
+        rewrite._note("a stock runtime loads the result, but may not run it rightly")
+    else:
+        rewrite._note("a stock runtime does not load the result" + ("" if rewrite.left else f": {refusal}"))
 
 
 def _what_it_needs(problem: NodeReport, opset: int) -> str:

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from ort_lite._base.element_types import code_of, name_of
+from ort_lite._base.element_types import DType, code_of, held_as, is_bfloat16, name_of
 from ort_lite._base.schema import Schema, Slot
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing.array import Array, is_number_type, new
 from ort_lite._defining.compiled_body import CompiledBody
 from ort_lite._defining.operator import AnyOperator, Operator
+from ort_lite.graphs._meanings import bfloat16
 from ort_lite.graphs._meanings.limits import check_function, check_step
 from ort_lite.graphs._meanings.nodes import Declined, KnownNode, UsersNode, read_node, size_inputs
 from ort_lite.graphs._meanings.operators.reductions import softmax_for_a_product
@@ -30,22 +30,31 @@ def region_operator(
     """An operator that computes the function, compiled or with numpy. It is not registered, and returns a tuple.
 
     The function may have ``MOST_NODES`` nodes, which may take ``MOST_CONSTANT_BYTES`` with their constants.
+    Its nodes see a bfloat16 input as float32, and a bfloat16 output is rounded from the float32 that they give.
     Raises ValueError if it cannot be a region. What depends on types and shapes is found when it is traced.
     """
-    inputs = _slots("input", len(function.input), input_dtypes)
-    outputs = _slots("output", len(function.output), output_dtypes)
-    schema = Schema(domain, name, inputs, outputs, (), returns_sequence=True)
-    body = _Region(tuple(function.input), _read_calls(function), tuple(function.output))
-    operator = Operator(body, schema)
-    operator._compiled = CompiledBody(body, schema, copy_inputs=False, is_elementwise=False)
+    inputs, outputs = (tuple(np.dtype(dtype) for dtype in given) for given in (input_dtypes, output_dtypes))
+
+    def schema(inputs: Sequence[DType], outputs: Sequence[DType]) -> Schema:
+        slots = _slots("input", len(function.input), inputs), _slots("output", len(function.output), outputs)
+        return Schema(domain, name, *slots, (), returns_sequence=True)
+
+    declared, held = schema(inputs, outputs), schema([*map(held_as, inputs)], [*map(held_as, outputs)])
+    body = _Region(tuple(function.input), _read_calls(function), tuple(function.output), inputs, outputs)
+    operator = Operator(body, declared)
+    operator._compiled = _CompiledRegion(body, held, copy_inputs=False, is_elementwise=False)
     return operator
 
 
-def _slots(role: str, count: int, given: Sequence[DTypeLike]) -> tuple[Slot, ...]:
-    dtypes = [np.dtype(dtype) for dtype in given]
+class _CompiledRegion(CompiledBody):
+    def serves(self, dtypes: Sequence[DType | None]) -> bool:
+        return super().serves([None if dtype is None else held_as(dtype) for dtype in dtypes])
+
+
+def _slots(role: str, count: int, dtypes: Sequence[DType]) -> tuple[Slot, ...]:
     if not count or count != len(dtypes):
         raise ValueError(f"the region has {count} {role}s, and its node {len(dtypes)}; both need the same, and not 0")
-    if others := [dtype for dtype in dtypes if not is_number_type(dtype)]:
+    if others := [dtype for dtype in dtypes if not is_number_type(held_as(dtype))]:
         raise ValueError(f"an {role} of a region cannot be {name_of(others[0])}")
     return tuple(Slot(f"{role}{position}", (code_of(dtype),)) for position, dtype in enumerate(dtypes))
 
@@ -109,9 +118,12 @@ class _Region:
     inputs: tuple[str, ...]
     calls: tuple[_Call, ...]
     outputs: tuple[str, ...]
+    input_dtypes: tuple[DType, ...]
+    output_dtypes: tuple[DType, ...]
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        values: dict[str, Any] = dict(zip(self.inputs, inputs, strict=True))
+        given = zip(self.inputs, inputs, self.input_dtypes, strict=True)
+        values = {name: bfloat16.widened(x) if is_bfloat16(dtype) else x for name, x, dtype in given}
         folded: set[steps.Step] = set()
         with np.errstate(all="ignore"):
             for call in self.calls:
@@ -119,7 +131,10 @@ class _Region:
                 for name, result in zip(call.outputs, results, strict=False):
                     if name:
                         values[name] = _settled(result, folded) if isinstance(result, Array) else np.asarray(result)
-        return tuple(values[name] for name in self.outputs)
+        wanted = zip(self.outputs, self.output_dtypes, strict=True)
+        return tuple(
+            bfloat16.rounded(values[name], dtype) if is_bfloat16(dtype) else values[name] for name, dtype in wanted
+        )
 
 
 def _run(call: _Call, inputs: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Asks the installed runtime what it can run, by opening models of one node."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,12 +11,15 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as internals
 
+from ort_lite._base.element_types import DType
 from ort_lite._base.optional import EXTENSIONS_REMEDY, has_extensions
+from ort_lite.graphs._model.kernel_faults import fault_of
 from ort_lite.graphs._model.values import type_name
 
 EXTENSION_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
 _OPEN_ENDED = 2**31 - 1  # a kernel registered with no last version serves its first alone
 _CHOOSE_TYPES = ("to", "dtype", "output_dtype", "output_datatype", "value")
+_MAY_BE_REFUSED = ("layout", "inverse", "onesided", "pads", "kernel_shape")  # for some of their values
 _MOST_LISTED = 12
 Reason = Literal["unknown operator", "type", "opset", "invalid", "declaration", "import"]
 
@@ -119,6 +123,10 @@ def standard_schema(domain: str, op_type: str, opsets: Mapping[str, int]) -> Any
         return None
 
 
+def as_in_schemas(dtype: DType) -> str:
+    return f"tensor({onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype)).lower()})"
+
+
 def may_have_kernel(domain: str, op_type: str) -> bool:
     """False for the runtime's own operators that only other providers have."""
     name = domain, op_type
@@ -160,12 +168,17 @@ class Prober:
         choose_types = [found for found in node.attribute if found.name in _CHOOSE_TYPES]
         chosen_types = tuple((found.i, found.t.data_type) for found in choose_types)
         modes = tuple(found.s for found in node.attribute if found.type == found.STRING)
-        layout = tuple(found.i for found in node.attribute if found.name == "layout")
+        flags = tuple(
+            (found.name, found.name in _MAY_BE_REFUSED and (found.i, *found.ints)) for found in node.attribute
+        )
         input_types = tuple(found and (found.tensor_type.elem_type or found.SerializeToString()) for found in types)
-        return node.domain, node.op_type, input_types, tuple(map(bool, node.output)), chosen_types, modes, layout
+        outputs = tuple(map(bool, node.output))
+        return node.domain, node.op_type, input_types, outputs, chosen_types, modes, flags, fault_of(node, types)
 
     def probe(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> Verdict:
         """``types`` has None for an absent input, and for one whose type is not known."""
+        if fault := fault_of(node, types):
+            return Verdict("type", fault)
         key = self.key(node, types)
         if key not in self._verdicts:
             self._verdicts[key] = self._judge(node, types)
@@ -188,8 +201,6 @@ class Prober:
         is_typed = all(found is not None for name, found in zip(node.input, types, strict=True) if name)
         if not node.domain and is_deprecated(node.op_type, opset):
             return Verdict("opset", f"it is deprecated at opset {opset}")
-        if is_typed and _fails_only_when_run(node, types):
-            return Verdict("type", f"the runtime's kernel loads, but does not run on {type_name(types[0])}")
         lacks_kernels = not may_have_kernel(node.domain, node.op_type)
         may_lack_version = schema and not _has_kernel(node.domain, node.op_type, schema.since_version)
         if has_subgraph or (is_known and not is_typed and not lacks_kernels and not may_lack_version):
@@ -223,14 +234,6 @@ class Prober:
         return model
 
 
-def _fails_only_when_run(node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> bool:
-    """No trial shows these, and a repair must not lead to them."""
-    data_type = type_name(types[0]) if types and not node.domain else None
-    if node.op_type in ("ScatterElements", "ScatterND") and data_type in ("float16", "bfloat16"):
-        return any(found.name == "reduction" and found.s != b"none" for found in node.attribute)
-    return node.op_type in ("GRU", "LSTM") and data_type == "float64"
-
-
 def _listed(node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> str:
     inputs = [type_name(found) or "?" for name, found in zip(node.input, types, strict=True) if name]
     codes = [found.i or found.t.data_type for found in node.attribute if found.name in _CHOOSE_TYPES]
@@ -248,6 +251,12 @@ def _explain(message: str, types: str | None, opset: int) -> Verdict:
         return Verdict("unknown operator", "neither the runtime nor ort-lite has it at this opset")
     if "(layout == 1) are not supported" in message:
         return Verdict("type", "the runtime's kernel does not take layout=1")
+    if "Pad should be smaller than kernel" in message:
+        return Verdict("type", "the runtime's kernel takes only pads that are smaller than the window")
+    if "is_onesided and inverse" in message:
+        return Verdict("opset", "the runtime has no inverse of a one-sided transform")
+    if unknown := re.search(r"Unrecognized attribute: (\w+)", message):
+        return Verdict("opset", f"the runtime's version of it has no attribute {unknown[1]}")
     if "InsertedPrecisionFreeCast" in message and opset < 6:
         return Verdict("opset", f"the runtime cannot compute float16 at opset {opset}")
     if types and "Type Error" in message:

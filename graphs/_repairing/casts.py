@@ -111,14 +111,10 @@ def _for_integers(call: Call) -> Sequence[DType]:
     return _INTEGERS if is_meant else ()
 
 
-def _type_name(dtype: DType) -> str:
-    return f"tensor({ir.DataType.from_numpy(dtype).name.lower()})"
-
-
 def _is_ever_taken(call: Call, dtype: DType) -> bool:
     """If not, the model's author may have meant a wider result, as PyTorch gives for a sum of booleans."""
     newest = runtime.standard_schema("", call.op_type, {"": onnx.defs.onnx_opset_version()})
-    return any(_type_name(dtype) in formal.types for formal in newest.inputs)
+    return any(runtime.as_in_schemas(dtype) in formal.types for formal in newest.inputs)
 
 
 def around(graph: Writer, call: Call, widening: Widening, write: Callable[[Call], Values]) -> Values:

@@ -1,5 +1,8 @@
 """Serves a node with one of ort-lite's kernels: a built-in operator's, or one compiled from the node's meaning."""
 
+import math
+from collections.abc import Sequence
+
 import onnx
 import onnx_ir as ir
 
@@ -14,6 +17,32 @@ from ort_lite.graphs._rewriting import rules
 from ort_lite.graphs._rewriting.rules.match import Declined
 
 OLDEST_OPSET = 11  # of the meanings
+
+# Below this many elements, casts cost too little to be worth the time to compile.
+_FEWEST_ELEMENTS = 1 << 14
+# They do little for each element, so a cast before and after takes as long as they do.
+BOUND_BY_MEMORY = frozenset(
+    {"Abs", "Add", "BatchNormalization", "Ceil", "Clip", "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu"}
+    | {"GlobalAveragePool", "Greater", "GreaterOrEqual", "HardSigmoid", "HardSwish", "InstanceNormalization"}
+    | {"LayerNormalization", "LeakyRelu", "Less", "LessOrEqual", "Log", "LogSoftmax", "Max", "Mean", "Min", "Mul"}
+    | {"Neg", "PRelu", "Reciprocal", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "RMSNormalization"}
+    | {"Sigmoid", "Sign", "Softmax", "Sqrt", "Sub", "Sum", "Tanh", "Where"}
+)
+
+
+def is_faster_than_casts(call: Call) -> bool:
+    """A compiled kernel converts narrow types as it reads and writes them, where each Cast is a pass over memory."""
+    specs = [spec_of(value) for value in call.inputs if value is not None]
+    known = [(spec.dtype, spec.dims) for spec in specs if spec and spec.dims is not None]
+    if call.domain or call.op_type not in BOUND_BY_MEMORY or len(known) < len(specs):
+        return False
+    large = [dtype for dtype, dims in known if _may_be_large(dims)]
+    return bool(large) and all(dtype.itemsize <= 2 for dtype in large)
+
+
+def _may_be_large(dims: Sequence[int | str | None]) -> bool:
+    sizes = [size for size in dims if isinstance(size, int)]
+    return len(sizes) < len(dims) or math.prod(sizes) >= _FEWEST_ELEMENTS
 
 
 def as_built_in(graph: Writer, call: Call) -> Values:

@@ -3,11 +3,12 @@
 import onnx
 import onnx_ir as ir
 
+from ort_lite._base.element_types import name_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import label_of, nodes_of, subgraphs_of, type_of
+from ort_lite.graphs._model.values import label_of, nodes_of, standard, subgraphs_of, type_of
 from ort_lite.graphs._repairing import versions
-from ort_lite.graphs._repairing.calls import Call, Unrepairable
+from ort_lite.graphs._repairing.calls import Call, Unrepairable, dtype_of
 
 
 def has_subgraph(node: ir.Node) -> bool:
@@ -25,8 +26,20 @@ def verdict_on(node: ir.Node, prober: runtime.Prober) -> runtime.Verdict:
         except Unrepairable:
             return runtime.Verdict("invalid", problem)
     if has_subgraph(node) and (node.domain, node.op_type) in runtime.known_operators():
-        return runtime.Verdict()
+        return verdict_on_control_flow(node, call)
     return prober.probe(ir.serde.serialize_node(node), [type_of(value) for value in node.inputs])
+
+
+def verdict_on_control_flow(node: ir.Node, call: Call) -> runtime.Verdict:
+    """It cannot be tried apart from its model. It only passes values on, so the schema's types decide."""
+    if not standard(node, "If", "Loop", "Scan") or call.schema is None:
+        return runtime.Verdict()
+    results = [value for graph in subgraphs_of(node) for value in graph.outputs]
+    dtypes = (dtype for dtype in map(dtype_of, [*node.inputs, *results]) if dtype is not None)
+    allowed = {name for formal in call.schema.outputs for name in formal.types}
+    if refused := [dtype for dtype in dtypes if runtime.as_in_schemas(dtype) not in allowed]:
+        return runtime.Verdict("invalid", f"at opset {call.opset} it does not take {name_of(refused[0])}")
+    return runtime.Verdict()
 
 
 class MeantNodes:

@@ -36,6 +36,9 @@ class NodeRepair(Writer):
             return self._unserved(call)
         with self.attempt():
             return self._on_kernel(call)
+        if self._with_own_kernels and compiled.is_faster_than_casts(call):
+            with self.attempt(), self._as_step(Step.CASTS, "on a compiled kernel"):
+                return compiled.as_region(self, call)
         for widening in casts.widenings(call):
             wider = " and ".join(dict.fromkeys(map(name_of, widening.values())))
             with (
@@ -58,7 +61,7 @@ class NodeRepair(Writer):
         verdict = self._prober.probe(call.to_proto(), [type_of(value) for value in call.inputs])
         if verdict.reason:
             raise Unrepairable(verdict.detail)
-        return self.add(call)
+        return self.add(equivalents.with_safe_inputs(self, call))
 
     def _bodies(self) -> Iterator[tuple[Way, str]]:
         """One compiled kernel is faster than a function's many nodes, but only a session has it."""

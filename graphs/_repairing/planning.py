@@ -22,7 +22,7 @@ from ort_lite.graphs._repairing import casts, compiled, downgrades, versions
 from ort_lite.graphs._repairing.calls import Call, Step, Unrepairable
 from ort_lite.graphs._repairing.changes import Changes, Stranded
 from ort_lite.graphs._repairing.declarations import forget_inner_shapes
-from ort_lite.graphs._repairing.meant import MeantNodes, has_subgraph
+from ort_lite.graphs._repairing.meant import MeantNodes, has_subgraph, verdict_on_control_flow
 from ort_lite.graphs._repairing.nodes import NodeRepair
 
 
@@ -121,8 +121,8 @@ class Planner:
         if not node.domain and has_subgraph(node):
             if versions.next_upgrade(call, plan.opset):
                 raise Unrepairable(f"it has no equal at opset {plan.opset}")
-            versions.restamped(call, plan.opset)
-            return _Repair(None, Step.NONE if node in self._meant.refused else Step.KERNEL, "")
+            verdict = verdict_on_control_flow(node, versions.restamped(call, plan.opset))
+            return _Repair(None, Step.NONE if verdict.reason else Step.KERNEL, f"at opset {plan.opset}")
         parameters = [_parameter(value, plan) for value in node.inputs]
         results = writer.write(
             call.at(call.opset, [value and own for value, own in zip(node.inputs, parameters, strict=True)])

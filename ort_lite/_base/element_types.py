@@ -45,6 +45,15 @@ def code_of(dtype: DType) -> int:
     return NUMPY_CODES.get(dtype) or _ML_CODES.get(dtype.name, 0)
 
 
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.name == "bfloat16"
+
+
+def held_as(dtype: DType) -> DType:
+    """The type in which a compiled program reads and writes it."""
+    return np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
+
+
 def canonical(dtype: DType) -> DType:
     """One dtype for each ONNX type: native byte order, and ``object`` for every kind of string."""
     return STRING if dtype.kind in "OSTU" else dtype if dtype.isnative else dtype.newbyteorder("=")

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from ort_lite._base.element_types import DType, name_of
 from ort_lite.graphs._diagnosing.reference.node import UNUSED, Node
+from ort_lite.graphs._model.runtime import as_in_schemas
 
 Types = Sequence[DType | None]
 Objection = Callable[[Node, Types], str | None]
@@ -74,7 +75,7 @@ def _breaks_its_schema(node: Node, dtypes: Types) -> str | None:
     if not node.schema.min_input <= len(dtypes) <= node.schema.max_input:
         return f"with {len(dtypes)} inputs"
     for position, dtype in enumerate(dtypes):
-        if dtype is not None and _as_in_schemas(dtype) not in slots[min(position, len(slots) - 1)].types:
+        if dtype is not None and as_in_schemas(dtype) not in slots[min(position, len(slots) - 1)].types:
             return f"with {name_of(dtype)} as input {position}, which its version {node.version} does not take"
     for name, given in node.given.items():
         if name not in attributes:
@@ -83,10 +84,6 @@ def _breaks_its_schema(node: Node, dtypes: Types) -> str | None:
             return f"with an attribute {name} that is not of the type {attributes[name].type.name.lower()}"
     missing = [name for name, found in attributes.items() if found.required and name not in (*node.given, *UNUSED)]
     return f"without the attribute {missing[0]}" if missing else None
-
-
-def _as_in_schemas(dtype: DType) -> str:
-    return f"tensor({onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(dtype)).lower()})"
 
 
 def _is_float(dtype: DType) -> bool:

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ort_lite._base.element_types import DType
+from ort_lite._base.element_types import DType, held_as
 from ort_lite._base.errors import describe_exception
 from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.program.expressions import Symbol, as_atom
@@ -136,7 +136,8 @@ def _run_once(body: Body, known: Assumptions) -> list[Step]:
         if operand is None or symbols is None:
             arrays.append(None)
             continue
-        step = steps.Input((), operand.dtype, tuple(known.simplified(symbol.size) for symbol in symbols), position)
+        shape = tuple(known.simplified(symbol.size) for symbol in symbols)
+        step = steps.Input((), held_as(operand.dtype), shape, position)
         arrays.append(Array(Storage(step, body.inputs_are_writable), is_in_order=True))
     try:
         with np.errstate(all="ignore"):
