@@ -159,7 +159,7 @@ def writes_to_a_reshaped_einsum(x):
 
 def scatters(x):
     y = np.zeros_like(x)
-    y[np.arange(len(x)), x.argmax(1)] = 1
+    y[x.argmax(0)[:5], x.argmax(1)] = 1
     return y
 
 
@@ -193,11 +193,11 @@ HERE = r".*test_compiled.py:\d+ in "
         (writes_to_a_row_that_the_data_picks, rf"a write{HERE}writes.* write to a \.copy"),
         (writes_to_a_reshaped_gather, rf"a write{HERE}writes.* write to a \.copy"),
         (writes_to_a_reshaped_einsum, rf"a write{HERE}writes.* write to a \.copy"),
-        (scatters, "assignment by an array of indices.* use np.where" + HERE),
+        (scatters, "assignment by these arrays of indices.* np.put_along_axis compile" + HERE),
         (asserts_on_data, "an if on the data.* ort_lite.require in place of assert" + HERE),
         (catches_the_refusal, r"np.sort cannot be compiled; sorting needs a \.kernel" + HERE),
         (lambda x: x / float(x.max()), "the data as a Python number.* use numpy's functions" + HERE),
-        (lambda x: x[x > 0].mean(), r"x\[mask\].* use np.where" + HERE),
+        (lambda x: x[x > 0].cumsum(), r"x\[mask\].* use np.where" + HERE),
         (lambda x: np.unique(x), "np.unique.* depends on the data" + HERE),
     ],
     ids=lambda row: getattr(row, "__name__", ""),

@@ -14,8 +14,9 @@ from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.numbers import Number, forced, number_for
+from ort_lite._compiler.tracing.shapes import require_shape
 from ort_lite._compiler.tracing.storage import Storage, View
-from ort_lite._compiler.tracing.table import ELEMENTWISE, Recorded, record_call, title_of
+from ort_lite._compiler.tracing.table import ELEMENTWISE, TAKING_OUT, Recorded, record_call, title_of
 
 _NOT_ELEMENTWISE = "with elementwise=True the body sees one position at a time; pass compiled=True in its place"
 _TESTING_DATA = (
@@ -27,7 +28,7 @@ _DATA_AS_NUMBER = (
     "use numpy's functions, and make a size an attribute",
 )
 _NEEDING_REAL_ARRAY = (
-    "code that needs a real array, such as another library's, np.r_ or a method of your own class,",
+    "code that needs a real array, such as another library's or a method of your own class,",
     "call numpy's functions from a plain function, and index a table that an object holds with np.take(table, i)",
 )
 _METHODS = (
@@ -284,6 +285,9 @@ def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
         _refuse_if_elementwise(title_of(function), (arguments, keywords))
     earlier = assumptions().refusal
     try:
+        if recorded in TAKING_OUT and "out" in keywords:
+            others = {name: value for name, value in keywords.items() if name != "out"}
+            return _into(keywords["out"], record_call(recorded, given, others))
         return record_call(recorded, given, keywords)
     except TypeError as error:
         is_refusal = error is assumptions().refusal and function.__name__ != "at"  # ``at`` ignores read-only flags
@@ -291,6 +295,18 @@ def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
             raise
     assumptions().refusal = earlier
     return with_numpy(function, arguments, keywords)
+
+
+def _into(out: Any, value: Array) -> Array:
+    """An ``out`` of another type would also change the type that numpy computes in."""
+    (target,) = out if isinstance(out, tuple) else (out,)
+    if target is None:
+        return value
+    if not isinstance(target, Array) or target.is_scalar or target.dtype != value.dtype:
+        refuse("this out=", f"pass an array of {value.dtype} that the body made, or assign with y[...] =")
+    message = "the result has the shape {}, but out= has {}"
+    target.assign(require_shape(value.step, target.sizes, ValueError, message, value.sizes, target.sizes))
+    return target
 
 
 def with_numpy(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:

@@ -20,6 +20,7 @@ from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import moveaxis, ravel
 
 _LONGEST_LIST = 8  # of constant indices that become slices, which need no gathering
+_MOST_NARROW = 2**31 - 1  # positions up to this are combined in int32, at half the cost
 
 
 def positions(indices: Array, axis: int, size: Size) -> Step:
@@ -54,8 +55,12 @@ def gather(source: Step, axis: int, indices: Sequence[Array], named_axes: Sequen
         parts = [Span.of_position(axis, position, sizes[0]).read(source) for position in listed]
         return steps.reshape(steps.concatenate(parts, axis), (*before, *indices[0].sizes, *after))
     flat, *others = (new(positions(*each)) for each in zip(indices, named_axes, sizes, strict=True))
-    for position, size in zip(others, sizes[1:], strict=True):
-        flat = flat * number_for(size) + position
+    if others:
+        fits = all(assumptions().assumes(at_least(_MOST_NARROW, size)) for size in (*sizes, math.prod(sizes)))
+        kind = np.int32 if fits else INT64
+        for position, size in zip(others, sizes[1:], strict=True):
+            flat = flat.astype(kind) * number_for(size) + position.astype(kind)
+        flat = flat.astype(INT64)
     table = steps.reshape(source, (*before, math.prod(sizes), *after))
     lane = steps.reshape(flat.step, with_size((1,) * len(table.shape), axis, flat.step.count))
     picked = steps.Gather((table, lane), table.dtype, with_size(table.shape, axis, flat.step.count), axis)
@@ -103,3 +108,19 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
 
 
 implements(np.trace)(lambda a, offset=0, axis1=0, axis2=1: diagonal(a, offset, axis1, axis2).sum(-1))
+
+
+@implements(np.unravel_index)
+def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
+    flat, sizes = as_array(indices), [*map(number_for, shapes.as_shape(shape))]
+    if flat.dtype.kind not in "biu":
+        raise TypeError("only int indices permitted")
+    flat, coordinates = flat.astype(INT64), list[Any]()
+    is_inside = ((flat >= 0) & (flat < math.prod(sizes))).all()
+    assumptions().check(
+        is_inside.step, ValueError, "an index is out of bounds for the shape {}", shapes.as_shape(shape)
+    )
+    for size in reversed(sizes):
+        coordinates.insert(0, flat % size)
+        flat = flat // size
+    return tuple(coordinates)

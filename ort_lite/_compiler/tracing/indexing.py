@@ -1,5 +1,6 @@
 """``x[key]`` and ``x[key] = value``."""
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +11,16 @@ from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, leaves, new, result, with_numpy
-from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, write_out
 from ort_lite._compiler.tracing.gathering import gather, short_list
 from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of
+from ort_lite._compiler.tracing.scattering import scatter, spread
 from ort_lite._compiler.tracing.selection import Selection, refuse_selection
 from ort_lite._compiler.tracing.slicing import Span
 from ort_lite._compiler.tracing.table import Recorded, implements
-from ort_lite._compiler.tracing.views import moveaxis, with_shape
+from ort_lite._compiler.tracing.views import moveaxis, ravel, with_shape
 
 _LARGEST_TABLE = 1 << 14  # elements, up to which numpy itself assigns constants to a constant
 
@@ -132,10 +135,7 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
         axis, mask = found
         _assign_masked(view, axis, mask, picked.arrays[axis], value)
     elif picked.arrays:
-        (axis, indices), *others = picked.arrays.items()
-        if others or len(indices.sizes) != 1 or not picked.are_adjacent or not short_list(indices):
-            refuse("assignment by an array of indices", "use np.where with a comparison to np.arange, or slices")
-        _assign_listed(view, axis, short_list(indices), value)
+        _assign_indexed(picked, value)
     else:
         view.assign(folding.folded(shapes.broadcast_to(step_as(value, x.dtype), view.sizes)))
 
@@ -167,6 +167,41 @@ def _assign_masked(view: Array, axis: int, mask: Step, given: Array, value: Any)
     else:
         spread = step_as(Selection(view, mask, len(trailing)).unwrapped(value), view.dtype)
     view.assign(shapes.broadcast_to(apply(np.where, [mask, spread, view.step], view.dtype), view.sizes))
+
+
+def _assign_indexed(picked: _Picked, value: Any) -> None:
+    view, (axis, indices) = picked.view, max(picked.arrays.items(), key=operator.itemgetter(0))
+    before, after = view.sizes[:axis], view.sizes[axis + 1 :]
+    if picked.are_adjacent and len(picked.arrays) == 1:
+        if indices.ndim == 1 and short_list(indices):
+            _assign_listed(view, axis, short_list(indices), value)
+            return
+        values = spread(value, view, (*before, *indices.sizes, *after))
+        values = new(steps.reshape(values.step, (*before, indices.step.count, *after)))
+        scatter(moveaxis(view, axis, -1), ravel(indices), moveaxis(values, axis, -1), picked.named_axes[-1])
+    elif picked.are_adjacent and list(picked.arrays) == [axis - 1, axis] and _counts_rows(picked, axis - 1):
+        rows = picked.arrays[axis - 1]
+        shape = (before[-1], *indices.sizes[-1:]) if rows.ndim == 2 and indices.ndim else rows.sizes
+        values = spread(value, view, (*before[:-1], *shape, *after))
+        lines = before[-1], math.prod(shape[1:])
+        values = new(steps.reshape(values.step, (*before[:-1], *lines, *after)))
+        indices = new(steps.reshape(shapes.broadcast_to(indices.step, shape), lines))
+        along = (axis - 1, axis), (-2, -1)
+        scatter(moveaxis(view, *along), indices, moveaxis(values, *along), picked.named_axes[-1])
+    else:
+        way_out = "y[i] = v, y[:, i] = v, y[np.arange(len(y)), j] = v and np.put_along_axis compile"
+        refuse("assignment by these arrays of indices", way_out)
+
+
+def _counts_rows(picked: _Picked, axis: int) -> bool:
+    """Whether the indices of this axis are ``np.arange`` of its length, as a vector or a column."""
+    rows, size = picked.arrays[axis], picked.view.sizes[axis]
+    if rows.sizes[1:] not in ((), (1,)) or picked.arrays[axis + 1].ndim > rows.ndim or rows.dtype.kind not in "iu":
+        return False
+    flat = steps.reshape(rows.step, [rows.step.count])
+    if flat.is_known and isinstance(size, int):
+        return np.array_equal(folding.array_of(flat), np.arange(size)) and rows.ndim > 0
+    return isinstance(flat, steps.Range) and assumptions().decides(equal(flat.count, size))
 
 
 def _assign_listed(view: Array, axis: int, listed: list[int], value: Any) -> None:

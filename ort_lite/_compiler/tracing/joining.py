@@ -15,7 +15,8 @@ from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least, divisible
-from ort_lite._compiler.tracing.elementwise import step_as
+from ort_lite._compiler.tracing.creation import Grid
+from ort_lite._compiler.tracing.elementwise import common_type, step_as
 from ort_lite._compiler.tracing.numbers import as_size, forced, number_for
 from ort_lite._compiler.tracing.shapes import one_axis
 from ort_lite._compiler.tracing.slicing import Span
@@ -202,3 +203,21 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
         later, earlier = (new(Span(axis, start, count).read(a.step)) for start in (a.sizes[axis] - count, 0))
         a = later != earlier if a.dtype.kind == "b" else later - earlier
     return a
+
+
+class Joiner:
+    """Stands for ``np.r_``, or with ``makes_columns`` for ``np.c_``."""
+
+    def __init__(self, makes_columns: bool) -> None:
+        self._makes_columns = makes_columns
+
+    def __getitem__(self, key: Any) -> Array:
+        items = key if isinstance(key, tuple) else (key,)
+        if any(isinstance(item, str) for item in items):
+            refuse("a string in np.r_ or np.c_", "use np.concatenate")
+        items = tuple(Grid(np.mgrid)[item] if isinstance(item, slice) else item for item in items)
+        dtype = common_type(*items)
+        parts: list[Any] = [np.atleast_1d(new(step_as(item, dtype))) for item in items]
+        if self._makes_columns:
+            return _concatenate([part if part.ndim > 1 else part[:, None] for part in parts], -1)
+        return _concatenate(parts)

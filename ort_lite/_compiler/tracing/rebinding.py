@@ -85,8 +85,8 @@ class Rebinding:
             return constant(value, is_writable=False) if is_number_type(value.dtype) else value
         if isinstance(value, list | tuple | dict | set):
             return self._container(value)
-        if id(value) in stand_ins.OF_GRIDS:
-            return stand_ins.OF_GRIDS[id(value)]
+        if id(value) in stand_ins.OF_INDEXERS:
+            return stand_ins.OF_INDEXERS[id(value)]
         module = _module_of(value)
         if any(module == name or module.startswith(f"{name}.") for name in _CHANGING_MODULES):
             return _Changing()

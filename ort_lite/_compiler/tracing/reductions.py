@@ -25,14 +25,17 @@ def _axes(axis: Any, x: Array) -> tuple[int, ...]:
     return () if not x.sizes and axis in (0, -1) else some_axes(axis, len(x.sizes))
 
 
-def _count(x: Array, axis: Any) -> Any:
+def _count(x: Array, axis: Any, dtype: Any, keepdims: bool, where: Any) -> Any:
+    if where is not True:
+        return _sum(broadcast_to(where, x.sizes), axis, dtype, keepdims=keepdims)
     return number_for(math.prod(x.sizes[at] for at in _axes(axis, x)))
 
 
 def _prepared(ufunc: np.ufunc, x: Array, dtype: Any) -> tuple[np.ufunc, steps.Step, Any]:
     """One of the four functions, the operand in the type to compute in, and the result's type."""
     if ufunc not in (*_COMBINING, *_ON_TRUTHS):
-        refuse(f"reducing with np.{ufunc.__name__}", "add, multiply, maximum, minimum, logical_and and logical_or do")
+        way_out = "add, multiply, maximum, minimum, logical_and and logical_or compile, as does np.logaddexp.reduce"
+        refuse(f"reducing with np.{ufunc.__name__} in this way", way_out)
     dtype = number_type(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype)
     return _ON_TRUTHS.get(ufunc, ufunc), steps.cast(step_as(x, dtype), computed_as(dtype)), dtype
 
@@ -50,6 +53,8 @@ def reduce(
 ) -> Array:
     x = as_array(array)
     axes = _axes(axis, x)
+    if ufunc is np.logaddexp and dtype is None and initial is None and where is True and x.dtype.kind == "f":
+        return _log_sum_exp(x, axes, keepdims)
     function, step, dtype = _prepared(ufunc, x, dtype)
     if ufunc.identity is None and initial is None:
         if where is not True:
@@ -65,6 +70,14 @@ def reduce(
         total = function(total, new(step_as(initial, dtype)))
     shape = tuple(size for at, size in enumerate(total.sizes) if keepdims or at not in axes)
     return result(steps.reshape(steps.cast(total.step, dtype), shape), x)
+
+
+def _log_sum_exp(x: Array, axes: tuple[int, ...], keepdims: bool) -> Any:
+    wide = x.astype(computed_as(x.dtype))
+    peak = np.max(wide, axes, keepdims=True, initial=-np.inf)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    total: Any = (np.log(_sum(np.exp(wide - peak), axes, keepdims=True)) + peak).astype(x.dtype)
+    return total if keepdims else result(total.squeeze(axes).step, x)
 
 
 @implements(np.sum)
@@ -98,9 +111,6 @@ implements(np.ptp)(
 implements(np.count_nonzero)(
     lambda a, axis=None, *, keepdims=False: _sum(as_array(a).astype(BOOL), axis, keepdims=keepdims)
 )
-implements(np.nansum)(
-    lambda a, axis=None, *, keepdims=False: _sum(np.where(np.isnan(a), False, a), axis, keepdims=keepdims)
-)
 
 
 def _float_type(x: Array, dtype: Any) -> Any:
@@ -114,30 +124,25 @@ def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False
     some_axes(axis, x.ndim)  # unlike a sum, a mean of rank 0 takes no axis
     dtype = _float_type(x, dtype)
     wide = computed_as(dtype)
-    count = _count(x, axis) if where is True else _sum(broadcast_to(where, x.sizes), axis, wide, keepdims=keepdims)
+    count = _count(x, axis, wide, keepdims, where)
     return (_sum(x, axis, wide, keepdims=keepdims, where=where) / count).astype(dtype)
 
 
-@implements(np.average)
-def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Any:
-    if weights is not None:
-        refuse("np.average with weights", "divide np.sum(a * weights, axis) by the sum of the weights")
-    return _mean(a, axis, keepdims=keepdims)
-
-
 @implements(np.var)
-def _var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
+def _var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False, where: Any = True
+) -> Any:
     x = as_array(a)
     dtype = _float_type(x, dtype)
     wide = computed_as(dtype)
-    deviation = x - _mean(x, axis, wide, keepdims=True)
-    count = np.maximum(as_array(_count(x, axis) - ddof), 0).astype(wide)
-    return (_sum(deviation * deviation, axis, wide, keepdims=keepdims) / count).astype(dtype)
+    deviation = x - _mean(x, axis, wide, keepdims=True, where=where)
+    count = np.maximum(as_array(_count(x, axis, wide, keepdims, where) - ddof), 0).astype(wide)
+    return (_sum(deviation * deviation, axis, wide, keepdims=keepdims, where=where) / count).astype(dtype)
 
 
 @implements(np.std)
-def _std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: Any = 0, keepdims: bool = False) -> Any:
-    return np.sqrt(_var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+def _std(a: Any, axis: Any = None, dtype: Any = None, **keywords: Any) -> Any:
+    return np.sqrt(record_call(np.var, (a, axis, dtype), keywords))
 
 
 def _position_of(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:

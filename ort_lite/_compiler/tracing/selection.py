@@ -1,21 +1,25 @@
-"""``x[mask]``, whose length depends on the data. It compiles where it only goes back under the same mask."""
+"""``x[mask]``, whose length depends on the data. It compiles where it is reduced, or goes back under that mask."""
 
+import functools
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.tracing.array import Array, as_array, call
-from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.program.steps import Step, identity_of
+from ort_lite._compiler.tracing.array import Array, as_array, call, new
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.table import Recorded
+
+_TOTALS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all)
+_EXTREMES: dict[Any, np.ufunc] = {np.max: np.maximum, np.min: np.minimum}
 
 
 def refuse_selection() -> NoReturn:
     refuse(
         "this use of x[mask]",
-        "its shape depends on the data, so it can only be computed with elementwise and assigned under the same "
-        "mask; use np.where(mask, x, 0) to keep the shape",
+        "its shape depends on the data, so after elementwise functions it must be reduced to one number or assigned "
+        "under the same mask; use np.where(mask, x, 0) to keep the shape",
     )
 
 
@@ -43,6 +47,15 @@ class Selection(Recorded, NDArrayOperatorsMixin):
         whole = call(function, [*map(self.unwrapped, operands)], {} if target is None else {"out": target.whole})
         return Selection(whole, self.mask, self.trailing_rank) if target is None else target
 
+    def _reduced(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
+        if arguments or set(keywords) - {"dtype", "ddof"}:
+            refuse_selection()
+        is_chosen = np.broadcast_to(new(self.mask), self.whole.shape)
+        if function in _EXTREMES:
+            assumptions().check(as_array(is_chosen.any()).step, ValueError, "x[mask] is empty, so it has no extreme")
+            keywords["initial"] = identity_of(_EXTREMES[function], self.dtype)
+        return function(self.whole, where=is_chosen, **keywords)
+
     def astype(self, dtype: Any) -> "Selection":
         return Selection(self.whole.astype(dtype), self.mask, self.trailing_rank)
 
@@ -51,11 +64,15 @@ class Selection(Recorded, NDArrayOperatorsMixin):
         return self._applied(ufunc, inputs, keywords) if is_elementwise else refuse_selection()
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if function in (*_TOTALS, *_EXTREMES) and arguments and arguments[0] is self:
+            return self._reduced(function, *arguments[1:], **keywords)
         return self._applied(function, arguments, keywords) if function in (np.where, np.clip) else refuse_selection()
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in [function.__name__ for function in (*_TOTALS, *_EXTREMES)]:
+            return functools.partial(self._reduced, getattr(np, name))
         refuse_selection()
 
     def _refuse(self, *unused: Any, **ignored: Any) -> NoReturn:

@@ -13,6 +13,7 @@ from ort_lite._compiler.tracing import numbers
 from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
 from ort_lite._compiler.tracing.creation import Grid
 from ort_lite._compiler.tracing.elementwise import step_as
+from ort_lite._compiler.tracing.joining import Joiner
 from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
 from ort_lite._compiler.tracing.selection import Selection
 from ort_lite._compiler.tracing.table import ALWAYS_RECORDED, Recorded
@@ -148,4 +149,5 @@ _BEHAVIOURS: dict[Any, Callable[..., Any]] = {
 }
 OF_PYTHON: dict[int, Any] = {id(original): StandIn(original, behaviour) for original, behaviour in _BEHAVIOURS.items()}
 OF_PYTHON[id(type)] = _type
-OF_GRIDS = {id(grid): Grid(grid) for grid in (np.mgrid, np.ogrid)}
+OF_INDEXERS: dict[int, Any] = {id(grid): Grid(grid) for grid in (np.mgrid, np.ogrid)}
+OF_INDEXERS |= {id(np.r_): Joiner(makes_columns=False), id(np.c_): Joiner(makes_columns=True)}

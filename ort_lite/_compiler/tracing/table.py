@@ -14,16 +14,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 ELEMENTWISE: set[Any] = set()  # those that a body with elementwise=True may apply to its inputs
 ALWAYS_RECORDED: set[Any] = set()  # numpy runs any other itself, if no argument is a stand-in
+TAKING_OUT = {
+    *(np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min, np.amax, np.amin, np.argmax, np.argmin, np.any, np.all),
+    *(np.cumsum, np.cumprod, np.ufunc.reduce, np.ufunc.accumulate, np.dot, np.einsum, np.concatenate, np.stack),
+    *(np.take, np.round, np.around),
+}  # numpy's take ``out=``, and their recording forms leave that to the caller
 
 _DEPENDS_ON_DATA = (
     "the shape of its result depends on the data; use np.where to keep the shape, or leave the body to numpy"
 )
 _WAYS_OUT = {
+    **dict.fromkeys(["nonzero", "argwhere", "flatnonzero", "unique", "extract", "compress"], _DEPENDS_ON_DATA),
     **dict.fromkeys(
-        ["nonzero", "argwhere", "flatnonzero", "unique", "extract", "compress", "bincount"], _DEPENDS_ON_DATA
+        ["bincount", "histogram"], "count a few bins with np.add.at; many need a .kernel, or a body left to numpy"
     ),
     **dict.fromkeys(
-        ["sort", "argsort", "partition", "argpartition", "median", "percentile", "quantile", "lexsort"],
+        ["sort", "argsort", "partition", "argpartition", "median", "nanmedian", "percentile", "quantile", "lexsort"],
         "sorting needs a .kernel, or an operator of its own that is left to numpy",
     ),
 }

@@ -1,7 +1,6 @@
 """Reshaping, transposing and broadcasting, which move no data."""
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -9,9 +8,9 @@ import numpy as np
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.tracing import shapes
-from ort_lite._compiler.tracing.array import Array, as_array, new
+from ort_lite._compiler.tracing.array import Array, as_array
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
-from ort_lite._compiler.tracing.claims import at_least, equal
+from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.numbers import Number, number_for
 from ort_lite._compiler.tracing.shapes import one_axis, some_axes
 from ort_lite._compiler.tracing.storage import View
@@ -151,25 +150,3 @@ def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
 @implements(np.broadcast_shapes)
 def broadcast_shapes(*args: Any) -> tuple[Any, ...]:
     return tuple(map(number_for, shapes.broadcast_shapes(*map(shapes.as_shape, args))))
-
-
-@implements(np.lib.stride_tricks.sliding_window_view)
-def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
-    """Each window's elements are shifted slices, stacked."""
-    x = windows = as_array(x)
-    widths = [int(width) for width in (window_shape if np.iterable(window_shape) else [window_shape])]
-    axes = range(x.ndim) if axis is None else [one_axis(at, x.ndim) for at in (axis if np.iterable(axis) else [axis])]
-    if math.prod(widths) > _LARGEST_WINDOW or min(widths) < 1:
-        refuse(f"a sliding window of shape {widths}", f"keep it from 1 to {_LARGEST_WINDOW} elements")
-    for at, width in zip(axes, widths, strict=True):
-        message = f"a window of {width} does not fit axis {at} of the shape {{}}"
-        assumptions().require(at_least(windows.sizes[at], width), ValueError, message, x.sizes)
-        count = windows.sizes[at] - width + 1
-        windows = as_array(
-            np.stack([new(steps.slice_of(windows.step, at, shift, count)) for shift in range(width)], -1)
-        )
-    read_only = x.view_or_copy(windows.step)
-    return read_only.viewed(View(lambda whole: whole, None))
-
-
-_LARGEST_WINDOW = 64

@@ -1,0 +1,96 @@
+"""Looking values up in a table: ``searchsorted``, and the functions that are made of it."""
+
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import folding
+from ort_lite._compiler.tracing import shapes
+from ort_lite._compiler.tracing.array import Array, as_array, constant, new
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.claims import at_least
+from ort_lite._compiler.tracing.numbers import FLOAT64
+from ort_lite._compiler.tracing.table import implements
+
+_LONGEST_COMPARED = 64  # every entry of such a table is compared; a longer one is searched by halves
+
+
+def _is_short(table: Array) -> bool:
+    return isinstance(table.step.count, int) and table.step.count <= _LONGEST_COMPARED
+
+
+def _as_table(given: Any) -> Array:
+    table = as_array(given)
+    if table.ndim != 1:
+        raise ValueError(f"the table to search must have 1 dimension, but has {table.ndim}")
+    return table
+
+
+def _sorts_before(left: Any, right: Any) -> Any:
+    """NaN sorts last."""
+    return (left < right) | (np.isnan(right) & ~np.isnan(left)) if left.dtype.kind == "f" else left < right
+
+
+@implements(np.searchsorted)
+def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    if side not in ("left", "right"):
+        raise ValueError(f"search side must be 'left' or 'right' (got {side!r})")
+    dtype = np.result_type(as_array(a).dtype, as_array(v).dtype)
+    table, values = _as_table(a).astype(dtype), as_array(v).astype(dtype)
+
+    def is_passed(entry: Any, value: Any) -> Any:
+        return _sorts_before(entry, value) if side == "left" else ~_sorts_before(value, entry)
+
+    if _is_short(table):
+        return is_passed(table, values[..., None]).sum(-1, np.int32).astype(np.int64)
+    strides = [1]
+    while 2 * strides[-1] <= table.size:
+        strides.append(2 * strides[-1])
+    passed: Any = np.zeros_like(values, np.int64)
+    for stride in reversed(strides) if table.size > 0 else ():
+        tried = np.minimum(passed + stride, table.size)
+        passed = np.where(is_passed(table[tried - 1], values), tried, passed)
+    return passed[()]
+
+
+@implements(np.digitize)
+def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    bins = _as_table(bins)
+    rises, falls = (~_sorts_before(bins[1:], bins[:-1]).any(), ~_sorts_before(bins[:-1], bins[1:]).any())
+    assumptions().check((rises | falls).step, ValueError, "bins must be monotonically increasing or decreasing")
+    found = _searchsorted(np.where(rises, bins, bins[::-1]), x, "left" if right else "right")
+    return np.where(rises, found, bins.size - found)[()]
+
+
+@implements(np.interp)
+def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    x, xp, fp = as_array(x).astype(FLOAT64), _as_table(xp).astype(FLOAT64), _as_table(fp).astype(FLOAT64)
+    assumptions().require(at_least(xp.sizes[0], 1), ValueError, "array of sample points is empty")
+    fp = new(shapes.require_shape(fp.step, xp.sizes, ValueError, "fp and xp are not of the same length"))
+    low = np.clip(_searchsorted(xp, x, "right") - 1, 0, xp.size - 1)
+    high = np.minimum(low + 1, xp.size - 1)
+    x0, x1, y0, y1 = xp[low], xp[high], fp[low], fp[high]
+    slope = (y1 - y0) / (x1 - x0)
+    # As numpy does, try from each end in turn, so that an infinity in the table gives no NaN.
+    y = slope * (x - x0) + y0
+    y = np.where(np.isnan(y), slope * (x - x1) + y1, y)
+    y = np.where((x == x0) | (np.isnan(y) & (y0 == y1)), y0, y)
+    y = np.where(np.isnan(x), np.where(as_array(xp.size > 1), x, y0), y)
+    y = np.where(x < xp[0], fp[0] if left is None else left, y)
+    return np.where(x > xp[-1], fp[-1] if right is None else right, y)[()]
+
+
+@implements(np.isin)
+def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Any:
+    x, table = as_array(element), as_array(test_elements).ravel()
+    if _is_short(table):
+        found = (x[..., None] == table).any(-1)
+    elif table.step.is_known:
+        table = constant(np.unique(folding.array_of(table.step)))
+        found = table.take(_searchsorted(table, x), mode="clip") == x
+    else:
+        refuse(
+            f"np.isin among values from the data, unless the model fixes their count at {_LONGEST_COMPARED} or fewer,",
+            "(x[..., None] == values).any(-1) compares every pair",
+        )
+    return new((~found if invert else found).step)

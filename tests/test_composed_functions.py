@@ -1,0 +1,111 @@
+"""The numpy functions that the tracer writes in terms of others: searches, statistics, windows and indexed writes."""
+
+import numpy as np
+import pytest
+from compiling import assert_like_numpy, run_on, session_of, with_numpy
+from lowering import lowered, stock_session
+from numpy.lib.stride_tricks import sliding_window_view
+
+from support import normal
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+X, PLACES = normal(5, 11), np.array([3, 0, 3, 4, 1])
+TIED = np.round(2 * X)
+SPECIAL = TIED.copy()
+SPECIAL[[0, 1, 1, 2, 3], [4, 0, 7, 2, 9]] = np.nan, np.nan, np.inf, -np.inf, np.inf
+EDGES, MANY_EDGES = np.array([-1, 0, 0, 0.5, 2, np.inf]), np.sort(normal(100, dtype=float).round(1))
+TAPS = np.float32([1, -2, 3, 4])
+
+
+def one_hot(x, i):
+    y = np.zeros_like(x)
+    y[np.arange(len(x)), i] = x[:, 0]
+    return y
+
+
+def of_equal_indices_the_last_counts(x, i):
+    rows, columns = x.copy(), x.copy()
+    rows[i] = x[::-1]
+    columns[:, -i] += 1
+    return rows, columns
+
+
+def along_an_axis(x, i):
+    y = x.copy()
+    np.put_along_axis(y, i[:, None] * np.arange(3), x[:, :3] * 2, 1)
+    return y
+
+
+def at_equal_indices_all_count(x, i):
+    totals, counts, peaks = np.zeros_like(x), np.zeros(6, np.int32), x[0].copy()
+    np.add.at(totals, i, x)
+    np.add.at(counts, i, 1)
+    np.maximum.at(peaks, i, x[:, 1])
+    return totals, counts, peaks
+
+
+def into_out(x, i):
+    peaks, sums = np.empty(len(x), x.dtype), x.copy()
+    np.max(x, 1, out=peaks)
+    sums.cumsum(1, out=sums)
+    return peaks, sums
+
+
+BODIES = [
+    one_hot,
+    of_equal_indices_the_last_counts,
+    along_an_axis,
+    at_equal_indices_all_count,
+    into_out,
+    lambda x, i: (np.searchsorted(EDGES, x), np.searchsorted(MANY_EDGES, x, "right"), np.searchsorted(i.cumsum(), 3)),
+    lambda x, i: (np.digitize(x, EDGES), np.digitize(x, EDGES[::-1], right=True)),
+    lambda x, i: (np.interp(x, EDGES[:5], EDGES[1:]), np.interp(x, [0, 1], [3, 5], -1, 9)),
+    lambda x, i: (np.isin(x, [0, 1]), np.isin(x, MANY_EDGES, invert=True)),
+    lambda x, i: (np.nansum(x, 1), np.nanprod(x, 0), np.nancumsum(x, 1), np.nanmean(x, 0), np.nanstd(x, 0, ddof=4)),
+    lambda x, i: (np.nanmax(x, 1), np.nanmin(x), np.nanargmax(x, 1), np.nanargmin(x)),
+    lambda x, i: (np.average(x, 0, i), np.cov(x), np.corrcoef(x[0], x[-1])),
+    lambda x, i: (sliding_window_view(x, (2, 3)).max((-1, -2)), sliding_window_view(np.tile(x, 7), 70, 1).min(-1)),
+    lambda x, i: (np.convolve(x[0], TAPS), np.convolve(x[:, 0], x[2], "same"), np.convolve(x[3], TAPS, "valid")),
+    lambda x, i: (np.correlate(x[0], TAPS), np.correlate(TAPS, x[0], "same"), np.correlate(x[0], TAPS, "same")),
+    lambda x, i: (*np.gradient(x, 0.5), np.trapezoid(x), np.trapezoid(x, i, axis=0)),
+    lambda x, i: (np.r_[x[0], 1, 0:3], np.c_[x, i]),
+    lambda x, i: (x[x > 0].mean(), (x[i > 0] * 2).std(), np.min(x[x > 0]), np.logaddexp.reduce(x, 1)),
+    lambda x, i: np.unravel_index(x.argmax(), x.shape) + np.unravel_index(i, (2, 3)),
+]
+bodies = pytest.mark.parametrize(
+    "body", BODIES, ids=lambda body: body.__code__.co_names[1] if body.__name__ == "<lambda>" else body.__name__
+)
+
+
+@bodies
+def test_it_is_numpys_on_ties_nan_and_infinities(body):
+    session = session_of(body, X, PLACES, kernels="compiled")
+    for x in (X, TIED, SPECIAL):
+        assert_like_numpy(run_on(session, x, PLACES), with_numpy(body, x, PLACES), tolerance=2)
+
+
+@pytest.mark.sweep
+@bodies
+def test_its_standard_form_is_too(body):
+    session = stock_session(lowered(body, [X, PLACES]))
+    for x in (X, TIED, SPECIAL):
+        assert_like_numpy(run_on(session, x, PLACES), with_numpy(body, x, PLACES), tolerance=2)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "places", "message"),
+    [
+        (one_hot, X, PLACES * 3, "index 12 is out of bounds for axis 1 with size 11"),
+        (lambda x, i: np.unravel_index(i, (2, 3)), X, PLACES * 2, "out of bounds for the shape"),
+        (lambda x, i: np.average(x, 0, i), X, PLACES * 0, "Weights sum to zero"),
+        (lambda x, i: np.nanargmax(x, 1), X * np.nan, PLACES, "All-NaN slice"),
+        (lambda x, i: x[x > 0].max(), -abs(X), PLACES, "is empty"),
+        (lambda x, i: np.digitize(x, i.cumsum()), X, PLACES - 2, "monotonically"),
+    ],
+)
+def test_it_fails_where_numpy_does(body, x, places, message):
+    with pytest.raises((IndexError, ValueError, ZeroDivisionError)):
+        body(x, places)
+    with pytest.raises(Exception, match=message):
+        run_on(session_of(body, X, PLACES, kernels="compiled"), x, places)
