@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ort_lite._hosting.version import RUNTIME_VERSION
+from ort_lite._base.version import RUNTIME_VERSION
 from ort_lite.graphs._model.values import nodes_of, plain, spec_from, type_name, type_of
 
 WINDOWED = ("AveragePool", "Conv", "LpPool", "MaxPool")

@@ -13,9 +13,9 @@ from collections.abc import Sequence
 import onnxruntime
 
 from ort_lite._base.overwriting import protect_modules
+from ort_lite._base.version import check_runtime_version
 from ort_lite._cli.display import printable
 from ort_lite._cli.user_operators import load_operators
-from ort_lite._hosting.version import check_runtime_version
 
 _RUNTIME_PREFIX = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: "

@@ -11,13 +11,13 @@ import onnxruntime
 from ort_lite._base.errors import LoadError, describe_exception
 from ort_lite._base.source import Source
 from ort_lite._base.stopping import scratch_folder
+from ort_lite._base.version import RUNTIME_VERSION
 from ort_lite._hosting import failures, foreign, fusing, options, per_node, remedies
 from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.extensions import coexistence
 from ort_lite._hosting.host import Host
 from ort_lite._hosting.loading import BoundNode, CustomNode, Kernels
 from ort_lite._hosting.region_code import DamagedRegion, Fusion
-from ort_lite._hosting.version import RUNTIME_VERSION
 
 Open = Callable[[str | bytes, onnxruntime.SessionOptions], object]
 Step = Callable[[Draft], Draft]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import onnxruntime
 
 from ort_lite._base.source import Source
+from ort_lite._base.version import check_runtime_version
 from ort_lite._defining import declarations, registry
 from ort_lite._hosting import failures, foreign, fusing, lifecycle, per_node
 from ort_lite._hosting.bridge import library
@@ -19,7 +20,6 @@ from ort_lite._hosting.host import Host
 from ort_lite._hosting.loading import CustomNode, Kernels
 from ort_lite._hosting.opening import Opening
 from ort_lite._hosting.options import disabled_optimizers_in
-from ort_lite._hosting.version import check_runtime_version
 
 if TYPE_CHECKING:
     import onnx

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_lite._base.element_types import code_of, from_code, name_of
+from ort_lite._base.version import RUNTIME_VERSION
 from ort_lite._compiler.machine import loader
 from ort_lite._defining import registry
 from ort_lite._defining.operator import AnyOperator
@@ -19,7 +20,6 @@ from ort_lite._hosting.bridge import encoding, leftovers, library
 from ort_lite._hosting.bridge.variants import Variants
 from ort_lite._hosting.loading import BoundNode, CustomNode, Loading, current_loading
 from ort_lite._hosting.numpy_node import NumpyNode
-from ort_lite._hosting.version import RUNTIME_VERSION
 
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
 
