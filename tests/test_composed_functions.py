@@ -1,8 +1,9 @@
-"""The numpy functions that the tracer writes in terms of others: searches, statistics, windows and indexed writes."""
+"""The numpy functions that the tracer writes in terms of others: searches, statistics, windows, bits and writes."""
 
 import numpy as np
 import pytest
-from compiling import assert_like_numpy, run_on, session_of, with_numpy
+from authoring import session_for
+from compiling import assert_like_numpy, check, operator_for, run_on, session_of, with_numpy
 from lowering import lowered, stock_session
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -52,7 +53,14 @@ def into_out(x, i):
     return peaks, sums
 
 
+def off_the_diagonal(x, i):
+    y = x.copy()
+    np.fill_diagonal(y, -np.inf)
+    return y, np.sinc(x)
+
+
 BODIES = [
+    off_the_diagonal,
     one_hot,
     of_equal_indices_the_last_counts,
     along_an_axis,
@@ -72,6 +80,7 @@ BODIES = [
     lambda x, i: (np.r_[x[0], 1, 0:3], np.c_[x, i]),
     lambda x, i: (x[x > 0].mean(), (x[i > 0] * 2).std(), np.min(x[x > 0]), np.logaddexp.reduce(x, 1)),
     lambda x, i: np.unravel_index(x.argmax(), x.shape) + np.unravel_index(i, (2, 3)),
+    lambda x, i: (np.packbits(x > 0), np.packbits(x > 0, 1, "little"), np.unpackbits(i.astype(np.uint8)[None], 0)),
 ]
 bodies = pytest.mark.parametrize(
     "body", BODIES, ids=lambda body: body.__code__.co_names[1] if body.__name__ == "<lambda>" else body.__name__
@@ -91,6 +100,33 @@ def test_its_standard_form_is_too(body):
     session = stock_session(lowered(body, [X, PLACES]))
     for x in (X, TIED, SPECIAL):
         assert_like_numpy(run_on(session, x, PLACES), with_numpy(body, x, PLACES), tolerance=2)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.int64])
+def test_counting_bits(dtype):
+    x = np.frombuffer(np.random.default_rng(0).bytes(800), dtype)
+    check(np.bitwise_count, np.r_[x, np.iinfo(dtype).min, np.iinfo(dtype).max, 0], shapes=["static"])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_exponents_are_exact_from_subnormals_to_overflow(dtype):
+    generator, info = np.random.default_rng(0), np.finfo(dtype)
+    x = np.frombuffer(generator.bytes(4000 * info.dtype.itemsize), dtype)
+    x = np.r_[x, 0, np.inf, info.max, info.smallest_subnormal * np.arange(-9, 9, dtype=dtype)]
+    added = np.r_[generator.integers(-3 * info.maxexp, 3 * info.maxexp, len(x) - 2), -(2**40), 2**40]
+
+    def body(x, added):
+        return *np.frexp(x), np.ldexp(x, added), np.ldexp(np.frexp(x)[0], info.minexp - 9)
+
+    check(body, x, added, shapes=["static"], tolerance=0)
+
+
+def test_the_elementwise_ones_work_under_that_flag():
+    def body(x):
+        return *np.frexp(x), np.ldexp(x, 3), np.sinc(x), np.bitwise_count(x > 0)
+
+    session, _ = session_for(operator_for(body, [X], elementwise=True), X, outputs=5)
+    assert_like_numpy(run_on(session, SPECIAL), with_numpy(body, SPECIAL))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 # Each adds its functions to the table.
 from ort_lite._compiler.tracing import (  # noqa: F401
+    bits,
     creation,
     elementwise,
     formulas,

@@ -85,6 +85,12 @@ def _modf(x: Any) -> tuple[Any, Any]:
     return np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)
 
 
+@implements(np.sinc, elementwise=True)
+def _sinc(x: Any) -> Any:
+    angle = np.pi * as_array(x)
+    return result(choose(angle == 0, 1, np.sin(angle) / angle).step, angle)
+
+
 implements(np.divmod)(lambda left, right: (np.floor_divide(left, right), np.remainder(left, right)))
 implements(np.fix, elementwise=True)(lambda x: np.trunc(x))
 implements(np.real, elementwise=True)(lambda val: val)

@@ -60,6 +60,14 @@ def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
     scatter(lines, indices, values, axis)
 
 
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    if not isinstance(a, Array) or a.ndim != 2 or as_array(val).ndim:
+        refuse("this use of np.fill_diagonal", "it compiles with one number, on a matrix that the body made")
+    rows, columns = (new(steps.counting(size)) for size in a.sizes)
+    a[rows[:, None] == columns] = val
+
+
 @implements(np.ufunc.at)
 def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
     is_plain = isinstance(a, Array) and a.ndim and not isinstance(indices, tuple | slice) and b is not None
