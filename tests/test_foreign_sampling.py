@@ -262,9 +262,16 @@ def test_roi_align(how):
         check(model_with("mmcv::MMCVRoiAlign", inputs, **how), inputs, aligned_pooling(*inputs, **how), opset)
 
 
+@pytest.mark.parametrize("shape", [(2, 1, 9, 11), (2, 2, 1, 1)])
+def test_roi_align_of_masks_to_rows_longer_than_a_vector(shape):
+    inputs, how = [normal(*shape), boxes(6, False)], pooling(0, 1, output_width=19)
+    check(model_with("mmcv::MMCVRoiAlign", inputs, **how), inputs, aligned_pooling(*inputs, **how))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("how", [pooling(0, 1), pooling(2, 1), pooling(0, 0)])
-def test_a_box_that_is_inside_out_follows_the_same_rules(how):
-    inputs = [normal(1, 3, 9, 11), np.array([[0, 15, 2, 4, 9]], np.float32)]
+def test_a_box_that_is_inside_out_follows_the_same_rules(how, channels):
+    inputs = [normal(1, channels, 9, 11), np.array([[0, 15, 2, 4, 9]], np.float32)]
     check(model_with("mmcv::MMCVRoiAlign", inputs, **how), inputs, aligned_pooling(*inputs, **how))
 
 

@@ -57,7 +57,8 @@ def _pooled(features: Array, rois: Array, how: Pooling) -> Array:
     pooled = np.empty((len(rois), how.rows, how.columns, channels), features.dtype)
     for index in range(len(rois)):
         box = read_box(rois.ravel(), index, images, how)
-        row, column, down, across = np.ix_(*map(range, (how.rows, how.columns, box.down.samples, box.across.samples)))
+        counts = how.rows, how.columns, box.down.samples, box.across.samples
+        row, column, down, across = np.ix_(*(np.arange(count, dtype=np.float32) for count in counts))
         y, x = on_map(box, position(box.down, row, down), position(box.across, column, across))
         is_near = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
         samples = np.where(

@@ -89,8 +89,9 @@ def _side(start: np.float32, size: np.float32, bins: int, how: Pooling) -> Side:
 
 
 def position(side: Side, bin: Any, sample: Any) -> Any:
+    """``bin`` is float32."""
     inside = (np.float32(sample) + np.float32(0.5)) * side.bin / np.float32(side.samples)
-    return side.start + np.float32(bin) * side.bin + inside
+    return side.start + bin * side.bin + inside
 
 
 def on_map(box: Box, down: Any, across: Any) -> tuple[Any, Any]:

@@ -7,6 +7,7 @@ import numpy as np
 from ort_lite import kernels, simd
 from ort_lite.kernels import Output, Tensor
 from ort_lite.ops._foreign.roi_boxes import LOWEST, Box, Pooling, check, on_map, position, read_box
+from ort_lite.ops._foreign.roi_planes import pool_planes
 from ort_lite.ops._shared import ceiling, transpose
 from ort_lite.simd import Vector
 
@@ -43,7 +44,7 @@ def align(x: Tensor, rois: Tensor, out: Output, how: Pooling) -> None:
     elif maps.channels > 2:
         kernels.parallel(_pool, count * ceiling(maps.channels, _GATHERED), cost, maps, rois, y, how, lanes=_GATHERED)
     else:
-        kernels.parallel(_pool, count * maps.channels, cost, maps, rois, y, how, lanes=1)
+        kernels.parallel(pool_planes, count * maps.channels, cost, x, rois, y, how)
 
 
 def _put_channels_last(start: int, stop: int, maps: _Maps, cells: Tensor) -> None:
@@ -73,9 +74,9 @@ def _pool(start: int, stop: int, maps: _Maps, rois: Tensor, y: Tensor, how: Pool
 def _bin(maps: _Maps, box: Box, row: int, column: int, channel: int, takes_maximum: bool, nothing: Vector) -> Vector:
     pooled = nothing + LOWEST if takes_maximum else nothing
     for down in range(box.down.samples):
-        line, depth = nothing, position(box.down, row, down)
+        line, depth = nothing, position(box.down, np.float32(row), down)
         for across in range(box.across.samples):
-            y, x = on_map(box, depth, position(box.across, column, across))
+            y, x = on_map(box, depth, position(box.across, np.float32(column), across))
             is_near = -1 <= y <= maps.height and -1 <= x <= maps.width
             sample = _sample(maps, box.image, y, x, channel, nothing) if is_near else nothing
             if takes_maximum:
