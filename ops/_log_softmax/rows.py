@@ -125,7 +125,8 @@ def _rows_abreast(start: int, stop: int, x: Tensor, y: Tensor, length: int) -> N
             own = _spread(peaks, row, width)
             for at in range(0, length, width):
                 terms, ties = add_terms(terms, ties, _load_abreast(x, top + row, stop, length, at) - own)
-                x.prefetch((top + row + group) * length + _ABREAST * at)
+                fetch(x, (top + row + group) * length + _ABREAST * at, _ABREAST * width)
+                fetch(y, (top + row) * length + _ABREAST * at, _ABREAST * width)
             ties = (_fold_rows(ties, np.add) - 1).astype(terms.dtype)
             rests.store(row, _fold_rows(terms, np.add) * UNSCALE + ties)
         rests.store(0, logs_of(rests.load(0, group, rows), x))
