@@ -19,6 +19,7 @@ from ort_lite.pytorch import _invocation
 Row = dict[str, str]
 Step = Callable[[graphs.Graph, Any], Any]
 _LAYERS = 4
+_TURN_SECONDS = 0.15  # malloc takes a dozen runs to stop giving torch fresh pages for a large output
 
 
 def _wrapped(name: str, **arguments: Any) -> Step:
@@ -75,7 +76,7 @@ def _cost(options: Namespace) -> Iterator[Row]:
             "torch": _between_copies(functools.partial(torch.cumsum, dim=1), x),
             "empty": peers.empty_run(),
         }
-        timings = interleave(contenders, 1, options.rounds, patient=True)
+        timings = interleave(contenders, 1, options.rounds, patient=True, turn_seconds=_TURN_SECONDS)
         allowed = _rounds(timings["torch"]) + _rounds(timings["empty"])
         for form in ("Wrapped", "ATen"):
             extra = statistics.median(_rounds(timings[form]) - allowed) * 1e6
