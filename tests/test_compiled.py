@@ -102,6 +102,25 @@ def test_each_run_gives_what_numpy_does_at_its_own_sizes(body):
         assert_like_numpy(run_on(session, x), with_numpy(body, x))
 
 
+def divisor_that_holds_the_size(x, y):
+    return y[0].reshape(x.shape[1] * y.shape[1], -1, 2) + 1
+
+
+def sizes_that_read_alike(x, y):
+    (a, b), (c, d, _) = x.shape, y.shape
+    y = y.reshape(b // 2 * c * c, -1) + 1
+    y = y.reshape(-1, c, b // 2) + 1
+    return y.reshape(a * b, d * c) + 1
+
+
+@named(divisor_that_holds_the_size, sizes_that_read_alike)
+def test_reshapes_whose_sizes_depend_on_each_other(body):
+    cases = [(normal(6, 4), normal(2, 4, 24)), (normal(12, 2), normal(1, 3, 24)), (normal(6, 4), normal(3, 18, 24))]
+    session = session_of(body, *cases[0], shapes="dynamic")
+    for inputs in cases:
+        assert_like_numpy(run_on(session, *inputs), with_numpy(body, *inputs))
+
+
 def test_sizes_that_pass_through_floats_are_pythons():
     def body(x):
         n = len(x)

@@ -56,7 +56,7 @@ def assert_close(found, expected, errors, least=0):
     """A result counts as at least as large as ``least``."""
     for result, wanted, error in zip(found, expected, errors, strict=True):
         assert (result.dtype, result.shape) == (wanted.dtype, wanted.shape)
-        if not error:
+        if not error or wanted.dtype.kind != "f":
             np.testing.assert_array_equal(result, wanted)
             continue
         info = np.finfo(wanted.dtype)

@@ -25,15 +25,19 @@ class Atom(metaclass=Interning):
         self.parts = parts
         self.depth: int = 1 + max((atom.depth for part in parts for atom in atoms_of(part)), default=0)
         self.variables: frozenset[Any] = frozenset().union(*map(variables_of, parts))
-        self.text = text if len(text) < _LONGEST_TEXT else f"<{hashlib.sha256(text.encode()).hexdigest()[:32]}>"
+        self.text = text if len(text) < _LONGEST_TEXT else f"<{_digest(text)}>"
 
     @property
     def size(self) -> "Expression":
         return Expression({(self,): 1})
 
-    @property
+    @functools.cached_property
     def order(self) -> tuple[Any, ...]:
-        return bool(self.variables), self.depth, self.text
+        """No two atoms tie, not even those that read alike: a product would have two forms, and dividing not end."""
+        return bool(self.variables), self.depth, self.text, _digest(repr(self._made_of()))
+
+    def _made_of(self) -> list[Any]:
+        return [_spelled(part) for part in self.parts]
 
     def rebuilt(self, change: Change) -> Size:
         """The same function of changed parts."""
@@ -49,6 +53,9 @@ class Symbol(Atom):
     def __init__(self, name: str, least: int = 0, definition: Size | None = None) -> None:
         super().__init__(name)
         self.least, self.definition = least, definition
+
+    def _made_of(self) -> list[Any]:
+        return [self.least, None if self.definition is None else _spelled(self.definition)]
 
 
 class Index(Atom):
@@ -119,6 +126,14 @@ class Expression:
             names = [str(abs(factor))] * (abs(factor) != 1 or not monomial) + [atom.text for atom in monomial]
             words += ["-" if factor < 0 else "+", " * ".join(names)]
         return " ".join(words[1:]) if words[0] == "+" else "-" + " ".join(words[1:])
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _spelled(size: Size) -> list[Any]:
+    return [(factor, [atom.order for atom in monomial]) for monomial, factor in sorted_terms(size)]
 
 
 def _product(left: Monomial, right: Monomial) -> Monomial:

@@ -182,7 +182,8 @@ class Assumptions:
                     return self._solve(rest)
             if not isinstance(atom, Quotient):
                 continue
-            if isinstance(symbol := min(atoms_of(atom.dividend), key=str, default=None), Symbol):
+            dividing = atoms_of(atom.dividend).difference(nested_atoms(atom.divisor))
+            if isinstance(symbol := min(dividing, key=str, default=None), Symbol):
                 self.assumes(claims.divisible(symbol.size, atom.divisor))
                 if self.simplified(zero) != zero:
                     return self._solve(zero)

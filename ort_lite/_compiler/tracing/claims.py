@@ -51,11 +51,11 @@ def divisible(size: Size, divisor: Size) -> Claim:
 
 
 def solution(zero: Size) -> tuple[Symbol, Size] | None:
-    """A symbol, and what it must be for this size to be 0."""
+    """A symbol, and what it must be for this size to be 0. That never holds the symbol, or replacing would not end."""
     for atom in atoms_of(zero):
         if isinstance(atom, Quotient) and isinstance(symbol := as_atom(atom.dividend), Symbol):
             rest = remainder(atom.dividend, atom.divisor)
-            if zero in (rest, -rest):
+            if zero in (rest, -rest) and symbol not in nested_atoms(atom.divisor):
                 return symbol, atom.divisor * Symbol(atom.text, min(symbol.least, 1), atom.size).size
     found = []
     for symbol in sorted((atom for atom in atoms_of(zero) if isinstance(atom, Symbol)), key=str, reverse=True):
