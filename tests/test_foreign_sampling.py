@@ -335,6 +335,7 @@ GRID = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": 0}
         ("mmcv::MMCVModulatedDeformConv2d", CONVOLVED, convolution(deform_groups=3), "do not make 3 deformable groups"),
         ("home.made::_DCNv2", CONVOLVED, {"info": "stride=2"}, "must be a JSON object"),
         ("home.made::_DCNv2", CONVOLVED, {"info": '{"strides": 2}'}, "can hold only stride"),
+        ("home.made::_DCNv2", CONVOLVED, {"info": '{"groups": 1.0}'}, "groups is 1.0, but must be an integer"),
         ("mmcv::grid_sampler", [normal(1, 2, 3, 3, 3), normal(1, 2, 2, 2, 3)], GRID, r"must be \[N, C, H, W\]"),
         ("mmcv::grid_sampler", [normal(1, 2, 3, 3), normal(1, 2, 2, 2)], GRID | {"padding_mode": 3}, "padding_mode"),
         ("mmcv::MMCVRoiAlign", [normal(1, 2, 3, 3), normal(2, 4)], pooling(0, 1), r"must be \[R, 5\]"),

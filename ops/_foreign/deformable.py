@@ -24,7 +24,8 @@ class Convolution(NamedTuple):
         if isinstance(padding, Sequence) and len(padding) == 4 and padding[::2] == padding[1::2]:
             padding = padding[::2]  # mmdeploy writes [h, h, w, w]
         for name, count in (("groups", groups), ("deformable groups", deform_groups)):
-            require(isinstance(count, int) and count >= 1, "the count of {} is {}, but must be 1 or more", name, count)
+            is_valid = isinstance(count, int) and count >= 1
+            require(is_valid, "the count of {} is {}, but must be an integer, 1 or more", name, repr(count))
         pairs = _pair("stride", stride, 1), _pair("padding", padding, 0), _pair("dilation", dilation, 1)
         return cls(*pairs, groups, deform_groups)
 
