@@ -1,18 +1,23 @@
 """Whatever a body does, the host survives."""
 
+import ctypes
+import functools
 import logging
 import os
 import re
 import signal
 import sys
 import time
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
+import scipy.special
 from authoring import F32, run, session_for, unary
+from onnx.helper import make_node as node
 
-from ort_lite import onnx_op, ops
-from support import assert_same, f32, normal, python
+from ort_lite import InferenceSession, onnx_op, ops
+from support import assert_same, f32, model_of, normal, python
 
 pytestmark = pytest.mark.bridge
 HOSTS = pytest.mark.parametrize("host", ["bridge", "extensions"])
@@ -123,17 +128,55 @@ def test_writing_to_an_input_says_to_copy(write):
     assert_same(x, X)
 
 
-def test_ufunc_at_cannot_write_through_the_read_only_flag():
-    @onnx_op("test::Scatter")
-    def scatter(x: F32, *, copy: bool) -> F32:
-        x = x.copy() if copy else x
-        np.add.at(x, [0, 0], 1)
-        return x
+def add_one_at(x):
+    np.add.at(x, [0, 1], 1)
 
-    x = f32([0, 0])
-    with pytest.raises(Exception, match=r"write to a \.copy\(\)"):
-        run(scatter, x, attributes={"copy": 0})
-    assert (x.tolist(), run(scatter, x, attributes={"copy": 1}).tolist()) == ([0, 0], [2, 0])
+
+def add_one_in_torch(x):
+    import torch
+
+    torch.from_numpy(x).add_(1)
+
+
+class AddsOne:
+    def __call__(self, x):
+        add_one_at(x)
+
+
+def add_one_by_address(x):
+    (ctypes.c_float * 2).from_address(x.ctypes.data)[:] = (x + 1).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize(
+    "write",
+    [
+        add_one_at,
+        AddsOne(),
+        AddsOne().__call__,
+        functools.partial(lambda at, x: at(x, [0, 1], 1), np.add.at),
+        add_one_by_address,
+        pytest.param(add_one_in_torch, marks=pytest.mark.skipif(not find_spec("torch"), reason="it needs torch")),
+    ],
+)
+def test_a_write_past_the_read_only_flag_is_seen_by_no_other_node(write):
+    steps = {}
+
+    @onnx_op("test::Next")
+    def following(x: F32) -> F32:
+        steps["write"](x)
+        return x.copy()
+
+    nodes = [node("Neg", "x", "a"), node("Next", "a", "b", domain="test"), node("Sub", "ba", "y")]
+    session = InferenceSession(model_of(nodes, {"x": f32([5, 7])}, ["y"]))
+    steps["write"] = write
+    assert session.run(None, {"x": f32([5, 7])})[0].tolist() == [1, 1]
+
+
+def test_a_body_that_calls_a_ufunc_of_scipy_still_gets_views():
+    addresses = []
+    run(unary(lambda x: addresses.append(x.ctypes.data) or scipy.special.erf(x)), X)
+    assert addresses == [X.ctypes.data]
 
 
 @pytest.mark.parametrize("part", [lambda x: x, lambda x: x[1:].T, memoryview])

@@ -1,9 +1,7 @@
 """Runs an operator's numpy body for one node, and checks what it returns."""
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
-from types import CodeType
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 from ort_lite._base.element_types import STRING, DType, canonical, name_of
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._defining.shapes import TensorSpec
+from ort_lite._hosting.read_only import honours_read_only
 
 
 class NumpyNode:
@@ -26,8 +25,7 @@ class NumpyNode:
         output_dtypes = schema.output_dtypes(dtypes)
         self.output_dtypes = output_dtypes * output_count if schema.outputs[-1].variadic else output_dtypes
         self._returns_sequence = schema.returns_sequence
-        needs_guard = not operator._copy_inputs and _names_at(inspect.unwrap(operator._body))
-        self._body = _guarded_against_at(operator._body) if needs_guard else operator._body
+        self._body, self._has_copies = operator._body, operator._copy_inputs
         self._attributes = attributes
         self._lists = [name for name, value in attributes.items() if isinstance(value, list)]
         self._unicode_inputs = [
@@ -45,7 +43,14 @@ class NumpyNode:
 
         self._declared_shapes = declared_shapes if operator._shape_rule else None
 
+    @functools.cached_property
+    def _needs_copies(self) -> bool:
+        """Asked on the first run, when the program has set up whatever the body uses."""
+        return not self._has_copies and not honours_read_only(self._body)
+
     def __call__(self, *inputs: Any) -> list[NDArray[Any]]:
+        if self._needs_copies:
+            inputs = tuple(map(_private_copy, inputs))
         shapes = self._declared_shapes and self._declared_shapes(*[x if x is None else x.shape for x in inputs])
         if self._unicode_inputs:
             inputs = tuple(x.astype(str) if at in self._unicode_inputs else x for at, x in enumerate(inputs))
@@ -73,25 +78,12 @@ class NumpyNode:
         return list(returned)
 
 
-def _names_at(function: Any) -> bool:
-    code = getattr(function, "__code__", function)
-    return isinstance(code, CodeType) and ("at" in code.co_names or any(map(_names_at, code.co_consts)))
-
-
-def _guarded_against_at(body: Callable[..., Any]) -> Callable[..., Any]:
-    """``np.add.at`` and its kin ignore the read-only flag, so such a body gets copies, checked afterwards."""
-
-    def guarded(*inputs: Any, **attributes: Any) -> Any:
-        copies = [None if x is None else x.copy() for x in inputs]
-        pairs = [(x, copy) for x, copy in zip(inputs, copies, strict=True) if copy is not None]
-        for _, copy in pairs:
-            copy.flags.writeable = False
-        returned = body(*copies, **attributes)
-        if any(x.tobytes() != copy.tobytes() for x, copy in pairs):
-            raise ValueError("the body wrote to a read-only input")
-        return returned
-
-    return guarded
+def _private_copy(x: NDArray[Any] | None) -> NDArray[Any] | None:
+    if x is None:
+        return None
+    copy = x.copy()
+    copy.flags.writeable = False
+    return copy
 
 
 def _as_output(result: Any, dtype: DType, position: int) -> NDArray[Any]:
