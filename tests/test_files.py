@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -77,6 +78,65 @@ def test_a_file_keeps_its_mode_and_owner_and_its_external_data_gets_them(mode):
     graphs.lower("large.onnx").save("out.onnx")
     for name in ("out.onnx", "out.onnx.data"):
         assert (mode_of(name), os.stat(name).st_uid, os.stat(name).st_gid) == (mode, *owner)
+
+
+def save_other_weights(path):
+    model = model_of([node("Neg", ["w"], ["y"])], {}, ["y"], {"w": 2 * W})
+    onnx.save(model, "elsewhere/other.onnx", save_as_external_data=True, location="other")
+    graphs.lower("elsewhere/other.onnx").save(path)
+
+
+@pytest.mark.parametrize("locked", ["out.onnx", "out.onnx.data"])
+def test_a_read_only_file_is_not_replaced(locked):
+    graphs.lower("large.onnx").save("out.onnx")
+    os.chmod(locked, 0o444)
+    with pytest.raises(PermissionError, match=f"{locked} is read-only"):
+        save_other_weights("out.onnx")
+    assert_same(result_of("out.onnx"), -W)
+
+
+@pytest.mark.parametrize("keep", [os.rename, shutil.copy])
+def test_a_data_file_that_another_model_reads_is_not_replaced(keep):
+    graphs.lower("large.onnx").save("out.onnx")
+    keep("out.onnx", "kept")
+    with pytest.raises(FileExistsError, match=r"out\.onnx\.data holds the weights of kept"):
+        save_other_weights("out.onnx")
+    graphs.lower("large.onnx").save("out.onnx")  # the same bytes harm nobody
+    assert_same(result_of("kept"), -W)
+
+
+def test_a_data_file_is_replaced_only_with_the_model_that_reads_it():
+    graphs.lower("large.onnx").save("out.onnx")
+    os.rename("out.onnx", "elsewhere/moved.onnx")
+    with pytest.raises(FileExistsError, match="may hold the weights of another model"):
+        save_other_weights("out.onnx")
+    os.rename("elsewhere/moved.onnx", "out.onnx")
+    save_other_weights("out.onnx")
+    assert_same(result_of("out.onnx"), -2 * W)
+
+
+@pytest.mark.parametrize("command", ["run", "lower"])
+def test_an_output_is_not_the_weights_of_an_unrelated_model(command, capsys):
+    assert main([command, "model.onnx", "-o", "weights"]) == 1
+    assert "holds the weights of large.onnx" in capsys.readouterr().err
+    assert_same(result_of("large.onnx"), -W)
+
+
+@pytest.mark.parametrize("is_sequence", [False, True])
+def test_an_output_is_not_the_external_data_of_an_input(is_sequence, capsys):
+    declared, operator = ("seq(float[2])", "ConcatFromSequence<axis=0>") if is_sequence else ("float[2]", "Identity")
+    text = f'<ir_version: 9, opset_import: ["": 18]> g ({declared} x) => (float[2] y) {{ y = {operator}(x) }}'
+    onnx.save(onnx.parser.parse_model(text), "copy.onnx")
+    tensor = onnx.numpy_helper.from_array(W[0, :2], "x")
+    Path("elsewhere/x.bin").write_bytes(tensor.raw_data)
+    onnx.external_data_helper.set_external_data(tensor, "x.bin")
+    tensor.ClearField("raw_data")
+    held = onnx.SequenceProto(elem_type=onnx.SequenceProto.TENSOR, tensor_values=[tensor]) if is_sequence else tensor
+    Path("elsewhere/x.pb").write_bytes(held.SerializeToString())
+    command = ["run", "copy.onnx", "--input", "x=elsewhere/x.pb", "-o"]
+    assert main([*command, "elsewhere/x.bin"]) == 1 and "an input's external data" in capsys.readouterr().err
+    assert main([*command, "out.npz"]) == 0
+    assert_same(np.load("out.npz")["y"], W[0, :2])
 
 
 @contextlib.contextmanager
@@ -180,6 +240,20 @@ def test_a_signal_during_export_leaves_nothing(tmp_path, number, status):
 def test_ctrl_c_at_start_up_is_quiet(start):
     result = command_with_default_signals([*start, "demo"], PYTHONPATH=interrupting_path())
     assert (result.returncode, result.stderr) == (130, "")
+
+
+def test_ctrl_c_runs_a_users_finally_and_exit_handlers():
+    Path("stopping.py").write_text(
+        "import atexit, signal, numpy as np, ort_lite\n"
+        "atexit.register(print, 'at exit')\n"
+        "@ort_lite.onnx_op('test::Stop')\n"
+        "def stop(x: np.typing.NDArray[np.float32]) -> np.typing.NDArray[np.float32]:\n"
+        "    try: signal.raise_signal(signal.SIGINT)\n"
+        "    finally: print('finally')\n"
+    )
+    onnx.save(node_model("test::Stop", [W], shapes="static")[0], "custom.onnx")
+    result = command_with_default_signals(["-m", "ort_lite", "bench", "custom.onnx", "--ops", "stopping.py"])
+    assert (result.returncode, result.stderr) == (130, "") and result.stdout.endswith("finally\nat exit\n")
 
 
 def test_a_program_that_imports_the_package_keeps_its_keyboard_interrupt():

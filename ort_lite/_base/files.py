@@ -1,13 +1,16 @@
 """Writes a file whole or not at all."""
 
 import errno
+import filecmp
 import os
 import shutil
 import stat
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from ort_lite._base.overwriting import protect_other_models
+from ort_lite._base.signals import uninterrupted
 from ort_lite._base.stopping import scratch_folder
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -19,7 +22,8 @@ def replacing(path: str | os.PathLike[str], mode: int | None = None) -> Iterator
     """Gives a path of the same name in a private folder. What is written there moves into place at the end.
 
     Files beside it, such as a model's external data, move first. A link, a device or a pipe is written
-    through, and an existing file keeps its mode and owner.
+    through, and an existing file keeps its mode and owner. One that is read-only, or may hold the weights of
+    another model, is refused.
 
     With ``mode`` the file is the program's own: it replaces whatever has its name, and follows no link.
     """
@@ -63,6 +67,8 @@ def _renamed(name: str, destination: Path, mode: int | None) -> Iterator[Path]:
         raise FileNotFoundError(f"the folder {home} does not exist")
     if not os.access(home, os.W_OK | os.X_OK):
         raise PermissionError(f"{name} cannot be written: the folder {home} is read-only")
+    if mode is None:
+        _refuse_if_read_only(destination)  # before the work, which may be long
     with scratch_folder(home, prefix=".partial-") as folder:
         yield (partial := folder / Path(name).name)
         moves = {written: home / written.name for written in _files_beside(partial)}
@@ -71,21 +77,35 @@ def _renamed(name: str, destination: Path, mode: int | None) -> Iterator[Path]:
             raise ValueError(
                 f"{name} is a link into another folder, and external data cannot lie beside both; name {destination}"
             )
+        # A data file with the same bytes is right for the old model and the new one.
+        moves = {written: target for written, target in moves.items() if not _is_the_same(written, target)}
         moves[partial] = destination
         for written, target in moves.items():
             if target.is_dir():
                 raise IsADirectoryError(f"{target} is a folder, and a file of that name must be written")
             if mode is None:
+                _refuse_if_read_only(target)
+                protect_other_models(target, destination)
                 _inherit_access(written, target if target.is_file() else destination)
             else:
                 written.chmod(mode)
-        with _reported_as(name):
+        with _reported_as(name), uninterrupted() if len(moves) > 1 else nullcontext():
             for written, target in moves.items():
                 written.replace(target)
 
 
 def _files_beside(partial: Path) -> list[Path]:
     return [written for written in partial.parent.iterdir() if written != partial]
+
+
+def _is_the_same(written: Path, target: Path) -> bool:
+    return os.access(target, os.R_OK) and filecmp.cmp(written, target, shallow=False)
+
+
+def _refuse_if_read_only(target: Path) -> None:
+    """A rename would replace it all the same. The mode counts for root too, whom the system lets write anything."""
+    if target.is_file() and not (os.access(target, os.W_OK) and target.stat().st_mode & 0o222):
+        raise PermissionError(f"{target} is read-only; name another file, or make it writable")
 
 
 def _inherit_access(written: Path, earlier: Path) -> None:

@@ -1,4 +1,4 @@
-"""Refuses an output that would destroy a file from which it is made. Any link or spelling of a path counts."""
+"""Refuses an output that would destroy one of its sources, or a model's weights. Any link or spelling counts."""
 
 import os
 import sys
@@ -13,6 +13,9 @@ from ort_lite._base.source import Source, tensors_in, without_byte_order_mark
 Output = str | os.PathLike[str]
 
 _LOCATION_KEYS = ("location", "\0".join("location"))  # the second is how it looks in UTF-16
+_TEXT_SUFFIXES = (".json", ".onnxjson", ".txtpb", ".textproto", ".prototxt", ".pbtxt", ".onnxtxt", ".onnxtext")
+_OUTPUT_SUFFIXES = (".onnx", ".npz", ".so", ".py")  # no weights are kept under these, so the folder need not be read
+_LARGEST_MODEL = 2**31
 
 
 def protect(output: Output, paths: Iterable[str], role: str) -> None:
@@ -35,6 +38,33 @@ def protect_model(output: Output, model: Any) -> None:
         protect(output, [os.fsdecode(model)], "the model")
     if os.path.isfile(output):  # or the model need not be read
         protect(output, _external_files(model), "the model's external data")
+
+
+def protect_other_models(target: Path, output: Path) -> None:
+    """``target`` is about to be replaced, and is ``output`` or its external data.
+
+    Old data goes only if the old ``output`` reads it and no other model in the folder does.
+    """
+    if not target.is_file() or target.suffix in _OUTPUT_SUFFIXES:
+        return
+    candidates = [path for path in target.parent.iterdir() if _may_be_a_model(path) and not path.samefile(target)]
+    readers = [path for path in candidates if _reads(path, target)]
+    others = [path for path in readers if not (output.exists() and path.samefile(output))]
+    if others:
+        raise FileExistsError(f"{target} holds the weights of {others[0]}; name another output")
+    if target != output and not readers:
+        raise FileExistsError(f"{target} may hold the weights of another model; remove it, or name another output")
+
+
+def _may_be_a_model(path: Path) -> bool:
+    if not (os.access(path, os.R_OK) and path.is_file() and path.stat().st_size < _LARGEST_MODEL):
+        return False
+    with path.open("rb") as file:
+        return file.read(1) == b"\x08" or path.suffix in _TEXT_SUFFIXES  # a binary model begins with its IR version
+
+
+def _reads(model: Path, data: Path) -> bool:
+    return any(os.path.isfile(path) and data.samefile(path) for path in _external_files(model))
 
 
 def _external_files(model: Any) -> list[str]:

@@ -39,20 +39,36 @@ def scratch_folder(parent: Path | None = None, prefix: str = "ort-lite-") -> Ite
                 signal.signal(number, signal.SIG_DFL)
 
 
-def _remove_scratch_folders() -> None:
+def _clean_up_and_die(number: int, frame: object) -> None:
     for folder in list(_scratch_folders):
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _clean_up_and_die(number: int, frame: object) -> None:
-    _remove_scratch_folders()
     signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 
 
-def _clean_up_and_exit(number: int, frame: object) -> None:
-    _remove_scratch_folders()
+def _exit_at_once(number: int, frame: object) -> None:
     os._exit(128 + number)
+
+
+@contextmanager
+def interruptible_command() -> Iterator[None]:
+    """In this block the command's Ctrl-C is a ``KeyboardInterrupt``, so a user's clean-up runs.
+
+    It ends the block as one too, although a native module that is being imported may turn it into another error.
+    """
+    presses: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        presses.append(number)
+        raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is _exit_at_once:
+        signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        if presses:
+            raise KeyboardInterrupt
 
 
 def _is_the_command() -> bool:
@@ -61,7 +77,6 @@ def _is_the_command() -> bool:
     return bool(sys.argv) and os.path.basename(sys.argv[0]) == "ort-lite"
 
 
-# The command's Ctrl-C. It is set on import, since the package imports numpy and the runtime before main() can run.
-# It raises nothing: during an import, native modules turn a KeyboardInterrupt into other errors, or drop it.
+# The package imports numpy and the runtime before main() can run. Until then there is nothing to clean up.
 if _is_the_command() and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-    signal.signal(signal.SIGINT, _clean_up_and_exit)
+    signal.signal(signal.SIGINT, _exit_at_once)

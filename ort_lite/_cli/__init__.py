@@ -13,6 +13,7 @@ from collections.abc import Sequence
 import onnxruntime
 
 from ort_lite._base.overwriting import protect_modules
+from ort_lite._base.stopping import interruptible_command
 from ort_lite._base.version import check_runtime_version
 from ort_lite._cli.display import printable
 from ort_lite._cli.user_operators import load_operators
@@ -110,20 +111,25 @@ def _message(error: Exception) -> str:
     return "\n".join(map(printable, lines))
 
 
+def _run_command(options: argparse.Namespace) -> None:
+    check_runtime_version()
+    for source in options.ops:
+        load_operators(source)
+    if options.output:
+        protect_modules(options.output)
+    command = getattr(importlib.import_module(f"{__name__}.{options.module}"), options.command)
+    # With -o /dev/stdout, a report there would damage the file.
+    with contextlib.redirect_stdout(sys.stderr if _is_standard_output(options.output) else sys.stdout):
+        command(options)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     onnxruntime.set_default_logger_severity(4)  # every error comes back as an exception too
     warnings.showwarning = lambda message, *unused: print(f"ort-lite: {printable(str(message))}", file=sys.stderr)
     try:
-        check_runtime_version()
-        for source in options.ops:
-            load_operators(source)
-        if options.output:
-            protect_modules(options.output)
-        command = getattr(importlib.import_module(f"{__name__}.{options.module}"), options.command)
-        # With -o /dev/stdout, a report there would damage the file.
-        with contextlib.redirect_stdout(sys.stderr if _is_standard_output(options.output) else sys.stdout):
-            command(options)
+        with interruptible_command():
+            _run_command(options)
         return 0
     except KeyboardInterrupt:
         return 130

@@ -3,13 +3,14 @@
 import io
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite._base.files import replacing
+from ort_lite._base.overwriting import protect
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 _SAVE_IT = "load it in Python, and write its arrays with np.save"
@@ -76,22 +77,44 @@ def name_in_proto(path: str) -> str:
         return ""
 
 
-def read_proto(path: str, declared_type: str) -> Any:
-    """An array, a list of them, or None. The file does not say which kind it holds, so the model's type does."""
-    import onnx
-    from onnx import numpy_helper
+def read_proto(path: str, declared_type: str, output: str | None) -> Any:
+    """An array, a list of them, or None. The file does not say which kind it holds, so the model's type does.
 
+    ``output`` is the file that the command will write, which must not be this one's external data.
+    """
+    import onnx
+    from onnx import external_data_helper, numpy_helper
+
+    readers: dict[str, tuple[Any, Any]] = {
+        "seq": (onnx.SequenceProto, numpy_helper.to_list),
+        "optional": (onnx.OptionalProto, numpy_helper.to_optional),
+    }
+    kind, to_numpy = readers.get(declared_type.partition("(")[0], (onnx.TensorProto, numpy_helper.to_array))
     with open(path, "rb") as file:
         content = file.read()
+    folder, data_files = os.path.dirname(path), []
     try:
-        if declared_type.startswith("seq"):
-            return numpy_helper.to_list(onnx.SequenceProto.FromString(content))
-        if declared_type.startswith("optional"):
-            return numpy_helper.to_optional(onnx.OptionalProto.FromString(content))
-        return numpy_helper.to_array(onnx.load_tensor_from_string(content), os.path.dirname(path))
+        proto = kind.FromString(content)
+        for tensor in filter(external_data_helper.uses_external_data, _tensors_in(proto)):
+            data_files.append(os.path.join(folder, external_data_helper.ExternalDataInfo(tensor).location))
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor, folder)))
+        value = to_numpy(proto)
     except Exception as error:  # protobuf's, numpy's or onnx's, by where the damage is
         description = _describe(content[:256]) or f"no ONNX {declared_type}, or is damaged: {error}"
         raise ValueError(f"{path} is {description}") from None
+    if output:
+        protect(output, data_files, "an input's external data")
+    return value
+
+
+def _tensors_in(message: Any) -> Iterator[Any]:
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors_in(part)
 
 
 def write_npz(path: str, arrays: Mapping[str, NDArray[Any]]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite._base.element_types import NUMPY_CODES, STRING, DType, canonical, name_of
+from ort_lite._base.overwriting import protect
 from ort_lite._cli import array_files
 from ort_lite._cli.display import shape_text
 
@@ -40,12 +41,15 @@ def name_and_path(argument: str) -> tuple[str | None, str]:
     return next(((name, path) for name, path in candidates if os.path.exists(path)), candidates[-1])
 
 
-def read_inputs(arguments: Sequence[str], session: Any) -> dict[str, Any]:
-    """Those that the arguments give, converted to the model's types."""
+def read_inputs(arguments: Sequence[str], session: Any, output: str | None = None) -> dict[str, Any]:
+    """Those that the arguments give, converted to the model's types. None of their files may be ``output``."""
     feeds = {}
     for name, path in map(name_and_path, arguments):
-        read = _from_proto if path.lower().endswith(".pb") else _from_numpy
-        for key, value in read(name, path, session).items():
+        if output:
+            protect(output, [path], "an input")
+        is_proto = path.lower().endswith(".pb")
+        read = _from_proto(name, path, session, output) if is_proto else _from_numpy(name, path, session)
+        for key, value in read.items():
             if key in feeds:
                 raise ValueError(f"input {key!r} is given twice")
             feeds[key] = value
@@ -89,9 +93,9 @@ def _from_numpy(name: str | None, path: str, session: Any) -> dict[str, Any]:
     return content
 
 
-def _from_proto(name: str | None, path: str, session: Any) -> dict[str, Any]:
+def _from_proto(name: str | None, path: str, session: Any, output: str | None) -> dict[str, Any]:
     name = name or _input_for_proto(path, session)
-    return {name: array_files.read_proto(path, _find(name, session).type)}
+    return {name: array_files.read_proto(path, _find(name, session).type, output)}
 
 
 def _input_for_proto(path: str, session: Any) -> str:

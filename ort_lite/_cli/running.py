@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ort_lite import InferenceSession
 from ort_lite._base.element_types import STRING
-from ort_lite._base.overwriting import protect, protect_model
+from ort_lite._base.overwriting import protect_model
 from ort_lite._cli import array_files, inputs
 from ort_lite._cli.display import print_table, shape_text
 
@@ -19,9 +19,8 @@ from ort_lite._cli.display import print_table, shape_text
 def run(options: Namespace) -> None:
     if options.output:
         protect_model(options.output, options.model)
-        protect(options.output, (path for _, path in map(inputs.name_and_path, options.input)), "an input")
     session = InferenceSession(options.model, threads=options.threads, kernels=options.kernels, fuse=options.fuse)
-    feeds = inputs.read_inputs(options.input, session)
+    feeds = inputs.read_inputs(options.input, session, options.output)
     required = (found.name for found in session.get_inputs() if not found.type.startswith("optional"))
     if missing := [name for name in required if name not in feeds]:
         raise ValueError(f"no --input gives {', '.join(map(repr, missing))}; {inputs.expectation(session)}")
