@@ -29,7 +29,7 @@ def chain(link, count, first="v0 = Identity(x0)"):
     [
         ("y = Add(a, b)", "ff", 11, None),
         ('y = Clip(a, "", b)', ["f", None, "f"], 13, None),
-        ("y = Add(a, b)", "ff", 10, "opset 10 is older than 11"),
+        ("y = Add(a, b)", "ff", 6, "opset 6 is older than 7"),
         ("y = Add(a, b)", "ff", 999, "its meaning in opset 999 is too new"),
         ("y = Gelu(a)", "f", 17, "opset 17 has no Gelu"),
         ("y = Conv(a, b)", "ff", 17, "Conv does not fuse"),

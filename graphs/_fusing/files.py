@@ -30,6 +30,7 @@ class Outcome:
 def fuse(document: Document, fates: Mapping[ir.Node, Fate], barred: Mapping[ir.Node, str]) -> Outcome:
     model = document.model
     facts = survey(document, {**dict(_barred_from_files(document, fates)), **barred})
+    facts.keeps_initializers = True
     merged = {
         node: costs.in_the_runtime(facts, node, fate.op_type) if _is_work(fate) else 0.0
         for node, fate in fates.items()

@@ -7,7 +7,7 @@ The originals stay for as long as anything else uses them.
 import enum
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -21,6 +21,7 @@ from ort_lite.graphs._model.values import constant_of, standard
 
 _LONGEST_INNER_INTEGERS = 8  # a longer constant is an input, so that regions with different weights share a kernel
 _LAST = 2**63 - 1
+_FIRST_OPSET_WITH_BOUNDS_AS_INPUTS = 10
 
 
 class Role(enum.Enum):
@@ -42,6 +43,7 @@ class Facts:
     reasons: dict[ir.Node, str] = field(default_factory=dict)
     protos: dict[ir.Node, onnx.NodeProto] = field(default_factory=dict)  # with no name and no metadata
     positions: dict[ir.Node, int] = field(default_factory=dict)
+    keeps_initializers: bool = False  # as inputs of the functions, where options can still replace them
 
     def is_free(self, node: ir.Node | None) -> bool:
         return node is not None and self.roles.get(node) in (Role.SIZE, Role.VIEW, Role.REORDER)
@@ -138,8 +140,12 @@ class _Writer:
         start, end = (node.attributes.get_int(name) for name in ("start", "end"))
         dims = (self._facts.specs[operand].dims or ())[start:end]
         carrier = self._add_input(Input(result, True), TensorSpec(np.dtype(np.float32), (0, *dims)))
+        shape = self._add_node("Shape", [carrier])
+        if self._facts.opsets[""] < _FIRST_OPSET_WITH_BOUNDS_AS_INPUTS:
+            self._names[result] = self._add_node("Slice", [shape], starts=[1], ends=[_LAST])
+            return
         bounds = [self._add_constant(np.array([bound], np.int64)) for bound in (1, _LAST)]
-        self._names[result] = self._add_node("Slice", [self._add_node("Shape", [carrier]), *bounds])
+        self._names[result] = self._add_node("Slice", [shape, *bounds])
 
     def finish(self, outputs: Sequence[ir.Value]) -> Outline:
         function, numbers = self._function, dict[object, int]()
@@ -150,7 +156,7 @@ class _Writer:
         def renamed(size: int | str | None) -> int | str:
             return size if isinstance(size, int) else f"n{numbers.setdefault(size, len(numbers))}"
 
-        inputs = [TensorSpec(spec.dtype, tuple(map(renamed, spec.dims or ()))) for spec in self._specs]
+        inputs = [TensorSpec(spec.dtype, tuple(map(renamed, spec.dims or ())), spec.value) for spec in self._specs]
         function.doc_string = Signature(inputs, [self._facts.specs[value].dtype for value in outputs]).text()
         name_by_content(function)
         return Outline(function, self._inputs, self._specs, list(outputs))
@@ -160,10 +166,12 @@ class _Writer:
             return ""
         if value not in self._names:
             array = constant_of(value)
-            if array is not None and (value in self._sizes or _is_a_setting(array)):
-                self._names[value] = self._add_constant(array)
-            else:
+            if array is None or not (value in self._sizes or _is_a_setting(array)):
                 self._names[value] = self._add_input(Input(value), self._facts.specs[value])
+            elif self._facts.keeps_initializers and value.is_initializer():
+                self._names[value] = self._add_input(Input(value), TensorSpec(array.dtype, array.shape, array))
+            else:
+                self._names[value] = self._add_constant(array)
         return self._names[value]
 
     def _add_input(self, given: Input, spec: TensorSpec) -> str:
@@ -175,7 +183,7 @@ class _Writer:
     def _add_constant(self, array: np.ndarray) -> str:
         return self._add_node("Constant", [], value=numpy_helper.from_array(array))
 
-    def _add_node(self, op_type: str, inputs: list[str], **attributes: onnx.TensorProto) -> str:
+    def _add_node(self, op_type: str, inputs: list[str], **attributes: Any) -> str:
         name = f"v{len(self._function.node)}"
         self._function.node.append(helper.make_node(op_type, inputs, [name], **attributes))
         return name

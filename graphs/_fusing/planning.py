@@ -147,7 +147,7 @@ class _Planner:
         function, specs = candidate.outline.function, candidate.outline.specs
         if function.domain not in self._verdicts:
             try:
-                code = code_for(function)
+                code = code_for(function, checks_values=False)
                 cost = costs.compiled(code.program, [self._facts.likely_shape(spec.dims) for spec in specs])
                 self._verdicts[function.domain] = code, cost
             except Exception as error:  # whatever went wrong, the runtime still has the nodes

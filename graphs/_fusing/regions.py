@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
 from ort_lite import TensorSpec
@@ -22,19 +23,29 @@ _SAVED_BODY = re.compile(rf"{re.escape(REGION_BODY)}[A-Za-z0-9+/=]+;")
 
 
 class Signature(NamedTuple):
-    """The shapes are guesses. A kernel checks them, so only its speed depends on them."""
+    """The shapes are guesses. A kernel checks them, so only its speed depends on them.
+
+    In a file, an initializer stays an input, so that options can replace it. A kernel holds its spec's ``value``.
+    """
 
     inputs: Sequence[TensorSpec]
     output_dtypes: Sequence[DType]
 
     def text(self) -> str:
         inputs = [[code_of(spec.dtype), spec.dims] for spec in self.inputs]
-        return json.dumps({"inputs": inputs, "outputs": [code_of(dtype) for dtype in self.output_dtypes]})
+        written: dict[str, object] = {"inputs": inputs, "outputs": [code_of(dtype) for dtype in self.output_dtypes]}
+        if values := {at: spec.value.tobytes().hex() for at, spec in enumerate(self.inputs) if spec.value is not None}:
+            written["values"] = values
+        return json.dumps(written)
 
     @staticmethod
     def of(function: onnx.FunctionProto) -> "Signature":
         written = json.loads(function.doc_string)
         inputs = [TensorSpec(from_code(code), tuple(dims)) for code, dims in written["inputs"]]
+        for position, digits in written.get("values", {}).items():
+            spec = inputs[int(position)]
+            value = np.frombuffer(bytes.fromhex(digits), spec.dtype).reshape(spec.dims)  # type: ignore[arg-type]
+            inputs[int(position)] = TensorSpec(spec.dtype, spec.dims, value)
         if (len(inputs), len(written["outputs"])) != (len(function.input), len(function.output)):
             raise ValueError("its doc string does not describe its inputs and outputs")
         return Signature(inputs, [from_code(code) for code in written["outputs"]])
@@ -46,11 +57,16 @@ def name_by_content(function: onnx.FunctionProto) -> None:
     function.domain, function.name = f"{REGION_DOMAIN}{digest}", f"Fused_{digest[:8]}"
 
 
-def code_for(function: onnx.FunctionProto) -> RegionCode:
-    """Raises an exception if the function is no region, or holds a node that cannot be in one."""
+def code_for(function: onnx.FunctionProto, checks_values: bool = True) -> RegionCode:
+    """Raises an exception if the function is no region, or holds a node that cannot be in one.
+
+    With ``checks_values``, a run fails if an input differs from the value that the signature gives for it.
+    """
     inputs, output_dtypes = Signature.of(function)
     dtypes = [spec.dtype for spec in inputs]
-    return RegionCode(region_operator(function, dtypes, output_dtypes, function.domain, function.name), inputs)
+    values = {name: spec.value for name, spec in zip(function.input, inputs, strict=True) if spec.value is not None}
+    operator = region_operator(function, dtypes, output_dtypes, function.domain, function.name, values, checks_values)
+    return RegionCode(operator, [TensorSpec(spec.dtype, spec.dims) for spec in inputs])
 
 
 def body_text(function: onnx.FunctionProto) -> str:

@@ -16,14 +16,17 @@ from ort_lite.graphs._fusing import planning, regions
 _LARGEST_KEPT = 1 << 24  # bytes
 
 
-def key_for(folder: Path) -> str:
-    """``folder`` has the runtime's optimized graph, and all of its weights, since the small ones enter regions."""
+def key_for(folder: Path, supplied: object) -> str:
+    """``folder`` has the runtime's optimized graph, and all of its weights, since the small ones enter regions.
+
+    ``supplied`` describes those that the options replace.
+    """
     digests = []
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     limits = planning.LEAST_GAIN, planning.LEAST_SHARE
-    return "fused_" + fingerprint(*digests, *limits, onnxruntime.__version__, session_target())
+    return "fused_" + fingerprint(*digests, *limits, supplied, onnxruntime.__version__, session_target())
 
 
 def remember(key: str, model: bytes, fusion: Fusion) -> None:

@@ -5,15 +5,20 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
+from ort_lite.graphs._fusing.declarations import loosen_stale_shapes
 from ort_lite.graphs._fusing.outlining import Facts, Input
 from ort_lite.graphs._fusing.planning import Plan
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import INFERRED, nodes_of, standard
 
+_FIRST_OPSET_WITH_CONSTANT_OF_SHAPE = 9
+
 
 def replace(document: Document, plan: Plan) -> list[ir.Node]:
     """Returns each region's node. Nodes and weights that only the regions used are removed."""
-    carriers = _Carriers(document)
+    if plan.regions:
+        loosen_stale_shapes(document.model)
+    carriers = _Carriers(document, plan.facts)
     calls = []
     for region in plan.regions:
         anchor, outline = region.candidate.work[0], region.candidate.outline
@@ -84,8 +89,8 @@ def _name_apart(document: Document, calls: Sequence[ir.Node]) -> None:
 class _Carriers:
     """Makes the empty tensors whose shapes carry sizes into regions."""
 
-    def __init__(self, document: Document) -> None:
-        self._document = document
+    def __init__(self, document: Document, facts: Facts) -> None:
+        self._document, self._facts = document, facts
         self._made: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
 
     def value_for(self, given: Input, anchor: ir.Node) -> ir.Value:
@@ -93,10 +98,17 @@ class _Carriers:
             return given.value
         key = given.value, anchor.graph
         if key not in self._made:
-            zero = self._add(anchor, "Constant", [], value=ir.tensor(np.zeros(1, np.int64)))
-            shape = self._add(anchor, "Concat", [zero, given.value], axis=0)
-            self._made[key] = self._add(anchor, "ConstantOfShape", [shape])
+            self._made[key] = self._carrier_of(given.value, anchor)
         return self._made[key]
+
+    def _carrier_of(self, sizes: ir.Value, anchor: ir.Node) -> ir.Value:
+        zero = self._add(anchor, "Constant", [], value=ir.tensor(np.zeros(1, np.int64)))
+        shape = self._add(anchor, "Concat", [zero, sizes], axis=0)
+        if self._document.opset >= _FIRST_OPSET_WITH_CONSTANT_OF_SHAPE:
+            return self._add(anchor, "ConstantOfShape", [shape])
+        (rank,) = self._facts.likely_shape(self._facts.specs[sizes].dims)
+        one = self._add(anchor, "Constant", [], value=ir.tensor(np.zeros((1,) * (1 + rank), np.float32)))
+        return self._add(anchor, "Tile", [one, shape])
 
     def _add(
         self, anchor: ir.Node, op_type: str, inputs: list[ir.Value], **attributes: int | ir.TensorProtocol

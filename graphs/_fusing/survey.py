@@ -28,7 +28,6 @@ _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "Einsum")
 _FIXED_RANKS = {"GRU": 4, "Gemm": 2, "LSTM": 4, "NonZero": 2, "RNN": 4, "RoiAlign": 4, "STFT": 4}
 _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
-_FIRST_OPSET_FOR_SIZES = 10  # the nodes that carry a shape into a region need it
 _LIKELY_BATCH, _LIKELY_SIZE = 1, 128
 _FARTHEST_FROM_SOFTMAX = 8
 
@@ -143,7 +142,7 @@ class _Surveyor:
 
     def _is_size_arithmetic(self, node: ir.Node, inputs: list[ir.Value]) -> bool:
         facts = self.facts
-        if facts.opsets.get("", 0) < _FIRST_OPSET_FOR_SIZES or node.domain:
+        if node.domain:
             return False
         if standard(node, "Shape"):
             return True

@@ -20,7 +20,7 @@ from ort_lite.graphs._meanings.limits import MOST_CONSTANT_BYTES
 from ort_lite.graphs._meanings.sizes import numbers_in
 from ort_lite.graphs._meanings.table import Meaning, Tensor
 
-OLDEST_OPSET, NEWEST_OPSET = 11, 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 _PLAIN_ATTRIBUTES = {
     AttributeProto.INT: int, AttributeProto.FLOAT: float, AttributeProto.STRING: str,
@@ -137,6 +137,8 @@ def read_node(node: onnx.NodeProto, opsets: Mapping[str, int]) -> KnownNode | Us
     opset = opsets.get(domain, 0) if domain else opsets.get("", opsets.get("ai.onnx", 0))
     if not domain and opset < OLDEST_OPSET:
         raise Declined(f"opset {opset} is older than {OLDEST_OPSET}")
+    if (domain, op_type, opset) == ("", "Resize", 10):
+        raise Declined("Resize fuses from opset 11 on")
     if others := [at for at, name in enumerate(node.output) if name and at not in meaning.outputs]:
         raise Declined(f"its output {others[0]} is used")
     attributes, parameters = _attributes(node), meaning.signature.parameters

@@ -1,6 +1,6 @@
 """Makes an operator of a function of nodes. The function is data from outside, so nothing in it is trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,9 +14,11 @@ from ort_lite._compiler.tracing.array import Array, is_number_type, new
 from ort_lite._defining.compiled_body import CompiledBody
 from ort_lite._defining.operator import AnyOperator, Operator
 from ort_lite.graphs._meanings import bfloat16
+from ort_lite.graphs._meanings.arrays import is_tracing, require_all, require_shape, tensor
 from ort_lite.graphs._meanings.limits import check_function, check_step
 from ort_lite.graphs._meanings.nodes import Declined, KnownNode, UsersNode, read_node, size_inputs
 from ort_lite.graphs._meanings.operators.reductions import softmax_for_a_product
+from ort_lite.graphs._meanings.runtime_node import RuntimeNode
 from ort_lite.graphs._meanings.table import Tensor
 
 
@@ -26,11 +28,14 @@ def region_operator(
     output_dtypes: Sequence[DTypeLike],
     domain: str,
     name: str,
+    values: Mapping[str, Tensor] | None = None,
+    checks_values: bool = True,
 ) -> AnyOperator:
     """An operator that computes the function, compiled or with numpy. It is not registered, and returns a tuple.
 
     The function may have ``MOST_NODES`` nodes, which may take ``MOST_CONSTANT_BYTES`` with their constants.
     Its nodes see a bfloat16 input as float32, and a bfloat16 output is rounded from the float32 that they give.
+    The inputs in ``values`` count as those constants. With ``checks_values``, a run that brings others fails.
     Raises ValueError if it cannot be a region. What depends on types and shapes is found when it is traced.
     """
     inputs, outputs = (tuple(np.dtype(dtype) for dtype in given) for given in (input_dtypes, output_dtypes))
@@ -40,7 +45,9 @@ def region_operator(
         return Schema(domain, name, *slots, (), returns_sequence=True)
 
     declared, held = schema(inputs, outputs), schema([*map(held_as, inputs)], [*map(held_as, outputs)])
-    body = _Region(tuple(function.input), _read_calls(function), tuple(function.output), inputs, outputs)
+    constants = values or {}
+    calls = _read_calls(function, constants)
+    body = _Region(tuple(function.input), calls, tuple(function.output), inputs, outputs, constants, checks_values)
     operator = Operator(body, declared)
     operator._compiled = _CompiledRegion(body, held, copy_inputs=False, is_elementwise=False)
     return operator
@@ -65,21 +72,22 @@ class _Call:
     node: KnownNode | UsersNode
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+    on_runtime: RuntimeNode
 
 
-def _read_calls(function: onnx.FunctionProto) -> tuple[_Call, ...]:
+def _read_calls(function: onnx.FunctionProto, constants: Iterable[str]) -> tuple[_Call, ...]:
     check_function(function)
     opsets = {entry.domain: entry.version for entry in function.opset_import}
     holds_data = dict.fromkeys(function.input, True)
     if len(holds_data) != len(function.input) or "" in holds_data:
         raise ValueError("each input of a region needs a name of its own")
+    holds_data.update(dict.fromkeys(constants, False))
     calls = []
     for node in function.node:
         title = f"the {node.op_type} node that gives {next(iter(node.output), '')!r}"
         try:
-            calls.append(
-                _Call(title, _as_used(read_node(node, opsets), node, function), tuple(node.input), tuple(node.output))
-            )
+            read = _as_used(read_node(node, opsets), node, function)
+            calls.append(_Call(title, read, tuple(node.input), tuple(node.output), RuntimeNode(node, opsets)))
             _follow_names(node, holds_data)
         except Declined as reason:
             raise ValueError(f"{title} cannot be in a region: {reason}") from None
@@ -120,10 +128,16 @@ class _Region:
     outputs: tuple[str, ...]
     input_dtypes: tuple[DType, ...]
     output_dtypes: tuple[DType, ...]
+    constants: Mapping[str, Tensor]
+    checks_constants: bool
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = zip(self.inputs, inputs, self.input_dtypes, strict=True)
         values = {name: bfloat16.widened(x) if is_bfloat16(dtype) else x for name, x, dtype in given}
+        for name, constant in self.constants.items():
+            if self.checks_constants:
+                _require_constant(values[name], constant)
+            values[name] = tensor(constant)
         folded: set[steps.Step] = set()
         with np.errstate(all="ignore"):
             for call in self.calls:
@@ -137,12 +151,24 @@ class _Region:
         )
 
 
+def _require_constant(x: Tensor, constant: Tensor) -> None:
+    require_shape(x, constant.shape, "an initializer that the kernel holds")
+    is_same = np.where(tensor(constant != constant), x != x, x == tensor(constant))
+    require_all(is_same, "an initializer differs from the value that the kernel holds; fuse the model with that one")
+
+
 def _run(call: _Call, inputs: list[Tensor]) -> list[Tensor]:
     try:
         call.node.check([None if x is None else x.dtype for x in inputs])
     except Declined as reason:
         raise TypeError(f"{call.title} cannot be in a region: {reason}") from None
-    results = call.node.run(inputs)
+    try:
+        results = call.node.run(inputs)
+    except (ValueError, IndexError):
+        served = None if is_tracing() or isinstance(call.node, UsersNode) else call.on_runtime.results(inputs)
+        if served is None:
+            raise
+        results = served
     if any(call.outputs[len(results) :]):
         raise ValueError(f"{call.title} has {len(call.outputs)} outputs, but its operator gives {len(results)}")
     return results

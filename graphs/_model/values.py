@@ -14,14 +14,15 @@ from ort_lite import Operator, TensorSpec
 AnyOperator = Operator[..., Any]
 
 INFERRED = "ort_lite.inferred"  # a value's TypeProto, kept beside the model so that it is not saved
+SUPPLIED = "ort_lite.supplied"  # marks an initializer whose value a session's options replace
 _SPEC = "ort_lite.spec"
 FOR_FUNCTION = "ort_lite_standard_"  # starts the name of an attribute that only a standard form reads
 LARGEST_KNOWN_CONSTANT = 1 << 12
 
 
 def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
-    """A small constant's array. An initializer that is also an input can be overridden, so is none."""
-    if value is None or value.is_graph_input():
+    """A small constant's array. An initializer that is also an input, or is supplied, is none."""
+    if value is None or value.is_graph_input() or SUPPLIED in value.meta:
         return None
     is_made = value.const_value is None and standard(value.producer(), "Constant")
     tensor = ir.convenience.get_const_tensor(value) if is_made else value.const_value

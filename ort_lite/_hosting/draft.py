@@ -26,6 +26,7 @@ class Draft:
     obstacle: str = ""  # why the session cannot gain from regions
     fusion: Fusion = field(default_factory=Fusion)
     is_optimized: bool = False  # already, by the runtime
+    copies_options: bool = False  # so that its regions leave no trace in the caller's
     stand_ins: Mapping[AnyOperator, StandIn] = field(default_factory=dict)
     repaired: tuple[CustomNode, ...] = ()
     parts_of_repairs: frozenset[str] = frozenset()  # the names of nodes that ``repaired`` already accounts for

@@ -98,7 +98,8 @@ class Opening:
         """The runtime maps the weights that it needs, so their file can go as soon as it has opened the model."""
         try:
             with scratch_folder() as scratch:
-                self._open_as_it_is(fusing.fuse(draft, scratch, self._checked, self._save_optimized), open_model)
+                fused = fusing.fuse(draft, scratch, self._checked, self._given_options, self._save_optimized)
+                self._open_as_it_is(fused, open_model)
         except Exception as error:  # if the fault is the model's, opening it unfused raises it again
             failures.reraise_interrupt(error)
             if failures.is_interruption(error):
@@ -107,18 +108,15 @@ class Opening:
         return not self.refusal
 
     def _adopt_regions(self, draft: Draft) -> Draft:
-        will_be_saved = bool(self._given_options and self._given_options.optimized_model_filepath)
-        return fusing.adopt_regions(draft, self._checked, will_be_saved)
+        return fusing.adopt_regions(draft, self._checked, self._given_options)
 
-    def _save_optimized(self, draft: Draft, path: Path) -> str:
+    def _save_optimized(self, draft: Draft, path: Path, may_add_entries: bool) -> str:
         session_options = self._options_for(draft)
-        if session_options is not self._given_options:
-            session_options.add_session_config_entry("session.disable_prepacking", "1")
         keywords = {"disabled_optimizers": self._disabled_optimizers, "enable_fallback": 0}
         open_model = functools.partial(
             onnxruntime.InferenceSession, draft.source.data, session_options, ["CPUExecutionProvider"], **keywords
         )
-        with options.saving_to(session_options, path) as has_own_weights:
+        with options.saving_to(session_options, path, may_add_entries) as has_own_weights:
             self.load(session_options, open_model)
         return str(path.parent) if has_own_weights else draft.source.folder or os.getcwd()
 
@@ -134,6 +132,8 @@ class Opening:
     def _options_for(self, draft: Draft) -> onnxruntime.SessionOptions:
         self._data_folder = draft.source.folder_to_name
         session_options = self._given_options or options.new_options(self._data_folder)
+        if draft.copies_options:
+            session_options = options.copy_of(session_options, self._data_folder)
         self._host.register(draft, session_options)
         options.register_libraries(session_options, draft.libraries)
         return session_options

@@ -1,19 +1,23 @@
-"""Reads and changes SessionOptions, which may belong to the caller and cannot be copied."""
+"""Reads and changes SessionOptions, which may belong to the caller."""
 
 import contextlib
 import re
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
+from onnxruntime.capi import _pybind_state
 
 _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 _DISABLED_KEY = "optimization.disable_specified_optimizers"
 _WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
 _FORMAT_KEY = "session.save_model_format"
+_PACKING_KEY = "session.disable_prepacking"
+_EMPTY_MODEL = b"\x08\x08:\x00B\x02\x10\x0d"  # IR version 8, an empty graph, opset 13
 
 _locks: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
 _libraries: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
@@ -97,14 +101,16 @@ def changed(options: onnxruntime.SessionOptions, **attributes: Any) -> Iterator[
 
 
 @contextlib.contextmanager
-def saving_to(options: onnxruntime.SessionOptions, path: Path) -> Iterator[bool]:
+def saving_to(options: onnxruntime.SessionOptions, path: Path, may_add_entries: bool) -> Iterator[bool]:
     """For a session whose only use is to save its optimized graph. Gives whether the weights go beside that.
 
-    An entry cannot be removed, and the runtime logs each change to one. So options that save models for their owner
-    are not given a file for weights, and other options keep it.
+    An entry cannot be removed. Options that save models for their owner get no file for weights either, since the
+    model that they save would refer to it.
     """
     with _lock_of(options):
-        if not options.optimized_model_filepath and not _entry(options, _WEIGHTS_KEY):
+        if may_add_entries and not _entry(options, _PACKING_KEY):
+            options.add_session_config_entry(_PACKING_KEY, "1")
+        if may_add_entries and not options.optimized_model_filepath and not _entry(options, _WEIGHTS_KEY):
             options.add_session_config_entry(_WEIGHTS_KEY, f"{path.name}.data")
         is_ort_format = _entry(options, _FORMAT_KEY) == "ORT"
         quiet = {"enable_profiling": False, "log_severity_level": max(options.log_severity_level, 3)}
@@ -116,3 +122,58 @@ def saving_to(options: onnxruntime.SessionOptions, path: Path) -> Iterator[bool]
             finally:
                 if is_ort_format:
                     options.add_session_config_entry(_FORMAT_KEY, "ORT")
+
+
+def read_with(options: onnxruntime.SessionOptions, model: bytes) -> onnxruntime.SessionOptions:
+    """Has the runtime check the model, and make no kernels. Returns the copy of the options that it takes."""
+    brief = {"enable_profiling": False, "intra_op_num_threads": 1, "inter_op_num_threads": 1, "log_severity_level": 4}
+    with _lock_of(options):
+        with changed(options, **brief):
+            copy = _pybind_state.InferenceSession(options, model, False, False).session_options
+        for name in brief:
+            setattr(copy, name, getattr(options, name))
+    return copy
+
+
+def copy_of(options: onnxruntime.SessionOptions, data_folder: str | None = None) -> onnxruntime.SessionOptions:
+    """It has all but their libraries and providers. ``data_folder`` counts if they name none."""
+    copy = read_with(options, _EMPTY_MODEL)
+    if data_folder and not data_folder_in(copy):
+        name_data_folder(copy, data_folder)
+    return copy
+
+
+def shared_among(options: onnxruntime.SessionOptions | None, names: Iterable[str]) -> frozenset[str]:
+    """The names that were given to ``add_initializer``."""
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
+    return _taken(options, names, lambda copy, name: copy.add_initializer(name, value))
+
+
+def injected_among(options: onnxruntime.SessionOptions | None, names: Iterable[str]) -> frozenset[str]:
+    """The names that were given to ``add_external_initializers``."""
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32))
+    return _taken(options, names, lambda copy, name: copy.add_external_initializers([name], [value]))
+
+
+def in_memory_among(options: onnxruntime.SessionOptions | None, files: Iterable[str]) -> frozenset[str]:
+    """The files that were given to ``add_external_initializers_from_files_in_memory``."""
+    return _taken(
+        options, files, lambda copy, file: copy.add_external_initializers_from_files_in_memory([file], [b"0"], [1])
+    )
+
+
+def _taken(
+    options: onnxruntime.SessionOptions | None,
+    names: Iterable[str],
+    add: Callable[[onnxruntime.SessionOptions, str], None],
+) -> frozenset[str]:
+    """Options do not list what they supply, but they refuse a name twice."""
+    if options is None:
+        return frozenset()
+    copy, taken = copy_of(options), set()
+    for name in set(names):
+        try:
+            add(copy, name)
+        except RuntimeError:
+            taken.add(name)
+    return frozenset(taken)

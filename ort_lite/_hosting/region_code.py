@@ -3,13 +3,13 @@
 import functools
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ort_lite._base.errors import LoadError, describe_exception
 from ort_lite._compiler.emitting.entry import CompiledProgram
 from ort_lite._compiler.machine import loader
-from ort_lite._compiler.program.program import Program
+from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._compiler.tracing.bodies import Kind
 from ort_lite._defining.operator import AnyOperator
@@ -64,7 +64,7 @@ class RegionCode:
         return self._load(self.program, checked)
 
     def _kernel_for(self, checked: bool, *shapes: tuple[int, ...] | None) -> int | NumpyNode:
-        """Without a kernel it gives the numpy body, which also raises the error for shapes that are wrong."""
+        """Without a kernel it gives the numpy body, which serves unusual shapes and raises the error for wrong ones."""
         try:
             program = self.node.program_for(shapes)
             if (program.text, checked) in self._addresses or len(self._addresses) <= _MOST_VARIANTS:
@@ -77,7 +77,9 @@ class RegionCode:
     def _load(self, program: Program, checked: bool) -> int:
         key = program.text, checked
         if key not in self._addresses:
-            self._addresses[key] = loader.load(CompiledProgram(self.operator.schema.op_type, program), checked)
+            # It declines shapes that break a rule, since the runtime's own nodes accept some of those.
+            declining = replace(program, guards=tuple(Guard(guard.margin) for guard in program.guards))
+            self._addresses[key] = loader.load(CompiledProgram(self.operator.schema.op_type, declining), checked)
         return self._addresses[key]
 
 

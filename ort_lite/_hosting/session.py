@@ -151,6 +151,8 @@ class InferenceSession(onnxruntime.InferenceSession):
         chosen = dataclasses.replace(draft, fuse=draft.fuse and not obstacle, obstacle=obstacle)
         fallback = self._opening.open(chosen, open_model).warning
         reason = obstacle or self._opening.refusal
+        if draft.fuse and not reason:  # the fused graph was opened with the optimizer off
+            self._sess_options.graph_optimization_level = self._sess_options_initial.graph_optimization_level
         unfused = f"nothing is fused: {reason}" if draft.fuse and reason else ""
         return [warning for warning in (unfused, fallback) if warning]
 

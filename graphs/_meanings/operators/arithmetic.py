@@ -26,6 +26,7 @@ _BINARY: dict[str, Any] = {
     "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor,
     "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor,
 }  # fmt: skip
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _CAST_TYPES = {code: dtype for dtype, code in NUMPY_CODES.items() if dtype.kind in "biuf"}
 
 for _name, _function in _UNARY.items():
@@ -103,8 +104,21 @@ def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) ->
 
 
 @means("Clip", widens=False)
-def _clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
-    """A bound that is left out is the type's last finite value, and one that is NaN does not bind."""
+def _clip(
+    x: Tensor,
+    low: Tensor = None,
+    high: Tensor = None,
+    *,
+    min: float = -_LARGEST_FLOAT32,
+    max: float = _LARGEST_FLOAT32,
+    opset: int,
+) -> Tensor:
+    """A bound that is left out is the type's last finite value, and one that is NaN does not bind.
+
+    Before opset 11 the bounds are attributes.
+    """
+    if opset < 11:
+        low, high = tensor(min, x.dtype), tensor(max, x.dtype)
     limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else None
     if low is not None or limits:
         low = tensor(limits.min) if low is None else scalar(low, "min")

@@ -75,8 +75,21 @@ def _tile(x: Tensor, repeats: list[Size]) -> Tensor:
 
 @means("Slice", sizes=(1, 2, 3, 4), widens=False)
 def _slice(
-    x: Tensor, starts: list[Size], ends: list[Size], axes: list[Size] | None = None, strides: list[Size] | None = None
+    x: Tensor,
+    listed_starts: list[Size] | None = None,
+    listed_ends: list[Size] | None = None,
+    listed_axes: list[Size] | None = None,
+    strides: list[Size] | None = None,
+    *,
+    starts: Sequence[Size] | None = None,
+    ends: Sequence[Size] | None = None,
+    axes: Sequence[Size] | None = None,
 ) -> Tensor:
+    """Before opset 10 the bounds are attributes."""
+    if starts is None:
+        starts, ends, axes = listed_starts, listed_ends, listed_axes
+    if starts is None or ends is None:
+        raise ValueError("a Slice needs starts and ends")
     chosen = axes_of(range(len(starts)) if axes is None else axes, x.ndim)
     strides = [1] * len(starts) if strides is None else strides
     if not len(starts) == len(ends) == len(chosen) == len(strides):
@@ -127,9 +140,20 @@ def _split(
 
 @means("Pad", sizes=(1, 3), widens=False, unless=one_of("mode", "constant", "edge", "reflect", "wrap"))
 def _pad(
-    x: Tensor, pads: list[Size], value: Tensor = None, axes: list[Size] | None = None, *, mode: str = "constant"
+    x: Tensor,
+    listed: list[Size] | None = None,
+    constant: Tensor = None,
+    axes: list[Size] | None = None,
+    *,
+    mode: str = "constant",
+    pads: Sequence[Size] = (),
+    value: float = 0,
 ) -> Tensor:
-    """A negative pad crops. With a constant it may also crop what the other side adds."""
+    """A negative pad crops. With a constant it may also crop what the other side adds.
+
+    Before opset 11 the pads and the constant are attributes.
+    """
+    pads = pads if listed is None else listed
     chosen = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if len(pads) != 2 * len(chosen):
         raise ValueError(f"there are {len(pads)} pads for {len(chosen)} axes")
@@ -137,7 +161,7 @@ def _pad(
         added, removed = (larger(before, 0), larger(after, 0)), (larger(-before, 0), larger(-after, 0))
         widths = [added if at == axis else (0, 0) for at in range(x.ndim)]
         if mode == "constant":
-            x = np.pad(x, widths, constant_values=0 if value is None else scalar(value, "constant_value"))
+            x = np.pad(x, widths, constant_values=value if constant is None else scalar(constant, "constant_value"))
         require(sum(removed) <= x.shape[axis], f"the pads {{}} crop more than axis {axis} holds", tuple(pads))
         x = x[along(axis, slice(removed[0], x.shape[axis] - removed[1]))]
         if mode != "constant":

@@ -137,6 +137,17 @@ def _resize(
     return np.transpose(stored, np.argsort(order).tolist())
 
 
+@means("Upsample", sizes=(1,), unless=_objection)
+def _upsample(
+    x: Tensor, listed: list[Size] | None = None, *, scales: Sequence[float] = (), mode: str = "nearest"
+) -> Tensor:
+    """Before opset 9 the scales are an attribute."""
+    factors = list(listed or scales)
+    if min(map(float, factors), default=1) < 1:
+        raise ValueError(f"the scales {factors} must be at least 1")
+    return _resize(x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+
+
 def _scaled_size(size: Size, scale: float) -> Size:
     if not 0 < scale < 2**31:
         raise ValueError(f"the scale {scale} must be above 0, and below 2**31")
