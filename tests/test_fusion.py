@@ -19,9 +19,9 @@ from ort_lite.export import export_library
 from support import f32, model_of, normal, quiet_options, stock
 
 
-def parsed(text, **weights):
+def parsed(text, opset=18, **weights):
     """Each node is named after its first output."""
-    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18, "test": 1]> g {text}')
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "test": 1]> g {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items())
     for found in model.graph.node:
         found.name = found.output[0]
@@ -312,3 +312,71 @@ def test_tiny_weights_survive_a_softmax_unless_they_go_only_into_a_product():
     single, double = (np.exp(x.astype(np.float64) * times) for times in (1, 2))
     np.testing.assert_allclose(logs, np.log(single / single.sum(-1, keepdims=True)), rtol=1e-3)
     np.testing.assert_allclose(mixed, double / double.sum(-1, keepdims=True) @ v, atol=1e-5)
+
+
+SNAKE = "s = Sin(p) q = Mul(s, s) y = Add(q, p)"
+
+
+@pytest.mark.parametrize("stale", ["[1, 300]", "[300]"])
+def test_a_branch_may_declare_a_stale_shape(stale):
+    model = parsed(f"""(bool c, float[200, 300] p) => (float[200, 300] z) {{
+        z = If(c) <then_branch = t () => (float{stale} y) {{ {SNAKE} }},
+                   else_branch = e () => (float{stale} b) {{ b = Neg(p) }}>
+    }}""")
+    for session in (InferenceSession(model, fuse=True), InferenceSession(graphs.optimize(model, fuse=True).model)):
+        assert len(session.custom_nodes()) == 1
+        assert_like_stock(session, model, *({"c": np.array(c), "p": normal(200, 300)} for c in (True, False)))
+
+
+def test_an_empty_cache_may_have_another_batch_size():
+    inputs = "float[a, 8, m, 64] past, float[b, 8, n, 64] x"
+    model = parsed(f"({inputs}) => (float[b, 8, k, 64] y) {{ p = Concat<axis = 2>(past, x) {SNAKE} }}")
+    session, x = InferenceSession(model, fuse=True), normal(3, 8, 16, 64)
+    assert regions_of(session) == [("p", "s", "q", "y")]
+    assert_like_stock(session, model, *({"past": normal(a, 8, m, 64), "x": x} for a, m in [(1, 0), (3, 5)]))
+    with pytest.raises(Exception, match="ValueError"):
+        session.run(None, {"past": normal(1, 8, 5, 64), "x": x})
+
+
+@pytest.mark.sweep
+def test_gather_nd_may_share_data_of_batch_size_one():
+    inputs = "float[a, 64, 256] x, int64[b, 64, 1] i"
+    model = parsed(f"({inputs}) => (float[b, 64, 256] y) {{ p = GatherND<batch_dims = 1>(x, i) {SNAKE} }}")
+    session = InferenceSession(model, fuse=True)
+    assert regions_of(session) == [("p", "s", "q", "y")]
+    assert_like_stock(session, model, {"x": normal(1, 64, 256), "i": np.arange(128).reshape(2, 64, 1) // 2})
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(onnxruntime.__version__.startswith("1.24."), reason="the stock kernel fails too")
+def test_a_reshape_of_no_rows_may_leave_a_size_open():
+    nodes = "a = Sin(x) n = Shape<end = 1>(x) t = Concat<axis = 0>(n, rest) r = Reshape<allowzero = 1>(a, t)"
+    model = parsed(f"(float[n, 256, 7, 7] x) => (float[n, m] y) {{ {nodes} y = Mul(r, r) }}", rest=[-1])
+    session = InferenceSession(model, fuse=True)
+    assert regions_of(session) == [("a", "y")]
+    assert_like_stock(session, model, {"x": normal(0, 256, 7, 7)})
+
+
+@pytest.mark.parametrize("opset", [7, *(pytest.param(opset, marks=pytest.mark.sweep) for opset in (8, 9, 10))])
+def test_old_opsets_fuse_with_sizes_from_other_tensors(opset):
+    nodes = "a = Clip<min = -1.0, max = 1.0>(x) sizes = Shape(like) p = Reshape(a, sizes)"
+    model = parsed(f"(float[n, 16384] x, float[a, b] like) => (float[a, b] y) {{ {nodes} {SNAKE} }}", opset)
+    session = InferenceSession(model, fuse=True)
+    assert regions_of(session) == [("a", "s", "q", "y")]
+    assert_like_stock(session, model, {"x": normal(2, 16384), "like": normal(64, 512)})
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("first", "replaced"), [("Cos", ("a", "columns", *"sqy")), ("Hardmax", (*"sqy",))])
+def test_a_reshape_that_parts_batches_from_heads_fuses_or_has_a_plain_reason(first, replaced):
+    """As torch writes the transposed keys of attention."""
+    text = """(float[b, 3, n, 64] k) => (float[b, 3, 64, n] y) {
+        first = Shape<end = 2>(k)  length = Shape<start = 2, end = 3>(k)
+        merged = Concat<axis = 0>(gap, length, width)  parted = Concat<axis = 0>(first, width, length)
+        a = %s(k)  rows = Reshape(a, merged)  columns = Transpose<perm = [0, 2, 1]>(rows)
+        p = Reshape(columns, parted)  %s
+    }"""
+    model = parsed(text % (first, SNAKE), gap=[-1], width=[64])
+    (record,) = (session := InferenceSession(model, fuse=True)).custom_nodes()
+    assert record.replaced == replaced and "Error" not in str(record.left_out)
+    assert_like_stock(session, model, {"k": normal(2, 3, 20, 64)})

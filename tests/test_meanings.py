@@ -84,6 +84,17 @@ CASES = [
     case("y, z = Split<axis = 1, split = [1, 4]>(x0)", floats(2, 5), opset=12, outputs="y, z"),
     case("y = ReduceMean<axes = [-1, 0], keepdims = 0>(x0)", floats(2, 3, 4), opset=17),
     case("y = GroupNormalization<num_groups = 2>(x0, x1, x1)", floats(2, 6, 5), floats(6)),
+    case("y = Slice<starts = [1, -3], ends = [99, -1], axes = [1, 0]>(x0)", floats(4, 5), opset=9),
+    case("y = Slice<starts = [-2], ends = [9223372036854775807]>(x0)", floats(4, 5), opset=7),
+    case("y = Pad<pads = [1, 0, -1, 2], value = 1.5>(x0)", floats(4, 5), opset=10),
+    case('y = Pad<pads = [1, 0, 0, 2], mode = "reflect">(x0)', floats(4, 5), opset=7),
+    *(case(f"y = Clip{bounds}(x0)", SPECIAL, opset=10) for bounds in ["", "<min = -1.0>", "<min = 0.0, max = 6.0>"]),
+    *(
+        case(f'y = Upsample<mode = "{mode}", scales = [1.0, 1.0, 2.0, 1.5]>(x0)', floats(1, 2, 3, 5), opset=7)
+        for mode in ["nearest", "linear"]
+    ),
+    case("s = Constant<value = float[4] {1, 1, 2.5, 3}>() y = Upsample(x0, s)", floats(1, 2, 3, 5), opset=9),
+    case("a = Abs(x1) y = BatchNormalization(x0, x1, x1, x1, a)", floats(2, 3, 4), floats(3), opset=7),
     # Where numpy means something else
     case(
         "y = Div(x0, x1) z = Mod(x0, x1) w = Mod<fmod = 1>(x0, x1) p = Pow(x0, x1)",

@@ -43,6 +43,7 @@ class Facts:
     reasons: dict[ir.Node, str] = field(default_factory=dict)
     protos: dict[ir.Node, onnx.NodeProto] = field(default_factory=dict)  # with no name and no metadata
     positions: dict[ir.Node, int] = field(default_factory=dict)
+    unusual: set[ir.Node] = field(default_factory=set)  # alone, they defy the compiler's guesses about sizes
     keeps_initializers: bool = False  # as inputs of the functions, where options can still replace them
 
     def is_free(self, node: ir.Node | None) -> bool:

@@ -110,6 +110,7 @@ class _Planner:
         doubtful = [node for node in group if self._facts.roles[node] is Role.PRODUCT]
         if not doubtful and not whole:
             doubtful = [node for node in group if node.op_type in _RISKY and not self._facts.is_free(node)]
+            doubtful += [node for node in group if node in self._facts.unusual]
         if not doubtful:
             return whole
         parts = grouping.groups(self._facts, group, set(group).difference(doubtful))

@@ -7,6 +7,7 @@ arithmetic on shapes, where onnx's inference stops.
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import onnx
@@ -159,8 +160,11 @@ class _Surveyor:
     def _trace(self, node: ir.Node) -> None:
         alone = outline(self.facts, [node], [value for value in node.outputs if value.name])
         if alone.function.domain not in self._programs:
-            self._programs[alone.function.domain] = _program_or_reason(alone.function)
+            self._programs[alone.function.domain] = _program_or_reason(alone.function, "usual")
         program = self._programs[alone.function.domain]
+        if isinstance(program, str) and standard(node, "Reshape"):  # such as one that parts batches from heads
+            program = _program_or_reason(alone.function, "general")
+            self.facts.unusual.add(node)
         if isinstance(program, str):
             raise Unfit(program)
         for value, step in zip(alone.outputs, program.outputs, strict=True):
@@ -183,9 +187,9 @@ class _Surveyor:
         return self._computed_names[key]
 
 
-def _program_or_reason(function: onnx.FunctionProto) -> Program | str:
+def _program_or_reason(function: onnx.FunctionProto, kind: Literal["usual", "general"]) -> Program | str:
     try:
-        return code_for(function).usual_program("usual")
+        return code_for(function).usual_program(kind)
     except Exception as error:  # whatever went wrong, the runtime still has the node
         return str(Unfit.because_of(error))
 

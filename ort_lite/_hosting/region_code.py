@@ -32,6 +32,8 @@ class Unfit(Exception):
         """Raises the error instead, if a signal's handler raised it."""
         if failures.is_interruption(error):
             raise error
+        if "guard" in vars(error):  # a rule about sizes, in the compiler's own names for them
+            return Unfit("its shapes, as far as they can be told before a run, do not fit together")
         return error if isinstance(error, Unfit) else Unfit(f"it does not compile: {describe_exception(error)}")
 
 
