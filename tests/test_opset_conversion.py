@@ -110,6 +110,13 @@ def test_upgrades_against_the_runtime_at_the_old_opset():
     assert count > 400
 
 
+@pytest.mark.parametrize("pair", [(0.5, 1.1), (1.1, 0.9), (1.1, 1.1), (0.5, 1), (0.7, 2.5)])
+def test_resize_10_with_an_axis_that_grows_by_less_than_an_element(pair):
+    x, scales = normal(1, 1, 4, 7), f32([1, 1, *pair])
+    for model, feeds in (one_node("Resize", [x], 10, [scales]), one_node("Resize", [x, scales], 10)):
+        assert_close(stock(converted(model, 11)).run(None, feeds), stock(model).run(None, feeds))
+
+
 BINARY = {
     "Add": np.add,
     "Sub": np.subtract,

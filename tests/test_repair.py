@@ -171,7 +171,10 @@ def test_small_integers_and_bool_in_wider_types(op_type, inputs, expected):
 
 
 def test_a_type_that_no_cast_keeps_is_refused_by_name():
-    for op_type, inputs, types in [("Sqrt", [np.int32([2])], "int32"), ("Add", [X, np.int64([1])], "float32, int64")]:
+    for op_type, inputs, types in [
+        ("Sqrt", [np.int32([2])], "int32"),
+        ("Max", [np.uint64([1]), np.int8([-1])], "uint64, int8"),
+    ]:
         with pytest.raises(LoadError, match=f"{op_type} .*does not take inputs of {types}"):
             InferenceSession(one_node(op_type, inputs, 21)[0])
     with pytest.raises(LoadError, match=r"CumSum .* bool"):
@@ -187,6 +190,81 @@ def test_mixed_floats_take_the_wider_type_from_there_on():
     check_repair(*one_node("Concat", [f32([70001]), np.float16([1])], 13, axis=0), f32([70001, 1]))
     check_repair(*one_node("Add", [f32([1]), np.array([1e-12])], 13), np.array([1 + 1e-12]))
     check_repair(*one_node("Add", [np.int32([1]), np.array([2**40])], 13), np.array([2**40 + 1]))
+
+
+def test_bool_takes_a_numbers_type_and_an_integer_a_floats():
+    mask, ids = np.array([False, True]), np.int64([-3, 7])
+    check_repair(*one_node("Concat", [mask, ids], 12, axis=0), np.int64([0, 1, -3, 7]))
+    check_repair(*one_node("Max", [mask, ids], 13), np.int64([0, 7]))
+    check_repair(*one_node("Where", [~mask, mask, f32([5, 2.5])], 16), f32([0, 2.5]))
+    check_repair(*one_node("Div", [ids, np.float16([2])], 11), np.float16([-1.5, 3.5]))
+    check_repair(*one_node("Pow", [np.int64([4]), f32([-0.5])], 11), f32([0.5]))
+
+
+def parsed(text, opset=18):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g {text}')
+
+
+def test_a_value_that_widens_after_it_was_cast_is_not_narrowed():
+    model = parsed("""(int32[1] first, int64[1] whole, float[1] step) => (float[1] y) <int64 turns = {2}> {
+        y = Loop(turns, , first) <body = b (int64 turn, bool go, int32[1] total) => (bool again, int32[1] next) {
+            again = Identity(go)
+            sum = Add(total, whole)
+            next = Add(sum, step)
+        }>
+    }""")
+    check_repair(model, {"first": np.int32([1]), "whole": np.int64([1]), "step": f32([0.25])}, f32([3.5]))
+
+
+def test_nodes_that_share_a_name():
+    model = parsed("(float[2, 3] x) => (float[2, 3] y) { [same] a = Neg(x) [same_1] b = Abs(a) [same] y = Add(a, b) }")
+    _, rewrite = check_repair(model, {"x": X}, abs(X) - X)
+    assert [found.name for found in rewrite.model.graph.node] == ["same", "same_1", "same_2"]
+
+
+def test_a_value_that_equal_nodes_define_twice():
+    text = "(float[2, 3] x) => (float[2, 3] y) { [one] w = %s h = Add(x, w) [two] w = %s y = Mul(h, w) }"
+    check_repair(parsed(text % (("LeakyRelu<alpha = 0.0>(x)",) * 2)), {"x": X}, (X + X.clip(0)) * X.clip(0))
+    for unequal in [("Neg(x)", "Abs(x)"), ("Elu(x)", "Elu<alpha = 2.0>(x)"), ("RandomNormalLike(x)",) * 2]:
+        for tool in (InferenceSession, graphs.repair, graphs.inspect):
+            with pytest.raises(LoadError, match=r"'w' is defined twice, by \w+ 'one' and by \w+ 'two'"):
+                tool(parsed(text % unequal))
+
+
+@pytest.mark.parametrize("opset", [13, 19])
+def test_resize_with_empty_scales_behind_a_cast(opset):
+    nodes = [node("Cast", ["nothing"], ["scales"], to=1), node("Resize", ["x", "roi", "scales", "sizes"], ["y"])]
+    weights, feeds = {"nothing": np.float16([]), "roi": f32([]), "sizes": [1, 4]}, {"x": f32([[3, 4]])}
+    check_repair(model_of(nodes, feeds, ["y"], weights, opset), feeds, f32([[3, 3, 4, 4]]))
+
+
+@pytest.mark.parametrize("other", ["(float[4] a) { a = Concat<axis = 0>(x, x) }", "(float[] a) { a = Flatten(x) }"])
+def test_branches_of_different_shapes_before_opset_11(other):
+    branches = f"then_branch = t () => {other}, else_branch = e () => (float[2] b) {{ b = Neg(x) }}"
+    model = parsed(f"(bool c, float[2] x) => (float[] y) {{ z = If(c)<{branches}> y = Clip<max = 2.5>(z) }}", 10)
+    x = f32([2, 3])
+    check_repair(model, {"c": np.array(False), "x": x}, -x)
+    check_repair(model, {"c": np.array(True), "x": x}, f32([2, 2.5] * 2 if "Concat" in other else [[2], [2.5]]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "attributes"),
+    [
+        ((), {}),
+        ((1,), {}),
+        ((64,), {"axis": 0}),
+        ((64, 2), {"block_size": 3}),
+        ((64, 1), {"block_size": 5, "precision": 10}),
+    ],
+)
+def test_quantize_linear_divides_in_the_scales_type(shape, attributes):
+    scale = np.random.default_rng(0).uniform(0.1, 0.2, shape).astype(BFLOAT16)
+    x = np.random.default_rng(1).uniform(-1, 25, (64, 5)).astype(BFLOAT16)
+    spread = scale.repeat(attributes["block_size"], 1)[:, :5] if "block_size" in attributes else scale.reshape(-1, 1)
+    precision = np.float16 if "precision" in attributes else BFLOAT16
+    expected = np.rint(f32(f32(x).astype(precision) / f32(spread).astype(precision))).clip(0, 255)
+    assert (expected != np.rint(f32(x) / f32(spread)).clip(0, 255)).any()
+    check_repair(*one_node("QuantizeLinear", [x, np.asarray(scale)], 23, **attributes), expected)
 
 
 def test_branches_of_mixed_floats():

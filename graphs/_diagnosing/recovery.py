@@ -38,6 +38,8 @@ def recover(source: Source, fallback: bool) -> Recovery:
         problems = [
             found for found in diagnosis.problems if (found.domain, found.op_type) not in document.catalog.by_name
         ]
+        if unrepaired and document.repeated_values:  # reading the model has already mended those
+            raise LoadError(_explain(problems))
         if unrepaired:
             return Recovery(unrepaired, [], "", _explain(problems))
         explanation = _explain([found for found in problems if not found.path])

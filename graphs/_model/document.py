@@ -17,6 +17,7 @@ from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.external import ExternalData
 from ort_lite.graphs._model.inlining import inline_functions
 from ort_lite.graphs._model.names import Names
+from ort_lite.graphs._model.repeats import remove_repeated_nodes
 from ort_lite.graphs._model.values import (
     INFERRED,
     nodes_of,
@@ -65,6 +66,7 @@ class Document:
         self._origin = Source(str(found.file) if found.file else b"", str(Path(home).absolute()))
         self.external = ExternalData(Path(home).absolute(), found.file, leave_external_data)
         opsets = normalizing.unify_domains(proto)
+        self.repeated_values = remove_repeated_nodes(proto)
         normalizing.separate_constants_from_inputs(proto)
         normalizing.trust_inputs(proto)
         normalizing.settle_tensors(proto, self.external)

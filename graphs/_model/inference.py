@@ -22,6 +22,7 @@ from ort_lite.graphs._model.names import Renamer, subgraphs_in
 from ort_lite.graphs._model.values import INFERRED, LARGEST_KNOWN_CONSTANT, plain, spec_from, type_from
 
 _DOMAIN, _PLACEHOLDER = "ort_lite.inference", "Placeholder"
+FIRST_OPSET_WITH_UNLIKE_BRANCHES = 11
 _running: ContextVar["_Inference"] = ContextVar("inference")
 
 
@@ -44,6 +45,24 @@ def _register_placeholder() -> None:
     )
     placeholder.set_type_and_shape_inference_function(lambda context: _running.get().infer(context))
     onnx.defs.register_schema(placeholder)
+
+
+@functools.cache
+def _register_lenient_if() -> None:
+    """It stands for the first version of If, which infers nothing where its branches give different shapes."""
+    own = onnx.defs.get_schema("If", FIRST_OPSET_WITH_UNLIKE_BRANCHES)
+    constraints = [(found.type_param_str, found.allowed_type_strs, "") for found in own.type_constraints]
+    lenient = onnx.defs.OpSchema(
+        "If",
+        _DOMAIN,
+        1,
+        inputs=own.inputs,
+        outputs=own.outputs,
+        type_constraints=constraints,
+        attributes=[*own.attributes.values()],
+    )
+    lenient.set_type_and_shape_inference_function(own.get_type_and_shape_inference_function())
+    onnx.defs.register_schema(lenient)
 
 
 class _Inference:
@@ -151,6 +170,9 @@ def annotate(model: ir.Model, proto: onnx.ModelProto, catalog: Catalog, prober: 
         for node in graph.node:
             if node in catalog or not is_standard(node.domain, node.op_type):
                 inference.replace(node)
+            elif node.op_type == "If" and model.opset_imports.get("", 1) < FIRST_OPSET_WITH_UNLIKE_BRANCHES:
+                _register_lenient_if()
+                node.domain = _DOMAIN
     token = _running.set(inference)
     try:
         inferred = _inferred_before_declared(light)

@@ -17,6 +17,9 @@ from ort_lite.graphs._model.kernel_faults import fault_of
 from ort_lite.graphs._model.values import type_name
 
 EXTENSION_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
+RANDOM_OPERATORS = frozenset(
+    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+)
 _OPEN_ENDED = 2**31 - 1  # a kernel registered with no last version serves its first alone
 _CHOOSE_TYPES = ("to", "dtype", "output_dtype", "output_datatype", "value")
 _MAY_BE_REFUSED = ("layout", "inverse", "onesided", "pads", "kernel_shape")  # for some of their values

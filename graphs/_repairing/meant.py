@@ -1,12 +1,15 @@
 """What each of a model's known nodes means, and which of them the runtime refuses."""
 
+from collections.abc import Sequence
+
 import onnx
 import onnx_ir as ir
 
 from ort_lite._base.element_types import name_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import label_of, nodes_of, standard, subgraphs_of, type_of
+from ort_lite.graphs._model.inference import FIRST_OPSET_WITH_UNLIKE_BRANCHES
+from ort_lite.graphs._model.values import label_of, nodes_of, spec_of, standard, subgraphs_of, type_of
 from ort_lite.graphs._repairing import versions
 from ort_lite.graphs._repairing.calls import Call, Unrepairable, dtype_of
 
@@ -39,7 +42,17 @@ def verdict_on_control_flow(node: ir.Node, call: Call) -> runtime.Verdict:
     allowed = {name for formal in call.schema.outputs for name in formal.types}
     if refused := [dtype for dtype in dtypes if runtime.as_in_schemas(dtype) not in allowed]:
         return runtime.Verdict("invalid", f"at opset {call.opset} it does not take {name_of(refused[0])}")
+    if node.op_type == "If" and call.opset < FIRST_OPSET_WITH_UNLIKE_BRANCHES:
+        pairs = zip(*(graph.outputs for graph in subgraphs_of(node)), strict=False)
+        if any(_shapes_differ(pair) for pair in pairs):
+            return runtime.Verdict("opset", f"at opset {call.opset} its branches must give the same shapes")
     return runtime.Verdict()
+
+
+def _shapes_differ(values: Sequence[ir.Value]) -> bool:
+    shapes = [spec.dims for spec in map(spec_of, values) if spec and spec.dims is not None]
+    sizes = ({size for size in axis if isinstance(size, int)} for axis in zip(*shapes, strict=False))
+    return len({*map(len, shapes)}) > 1 or any(len(found) > 1 for found in sizes)
 
 
 class MeantNodes:

@@ -6,13 +6,16 @@ from ort_lite.graphs._repairing.declarations import mend_results, mend_weights
 from ort_lite.graphs._repairing.imports import mend_imports
 from ort_lite.graphs._repairing.planning import Planner
 from ort_lite.graphs._repairing.promoting import promote
+from ort_lite.graphs._repairing.structure import mend_names, mend_resizes
 
 
 def mend(document: Document, changes: Changes, with_own_kernels: bool) -> None:
     """``with_own_kernels`` allows nodes that only an ort-lite session can run."""
+    mend_names(document, changes)
     mend_imports(document, changes)
     mend_weights(document, changes)
-    promote(document, changes)
+    mend_resizes(document, changes)
+    promoted = promote(document, changes)
     mend_results(document, changes)
-    planner = Planner(document, with_own_kernels)
+    planner = Planner(document, with_own_kernels, promoted)
     planner.carry_out(planner.best_plan(), changes)

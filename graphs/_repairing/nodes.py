@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from ort_lite._base.element_types import name_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import type_of
-from ort_lite.graphs._repairing import casts, compiled, equivalents, functions, versions
+from ort_lite.graphs._repairing import casts, compiled, equivalents, functions, integers, quantizing, versions
 from ort_lite.graphs._repairing.calls import Call, Step, Unrepairable, Values, Writer
+from ort_lite.graphs._repairing.promoting import has_mixed_inputs
 
 Way = Callable[[Writer, Call], Values]
 
@@ -17,11 +18,13 @@ class NodeRepair(Writer):
     """``write`` raises ``Unrepairable`` if the opset cannot express the call.
 
     A call that it can express and nothing can run is written as it is, with ``Step.NONE``.
+    ``keeps_kernel`` is for a node that only follows its model to another opset, and runs as it did before.
     """
 
-    def __init__(self, prober: runtime.Prober, with_own_kernels: bool) -> None:
+    def __init__(self, prober: runtime.Prober, with_own_kernels: bool, keeps_kernel: bool) -> None:
         super().__init__(prober.opsets[""])
         self._prober, self._with_own_kernels = prober, with_own_kernels
+        self._keeps_kernel = keeps_kernel
         self.notes: dict[str, None] = {}  # what was done, in order
 
     def write(self, call: Call) -> Values:
@@ -36,6 +39,15 @@ class NodeRepair(Writer):
             return self._unserved(call)
         with self.attempt():
             return self._on_kernel(call)
+        if has_mixed_inputs(call):
+            return self._unserved(call)
+        if exact := integers.exact_body(call):
+            with self.attempt(), self._as_step(Step.CASTS, "as nodes that are exact on large integers"):
+                return exact(self, call)
+        if (precision := quantizing.narrow_precision(call)) is not None:
+            with self.attempt(), self._as_step(Step.CASTS, f"with its quotient rounded to {name_of(precision)}"):
+                return quantizing.with_rounded_quotient(self, call, precision)
+            return self._unserved(call)
         if self._with_own_kernels and compiled.is_faster_than_casts(call):
             with self.attempt(), self._as_step(Step.CASTS, "on a compiled kernel"):
                 return compiled.as_region(self, call)
@@ -58,6 +70,8 @@ class NodeRepair(Writer):
 
     def _on_kernel(self, call: Call) -> Values:
         call = versions.restamped(call, self.opset)
+        if not self._keeps_kernel and integers.is_unreliable(call):
+            raise Unrepairable("its kernel is wrong on large integers in some runtimes")
         verdict = self._prober.probe(call.to_proto(), [type_of(value) for value in call.inputs])
         if verdict.reason:
             raise Unrepairable(verdict.detail)

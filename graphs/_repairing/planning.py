@@ -1,6 +1,6 @@
 """Repairs all of a model's standard nodes. A model has one opset, so the best for all of them is chosen."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from ort_lite.graphs._model.values import (
     spec_from,
     type_of,
 )
-from ort_lite.graphs._repairing import casts, compiled, downgrades, versions
+from ort_lite.graphs._repairing import casts, compiled, downgrades, integers, versions
 from ort_lite.graphs._repairing.calls import Call, Step, Unrepairable
 from ort_lite.graphs._repairing.changes import Changes, Stranded
 from ort_lite.graphs._repairing.declarations import forget_inner_shapes
@@ -48,11 +48,16 @@ class Plan:
 
 
 class Planner:
-    """``with_own_kernels`` is for a session, which can also serve a node that the model's opset cannot express."""
+    """``with_own_kernels`` is for a session, which can also serve a node that the model's opset cannot express.
 
-    def __init__(self, document: Document, with_own_kernels: bool) -> None:
+    ``rewritten`` has the nodes that an earlier step made, or gave other types. A repair answers for their kernels too.
+    """
+
+    def __init__(self, document: Document, with_own_kernels: bool, rewritten: Collection[ir.Node] = ()) -> None:
         self._document, self._with_own_kernels = document, with_own_kernels
         self._meant = MeantNodes(document)
+        unreliable = (node for node, call in self._meant.calls.items() if integers.is_unreliable(call))
+        self._to_repair = {*self._meant.refused, *(node for node in unreliable if node in rewritten)}
         self._obstacles: dict[ir.Node, str] = {}  # to the other opsets that were tried
 
     def best_plan(self) -> Plan:
@@ -100,15 +105,16 @@ class Planner:
         for node in self._meant.calls if nodes is None else nodes:
             if not self._is_affected(node, opset):
                 continue
+            writer = NodeRepair(prober, self._with_own_kernels, keeps_kernel=node not in self._to_repair)
             try:
-                plan.repairs[node] = self._repair(node, plan, NodeRepair(prober, self._with_own_kernels))
+                plan.repairs[node] = self._repair(node, plan, writer)
             except Unrepairable as reason:
                 plan.inexpressible[node] = str(reason)
         return plan
 
     def _is_affected(self, node: ir.Node, opset: int) -> bool:
         own = self._document.opset
-        if node in self._meant.refused:
+        if node in self._to_repair:
             return True
         if node.domain or node.op_type == "Constant" or opset == own:
             return False

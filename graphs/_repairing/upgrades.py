@@ -265,7 +265,14 @@ def _written_coordinates(graph: Writer, call: Call) -> Values:
         return [_resized(graph, x, scales, mode, "floor")]
     one = graph.constant(1, np.float32)
     shrunk = _resized(graph, x, graph.call("Min", 8, scales, one), mode, "ceil")
-    return [_resized(graph, shrunk, graph.call("Max", 8, scales, one), mode, "floor")]
+    if known is not None and (known <= 1).all():
+        return [shrunk]
+    # The runtime copies a tensor whose shape stays, although an axis may grow by less than one element.
+    # So the axes that shrank are doubled while the others grow, and then halved.
+    two, half = (graph.constant(factor, np.float32) for factor in (2, 0.5))
+    shrinks = graph.call("Less", 9, scales, one)
+    grown = _resized(graph, shrunk, graph.call("Where", 9, shrinks, two, scales), mode, "floor")
+    return [_resized(graph, grown, graph.call("Where", 9, shrinks, half, one), mode, "floor")]
 
 
 def _resized(graph: Writer, x: ir.Value, scales: ir.Value, mode: str, rounding: str) -> ir.Value:

@@ -5,12 +5,9 @@ import onnx_ir as ir
 
 from ort_lite import ops
 from ort_lite.graphs._model.document import Document
+from ort_lite.graphs._model.runtime import RANDOM_OPERATORS
 from ort_lite.graphs._model.values import nodes_of, spec_of, standard, subgraphs_of
 from ort_lite.graphs._rewriting.rules.match import Declined, Match
-
-_RANDOM = frozenset(
-    {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
 
 
 class Safety:
@@ -58,7 +55,7 @@ def _folded_values(nodes: list[ir.Node]) -> set[ir.Value]:
     folded: set[ir.Value] = set()
     for node in nodes:
         is_fixed = all(value in folded or _is_constant(value) for value in node.inputs if value is not None)
-        is_foldable = not node.domain and node.op_type not in _RANDOM and node.op_type not in ("If", "Loop")
+        is_foldable = not node.domain and node.op_type not in RANDOM_OPERATORS and node.op_type not in ("If", "Loop")
         if standard(node, "Shape", "Size") or (is_fixed and is_foldable):
             folded.update(node.outputs)
     return folded

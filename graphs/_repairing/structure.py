@@ -1,0 +1,48 @@
+"""Mends faults in how a graph is put together, which are in no one node's types or version."""
+
+from collections import Counter
+
+import onnx_ir as ir
+
+from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.document import Document
+from ort_lite.graphs._model.values import nodes_of, spec_of, standard
+from ort_lite.graphs._repairing.changes import Changes, Mend
+
+_SCALES, _SIZES = 2, 3  # among the inputs of a Resize
+_FIRST_OPSET_WITH_OPTIONAL_SCALES = 13
+
+
+def mend_names(document: Document, changes: Changes) -> None:
+    for name in document.repeated_values:
+        changes.mends.append(Mend(name, "declaration", "equal nodes define it more than once", "defined once"))
+    for graph in document.model.graphs():
+        seen = Counter[str]()
+        for node in (node for node in graph if node.name):
+            seen[name := node.name or ""] += 1
+            if seen[name] > 1:
+                node.name = document.names.fresh(name)
+        for name, count in seen.items():
+            if count > 1:
+                fault = f"{count} nodes have this name"
+                changes.mends.append(Mend(name, "declaration", fault, "numbered in all but the first"))
+
+
+def mend_resizes(document: Document, changes: Changes) -> None:
+    """Beside sizes, a Resize's scales must be empty. The runtime sees that only in a constant."""
+    if document.opset < _FIRST_OPSET_WITH_OPTIONAL_SCALES:
+        return
+    nodes = [node for node in nodes_of(document.model) if _has_computed_empty_scales(node)]
+    for node in nodes:
+        node.replace_input_with(_SCALES, None)
+        verdict = runtime.Verdict("invalid", "the runtime does not see that its scales are empty")
+        changes.of_node(node, "without its empty scales", verdict, [])
+    if nodes:
+        document.infer_again()
+
+
+def _has_computed_empty_scales(node: ir.Node) -> bool:
+    if not (standard(node, "Resize") and len(node.inputs) > _SIZES and node.inputs[_SIZES]):
+        return False
+    spec = spec_of(node.inputs[_SCALES])
+    return spec is not None and 0 in (spec.dims or ()) and spec.value is None
