@@ -6,21 +6,40 @@
 
 #include "exported.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+static bool has_all(unsigned found, unsigned needed) { return (found & needed) == needed; }
+
+/* 1 for x86-64-v3, and 2 for v4. A hypervisor can hide any one feature, so each is asked for. */
+static int highest_level(void) {
+  unsigned unused, basic, structured, extended, saved_registers;
+  if (!__get_cpuid(1, &unused, &unused, &basic, &unused)) return 0;
+  if (!__get_cpuid_count(7, 0, &unused, &structured, &unused, &unused)) return 0;
+  if (!__get_cpuid(0x80000001, &unused, &unused, &extended, &unused)) return 0;
+  if (!has_all(basic, bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B | bit_AVX |
+                          bit_FMA | bit_F16C | bit_MOVBE | bit_XSAVE | bit_OSXSAVE) ||
+      !has_all(structured, bit_AVX2 | bit_BMI | bit_BMI2) || !has_all(extended, bit_LAHF_LM | bit_LZCNT)) {
+    return 0;
+  }
+  /* The operating system must also save the wide registers. */
+  const unsigned ymm_state = 0x06, zmm_state = 0xe0;
+  __asm__ volatile("xgetbv" : "=a"(saved_registers), "=d"(unused) : "c"(0));
+  if (!has_all(saved_registers, ymm_state)) return 0;
+  const unsigned avx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL;
+  return has_all(structured, avx512) && has_all(saved_registers, zmm_state) ? 2 : 1;
+}
+#else
+static int highest_level(void) { return 0; }
+#endif
+
+static int highest = -1; /* asked once, since a hypervisor answers slowly */
+
 /* ORT_LITE_CPU can only lower the level, as it does in Python. */
 static int processor_level(void) {
-  int level = 0;
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  /* Every processor with AVX2, FMA and BMI2 has the rest of x86-64-v3. */
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) level = 1;
-  if (level && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512cd")) {
-    level = 2;
-  }
-#endif
   const char* limit = getenv("ORT_LITE_CPU");
   if (limit && !strcmp(limit, "baseline")) return 0;
-  return limit && !strcmp(limit, "avx2") && level > 1 ? 1 : level;
+  return limit && !strcmp(limit, "avx2") && highest > 1 ? 1 : highest;
 }
 
 static bool matches(int64_t pattern, int64_t type) {
@@ -96,6 +115,7 @@ EXPORTED Status* RegisterCustomOps(void* options, const ApiBase* base) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   Status* status;
   pthread_mutex_lock(&lock);
+  if (highest < 0) highest = highest_level();
   if (connect_runtime(base, &status)) status = add_domains(options);
   pthread_mutex_unlock(&lock);
   return status;

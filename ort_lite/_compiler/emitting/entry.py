@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._base.element_types import code_of
-from ort_lite._compiler.emitting.functions import as_vector
+from ort_lite._compiler.emitting.functions import applied, as_vector
 from ort_lite._compiler.emitting.groups import emit_group, working_memory
 from ort_lite._compiler.emitting.memory import Memory
 from ort_lite._compiler.emitting.scope import Scope
@@ -52,9 +52,27 @@ class CompiledProgram:
                     _decline_unless(holds)
                 else:
                     fail_unless(holds, guard.message, *(_detail(detail, scope) for detail in guard.details))
+            for check in self.program.checks:
+                if check.message is None:
+                    _decline_unless(_formula(check.holds, scope))
             if self.program.outputs:
                 _decline_unless(scalar(frame.output_count) == len(self.program.outputs))
                 _compute(schedule(self.program, unit.target), frame, scope)
+
+
+def _formula(result: Step, scope: Scope) -> Vector:
+    """A number that is made of sizes and constants by maps alone."""
+    values: dict[Step, Any] = {}
+    for step in steps.in_order([result]):
+        match step:
+            case steps.Constant():
+                values[step] = step.array[()]
+            case steps.SizeValue():
+                values[step] = scope.size(step.size)
+            case steps.Map():
+                operands, dtypes = [values[x] for x in step.operands], [x.dtype for x in step.operands]
+                values[step] = applied(step.function, operands, dtypes, step.dtype)
+    return as_vector(values[result], result.dtype)
 
 
 def _decline_unless(condition: Any) -> None:
@@ -134,7 +152,8 @@ def _compute(plan: Schedule, frame: Frame, scope: Scope) -> None:
     for check in program.checks:
         holds = next(found)
         details = [next(found) if isinstance(detail, Step) else _detail(detail, scope) for detail in check.details]
-        fail_unless(holds, check.message, *details)
+        if check.message is not None:
+            fail_unless(holds, check.message, *details)
 
 
 def _may_be_large(step: Step) -> bool:

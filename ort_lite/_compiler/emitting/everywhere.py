@@ -68,6 +68,7 @@ def _evaluated(program: Program, given: dict[Step, Any]) -> dict[Step, Any]:
 
 def _emit_checks(checks: Sequence[Check], values: dict[Step, Any]) -> None:
     for check in (check for check in checks if all(step in values for step in check.steps)):
+        assert check.message is not None  # a general program never declines
         holds = as_vector(values[check.holds], check.holds.dtype)
         details = (values[detail] if isinstance(detail, Step) else detail for detail in check.details)
         fail_unless(~lanes.any_of(~holds), check.message, *details)

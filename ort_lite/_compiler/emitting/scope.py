@@ -16,11 +16,13 @@ from ort_lite._compiler.program.expressions import (
     Size,
     Symbol,
     Variable,
+    computed,
     constant_part,
     polynomial,
     sorted_terms,
     terms_of,
 )
+from ort_lite._compiler.program.magnitudes import SATURATION, Saturated
 from ort_lite._compiler.program.sizes import Positive, Quotient
 from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.scheduling.reshaping import stride_of
@@ -28,7 +30,7 @@ from ort_lite._compiler.scheduling.values import Apply, Choice, Literal, Load, L
 from ort_lite._compiler.scheduling.vectorizing import SIDE_OF_A_TRANSPOSE, is_dense
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.trace import builder
-from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, convert, larger, where
+from ort_lite._compiler.vectors.vector import FLOAT64, Vector, computed_as, constant, convert, larger, smaller, where
 
 _LINE = 64  # bytes
 
@@ -87,6 +89,9 @@ class Scope:
                 return self.symbols[atom.text] if atom.definition is None else self.size(atom.definition)
             case Positive():
                 return larger(self.size(atom.part, per_lane), 0)
+            case Saturated():
+                estimate = computed(atom.part, lambda factor: self._atom(factor, False).astype(FLOAT64))
+                return where(estimate < 1.5 * SATURATION, smaller(self.size(atom.part), SATURATION), SATURATION)
             case Quotient():
                 dividend, divisor = self.size(atom.dividend, per_lane), self.size(atom.divisor)
                 divisor = divisor if isinstance(atom.divisor, int) else larger(divisor, 1)  # for loops that never run

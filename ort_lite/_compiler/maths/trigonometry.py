@@ -48,7 +48,11 @@ def _less_multiple_of_pi(x: Vector, multiple: Vector) -> Vector:
 
 def _sine_past(size: Vector, multiple: Vector, turns: Vector) -> Vector:
     """``sin(size - multiple * pi)``, negated where ``turns`` is odd."""
-    value = odd_series(_less_multiple_of_pi(size, multiple), _sin_term, math.sqrt(2.6), (4, 8))
+    angle = _less_multiple_of_pi(size, multiple)
+    value = odd_series(angle, _sin_term, math.sqrt(2.6), (4, 8))
+    # Within an ULP of the peak, the polynomial's rounding could miss 1, or pass it.
+    is_peak = abs(fma(angle, angle, -(math.pi**2) / 4)) < math.pi * math.sqrt(np.finfo(size.dtype).eps)
+    value = where(is_peak, floats.copysign(1, angle), value)
     return (floats.bits_of(value) ^ (turns << (8 * size.dtype.itemsize - 1))).view(size.dtype)
 
 

@@ -25,6 +25,7 @@ class Guard:
     margin: Size
     message: str | None = None
     details: tuple[Size | Shape | str, ...] = ()
+    error: type[Exception] | None = None
 
     @property
     def zero(self) -> Size | None:
@@ -40,11 +41,15 @@ class Guard:
 
 @dataclass(frozen=True)
 class Check:
-    """The same for the data: ``holds`` and each step among the details have rank 0."""
+    """The same for the data: ``holds`` and each step among the details have rank 0.
+
+    One with no message is a formula of sizes alone, so that the program can decline before it does any work.
+    """
 
     holds: Step
-    message: str
+    message: str | None
     details: tuple[Step | Size | Shape | str, ...] = ()
+    error: type[Exception] | None = None
 
     @property
     def steps(self) -> list[Step]:
@@ -94,9 +99,9 @@ class Program:
             arguments = ", ".join([*map(shown, step.operands), *_settings(step)])
             lines.append(f"{names[step]}: {step.dtype}{list(step.shape)} = {name_of(step)}({arguments})")
         for check in self.checks:
-            lines.append(
-                f"unless {shown(check.holds)}: fail {check.message!r} [{', '.join(map(shown, check.details))}]"
-            )
+            details = ", ".join(map(shown, check.details))
+            otherwise = f"fail {check.message!r} [{details}]" if check.message else "decline"
+            lines.append(f"unless {shown(check.holds)}: {otherwise}")
         return "\n".join([*lines, f"return {', '.join(map(shown, self.outputs))}"])
 
     def _defined_symbols(self) -> list[Symbol]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.maths import erf, erfc, expit
+from ort_lite._compiler.maths.c_library import IN_C
 from ort_lite._compiler.maths.floats import PI_TAILS
 from ort_lite._compiler.standard import integers
 from ort_lite._compiler.standard.values import FLOAT32, FLOAT64, FORMS, Form, Value, applied, implements, larger, where
@@ -157,14 +158,14 @@ def _arctan(x: Value) -> Any:
     is_steep = abs(x) > 1
     slope = where(is_steep, 1 / abs(x), abs(x))
     rough = np.arctan(slope.cast(FLOAT32)).cast(FLOAT64)
-    angle = rough + (slope - np.tan(rough)) / (1 + slope * np.tan(rough))
+    angle = where(slope == 1, math.pi / 4, rough + (slope - np.tan(rough)) / (1 + slope * np.tan(rough)))
     return where(is_steep, math.pi / 2 - angle, angle) * _sign_of(x)
 
 
 @implements(np.arctan2)
 def _arctan2(y: Value, x: Value) -> Any:
     is_diagonal = abs(y) == abs(x)  # two zeros or two infinities have no ratio
-    angle = np.arctan(where(is_diagonal, (y != 0).cast(y.dtype), abs(y / x)))
+    angle = where(is_diagonal, (y != 0).cast(y.dtype) * (math.pi / 4), np.arctan(abs(y / x)))
     return where(np.signbit(x), math.pi - angle, angle) * _sign_of(y)
 
 
@@ -182,7 +183,7 @@ def _half_exp(x: Any) -> Any:
 
 @implements(np.cosh)
 def _cosh(x: Value) -> Any:
-    return _half_exp(x) + _half_exp(-x)
+    return larger(_half_exp(x) + _half_exp(-x), 1)
 
 
 @implements(np.sinh)
@@ -227,3 +228,6 @@ def _erf(x: Value) -> Any:
 def _erfc(x: Value) -> Any:
     wide = x.cast(FLOAT64)
     return where(wide >= _ERF_SPLIT, _erfc_far_out(abs(wide)), 1 - applied(erf, wide)).cast(x.dtype)
+
+
+FORMS.update({in_c: FORMS[function] for function, in_c in IN_C.items()})

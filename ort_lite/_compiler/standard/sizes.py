@@ -6,10 +6,13 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from ort_lite._compiler.program.expressions import Atom, Size, Symbol, sorted_terms
+import numpy as np
+
+from ort_lite._compiler.program.expressions import Atom, Size, Symbol, computed, sorted_terms
+from ort_lite._compiler.program.magnitudes import SATURATION, Saturated
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Positive, Quotient, is_nonnegative
-from ort_lite._compiler.standard.values import INT64, Nodes, Value, larger
+from ort_lite._compiler.standard.values import FLOAT64, INT64, Nodes, Value, larger, where
 
 
 class Sizes:
@@ -58,6 +61,10 @@ class Sizes:
     def _new_atom(self, atom: Atom, rank: int) -> Any:
         if isinstance(atom, Positive):
             return larger(self._computed(atom.part, rank), 0)
+        if isinstance(atom, Saturated):
+            estimate = computed(atom.part, lambda factor: self._atom(factor, rank).cast(FLOAT64))
+            exact = np.minimum(self._computed(atom.part, rank), SATURATION)
+            return where(estimate < 1.5 * SATURATION, exact, SATURATION)
         if isinstance(atom, Quotient):
             dividend, divisor = (self._computed(part, rank) for part in atom.parts)
             if not isinstance(atom.divisor, int):  # it may be 0 where the result is not used

@@ -10,7 +10,7 @@ import numpy as np
 
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
-from ort_lite._compiler.program.program import Program
+from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Special, Step
 from ort_lite._compiler.standard import layout, totals
@@ -18,7 +18,8 @@ from ort_lite._compiler.standard.sizes import Sizes
 from ort_lite._compiler.standard.values import FORMS, INT64, Graph, Nodes, Value, applied
 
 DIFFERENCE = (
-    "The standard form assumes valid inputs: of the body's errors, it keeps only an index out of range. "
+    "The standard form assumes valid inputs: of the body's errors, it keeps only an index out of range "
+    "and an overflow of arithmetic on sizes. "
     "Floats may round differently, and a zero or a NaN may lose its sign."
 )
 
@@ -36,7 +37,8 @@ class _Translation:
     def __init__(self, program: Program, nodes: Nodes, inputs: Sequence[Value | None]) -> None:
         self._program, self._nodes, self._inputs = program, nodes, inputs
         self._sizes = Sizes(nodes, program, inputs)
-        self._steps = steps.in_order(program.outputs)
+        self._checks = [check.holds for check in program.checks if check.error is OverflowError]
+        self._steps = steps.in_order([*program.outputs, *self._checks])
         self._uses = Counter([*program.outputs, *(operand for step in self._steps for operand in step.operands)])
         self._values: dict[Step, Value] = {}
 
@@ -44,14 +46,15 @@ class _Translation:
         for step in self._steps:
             self._values[step] = self._translated(step, [self._values[operand] for operand in step.operands])
         first, *others = (self._values[step] for step in self._program.outputs)
-        return [self._with_indices_checked(first), *others]
+        return [self._checked(first), *others]
 
-    def _with_indices_checked(self, output: Value) -> Value:
-        """A plain index became a Slice, which never fails. A Gather does, and the output is made to depend on it."""
-        guards = [guard for guard in self._program.guards if (guard.message or "").startswith("IndexError: index")]
-        if not guards:
+    def _checked(self, output: Value) -> Value:
+        """A Slice for a plain index never fails, nor does a Mul. A Gather does, and the output is made to need it."""
+        failures = [self._sizes.scalar(guard.margin) < 0 for guard in self._program.guards if _is_kept(guard)]
+        failures += [~self._values[holds] for holds in self._checks]
+        if not failures:
             return output
-        is_outside = functools.reduce(np.logical_or, (self._sizes.scalar(guard.margin) < 0 for guard in guards))
+        is_outside = functools.reduce(np.logical_or, failures)
         zero = self._nodes.call("Gather", [[0], is_outside.cast(INT64)], INT64)
         return output.call("Reshape", output.call("Shape", dtype=INT64) + zero)
 
@@ -138,6 +141,10 @@ class _Translation:
         whole = steps.with_size(step.shape, axis, table.shape[axis])
         source = layout.expanded(self._values[table], table.shape, whole, self._sizes)
         return layout.reshaped(source.call("GatherElements", indices, axis=axis), step.shape, shape, self._sizes)
+
+
+def _is_kept(guard: Guard) -> bool:
+    return guard.error is OverflowError or (guard.message or "").startswith("IndexError: index")
 
 
 def _unchecked(positions: Step, length: Size) -> Step:

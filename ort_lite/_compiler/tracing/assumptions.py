@@ -124,11 +124,11 @@ class Assumptions:
         if truth is False or (self.actual is not None and self.number(claim.margin) < 0):
             self.fail(error, message, *details)
         if truth is None:
-            self._learn(claim, Guard(self.simplified(claim.margin), self._worded(error, message), details))
+            self._learn(claim, Guard(self.simplified(claim.margin), self._worded(error, message), details, error))
 
     def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
         """The same for a claim about the data, whose details may also be steps."""
-        if (check := Check(holds, self._worded(error, message), details)) not in self.checks:
+        if (check := Check(holds, self._worded(error, message), details, error)) not in self.checks:
             self.checks.append(check)
 
     def fail(self, error: type[Exception], message: str, *details: Any) -> NoReturn:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.maths import erf, erfc, expit
+from ort_lite._compiler.maths.c_library import IN_C
 from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.program.steps import INT64, Special, Step
 from ort_lite._compiler.tracing import numbers, shapes
@@ -89,8 +90,12 @@ def _computed(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any) ->
     if ufunc is np.power and result_type.kind == "i":
         arguments[1] = _checked_exponent(arguments[1])
     sizes = [*map(_size_in, arguments)]
-    if ufunc in numbers.SIZE_ARITHMETIC and None not in sizes and not all(step.is_known for step in arguments):
-        return steps.size_value(numbers.SIZE_ARITHMETIC[ufunc](*sizes))  # so that np.prod(x.shape) * 2 is still a size
+    if not all(step.is_known for step in arguments):
+        is_polynomial = ufunc in numbers.SIZE_ARITHMETIC and None not in sizes
+        if is_polynomial and numbers.fits(size := numbers.SIZE_ARITHMETIC[ufunc](*sizes)):
+            return steps.size_value(size)  # so that np.prod(x.shape) * 2 is still a size
+        if function in IN_C and result_type == FLOAT64 and all(map(numbers.is_formula_of_sizes, arguments)):
+            function = IN_C[function]  # as numpy's scalars do
     return apply(function, arguments, result_type)
 
 

@@ -1,6 +1,8 @@
 """Python numbers that only a run will show: open sizes, what is computed from them, and a library's attributes.
 
 They behave as Python's own do. So beside an array they take its type, and where Python would raise, a run fails.
+Where int64 or float64 cannot give Python's result, a session makes a program for those very sizes, in which Python
+itself computes it. A library or a standard form cannot, so there the run fails.
 """
 
 import functools
@@ -11,8 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from ort_lite._compiler.maths.c_library import IN_C
 from ort_lite._compiler.program import folding, sizes, steps
-from ort_lite._compiler.program.expressions import Expression, Size
+from ort_lite._compiler.program.expressions import Expression, Size, nested_atoms, terms_of
+from ort_lite._compiler.program.magnitudes import largest_magnitude, magnitude
+from ort_lite._compiler.program.program import Check
 from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.tracing import claims
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
@@ -22,6 +27,10 @@ from ort_lite._compiler.tracing.table import Recorded, record_call
 BOOL, FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
 _LARGEST_EXACT = 1024
+_LARGEST_SIZE = 2**60  # so that int64 also holds what compares two sizes
+_LARGEST_IN_A_RATIO = 2**51  # so that a float64 quotient rounds to the same integer as the exact one
+_LARGEST_WHOLE_FLOAT = 2**53
+_MOST_TERMS = 200
 
 
 class Number(Recorded):
@@ -89,27 +98,31 @@ class Number(Recorded):
         return extreme(max, self, -self)
 
     def __floor__(self) -> Any:
-        return number_for(sizes.quotient(*self.ratio)) if self.ratio else self._rounded(np.floor)
+        return self._rounded(np.floor, sizes.quotient)
 
     def __ceil__(self) -> Any:
-        return number_for(sizes.ceiling(*self.ratio)) if self.ratio else self._rounded(np.ceil)
+        return self._rounded(np.ceil, sizes.ceiling)
 
     def __trunc__(self) -> Any:
         return math.floor(self) if self.ratio and sizes.is_nonnegative(self.ratio[0]) else self._rounded(np.trunc)
 
     def __round__(self, digits: int | None = None) -> Any:
-        if digits is not None:
-            return round(self._forced(), digits)
-        if not self.ratio:
-            return self._rounded(np.rint)
-        top, bottom = self.ratio  # the first quotient steps up at 1.5, 3.5 and so on, the second just past 0.5, 2.5
-        return number_for(sum(sizes.quotient(2 * top + shift, 4 * bottom) for shift in (bottom, 3 * bottom - 1)))
+        return self._rounded(np.rint, _nearest) if digits is None else round(self._forced(), digits)
 
-    def _rounded(self, function: np.ufunc) -> Any:
+    def _rounded(self, function: np.ufunc, of_ratio: Callable[[Size, Size], Size] | None = None) -> Any:
         if self.python_type is not float:
             return +self
-        _check_fits(self.step)
+        is_ratio = self.ratio is not None and all(fits(side, _LARGEST_IN_A_RATIO) for side in self.ratio)
+        if of_ratio and self.ratio and is_ratio and fits(whole := of_ratio(*self.ratio)):
+            return number_for(whole)
+        if not _relies_on(_is_below(self.step, 2.0**63), OverflowError, _TOO_LARGE, self.step):
+            return int(function(self._forced()))
         return Number(steps.cast(apply(function, FLOAT64, self.step), INT64))
+
+    def __pow__(self, other: Any, modulus: Any = None) -> Any:
+        if modulus is None:
+            return _operation(np.power, self, other)
+        return pow(*map(_in_python, (self, other, modulus)))
 
     def __divmod__(self, other: Any) -> Any:
         return self // other, self % other
@@ -130,6 +143,7 @@ class Number(Recorded):
     __mod__: Any
 
 
+_TOO_LARGE = "{} is out of bounds for int64"
 _ATTRIBUTE_AS_NUMBER = (
     "an if on an attribute, or a use of it as a Python number,",
     "a library reads it from each node: use np.where and numpy's functions, or annotate it as bool or Literal",
@@ -145,6 +159,54 @@ def forced(step: Step, refusal: tuple[str, str]) -> Any:
 
 def reads_input(step: Step) -> bool:
     return any(isinstance(part, steps.Input) for part in steps.in_order([step]))
+
+
+def is_formula_of_sizes(step: Step) -> bool:
+    kinds = (steps.Map, steps.SizeValue, steps.Constant)
+    return all(isinstance(part, kinds) and not part.shape for part in steps.in_order([step]))
+
+
+def _in_python(value: Any) -> Any:
+    return value._forced() if isinstance(value, Number) else value
+
+
+def _nearest(top: Size, bottom: Size) -> Size:
+    """The first quotient steps up at 1.5, 3.5 and so on, and the second just past 0.5, 2.5."""
+    return sum(sizes.quotient(2 * top + shift, 4 * bottom) for shift in (bottom, 3 * bottom - 1))
+
+
+def fits(size: Size, limit: int = _LARGEST_SIZE) -> bool:
+    """Whether the program may take the size, and those inside it, to be within the limit. It then has a guard."""
+    known, atoms = assumptions(), sorted(nested_atoms(size), key=lambda atom: atom.order)
+    parts = [*(part for atom in atoms for part in atom.parts), size]
+    factors = [[*map(abs, terms_of(part).values())] for part in parts]
+    if any(len(some) > _MOST_TERMS or sum(some) > limit for some in factors):
+        return False
+    for part in parts:
+        if largest_magnitude(part) > limit:
+            claim = claims.at_least(limit, magnitude(part))
+            if not known.speculates:
+                known.require(claim, OverflowError, f"arithmetic on sizes passes 2**{limit.bit_length() - 1}")
+            elif not known.assumes(claim):
+                return False
+    return True
+
+
+def _relies_on(holds: Step, error: type[Exception] | None = None, message: str = "", *details: Any) -> bool:
+    """False where a session's sizes break it. A program that cannot decline fails with the error, if there is one."""
+    known = assumptions()
+    if known.speculates and is_formula_of_sizes(holds):
+        if (known.actual is not None or holds.is_known) and not folding.array_of(holds, _value_in_this_run):
+            return False
+        if not holds.is_known and (check := Check(holds, None)) not in known.checks:
+            known.checks.append(check)
+    elif error:
+        known.check(holds, error, message, *details)
+    return True
+
+
+def _value_in_this_run(size: Size) -> int:
+    return size if isinstance(size, int) else assumptions().number(size)
 
 
 def number_for(size: Size) -> Any:
@@ -201,6 +263,8 @@ def step_as(value: Any, dtype: Any) -> Step:
 def extreme(choose: Any, one: Any, other: Any) -> Any:
     """Python's ``min`` or ``max`` of two numbers."""
     first, second = size_of(one), size_of(other)
+    if _is_past(_LARGEST_SIZE, one, other):
+        return choose(one, other)
     if first is not None and second is not None:
         return number_for((assumptions().larger if choose is max else assumptions().smaller)(first, second))
     if python_type_of(one) is not python_type_of(other):  # the choice would also decide the type
@@ -213,7 +277,7 @@ def extreme(choose: Any, one: Any, other: Any) -> Any:
 def in_math(function: Any, *arguments: Any) -> Number:
     """A function of the math module, given as a ufunc. Python raises where the result is not finite."""
     operands = [step_as(argument, FLOAT64) for argument in arguments]
-    result = apply(function, FLOAT64, *operands)
+    result = apply(IN_C.get(function, function), FLOAT64, *operands)
     were_finite = functools.reduce(_both, (apply(np.isfinite, BOOL, operand) for operand in operands))
     holds = apply(np.less_equal, BOOL, were_finite, apply(np.isfinite, BOOL, result))
     assumptions().check(holds, ValueError, f"{function.__name__} of {{}} has no finite, real result", operands[0])
@@ -224,9 +288,24 @@ def _both(one: Step, other: Step) -> Step:
     return apply(np.bitwise_and, BOOL, one, other)
 
 
-def _check_fits(estimate: Step) -> None:
-    fits = apply(np.less, BOOL, apply(np.absolute, FLOAT64, estimate), steps.constant(2.0**63))
-    assumptions().check(fits, OverflowError, "{} is out of bounds for int64", estimate)
+def _is_below(value: Step, limit: float) -> Step:
+    return apply(np.less, BOOL, apply(np.absolute, FLOAT64, value), steps.constant(limit, FLOAT64))
+
+
+def _is_past(limit: int, *values: Any) -> bool:
+    """Whether one of them is a constant integer beyond the limit."""
+    return any(isinstance(value, int) and abs(value) > limit for value in values)
+
+
+def _is_exact_as_float(value: Any) -> bool:
+    """Python divides two integers, and compares one with a float, without rounding them first."""
+    if python_type_of(value) is not int:
+        return True
+    if not isinstance(value, Number):
+        return (value.bit_length() < 1000 and float(value) == value) or _relies_on(steps.constant(False))
+    if (size := size_of(value)) is not None and largest_magnitude(size) <= _LARGEST_WHOLE_FLOAT:
+        return True
+    return _relies_on(_is_below(step_as(value, FLOAT64), _LARGEST_WHOLE_FLOAT))
 
 
 def _check_divisor(divisor: Any) -> None:
@@ -251,18 +330,25 @@ SIZE_ARITHMETIC: dict[Any, Any] = {np.add: operator.add, np.subtract: operator.s
 def _on_sizes(ufunc: np.ufunc, left: Size, right: Size) -> Any:
     """None where the result is no size and no claim."""
     if ufunc in _COMPARISONS:
+        if _is_past(_LARGEST_SIZE, left, right):  # every open size then compares as 0 does
+            left, right = (side if isinstance(side, int) else 0 for side in (left, right))
         return truth_of(_COMPARISONS[ufunc](left, right))
+    size = _polynomial(ufunc, left, right)
+    return number_for(size) if size is not None and fits(size) else None
+
+
+def _polynomial(ufunc: np.ufunc, left: Size, right: Size) -> Size | None:
     if ufunc in SIZE_ARITHMETIC:
-        return number_for(SIZE_ARITHMETIC[ufunc](left, right))
+        return SIZE_ARITHMETIC[ufunc](left, right)  # type: ignore[no-any-return]
     if ufunc in (np.floor_divide, np.remainder):
         sign = 1 if assumptions().decides(claims.at_least(right, 0)) else -1
         whole = sizes.quotient(sign * left, sign * right)
-        return number_for(whole if ufunc is np.floor_divide else left - whole * right)
+        return whole if ufunc is np.floor_divide else left - whole * right
     if isinstance(right, int) and 0 <= right < 32:
-        if ufunc is np.power and right <= 4:
-            return number_for(math.prod([left] * right))
+        if ufunc is np.power and right <= 4 and len(terms_of(left)) ** right <= _MOST_TERMS**2:
+            return math.prod([left] * right)
         if ufunc in (np.left_shift, np.right_shift):
-            return number_for(left * 2**right if ufunc is np.left_shift else sizes.quotient(left, 2**right))
+            return left * (1 << right) if ufunc is np.left_shift else sizes.quotient(left, 1 << right)
     return None
 
 
@@ -276,7 +362,12 @@ def _ratio(ufunc: np.ufunc, left: Any, right: Any) -> tuple[Size, Size] | None:
     if ufunc is np.multiply:
         return one[0] * other[0], one[1] * other[1]
     if ufunc in (np.add, np.subtract):
-        return SIZE_ARITHMETIC[ufunc](one[0] * other[1], other[0] * one[1]), one[1] * other[1]
+        terms = one[0] * other[1], other[0] * one[1]
+        top = SIZE_ARITHMETIC[ufunc](*terms)
+        # A term that cancels is not seen by the guard on the result, though a float may have rounded beside it.
+        cancelled = [x for x in terms if any(key and key not in terms_of(top) for key in terms_of(x))]
+        if all(largest_magnitude(x) <= _LARGEST_WHOLE_FLOAT for x in cancelled):
+            return top, one[1] * other[1]
     return None
 
 
@@ -290,22 +381,39 @@ def exact_ratio(value: Any) -> tuple[Size, int] | None:
     return (top, bottom) if isinstance(bottom, int) and bottom > 0 and _LARGEST_EXACT % bottom == 0 else None
 
 
-def _on_integers(ufunc: np.ufunc, left: Any, right: Any) -> Number:
-    """Python's integers have no limit, so a result that int64 cannot hold is an error."""
+def _on_integers(ufunc: np.ufunc, left: Any, right: Any) -> Number | None:
+    """None where int64 cannot give Python's result."""
+    if _is_past(2**63 - 1, left, right):
+        return None
     operands, wide = ([step_as(side, dtype) for side in (left, right)] for dtype in (INT64, FLOAT64))
+    if ufunc in _COMPARISONS:
+        return Number(apply(ufunc, BOOL, *operands))
     if ufunc in (np.power, np.left_shift, np.right_shift):
         message = f"the second operand of {ufunc.__name__} is {{}}, but beside an integer it cannot be negative"
-        assumptions().check(step_as(right >= 0, BOOL), ValueError, message, operands[1])
+        if not _relies_on(step_as(right >= 0, BOOL), ValueError, message, operands[1]):
+            return None
         operands[1] = apply(np.maximum, INT64, operands[1], steps.constant(0))
     result = apply(ufunc, INT64, *operands)
     if ufunc is np.left_shift:
         ufunc, wide[1] = np.multiply, apply(np.power, FLOAT64, steps.constant(2.0), wide[1])
     if ufunc in (*SIZE_ARITHMETIC, np.power, np.floor_divide):
         estimate = apply(ufunc, FLOAT64, *wide)
-        gap = apply(np.absolute, FLOAT64, apply(np.subtract, FLOAT64, estimate, steps.cast(result, FLOAT64)))
-        fits = apply(np.less, BOOL, gap, steps.constant(2.0**62))  # a result that wrapped is off by about 2**64
-        assumptions().check(fits, OverflowError, "{} is out of bounds for int64", estimate)
+        gap = apply(np.subtract, FLOAT64, estimate, steps.cast(result, FLOAT64))  # about 2**64, if it wrapped
+        if not _relies_on(_is_below(gap, 2.0**62), OverflowError, _TOO_LARGE, estimate):
+            return None
     return Number(result)
+
+
+def _on_floats(ufunc: np.ufunc, left: Any, right: Any) -> Number | None:
+    """None where float64 cannot give Python's result."""
+    if ufunc is np.power:
+        return in_math(ufunc, left, right)
+    has_float = float in map(python_type_of, (left, right))
+    if (ufunc in _COMPARISONS or not has_float) and not all(map(_is_exact_as_float, (left, right))):
+        return None
+    dtype = ufunc.resolve_dtypes((FLOAT64, FLOAT64, None))[-1]
+    step = apply(ufunc, dtype, step_as(left, FLOAT64), step_as(right, FLOAT64))
+    return Number(step, ratio=_ratio(ufunc, left, right))
 
 
 def _operation(ufunc: np.ufunc, left: Any, right: Any) -> Any:
@@ -321,14 +429,11 @@ def _operation(ufunc: np.ufunc, left: Any, right: Any) -> Any:
     first, second = size_of(left), size_of(right)
     if first is not None and second is not None and (result := _on_sizes(ufunc, first, second)) is not None:
         return result
-    if float not in kinds and ufunc is not np.true_divide and ufunc not in _COMPARISONS:
-        is_fraction = ufunc is np.power and second is not None and bool(right < 0)
-        return in_math(ufunc, left, right) if is_fraction else _on_integers(ufunc, left, right)
-    if ufunc is np.power:
-        return in_math(ufunc, left, right)
-    dtype = INT64 if float not in kinds and ufunc in _COMPARISONS else FLOAT64
-    step = apply(ufunc, ufunc.resolve_dtypes((dtype, dtype, None))[-1], step_as(left, dtype), step_as(right, dtype))
-    return Number(step, ratio=_ratio(ufunc, left, right))
+    is_float = float in kinds or ufunc is np.true_divide or (ufunc is np.power and second is not None and right < 0)
+    result = (_on_floats if is_float else _on_integers)(ufunc, left, right)
+    if result is None:
+        return getattr(operator, f"__{_OPERATORS[ufunc]}__")(_in_python(left), _in_python(right))
+    return result
 
 
 def _on_truths(ufunc: np.ufunc, left: Any, right: Any) -> Any:
@@ -339,15 +444,17 @@ def _on_truths(ufunc: np.ufunc, left: Any, right: Any) -> Any:
 
 
 def _define_operator(name: str, ufunc: np.ufunc) -> None:
-    setattr(Number, f"__{name}__", lambda self, other: _operation(ufunc, self, other))
+    if ufunc is not np.power:
+        setattr(Number, f"__{name}__", lambda self, other: _operation(ufunc, self, other))
     if ufunc not in _COMPARISONS:
         setattr(Number, f"__r{name}__", lambda self, other: _operation(ufunc, other, self))
 
 
-for _name, _ufunc in {
-    "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.true_divide, "floordiv": np.floor_divide,
-    "mod": np.remainder, "pow": np.power, "lshift": np.left_shift, "rshift": np.right_shift,
-    "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal,
-}.items():  # fmt: skip
+_OPERATORS: dict[Any, str] = {
+    np.add: "add", np.subtract: "sub", np.multiply: "mul", np.true_divide: "truediv", np.floor_divide: "floordiv",
+    np.remainder: "mod", np.power: "pow", np.left_shift: "lshift", np.right_shift: "rshift",
+    np.bitwise_and: "and", np.bitwise_or: "or", np.bitwise_xor: "xor",
+    np.equal: "eq", np.not_equal: "ne", np.less: "lt", np.less_equal: "le", np.greater: "gt", np.greater_equal: "ge",
+}  # fmt: skip
+for _ufunc, _name in _OPERATORS.items():
     _define_operator(_name, _ufunc)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import llvmlite.binding as llvm
 
+_X86_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf")
+_X86_V3 = (*_X86_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "xsave")
 _X86_LEVELS = {
     "baseline": ("x86-64", ()),
-    "avx2": ("x86-64-v3", ("avx2", "fma", "f16c", "bmi2")),
-    "avx512": ("x86-64-v4", ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl")),
+    "avx2": ("x86-64-v3", _X86_V3),
+    "avx512": ("x86-64-v4", (*_X86_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")),
 }
 
 
