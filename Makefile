@@ -56,7 +56,8 @@ $(ARM): | $(BIN)/python
 # The long forms of the tests of load, memory, bad input and random bodies. They need about 20 GB of memory.
 soak: testable
 	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/test_memory.py tests/test_generated_nodes.py tests/test_load.py \
-	  tests/test_generated_bodies.py tests/test_guard_pages.py tests/test_reference.py $(ARGS)
+	  tests/test_generated_bodies.py tests/test_guard_pages.py tests/test_reference.py \
+	  tests/test_generated_fusion.py $(ARGS)
 
 INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
 

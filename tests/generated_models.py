@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
 OPSETS = (11, 12, 13, 14, 17, 18, 21)
+OLD_OPSETS = (7, 8, 9, 10)
 DEEPEST = 2
 TABLE_SIZE = 5000  # enough for a rewrite to leave it on disk
 
@@ -88,7 +90,7 @@ class Scope:
         return self.node(op_type, name, self.constant([axis]))
 
     def axis_of(self, value):
-        return self.random.randrange(-len(value.shape), len(value.shape))
+        return self.random.randrange(-len(value.shape) if self.opset >= 11 else 0, len(value.shape))
 
     def declared(self, value):
         """With all of its shape, some of it, or none."""
@@ -101,7 +103,8 @@ class Scope:
             x = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
             if len(x.shape) < 2:
                 x = stack(self, x)
-            result = self.random.choice(STEPS + NESTING_STEPS * (self.depth < DEEPEST))(self, x)
+            plain, nesting = (STEPS, NESTING_STEPS) if self.opset >= 11 else (OLD_STEPS, [branches, call])
+            result = self.random.choice(plain + nesting * (self.depth < DEEPEST))(self, x)
             self.values.append(result)
             if self.chance(0.3) and (self.outer or not self.in_function):
                 self.declarations.append(self.declared(result))
@@ -173,7 +176,7 @@ def float16_norm(scope, x):
 def gather(scope, x):
     axis, shape = scope.axis_of(x), scope.random.choice([(), (1,), (3,)])
     dtype, length = scope.random.choice([np.int32, np.int64]), x.shape[axis]
-    draws = ([scope.random.randrange(-length, length) for _ in range(3)] for _ in range(2))
+    draws = ([scope.random.randrange(-length if scope.opset >= 11 else 0, length) for _ in range(3)] for _ in range(2))
     indices = scope.constant(*(np.resize(draw, shape).astype(dtype) for draw in draws))
     return Value(scope.node("Gather", x.name, indices, axis=axis), x.shape[:axis] + shape + x.shape[axis:][1:])
 
@@ -190,6 +193,9 @@ def unbind(scope, x):
     if form == "Split" and length > 1:
         sizing = {"num_outputs": length} if scope.opset >= 18 else {}
         parts = scope.node("Split", x.name, outputs=length, axis=axis, **sizing)
+        parts = [scope.with_axes("Squeeze", part, axis) for part in parts]
+    elif form == "Slice" and scope.opset < 10:
+        parts = [scope.node("Slice", x.name, starts=[at], ends=[at + 1], axes=[axis]) for at in range(length)]
         parts = [scope.with_axes("Squeeze", part, axis) for part in parts]
     elif form == "Slice":
         bounds = ([scope.constant([number]) for number in (at, at + 1, axis)] for at in range(length))
@@ -280,14 +286,36 @@ def call(scope, x):
     return Value(scope.node(name, x.name, domain="local", **attributes), shape)
 
 
+def old_clip(scope, x):
+    bounds = {name: bound for name, bound in (("min", -0.5), ("max", 0.75)) if scope.chance(0.7)}
+    return Value(scope.node("Clip", x.name, **bounds), x.shape)
+
+
+def old_pad(scope, x):
+    mode, rank = scope.random.choice(["constant", "edge", "reflect"]), len(x.shape)
+    pads = [scope.random.randrange(min(size, 2)) for size in x.shape * 2]
+    shape = tuple(size + pads[axis] + pads[rank + axis] for axis, size in enumerate(x.shape))
+    return Value(scope.node("Pad", x.name, mode=mode, pads=pads, value=0.5), shape)
+
+
+def old_upsample(scope, x):
+    scales = [1.0] * (len(x.shape) - 1) + [scope.random.choice([1.5, 2.0])]
+    shape = (*x.shape[:-1], int(x.shape[-1] * scales[-1]))
+    if scope.opset < 9:
+        return Value(scope.node("Upsample", x.name, scales=scales), shape)
+    op_type = "Upsample" if scope.opset == 9 else "Resize"
+    return Value(scope.node(op_type, x.name, scope.constant(np.float32(scales))), shape)
+
+
+OLD_STEPS = [combine, leaky_relu, transpose, reshape, softmax, power, gather, unbind, old_clip, old_pad, old_upsample]
 STEPS = [combine, leaky_relu, transpose, reshape, look_up, float16_norm, rectify, *[softmax, power, gather, unbind] * 2]
 NESTING_STEPS = [branches, guarded_bad_index, loop, scan, call, call]
 
 
-def generate(seed, needs_fallback=False):
+def generate(seed, needs_fallback=False, opsets=OPSETS):
     """A model, and several feeds for it. With ``needs_fallback``, its twin with nodes that the runtime lacks."""
     choices = random.Random(seed)
-    settings = Settings(choices, choices.choice(OPSETS), needs_fallback)
+    settings = Settings(choices, choices.choice(opsets), needs_fallback)
     x = Value("x", tuple(choices.randint(2, 4) for _ in range(choices.randint(2, 3))))
     scope = Scope(settings, 0, [x])
     scope.values.append(rectify(scope, x))
@@ -304,12 +332,70 @@ def generate(seed, needs_fallback=False):
     if settings.chance(0.2):
         for node in graph.node:
             node.domain = node.domain or "ai.onnx"
-    imports = [("", 11)] * settings.chance(0.2) + [(choices.choice(["", "", "ai.onnx"]), settings.opset), ("local", 1)]
-    opsets = [helper.make_opsetid(*pair) for pair in imports]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=10, functions=settings.functions)
+    pairs = [("", 11)] * settings.chance(0.2) + [(choices.choice(["", "", "ai.onnx"]), settings.opset), ("local", 1)]
+    imports = [helper.make_opsetid(*pair) for pair in pairs]
+    model = helper.make_model(graph, opset_imports=imports, ir_version=10, functions=settings.functions)
     feeds = [{"x": settings.array(x.shape), "flag": np.array(flag)} for flag in (True, False)]
     feeds[1] |= settings.overrides
     return model, feeds
+
+
+def graphs_of(graph):
+    yield graph
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            yield from graphs_of(attribute.g)
+
+
+def make_stale(model, seed):
+    """Gives some declarations a wrong size or rank, as is left when a model's inputs are resized."""
+    choices = random.Random(seed)
+    for graph in graphs_of(model.graph):
+        made = {name for node in graph.node for name in node.output}
+        for declared in (*graph.value_info, *graph.output):
+            dims = declared.type.tensor_type.shape.dim
+            if declared.name in made and dims and choices.random() < 0.4:
+                if choices.random() < 0.2:
+                    dims.add(dim_value=1)
+                else:
+                    choices.choice(dims).dim_value = choices.choice([1, 9])
+
+
+class Options:
+    """Seeded SessionOptions for a model. Its initializers that they inject become external, with no file."""
+
+    def __init__(self, model, feeds, seed):
+        choices = random.Random(seed)
+        self.level = choices.choice(list(onnxruntime.GraphOptimizationLevel.__members__.values()))
+        self._is_parallel, self._reuses_memory = choices.random() < 0.2, choices.random() < 0.8
+        dims = zip(model.graph.input[0].type.tensor_type.shape.dim, feeds["x"].shape, strict=False)
+        self._sizes = {dim.dim_param: size for dim, size in dims if dim.dim_param and choices.random() < 0.5}
+        self._shared, self._injected = {}, {}
+        used = {name for graph in graphs_of(model.graph) for node in graph.node for name in node.input}
+        for tensor in model.graph.initializer:
+            if tensor.data_type == TensorProto.FLOAT and tensor.name in used and choices.random() < 0.6:
+                value = onnxruntime.OrtValue.ortvalue_from_numpy(np.array(numpy_helper.to_array(tensor) * 1.25))
+                if choices.random() < 0.5:
+                    self._shared[tensor.name] = value
+                else:
+                    self._injected[tensor.name] = value
+                    onnx.external_data_helper.set_external_data(tensor, "absent.bin")
+                    tensor.ClearField("raw_data")
+
+    def make(self, injects=True):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = options.inter_op_num_threads = 1
+        options.graph_optimization_level, options.log_severity_level = self.level, 4
+        options.enable_mem_reuse = self._reuses_memory
+        if self._is_parallel:
+            options.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
+        for name, size in self._sizes.items():
+            options.add_free_dimension_override_by_name(name, size)
+        for name, value in self._shared.items():
+            options.add_initializer(name, value)
+        if self._injected and injects:
+            options.add_external_initializers(list(self._injected), list(self._injected.values()))
+        return options
 
 
 def save(model, path, seed):
