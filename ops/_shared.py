@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ort_lite import kernels, require, simd
+from ort_lite import Builder, kernels, require, simd
 from ort_lite.kernels import Tensor
 from ort_lite.simd import Vector
 
 Float = TypeVar("Float", np.float16, np.float32, np.float64)
+Real = TypeVar("Real", np.float32, np.float16)
 Element = TypeVar("Element", bound=np.generic)
 
 # A long copy is cut into pieces of this many bytes, so that threads can share it.
@@ -42,6 +44,11 @@ def checked_axis(axis: int, rank: int) -> int:
         rank - 1,
     )
     return axis + rank if axis < 0 else axis
+
+
+def cast_node(graph: Builder, value: Any, dtype: DTypeLike) -> Any:
+    """For a standard form. A value that has the type already gets no node."""
+    return value if graph.spec(value).dtype == dtype else graph.call("Cast", value, to=dtype)
 
 
 def is_word(size: int) -> bool:

@@ -41,7 +41,7 @@ def efficient_nms(boxes, scores, anchors=None, **given):
     for image, rows in enumerate(scores.reshape(scores.shape[:3]).astype(np.float64)):
         pairs = [pair for pair in np.argwhere(rows >= lowest).tolist() if pair[1] != given.get("background_class")]
         kept = []
-        for anchor, label in sorted(pairs, key=lambda pair: -rows[*pair])[:4096]:
+        for anchor, label in sorted(pairs, key=lambda pair: -rows[*pair])[:5000]:
             prior = None if anchors is None else anchors[image % len(anchors), anchor].tolist()
             box = decoded(box_for(boxes, image, anchor, label), prior, given.get("box_coding", 0))
             rivals = (row[:4] for row in kept if given.get("class_agnostic") or row[5] == label)
@@ -107,3 +107,40 @@ def rotated_nms(boxes, scores, *, iou_threshold, score_threshold):
                 kept.append(at)
         rows += [(image, label, at) for at in kept if score[at] > np.float32(score_threshold)]
     return (np.array(rows, np.int64).reshape(-1, 3),)
+
+
+def tensorrt_iou(one, other, is_normalized, caffe_semantics):
+    one, other, pixel = in_order(one), in_order(other), 0 if is_normalized else 1
+    common = [*map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])]
+    if common[0] > common[2] or common[1] > common[3]:
+        common = [0, 0, 0, 0]
+
+    def area(box, extra):
+        return (box[2] - box[0] + extra) * (box[3] - box[1] + extra)
+
+    shared = area(common, pixel * caffe_semantics)
+    return float(np.float32(shared / (area(one, pixel) + area(other, pixel) - shared))) if shared else 0.0
+
+
+def tensorrt_nms(boxes, scores, **given):
+    most, overlap = given["keepTopK"], float(np.float32(given["iouThreshold"]))
+    counts, table = np.zeros(len(scores), np.int32), np.tile([0, 0, 0, 0, 0, -1.0], (len(scores), most, 1))
+    rules = given.get("isNormalized", 1), given.get("caffeSemantics", 1)
+    for image, rows in enumerate(scores.reshape(scores.shape[:3]).astype(np.float64)):
+        pool = []
+        for label in sorted(set(range(given["numClasses"])) - {given["backgroundLabelId"]}):
+            passing, kept = np.flatnonzero(rows[:, label] > np.float32(given["scoreThreshold"])), []
+            for anchor in sorted(passing, key=lambda at: -rows[at, label])[: given["topK"]]:
+                box = box_for(boxes, image, anchor, label)
+                if all(tensorrt_iou(rival[:4], box, *rules) <= overlap for rival in kept):
+                    kept.append([*box, rows[anchor, label], label])
+            pool += kept
+        best = sorted(pool, key=lambda row: -row[4])[:most]
+        counts[image], table[image, : len(best)] = len(best), np.reshape(best, (-1, 6))
+    corners = table[..., :4].clip(0, 1) if given.get("clipBoxes", 1) else table[..., :4]
+    return counts, *(x.astype(boxes.dtype) for x in (corners, table[..., 4], table[..., 5]))
+
+
+def tensorrt_dynamic_nms(boxes, scores, **given):
+    counts, *others = tensorrt_nms(boxes, scores, **given)
+    return counts[:, None], *others

@@ -1,4 +1,4 @@
-"""EfficientNMS_TRT, TRTBatchedNMS and NMSRotated, on each path."""
+"""The operators that suppress boxes, on each path."""
 
 import math
 
@@ -10,13 +10,19 @@ from onnx.helper import make_node as node
 from ort_lite import InferenceSession, LoadError, graphs
 from ort_lite._exporting.choosing import kernels_of
 from ort_lite.export import export_library
-from support import IS_SOAK, RUNTIME, assert_same, declared, f32, model_of, node_model, quiet_options, stock
+from support import IS_SOAK, assert_same, declared, f32, model_of, node_model, quiet_options, stock
 
 EFFICIENT, BATCHED, ROTATED = "TRT::EfficientNMS_TRT", "mmdeploy::TRTBatchedNMS", "mmdeploy::NMSRotated"
 DEFINITIONS = {EFFICIENT: definitions.efficient_nms, BATCHED: definitions.batched_nms, ROTATED: definitions.rotated_nms}
-OUTPUTS = {EFFICIENT: 4, BATCHED: 3, ROTATED: 1}
+FIXED, DYNAMIC = "BatchedNMS_TRT", "TRT::BatchedNMSDynamic_TRT"
+DEFINITIONS |= {FIXED: definitions.tensorrt_nms, DYNAMIC: definitions.tensorrt_dynamic_nms}
+OUTPUTS = {EFFICIENT: 4, BATCHED: 3, ROTATED: 1, FIXED: 4, DYNAMIC: 4}
 THRESHOLDS = {"score_threshold": 0.25, "iou_threshold": 0.5}
+PLUGIN = {"shareLocation": 1, "backgroundLabelId": -1, "numClasses": 3, "topK": 100, "keepTopK": 20}
+PLUGIN |= {"scoreThreshold": 0.25, "iouThreshold": 0.5}
 USUAL = {
+    FIXED: PLUGIN,
+    DYNAMIC: PLUGIN,
     EFFICIENT: {**THRESHOLDS, "max_output_boxes": 20},
     BATCHED: {**THRESHOLDS, "keep_topk": 20, "topk": -1, "background_label_id": -1, "clip_boxes": 0, "return_index": 1},
     ROTATED: THRESHOLDS,
@@ -106,6 +112,56 @@ def test_batched_nms_follows_its_definition(path):
         attributes |= {"background_label_id": random.integers(-1, 3), "clip_boxes": random.integers(2)}
         inputs = [boxes, tied_scores(random, images, count, classes)]
         check(BATCHED, inputs, path, opset=(11, 12, 13, 21)[turn % 4], num_classes=classes, **attributes)
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("title", "dtype"), [(FIXED, np.float32), pytest.param(DYNAMIC, np.float16, marks=pytest.mark.sweep)]
+)
+def test_tensorrts_batched_nms_follows_its_definition(path, title, dtype):
+    if path == "checked" and dtype == np.float16:
+        pytest.skip("float32 takes the same indices")
+    random = np.random.default_rng(9)
+    for turn in range(ROUNDS):
+        images, count, classes = (int(random.integers(1, top)) for top in (4, 70, 6))
+        attributes = {flag: int(random.integers(2)) for flag in ("shareLocation", "clipBoxes")}
+        attributes |= {"isNormalized": int(turn % 3 == 0), "caffeSemantics": turn % 2, "numClasses": classes}
+        attributes |= {"scoreThreshold": random.choice([0, 0.25]), "iouThreshold": random.choice([0, 0.25, 0.5, 2])}
+        attributes |= {"topK": random.choice([5, 1000]), "keepTopK": random.choice([1, 17, 400])}
+        attributes |= {"backgroundLabelId": random.integers(-1, 3)}
+        boxes = grid_boxes(random, images, count, 1 if attributes["shareLocation"] else classes) / random.choice([1, 8])
+        scores = tied_scores(random, images, count, classes, *[1] * random.integers(2))
+        check(title, [boxes.astype(dtype), scores.astype(dtype)], path, opset=(11, 12, 13, 21)[turn % 4], **attributes)
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("is_normalized", "caffe_semantics", "other", "overlap"),
+    [
+        (1, 1, [3, 1, 1, 0], 2 / 3),
+        (0, 1, [1, 0, 3, 1], 6 / 8),
+        (0, 0, [1, 0, 3, 1], 2 / 12),
+        (0, 1, [9, 0, 9, 1], 1 / 9),
+    ],
+)
+def test_tensorrts_overlaps_worked_by_hand(path, is_normalized, caffe_semantics, other, overlap):
+    inputs = [f32([[[[0, 0, 3, 1]], [other]]]), f32([[[0.9], [0.8]]])]
+    attributes = {"numClasses": 1, "isNormalized": is_normalized, "caffeSemantics": caffe_semantics}
+    counts = [run(FIXED, inputs, path, iouThreshold=overlap + step, **attributes)[0] for step in (-1e-4, 1e-4)]
+    assert_same(counts, np.int32([[1], [2]]))
+
+
+@pytest.mark.parametrize("opset", [9, 13])
+def test_two_of_tensorrts_nodes_whose_counts_are_declared_as_columns(opset):
+    random = np.random.default_rng(10)
+    feeds = {"boxes": grid_boxes(random, 2, 40, 1), "scores": tied_scores(random, 2, 40, 3)}
+    attributes = PLUGIN | {"isNormalized": 0, "clipBoxes": 0, "scoreBits": 16, "plugin_version": "1"}
+    nodes = [node(FIXED, list(feeds), list(names), **attributes) for names in ("nbsc", "NBSC")]
+    outputs = [declared("n", np.int32, [2, 1]), *(declared(name, np.float32) for name in "bSC")]
+    model = model_of(nodes, feeds, outputs, opset=opset)
+    for session in (InferenceSession(model, kernels="numpy"), stock(graphs.repair(model).model)):
+        for pair in zip(session.run(None, feeds), DEFINITIONS[FIXED](*feeds.values(), **attributes), strict=True):
+            assert_same(*pair)
 
 
 @SESSIONS
@@ -205,10 +261,10 @@ def test_as_mmdeploy_exports_it(is_output):
 
 
 @PATHS
-def test_only_the_best_4096_are_candidates(path):
-    boxes, scores = np.tile(f32([0, 0, 1, 1]), (1, 4100, 1)), f32(np.linspace(0.9, 0.5, 4100)).reshape(1, -1, 1)
-    boxes[0, 4095:] += f32(np.arange(2, 12, 2))[:, None]
-    assert_same(run(EFFICIENT, [boxes, scores], path, max_output_boxes=3)[2][0], f32([*scores[0, [0, 4095], 0], 0]))
+def test_only_the_best_5000_are_candidates(path):
+    boxes, scores = np.tile(f32([0, 0, 1, 1]), (1, 5004, 1)), f32(np.linspace(0.9, 0.5, 5004)).reshape(1, -1, 1)
+    boxes[0, 4999:] += f32(np.arange(2, 12, 2))[:, None]
+    assert_same(run(EFFICIENT, [boxes, scores], path, max_output_boxes=3)[2][0], f32([*scores[0, [0, 4999], 0], 0]))
 
 
 @pytest.mark.parametrize("path", ["compiled", CHECKED])
@@ -217,7 +273,7 @@ def test_more_scores_than_one_task_searches(path, order):
     random = np.random.default_rng(3)
     boxes, scores = grid_boxes(random, 2, 7001, 1, span=4), f32(random.random((2, 7001, 41)))
     scores = {"shuffled": scores, "rising": np.sort(scores, None).reshape(scores.shape), "equal": scores * 0 + 1}[order]
-    table = {"class_agnostic": 1, "iou_threshold": 0.1, "max_output_boxes": 4096, "background_class": 3}
+    table = {"class_agnostic": 1, "iou_threshold": 0.1, "max_output_boxes": 5000, "background_class": 3}
     for title, attributes in [(EFFICIENT, table), (BATCHED, {"topk": 30, "keep_topk": 900, "iou_threshold": 0.1})]:
         found, expected = (run(title, [boxes, scores], way, threads=3, **attributes) for way in (path, "standard"))
         for pair in zip(found, expected, strict=True):
@@ -238,10 +294,8 @@ def test_nan_is_no_candidate_and_overlaps_nothing(path):
 @pytest.mark.parametrize("shape", [(2, 5, 3), (2, 0, 3), (0, 5, 3)])
 def test_nothing_to_find(path, shape):
     images, count, classes = shape
-    if path == "standard" and not images and RUNTIME < (1, 32):
-        pytest.skip("an older runtime's TopK divides by zero")
-    for title in (EFFICIENT, BATCHED):
-        check(title, [np.ones((images, count, 1, 4), np.float32), np.zeros(shape, np.float32)], path)
+    for title, attributes in [(EFFICIENT, {}), (BATCHED, {}), (FIXED, {}), (FIXED, {"isNormalized": 0})]:
+        check(title, [np.ones((images, count, 1, 4), np.float32), np.zeros(shape, np.float32)], path, **attributes)
     if path != "standard":
         check(ROTATED, [np.ones((images, count, 5), np.float32), np.zeros((images, classes, count), np.float32)], path)
 
@@ -271,6 +325,9 @@ def test_batched_nms_without_its_index(path):
         (BATCHED, [(1, 5, 1, 5), (1, 5, 2)], {}, "boxes has the shape"),
         (BATCHED, [(1, 5, 1, 4), (1, 5, 2)], {"num_classes": 3}, "num_classes is 3"),
         (BATCHED, [(1, 5, 1, 4), (1, 5, 2)], {"keep_topk": -1}, "keep_topk is -1"),
+        (FIXED, [(1, 5, 1, 4), (1, 5, 2)], {}, "numClasses is 3"),
+        (FIXED, [(1, 5, 3, 4), (1, 5, 3)], {}, r"shareLocation and numClasses say \[B, A, 1, 4\]"),
+        (FIXED, [(1, 5, 1, 4), (1, 5, 3)], {"keepTopK": -1}, "keepTopK is -1"),
         (ROTATED, [(1, 5, 5), (1, 5, 2)], {}, r"must be \[B, A, 5\] and \[B, K, A\]"),
         (ROTATED, [(1, 5, 5), (1, 2, 5)], {"iou_threshold": -0.5}, "iou_threshold is -0.5"),
     ],

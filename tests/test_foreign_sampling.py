@@ -193,6 +193,31 @@ def test_grid_sampler_is_torchs(mode, padding, align_corners):
     check(model_with("mmdeploy::grid_sampler", inputs, **attributes), inputs, expected, 16)
 
 
+VOLUME = [normal(1, 2, 3, 3, 3), normal(1, 2, 2, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding", "align_corners"), [(0, 0, 0), (0, 1, 1), (0, 2, 0), (1, 0, 1), (1, 1, 0), (1, 2, 1)]
+)
+@sweep
+def test_grid_sampler_of_a_volume_is_torchs(mode, padding, align_corners):
+    functional = pytest.importorskip("torch.nn.functional")
+    from torch import from_numpy
+
+    inputs = [normal(2, 3, 4, 5, 7), 1.5 * normal(2, 3, 2, 9, 3)]
+    names = ("bilinear", "nearest")[mode], ("zeros", "border", "reflection")[padding]
+    expected = functional.grid_sample(*map(from_numpy, inputs), *names, bool(align_corners)).numpy()
+    attributes = {"interpolation_mode": mode, "padding_mode": padding, "align_corners": align_corners}
+    check(model_with("mmdeploy::grid_sampler", inputs, **attributes), inputs, expected, 20)
+
+
+def test_grid_sampler_follows_a_slope_through_a_volume():
+    depth, row, column = np.indices((2, 3, 4), np.float32)
+    inputs = [(100 * depth + 10 * row + column)[None, None], random.uniform(-1, 1, (1, 2, 1, 3, 3)).astype(np.float32)]
+    model = model_with("mmdeploy::grid_sampler", inputs, interpolation_mode=0, padding_mode=0, align_corners=1)
+    check(model, inputs, ((inputs[1] + 1) / 2 @ [3, 20, 100])[:, None], 20)
+
+
 def test_grid_sampler_at_any_size():
     first = [normal(1, 12, 5, 6), normal(1, 4, 9, 2)]
     attributes = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": 1}
@@ -336,7 +361,8 @@ GRID = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": 0}
         ("home.made::_DCNv2", CONVOLVED, {"info": "stride=2"}, "must be a JSON object"),
         ("home.made::_DCNv2", CONVOLVED, {"info": '{"strides": 2}'}, "can hold only stride"),
         ("home.made::_DCNv2", CONVOLVED, {"info": '{"groups": 1.0}'}, "groups is 1.0, but must be an integer"),
-        ("mmcv::grid_sampler", [normal(1, 2, 3, 3, 3), normal(1, 2, 2, 2, 3)], GRID, r"must be \[N, C, H, W\]"),
+        ("mmcv::grid_sampler", [normal(1, 2, 3, 3, 3), normal(1, 2, 2, 2)], GRID, "grid has the shape"),
+        ("mmcv::grid_sampler", VOLUME, GRID | {"interpolation_mode": 2}, "bicubic needs rank 4"),
         ("mmcv::grid_sampler", [normal(1, 2, 3, 3), normal(1, 2, 2, 2)], GRID | {"padding_mode": 3}, "padding_mode"),
         ("mmcv::MMCVRoiAlign", [normal(1, 2, 3, 3), normal(2, 4)], pooling(0, 1), r"must be \[R, 5\]"),
     ],

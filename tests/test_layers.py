@@ -88,8 +88,8 @@ def layer_of(module):
 
 def is_the_one_way_up(module, used):
     """A session whose model the runtime cannot open as it is, or that is to fuse it, asks graphs or ops."""
-    if module == "ort_lite._hosting.foreign":
-        return used == "ort_lite.ops._foreign"
+    if (module, used) == ("ort_lite._hosting.foreign", "ort_lite.ops._foreign"):
+        return True
     return layer_of(module) == "_hosting" and layer_of(used) in ("graphs._diagnosing", "graphs._fusing")
 
 

@@ -500,7 +500,7 @@ def test_the_note_on_newer_runtimes_is_true_of_the_oldest():
         assert [bool(graphs.inspect(one_node("Neg", [X], opset)[0]).problems) for opset in (25, 26)] == [False, True]
 
 
-@pytest.mark.parametrize(("op_type", "dtype"), [("BiasSplitGelu", np.float32), ("Gelu", np.float64)])
+@pytest.mark.parametrize(("op_type", "dtype"), [("ComplexMul", np.float32), ("Gelu", np.float64)])
 def test_the_runtimes_own_operator_without_a_kernel_gets_a_stub(tmp_path, monkeypatch, op_type, dtype):
     monkeypatch.setattr(registry, "_registry", dict(registry._registry))
     inputs = [normal(1, 2, 4, dtype=dtype), normal(4, dtype=dtype)][: 1 + (op_type != "Gelu")]

@@ -35,6 +35,8 @@ class Catalog:
         name = _foreign.names_in(node.domain).get(node.op_type)
         if name is None or (name.only_where and not _has_text(node, *name.only_where)):
             return False
+        if name.only_without is not None and not _lacks_input(node, name.only_without):
+            return False
         if key not in self.by_name:
             self.by_name[key] = [_foreign.load(*key)]
         return True
@@ -70,6 +72,12 @@ class Catalog:
         )
         close = ["::".join(filter(None, known)) for known in near if would_load(*known)]
         return f"; did you mean {' or '.join(close[:3])}?" if close else ""
+
+
+def _lacks_input(node: Any, position: int) -> bool:
+    """A node that is yet to be built has no inputs to go by, and is taken for the ordinary kind."""
+    inputs = node.input if isinstance(node, onnx.NodeProto) else getattr(node, "inputs", None)
+    return inputs is not None and not any(inputs[position : position + 1])
 
 
 def _has_text(node: Any, name: str, value: str) -> bool:

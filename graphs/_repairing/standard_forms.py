@@ -5,6 +5,7 @@ import onnx_ir as ir
 from ort_lite.graphs._building.bodies import Bodies, Body
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
+from ort_lite.graphs._model.kernel_faults import fault_of
 from ort_lite.graphs._model.values import label_of, nodes_of
 from ort_lite.graphs._repairing import versions
 from ort_lite.graphs._repairing.changes import Changes
@@ -29,9 +30,7 @@ def use_standard_forms(document: Document, changes: Changes, rewrite: Rewrite) -
             obstacle = f"its standard form needs opset {opset}, which {node.op_type} {label_of(node)!r} bars: {reason}"
     bodies, refusals = _bodies_at(document.opset, _needing_a_kernel(document), document)
     for node, body in bodies.items():
-        made, outputs = body.instantiate(node.inputs)
-        changes.of_node(node, "standard ONNX", None, made)
-        document.replace([node], made, node.outputs, outputs)
+        changes.of_node(node, "standard ONNX", None, _replace(document, node, body))
         for operator in body.operators:
             if operator.standard_difference:
                 rewrite._note(f"{operator.schema.op_type}: {operator.standard_difference}")
@@ -47,6 +46,30 @@ def use_standard_forms(document: Document, changes: Changes, rewrite: Rewrite) -
     planner = Planner(document, with_own_kernels=False)  # for the nodes of the standard forms
     planner.carry_out(planner.best_plan(), changes)
     return {label_of(node): obstacle or reason for node, reason in refusals.items()}
+
+
+def use_runtime_kernels(document: Document, nodes: list[ir.Node], changes: Changes) -> list[ir.Node]:
+    """For a session, and for nodes whose standard forms suit any opset. Returns those that it has replaced."""
+    bodies, _ = _bodies_at(max(document.opset, _OLDEST_OPSET), nodes, document)
+    bodies = {node: body for node, body in bodies.items() if not _meets_a_fault(body)}
+    verdict = runtime.Verdict("type", "the runtime has a kernel for it only on a GPU")
+    for node, body in bodies.items():
+        changes.of_node(node, "as its standard form", verdict, _replace(document, node, body))
+    document.remove_replaced()
+    if bodies and not document.opset:
+        document.set_opset("", _OLDEST_OPSET)
+    return list(bodies)
+
+
+def _meets_a_fault(body: Body) -> bool:
+    types = {node: [body.types[value] if value else None for value in node.inputs] for node in body.graph}
+    return any(fault_of(ir.serde.serialize_node(node), types[node]) for node in body.graph)
+
+
+def _replace(document: Document, node: ir.Node, body: Body) -> list[ir.Node]:
+    made, outputs = body.instantiate(node.inputs)
+    document.replace([node], made, node.outputs, outputs)
+    return made
 
 
 def _needing_a_kernel(document: Document) -> list[ir.Node]:

@@ -10,16 +10,24 @@ from typing import Any, NamedTuple
 
 from ort_lite import Operator
 
+MICROSOFT = "com.microsoft"
+_TENSORRT = ("TRT", "trt.plugins", "")
+
 
 class Name(NamedTuple):
     op_type: str
     domains: tuple[str, ...] | None  # None is every domain, and "" the default one
     definition: str  # module.function
     only_where: tuple[str, str] | None = None  # a string attribute, and the value that it must have
+    # Whether a session puts the standard form in its place, since the runtime's kernels are the faster ones.
+    is_lowered: bool = False
+    only_without: int | None = None  # an input that the node lacks; with it, the node is the runtime's own
 
 
 NAMES = (
-    Name("EfficientNMS_TRT", ("TRT", "trt.plugins", ""), "efficient_nms.efficient_nms"),
+    Name("EfficientNMS_TRT", _TENSORRT, "efficient_nms.efficient_nms"),
+    Name("BatchedNMS_TRT", _TENSORRT, "tensorrt_nms.fixed_nms"),
+    Name("BatchedNMSDynamic_TRT", _TENSORRT, "tensorrt_nms.dynamic_nms"),
     Name("TRTBatchedNMS", ("mmdeploy",), "batched_nms.batched_nms"),
     Name("NMSRotated", ("mmdeploy",), "rotated_nms.rotated_nms"),
     Name("MMCVModulatedDeformConv2d", ("mmdeploy", "mmcv", ""), "deform_conv.modulated_deform_conv"),
@@ -31,6 +39,12 @@ NAMES = (
     Name("MMCVRoiAlign", ("mmcv",), "roi_align.roi_align"),
     Name("MMCVRoIAlignRotated", ("mmdeploy", "mmcv"), "roi_align.roi_align_rotated"),
     Name("GatherTopk", ("mmdeploy",), "gather_topk.gather_topk"),
+    Name("GroupNorm", (MICROSOFT,), "group_norm.group_norm"),
+    Name("SkipGroupNorm", (MICROSOFT,), "group_norm.skip_group_norm"),
+    Name("BiasAdd", (MICROSOFT,), "bias.bias_add"),
+    Name("BiasSplitGelu", (MICROSOFT,), "bias.bias_split_gelu"),
+    Name("NhwcConv", (MICROSOFT,), "nhwc_conv.nhwc_conv", is_lowered=True),
+    Name("MultiHeadAttention", (MICROSOFT,), "packed_attention.packed_attention", only_without=2),
 )  # fmt: skip
 
 _loaded: dict[tuple[str, str], Operator[..., Any]] = {}

@@ -1,5 +1,6 @@
 """mmdeploy's TRTBatchedNMS."""
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,6 @@ from ort_lite.ops._foreign import ranking, suppression
 from ort_lite.ops._foreign import suppression_nodes as nodes
 from ort_lite.ops._foreign.suppression import Box
 from ort_lite.ops._shared import Shaped
-
-_UNLIMITED = 2**31
 
 
 @onnx_op("ort_lite.foreign::BatchedNMS")
@@ -36,14 +35,7 @@ def batched_nms(
     images, count, classes = scores.shape
     corners = np.broadcast_to(boxes if boxes.ndim == 4 else boxes[:, :, None], (*scores.shape, 4))
     is_candidate = (scores > np.float32(score_threshold)) & (np.arange(classes) != background_label_id)
-    survives = np.zeros(scores.shape, bool)
-    for image, label in np.ndindex(images, classes):
-        box, (waiting,) = corners[image, :, label], is_candidate[image, :, label].nonzero()
-        waiting = waiting[np.argsort(-scores[image, waiting, label], kind="stable")][: _limit(topk)]
-        while len(waiting):
-            best, waiting = waiting[0], waiting[1:]
-            survives[image, best, label] = True
-            waiting = waiting[suppression.overlaps(box[best], box[waiting]) <= np.float32(iou_threshold)]
+    survives = suppression.survivors_by_class(corners, scores, is_candidate, topk, iou_threshold)
     detections = np.zeros((images, keep_topk, 5), np.float32)
     labels, indices = np.full((2, images, keep_topk), -1, np.int32)
     for image, mask in enumerate(survives):
@@ -52,11 +44,6 @@ def batched_nms(
         detections[rows] = np.column_stack([box.clip(0, 1) if clip_boxes else box, scores[image, anchor, label]])
         labels[rows], indices[rows] = label, label * count + anchor if suppression.is_by_class(boxes) else anchor
     return detections, labels, indices
-
-
-def _limit(topk: int) -> int:
-    """Of the candidates of one class."""
-    return topk if topk > 0 else _UNLIMITED
 
 
 def _check(boxes: Shaped, scores: Shaped, most: int, overlap: float, classes: int) -> None:
@@ -93,7 +80,8 @@ def _standard(
     nodes.check_opset(graph)
     boxes = nodes.with_class_axis(graph, boxes)
     table = nodes.candidates(graph, scores, call("Greater", scores, score_threshold), background_label_id)
-    table = _suppressing_nodes(graph, boxes, table, _limit(topk), keep_topk, iou_threshold)
+    suppress = functools.partial(_survivor_nodes, graph, keep_topk, iou_threshold)
+    table = nodes.suppressed_by_class(graph, boxes, table, suppression.limit_of(topk), suppress)
     score, position = nodes.best(graph, table, keep_topk)
     box, label = nodes.boxes_and_labels(graph, boxes, scores, position)
     box = call("Clip", box, 0.0, 1.0) if clip_boxes else box
@@ -108,23 +96,11 @@ def _standard(
     ]
 
 
-def _suppressing_nodes(graph: Builder, boxes: Any, table: Any, limit: int, most: int, threshold: float) -> Any:
-    """Each image's scores as one row, without those that are removed."""
-    call = graph.call
-    counts = call("Reshape", nodes.counts(graph, call("Greater", table, -np.inf)), [-1])
-    longest = call("Cast", call("ReduceMax", call("Concat", counts, np.ones(1, np.int32), axis=0)), to=np.int64)
-    by_class = call("Transpose", table, perm=[0, 2, 1])
-    score, anchor = nodes.best(graph, by_class, nodes.smaller(graph, longest, limit), axis=2)
-    classes = nodes.unsqueezed(graph, nodes.class_numbers(graph, table), 1)
-    position = call("Flatten", call("Add", call("Mul", anchor, nodes.sizes(graph, table, 2)), classes))
-    box, _ = nodes.boxes_and_labels(graph, boxes, table, position)
-    # Each class of each image is a row for NonMaxSuppression, which would put a flipped box's corners in order.
-    score, (first, second) = call("Flatten", score, axis=2), nodes.halves(graph, box)
-    box = call("Concat", first, call("Max", first, second), axis=2)
-    box = call("Reshape", box, call("Concat", call("Shape", score), [4], axis=0))
-    score = nodes.survivors(graph, box, score, nodes.unsqueezed(graph, score, 1), most, threshold)
-    nothing = nodes.nothing_like(graph, call("Flatten", table))
-    return call("ScatterElements", nothing, position, call("Reshape", score, call("Shape", position)), axis=1)
+def _survivor_nodes(graph: Builder, most: int, threshold: float, boxes: Any, scores: Any) -> Any:
+    """NonMaxSuppression would put a flipped box's corners in order, so such a box becomes an empty one."""
+    first, second = nodes.halves(graph, boxes)
+    boxes = graph.call("Concat", first, graph.call("Max", first, second), axis=2)
+    return nodes.survivors(graph, boxes, scores, nodes.unsqueezed(graph, scores, 1), most, threshold)
 
 
 # The kernel goes through an image's candidates best first, whatever their classes. That removes the same ones, and
@@ -163,9 +139,9 @@ def _resize(
     images, rows = scores.shape[0], (scores.shape[0], keep_topk)
     results = _Results(detections.allocate((images, keep_topk, 5)), labels.allocate(rows), indices.allocate(rows))
     lowest = np.float32(score_threshold)
-    search = ranking.Search(scores.shape[1], scores.shape[2], background_label_id, lowest, False, _UNLIMITED)
+    search = ranking.Search(scores.shape[1], scores.shape[2], background_label_id, lowest, False, suppression.UNLIMITED)
     candidates = ranking.find_candidates(scores, images, search)
-    settings = _Settings(_limit(topk), np.float32(iou_threshold), clip_boxes)
+    settings = _Settings(suppression.limit_of(topk), np.float32(iou_threshold), clip_boxes)
     kernels.parallel(_detect, images, ranking.cost_of(candidates), boxes, scores, candidates, settings, results)
 
 
@@ -198,17 +174,14 @@ def _detect(
             suppression.keep(kept, found, box, label)
             index = label * count + anchor if suppression.is_by_class(boxes) else anchor
             score = scores[image * count * classes + position]
-            _write(results, image * most + found, _clipped(box) if settings.clips else box, score, label, index)
+            _write(
+                results, image * most + found, suppression.clipped(box) if settings.clips else box, score, label, index
+            )
             found += 1
             if found == most:
                 break
         for row in range(image * most + found, (image + 1) * most):
             _write(results, row, suppression.NO_BOX, np.float32(0), -1, -1)
-
-
-@kernels.inline
-def _clipped(box: Box) -> Box:
-    return Box(*(np.clip(side, 0, 1) for side in box))
 
 
 def _write(results: _Results, row: int, box: Box, score: np.float32, label: int, index: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_lite import Builder, require
-from ort_lite.ops._foreign.sampling import Array, bilinear
+from ort_lite.ops._foreign.sampling import Array, linear
 
 Pair = tuple[int, int]  # for the height, and for the width
 
@@ -53,7 +53,7 @@ def convolve(x: Array, offset: Array, mask: Array | None, weight: Array, bias: A
         return per_tap.reshape(count, how.deform_groups, *window, outputs).transpose(0, 4, 2, 3, 1)
 
     maps = x.reshape(count * how.deform_groups, channels // how.deform_groups, height, width).transpose(0, 2, 3, 1)
-    samples = bilinear(
+    samples = linear(
         maps,
         np.arange(count * how.deform_groups).reshape(count, 1, 1, 1, how.deform_groups),
         usual(0)[:, :, None, None] + by_output(offset[:, 0::2]),

@@ -1,7 +1,7 @@
 """TensorRT's EfficientNMS_TRT."""
 
 import math
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +11,9 @@ from ort_lite.kernels import Output, Tensor
 from ort_lite.ops._foreign import ranking, suppression
 from ort_lite.ops._foreign import suppression_nodes as nodes
 from ort_lite.ops._foreign.suppression import Box
-from ort_lite.ops._shared import Shaped
+from ort_lite.ops._shared import Real, Shaped, cast_node
 
-Real = TypeVar("Real", np.float32, np.float16)
-_MOST_CANDIDATES = 4096
+_MOST_CANDIDATES = 5000
 
 
 @onnx_op("ort_lite.foreign::EfficientNMS")
@@ -45,7 +44,11 @@ def efficient_nms(
     best_boxes, best_scores = np.zeros((*rows, 4), boxes.dtype), np.zeros(rows, boxes.dtype)
     for image, mask in enumerate(is_candidate):
         box, score, label = corners[image][mask], table[image][mask], mask.nonzero()[1]
-        waiting, kept, upright = np.argsort(-score, kind="stable")[:_MOST_CANDIDATES], list[int](), _rising(box)
+        waiting, kept, upright = (
+            np.argsort(-score, kind="stable")[:_MOST_CANDIDATES],
+            list[int](),
+            suppression.rising(box),
+        )
         while len(waiting) and len(kept) < max_output_boxes:
             best, waiting = waiting[0], waiting[1:]
             kept.append(best)
@@ -62,15 +65,11 @@ def _decoded(boxes: Any, anchors: Any, is_centred: int) -> Any:
     boxes = (boxes if boxes.ndim == 4 else boxes[:, :, None]).astype(np.float32)
     anchors = None if anchors is None else anchors[:, :, None].astype(np.float32)
     if not is_centred:
-        return boxes if anchors is None else _rising(boxes) + _rising(anchors)
+        return boxes if anchors is None else suppression.rising(boxes) + suppression.rising(anchors)
     centre, size = boxes[..., :2], boxes[..., 2:]
     if anchors is not None:
         centre, size = centre * anchors[..., 2:] + anchors[..., :2], anchors[..., 2:] * np.exp(size)
     return np.concatenate([centre - size / 2, centre + size / 2], -1)
-
-
-def _rising(boxes: Any) -> Any:
-    return np.concatenate([np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])], -1)
 
 
 def _lowest(threshold: float, is_logit: bool) -> np.float32:
@@ -148,7 +147,7 @@ def _standard(
     score = call("Sigmoid", score) if score_activation else score
     box = nodes.padded(graph, box, is_found, max_output_boxes, 0, rank=3)
     score, label = (nodes.padded(graph, x, is_found, max_output_boxes, 0) for x in (score, label))
-    box, score = (x if dtype == np.float32 else call("Cast", x, to=dtype) for x in (box, score))
+    box, score = (cast_node(graph, x, dtype) for x in (box, score))
     return found, box, score, call("Cast", label, to=np.int32)
 
 
@@ -175,13 +174,6 @@ class _Settings(NamedTuple):
     is_agnostic: bool
 
 
-class _Results(NamedTuple):
-    found: Tensor
-    boxes: Tensor
-    scores: Tensor
-    classes: Tensor
-
-
 @efficient_nms.kernel
 def _resize(
     boxes: Tensor,
@@ -202,7 +194,7 @@ def _resize(
 ) -> None:
     _check(boxes, scores, anchors, score_threshold, iou_threshold, max_output_boxes)
     images, most = scores.shape[0], max_output_boxes
-    results = _Results(
+    results = suppression.Detections(
         found.allocate((images, 1)),
         best_boxes.allocate((images, most, 4)),
         best_scores.allocate((images, most)),
@@ -225,7 +217,7 @@ def _detect(
     anchors: Tensor | None,
     candidates: ranking.Candidates,
     settings: _Settings,
-    results: _Results,
+    results: suppression.Detections,
 ) -> None:
     count, classes, most = scores.shape[1], scores.shape[2], results.scores.shape[1]
     kept = suppression.room_for(min(most, _MOST_CANDIDATES))
@@ -242,28 +234,25 @@ def _detect(
                 box = _moved(box, prior) if settings.is_centred else _added(box, prior)
             if settings.is_centred:
                 box = _corners(box)
-            upright, group = _upright(box), 0 if settings.is_agnostic else label
+            upright, group = suppression.upright(box), 0 if settings.is_agnostic else label
             if suppression.is_removed(kept, found, upright, group, settings.threshold, True):
                 continue
             suppression.keep(kept, found, upright, group)
             score = scores[image * count * classes + position]
-            _write(results, image * most + found, box, _sigmoid(score) if settings.is_logit else score, label)
+            suppression.write(
+                results, image * most + found, box, _sigmoid(score) if settings.is_logit else score, label
+            )
             found += 1
             if found == most:
                 break
         results.found[image] = found
         for row in range(image * most + found, (image + 1) * most):
-            _write(results, row, suppression.NO_BOX, np.float32(0), 0)
-
-
-@kernels.inline
-def _upright(box: Box) -> Box:
-    return Box(*map(np.minimum, box[:2], box[2:]), *map(np.maximum, box[:2], box[2:]))
+            suppression.write(results, row, suppression.NO_BOX, np.float32(0), 0)
 
 
 @kernels.inline
 def _added(box: Box, anchor: Box) -> Box:
-    return Box(*map(np.add, _upright(box), _upright(anchor)))
+    return Box(*map(np.add, suppression.upright(box), suppression.upright(anchor)))
 
 
 @kernels.inline
@@ -282,9 +271,3 @@ def _corners(centred: Any) -> Box:
 @kernels.inline
 def _sigmoid(logit: Any) -> Any:
     return 1 / (1 + np.exp(-logit))
-
-
-def _write(results: _Results, row: int, box: Box, score: np.float32, label: int) -> None:
-    for side in range(4):
-        results.boxes[4 * row + side] = box[side]
-    results.scores[row], results.classes[row] = score, label

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, onnx_op, require
-from ort_lite.ops._foreign.sampling import Array, bilinear, pixels
+from ort_lite.ops._foreign.sampling import Array, linear, pixels
 from ort_lite.ops._shared import Float
 
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
@@ -23,12 +23,14 @@ def grid_sampler(
     padding_mode: Literal[0, 1, 2],
     align_corners: bool,
 ) -> NDArray[Float]:
-    """``x`` at the points of ``grid``, which are (x, y) from -1 to 1. It is ``torch.nn.functional.grid_sample``."""
-    require(x.ndim == 4, "x has the shape {}, but must be [N, C, H, W]", x.shape)
-    count, _, height, width = x.shape
-    require(height > 0 and width > 0, "x has the shape {}, but its maps must not be empty", x.shape)
-    is_grid = grid.ndim == 4 and grid.shape[0] == count and grid.shape[3] == 2
-    require(is_grid, "grid has the shape {}, but must be [{}, rows, columns, 2]", grid.shape, count)
+    """``x`` at the points of ``grid``, which are (x, y) or (x, y, z) from -1 to 1. It is torch's ``grid_sample``."""
+    require(x.ndim in (4, 5), "x has the shape {}, but must be [N, C, H, W] or [N, C, D, H, W]", x.shape)
+    count, _, *sizes = x.shape
+    require(all(size > 0 for size in sizes), "x has the shape {}, but its maps must not be empty", x.shape)
+    is_grid = grid.ndim == x.ndim and grid.shape[0] == count and grid.shape[-1] == len(sizes)
+    message = "grid has the shape {}, but must be [{}, ..., {}] with the rank of x"
+    require(is_grid, message, grid.shape, count, len(sizes))
+    require(x.ndim == 4 or interpolation_mode != _BICUBIC, "x has the shape {}, but bicubic needs rank 4", x.shape)
 
     def position(fraction: Array, size: int) -> Array:
         return (fraction + 1) / 2 * (size - 1) if align_corners else ((fraction + 1) * size - 1) / 2
@@ -40,20 +42,21 @@ def grid_sampler(
             at = first + np.minimum(distance, 2 * span - distance)
         return at if padding_mode == _ZEROS else at.clip(0, size - 1)
 
-    maps, image = x.transpose(0, 2, 3, 1), np.arange(count)[:, None, None]
-    rows, columns = position(grid[..., 1], height), position(grid[..., 0], width)
+    maps, image = np.moveaxis(x, 1, -1), np.arange(count)[:, *[None] * len(sizes)]
+    point = [position(grid[..., -1 - axis], size) for axis, size in enumerate(sizes)]
     if interpolation_mode == _BILINEAR:
-        sampled = bilinear(maps, image, padded(rows, height), padded(columns, width))
+        sampled = linear(maps, image, *map(padded, point, sizes))
     elif interpolation_mode == _NEAREST:
-        sampled = pixels(maps, image, np.rint(padded(rows, height)), np.rint(padded(columns, width)))
+        sampled = pixels(maps, image, *map(np.rint, map(padded, point, sizes)))
     else:
+        (rows, columns), (height, width) = point, sizes
         taps = [
             pixels(maps, image, padded(row, height), padded(column, width)) * (row_weight * column_weight)[..., None]
             for row, row_weight in _cubic_taps(rows)
             for column, column_weight in _cubic_taps(columns)
         ]
         sampled = sum(taps[1:], taps[0])
-    return sampled.transpose(0, 3, 1, 2)
+    return np.moveaxis(sampled, -1, 1)
 
 
 def _cubic_taps(at: Array) -> list[tuple[Array, Array]]:
@@ -78,6 +81,8 @@ def _standard(
     """GridSample may give another value at a point that is not finite."""
     if graph.opset < 16:
         raise NotImplementedError("GridSample needs opset 16")
+    if graph.opset < 20 and any(len(graph.spec(value).dims or ()) == 5 for value in (x, grid)):
+        raise NotImplementedError("GridSample of a volume needs opset 20")
     modes = ("bilinear", "nearest", "bicubic") if graph.opset < 20 else ("linear", "nearest", "cubic")
     padding = ("zeros", "border", "reflection")[padding_mode]
     return graph.call(

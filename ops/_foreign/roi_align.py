@@ -9,7 +9,7 @@ from ort_lite import Builder, TensorSpec, onnx_op
 from ort_lite.kernels import Output, Tensor
 from ort_lite.ops._foreign.roi_boxes import LOWEST, Pooling, check, on_map, position, read_box
 from ort_lite.ops._foreign.roi_kernel import align
-from ort_lite.ops._foreign.sampling import Array, bilinear
+from ort_lite.ops._foreign.sampling import Array, linear
 
 Float = TypeVar("Float", np.float32, np.float16)
 
@@ -61,9 +61,7 @@ def _pooled(features: Array, rois: Array, how: Pooling) -> Array:
         row, column, down, across = np.ix_(*(np.arange(count, dtype=np.float32) for count in counts))
         y, x = on_map(box, position(box.down, row, down), position(box.across, column, across))
         is_near = (y >= -1) & (y <= height) & (x >= -1) & (x <= width)
-        samples = np.where(
-            is_near[..., None], bilinear(maps, box.image, y.clip(0, height - 1), x.clip(0, width - 1)), 0
-        )
+        samples = np.where(is_near[..., None], linear(maps, box.image, y.clip(0, height - 1), x.clip(0, width - 1)), 0)
         if how.takes_maximum:
             pooled[index] = np.fmax.reduce(samples, (2, 3), initial=LOWEST)
         else:

@@ -1,8 +1,12 @@
 """Reading a map between its pixels.
 
-``maps`` is ``[images, height, width, channels]``. The other arguments broadcast, and the channels follow their axes.
+``maps`` is ``[images, height, width, channels]``, or a volume with a depth before the height. A point has an array for
+each of those axes. They broadcast with ``image``, and the channels follow their axes.
 """
 
+import functools
+import itertools
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,21 +15,23 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-def pixels(maps: Array, image: Array | int, row: Array, column: Array) -> Array:
-    """Rows and columns are whole numbers, held as floats. A pixel outside the map is 0."""
-    _, height, width, _ = maps.shape
-    inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-    nearest = maps[image, row.astype(np.int32).clip(0, height - 1), column.astype(np.int32).clip(0, width - 1)]
+def pixels(maps: Array, image: Array | int, *point: Array) -> Array:
+    """The point is whole numbers, held as floats. A pixel outside the map is 0."""
+    axes = list(zip(point, maps.shape[1:-1], strict=True))
+    inside = functools.reduce(operator.and_, (test for at, size in axes for test in (at >= 0, at < size)))
+    nearest = maps[image, *(at.astype(np.int32).clip(0, size - 1) for at, size in axes)]
     return np.where(inside[..., None], nearest, 0)
 
 
-def bilinear(maps: Array, image: Array | int, y: Array, x: Array) -> Array:
-    _, height, width, _ = maps.shape
-    y, x = y.clip(-2, height + 1), x.clip(-2, width + 1)  # so that an infinity lies outside like any other
-    top, left = np.floor(y), np.floor(x)
+def linear(maps: Array, image: Array | int, *point: Array) -> Array:
+    """Bilinear in a map, and trilinear in a volume."""
+    taps = []
+    for given, size in zip(point, maps.shape[1:-1], strict=True):
+        at = given.clip(-2, size + 1)  # so that an infinity lies outside like any other
+        before = np.floor(at)
+        taps.append([(before, 1 - (at - before)), (before + 1, at - before)])
     corners = [
-        pixels(maps, image, row, column) * (row_weight * column_weight)[..., None]
-        for row, row_weight in ((top, 1 - (y - top)), (top + 1, y - top))
-        for column, column_weight in ((left, 1 - (x - left)), (left + 1, x - left))
+        pixels(maps, image, *corner) * functools.reduce(operator.mul, weights)[..., None]
+        for corner, weights in (zip(*chosen, strict=True) for chosen in itertools.product(*taps))
     ]
     return sum(corners[1:], corners[0])

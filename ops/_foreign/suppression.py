@@ -1,5 +1,6 @@
 """Non-maximum suppression of upright boxes, in numpy and for kernels."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from ort_lite import kernels, require, simd
 from ort_lite.kernels import Tensor
 from ort_lite.ops._shared import Shaped, where
 
-_LANES = 16
+LANES = 16
+UNLIMITED = 2**31
 
 
 def overlaps(box: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -17,6 +19,31 @@ def overlaps(box: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[n
     shared = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0).prod(1)
     union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared
     return np.where(union > 0, shared / union, 0)
+
+
+def rising(boxes: Any) -> Any:
+    """With each pair of corners in rising order."""
+    return np.concatenate([np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])], -1)
+
+
+def limit_of(topk: int) -> int:
+    """Of the candidates of one class."""
+    return topk if topk > 0 else UNLIMITED
+
+
+def survivors_by_class(
+    corners: Any, scores: Any, is_candidate: Any, topk: int, threshold: float, measure: Callable[..., Any] = overlaps
+) -> NDArray[np.bool_]:
+    """Which of ``scores [images, anchors, classes]`` no better survivor overlaps by more than the threshold."""
+    survives = np.zeros(scores.shape, bool)
+    for image, label in np.ndindex(scores.shape[::2]):
+        box, (waiting,) = corners[image, :, label], is_candidate[image, :, label].nonzero()
+        waiting = waiting[np.argsort(-scores[image, waiting, label], kind="stable")][: limit_of(topk)]
+        while len(waiting):
+            best, waiting = waiting[0], waiting[1:]
+            survives[image, best, label] = True
+            waiting = waiting[~(measure(box[best], box[waiting]) > np.float32(threshold))]
+    return survives
 
 
 def check_boxes(boxes: Shaped, scores: Shaped) -> None:
@@ -48,6 +75,31 @@ def is_by_class(boxes: Shaped) -> bool:
     return boxes.ndim == 4 and boxes.shape[2] > 1
 
 
+@kernels.inline
+def upright(box: Box) -> Box:
+    return Box(*map(np.minimum, box[:2], box[2:]), *map(np.maximum, box[:2], box[2:]))
+
+
+@kernels.inline
+def clipped(box: Box) -> Box:
+    return Box(*(np.clip(side, 0, 1) for side in box))
+
+
+class Detections(NamedTuple):
+    """The outputs of TensorRT's plugins."""
+
+    found: Tensor
+    boxes: Tensor
+    scores: Tensor
+    classes: Tensor
+
+
+def write(results: Detections, row: int, box: Box, score: np.float32, label: int) -> None:
+    for side in range(4):
+        results.boxes[4 * row + side] = box[side]
+    results.scores[row], results.classes[row] = score, label
+
+
 class Kept(NamedTuple):
     """The boxes that have survived, by column, so that a candidate meets a vector of them at a time."""
 
@@ -58,15 +110,15 @@ class Kept(NamedTuple):
 @kernels.inline
 def room_for(most: int) -> Kept:
     """There is a vector to spare, so that every load is whole."""
-    return Kept(kernels.scratch(4 * (most + _LANES), np.float32), kernels.scratch(most + _LANES, np.int32))
+    return Kept(kernels.scratch(4 * (most + LANES), np.float32), kernels.scratch(most + LANES, np.int32))
 
 
 def keep(kept: Kept, count: int, box: Box, label: int) -> None:
     step = kept.labels.size
-    if count % _LANES == 0:  # the unused lanes belong to no class
-        kept.labels.store(count, simd.full(_LANES, -1, np.int32))
+    if count % LANES == 0:  # the unused lanes belong to no class
+        kept.labels.store(count, simd.full(LANES, -1, np.int32))
         for side in range(4):
-            kept.sides.store(side * step + count, simd.full(_LANES, 0, np.float32))
+            kept.sides.store(side * step + count, simd.full(LANES, 0, np.float32))
     kept.labels[count] = label
     for side in range(4):
         kept.sides[side * step + count] = box[side]
@@ -74,8 +126,8 @@ def keep(kept: Kept, count: int, box: Box, label: int) -> None:
 
 def is_removed(kept: Kept, count: int, box: Box, label: int, threshold: np.float32, inclusive: bool) -> bool:
     """Whether one of the first ``count`` has this label, and an overlap above the threshold or, if inclusive, at it."""
-    for at in range(0, count, _LANES):
-        competes = kept.labels.load(at, _LANES) == np.int32(label)
+    for at in range(0, count, LANES):
+        competes = kept.labels.load(at, LANES) == np.int32(label)
         if simd.any_of(competes):
             overlap = _overlaps(kept, at, box)
             if simd.any_of(competes & (overlap >= threshold if inclusive else overlap > threshold)):
@@ -84,8 +136,13 @@ def is_removed(kept: Kept, count: int, box: Box, label: int, threshold: np.float
 
 
 @kernels.inline
+def sides_at(kept: Kept, at: int) -> Any:
+    return tuple(kept.sides.load(side * kept.labels.size + at, LANES) for side in range(4))
+
+
+@kernels.inline
 def _overlaps(kept: Kept, at: int, box: Box) -> Any:
-    left, top, right, bottom = (kept.sides.load(side * kept.labels.size + at, _LANES) for side in range(4))
+    left, top, right, bottom = sides_at(kept, at)
     width = where(right < box.right, right, box.right) - simd.larger(left, box.left)
     height = where(bottom < box.bottom, bottom, box.bottom) - simd.larger(top, box.top)
     shared = simd.larger(width, 0) * simd.larger(height, 0)

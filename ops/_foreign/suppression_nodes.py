@@ -1,5 +1,6 @@
 """The parts of the standard forms that suppress boxes. A score of -inf marks what is no candidate."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -56,7 +57,9 @@ def candidates(graph: Builder, scores: Any, passes: Any, background: int) -> Any
 
 def best(graph: Builder, scores: Any, most: Any, axis: int = 1) -> list[Any]:
     """At most so many scores, best first, and their positions."""
-    return graph.call("TopK", scores, smaller(graph, sizes(graph, scores, axis), most), axis=axis)
+    count = smaller(graph, sizes(graph, scores, axis), most)
+    # With no rows it asks for none: the TopK of ONNX Runtime 1.24 would divide by zero.
+    return graph.call("TopK", scores, smaller(graph, count, graph.call("Size", scores)), axis=axis)
 
 
 def picked_boxes(graph: Builder, boxes: Any, positions: Any) -> Any:
@@ -83,6 +86,32 @@ def survivors(graph: Builder, boxes: Any, scores: Any, by_class: Any, most: int,
     settings = np.array([most]), np.array([min(threshold, 1)], np.float32), np.array([-np.inf], np.float32)
     chosen = graph.call("Gather", graph.call("NonMaxSuppression", boxes, by_class, *settings), [0, 2], axis=1)
     return graph.call("ScatterND", nothing_like(graph, scores), chosen, graph.call("GatherND", scores, chosen))
+
+
+def suppressed_by_class(graph: Builder, boxes: Any, table: Any, limit: int, suppress: Callable[[Any, Any], Any]) -> Any:
+    """Each image's scores as one row, without those that are removed.
+
+    ``suppress`` gets the best boxes and their scores, with a row for each class of each image, and returns the scores.
+    """
+    call = graph.call
+    passing = call("Reshape", counts(graph, call("Greater", table, -np.inf)), [-1])
+    longest = call("Cast", call("ReduceMax", call("Concat", passing, np.ones(1, np.int32), axis=0)), to=np.int64)
+    score, anchor = best(graph, call("Transpose", table, perm=[0, 2, 1]), smaller(graph, longest, limit), axis=2)
+    classes = unsqueezed(graph, class_numbers(graph, table), 1)
+    position = call("Flatten", call("Add", call("Mul", anchor, sizes(graph, table, 2)), classes))
+    box, _ = boxes_and_labels(graph, boxes, table, position)
+    score = call("Flatten", score, axis=2)
+    score = suppress(call("Reshape", box, call("Concat", call("Shape", score), [4], axis=0)), score)
+    nothing = nothing_like(graph, call("Flatten", table))
+    return call("ScatterElements", nothing, position, call("Reshape", score, call("Shape", position)), axis=1)
+
+
+def subgraph(text: str, prefix: str) -> Any:
+    """From ONNX's text format. The prefix keeps its values' names apart from those of the model around it."""
+    import onnx.compose
+    import onnx.parser
+
+    return onnx.compose.add_prefix_graph(onnx.parser.parse_graph(text), prefix)
 
 
 def nothing_like(graph: Builder, scores: Any) -> Any:

@@ -27,6 +27,7 @@ def extended(error: Exception, draft: Draft, options: onnxruntime.SessionOptions
     domain = alias[1] if alias else registered_as
     if not (added := _mentioned(draft.source, domain, draft.operators)):
         return None
+    draft = _lowered(draft, added)
     aliases = dict(draft.aliases)
     if alias:
         aliases[domain] = alias[0]
@@ -37,12 +38,28 @@ def extended(error: Exception, draft: Draft, options: onnxruntime.SessionOptions
     return dataclasses.replace(draft, operators=(*draft.operators, *added), aliases=aliases)
 
 
+def _lowered(draft: Draft, operators: list[AnyOperator]) -> Draft:
+    """Nodes that are fastest as their standard forms become those. Any that cannot will run its body."""
+    from ort_lite.ops import _foreign
+
+    names = [(operator.schema.domain, operator.schema.op_type) for operator in operators]
+    names = [(domain, op_type) for domain, op_type in names if _foreign.names_in(domain)[op_type].is_lowered]
+    if not names or draft.source.is_in_runtime_format():
+        return draft
+    from ort_lite.graphs._diagnosing.lowering import lowered
+
+    source, records = lowered(draft.source, names)
+    return dataclasses.replace(draft, source=source, repaired=(*draft.repaired, *records))
+
+
 def _domain_lacking_one(error: Exception) -> str | None:
     from ort_lite.ops import _foreign
 
     if missing := failures.unregistered_operator(error):
         domain, op_type = missing
         return domain if op_type in _foreign.names_in(domain) or _ALIAS.fullmatch(domain) else None
+    if any(f"{op_type}(1)" in str(error) for op_type in _foreign.names_in(_foreign.MICROSOFT)):
+        return _foreign.MICROSOFT  # the runtime has the schema, and lacks the kernel
     # The default domain has other errors, since the runtime checks it against schemas, and has one for a name here.
     return "" if any(op_type in str(error) for op_type in _foreign.names_in("")) else None
 
@@ -56,6 +73,7 @@ def _mentioned(source: Source, domain: str, defined: Iterable[AnyOperator]) -> l
         _foreign.load(domain, op_type)
         for op_type, name in _foreign.names_in(domain).items()
         if op_type not in taken
+        and name.only_without is None  # registering it would take the runtime's own nodes too
         and source.mentions([op_type])
         and (name.only_where is None or source.mentions([name.only_where[1]]))
     ]

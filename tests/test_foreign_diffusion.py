@@ -1,0 +1,165 @@
+"""The runtime's operators that only GPUs have, as in optimized Stable Diffusion models.
+
+Expected values come from the definitions below, in float64, and from onnx's own evaluator.
+"""
+
+import math
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import ort_lite
+from ort_lite import InferenceSession, graphs
+from ort_lite.export import export_library
+from ort_lite.ops import _foreign
+from support import node_model, normal, quiet_options, stock
+
+sweep = pytest.mark.sweep
+PATHS = pytest.mark.parametrize("path", ["numpy", "repaired", pytest.param("compiled", marks=sweep)])
+TYPES = pytest.mark.parametrize("dtype", [np.float32, np.float16])
+
+
+def run(op_type, inputs, path, outputs=1, shapes="dynamic", opset=14, **attributes):
+    model, feeds = node_model(f"com.microsoft::{op_type}", inputs, outputs, shapes, opset, **attributes)
+    if path == "repaired":
+        rewrite = graphs.repair(model)
+        assert not rewrite.left
+        return stock(rewrite.model).run(None, feeds)
+    if path == "registered":  # which cannot change the model, so the body runs
+        options = ort_lite.register(quiet_options(), model=model)
+        return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    if path == "called":
+        return [_foreign.load("com.microsoft", op_type)(*inputs, **attributes)]
+    return InferenceSession(model, quiet_options(), **({} if path == "default" else {"kernels": path})).run(None, feeds)
+
+
+def assert_near(found, expected, dtype=np.float32):
+    assert (found.dtype, found.shape) == (dtype, expected.shape)
+    np.testing.assert_allclose(found, expected, rtol=max(1e-5, np.finfo(dtype).eps), atol=2e-5)
+
+
+def group_norm(x, gamma, beta, groups, activation, epsilon=1e-5):
+    y = x.astype(np.float64)
+    for image in y:
+        for group in np.split(image, groups, axis=2):
+            group[...] = (group - group.mean()) / math.sqrt(group.var() + epsilon)
+    y = y * gamma + beta
+    return y * (1 + np.tanh(y / 2)) / 2 if activation else y
+
+
+def bias_split_gelu(x, bias):
+    total, half = x.astype(np.float64) + bias, len(bias) // 2
+    return total[..., :half] * np.vectorize(lambda gate: gate * math.erfc(-gate / math.sqrt(2)) / 2)(total[..., half:])
+
+
+def conv(x, weight, bias=None, **attributes):
+    inputs = [x.transpose(0, 3, 1, 2), weight.transpose(0, 3, 1, 2), *([] if bias is None else [bias])]
+    model, feeds = node_model("Conv", [value.astype(np.float64) for value in inputs], **attributes)
+    return ReferenceEvaluator(model).run(None, feeds)[0].transpose(0, 2, 3, 1)
+
+
+def attention(queries, keys, values, added=0, scale=None):
+    """Each is ``[B, S, heads, H]``, and ``added`` broadcasts to ``[B, heads, S, L]``."""
+    images, length, heads, size = queries.shape
+    added, y = np.broadcast_to(added, (images, heads, length, keys.shape[1])), np.zeros(queries.shape)
+    for b, s, n in np.ndindex(images, length, heads):
+        weights = np.exp(keys[b, :, n].astype(np.float64) @ queries[b, s, n] * (scale or size**-0.5) + added[b, n, s])
+        y[b, s, n] = weights @ values[b, :, n] / weights.sum()
+    return y.reshape(images, length, -1)
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("dtype", "scale_type", "activation", "channels_last", "opset"),
+    [(np.float32, np.float32, 1, 1, 14), (np.float16, np.float32, 0, 1, 18), (np.float16, np.float16, 1, 0, 11)],
+)
+def test_group_norm(path, dtype, scale_type, activation, channels_last, opset):
+    x, (gamma, beta) = 3 + normal(2, 5, 7, 12, dtype=dtype), normal(2, 12, dtype=scale_type, seed=1)
+    order = (0, 1, 2, 3) if channels_last else (0, 3, 1, 2)
+    attributes = {"groups": 4, "activation": activation, "epsilon": 0.125}
+    inputs = [x.transpose(order).copy(), gamma, beta]
+    (y,) = run("GroupNorm", inputs, path, opset=opset, channels_last=channels_last, **attributes)
+    assert_near(y, group_norm(x, gamma, beta, **attributes).transpose(order), dtype)
+
+
+@PATHS
+@pytest.mark.parametrize(
+    ("dtype", "skip_shape", "has_bias", "outputs", "shapes"),
+    [
+        (np.float32, (2, 3, 2, 6), True, 2, "unknown"),
+        (np.float32, (2, 6), False, 1, "unknown"),
+        (np.float16, (2, 1, 1, 6), True, 2, "dynamic"),
+        (np.float16, (2, 6), True, 1, "static"),
+    ],
+)
+def test_skip_group_norm(path, dtype, skip_shape, has_bias, outputs, shapes):
+    x, skip, bias = (normal(*shape, dtype=dtype, seed=at) for at, shape in enumerate([(2, 3, 2, 6), skip_shape, (6,)]))
+    gamma, beta = normal(2, 6, seed=3)
+    total = x.astype(np.float64) + (skip if skip.ndim == 4 else skip.reshape(2, 1, 1, 6)) + bias * has_bias
+    inputs = [x, gamma, beta, skip, *[bias] * has_bias]
+    found = run("SkipGroupNorm", inputs, path, outputs, shapes, groups=3, activation=1)
+    for pair in zip(found, [group_norm(total, gamma, beta, 3, 1), total][:outputs], strict=True):
+        assert_near(*pair, dtype)
+
+
+@PATHS
+def test_a_batch_of_no_images(path):
+    (y,) = run("SkipGroupNorm", [normal(0, 2, 3, 4), *normal(2, 4), normal(0, 4)], path, groups=2, activation=0)
+    assert y.shape == (0, 2, 3, 4)
+
+
+@PATHS
+@TYPES
+def test_the_operators_with_a_bias(path, dtype):
+    (x, skip), bias = normal(2, 2, 5, 22, dtype=dtype), normal(22, dtype=dtype, seed=1)
+    assert_near(run("BiasAdd", [x, bias, skip], path)[0], x.astype(np.float64) + bias + skip, dtype)
+    opset = 17 if dtype == np.float32 else 18
+    assert_near(run("BiasSplitGelu", [x, bias], path, opset=opset)[0], bias_split_gelu(x, bias), dtype)
+
+
+@pytest.mark.parametrize("path", ["default", "called", "repaired", pytest.param("registered", marks=sweep)])
+@pytest.mark.parametrize(
+    ("dtype", "shapes", "attributes"),
+    [
+        (np.float32, "unknown", {"pads": [1, 1, 1, 1], "kernel_shape": [3, 2]}),
+        (np.float16, "dynamic", {"pads": [0, 2, 1, 0], "strides": [2, 1], "dilations": [1, 2], "group": 2}),
+        (np.float32, "dynamic", {"auto_pad": "SAME_LOWER", "strides": [2, 2]}),
+        (np.float32, "static", {"auto_pad": "SAME_UPPER", "dilations": [2, 3], "strides": [1, 2]}),
+    ],
+)
+def test_nhwc_conv(path, dtype, shapes, attributes):
+    inputs = [normal(2, 8, 7, 4, dtype=dtype), normal(6, 3, 2, 4 // attributes.get("group", 1), dtype=dtype, seed=1)]
+    inputs += [normal(6, dtype=dtype, seed=2)] * ("pads" in attributes)
+    keywords = {} if path == "called" else {"shapes": shapes}
+    assert_near(run("NhwcConv", inputs, path, **keywords, **attributes)[0], conv(*inputs, **attributes), dtype)
+
+
+@pytest.mark.parametrize("path", ["numpy", pytest.param("compiled", marks=sweep)])
+@pytest.mark.parametrize(
+    ("op_type", "sizes", "attributes", "message"),
+    [
+        ("GroupNorm", [(1, 2, 2, 6), (6,), (6,)], {"groups": 4, "activation": 0}, "must divide 6 channels"),
+        ("GroupNorm", [(1, 2, 2, 6), (1,), (6,)], {"groups": 2, "activation": 0}, "gamma has the shape"),
+        ("GroupNorm", [(1, 2, 2, 6), (6,), (6,)], {"groups": 2, "activation": 2}, "activation"),
+        ("SkipGroupNorm", [(1, 2, 2, 2), (2,), (2,), (1, 2, 1, 2)], {"groups": 2, "activation": 0}, "skip has the"),
+        ("BiasAdd", [(1, 2, 4), (4,), (1, 1, 4)], {}, "skip has the shape"),
+        ("BiasSplitGelu", [(1, 2, 3), (3,)], {}, "an even number of channels"),
+        ("NhwcConv", [(1, 3, 3, 2), (1, 1, 1, 2)], {"auto_pad": "SAME"}, "auto_pad"),
+        ("NhwcConv", [(1, 3, 3, 2), (1, 2, 1, 1)], {}, "weight has the shape"),
+    ],
+)
+def test_a_faulty_node_is_refused_with_its_cause(path, op_type, sizes, attributes, message):
+    with pytest.raises(Exception, match=message):
+        run(op_type, [normal(*size) for size in sizes], path, shapes="static", **attributes)
+
+
+@sweep
+@pytest.mark.slow
+def test_exported(tmp_path):
+    inputs = [normal(2, 5, 7, 24), *normal(2, 24, seed=1), normal(2, 24, seed=2)]
+    model, feeds = node_model("com.microsoft::SkipGroupNorm", inputs, groups=2, activation=1)
+    export_library(model, tmp_path / "norm.so", cpu="native")
+    (y,) = stock(model, tmp_path / "norm.so").run(None, feeds)
+    assert_near(y, group_norm(inputs[0] + inputs[3][:, None, None], *inputs[1:3], 2, 1))
