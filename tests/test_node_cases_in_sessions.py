@@ -18,21 +18,6 @@ from support import RUNTIME, quiet_options
 pytestmark = MARKS
 
 HAS_KNOWN_VERSIONS = RUNTIME == (1, 32) and onnx.__version__.startswith("1.24.")
-# The runtime has kernels for these, so a session leaves them alone. docs/fallback.md lists them.
-FAIL_IN_THE_RUNTIME = {
-    "test_attention_4d_diff_heads_mask4d_padded_kv",
-    "test_convinteger_with_padding",
-    "test_groupedmatmul_transB_empty_2_0_expanded",
-    "test_groupedmatmul_zero_selections_expanded",
-    "test_maxunpool_export_4d",
-    "test_reduce_max_empty_set_bool",
-}
-WRONG_IN_THE_RUNTIME = {
-    "test_attention_4d_with_past_and_present_qk_matmul_bias_3d_mask_causal",
-    "test_attention_4d_with_past_and_present_qk_matmul_bias_4d_mask_causal",
-    "test_averagepool_1d_dilations_same_lower",
-    "test_averagepool_1d_dilations_same_upper",
-}
 # It also divides by the part of the last window that lies beyond the padding. The runtime and PyTorch do not.
 DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
@@ -77,27 +62,28 @@ def in_a_session(case, inputs, expected):
     except LoadError as error:
         assert any(node.op_type in str(error) for node in case.model.graph.node), error
         return "nobody", "refused"
-    paths = {node.path for node in session.custom_nodes()}
-    server = "reference" if "reference" in paths else "repair" if paths else "runtime"
     try:
         results = session.run(None, {found.name: x for found, x in zip(case.model.graph.input, inputs, strict=True)})
     except Exception:
-        return server, "fails"
-    return server, closeness(case, results, expected)
+        return server_in(session), "fails"
+    return server_in(session), closeness(case, results, expected)
+
+
+def server_in(session):
+    paths = {node.path for node in session.custom_nodes()}
+    return "reference" if "reference" in paths else "repair" if paths else "runtime"
 
 
 def test_every_case_on_plain_tensors_passes_or_is_refused():
     names = collections.defaultdict(set)
     for case in onnx_cases():
         sides = tensors_of(case)
-        needs_a_locale = case.name.startswith("test_strnormalizer")  # which the machine may lack
-        if sides and all(x.dtype.isbuiltin == 1 for side in sides for x in side) and not needs_a_locale:
+        if sides and all(x.dtype.isbuiltin == 1 for side in sides for x in side):
             names[in_a_session(case, *sides)].add(case.name)
     assert not {key: found for key, found in names.items() if key[0] != "runtime" and key[1] in ("wrong", "fails")}
     assert len(names["repair", "passes"]) >= 100 and len(names["reference", "passes"]) >= 50  # with any versions
     if HAS_KNOWN_VERSIONS:
-        assert names.pop(("runtime", "fails")) == FAIL_IN_THE_RUNTIME
-        assert names.pop(("runtime", "wrong")) == WRONG_IN_THE_RUNTIME | {DISPUTED}
+        assert names.pop(("runtime", "wrong")) == {DISPUTED}
         counts = collections.Counter()
         for (server, verdict), found in names.items():
             counts[server, "passes" if verdict == "rounding" else verdict] += len(found)  # rounding depends on the CPU

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from ort_lite._base.source import Source
 from ort_lite.graphs._diagnosing import stubs, trials
-from ort_lite.graphs._diagnosing.diagnosis import custom_report, diagnose, report_of, report_of_mend
+from ort_lite.graphs._diagnosing.diagnosis import custom_report, diagnose, report_of_mend
 from ort_lite.graphs._diagnosing.reports import FusedRegion, ValueReport
 from ort_lite.graphs._diagnosing.reports import NodeReport as NodeReport
 from ort_lite.graphs._fusing.regions import report_in
@@ -17,8 +17,6 @@ from ort_lite.graphs._model.kernel_faults import faults_in
 from ort_lite.graphs._model.reading import ModelLike
 from ort_lite.graphs._model.values import nodes_of, spec_from, type_name, type_of
 from ort_lite.graphs._repairing.declarations import stale_shapes
-
-_REPAIR_IT = "try `ort-lite repair`, since a session does not examine a model that loads"
 
 
 @dataclass(frozen=True)
@@ -57,10 +55,8 @@ def inspect(model: ModelLike) -> Inspection:
 
 def _custom_nodes_and_problems(document: Document, source: Source) -> tuple[list[NodeReport], list[NodeReport]]:
     refusal = trials.session_refusal(source, fallback=False)
-    if not refusal:  # a misspelt attribute or a faulty kernel is a problem all the same
+    if not (refusal or faults_in(document.model)):  # an unknown attribute is a problem all the same
         reports = [custom_report(node, document) for node in nodes_of(document.model) if node in document.catalog]
-        faults = faults_in(document.model).items()
-        reports += [report_of(node, reason="type", detail=fault, remedy=_REPAIR_IT) for node, fault in faults]
         return [found for found in reports if not found.reason], [found for found in reports if found.reason]
     diagnosis = diagnose(document)
     problems = diagnosis.problems

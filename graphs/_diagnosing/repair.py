@@ -84,15 +84,13 @@ def _list_what_is_left(rewrite: Rewrite, unlowered: dict[str, str], refusal: str
     source = rewrite._document.to_source()
     twin = Document(source.data, source.folder, leave_external_data=True)
     carried: Collection[tuple[str, str]] = {identifier[:2] for identifier in twin.model.functions}
-    faults = {*faults_in(twin.model).values()}
     diagnosis = diagnose(twin)
     for found in diagnosis.custom_nodes:
         if (found.domain, found.op_type) not in carried:
             reason = unlowered.get(found.name, "it has no standard form")
             rewrite.left.append(Decision(found.name, found.op_type, f"it needs ort-lite: {reason}"))
     for found in diagnosis.problems:
-        # A session serves a faulty kernel's node only if something else keeps the model from loading.
-        need = found.detail if found.detail in faults else _what_it_needs(found, rewrite._document.opset)
+        need = _what_it_needs(found, rewrite._document.opset)
         rewrite.left.append(Decision(found.name, found.op_type or found.reason or "", need))
     if not refusal:
         rewrite._note("a stock runtime loads the result, but may not run it rightly")

@@ -4,6 +4,7 @@ from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._repairing.changes import Changes
 from ort_lite.graphs._repairing.declarations import mend_results, mend_weights
 from ort_lite.graphs._repairing.imports import mend_imports
+from ort_lite.graphs._repairing.locales import mend_locales
 from ort_lite.graphs._repairing.planning import Planner
 from ort_lite.graphs._repairing.promoting import promote
 from ort_lite.graphs._repairing.structure import mend_names, mend_resizes
@@ -15,6 +16,7 @@ def mend(document: Document, changes: Changes, with_own_kernels: bool) -> None:
     mend_imports(document, changes)
     mend_weights(document, changes)
     mend_resizes(document, changes)
+    mend_locales(document, changes)
     promoted = promote(document, changes)
     mend_results(document, changes)
     planner = Planner(document, with_own_kernels, promoted)

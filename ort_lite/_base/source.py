@@ -36,7 +36,7 @@ class Source:
         raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, not {type(model).__name__}")
 
     @contextlib.contextmanager
-    def _content(self) -> Iterator[bytes | mmap.mmap]:
+    def content(self) -> Iterator[bytes | mmap.mmap]:
         if isinstance(self.data, bytes):
             yield self.data
         elif not os.path.getsize(self.data):  # which cannot be mapped
@@ -47,12 +47,12 @@ class Source:
 
     def mentions(self, names: Iterable[str]) -> bool:
         """A quick test, with no parsing, that has false positives only."""
-        with self._content() as content:
+        with self.content() as content:
             return any(content.find(name.encode()) >= 0 for name in names)
 
     def find_all(self, pattern: re.Pattern[str]) -> set[str]:
         """The matches of an ASCII pattern, in any format of model."""
-        with self._content() as content:
+        with self.content() as content:
             return {found[0].decode() for found in re.finditer(pattern.pattern.encode(), content)}
 
     def is_in_runtime_format(self) -> bool:

@@ -10,6 +10,7 @@ from ort_lite._base.errors import describe_exception, message_of, places_of
 _FROM_A_NODE = re.compile(r"node '.*?' \(.*?::.*?\): (\w+)", re.DOTALL)
 _UNREGISTERED = re.compile(r"Fatal error: (\S*):(\S+?)\(-?\d+\) is not a registered function/op")
 _EXTERNAL_DATA = re.compile(r"external (data|initializer|tensor)|cannot get file size", re.IGNORECASE)
+_FAILED_NODE = re.compile(r"while running (\S+) node")
 _MOST_CALLERS = 12
 _SIGNALS = (
     signal.SIGINT,
@@ -75,6 +76,15 @@ def unregistered_operator(error: Exception) -> tuple[str, str] | None:
     """The domain and the name of the operator that the runtime lacks, if that is the error."""
     found = _UNREGISTERED.search(str(error))
     return (found[1], found[2]) if found else None
+
+
+def failed_op_type(error: Exception) -> str | None:
+    """That of the node at which a run failed. In a subgraph it is the innermost."""
+    return next(reversed(_FAILED_NODE.findall(str(error))), None)
+
+
+def is_about_a_reused_buffer(error: Exception) -> bool:
+    return "Shape mismatch attempting to re-use buffer" in str(error)
 
 
 def is_about_shapes(error: Exception) -> bool:

@@ -17,7 +17,10 @@ from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.extensions import coexistence
 from ort_lite._hosting.host import Host
 from ort_lite._hosting.loading import BoundNode, CustomNode, Kernels
+from ort_lite._hosting.misspellings import MisspeltAttribute, check_attributes
+from ort_lite._hosting.outline import Outline
 from ort_lite._hosting.region_code import DamagedRegion, Fusion
+from ort_lite._hosting.screening import Risks, risks_in
 
 Open = Callable[[str | bytes, onnxruntime.SessionOptions], object]
 Step = Callable[[Draft], Draft]
@@ -39,10 +42,13 @@ class Opening:
         self.records: list[CustomNode] = []
         self.fusion = Fusion()
         self.refusal = ""  # why the fused model did not open
+        self.warning = ""
+        self.risks: Risks | None = None  # None without the fallback
         self._checked = options.kernels_for(kernels, given_options) == "checked"
         self._disabled_optimizers = disabled_optimizers
         self._host, self._given_options, self._threads = host, given_options, threads
         self._steps: list[Step] = [
+            self._screen,
             per_node.fix_slots,
             coexistence.move_contested_nodes,
             self._adopt_regions,
@@ -82,7 +88,7 @@ class Opening:
             self._attempt(draft, open_model)
         except Exception as error:
             failures.reraise_interrupt(error)
-            if isinstance(error, DamagedRegion) or failures.is_from_a_node(error):
+            if isinstance(error, DamagedRegion | MisspeltAttribute) or failures.is_from_a_node(error):
                 raise
             return error
         return None
@@ -90,9 +96,20 @@ class Opening:
     def _attempt(self, draft: Draft, open_model: Open) -> None:
         for step in self._steps:
             draft = step(draft)
-        self.refusal = ""
+        self.refusal, self.warning = "", draft.warning
         if not (draft.fuse and self._opens_fused(draft, open_model)):
             self._open_as_it_is(draft, open_model)
+
+    def _screen(self, draft: Draft) -> Draft:
+        """Looks for what the runtime would accept in silence."""
+        served = {(operator.schema.domain, operator.schema.op_type) for operator in draft.operators}
+        outline = Outline(draft.source, served)
+        check_attributes(outline, draft.operators)
+        if not draft.fallback:
+            return draft
+        self.risks = risks_in(outline, draft.operators)
+        self._disabled_optimizers.update(self.risks.harmful_optimizers)
+        return remedies.avoid_faults(draft, self.risks)
 
     def _opens_fused(self, draft: Draft, open_model: Open) -> bool:
         """The runtime maps the weights that it needs, so their file can go as soon as it has opened the model."""

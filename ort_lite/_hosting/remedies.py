@@ -1,6 +1,7 @@
-"""Steps that a session takes only after the runtime has refused its model, so a model that loads pays nothing.
+"""Steps that a session takes only for a model that needs them, since they import onnx.
 
-The first that suits the error is taken, and then the runtime is asked again. Each is taken at most once.
+Of ``REMEDIES``, the first that suits the runtime's refusal is taken, and then the runtime is asked again. Each is taken
+at most once. The others are for a model that the runtime loads, and would not run rightly.
 """
 
 import dataclasses
@@ -8,11 +9,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from ort_lite._base.errors import LoadError
+from ort_lite._base.kernel_faults import Avoidance
 from ort_lite._base.optional import has_extensions
 from ort_lite._base.source import REFERENCE_DOMAIN
 from ort_lite._hosting import failures
 from ort_lite._hosting.draft import Draft, StandIn
 from ort_lite._hosting.extensions import coexistence
+from ort_lite._hosting.screening import Risks
 
 if TYPE_CHECKING:
     from ort_lite.graphs._diagnosing.recovery import Recovery
@@ -111,6 +114,30 @@ def _check_external_data(draft: Draft) -> Draft:
     """It raises a clearer error than the runtime's if a file is at fault, and otherwise changes nothing."""
     _read_small_tensors(draft)
     return draft
+
+
+def avoid_faults(draft: Draft, risks: Risks) -> Draft:
+    if not (risks.suspects[Avoidance.REPAIR] or risks.suspects[Avoidance.RESHAPE]):
+        return draft
+    from ort_lite.graphs._diagnosing.avoidance import off_faulty_kernels, with_safe_shapes
+
+    for avoidance, step in ((Avoidance.REPAIR, off_faulty_kernels), (Avoidance.RESHAPE, with_safe_shapes)):
+        if risks.suspects[avoidance] and (recovery := step(draft.source, risks.functions)):
+            draft = _recovered(draft, recovery)
+    return draft
+
+
+def leave_failed_kernel(draft: Draft, op_type: str) -> Draft | None:
+    from ort_lite.graphs._diagnosing.avoidance import off_a_failed_kernel
+
+    recovery = off_a_failed_kernel(draft.source, op_type)
+    return _recovered(draft, recovery) if recovery else None
+
+
+def forget_names_of_sizes(draft: Draft) -> Draft:
+    from ort_lite.graphs._diagnosing.avoidance import without_names_of_sizes
+
+    return dataclasses.replace(draft, source=without_names_of_sizes(draft.source))
 
 
 REMEDIES = (

@@ -1,5 +1,6 @@
 """``InferenceSession`` and ``register``."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -19,7 +20,8 @@ from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.host import Host
 from ort_lite._hosting.loading import CustomNode, Kernels
 from ort_lite._hosting.opening import Opening
-from ort_lite._hosting.options import disabled_optimizers_in
+from ort_lite._hosting.options import changed, disabled_optimizers_in
+from ort_lite._hosting.spare import Opened, Run, Spare
 
 if TYPE_CHECKING:
     import onnx
@@ -27,6 +29,10 @@ if TYPE_CHECKING:
 HostName = Literal["bridge", "extensions"]
 
 _run = onnxruntime.InferenceSession.run
+
+
+def _running(output_names: Sequence[str] | None, input_feed: Any, run_options: Any) -> Run:
+    return lambda session: _run(session, output_names, input_feed, run_options)
 
 
 def _extensions_host(kernels: Kernels, disabled_optimizers: set[str]) -> Host:
@@ -109,7 +115,8 @@ class InferenceSession(onnxruntime.InferenceSession):
         kernels: ``"auto"`` takes a compiled kernel where there is one, ``"numpy"`` never does, and
             ``"compiled"`` refuses a node that has none. ``"checked"`` is ``"auto"`` with bounds checks.
         host: ``"extensions"`` runs the numpy bodies through onnxruntime-extensions in place of the bridge.
-        fallback: Repair a model that the runtime refuses, in memory and with one warning. See docs/models.md.
+        fallback: Repair a model that the runtime refuses or would get wrong, in memory and with one warning. See
+            docs/models.md and docs/fallback.md.
         fuse: Replace regions of standard nodes with compiled kernels, in memory. See docs/fusion.md.
     """
 
@@ -132,7 +139,9 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._disabled_optimizers = set(kwargs.get("disabled_optimizers") or disabled_optimizers_in(sess_options))
         kwargs["disabled_optimizers"] = self._disabled_optimizers
         self._host = _HOSTS[host](kernels, self._disabled_optimizers)
-        self._opening = Opening(self._host, sess_options, threads, kernels, self._disabled_optimizers)
+        settings = self._host, sess_options, threads, kernels, self._disabled_optimizers
+        self._new_opening, self._given_options = functools.partial(Opening, *settings), sess_options
+        self._opening = self._new_opening()
         draft = Draft(Source.of(path_or_bytes), tuple(registry.operators()), fallback, fuse)
         self._obstacle = functools.partial(fusing.obstacle, draft.source, host, kernels, given=sess_options)
         self._keywords = kwargs
@@ -149,12 +158,48 @@ class InferenceSession(onnxruntime.InferenceSession):
 
         obstacle = self._obstacle(providers)
         chosen = dataclasses.replace(draft, fuse=draft.fuse and not obstacle, obstacle=obstacle)
-        fallback = self._opening.open(chosen, open_model).warning
+        self._expect_a_spare(self._opening.open(chosen, open_model), providers, provider_options)
         reason = obstacle or self._opening.refusal
         if draft.fuse and not reason:  # the fused graph was opened with the optimizer off
             self._sess_options.graph_optimization_level = self._sess_options_initial.graph_optimization_level
         unfused = f"nothing is fused: {reason}" if draft.fuse and reason else ""
-        return [warning for warning in (unfused, fallback) if warning]
+        return [warning for warning in (unfused, self._opening.warning) if warning]
+
+    def _expect_a_spare(self, draft: Draft, providers: Any, provider_options: Any) -> None:
+        self._opened_with = draft, providers, provider_options
+        self._spare = Spare(draft, self._opening.risks, self.get_inputs())
+        # A region may rely on the names of sizes with no error to show it, so its feeds are checked first.
+        self._checks_names = bool(self._opening.fusion.codes) and self._spare.has_a_shared_name()
+        self._may_divert = self._checks_names
+
+    def _open_spare(self, draft: Draft) -> Opened:
+        opening, sessions = self._new_opening(), []
+        _, providers, provider_options = self._opened_with
+
+        def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
+            sessions.append(onnxruntime.InferenceSession(data, options, providers, provider_options, **self._keywords))
+
+        given = self._given_options
+        with changed(given, optimized_model_filepath="") if given else contextlib.nullcontext():
+            opening.open(draft, open_model)
+        return Opened(sessions[-1], opening.records)
+
+    def _run_or_repeat(self, run: Run, feeds: Any = None) -> Any:
+        """Runs on the first session or on the spare, whichever is due, and on a new spare if that helps."""
+        spare = self._spare
+        if self._checks_names and spare.breaks_a_name(feeds):
+            return self._repeat(None, run, feeds)
+        try:
+            return run(spare.opened.session if spare.opened else self)
+        except Exception as error:
+            return self._repeat(error, run, feeds)
+
+    def _repeat(self, error: Exception | None, run: Run, feeds: Any) -> Any:
+        if error:
+            self._translate(error)
+        result = self._spare.repeat(error, feeds, self._open_spare, run)
+        self._may_divert = True
+        return result
 
     def _create_inference_session(self, providers: Any, provider_options: Any, disabled_optimizers: Any = None) -> None:
         """The runtime forgets the disabled optimizers when it opens the model again."""
@@ -162,7 +207,7 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     def custom_nodes(self) -> list[CustomNode]:
         """A record of each node that ort-lite serves, with the path that serves it."""
-        return list(self._opening.records)
+        return list((self._spare.opened or self._opening).records)
 
     @lifecycle.entrance
     def run(self, output_names: Sequence[str] | None, input_feed: Any, run_options: Any = None) -> Any:
@@ -175,14 +220,39 @@ class InferenceSession(onnxruntime.InferenceSession):
                 gate.refuse_if_closed()
             if host.check_feeds:
                 host.check_feeds(input_feed)
-            return _run(self, output_names, input_feed, run_options)
+            if self._may_divert:
+                return self._run_or_repeat(_running(output_names, input_feed, run_options), input_feed)
+            try:
+                return _run(self, output_names, input_feed, run_options)
+            except Exception as error:
+                return self._repeat(error, _running(output_names, input_feed, run_options), input_feed)
         except Exception as error:
             self._translate(error)
             raise
 
-    run_with_iobinding = _guarded(onnxruntime.InferenceSession.run_with_iobinding)
-    run_with_ort_values = _guarded(onnxruntime.InferenceSession.run_with_ort_values)
-    run_with_ortvaluevector = _guarded(onnxruntime.InferenceSession.run_with_ortvaluevector)
+    @_guarded
+    def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
+        """As in ``onnxruntime.InferenceSession``."""
+
+        def run(session: onnxruntime.InferenceSession) -> None:
+            if session is self:
+                onnxruntime.InferenceSession.run_with_iobinding(self, iobinding, run_options)
+            else:  # the public method takes only a binding that the spare itself has made
+                session._sess.run_with_iobinding(iobinding._iobinding, run_options)
+
+        self._run_or_repeat(run)
+
+    @_guarded
+    def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:
+        """As in ``onnxruntime.InferenceSession``."""
+        method, feeds = onnxruntime.InferenceSession.run_with_ort_values, input_dict_ort_values
+        return self._run_or_repeat(lambda session: method(session, output_names, feeds, run_options), feeds)
+
+    @_guarded
+    def run_with_ortvaluevector(self, *arguments: Any, **keywords: Any) -> None:
+        """As in ``onnxruntime.InferenceSession``."""
+        method = onnxruntime.InferenceSession.run_with_ortvaluevector
+        self._run_or_repeat(lambda session: method(session, *arguments, **keywords))
 
     def run_async(
         self,
@@ -222,6 +292,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._opening.load(
             self._sess_options_initial, functools.partial(super().set_providers, providers, provider_options)
         )
+        self._expect_a_spare(self._opened_with[0], providers, provider_options)
 
     def _translate(self, error: Exception) -> None:
         self._host.gate.refuse_if_closed()

@@ -25,4 +25,7 @@ bool raise_status(Status* status);
 PyObject* tensor_to_array(const Tensor* tensor, bool copy);
 PyObject* decode(const char* text, size_t length);
 
+/* A function of the module: python_protobuf.c. */
+PyObject* read_message(PyObject* module, PyObject* arguments);
+
 #endif

@@ -143,6 +143,7 @@ static PyMethodDef METHODS[] = {
     {"define", define, METH_VARARGS, "Make a native operator from its description."},
     {"call_or_wait_for_exit", call_or_wait_for_exit, METH_VARARGS, "Call a function with one argument."},
     {"fail_runs", fail_runs, METH_NOARGS, "Make every run fail at its next custom node."},
+    {"read_message", read_message, METH_VARARGS, "Read the fields of a protobuf message that a layout names."},
     {"set_callbacks", set_callbacks, METH_O, "Name the module that the bridge calls."},
     {"services", services, METH_NOARGS, "The addresses of the functions that kernels call."},
     {NULL, NULL, 0, NULL},
