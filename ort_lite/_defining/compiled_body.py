@@ -1,6 +1,8 @@
 """A body that the array compiler takes, and one call of it on stand-ins."""
 
+import contextlib
 import copy
+import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +14,13 @@ import numpy as np
 from ort_lite._base.element_types import DType, name_of
 from ort_lite._base.schema import Schema
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.tracing import handlers, type_tests
 from ort_lite._compiler.tracing.array import Array, as_array, is_number_type
 from ort_lite._compiler.tracing.assumptions import NO_STATE, assumptions, refuse
 from ort_lite._compiler.tracing.numbers import Number, python_type_of
 from ort_lite._compiler.tracing.rebinding import Rebinding
 from ort_lite._compiler.tracing.selection import Selection, refuse_selection
+from ort_lite._compiler.tracing.snapshot import Snapshot
 from ort_lite._compiler.tracing.storage import Storage
 
 
@@ -27,34 +31,55 @@ class CompiledBody:
     copy_inputs: bool
     is_elementwise: bool
     has_standard_form: bool = False
+    snapshot: Snapshot | None = None
+
+    def frozen(self) -> "CompiledBody":
+        """The body with its globals as they are now."""
+        return self if self.snapshot else dataclasses.replace(self, snapshot=Snapshot(self.function))
 
     def serves(self, dtypes: Sequence[DType | None]) -> bool:
         return all(dtype is None or is_number_type(dtype) for dtype in (*dtypes, *self.schema.output_dtypes(dtypes)))
 
     def results(self, arrays: Sequence[Array | None], attributes: Mapping[str, Any], count: int | None) -> list[Step]:
         """Call the body on stand-ins, and hold what it returns to the signature."""
+        snapshot = self.snapshot or Snapshot(self.function)
+        with contextlib.ExitStack() as watches:
+            if snapshot.is_partial:
+                watches.enter_context(type_tests.watching_calls())
+            if snapshot.names & handlers.SETTING_WARNINGS:
+                watches.enter_context(handlers.watching_warnings())
+            return self._repeatable_results(snapshot.function, arrays, attributes, count)
+
+    def _repeatable_results(
+        self, function: Any, arrays: Sequence[Array | None], attributes: Mapping[str, Any], count: int | None
+    ) -> list[Step]:
         rebind, known = Rebinding(), assumptions()
         inputs = [None if x is None else x.step for x in arrays]
-        outputs = self._call(rebind, arrays, attributes, count)
+        outputs = self._call(function, rebind, arrays, attributes, count)
         # While a pass still learns about sizes, two calls may spell them differently. Another pass then follows.
         if rebind.may_have_state and not known.has_learnt:
             known.call = object()
             again = [None if x is None else Array(Storage(x, self.copy_inputs), is_in_order=True) for x in inputs]
-            if self._call(rebind, again, attributes, count) != outputs:
-                refuse(f"a body that computes something else when it is called again{self._place}", NO_STATE)
+            if self._call(function, rebind, again, attributes, count) != outputs:
+                refuse(f"a body that computes something else when it is called again{self.place}", NO_STATE)
         return outputs
 
     @property
-    def _place(self) -> str:
+    def place(self) -> str:
         code = getattr(inspect.unwrap(self.function), "__code__", None)
         return f" ({code.co_filename}:{code.co_firstlineno} in {code.co_name})" if code else ""
 
     def _call(
-        self, rebind: Rebinding, arrays: Sequence[Array | None], attributes: Mapping[str, Any], count: int | None
+        self,
+        function: Any,
+        rebind: Rebinding,
+        arrays: Sequence[Array | None],
+        attributes: Mapping[str, Any],
+        count: int | None,
     ) -> list[Step]:
         given = {name: copy.copy(value) if isinstance(value, list) else value for name, value in attributes.items()}
         given |= {name: rebind(value) for name, value in attributes.items() if isinstance(value, np.ndarray)}
-        returned = self._returned(rebind, arrays, given)
+        returned = self._returned(rebind(function), arrays, given)
         declared = self.schema.output_dtypes([None if x is None else x.dtype for x in arrays])
         if self.schema.returns_sequence and not isinstance(returned, list | tuple):
             raise TypeError("the body returned one array, but must return a tuple or list of them")
@@ -65,15 +90,15 @@ class CompiledBody:
             raise ValueError(f"the node has {len(declared)} outputs, but the body returned {len(results)}")
         return list(map(_as_output, results, declared, itertools.count()))
 
-    def _returned(self, rebind: Rebinding, arrays: Sequence[Array | None], attributes: Mapping[str, Any]) -> Any:
+    def _returned(self, function: Any, arrays: Sequence[Array | None], attributes: Mapping[str, Any]) -> Any:
         """An elementwise body may take a number among its attributes for a numpy scalar, as in ``k.astype(...)``."""
         try:
-            return rebind(self.function)(*arrays, **attributes)
+            return function(*arrays, **attributes)
         except AttributeError as error:
             if not self.is_elementwise or error.name not in ("astype", "dtype", "clip", "view"):
                 raise
         scalars = {name: _with_scalar_methods(value) for name, value in attributes.items()}
-        return rebind(self.function)(*arrays, **scalars)
+        return function(*arrays, **scalars)
 
 
 class _ScalarLike(Number):

@@ -17,7 +17,7 @@ from ort_lite._defining.compiled_body import CompiledBody
 from ort_lite._defining.shapes import DeclaredShape, TensorSpec
 
 _TRIAL_RANKS, _TRIAL_SIZE = (1, 2, 3, 4), 6
-_remembered: ContextVar[dict[Any, list[Program]]] = ContextVar("programs")
+_remembered: ContextVar[dict[Any, Any]] = ContextVar("programs")
 
 
 @contextlib.contextmanager
@@ -38,6 +38,13 @@ class CompiledNode:
     specs: Sequence[TensorSpec | None]
     attributes: Mapping[str, Any]
     output_count: int | None
+
+    def __post_init__(self) -> None:
+        """The nodes of one load share one snapshot of the body's globals."""
+        remembered = _remembered.get({})
+        if self.body not in remembered:
+            remembered[self.body] = self.body.frozen()
+        object.__setattr__(self, "body", remembered[self.body])
 
     @property
     def has_fixed_shapes(self) -> bool:
@@ -66,6 +73,7 @@ class CompiledNode:
             tuple(operands),
             self.body.copy_inputs,
             self.body.is_elementwise,
+            self.body.place,
         )
 
     def programs(self, kind: bodies.Kind) -> list[Program]:
@@ -76,7 +84,14 @@ class CompiledNode:
         declared = [spec and (spec.dtype.str, spec.dims) for spec in self.specs]
         key = self.body, kind, count, repr(declared), pickle.dumps(dict(self.attributes))
         if key not in remembered:
-            remembered[key] = bodies.programs(self._traced(), kind)
+            try:
+                remembered[key] = bodies.programs(self._traced(), kind)
+            except Exception as error:
+                if not bodies.is_refusal(error):
+                    raise
+                remembered[key] = error
+        if isinstance(remembered[key], Exception):
+            raise remembered[key]
         return remembered[key]
 
     def program_for(self, shapes: Sequence[Sequence[int] | None]) -> Program:
@@ -100,22 +115,26 @@ class CompiledNode:
         except SizeNeeded:
             self._try_made_up_shapes()
 
-    def _try_made_up_shapes(self) -> None:
+    def sample(self) -> list[str]:
+        """The text of a few programs. If it changes, then so has something that the body reads."""
+        return [program.text for program in self.usual_programs("usual and large") or self._try_made_up_shapes()]
+
+    def _try_made_up_shapes(self) -> list[Program]:
         """Where only a run can give the shapes, a refusal can mostly be found without one."""
         refusals: list[Exception] = []
         for rank in _TRIAL_RANKS if any(spec and spec.dims is None for spec in self.specs) else (0,):
             dims: list[Any] = [spec and ([None] * rank if spec.dims is None else spec.dims) for spec in self.specs]
             try:
-                self.program_for(
-                    [found and [n if isinstance(n, int) else _TRIAL_SIZE for n in found] for found in dims]
-                )
+                shapes = [found and [n if isinstance(n, int) else _TRIAL_SIZE for n in found] for found in dims]
+                return [self.program_for(shapes)]
             except Exception as error:  # any but a refusal says only that these shapes do not suit the body
+                if "is_too_long" in vars(error):  # and no shorter at a higher rank
+                    raise
                 if bodies.is_refusal(error):
                     refusals.append(error)
-            else:
-                return
         if refusals:
             raise refusals[0]
+        return []
 
     def usual_programs(self, kind: bodies.Kind = "usual") -> list[Program]:
         """Those that most runs will need, as far as that can be told before the first."""

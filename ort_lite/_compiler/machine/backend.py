@@ -87,19 +87,26 @@ def _few_collections() -> Iterator[None]:
 
 
 def compile_object(source: Source) -> bytes:
-    with lock:
-        return machine_for(source.target).emit_object(_optimized(source, source.symbol))
+    with lock, _optimized(source, source.symbol) as module:
+        return machine_for(source.target).emit_object(module)
 
 
 def assembly(job: Job, target: Target) -> str:
-    with lock:
-        return machine_for(target).emit_assembly(_optimized(source_of(job, target), _ENTRY))
+    with lock, _optimized(source_of(job, target), _ENTRY) as module:
+        return machine_for(target).emit_assembly(module)
 
 
-def _optimized(source: Source, symbol: str) -> Any:
-    linked, *others = (_parsed(text, source.target) for text in source.modules)
-    for module in others:
-        linked.link_in(module)
+@contextlib.contextmanager
+def _optimized(source: Source, symbol: str) -> Iterator[Any]:
+    """In a context of its own, since a context keeps every constant that it has seen."""
+    with llvm.create_context() as context, _parsed(source.modules[0], source.target, context) as linked:
+        for text in source.modules[1:]:
+            linked.link_in(_parsed(text, source.target, context))
+        _optimize(linked, source.target, symbol)
+        yield linked
+
+
+def _optimize(linked: Any, target: Target, symbol: str) -> None:
     for value in (*linked.functions, *linked.global_variables):
         if not value.is_declaration and value.name != _ENTRY:
             value.linkage = "internal"
@@ -107,14 +114,13 @@ def _optimized(source: Source, symbol: str) -> Any:
     linked.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.slp_vectorization = options.loop_unrolling = False
-    passes = llvm.create_pass_builder(machine_for(source.target), options)
-    passes.getModulePassManager().run(linked, passes)
+    with llvm.create_pass_builder(machine_for(target), options) as passes, passes.getModulePassManager() as manager:
+        manager.run(linked, passes)
     _refuse_foreign_symbols(linked)
-    return linked
 
 
-def _parsed(text: str, target: Target) -> Any:
-    parsed = llvm.parse_assembly(text)
+def _parsed(text: str, target: Target, context: Any) -> Any:
+    parsed = llvm.parse_assembly(text, context)
     parsed.triple, parsed.data_layout = target.triple, str(machine_for(target).target_data)
     return parsed
 

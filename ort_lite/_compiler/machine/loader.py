@@ -1,7 +1,10 @@
 """Gets a kernel's machine code, from the cache or the compiler, and loads it into this process."""
 
+import collections
 import functools
+import itertools
 import sys
+import weakref
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -12,9 +15,17 @@ from ort_lite._compiler.machine.backend import Job
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.vectors.target import Target, session_target
 
-# Code is never unloaded: the runtime may call it for as long as any session lives.
-_libraries: dict[str, Any] = {}  # by symbol
-_addresses: dict[str, int] = {}  # by key
+_LARGEST_KEPT = 1 << 17  # bytes of an object file; a larger one holds a table
+
+_libraries: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # by symbol, and by key
+_recent: collections.deque[Any] = collections.deque(maxlen=128)  # kept for the next session of the same model
+_serial_numbers = itertools.count()  # the linker never takes a name again
+
+
+class Address(int):
+    """Of a kernel's entry point. The code is unloaded when no such object is left."""
+
+    library: Any
 
 
 def key_of(job: Job, target: Target, checked: bool = False) -> str | None:
@@ -54,19 +65,26 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
-def load(job: Job, checked: bool) -> int:
-    """The address of the kernel's entry point."""
+def load(job: Job, checked: bool) -> Address:
     target = session_target()
     key = key_of(job, target, checked)
     with backend.lock:
-        if key in _addresses:
-            return _addresses[key]
-        symbol, code = object_code(job, target, key, checked, announce=True)
-        if symbol not in _libraries:
-            library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
-            for name, address in _bridge.services().items():
-                library.import_symbol(name, address)
-            _libraries[symbol] = library.link(_linker(), symbol)
-        if key:
-            _addresses[key] = _libraries[symbol][symbol]
-        return _libraries[symbol][symbol]
+        library = _libraries.get(key) if key else None
+        if library is None:
+            symbol, code = object_code(job, target, key, checked, announce=True)
+            library = _libraries.get(symbol) or _Library(symbol, code)
+            _libraries[symbol] = _libraries[key or symbol] = library
+    address = Address(library.entry)
+    address.library = library
+    return address
+
+
+class _Library:
+    def __init__(self, symbol: str, code: bytes) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
+        for name, address in _bridge.services().items():
+            builder.import_symbol(name, address)
+        self._linked = builder.link(_linker(), f"kernel_{next(_serial_numbers)}")
+        self.entry: int = self._linked[symbol]
+        if len(code) <= _LARGEST_KEPT:
+            _recent.append(self)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -41,6 +42,11 @@ _METHODS = (
 class Array(Recorded, NDArrayOperatorsMixin):
     """``is_in_order`` says that numpy would surely hold it in C order. A scalar, as in numpy, cannot change."""
 
+    def __new__(
+        cls, storage: Storage, views: tuple[View, ...] = (), is_in_order: bool = False, is_scalar: bool = False
+    ) -> "Array":
+        return object.__new__(_Scalar if is_scalar else Array)
+
     def __init__(
         self, storage: Storage, views: tuple[View, ...] = (), is_in_order: bool = False, is_scalar: bool = False
     ) -> None:
@@ -50,6 +56,14 @@ class Array(Recorded, NDArrayOperatorsMixin):
         self.sizes: Shape = whole.shape
         self.is_in_order = is_in_order or (not views and len(self.sizes) < 2)
         self._is_part_of_ordered = False
+
+    @property
+    def real_type(self) -> type:
+        return self.dtype.type if self.is_scalar else np.ndarray
+
+    @property
+    def is_writable(self) -> bool:
+        return self.storage.is_writable and all(view.write for view in self.views)
 
     @property
     def is_row_major(self) -> bool:
@@ -172,6 +186,8 @@ class Array(Recorded, NDArrayOperatorsMixin):
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
         array = np.array(forced(self.step, _NEEDING_REAL_ARRAY), dtype)
         array.flags.writeable = bool(copy)
+        if not copy and array.dtype == self.dtype:
+            self.storage.lent.append(weakref.ref(array))
         return array
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
@@ -204,6 +220,12 @@ class Array(Recorded, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         return f"<{self.dtype} array of shape {list(self.sizes)}>"
+
+
+class _Scalar(Array):
+    """To ``collections.abc`` it is no collection."""
+
+    __iter__ = __len__ = None  # type: ignore[assignment]
 
 
 def new(step: Step, is_in_order: bool = False) -> Array:
@@ -290,7 +312,7 @@ def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
             return _into(keywords["out"], record_call(recorded, given, others))
         return record_call(recorded, given, keywords)
     except TypeError as error:
-        is_refusal = error is assumptions().refusal and function.__name__ != "at"  # ``at`` ignores read-only flags
+        is_refusal = error is assumptions().refusal and function.__name__ != "at" and "out" not in keywords
         if not is_refusal or any(_holds_data(x) and not isinstance(x, Number) for x in leaves((arguments, keywords))):
             raise
     assumptions().refusal = earlier
@@ -310,20 +332,66 @@ def _into(out: Any, value: Array) -> Array:
 
 
 def with_numpy(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    """Call numpy itself, on read-only copies of constants, and take its arrays as constants too."""
+    """Call numpy itself, on copies of constants, and take its arrays as constants too."""
+    given = (tuple(arguments), dict(keywords))
+    returned, copies = _called_on_copies(function, given, "C")
+    results = [found for found in leaves(returned) if isinstance(found, np.ndarray)]
+    sources = [_sources_of(found, copies) for found in results]
+    if results and any(x.is_writable and not x.is_in_order for x, _ in copies):  # its real order may give a view
+        again, others = _called_on_copies(function, given, "F")
+        for found, twin in zip(sources, (x for x in leaves(again) if isinstance(x, np.ndarray)), strict=False):
+            found += _sources_of(twin, others)
+    shared = {id(found): some for found, some in zip(results, sources, strict=True)}
+    real = [x for x in leaves(given) if isinstance(x, np.ndarray) and x.flags.writeable]
+
+    def recorded(value: Any) -> Any:
+        if not _is_plain(value):
+            return value
+        if same := [x for x, copy in copies if copy is value and x.is_in_order and not x.views]:
+            return same[0]
+        array = constant(value, value.flags.writeable or bool(shared[id(value)]))
+        for source in shared[id(value)]:
+            array.storage.join(source.storage)
+        if any(np.may_share_memory(value, x) for x in real):
+            array.storage.mirrored = value
+        is_locked = array.is_writable and not value.flags.writeable
+        return array.viewed(View(lambda whole: whole, None), keeps_order=True) if is_locked else array
+
+    for x, copy in copies:  # a result that stays a real array, such as a masked one, may still refer to it
+        x.storage.lent.append(weakref.ref(copy))
+    return mapped(returned, recorded)
+
+
+def _is_plain(array: Any) -> bool:
+    return type(array) is np.ndarray and is_number_type(array.dtype)
+
+
+def _called_on_copies(function: Any, given: Any, order: Any) -> tuple[Any, list[tuple[Array, Any]]]:
+    """What it returns, and each array with the copy that it got."""
+    copies: list[tuple[Array, Any]] = []
 
     def real(value: Any) -> Any:
         if isinstance(value, Number):
             return value.python_type(value)
         if not isinstance(value, Array):
             return value
-        return np.asarray(value)[()] if value.is_scalar else np.asarray(value)
+        copy = np.array(forced(value.step, _NEEDING_REAL_ARRAY), order="C" if value.is_in_order else order)
+        if value.is_scalar:
+            return copy[()]
+        copy.flags.writeable = value.is_writable
+        copies.append((value, copy))
+        return copy
 
-    def recorded(value: Any) -> Any:
-        is_numbers = type(value) is np.ndarray and is_number_type(value.dtype)
-        return constant(value, value.flags.writeable) if is_numbers else value
+    arguments, keywords = mapped(given, real)
+    returned = function(*arguments, **keywords)
+    for x, copy in copies:
+        if x.is_writable and copy.tobytes() != forced(x.step, _NEEDING_REAL_ARRAY).tobytes():
+            refuse(f"a write by {title_of(function)}", "assign with y[...] =")
+    return returned, copies
 
-    return mapped(function(*mapped(tuple(arguments), real), **mapped(dict(keywords), real)), recorded)
+
+def _sources_of(result: Any, copies: list[tuple[Array, Any]]) -> list[Array]:
+    return [x for x, copy in copies if x.storage.is_writable and np.may_share_memory(result, copy)]
 
 
 def _in_place(name: str) -> None:

@@ -14,14 +14,15 @@ from ort_lite._compiler.program.expressions import Symbol, as_atom
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.array import Array
-from ort_lite._compiler.tracing.assumptions import Assumptions, SizeNeeded, current_assumptions, refusal
+from ort_lite._compiler.tracing.assumptions import Assumptions, SizeNeeded, current_assumptions
 from ort_lite._compiler.tracing.claims import at_least
+from ort_lite._compiler.tracing.handlers import Tracing
+from ort_lite._compiler.tracing.limits import MOST_STEPS, too_many_steps
 from ort_lite._compiler.tracing.numbers import reads_input
 from ort_lite._compiler.tracing.storage import Storage
 
 LARGEST_SMALL_SIZE = 4  # of the last axes, for which a session makes a program of its own
 _LONGEST_SHORT_ROW = 8
-MOST_STEPS = 5000
 _MOST_PATHS = 32
 
 # Usual programs decline all but the usual sizes. Large ones also decline a small last axis.
@@ -45,6 +46,7 @@ class Body:
     operands: tuple[Operand | None, ...]
     inputs_are_writable: bool = False
     is_elementwise: bool = False
+    place: str = ""  # of its definition, as a suffix for a message
 
     @property
     def dtypes(self) -> tuple[DType | None, ...]:
@@ -71,7 +73,7 @@ def program_for(body: Body, shapes: Sequence[Sequence[int] | None]) -> Program:
     actual = {
         symbol.text: size for symbols, shape in pairs for symbol, size in zip(symbols or (), shape or (), strict=True)
     }
-    return _trace(body, Assumptions(actual, speculates=True), fixes_small_sizes=True)
+    return _trace(body, Tracing(actual, speculates=True), fixes_small_sizes=True)
 
 
 def programs(body: Body, kind: Kind) -> list[Program]:
@@ -84,7 +86,7 @@ def programs(body: Body, kind: Kind) -> list[Program]:
     pending: list[list[bool]] = [[]]
     while pending:
         choices = pending.pop()
-        known = Assumptions(None, kind != "general", choices)
+        known = Tracing(None, kind != "general", choices)
         try:
             found.append(_trace(body, known, fixes_small_sizes=kind == "usual and large"))
         except Exception as error:
@@ -101,7 +103,7 @@ def programs(body: Body, kind: Kind) -> list[Program]:
     return found
 
 
-def _trace(body: Body, known: Assumptions, fixes_small_sizes: bool) -> Program:
+def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:
     """Run the body again as long as it teaches something about the sizes, so that every step spells them alike."""
     token = current_assumptions.set(known)
     known.only_elementwise = body.is_elementwise
@@ -126,11 +128,12 @@ def _trace(body: Body, known: Assumptions, fixes_small_sizes: bool) -> Program:
         current_assumptions.reset(token)
     program = Program(body.dtypes, body.dimensions, tuple(known.guards), tuple(known.checks), tuple(outputs))
     if len(program.steps) > MOST_STEPS:
-        raise refusal(f"a body of {len(program.steps)} steps", f"the limit is {MOST_STEPS}, so shorten its loops")
+        raise too_many_steps(body.place)
     return program
 
 
-def _run_once(body: Body, known: Assumptions) -> list[Step]:
+def _run_once(body: Body, known: Tracing) -> list[Step]:
+    """A pass that only tried out the body's handlers gives nothing, and has learnt something."""
     arrays: list[Array | None] = []
     for position, (operand, symbols) in enumerate(zip(body.operands, body.dimensions, strict=True)):
         if operand is None or symbols is None:
@@ -141,10 +144,12 @@ def _run_once(body: Body, known: Assumptions) -> list[Step]:
         arrays.append(Array(Storage(step, body.inputs_are_writable), is_in_order=True))
     try:
         with np.errstate(all="ignore"):
-            return body.run(arrays)
-    finally:
-        if known.refusal:  # also where the body caught it, or numpy made another error of it
-            raise known.refusal from None
+            outputs = body.run(arrays)
+    except BaseException as error:
+        if known.end(error):
+            raise
+        return []
+    return outputs if known.end(None) else []
 
 
 def _force_numbers_in_text(known: Assumptions) -> None:

@@ -16,9 +16,44 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(maxsize=1024)
 def tests_identity(code: CodeType) -> bool:
-    """Whether it has an ``is`` with anything but a constant such as None."""
-    pairs = itertools.pairwise(_instructions(code))
-    return any(second.opname == "IS_OP" and first.opname != "LOAD_CONST" for first, second in pairs)
+    """Whether it has an ``is`` with anything but a constant such as None, or a ``case`` that needs a real class."""
+    return any(
+        second.opname == "MATCH_CLASS" or (second.opname == "IS_OP" and first.opname != "LOAD_CONST")
+        for first, second in itertools.pairwise(_instructions(code))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def asks_for_type(code: CodeType) -> bool:
+    """Whether it uses ``type``, other than in ``type(self)``."""
+    return any(
+        first.opname == "LOAD_GLOBAL" and first.argval == "type" and second.argval != "self"
+        for first, second in itertools.pairwise(_instructions(code))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def mentioned_names(code: CodeType) -> frozenset[str]:
+    """Of globals and attributes. A ``case`` holds those of its attributes in a tuple of constants."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= mentioned_names(constant)
+        elif isinstance(constant, tuple):
+            names |= {member for member in constant if isinstance(member, str)}
+    return frozenset(names)
+
+
+@functools.lru_cache(maxsize=1024)
+def imported_names(code: CodeType) -> tuple[str, ...]:
+    return tuple(found.argval for found in _instructions(code) if found.opname == "IMPORT_NAME")
+
+
+@functools.lru_cache(maxsize=1024)
+def handler_at(code: CodeType, offset: int) -> int | None:
+    """Where an error in this instruction jumps to, if it stands in a ``try`` or a ``with``."""
+    entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    return next((entry.target for entry in entries if entry.start <= offset < entry.end), None)
 
 
 @functools.lru_cache(maxsize=1024)

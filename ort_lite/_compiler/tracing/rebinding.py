@@ -1,32 +1,31 @@
 """Copies of a body and of its helpers, whose globals are stand-ins. No module and no function is changed.
 
-Code that a copy cannot reach, such as a method, gets the same arrays through numpy's protocols. There a size
-that must be a number is forced to one, and what cannot be recorded is refused, so the result is never wrong.
+They keep sizes open in calls such as ``np.zeros(x.shape)`` and ``len(x)``. Other code, such as a method, gets the
+same arrays through numpy's protocols. There a size that must be a number is forced to one, and what cannot be
+recorded is refused, so the result is never wrong.
 """
 
-import builtins
 import copy
 import enum
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.tracing import bytecode, stand_ins
+from ort_lite._compiler.tracing import bytecode, stand_ins, type_tests
 from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.origins import LIBRARIES
+from ort_lite._compiler.tracing.snapshot import CACHED_FUNCTION
 from ort_lite._compiler.tracing.stand_ins import StandIn, original_of
 from ort_lite._compiler.tracing.table import FUNCTIONS, Recorded
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
-_LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch"})
 _STATELESS_MODULES = frozenset({"builtins", "functools", "itertools", "math", "numpy", "_operator", "ort_lite"})
 _UNCHANGING = (NoneType, int, float, complex, str, bytes, range, slice, enum.Enum, np.generic, np.dtype)
-_CACHED_FUNCTION = type(functools.cache(abs))
 _MOST_MEMBERS_SEEN = 1024  # of a global container, in search of arrays and functions
 
 
@@ -59,7 +58,7 @@ class _Module:
 
 
 class Rebinding:
-    """For one pass through a body. It reads globals as they are then.
+    """For one pass through a body.
 
     ``may_have_state`` says that the body has reached something that could answer differently the next time.
     """
@@ -79,7 +78,7 @@ class Rebinding:
 
     def _stand_in(self, value: Any, keeps_identity: bool) -> Any:
         rebind = functools.partial(self, keeps_identity=keeps_identity)
-        if isinstance(value, _UNCHANGING):
+        if isinstance(value, _UNCHANGING) or any(value is own for own in type_tests.BUILTINS.values()):
             return value
         if type(value) is np.ndarray:
             return constant(value, is_writable=False) if is_number_type(value.dtype) else value
@@ -130,9 +129,9 @@ class Rebinding:
             return stand_ins.for_numpy(value)
         if isinstance(body := getattr(value, "_body", None), FunctionType):  # one operator's body may call another
             return StandIn(value, functools.partial(self._call_copy, body))
-        if module.partition(".")[0] in _LIBRARIES:
+        if module.partition(".")[0] in LIBRARIES:
             return None
-        if isinstance(value, _CACHED_FUNCTION):
+        if isinstance(value, CACHED_FUNCTION):
             return StandIn(value, functools.partial(self._call_cached, value))
         return StandIn(value, functools.partial(self._call_copy, value)) if isinstance(value, FunctionType) else None
 
@@ -151,8 +150,9 @@ class Rebinding:
         self.may_have_state |= bytecode.assigns_attribute(code)
         rebind = functools.partial(self, keeps_identity=bytecode.tests_identity(code))
         names = _Names(function.__globals__, rebind)
-        names["__builtins__"] = _Names(vars(builtins), rebind)
-        names["__builtins__"]["__import__"] = lambda *given, **named: rebind(__import__(*given, **named))
+        names["__builtins__"] = _Names(function.__builtins__, rebind)
+        load = function.__builtins__["__import__"]
+        names["__builtins__"]["__import__"] = lambda *given, **named: rebind(load(*given, **named))
         names["__name__"] = function.__globals__.get("__name__")
         cells = tuple(_rebound_cell(cell, rebind) for cell in function.__closure__ or ())
         twin = FunctionType(code, names, function.__name__, rebind(function.__defaults__), cells)

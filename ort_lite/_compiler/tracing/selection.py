@@ -30,6 +30,10 @@ class Selection(Recorded, NDArrayOperatorsMixin):
         self.whole, self.mask, self.trailing_rank = whole, mask, trailing_rank
 
     @property
+    def real_type(self) -> type:
+        return np.ndarray
+
+    @property
     def dtype(self) -> Any:
         return self.whole.dtype
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ort_lite._compiler.maths import erf
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.tracing import numbers
+from ort_lite._compiler.tracing import numbers, type_tests
 from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
 from ort_lite._compiler.tracing.creation import Grid
 from ort_lite._compiler.tracing.elementwise import step_as
@@ -36,6 +36,11 @@ class StandIn:
 
     def __eq__(self, other: object) -> bool:
         return bool(self.original == original_of(other))
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return isinstance(value, self.original) or (
+            isinstance(value, Recorded) and issubclass(value.real_type, self.original)
+        )
 
     def __hash__(self) -> int:
         return hash(self.original)
@@ -109,22 +114,6 @@ def _extreme(choose: Any, *arguments: Any, **keywords: Any) -> Any:
     return functools.reduce(functools.partial(numbers.extreme, choose), items)
 
 
-def _real_type(value: Any) -> type:
-    if isinstance(value, Array):
-        return value.dtype.type if value.is_scalar else np.ndarray
-    if isinstance(value, Number):
-        return value.python_type
-    return np.ndarray if isinstance(value, Selection) else type(value)
-
-
-def _isinstance(value: Any, kinds: Any) -> bool:
-    return issubclass(_real_type(value), kinds) if isinstance(value, Recorded) else isinstance(value, kinds)
-
-
-def _type(*arguments: Any) -> Any:
-    return _real_type(*arguments) if len(arguments) == 1 else type(*arguments)
-
-
 def _in_math(function: Any, ufunc: Any, *arguments: Any) -> Any:
     arguments = tuple(map(_as_number, arguments))
     is_recorded = len(arguments) == getattr(ufunc, "nin", 1) and all(map(python_type_of, arguments))
@@ -143,11 +132,10 @@ _BEHAVIOURS: dict[Any, Callable[..., Any]] = {
     len: _len,
     min: functools.partial(_extreme, min),
     max: functools.partial(_extreme, max),
-    isinstance: _isinstance,
     issubclass: issubclass,
     **{function: functools.partial(_in_math, function, ufunc) for function, ufunc in _MATH.items()},
 }
 OF_PYTHON: dict[int, Any] = {id(original): StandIn(original, behaviour) for original, behaviour in _BEHAVIOURS.items()}
-OF_PYTHON[id(type)] = _type
+OF_PYTHON |= type_tests.OF_BUILTINS
 OF_INDEXERS: dict[int, Any] = {id(grid): Grid(grid) for grid in (np.mgrid, np.ogrid)}
 OF_INDEXERS |= {id(np.r_): Joiner(makes_columns=False), id(np.c_): Joiner(makes_columns=True)}

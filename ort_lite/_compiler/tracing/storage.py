@@ -1,10 +1,14 @@
 """Mutation and views. Steps never change, so writing to an array replaces the step that its storage holds."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
+from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.assumptions import NO_STATE, assumptions, refuse
+from ort_lite._compiler.tracing.handlers import tracing
 
 
 @dataclass(frozen=True)
@@ -24,18 +28,29 @@ class Storage:
     """
 
     def __init__(self, step: Step, is_writable: bool = True, family: list["Storage"] | None = None) -> None:
-        self._step, self.is_writable = step, is_writable
+        self.held, self.is_writable = step, is_writable
         self.family = family or []
         self.family.append(self)
         self._doubtful_write: str | None = None
         self._call = assumptions().call
+        self.mirrored: Any = None  # a real array that code in a method may also read and write
+        self.lent: list[weakref.ref[Any]] = []  # real copies that such code got, where numpy would give no copy
+        tracing().step_count.add(self)
+
+    def join(self, other: "Storage") -> None:
+        """From now on the two may share memory."""
+        family = list(dict.fromkeys([*self.family, *other.family]))
+        for member in family:
+            member.family = family
 
     def read(self, views: tuple[View, ...]) -> Step:
         if self._doubtful_write is not None:
             refuse(f"a write{self._doubtful_write} to what may be a view or a copy", "write to a .copy()")
-        if self._call is not assumptions().call and not self._step.is_known:
+        if self._call is not assumptions().call and not self.held.is_known:
             refuse("an array that the body kept from an earlier call", NO_STATE)
-        step = self._step
+        if self.mirrored is not None:
+            self.held = steps.constant(self.mirrored)
+        step = self.held
         for view in views:
             step = view.read(step)
         return step
@@ -48,7 +63,16 @@ class Storage:
             new = write(self.read(views[:depth]), new)
         if not self.is_writable:
             raise ValueError("assignment destination is read-only")
-        self._step, self._doubtful_write = new, None
+        self._update_real_arrays(new)
+        self.held, self._doubtful_write = new, None
+        tracing().step_count.add(self)
         for relative in self.family:
             if relative is not self and relative.is_writable:
                 relative._doubtful_write = assumptions().place()
+
+    def _update_real_arrays(self, new: Step) -> None:
+        is_lent = any(copy() is not None for member in self.family for copy in member.lent)
+        if is_lent or (self.mirrored is not None and not new.is_known):
+            refuse("a write to an array that a method or another library also holds", "write to a .copy()")
+        if self.mirrored is not None:
+            self.mirrored[...] = folding.array_of(new)

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.handlers import refuse_if_trapping
+from ort_lite._compiler.tracing.recorded import Recorded as Recorded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -35,12 +37,6 @@ _WAYS_OUT = {
 }
 
 
-class Recorded:
-    """What a body gets in place of an array, or of a number that only a run will show."""
-
-    __array_priority__ = 100
-
-
 def implements(*functions: Any, elementwise: bool = False, always: bool = False) -> Callable[[Function], Function]:
     def record(implementation: Function) -> Function:
         FUNCTIONS.update(dict.fromkeys(functions, implementation))
@@ -65,6 +61,7 @@ _signature = functools.cache(inspect.signature)
 
 
 def record_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    refuse_if_trapping()
     if isinstance(function, np.ufunc) and function not in FUNCTIONS:
         return FUNCTIONS[np.ufunc](function, *arguments, **keywords)
     if function not in FUNCTIONS:

@@ -92,7 +92,8 @@ def bind(
     if region := loading.regions.get(operator):
         return Binding(region.first_address(mode == "checked"), functools.partial(region.kernel_for, mode == "checked"))
     if kernel := operator._specialize(dtypes, attributes):
-        return Binding(loading.once((operator, kernel.pattern), lambda: loader.load(kernel, mode == "checked")))
+        address = loading.once((operator, kernel.pattern), lambda: loader.load(kernel, mode == "checked"))
+        return Binding(address, lambda *shapes: address)  # a binding with no call is dropped, and its code with it
     declared = [raw and raw[:2] for raw in inputs]
     node = operator._compiled_node(
         [raw and TensorSpec(from_code(raw[0]), raw[1]) for raw in declared], attributes, output_count

@@ -1,0 +1,149 @@
+"""A body's own handling of errors: ``except``, a ``with`` that swallows them, ``np.errstate`` and ``warnings``.
+
+A kernel finds some errors only when it runs, long after the body's ``try`` has ended. To learn whether the body
+would catch such an error, one pass raises it on the spot, and is then thrown away. If it is caught, a rule about
+sizes becomes a branch, as an ``if`` is, and a rule about the data is refused.
+"""
+
+import contextlib
+import copy
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.tracing import bytecode
+from ort_lite._compiler.tracing.assumptions import Assumptions, SizeNeeded, assumptions, refuse
+from ort_lite._compiler.tracing.claims import Claim
+from ort_lite._compiler.tracing.limits import StepCount
+from ort_lite._compiler.tracing.origins import is_compilers
+
+SETTING_WARNINGS = frozenset({"catch_warnings", "simplefilter", "filterwarnings"})
+_TEST_FIRST = "a kernel cannot go back to a handler, so test the data with np.where, np.isfinite or np.clip"
+
+
+@dataclass(frozen=True)
+class _Trial:
+    handlers: tuple[Any, ...]
+    error: Exception
+    state: dict[str, Any]  # of the assumptions, when the error was raised
+
+
+class Tracing(Assumptions):
+    """Assumptions that respect the handlers around the line that is running."""
+
+    def __init__(self, actual: Mapping[str, int] | None, speculates: bool, choices: Sequence[bool] = ()) -> None:
+        self._is_caught_by: dict[tuple[Any, ...], bool] = {}
+        super().__init__(actual, speculates, choices)
+
+    def begin(self, outermost: FrameType) -> None:
+        super().begin(outermost)
+        self.step_count = StepCount()
+        self.shows_warnings: Any = None  # as it was at the start, if the body may change that
+        self._trial: _Trial | None = None
+        self._need: SizeNeeded | None = None
+
+    def end(self, error: BaseException | None) -> bool:
+        """Whether the pass counts. Raises what the body may have caught, but had no right to."""
+        if error is not None and not isinstance(error, Exception | SizeNeeded):
+            return True
+        if trial := self._trial:
+            vars(self).update(trial.state, has_learnt=True)
+            self._is_caught_by[trial.handlers] = error is not trial.error
+        if self.refusal or self._need:
+            raise self.refusal or self._need from None  # type: ignore[misc]
+        return trial is None
+
+    def require(self, claim: Claim, error: type[Exception], message: str, *details: Any) -> None:
+        if self.known(claim) is None and self._is_caught(error, message):
+            self.decides(claim)
+        super().require(claim, error, message, *details)
+
+    def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
+        if holds.is_known and folding.array_of(holds):
+            return
+        if not self._is_caught(error, message):
+            super().check(holds, error, message, *details)
+        elif any(isinstance(step, steps.Input) for step in steps.in_order([holds])):
+            refuse(f"catching an error that depends on the data ({error.__name__})", _TEST_FIRST)
+        elif not folding.array_of(holds, self.forced):
+            raise error(message)
+
+    def decides(self, claim: Claim) -> bool:
+        with self._noting_need():
+            return super().decides(claim)
+
+    def forced(self, size: Size) -> int:
+        with self._noting_need():
+            return super().forced(size)
+
+    @contextlib.contextmanager
+    def _noting_need(self) -> Iterator[None]:
+        """A bare ``except`` catches even this."""
+        try:
+            yield
+        except SizeNeeded as need:
+            self._need = need if self._handlers() else self._need
+            raise
+
+    def _is_caught(self, error: type[Exception], message: str) -> bool:
+        """Raises the error instead, the first time that these handlers might see one of its type."""
+        if self._trial or not (around := self._handlers()):
+            return False
+        handlers = (error, *around)
+        if handlers not in self._is_caught_by:
+            state = {name: _kept(value) for name, value in vars(self).items()}
+            self._trial = _Trial(handlers, error(message), state)
+            raise self._trial.error
+        return self._is_caught_by[handlers]
+
+    def _handlers(self) -> list[Any]:
+        found = []
+        frame: FrameType | None = sys._getframe()
+        while frame and frame is not self._outermost:
+            if frame.f_code.co_exceptiontable and not is_compilers(frame.f_globals.get("__name__")):
+                handler = bytecode.handler_at(frame.f_code, frame.f_lasti)
+                found += [] if handler is None else [(frame.f_code, handler)]
+            frame = frame.f_back
+        return found
+
+
+def _kept(value: Any) -> Any:
+    return copy.copy(value) if isinstance(value, list | dict | set) else value
+
+
+def tracing() -> Tracing:
+    current = assumptions()
+    assert isinstance(current, Tracing)
+    return current
+
+
+@contextlib.contextmanager
+def watching_warnings() -> Iterator[None]:
+    """For a body that sets filters of its own. Any that is not to ignore is then the body's."""
+    with warnings.catch_warnings(action="ignore"):
+        tracing().shows_warnings = _shower_of_warnings()
+        yield
+
+
+def _shower_of_warnings() -> Any:
+    return warnings.showwarning, vars(warnings).get("_showwarnmsg_impl")  # catch_warnings(record=True) sets the second
+
+
+def refuse_if_trapping() -> None:
+    """A kernel does not notice a division by zero, an overflow or an invalid value."""
+    if trapped := [kind for kind, action in np.geterr().items() if action in ("raise", "call", "log")]:
+        refuse(f"arithmetic under np.errstate({trapped[0]}={np.geterr()[trapped[0]]!r})", _TEST_FIRST)
+    if (shower := tracing().shows_warnings) is None:
+        return
+    filters = (found for found in warnings.filters if issubclass(RuntimeWarning, found[2]))
+    actions = (action for action, pattern, *_ in filters if action != "ignore" or pattern is None)
+    if next(actions, "default") == "error" or shower != _shower_of_warnings():
+        refuse("arithmetic whose warnings are raised or recorded", _TEST_FIRST)

@@ -1,0 +1,35 @@
+"""The limit on the size of a body."""
+
+import weakref
+from typing import Any
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.tracing.assumptions import assumptions, refusal
+
+MOST_STEPS = 5000
+_WRITES_BETWEEN_COUNTS = 1000
+
+
+def too_many_steps(place: str = "") -> TypeError:
+    error = refusal(f"a body of over {MOST_STEPS} steps{place}", "shorten its loops")
+    vars(error)["is_too_long"] = True
+    return error
+
+
+class StepCount:
+    """Counts the steps of the arrays that the body still holds, so that a long loop stops early, at its own line."""
+
+    def __init__(self) -> None:
+        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._writes = 0
+
+    def add(self, storage: Any) -> None:
+        if storage.held.is_known:
+            return
+        self._storages.add(storage)
+        self._writes += 1
+        if self._writes % _WRITES_BETWEEN_COUNTS:
+            return
+        if len(steps.in_order(found.held for found in self._storages)) > MOST_STEPS:
+            assumptions().refusal = error = too_many_steps()
+            raise error

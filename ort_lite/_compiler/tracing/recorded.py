@@ -1,0 +1,41 @@
+"""What all stand-ins for arrays and numbers share: they pass for the real thing in a test of types.
+
+``isinstance``, ``match``, ``singledispatch`` and abstract classes all ask an object for its ``__class__``, whatever
+module they stand in. So that is where a stand-in answers ``np.ndarray`` or ``int``.
+"""
+
+import sys
+from typing import Any
+
+from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.origins import is_compilers
+
+
+class Recorded:
+    """What a body gets in place of an array, or of a number that only a run will show."""
+
+    __array_priority__ = 100
+
+    @property
+    def real_type(self) -> type:
+        """The type of what it stands for."""
+        return self.python_type  # type: ignore[attr-defined]
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        asker = sys._getframe(1)
+        module = asker.f_globals.get("__name__")
+        if is_compilers(module):
+            return type(self)
+        if module in ("abc", "typing") and asker.f_code.co_name == "__instancecheck__":
+            self._refuse_if_mistaken_for(asker.f_locals["cls"])
+        return self.real_type
+
+    def _refuse_if_mistaken_for(self, abstract: Any) -> None:
+        """An abstract class also accepts an object for the methods of its actual class."""
+        try:
+            is_mistaken = issubclass(type(self), abstract) and not issubclass(self.real_type, abstract)
+        except TypeError:  # a protocol with attributes, which are looked up on the object
+            return
+        if is_mistaken:
+            refuse(f"a test for {abstract.__name__}", "test for int, float, np.generic or np.ndarray")

@@ -1,0 +1,371 @@
+"""A private copy of a body and of all that it can reach, so that every later trace reads the same values.
+
+    GAIN = {"left": 2.0}
+    def body(x): return x * GAIN["left"]
+
+The copy of ``body`` has a copy of its module as globals, and that has a copy of ``GAIN``. The user's functions,
+modules, classes and objects are copied, and so are containers and arrays. A member of a module, class or object is
+copied only once some copied code mentions its name. Libraries are shared.
+"""
+
+import abc
+import argparse
+import array
+import builtins
+import collections
+import contextlib
+import copy
+import dataclasses
+import enum
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from types import (
+    BuiltinMethodType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+    UnionType,
+)
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.tracing import bytecode, type_tests
+from ort_lite._compiler.tracing.assumptions import assumptions
+from ort_lite._compiler.tracing.origins import is_installed, package_of
+from ort_lite._compiler.tracing.table import FUNCTIONS
+
+CACHED_FUNCTION = type(functools.cache(abs))
+_ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice, *np.sctypeDict.values()} - {np.void})
+_CONTAINERS = (dict, list, set, collections.deque)
+_COPIED_BASES = (object, type, tuple, *_CONTAINERS, collections.OrderedDict, SimpleNamespace)
+_RECORDS = (
+    *(SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap),
+    *(functools.partialmethod, functools.singledispatchmethod, functools.cached_property, np.vectorize, np.poly1d),
+)
+_STATELESS_PACKAGES = frozenset(
+    {"abc", "builtins", "collections", "contextlib", "copy", "dataclasses", "functools", "itertools", "math"}
+    | {"numbers", "numpy", "operator", "_operator", "ort_lite", "scipy", "types", "typing", "warnings"}
+)
+_READING_ANY_MEMBER = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"})
+_READING_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
+_READING_FILES = frozenset({"open", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"})
+_MADE_BY_PYTHON = frozenset({"__dict__", "__weakref__", "_abc_impl", "__abstractmethods__"})
+_IS_IMMUTABLE_TYPE = 1 << 8  # among a class's flags: it is written in C
+
+
+class Snapshot:
+    """``function`` is the copy. ``names`` has all that its code mentions."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.names: set[str] = set()
+        self._shares_state = False
+        self._copies: dict[int, tuple[Any, Any]] = {}  # the original is kept, so that its id is not used again
+        self._unmentioned: dict[str, list[Callable[[], None]]] = {}
+        self._unmentioned_globals: dict[str, list[Callable[[], None]]] = {}
+        self._packages: set[str] = set()  # installed ones that hold a body, and so count as the user's
+        self._builtins = {**vars(builtins), **type_tests.BUILTINS, "__import__": self._import}
+        self.function = self._body(function)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the body reaches something that may change, but of which there is no copy."""
+        return self._shares_state or not self.names.isdisjoint(_READING_FILES)
+
+    def _body(self, function: Any) -> Any:
+        if (namespace := getattr(getattr(function, "__wrapped__", function), "__globals__", None)) is not None:
+            self._packages |= {package_of(namespace)} - _STATELESS_PACKAGES
+        return self._of(function)
+
+    def _of(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
+            return value
+        if id(value) in type_tests.OF_BUILTINS:
+            return type_tests.OF_BUILTINS[id(value)]
+        if id(value) not in self._copies:
+            made = self._copy(value)
+            self._copies.setdefault(id(value), (value, made))
+        return self._copies[id(value)][1]
+
+    def _begun(self, value: Any, made: Any) -> Any:
+        """Note a copy before it is filled, since its members may lead back to it."""
+        self._copies[id(value)] = value, made
+        return made
+
+    def _copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType:
+            return self._function(value)
+        if kind is ModuleType:
+            return self._named_module(value)
+        if issubclass(kind, type):
+            return self._class(value)
+        if kind in (tuple, frozenset):
+            members = [*map(self._of, value)]
+            return value if all(new is old for new, old in zip(members, value, strict=True)) else kind(members)
+        if kind in (np.ndarray, np.void):
+            return self._array(value)
+        if kind in (bytearray, array.array):
+            return copy.copy(value)
+        if (wrapper := self._wrapper(value)) is not None:
+            return wrapper
+        if self._is_users_class(kind) and self._of(kind) is not kind:
+            return self._instance(value)
+        return self._library_object(value)
+
+    def _library_object(self, value: Any) -> Any:
+        kind = type(value)
+        is_ours = kind.__module__.partition(".")[0] == "ort_lite"
+        if is_ours and isinstance(body := getattr(value, "_body", None), FunctionType):  # another operator
+            operator = self._begun(value, object.__new__(kind))
+            vars(operator).update(vars(value), _body=self._body(body))
+            return operator
+        if isinstance(value, _CONTAINERS):
+            return self._fill(self._begun(value, copy.copy(value)), value)
+        if isinstance(value, _RECORDS) or (dataclasses.is_dataclass(value) and not is_ours):
+            return self._instance(value)
+        is_foreign_array = hasattr(kind, "__array__") and hasattr(kind, "__deepcopy__")
+        if is_foreign_array and not isinstance(value, np.memmap):
+            with contextlib.suppress(Exception):  # torch copies no tensor that has a history
+                return copy.deepcopy(value)
+        self._shares_state |= isinstance(value, np.ndarray | memoryview)
+        return self._shared(value, kind.__module__)
+
+    def _shared(self, value: Any, module: str) -> Any:
+        self._shares_state |= module.partition(".")[0] not in _STATELESS_PACKAGES
+        return value
+
+    def _is_users(self, namespace: Mapping[str, Any]) -> bool:
+        return package_of(namespace) in self._packages or not is_installed(namespace)
+
+    def _is_users_class(self, kind: type) -> bool:
+        if kind.__flags__ & _IS_IMMUTABLE_TYPE:
+            return False
+        module = sys.modules.get(kind.__module__)
+        return module is None or module is builtins or self._is_users(vars(module))
+
+    def _array(self, value: Any) -> Any:
+        made = self._begun(value, value.copy("K"))
+        if value.dtype == object:
+            for position, member in np.ndenumerate(value):
+                made[position] = self._of(member)
+        if isinstance(made, np.ndarray):
+            made.flags.writeable = value.flags.writeable
+        return made
+
+    def _wrapper(self, value: Any) -> Any:
+        """A copy of what only wraps other objects, or None for anything else."""
+        kind = type(value)
+        if kind is MethodType:
+            return MethodType(self._of(value.__func__), self._of(value.__self__))
+        if kind is BuiltinMethodType and isinstance(value.__self__, (*_CONTAINERS, np.ndarray)):
+            return getattr(self._of(value.__self__), value.__name__)
+        if kind is BuiltinMethodType:
+            return self._shared(value, value.__module__ or type(value.__self__).__module__)
+        if kind is functools.partial:
+            return functools.partial(self._of(value.func), *self._of(value.args), **self._of(value.keywords))
+        if kind in (staticmethod, classmethod):
+            return kind(self._of(value.__func__))
+        if kind is property:
+            return property(*map(self._of, (value.fget, value.fset, value.fdel)))
+        if kind is MappingProxyType:
+            return MappingProxyType(self._of(dict(value)))
+        if kind is UnionType:
+            return functools.reduce(lambda one, other: one | other, map(self._of, value.__args__))
+        return self._cached(value) if kind is CACHED_FUNCTION else None
+
+    def _cached(self, original: Any) -> Any:
+        """The original may hold what cannot be made again. But after the model has loaded, it reads newer globals."""
+
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            given = (*arguments, *keywords.values())
+            is_plain = all(type(value) in _ATOMS or isinstance(value, np.dtype) for value in given)
+            if is_plain and (not given or assumptions().actual is None):
+                return self._of(original(*arguments, **keywords))
+            return cached.__wrapped__(*arguments, **keywords)
+
+        if not self._is_users(getattr(original.__wrapped__, "__globals__", vars(builtins))):
+            return original
+        cached = self._begun(original, functools.lru_cache(None, typed=True)(call))
+        functools.update_wrapper(cached, self._of(original.__wrapped__), updated=())
+        return cached
+
+    def _function(self, function: Any) -> Any:
+        if function in FUNCTIONS:
+            return function
+        if function.__globals__ is vars(functools) and hasattr(function, "registry"):
+            return self._dispatcher(function)
+        namespace = function.__globals__
+        if is_users := self._is_users(namespace):
+            namespace = vars(self._module(namespace))
+            if id(function) in self._copies:  # as a member of that module
+                return self._of(function)
+        elif not function.__closure__ or not hasattr(function, "__wrapped__"):  # else a decorator made it
+            return self._shared(function, package_of(namespace))
+        cells = function.__closure__ or ()
+        fresh = [cell for cell in cells if id(cell) not in self._copies]
+        for cell in fresh:
+            self._begun(cell, CellType())
+        made = FunctionType(function.__code__, namespace, function.__name__, None, tuple(map(self._of, cells)))
+        functools.update_wrapper(self._begun(function, made), function, updated=())
+        del vars(made)["__wrapped__"]
+        for cell in fresh:
+            with contextlib.suppress(ValueError):  # it is still empty
+                self._of(cell).cell_contents = self._of(cell.cell_contents)
+        made.__defaults__, made.__kwdefaults__ = self._of(function.__defaults__), self._of(function.__kwdefaults__)
+        self._copy_members(vars(function), vars(made).__setitem__)
+        if is_users:
+            self._mention(bytecode.mentioned_names(function.__code__))
+            self._copy_imported(function)
+        return made
+
+    def _dispatcher(self, original: Any) -> Any:
+        made = self._begun(original, functools.singledispatch(self._of(original.__wrapped__)))
+        for kind, implementation in original.registry.items():
+            made.register(self._of(kind), self._of(implementation))
+        return made
+
+    def _module(self, namespace: dict[str, Any]) -> Any:
+        if id(namespace) not in self._copies:
+            made = self._begun(namespace, ModuleType(str(namespace.get("__name__"))))
+            own = {name: value for name, value in namespace.items() if name.startswith("__") and not callable(value)}
+            vars(made).update(own, __builtins__=self._builtins)
+            members = {name: value for name, value in namespace.items() if name not in own}
+            self._copy_members(members, vars(made).__setitem__, are_globals=True)
+        return self._copies[id(namespace)][1]
+
+    def _named_module(self, module: ModuleType) -> Any:
+        """One that the code holds as an object, and so may pass to ``getattr``."""
+        if not self._is_users(vars(module)):
+            return self._shared(module, module.__name__)
+        made = self._begun(module, self._module(vars(module)))
+        members = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+        self._copy_members(members, vars(made).__setitem__)
+        return made
+
+    def _copy_imported(self, function: FunctionType) -> None:
+        """The modules that it will import when it runs."""
+        package = function.__globals__.get("__package__")
+        for name in bytecode.imported_names(function.__code__):
+            for title in (name, f"{package}.{name}", f"{package}" if not name else name.partition(".")[0]):
+                self._of(sys.modules.get(title))
+
+    def _import(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        module = __import__(name, *arguments, **keywords)
+        made = self._of(module)
+        if made is not module:  # a package gains members as they are imported
+            later = {key: found for key, found in vars(module).items() if type(found) is ModuleType}
+            vars(made).update({key: self._of(found) for key, found in later.items() if key not in vars(made)})
+        return made
+
+    def _class(self, kind: Any) -> Any:
+        if not self._is_users_class(kind):
+            return self._shared(kind, kind.__module__)
+        in_c = [base for base in kind.__mro__ if base.__flags__ & _IS_IMMUTABLE_TYPE and base.__module__ != "typing"]
+        is_special = issubclass(kind, enum.Enum) or vars(kind).get("_is_protocol")
+        if is_special or not all(base in _COPIED_BASES for base in in_c):
+            self._shares_state = True
+            return kind
+        metaclass, bases = self._of(type(kind)), tuple(map(self._of, kind.__bases__))
+        if id(kind) in self._copies:  # one of those led back to it
+            return self._of(kind)
+        made = self._begun(kind, _empty_class(kind, type if type(kind) is type else metaclass, bases))
+        members = {
+            name: value
+            for name, value in vars(kind).items()
+            if name not in _MADE_BY_PYTHON and not isinstance(value, MemberDescriptorType)
+        }
+        self._copy_members(members, functools.partial(type.__setattr__, made), self._is_read_by_library(kind))
+        return made
+
+    def _is_read_by_library(self, kind: type) -> bool:
+        """A library's base class uses members that no copied code mentions."""
+        bases = (base for base in kind.__mro__ if base.__module__ not in ("builtins", "abc", "typing"))
+        return not all(map(self._is_users_class, bases))
+
+    def _instance(self, value: Any) -> Any:
+        kind = self._of(type(value))
+        base: Any = next(base for base in kind.__mro__ if base in _COPIED_BASES)
+        members = [[*map(self._of, value)]] if base is tuple else []
+        if id(value) in self._copies:  # its class or a member led back to it
+            return self._of(value)
+        made = self._begun(value, base.__new__(kind, *members))
+        slots = {}
+        for owner in type(value).__mro__:
+            for name, slot in vars(owner).items():
+                if isinstance(slot, MemberDescriptorType) and name != "__dict__":
+                    with contextlib.suppress(AttributeError):  # it is still empty
+                        slots[name] = slot.__get__(value)
+        is_whole = self._is_read_by_library(type(value))
+        self._copy_members(slots, functools.partial(object.__setattr__, made), is_whole)
+        if type(value).__dictoffset__:
+            self._copy_members(vars(value), vars(made).__setitem__, is_whole)
+        return self._fill(made, value, base) if issubclass(base, _CONTAINERS) else made
+
+    def _fill(self, made: Any, value: Any, base: Any = None) -> Any:
+        """With the methods of ``base``, since the user's own may do more than store."""
+        base = base or type(value)
+        base.clear(made)
+        if isinstance(value, dict):
+            for key, member in list(base.items(value)):
+                base.__setitem__(made, self._of(key), self._of(member))
+        else:
+            members = [*map(self._of, list(base.__iter__(value)))]
+            (base.update if isinstance(value, set) else base.extend)(made, members)
+        if isinstance(value, collections.defaultdict):
+            made.default_factory = self._of(value.default_factory)
+        return made
+
+    def _copy_members(
+        self,
+        members: Mapping[str, Any],
+        store: Callable[[str, Any], None],
+        is_whole: bool = False,
+        are_globals: bool = False,
+    ) -> None:
+        def copy_member(name: str, value: Any) -> None:
+            store(name, self._of(value))
+
+        listed = list(members.items())
+        waiting = self._unmentioned_globals if are_globals else self._unmentioned
+        for name, value in listed:
+            store(name, value)
+        for name, value in listed:
+            if is_whole or name in self.names or name.startswith("__") or self._reads_any(are_globals):
+                copy_member(name, value)
+            else:
+                waiting.setdefault(name, []).append(functools.partial(copy_member, name, value))
+
+    def _reads_any(self, of_globals: bool) -> bool:
+        """Whether the code may compute the name of what it reads."""
+        reads_member = not of_globals and not self.names.isdisjoint(_READING_ANY_MEMBER)
+        return reads_member or not self.names.isdisjoint(_READING_ANY_GLOBAL)
+
+    def _mention(self, names: Iterable[str]) -> None:
+        fresh = sorted(set(names) - self.names)
+        self.names.update(fresh)
+        for waiting, are_globals in ((self._unmentioned, False), (self._unmentioned_globals, True)):
+            for name in list(waiting) if self._reads_any(are_globals) else fresh:
+                for copy_member in waiting.pop(name, ()):
+                    copy_member()
+
+
+def _empty_class(kind: type, metaclass: Any, bases: tuple[type, ...]) -> Any:
+    """Of the same name and layout, made without the user's hooks for new classes."""
+    if any("__init_subclass__" in vars(owner) for base in bases for owner in base.__mro__[:-1]):
+        bases = (type("Quiet", (), {"__slots__": (), "__init_subclass__": lambda cls: None}), *bases)
+    namespace = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    if "__slots__" in vars(kind):
+        namespace["__slots__"] = vars(kind)["__slots__"]
+    if not isinstance(kind, abc.ABCMeta):
+        return type.__new__(metaclass, kind.__name__, bases, namespace)
+    made: Any = abc.ABCMeta.__new__(metaclass, kind.__name__, bases, namespace)
+    made.__abstractmethods__ = kind.__abstractmethods__
+    abc.ABCMeta.register(made, kind)  # and with it the classes that are registered there
+    return made
