@@ -14,9 +14,11 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
-from compiling import assert_like_numpy, run_on, session_of, with_numpy
+from compiling import assert_like_numpy, operator_for, run_on, session_of, with_numpy
 
+from ort_lite import InferenceSession
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.tracing import bodies
 from support import assert_same, normal, python
@@ -178,6 +180,7 @@ def follows_a_real_array(x):
     "body",
     [
         lambda x: Mode.DOUBLE.by_instance(x),
+        matches_a_comparison,
         index_or_first,
         suppresses_a_reshape,
         catches_everything,
@@ -348,6 +351,18 @@ def test_every_kernel_of_a_session_reads_the_globals_that_it_opened_with(monkeyp
         assert run_on(first, x)[0].tolist() == [2] * 14
         assert run_on(second, x)[0].tolist() == [3] * 14
     assert settings.Base.subclasses == [settings.Layer]
+
+
+def test_so_does_every_kernel_of_a_fused_region():
+    settings = {"gain": 2}
+    operator_for(lambda x: x * settings["gain"], [WIDE])
+    text = "(float[n, m] x0) => (float[n, m] y) { a = Sin(x0) b = test.Body(a) y = Neg(b) }"
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18, "test": 1]> g {text}')
+    session = InferenceSession(model, fuse=True)
+    assert [len(found.replaced) for found in session.custom_nodes()] == [3]
+    settings["gain"] = 3
+    for x in (WIDE, NARROW):
+        assert_like_numpy(run_on(session, x), [-2 * np.sin(x)])
 
 
 def test_what_cannot_be_copied_must_not_change(tmp_path):

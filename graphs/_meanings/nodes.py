@@ -13,6 +13,7 @@ import ort_lite
 from ort_lite._base.element_types import NUMPY_CODES, DType, name_of
 from ort_lite._compiler.tracing.array import Array, new
 from ort_lite._compiler.tracing.storage import Storage
+from ort_lite._defining.compiled_body import CompiledBody
 from ort_lite._defining.operator import AnyOperator
 from ort_lite.graphs._meanings import operators
 from ort_lite.graphs._meanings.arrays import is_tracing
@@ -112,13 +113,21 @@ class UsersNode:
         if not is_served:
             raise Declined("its body is not compiled")
 
+    @functools.cached_property
+    def _body(self) -> CompiledBody:
+        """Every kernel of the region, and its numpy body, reads the globals that the first did."""
+        assert self.operator._compiled is not None
+        return self.operator._compiled.frozen()
+
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
-        inputs, body = self.operator.schema.padded(inputs), self.operator._compiled
-        assert body is not None
+        inputs, body = self.operator.schema.padded(inputs), self._body
         if is_tracing():
             own = [None if x is None else Array(Storage(x.step, body.copy_inputs), is_in_order=True) for x in inputs]
             return [*map(new, body.results(own, self.attributes, self.output_count))]
-        returned = self.operator(*(None if x is None else np.array(x, order="C") for x in inputs), **self.attributes)
+        assert body.snapshot is not None
+        returned = body.snapshot.function(
+            *(None if x is None else np.array(x, order="C") for x in inputs), **self.attributes
+        )
         return list(returned) if self.operator.schema.returns_sequence else [returned]
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -49,7 +50,8 @@ class RegionCode:
         self.on_numpy = NumpyNode(operator, dtypes_of(expected), {}, count)
         # The runtime trusts what is declared to it, and the expected shapes are only guesses.
         operator.shape(lambda *inputs: None)
-        self.kernel_for = functools.lru_cache(maxsize=256)(self._kernel_for)
+        self._known_kernel = functools.lru_cache(maxsize=256)(self._kernel_for)
+        self._lock = threading.RLock()
         self._addresses: dict[tuple[str, bool], int] = {}
 
     def usual_program(self, kind: Kind) -> Program:
@@ -64,6 +66,10 @@ class RegionCode:
 
     def first_address(self, checked: bool) -> int:
         return self._load(self.program, checked)
+
+    def kernel_for(self, checked: bool, *shapes: tuple[int, ...] | None) -> int | NumpyNode:
+        with self._lock:  # so that threads which need one kernel wait for the first
+            return self._known_kernel(checked, *shapes)
 
     def _kernel_for(self, checked: bool, *shapes: tuple[int, ...] | None) -> int | NumpyNode:
         """Without a kernel it gives the numpy body, which serves unusual shapes and raises the error for wrong ones."""

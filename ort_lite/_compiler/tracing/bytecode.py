@@ -24,6 +24,13 @@ def tests_identity(code: CodeType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
+def tests_for_bool(code: CodeType) -> bool:
+    """Whether it has an ``is`` or a ``case`` with True or False."""
+    pairs = itertools.pairwise(_instructions(code))
+    return any(second.opname == "IS_OP" and isinstance(first.argval, bool) for first, second in pairs)
+
+
+@functools.lru_cache(maxsize=1024)
 def asks_for_type(code: CodeType) -> bool:
     """Whether it uses ``type``, other than in ``type(self)``."""
     return any(

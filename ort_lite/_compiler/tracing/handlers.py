@@ -105,14 +105,21 @@ class Tracing(Assumptions):
         return self._is_caught_by[handlers]
 
     def _handlers(self) -> list[Any]:
-        found = []
+        frames = (frame for frame in self._frames_of_body() if frame.f_code.co_exceptiontable)
+        found = ((frame.f_code, bytecode.handler_at(frame.f_code, frame.f_lasti)) for frame in frames)
+        return [(code, handler) for code, handler in found if handler is not None]
+
+    def needs_real_bool(self, comparing: FrameType) -> bool:
+        if is_compilers(comparing.f_globals.get("__name__")):
+            return False
+        return any(bytecode.tests_for_bool(frame.f_code) for frame in self._frames_of_body())
+
+    def _frames_of_body(self) -> Iterator[FrameType]:
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._outermost:
-            if frame.f_code.co_exceptiontable and not is_compilers(frame.f_globals.get("__name__")):
-                handler = bytecode.handler_at(frame.f_code, frame.f_lasti)
-                found += [] if handler is None else [(frame.f_code, handler)]
+            if not is_compilers(frame.f_globals.get("__name__")):
+                yield frame
             frame = frame.f_back
-        return found
 
 
 def _kept(value: Any) -> Any:

@@ -8,6 +8,7 @@ itself computes it. A library or a standard form cannot, so there the run fails.
 import functools
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.tracing import claims
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.table import Recorded, record_call
 
 BOOL, FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
@@ -443,11 +445,19 @@ def _on_truths(ufunc: np.ufunc, left: Any, right: Any) -> Any:
     return Number(apply(ufunc, BOOL, step_as(left, BOOL), step_as(right, BOOL)))
 
 
+def _compared(ufunc: np.ufunc, left: Any, right: Any) -> Any:
+    """No stand-in passes ``is True`` or ``case True``, so code that has those gets a real bool."""
+    truth = _operation(ufunc, left, right)
+    return bool(truth) if isinstance(truth, Number) and tracing().needs_real_bool(sys._getframe(2)) else truth
+
+
 def _define_operator(name: str, ufunc: np.ufunc) -> None:
+    if ufunc in _COMPARISONS:
+        setattr(Number, f"__{name}__", lambda self, other: _compared(ufunc, self, other))
+        return
     if ufunc is not np.power:
         setattr(Number, f"__{name}__", lambda self, other: _operation(ufunc, self, other))
-    if ufunc not in _COMPARISONS:
-        setattr(Number, f"__r{name}__", lambda self, other: _operation(ufunc, other, self))
+    setattr(Number, f"__r{name}__", lambda self, other: _operation(ufunc, other, self))
 
 
 _OPERATORS: dict[Any, str] = {

@@ -37,7 +37,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.tracing import bytecode, type_tests
-from ort_lite._compiler.tracing.assumptions import assumptions
+from ort_lite._compiler.tracing.assumptions import current_assumptions
 from ort_lite._compiler.tracing.origins import is_installed, package_of
 from ort_lite._compiler.tracing.table import FUNCTIONS
 
@@ -186,7 +186,8 @@ class Snapshot:
         def call(*arguments: Any, **keywords: Any) -> Any:
             given = (*arguments, *keywords.values())
             is_plain = all(type(value) in _ATOMS or isinstance(value, np.dtype) for value in given)
-            if is_plain and (not given or assumptions().actual is None):
+            is_loading = (known := current_assumptions.get(None)) is not None and known.actual is None
+            if is_plain and (is_loading or not given):
                 return self._of(original(*arguments, **keywords))
             return cached.__wrapped__(*arguments, **keywords)
 
