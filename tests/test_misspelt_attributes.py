@@ -44,6 +44,11 @@ def test_registered_options_refuse_it(name):
         onnxruntime.InferenceSession(model_with(f"{name}=5.0").SerializeToString(), options)
 
 
+def test_register_refuses_any_in_a_model_that_it_is_given():
+    with pytest.raises(LoadError, match="there is no attribute 'scsle'"):
+        register(onnxruntime.SessionOptions(), model=model_with("scsle=5.0"))
+
+
 def test_export_refuses_it(tmp_path):
     with pytest.raises(ValueError, match="there is no attribute 'scal'"):
         export_library(model_with("scal=5.0"), tmp_path / "ops.so")

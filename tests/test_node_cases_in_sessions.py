@@ -88,11 +88,11 @@ def test_every_case_on_plain_tensors_passes_or_is_refused():
         for (server, verdict), found in names.items():
             counts[server, "passes" if verdict == "rounding" else verdict] += len(found)  # rounding depends on the CPU
         assert counts == {
-            ("runtime", "passes"): 1704,
+            ("runtime", "passes"): 1703,
             ("runtime", "random"): 4,
-            ("repair", "passes"): 201,
+            ("repair", "passes"): 212,
             ("repair", "random"): 6,
-            ("reference", "passes"): 64,
+            ("reference", "passes"): 70,
         }
 
 

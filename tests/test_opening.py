@@ -261,6 +261,20 @@ def test_two_random_nodes_in_the_default_domain_draw_twice_on_each_run(host, is_
     assert np.all(differences) and len(np.unique(differences)) == 6
 
 
+def test_two_random_nodes_draw_twice_with_registered_options():
+    generator = np.random.default_rng(0)
+
+    @onnx_op("::Noise")
+    def noise(x: F32) -> F32:
+        return x + generator.random(x.shape, np.float32)
+
+    nodes = [node("Noise", ["x"], ["a"]), node("Noise", ["x"], ["b"]), node("Sub", ["a", "b"], ["y"])]
+    options, feeds = quiet_options(), {"x": f32([0, 0])}
+    options.add_session_config_entry("optimization.disable_specified_optimizers", "ConstantFolding")
+    session = onnxruntime.InferenceSession(model_of(nodes, feeds, ["y"]).SerializeToString(), register(options))
+    assert session.run(None, feeds)[0].all()
+
+
 @pytest.mark.parametrize("way", ["keyword", "options"])
 def test_the_optimizers_that_the_caller_disabled_stay_so(tmp_path, way):
     nodes = [node("Neg", ["w"], ["folded"]), node("Scale2", ["folded"], ["y"])]

@@ -43,6 +43,12 @@ def disabled_optimizers_in(options: onnxruntime.SessionOptions | None) -> list[s
     return re.findall(r"\w+", _entry(options, _DISABLED_KEY))
 
 
+def disable_optimizer(options: onnxruntime.SessionOptions, name: str) -> None:
+    with _lock_of(options):
+        if name not in (disabled := disabled_optimizers_in(options)):
+            options.add_session_config_entry(_DISABLED_KEY, ";".join([*disabled, name]))
+
+
 def kernels_for(asked: str, options: onnxruntime.SessionOptions | None) -> str:
     """``register`` may have left a choice in the options."""
     return (_entry(options, "ort_lite.kernels") or "auto") if asked == "auto" else asked

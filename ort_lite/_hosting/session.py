@@ -19,8 +19,10 @@ from ort_lite._hosting.bridge.host import BridgeHost
 from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.host import Host
 from ort_lite._hosting.loading import CustomNode, Kernels
+from ort_lite._hosting.misspellings import check_attributes
 from ort_lite._hosting.opening import Opening
-from ort_lite._hosting.options import changed, disabled_optimizers_in
+from ort_lite._hosting.options import changed, disable_optimizer, disabled_optimizers_in
+from ort_lite._hosting.outline import Outline
 from ort_lite._hosting.spare import Opened, Run, Spare
 
 if TYPE_CHECKING:
@@ -69,6 +71,10 @@ def register(
     if model is not None:
         per_node.refuse_for_other_sessions(Source.of(model), defined)
     needed = [] if model is None else foreign.needed_by(Source.of(model), defined)
+    if model is not None:
+        check_attributes(Outline(Source.of(model), set()), defined + needed)
+    if any(not operator.schema.domain for operator in defined):  # the runtime would merge two random draws there
+        disable_optimizer(options, "CommonSubexpressionElimination")
     library.register(options, [operator for operator in defined + needed if operator not in of_extensions], {})
     if threads is not None:
         options.intra_op_num_threads = threads
