@@ -11,7 +11,7 @@ from authoring import F32
 from onnx import helper
 from onnx.helper import make_node as node
 
-from ort_lite import CustomNode, InferenceSession, LoadError, onnx_op
+from ort_lite import CustomNode, InferenceSession, LoadError, onnx_op, register
 from support import assert_same, declared, f32, model_of, node_model, python, quiet_options
 
 HOSTS = pytest.mark.parametrize("host", ["bridge", "extensions"])
