@@ -355,13 +355,13 @@ def test_every_kernel_of_a_session_reads_the_globals_that_it_opened_with(monkeyp
 
 def test_so_does_every_kernel_of_a_fused_region():
     settings = {"gain": 2}
-    operator_for(lambda x: x * settings["gain"], [WIDE])
-    text = "(float[n, m] x0) => (float[n, m] y) { a = Sin(x0) b = test.Body(a) y = Neg(b) }"
+    operator_for(lambda x: x * settings["gain"], [WIDE], name="test::Gain")
+    text = "(float[4096, m] x0) => (float[4096, m] y) { a = Sin(x0) b = test.Gain(a) y = Neg(b) }"
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18, "test": 1]> g {text}')
     session = InferenceSession(model, fuse=True)
     assert [len(found.replaced) for found in session.custom_nodes()] == [3]
     settings["gain"] = 3
-    for x in (WIDE, NARROW):
+    for x in (normal(4096, 20), normal(4096, 2)):
         assert_like_numpy(run_on(session, x), [-2 * np.sin(x)])
 
 
