@@ -5,10 +5,15 @@ most results are exact in any order of operations and are compared exactly. A re
 on its relative error, and goes only into lines that cannot magnify that.
 """
 
+import collections.abc
+import dataclasses
+import functools
 import itertools
 import math
+import numbers
 import random
 import re
+import types
 import warnings
 from dataclasses import dataclass
 
@@ -18,6 +23,7 @@ from scipy.special import erf, expit
 FLOATS = ["float32"] * 5 + ["float64"] * 2 + ["float16"]
 INTEGERS = ["int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64", "bool"]
 NAMES = {"np": np, "math": math, "erf": erf, "expit": expit}
+NAMES |= {module.__name__: module for module in (collections, dataclasses, functools, numbers)}
 LARGEST = 400_000  # elements
 ULPS_OF_A_LINE = 6  # ours and numpy's together
 
@@ -155,16 +161,21 @@ class Body:
     dims: list
     trials: list
     errors: list
+    other_module: str = ""  # the source of the module that the body knows as ``other``
 
     @property
     def function(self):
-        names = {**NAMES, "TABLE": TABLE}
+        other = types.ModuleType("other")
+        vars(other).update(NAMES, TABLE=TABLE)
+        exec(compile(self.other_module, f"<other {self.seed}>", "exec"), vars(other))
+        names = {**NAMES, "TABLE": TABLE, "other": other}
         exec(compile(self.source, f"<body {self.seed}>", "exec"), names)
         return names["body"]
 
     def __str__(self):
         shapes = [", ".join(f"{x.dtype}{list(x.shape)}" for x in trial.inputs) for trial in self.trials]
-        return "\n".join([f"# seed {self.seed}, declared {self.dims}", *(f"# {row}" for row in shapes), self.source])
+        header = [f"# seed {self.seed}, declared {self.dims}", *(f"# {row}" for row in shapes)]
+        return "\n".join([*header, self.other_module, self.source])
 
 
 class Unfit(Exception):
@@ -418,3 +429,70 @@ def advanced(worlds, line):
 def generate(seed):
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         return Writer(seed).body(seed)
+
+
+SUBJECTS = ["{a}", "{a}", "{a}.size", "{a}.size / 2", "({a}.size > 9)", "np.ravel({a})[:0].sum()", "{a}[None]"]
+KINDS = ["np.ndarray", "np.generic", "np.floating", "np.integer", "int", "float", "bool"]
+ABSTRACT_KINDS = ["numbers.Integral", "numbers.Real", "collections.abc.Iterable", "(int, np.ndarray)", "float | int"]
+TYPE_TESTS = [
+    *("isinstance({v}, {kind})", "isinstance({v}, {abstract})", "type({v}) is {kind}", "type({v}) in ({kind}, str)"),
+    *("issubclass(type({v}), {abstract})", "({v}).__class__ == {kind}", "np.isscalar({v})", "hasattr({v}, 'ndim')"),
+    *("hasattr({v}, '__len__')", "matches{n}({v})", "dispatches{n}({v})"),
+]
+TESTERS = """
+def matches{n}(v):
+    match v:
+        case {kind}():
+            return True
+    return False
+
+dispatches{n} = functools.singledispatch(lambda v: False)
+dispatches{n}.register({kind}, lambda v: True)
+"""
+# Each is a definition and its call. {work} gives the line's value only if its test of types goes as in Python.
+HOMES = [
+    ("def step{n}({names}):\n    {work}", "{home}step{n}({names})"),
+    ("class Step{n}:\n    def __call__(self, {names}):\n        {work}\nstep{n} = Step{n}()", "{home}step{n}({names})"),
+    ("class Step{n}:\n    @staticmethod\n    def run({names}):\n        {work}", "{home}Step{n}.run({names})"),
+    (
+        "@dataclasses.dataclass\nclass Step{n}:\n    held: tuple\n    @property\n    def value(self):\n"
+        "        {names}, = self.held\n        {work}",
+        "{home}Step{n}(({names},)).value",
+    ),
+    (
+        "class Base{n}:\n    @classmethod\n    def run(cls, {names}):\n        {work}\n"
+        "class Step{n}(Base{n}):\n    @classmethod\n    def run(cls, *given):\n        return super().run(*given)\n"
+        "steps{n} = dict(run=Step{n}.run)",
+        "{home}steps{n}['run']({names})",
+    ),
+    (
+        "@functools.singledispatch\ndef step{n}(*given):\n    return None\n"
+        "@step{n}.register(np.ndarray)\n@step{n}.register(np.generic)\ndef _({names}):\n    {work}",
+        "{home}step{n}({names})",
+    ),
+]
+
+
+def spread(body):
+    """The same body, with each line in a function, a method or a property, here or in another module."""
+    choice = random.Random(body.seed).choice
+    header, *lines, last = (line.strip() for line in body.source.splitlines())
+    world, modules, calls = {**NAMES, "TABLE": TABLE}, {"": [], "other.": []}, []
+    for at, x in enumerate(body.trials[0].inputs):
+        world[f"x{at}"] = x.astype(np.float32 if x.dtype == np.float16 else x.dtype)
+    for n, line in enumerate(lines):
+        target, value = found.groups() if (found := re.fullmatch(r"(v\d) = (.*)", line)) else ("", None)
+        names = sorted(set(re.findall(r"\b[xv]\d\b", value or line))) or ["x0"]
+        blanks = {"n": n, "kind": choice(KINDS), "abstract": choice(ABSTRACT_KINDS), "home": choice(list(modules))}
+        test = choice(TYPE_TESTS).format(v=choice(SUBJECTS).format(a=choice(names)), **blanks)
+        testers, (definition, call) = TESTERS.format(**blanks), choice(HOMES)
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            exec(testers, world)
+            test = test if eval(test, world) else f"not ({test})"
+            exec(line, world)
+        work = f"return ({value}) if {test} else None" if value else f"if {test}: {line}"
+        blanks |= {"names": ", ".join(names), "work": work}
+        modules[blanks["home"]] += [testers, definition.format(**blanks)]
+        calls.append(f"{target} = " * bool(target) + call.format(**blanks))
+    source = "\n".join([*modules[""], header, *(f"    {line}" for line in (*calls, last))])
+    return dataclasses.replace(body, source=source, other_module="\n".join(modules["other."]))

@@ -4,11 +4,12 @@ A failure shows the body's source and its inputs' shapes.
 """
 
 import contextlib
+import re
 
 import numpy as np
 import pytest
 from compiling import operator_for, run_on
-from generated_bodies import generate
+from generated_bodies import generate, spread
 from onnx import helper
 
 import ort_lite
@@ -29,6 +30,7 @@ BATCHES = [
     for at in range(0, len(SEEDS), BATCH)
 ]
 LEAST_THREADED = 2000  # elements; smaller work is never shared
+REFUSED_IN_A_METHOD = "needs a real array|that a method or another library also holds|may be a view or a copy"
 OUR_ERRORS = "ValueError|IndexError|ZeroDivisionError|OverflowError"
 
 
@@ -139,6 +141,20 @@ def test_a_random_body_gives_what_numpy_does(bodies, check):
     for body in bodies:
         with showing(body):
             check(body)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("seed", SEEDS[: 1000 if IS_SOAK else 8])
+def test_so_does_one_that_is_spread_over_methods_and_modules(seed):
+    """A method has numpy's own arrays for its constants, and may be refused for indexing or writing those."""
+    body = spread(generate(seed))
+    define(body)
+    with showing(body):
+        try:
+            check_compiled(body)
+        except Exception as error:
+            assert re.search(REFUSED_IN_A_METHOD, str(error))
+            pytest.skip("refused")
 
 
 def test_so_does_a_library_at_any_size(bodies, tmp_path):
