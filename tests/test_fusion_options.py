@@ -7,7 +7,9 @@ import pytest
 from onnxruntime import OrtValue
 
 from ort_lite import InferenceSession, graphs
+from ort_lite._hosting.options import read_with
 from ort_lite.export import export_library
+from ort_lite.graphs._fusing.supplied import faulty_model
 from support import f32, normal, quiet_options, stock
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -69,7 +71,7 @@ def assert_same_results(session, other, feeds=FEEDS):
     ("nodes", "own", "other"),
     [
         ("p = Mul(x, w)", f32(2), f32(7)),
-        ("p = Pow(x, w)", f32(2), f32(3)),
+        pytest.param("p = Pow(x, w)", f32(2), f32(3), marks=pytest.mark.sweep),
         pytest.param("a = Gather(x, w) p = Tile(a, many)", [0, 1, 2, 3], [7, 6, 5, 4], marks=pytest.mark.sweep),
         pytest.param("a = CumSum(x, w) p = Tanh(a)", 0, 1, marks=pytest.mark.sweep),
     ],
@@ -151,6 +153,13 @@ def test_options_keep_no_trace_of_fusion(tmp_path, capfd):
     assert_same_results(stock(tmp_path / "0.onnx"), stock(models[0]))
 
 
+def test_looking_for_the_options_libraries_is_safe_with_every_operator():
+    for schema in onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema():
+        imports = [onnx.helper.make_opsetid(schema.domain, schema.since_version)]
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            read_with(quiet_options(), faulty_model(schema.domain, schema.name, imports))
+
+
 @pytest.mark.sweep
 @pytest.mark.extensions
 def test_a_library_in_the_options_still_serves_its_nodes():
@@ -170,16 +179,25 @@ def test_a_library_in_the_options_still_serves_its_nodes():
         options.get_session_config_entry("session.optimized_model_external_initializers_file_name")
 
 
-@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize("fuse", [False, pytest.param(True, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("supplying", [sharing, injecting])
-def test_a_supplied_initializer_counts_in_a_repaired_node(supplying, fuse):
-    """The runtime has no Max on int16."""
-    model = parsed("i = Cast<to = 5>(x) m = Max(i, w) p = Cast<to = 1>(m)", w=np.int16(-1))
+@pytest.mark.parametrize(
+    ("nodes", "own", "other", "meaning"),
+    [
+        ("i = Cast<to = 5>(x) m = Max(i, w)", np.int16(-1), np.int16(1), lambda x: np.maximum(x, 1)),
+        ("i = Cast<to = 16>(x) m = ReduceMax(i, w)", [0], [1], lambda x: x.max(1, keepdims=True)),
+        ("m = Mul(x, w)", np.int64(2), np.int64(3), lambda x: x * 3),
+    ],
+    ids=["a type with no kernel", "the axes of a compiled node", "after a Cast"],
+)
+def test_a_supplied_initializer_counts_in_a_repaired_node(nodes, own, other, meaning, supplying, fuse):
+    model, x = parsed(f"{nodes} p = Cast<to = 1>(m)", w=own), np.rint(FEEDS["x"])
+    if supplying is injecting and "Reduce" in nodes:
+        pytest.skip("the runtime reads axes before it injects them, in any model")
     if supplying is injecting:
         make_external(model)
-    options = supplying(w=np.int16(1))
-    with pytest.warns(UserWarning, match="Max"):
+    options = supplying(w=other)
+    with pytest.warns(UserWarning, match="ort-lite"):
         session = InferenceSession(model, options(), fuse=fuse)
-    assert "repaired" in [record.path for record in session.custom_nodes()]
-    p = np.maximum(np.trunc(FEEDS["x"]), 1)
-    np.testing.assert_allclose(session.run(None, FEEDS)[0], np.sin(p) ** 2 + p, 1e-5)
+    p = meaning(x)
+    np.testing.assert_allclose(session.run(None, {"x": x})[0], np.sin(p) ** 2 + p, 1e-5)

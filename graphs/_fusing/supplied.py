@@ -72,7 +72,11 @@ def _placeholder(tensor: onnx.TensorProto) -> onnx.TensorProto:
 
 
 def faulty_model(domain: str, op_type: str, imports: Iterable[onnx.OperatorSetIdProto]) -> bytes:
-    """Its one node has no output, so the runtime objects before it infers anything, in words from the node's schema."""
-    node = helper.make_node(op_type, ["x"], [], domain=domain)
-    graph = helper.make_graph([node], "trial", [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, [])], [])
+    """The runtime objects to its one node in words from the node's schema.
+
+    No operator takes the input's type, so it does so before inference, which some runtimes abort for want of an output.
+    """
+    nested = helper.make_sequence_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, []))
+    x = helper.make_value_info("x", helper.make_sequence_type_proto(nested))
+    graph = helper.make_graph([helper.make_node(op_type, ["x"], [], domain=domain)], "trial", [x], [])
     return helper.make_model(graph, opset_imports=list(imports), ir_version=8).SerializeToString()

@@ -12,7 +12,7 @@ from ort_lite._base.errors import LoadError, describe_exception
 from ort_lite._base.source import Source
 from ort_lite._base.stopping import scratch_folder
 from ort_lite._base.version import RUNTIME_VERSION
-from ort_lite._hosting import failures, foreign, fusing, options, per_node, remedies
+from ort_lite._hosting import failures, foreign, fusing, options, per_node, remedies, sharing
 from ort_lite._hosting.draft import Draft
 from ort_lite._hosting.extensions import coexistence
 from ort_lite._hosting.host import Host
@@ -59,6 +59,12 @@ class Opening:
     def open(self, draft: Draft, open_model: Open) -> Draft:
         """Returns the draft that opened."""
         draft = dataclasses.replace(draft, source=self._with_callers_folder(draft.source))
+        opened = self._open_with_remedies(draft, open_model)
+        if source := sharing.with_overridable_initializers(draft.source, self._given_options, self.records):
+            return self._open_with_remedies(dataclasses.replace(draft, source=source), open_model)
+        return opened
+
+    def _open_with_remedies(self, draft: Draft, open_model: Open) -> Draft:
         untried = list(remedies.REMEDIES)
         while error := self._try(draft, open_model):
             if extended := foreign.extended(error, draft, self._given_options):
