@@ -81,12 +81,21 @@ def _shape(x: TensorSpec, exponent: TensorSpec, *, scale: float, shift: float) -
 
 @pow_fusion.standard
 def _standard(graph: Builder, x: Any, exponent: Any, *, scale: float, shift: float) -> Any:
-    """Standard ONNX rounds integer powers past 2**53, and does not report a result that does not fit."""
+    """In standard ONNX an integer power that does not fit its type is not reported, and need not wrap around."""
 
     def cast(value: Any, dtype: Any) -> Any:
         return value if graph.spec(value).dtype == dtype else graph.call("Cast", value, to=dtype)
 
     dtype, exponent_type = graph.spec(x).dtype, graph.spec(exponent).dtype
+    if dtype == np.int64 and exponent_type.kind != "f":
+        _check_integer_base(scale, shift)
+        # The runtime's Pow rounds past 2**53. The square root of a power that fits is far below that.
+        exponent = cast(exponent, np.int64)
+        odd = graph.call("Mod", exponent, 2)
+        half = cast(graph.call("Div", graph.call("Sub", exponent, odd), 2), np.float64)
+        half = graph.call("Abs", half) if exponent_type == np.uint64 else half  # the Cast may have made it negative
+        root = cast(graph.call("Pow", cast(x, np.float64), half), dtype)
+        return graph.call("Mul", graph.call("Mul", root, root), graph.call("Where", cast(odd, bool), x, 1))
     mixes_types = graph.opset >= 12
     base = cast(x, dtype if dtype.kind != "f" and mixes_types else np.promote_types(dtype, np.float32))
     base = base if scale == 1 else graph.call("Mul", base, scale)

@@ -104,7 +104,8 @@ class Mixture:
             nodes = [helper.make_node("Identity", [x], [y]) for x, y in zip(inputs, results, strict=True)]
             first, second = (self.graph([found], found.output) for found in nodes)
             result = converted(arrays[not choice], dtype)
-            return self.add("If", [self.given(np.array(choice))], result, then_branch=first, else_branch=second)
+            self.feeds[condition := next(self.names)] = np.array(choice)  # 1.24 fails to inline some constant ones
+            return self.add("If", [condition], result, then_branch=first, else_branch=second)
         if op_type == "Loop":
             turn, go, old, again, new = itertools.islice(self.names, 5)
             nodes = [helper.make_node("Identity", [go], [again]), helper.make_node("Max", [old, inputs[1]], [new])]

@@ -216,6 +216,16 @@ def test_a_value_that_widens_after_it_was_cast_is_not_narrowed():
     check_repair(model, {"first": np.int32([1]), "whole": np.int64([1]), "step": f32([0.25])}, f32([3.5]))
 
 
+def test_a_stale_declaration_does_not_decide_a_carried_type():
+    model = parsed("""(int64[2] first, bool[2] mask) => (int64[2] y) <int64 turns = {2}> {
+        y = Loop(turns, , first) <body = b (int64 turn, bool go, int64[2] old) => (bool again, float[2] next) {
+            again = Identity(go)
+            next = Max(old, mask)
+        }>
+    }""")
+    check_repair(model, {"first": np.int64([2**40 + 1, 0]), "mask": np.ones(2, bool)}, np.int64([2**40 + 1, 1]))
+
+
 def test_nodes_that_share_a_name():
     model = parsed("(float[2, 3] x) => (float[2, 3] y) { [same] a = Neg(x) [same_1] b = Abs(a) [same] y = Add(a, b) }")
     _, rewrite = check_repair(model, {"x": X}, abs(X) - X)
@@ -265,6 +275,12 @@ def test_quantize_linear_divides_in_the_scales_type(shape, attributes):
     expected = np.rint(f32(f32(x).astype(precision) / f32(spread).astype(precision))).clip(0, 255)
     assert (expected != np.rint(f32(x) / f32(spread)).clip(0, 255)).any()
     check_repair(*one_node("QuantizeLinear", [x, np.asarray(scale)], 23, **attributes), expected)
+
+
+def test_quantize_linear_keeps_its_precision_at_an_older_opset():
+    x, scale = np.float16([2000, 3000]), np.float16([0.7])  # the quotients round to even numbers
+    model, feeds = one_node("QuantizeLinear", [x], onnx.defs.onnx_opset_version(), [scale, np.int16([0])])
+    check_repair(model, feeds, (x / scale).astype(np.int16))
 
 
 def test_branches_of_mixed_floats():

@@ -9,8 +9,9 @@ from compiling import assert_like_numpy, operator_for, run_on, with_numpy
 from lowering import lowered, stock_session
 from numpy.typing import NDArray
 
-from ort_lite import TensorSpec, graphs, onnx_op
+from ort_lite import TensorSpec, graphs, onnx_op, ops
 from ort_lite.testing import check_op
+from support import assert_same, stock
 
 generator = np.random.default_rng(0)
 
@@ -232,3 +233,28 @@ def test_check_op_still_finds_a_small_fault_in_a_form():
     operator.standard(lambda graph, x: graph.call("Mul", graph.call("ReduceSum", x), 1.0001))
     with pytest.raises(AssertionError, match="the standard form gives"):
         check_op(operator, np.float32([1, 2, 3]), threads=[1])
+
+
+def on_stock(operator, *inputs, opset, **attributes):
+    graph = graphs.Graph(opset=opset)
+    feeds = {f"x{position}": x for position, x in enumerate(inputs)}
+    values = [graph.input(name, x.dtype, x.shape) for name, x in feeds.items()]
+    graph.output("y", graph.call(operator, *values, **attributes))
+    return stock(graph.model()).run(None, feeds)[0]
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_standard_roi_pooling_rounds_nothing_and_skips_nan(dtype, opset):
+    maps = (1 + np.finfo(dtype).eps * np.random.default_rng(0).permutation(96).reshape(2, 4, 4, 3)).astype(dtype)
+    maps[1, 0, 0], maps[1, 1, 1], maps[0, :2, :2] = np.nan, np.nan, [np.nan, -np.inf, -0.0]
+    rois = np.array([[1, 0, 0, 3, 3], [0, 0, 0, 3, 3], [1, 9, 9, 12, 12]], dtype)
+    bins = np.fmax(maps, np.finfo(dtype).min).reshape(2, 2, 2, 2, 2, 3).max((2, 4))
+    found = on_stock(ops.roi_pooling, maps, rois, opset=opset, pooled_h=2, pooled_w=2, box_order="yxyx")
+    assert_same(found, np.stack([bins[1], bins[0], np.zeros_like(bins[0])]))
+
+
+@pytest.mark.parametrize("opset", [11, 21])
+def test_standard_integer_powers_are_exact(opset):
+    x, exponent = np.int64([3, -7, 2**62 + 1, -1, -1, 5, 0]), np.int64([39, 21, 1, 2**62 + 1, -3, -1, 0])
+    assert on_stock(ops.pow_fusion, x, exponent, opset=opset).tolist() == [3**39, -(7**21), 2**62 + 1, -1, -1, 0, 1]

@@ -116,10 +116,6 @@ def _power(graph: Writer, call: Call) -> Values:
     """If a power fits int64, its square root is exact in float64."""
     x, exponent = call.inputs
     half, odd = _split(graph, cast(graph, exponent, _INT64), 2)
-    # Of a huge half only the sign and the parity matter, and float64 would lose the parity.
-    is_huge = _apply(graph, "Greater", _apply(graph, "Abs", half), _HALF)
-    parity = _apply(graph, "Add", _apply(graph, "Mod", half, 2), 2)
-    half = _apply(graph, "Where", is_huge, _apply(graph, "Mul", _apply(graph, "Sign", half), parity), half)
     root = cast(graph, _apply(graph, "Pow", cast(graph, x, _FLOAT64), cast(graph, half, _FLOAT64)), _INT64)
     rest = _apply(graph, "Where", _apply(graph, "Equal", odd, 1), x, 1)
     return [_apply(graph, "Mul", _apply(graph, "Mul", root, root), rest)]

@@ -37,6 +37,10 @@ class NodeRepair(Writer):
             with self.attempt(), self._as_step(Step.BODY, "as equivalent nodes"):
                 return equivalent(self, call)
             return self._unserved(call)
+        if not self._keeps_kernel and (precision := quantizing.narrow_precision(call)) is not None:
+            with self.attempt(), self._as_step(Step.CASTS, f"with its quotient rounded to {name_of(precision)}"):
+                return quantizing.with_rounded_quotient(self, call, precision)
+            return self._unserved(call)
         with self.attempt():
             return self._on_kernel(call)
         if has_mixed_inputs(call):
@@ -44,10 +48,6 @@ class NodeRepair(Writer):
         if exact := integers.exact_body(call):
             with self.attempt(), self._as_step(Step.CASTS, "as nodes that are exact on large integers"):
                 return exact(self, call)
-        if (precision := quantizing.narrow_precision(call)) is not None:
-            with self.attempt(), self._as_step(Step.CASTS, f"with its quotient rounded to {name_of(precision)}"):
-                return quantizing.with_rounded_quotient(self, call, precision)
-            return self._unserved(call)
         if self._with_own_kernels and compiled.is_faster_than_casts(call):
             with self.attempt(), self._as_step(Step.CASTS, "on a compiled kernel"):
                 return compiled.as_region(self, call)

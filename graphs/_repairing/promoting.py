@@ -4,7 +4,7 @@ As in torch, bool takes a number's type, and an integer takes a float's.
 """
 
 import contextlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx
@@ -18,6 +18,8 @@ from ort_lite.graphs._repairing import versions
 from ort_lite.graphs._repairing.calls import Call, Unrepairable, dtype_of
 from ort_lite.graphs._repairing.casts import FLOATS, holds
 from ort_lite.graphs._repairing.changes import Changes
+
+_LOOPS = ("Loop", "Scan")
 
 
 def promote(document: Document, changes: Changes) -> set[ir.Node]:
@@ -69,6 +71,15 @@ def _widest(values: Iterable[ir.Value]) -> DType | None:
     return next((wide for wide in choices if all(holds(wide, dtype) for dtype in floats or dtypes)), None)
 
 
+def _loops_in(graph: ir.Graph) -> Iterator[ir.Node]:
+    """In order, but each after those inside it."""
+    for node in list(graph):
+        for subgraph in subgraphs_of(node):
+            yield from _loops_in(subgraph)
+        if standard(node, *_LOOPS):
+            yield node
+
+
 class _Promoter:
     """A value may widen after it has been cast, as in a loop. So each round decides anew, from the uncast values."""
 
@@ -79,17 +90,23 @@ class _Promoter:
         self._has_changed = False
 
     def promote_once(self) -> bool:
+        """Loops come last, since a carried value never narrows again, and a mixed node shows a stale declared type."""
         widened: set[ir.Value] = set()
         self._has_changed = False
         for node in nodes_of(self._document.model):
-            if node in self._document.catalog or (node.outputs and node.outputs[0] in self._casts):
+            if (
+                node in self._document.catalog
+                or standard(node, *_LOOPS)
+                or not self._casts.keys().isdisjoint(node.outputs)
+            ):
                 continue
             if standard(node, "If"):
                 self._promote_branches(node)
-            elif standard(node, "Loop", "Scan"):
-                self._promote_carried(node)
             elif self._promote_inputs(node) or widened.intersection(node.inputs):
                 widened.update(self._widen_results(node))
+        for loop in _loops_in(self._document.model.graph):
+            if not self._has_changed:
+                self._promote_carried(loop)
         return self._has_changed
 
     def promoted_nodes(self) -> set[ir.Node]:
@@ -149,9 +166,10 @@ class _Promoter:
         carried = len(node.inputs) - (0 if is_loop else node.attributes.get_int("num_scan_inputs", 0))
         for position in range(2 if is_loop else 0, len(node.inputs)):
             first, inner, result = node.inputs[position], body.inputs[position], position - is_loop
-            following = body.outputs[result : result + 1] if position < carried else []
             if first is None:
                 continue
+            is_inferred = _widest([first, inner]) is None  # onnx gives up on a body that gets another type
+            following = body.outputs[result : result + 1] if position < carried and is_inferred else []
             wide = self._choose(node, position, "carried values", [*map(self._uncast, (first, inner, *following))])
             if wide is not None and wide != dtype_of(inner):
                 inner.dtype = ir.DataType.from_numpy(wide)

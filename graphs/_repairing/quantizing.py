@@ -18,7 +18,9 @@ def narrow_precision(call: Call) -> DType | None:
     if code := call.get("precision"):
         return next((dtype for dtype in HALVES if ir.DataType.from_numpy(dtype) == code), None)
     x, scale = map(dtype_of, call.inputs[:2])
-    return scale if scale in HALVES and (call.opset >= _FIRST_OPSET_WITH_A_PRECISION or x == scale) else None
+    if call.opset < _FIRST_OPSET_WITH_A_PRECISION:  # ONNX does not say, and the runtime's float16 kernel has 32 bits
+        return scale if x == scale == HALVES[1] else None
+    return scale if scale in HALVES else None
 
 
 def with_rounded_quotient(graph: Writer, call: Call, precision: DType) -> Values:

@@ -13,6 +13,7 @@ from ort_lite.ops._roi_pooling.bins import Sizes, survey_boxes
 from ort_lite.ops._roi_pooling.boxes import Rois, bin_range, read_box
 from ort_lite.ops._roi_pooling.channels_first import pool_channels_first
 from ort_lite.ops._roi_pooling.channels_last import pool_channels_last
+from ort_lite.ops._roi_pooling.standard import max_roi_pool
 from ort_lite.ops._shared import Float, Shaped
 
 
@@ -79,18 +80,15 @@ def _standard(
     box_order: str,
     layout: str,
 ) -> Any:
-    """MaxRoiPool computes in float32, may pass on a NaN that ROIPooling skips, and checks no corner."""
-    dtype = graph.spec(features).dtype
-    if dtype != np.float32:  # the only type that the runtime's MaxRoiPool has
-        features, rois = (graph.call("Cast", value, to=np.float32) for value in (features, rois))
+    """MaxRoiPool checks no corner."""
+    if graph.spec(rois).dtype != np.float32:  # in which the corners are computed
+        rois = graph.call("Cast", rois, to=np.float32)
     if box_order == "yxyx":
         rois = graph.call("Gather", rois, np.array([0, 2, 1, 4, 3]), axis=1)
     if layout == "NHWC":
         features = graph.call("Transpose", features, perm=[0, 3, 1, 2])
-    pooled = graph.call("MaxRoiPool", features, rois, pooled_shape=[pooled_h, pooled_w], spatial_scale=scale)
-    if layout == "NHWC":
-        pooled = graph.call("Transpose", pooled, perm=[0, 2, 3, 1])
-    return pooled if dtype == np.float32 else graph.call("Cast", pooled, to=dtype)
+    pooled = max_roi_pool(graph, features, rois, pooled_shape=[pooled_h, pooled_w], spatial_scale=scale)
+    return graph.call("Transpose", pooled, perm=[0, 2, 3, 1]) if layout == "NHWC" else pooled
 
 
 @roi_pooling.kernel
