@@ -57,7 +57,7 @@ $(ARM): | $(BIN)/python
 soak: testable
 	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/test_memory.py tests/test_generated_nodes.py tests/test_load.py \
 	  tests/test_generated_bodies.py tests/test_guard_pages.py tests/test_reference.py \
-	  tests/test_generated_fusion.py $(ARGS)
+	  tests/test_generated_fusion.py tests/test_generated_repairs.py $(ARGS)
 
 INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
 

@@ -18,6 +18,10 @@ def opset_of(model):
     return next(found.version for found in model.opset_import if not found.domain)
 
 
+def parsed(text, opset=18):
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g {text}')
+
+
 def served(model, **keywords):
     with warnings.catch_warnings(record=True, action="always") as caught:
         session = InferenceSession(model, **keywords)

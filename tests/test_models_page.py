@@ -6,13 +6,21 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node as node
-from repairing import one_node
+from repairing import one_node, parsed
 
 from ort_lite import InferenceSession, graphs
 from support import ROOT, declared, f32, model_of, normal, stock
 
 PAGE = (ROOT / "docs" / "models.md").read_text()
 X = normal(1, 1, 2, 2)
+RESIZE = """(float[2] x) => (float[4] y) <int64[1] sizes = {4}, int32[0] nothing = {}> {
+    scales = Cast<to = 1>(nothing)
+    y = Resize(x, , scales, sizes)
+}"""
+BRANCHES = """(bool c, float[2] x) => (float[n] y) {
+    y = If(c) <then_branch = t () => (float[4] a) { a = Concat<axis = 0>(x, x) },
+               else_branch = e () => (float[2] b) { b = Neg(x) }>
+}"""
 
 
 def negation(ir_version=10, opsets=(("", 13),), output=None):
@@ -37,6 +45,10 @@ def negation(ir_version=10, opsets=(("", 13),), output=None):
         ("Unsupported model IR version", negation(ir_version=99)),
         ("under development", negation(opsets=[("", 13), ("ai.onnx.ml", 99)])),
         ("Missing opset in the model", negation(opsets=[])),
+        ("two nodes with same node name", parsed("(float x) => (float y) { [n] a = Neg(x) [n] y = Neg(a) }")),
+        ("Duplicate definition of name", parsed("(float x) => (float y) { y = Neg(x) y = Neg(x) }")),
+        ("must be provided, but not both", parsed(RESIZE)),
+        ("Can't merge shape info", parsed(BRANCHES, 10)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from onnx import TensorProto, helper
 from onnx.helper import make_node as node
-from repairing import BFLOAT16, assert_close, check_repair, one_node, opset_of, served
+from repairing import BFLOAT16, assert_close, check_repair, one_node, opset_of, parsed, served
 
 from ort_lite import CustomNode, InferenceSession, LoadError, graphs, onnx_op
 from ort_lite._defining import registry
@@ -199,10 +199,6 @@ def test_bool_takes_a_numbers_type_and_an_integer_a_floats():
     check_repair(*one_node("Where", [~mask, mask, f32([5, 2.5])], 16), f32([0, 2.5]))
     check_repair(*one_node("Div", [ids, np.float16([2])], 11), np.float16([-1.5, 3.5]))
     check_repair(*one_node("Pow", [np.int64([4]), f32([-0.5])], 11), f32([0.5]))
-
-
-def parsed(text, opset=18):
-    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> g {text}')
 
 
 def test_a_value_that_widens_after_it_was_cast_is_not_narrowed():

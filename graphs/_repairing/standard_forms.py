@@ -43,7 +43,7 @@ def use_standard_forms(document: Document, changes: Changes, rewrite: Rewrite) -
     for domain in {node.domain for node in bodies} - still_used:
         document.model.opset_imports.pop(domain, None)
     document.set_opset("", document.opset)
-    planner = Planner(document, with_own_kernels=False)  # for the nodes of the standard forms
+    planner = Planner(document, with_own_kernels=False, rewritten=changes.origins)  # for the standard forms' nodes
     planner.carry_out(planner.best_plan(), changes)
     return {label_of(node): obstacle or reason for node, reason in refusals.items()}
 

@@ -13,8 +13,9 @@ def max_roi_pool(graph: Builder, maps: Any, rois: Any, **attributes: Any) -> Any
     if dtype == np.float16:
         maps = graph.call("Cast", maps, to=np.float32)
     least = np.array(np.finfo(dtype).min, np.promote_types(dtype, np.float32))
-    is_number = graph.call("Greater", maps, least)
-    maps = graph.call("Where", graph.call("Not", is_number), least, maps)  # in this order the runtime keeps a -0
+    # The runtime's Where keeps a -0 only in its last input, and its optimizer would swap them after a Not.
+    is_least = graph.call("Xor", graph.call("Greater", maps, least), np.array(True))
+    maps = graph.call("Where", is_least, least, maps)
     if dtype == np.float64:
         return _pool_ranks(graph, maps, rois, attributes)
     pooled = graph.call("MaxRoiPool", maps, rois, **attributes)
