@@ -6,16 +6,20 @@ Expected values come from the definitions below, in float64, and from onnx's own
 import math
 
 import numpy as np
+import onnx.parser
 import onnxruntime
 import pytest
+from numpy.typing import NDArray
 from onnx.reference import ReferenceEvaluator
 
 import ort_lite
 from ort_lite import InferenceSession, graphs
+from ort_lite._defining import registry
 from ort_lite.export import export_library
 from ort_lite.ops import _foreign
 from support import node_model, normal, quiet_options, stock
 
+pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime has no working kernel for some nodes")
 sweep = pytest.mark.sweep
 PATHS = pytest.mark.parametrize("path", ["numpy", "repaired", pytest.param("compiled", marks=sweep)])
 TYPES = pytest.mark.parametrize("dtype", [np.float32, np.float16])
@@ -153,6 +157,138 @@ def test_nhwc_conv(path, dtype, shapes, attributes):
 def test_a_faulty_node_is_refused_with_its_cause(path, op_type, sizes, attributes, message):
     with pytest.raises(Exception, match=message):
         run(op_type, [normal(*size) for size in sizes], path, shapes="static", **attributes)
+
+
+MASKS = {
+    "lengths": (np.int32([5, 2]), np.arange(5) < np.int32([5, 2])[:, None, None, None]),
+    "keys": (np.int32([[1, 0, 1, 1, 0], [0, 1, 1, 1, 1]]), np.int32([[[[1, 0, 1, 1, 0]]], [[[0, 1, 1, 1, 1]]]])),
+    "pairs": (np.tile(np.tri(5, dtype=np.int32).T, (2, 1, 1)), np.tri(5).T),
+}
+ATTENTION_PATHS = pytest.mark.parametrize("path", ["default", "called", "repaired"])
+
+
+@ATTENTION_PATHS
+@pytest.mark.parametrize(
+    ("dtype", "shapes", "extra"),
+    [(np.float16, "unknown", ""), (np.float32, "static", "bias"), (np.float32, "dynamic", "causal")]
+    + [(np.float32, "dynamic", mask) for mask in MASKS],
+)
+def test_attention_of_packed_queries_keys_and_values(path, dtype, shapes, extra):
+    packed, bias = normal(2, 5, 3, 3, 4, dtype=dtype), normal(36, seed=1) if extra == "bias" else None
+    mask, is_seen = MASKS.get(extra, (None, np.tri(5) if extra == "causal" else 1))
+    parts = [packed[:, :, :, at] + (0 if bias is None else np.split(bias, 3)[at].reshape(3, 4)) for at in range(3)]
+    keywords = {"num_heads": 3, "unidirectional": int(extra == "causal")} | (
+        {} if path == "called" else {"shapes": shapes}
+    )
+    inputs = [packed, None, None, bias, mask] if extra else [packed]
+    (y,) = run("MultiHeadAttention", inputs, path, **keywords)
+    assert_near(y, attention(*parts, np.where(is_seen, 0, -np.inf)), dtype)
+
+
+@ATTENTION_PATHS
+@TYPES
+def test_attention_of_packed_keys_and_values(path, dtype):
+    query, packed, added = (
+        normal(2, 3, 8, dtype=dtype),
+        normal(2, 7, 2, 2, 4, dtype=dtype),
+        normal(1, 2, 3, 7, dtype=dtype),
+    )
+    (y,) = run("MultiHeadAttention", [query, packed, None, None, None, added], path, num_heads=2, scale=0.25)
+    assert_near(y, attention(query.reshape(2, 3, 2, 4), packed[:, :, :, 0], packed[:, :, :, 1], added, 0.25), dtype)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "outputs", "attributes", "message"),
+    [
+        ([(1, 3, 8), (1, 5, 2, 2, 4), None, (24,)], 1, {}, "cannot have a bias"),
+        ([(1, 3, 8), (1, 5, 2, 2, 4)], 1, {"unidirectional": 1}, "cannot be unidirectional"),
+        ([(1, 5, 3, 3, 4)], 1, {}, r"must be \[B, S, 2, 3, H\]"),
+        ([(1, 5, 2, 3, 4), *[None] * 5, (1, 2, 3, 4), (1, 2, 3, 4)], 3, {}, "8 inputs"),
+    ],
+)
+def test_packed_attention_that_is_not_defined_is_refused_at_load(sizes, outputs, attributes, message):
+    inputs = [size and normal(*size) for size in sizes]
+    model, _ = node_model("com.microsoft::MultiHeadAttention", inputs, outputs, "static", num_heads=2, **attributes)
+    with pytest.raises(ort_lite.LoadError, match=message):
+        InferenceSession(model)
+
+
+BLOCK = """<ir_version: 8, opset_import: ["": 14, "com.microsoft": 1]>
+    g (float[n, h, w, 4] x, float[n, 4] time, float[n, l, 2, 2, 2] text) => (float[n, s, 4] y)
+    <int64[3] flat = {0, -1, 4}, int64[5] packed = {0, 0, 2, 3, 2}> {
+        a = com.microsoft.NhwcConv <pads = [1, 1, 1, 1]> (x, filters)
+        b = com.microsoft.SkipGroupNorm <groups = 2, activation = 1> (a, gamma, beta, time)
+        c = Reshape(b, flat)
+        d = com.microsoft.Gelu(c)
+        e = MatMul(d, to_qkv)
+        f = Reshape(e, packed)
+        g = com.microsoft.MultiHeadAttention <num_heads = 2> (f)
+        i = com.microsoft.MultiHeadAttention <num_heads = 2> (g, text)
+        j = com.microsoft.MultiHeadAttention <num_heads = 2> (i, c, d)
+        k = MatMul(j, to_gate)
+        m = com.microsoft.BiasSplitGelu(k, gate_bias)
+        y = com.microsoft.BiasAdd(m, beta, c)
+    }"""
+SIZES = {"filters": (4, 3, 3, 4), "gamma": (4,), "beta": (4,), "to_qkv": (4, 12), "to_gate": (4, 8), "gate_bias": (8,)}
+WEIGHTS = {name: normal(*size, seed=seed) for seed, (name, size) in enumerate(SIZES.items())}
+
+
+def block_model():
+    model = onnx.parser.parse_model(BLOCK)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in WEIGHTS.items())
+    return model
+
+
+def check_block(session, images=2, height=3, width=4):
+    x, time, text = normal(images, height, width, 4), normal(images, 4), normal(images, height + 2, 2, 2, 2)
+    filters, gamma, beta, to_qkv, to_gate, gate_bias = WEIGHTS.values()
+    normed = group_norm(conv(x, filters, pads=[1] * 4) + time[:, None, None], gamma, beta, 2, 1).reshape(images, -1, 4)
+    gelu = bias_split_gelu(np.concatenate([np.ones_like(normed), normed], 2), np.zeros(8))
+
+    def heads(values):
+        return values.reshape(images, -1, 2, 2)
+
+    y = attention(*np.moveaxis((gelu @ to_qkv).reshape(images, -1, 2, 3, 2), 3, 0))
+    y = attention(heads(attention(heads(y), *np.moveaxis(text, 3, 0))), heads(normed), heads(gelu))
+    (found,) = session.run(None, {"x": x, "time": time, "text": text})
+    assert_near(found, bias_split_gelu(y @ to_gate, gate_bias) + beta + normed)
+
+
+@pytest.mark.parametrize("settings", [{"kernels": "numpy"}, pytest.param({"fuse": True}, marks=sweep)])
+def test_a_block_among_the_runtimes_own_operators(settings, tmp_path):
+    onnx.save(block_model(), tmp_path / "m.onnx", save_as_external_data=True, size_threshold=100)
+    session = InferenceSession(tmp_path / "m.onnx", threads=1, **settings)
+    repaired = [(node.name, node.op_type) for node in session.custom_nodes() if node.path == "repaired"]
+    assert sorted(repaired) == [("a", "NhwcConv"), ("g", "MultiHeadAttention"), ("i", "MultiHeadAttention")]
+    for opened in (session, stock(graphs.repair(block_model()).model)):
+        check_block(opened)
+        check_block(opened, 1, 5, 2)
+
+
+def test_options_serve_one_model_after_another_and_what_they_save_loads(tmp_path):
+    options, (x, skip), bias = quiet_options(), normal(2, 1, 2, 4), normal(4, seed=1)
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    small, feeds = node_model("com.microsoft::BiasAdd", [x, bias, skip])
+    assert_near(InferenceSession(small, options, kernels="numpy").run(None, feeds)[0], x + bias + skip)
+    check_block(InferenceSession(block_model(), options, kernels="numpy"))
+    check_block(InferenceSession(tmp_path / "saved.onnx", threads=1, kernels="numpy"))
+
+
+def test_the_users_attention_wins(monkeypatch):
+    ort_lite.operators()
+    monkeypatch.setattr(registry, "_registry", dict(registry._registry))
+
+    @ort_lite.onnx_op("com.microsoft::MultiHeadAttention")
+    def own(packed: NDArray[np.float32], *, num_heads: int) -> NDArray[np.float32]:
+        return -packed
+
+    packed = normal(1, 5, 2, 3, 4)
+    assert_near(run("MultiHeadAttention", [packed], "default", num_heads=2)[0], -packed)
+
+
+def test_ordinary_attention_is_left_alone():
+    model, _ = node_model("com.microsoft::MultiHeadAttention", [normal(1, 3, 8)] * 3, num_heads=2)
+    assert InferenceSession(model).custom_nodes() == graphs.repair(model).changed == []
 
 
 @sweep

@@ -25,6 +25,7 @@ from ort_lite.graphs._model.values import (
 from ort_lite.graphs._repairing.changes import Changes, Mend
 from ort_lite.graphs._repairing.meant import verdict_on
 from ort_lite.graphs._repairing.mending import mend
+from ort_lite.graphs._repairing.standard_forms import use_runtime_kernels
 
 _IN_A_SESSION = "ort_lite.InferenceSession runs it"
 _IMPORT_PYTORCH = "it calls torch, so import ort_lite.pytorch first, or pass --ops ort_lite.pytorch"
@@ -43,6 +44,7 @@ def diagnose(document: Document) -> Diagnosis:
     given = {node: report_of(node) for node in nodes_of(document.model)}
     changes = Changes()
     mend(document, changes, with_own_kernels=True)
+    use_runtime_kernels(document, _served_only_as_standard_forms(document), changes)
     findings: dict[ir.Node, dict[str, Any]] = {
         node: {"reason": change.verdict.reason, "detail": change.verdict.detail, "path": "repaired"}
         | {"remedy": f"{_IN_A_SESSION} {', '.join(change.notes)}"}
@@ -67,6 +69,13 @@ def diagnose(document: Document) -> Diagnosis:
     problems = [dataclasses.replace(report, **findings[node]) for node, report in given.items() if node in findings]
     has_lost = changes.opsets is not None and not all(findings[node].get("path") for node in changes.stranded)
     return Diagnosis(custom, problems + _mends_in(changes), frozenset(parts), has_lost)
+
+
+def _served_only_as_standard_forms(document: Document) -> list[ir.Node]:
+    catalog = document.catalog
+    nodes = (node for node in nodes_of(document.model) if node in catalog)
+    nodes = (node for node in nodes if not catalog.is_registered(node.domain, node.op_type))
+    return [node for node in nodes if not custom_report(node, document).reason]
 
 
 def _mends_in(changes: Changes) -> list[NodeReport]:

@@ -36,7 +36,7 @@ def recover(source: Source, fallback: bool) -> Recovery:
         diagnosis = diagnose(document)
         # The session itself reports a faulty node of a registered operator.
         problems = [
-            found for found in diagnosis.problems if (found.domain, found.op_type) not in document.catalog.by_name
+            found for found in diagnosis.problems if not document.catalog.is_registered(found.domain, found.op_type)
         ]
         if unrepaired and document.repeated_values:  # reading the model has already mended those
             raise LoadError(_explain(problems))

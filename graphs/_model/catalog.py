@@ -41,6 +41,12 @@ class Catalog:
             self.by_name[key] = [_foreign.load(*key)]
         return True
 
+    def is_registered(self, domain: str, op_type: str) -> bool:
+        """Whether a session gives the runtime an operator of this name, once a node has asked for it."""
+        if (domain, op_type) in self._defined:
+            return True
+        return (domain, op_type) in self.by_name and _foreign.names_in(domain)[op_type].only_without is None
+
     def find(self, node: Any, specs: list[TensorSpec | None]) -> AnyOperator:
         """Among several of one name, the one that takes these types."""
         candidates = self.by_name[node.domain, node.op_type]

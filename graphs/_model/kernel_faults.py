@@ -7,8 +7,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ort_lite._base.kernel_faults import RULES, Avoidance, Dims, Fault
 from ort_lite._base.kernel_faults import WINDOWED as WINDOWED
+from ort_lite._base.kernel_faults import Avoidance, Dims, Fault, rule_for
 from ort_lite.graphs._model.values import constant_of, nodes_of, plain, spec_from, type_name, type_of
 
 Types = Sequence[onnx.TypeProto | None]
@@ -48,14 +48,13 @@ def _described(fault: Fault) -> str:
 
 def fault_of(node: onnx.NodeProto, types: Types) -> str | None:
     """One that needs a repair. ``types`` has None for an input that is absent, or whose type is not known."""
-    rule = None if node.domain else RULES.get(node.op_type)
+    rule = None if node.domain else rule_for("", node.op_type)  # the builder may write the others for a GPU
     fault = rule(_TypedNode(node, types)) if rule else None
     return _described(fault) if fault and fault.avoidance is Avoidance.REPAIR else None
 
 
 def faults_in(model: ir.Model, avoidance: Avoidance = Avoidance.REPAIR) -> dict[ir.Node, str]:
-    nodes = (node for node in nodes_of(model) if node.op_type in RULES and not node.domain)
-    faults = {node: RULES[node.op_type](_typed(node)) for node in nodes}
+    faults = {node: rule(_typed(node)) for node in nodes_of(model) if (rule := rule_for(node.domain, node.op_type))}
     return {node: _described(fault) for node, fault in faults.items() if fault and fault.avoidance is avoidance}
 
 

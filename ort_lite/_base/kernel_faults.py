@@ -30,7 +30,7 @@ class Fault(NamedTuple):
 
 
 class Node(Protocol):
-    """What is known of a standard node. Inputs and outputs go by position."""
+    """What is known of a node. Inputs and outputs go by position."""
 
     op_type: str
 
@@ -48,6 +48,9 @@ class Node(Protocol):
         """None if the input is absent, or its rank is not known."""
 
     def constant(self, position: int) -> NDArray[Any] | None: ...
+
+
+Rule = Callable[[Node], Fault | None]
 
 
 def _dim(node: Node, position: int, axis: int) -> int | str | None:
@@ -178,7 +181,15 @@ def _top_k(node: Node) -> Fault | None:
     return Fault("crashes on an empty batch", Avoidance.RESHAPE)
 
 
-RULES: dict[str, Callable[[Node], Fault | None]] = {
+def _multi_head_attention(node: Node) -> Fault | None:
+    return None if node.has_input(2) else Fault("fails on packed inputs")
+
+
+def rule_for(domain: str, op_type: str) -> Rule | None:
+    return _RULES.get(domain, {}).get(op_type)
+
+
+_STANDARD_RULES: dict[str, Rule] = {
     **dict.fromkeys(WINDOWED, _window),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _scatter),
     **dict.fromkeys(("GRU", "LSTM"), _recurrent),
@@ -191,4 +202,8 @@ RULES: dict[str, Callable[[Node], Fault | None]] = {
     "MaxUnpool": _max_unpool,
     "Resize": _resize,
     "TopK": _top_k,
+}
+_RULES: dict[str, dict[str, Rule]] = {
+    "": _STANDARD_RULES,
+    "com.microsoft": {"MultiHeadAttention": _multi_head_attention},
 }

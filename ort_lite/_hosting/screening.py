@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ort_lite._base.kernel_faults import RULES, Avoidance, Dims
+from ort_lite._base.kernel_faults import Avoidance, Dims, Rule, rule_for
 from ort_lite._defining.operator import AnyOperator
 from ort_lite._hosting.outline import (
     Message,
@@ -72,14 +72,16 @@ class _Screening:
     def suspects(self) -> dict[Avoidance, set[str]]:
         found: dict[Avoidance, set[str]] = {avoidance: set() for avoidance in Avoidance}
         for (domain, op_type), nodes in self._outline.nodes.items():
-            for node, scope in nodes if op_type in RULES and not domain else ():
-                for avoidance in self._avoidances(_OutlinedNode(node, scope, self)):
+            if (rule := rule_for(domain, op_type)) is None:
+                continue
+            for node, scope in nodes:
+                for avoidance in self._avoidances(rule, _OutlinedNode(node, scope, self)):
                     found[avoidance].add(op_type)
         return found
 
-    def _avoidances(self, node: "_OutlinedNode") -> Iterable[Avoidance]:
+    def _avoidances(self, rule: Rule, node: "_OutlinedNode") -> Iterable[Avoidance]:
         try:
-            fault = RULES[node.op_type](node)
+            fault = rule(node)
         except _SetByTheCaller:
             return list(Avoidance)
         if fault and fault.avoidance is Avoidance.REPAIR:  # if inference clears it of that, another may remain
