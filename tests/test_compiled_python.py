@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copy
 import enum
 import functools
 import gc
@@ -62,7 +63,8 @@ QUESTIONS = """[
     *(isinstance(v, kind) for kind in (numbers.Integral, numbers.Real, ArrayLike, collections.abc.Iterable)),
     isinstance(v, collections.abc.Sized), isinstance(v, (list, np.number)), issubclass(type(v), np.floating),
     type(v) is np.ndarray, type(v) is int, type(v) == float, type(v) in (bool, np.float32), v.__class__ is int,
-    type(v).__name__ == "ndarray", type(type(v)) is type, np.isscalar(v), getattr(v, "step", None) is None,
+    type(v).__name__ == "ndarray", type(type(v)) is type, np.isscalar(v),
+    np.iterable(v), getattr(v, "step", None) is None,
     *(hasattr(v, name) for name in ("shape", "__len__", "__array__", "__index__", "flags", "storage")),
     "bit_length" in dir(v), by_match(v), by_dispatch(v),
 ]"""
@@ -115,6 +117,22 @@ class Mode(enum.Enum):
 
     def by_instance(self, x):
         return x * self.value if isinstance(x, np.ndarray) and self is Mode.DOUBLE else x
+
+
+class Token:
+    pass
+
+
+class Holder(enum.Enum):
+    FIRST = Token()
+
+
+TOKEN, LOCAL = Token(), threading.local()
+LOCAL.token = TOKEN
+
+
+def keeps_identities(x):
+    return x * isinstance(Holder.FIRST.value, Token) * (getattr(LOCAL, "token", TOKEN) is TOKEN) * copy.copy(len(x))
 
 
 def matches_a_comparison(x):
@@ -181,6 +199,7 @@ def follows_a_real_array(x):
     [
         lambda x: Mode.DOUBLE.by_instance(x),
         matches_a_comparison,
+        keeps_identities,
         index_or_first,
         suppresses_a_reshape,
         catches_everything,

@@ -31,6 +31,13 @@ class Recorded:
             self._refuse_if_mistaken_for(asker.f_locals["cls"])
         return self.real_type
 
+    def __copy__(self) -> Any:
+        """A number cannot change, so it is its own copy."""
+        return self if self.real_type in (bool, int, float) else refuse("copy.copy of this array")
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.__copy__()
+
     def _refuse_if_mistaken_for(self, abstract: Any) -> None:
         """An abstract class also accepts an object for the methods of its actual class."""
         try:

@@ -5,7 +5,7 @@
 
 The copy of ``body`` has a copy of its module as globals, and that has a copy of ``GAIN``. The user's functions,
 modules, classes and objects are copied, and so are containers and arrays. A member of a module, class or object is
-copied only once some copied code mentions its name. Libraries are shared.
+copied only once some copied code mentions its name. Libraries are shared, and so is what they hold.
 """
 
 import abc
@@ -36,7 +36,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.tracing import bytecode, type_tests
+from ort_lite._compiler.tracing import bytecode, sharing, type_tests
 from ort_lite._compiler.tracing.assumptions import current_assumptions
 from ort_lite._compiler.tracing.origins import is_installed, package_of
 from ort_lite._compiler.tracing.table import FUNCTIONS
@@ -64,13 +64,21 @@ class Snapshot:
     """``function`` is the copy. ``names`` has all that its code mentions."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        self._take(function, {})
+        held = sharing.held_by(self._uncopied, self._is_users_class)
+        if any(self._copies[key][1] is not value for key, value in held.items() if key in self._copies):
+            self._take(function, held)
+
+    def _take(self, function: Callable[..., Any], held: dict[int, Any]) -> None:
         self.names: set[str] = set()
+        self._held = held
+        self._uncopied: list[Any] = []
         self._shares_state = False
         self._copies: dict[int, tuple[Any, Any]] = {}  # the original is kept, so that its id is not used again
         self._unmentioned: dict[str, list[Callable[[], None]]] = {}
         self._unmentioned_globals: dict[str, list[Callable[[], None]]] = {}
         self._packages: set[str] = set()  # installed ones that hold a body, and so count as the user's
-        self._builtins = {**vars(builtins), **type_tests.BUILTINS, "__import__": self._import}
+        self._builtins = {**vars(builtins), **type_tests.BUILTINS, "__import__": self._import, "id": self._id}
         self.function = self._body(function)
 
     @property
@@ -93,6 +101,10 @@ class Snapshot:
             self._copies.setdefault(id(value), (value, made))
         return self._copies[id(value)][1]
 
+    def _id(self, value: Any) -> int:
+        """The original's, which a table may have as a key."""
+        return id(next((original for original, made in self._copies.values() if made is value), value))
+
     def _begun(self, value: Any, made: Any) -> Any:
         """Note a copy before it is filled, since its members may lead back to it."""
         self._copies[id(value)] = value, made
@@ -100,6 +112,8 @@ class Snapshot:
 
     def _copy(self, value: Any) -> Any:
         kind = type(value)
+        if id(value) in self._held:
+            return self._shared(value, "")
         if kind is FunctionType:
             return self._function(value)
         if kind is ModuleType:
@@ -115,7 +129,7 @@ class Snapshot:
             return copy.copy(value)
         if (wrapper := self._wrapper(value)) is not None:
             return wrapper
-        if self._is_users_class(kind) and self._of(kind) is not kind:
+        if self._is_users_class(kind) and _can_be_copied(kind):
             return self._instance(value)
         return self._library_object(value)
 
@@ -126,9 +140,9 @@ class Snapshot:
             operator = self._begun(value, object.__new__(kind))
             vars(operator).update(vars(value), _body=self._body(body))
             return operator
-        if isinstance(value, _CONTAINERS):
+        if isinstance(value, _CONTAINERS) and not isinstance(value, enum.Enum):
             return self._fill(self._begun(value, copy.copy(value)), value)
-        if isinstance(value, _RECORDS) or (dataclasses.is_dataclass(value) and not is_ours):
+        if isinstance(value, _RECORDS) or (dataclasses.is_dataclass(value) and _can_be_copied(kind) and not is_ours):
             return self._instance(value)
         is_foreign_array = hasattr(kind, "__array__") and hasattr(kind, "__deepcopy__")
         if is_foreign_array and not isinstance(value, np.memmap):
@@ -139,6 +153,7 @@ class Snapshot:
 
     def _shared(self, value: Any, module: str) -> Any:
         self._shares_state |= module.partition(".")[0] not in _STATELESS_PACKAGES
+        self._uncopied.append(value)
         return value
 
     def _is_users(self, namespace: Mapping[str, Any]) -> bool:
@@ -268,11 +283,8 @@ class Snapshot:
     def _class(self, kind: Any) -> Any:
         if not self._is_users_class(kind):
             return self._shared(kind, kind.__module__)
-        in_c = [base for base in kind.__mro__ if base.__flags__ & _IS_IMMUTABLE_TYPE and base.__module__ != "typing"]
-        is_special = issubclass(kind, enum.Enum) or vars(kind).get("_is_protocol")
-        if is_special or not all(base in _COPIED_BASES for base in in_c):
-            self._shares_state = True
-            return kind
+        if not _can_be_copied(kind):
+            return self._shared(kind, "")
         metaclass, bases = self._of(type(kind)), tuple(map(self._of, kind.__bases__))
         if id(kind) in self._copies:  # one of those led back to it
             return self._of(kind)
@@ -338,6 +350,8 @@ class Snapshot:
         for name, value in listed:
             store(name, value)
         for name, value in listed:
+            if name in sharing.ANNOTATIONS:
+                continue
             if is_whole or name in self.names or name.startswith("__") or self._reads_any(are_globals):
                 copy_member(name, value)
             else:
@@ -355,6 +369,12 @@ class Snapshot:
             for name in list(waiting) if self._reads_any(are_globals) else fresh:
                 for copy_member in waiting.pop(name, ()):
                     copy_member()
+
+
+def _can_be_copied(kind: type) -> bool:
+    in_c = [base for base in kind.__mro__ if base.__flags__ & _IS_IMMUTABLE_TYPE and base.__module__ != "typing"]
+    is_special = issubclass(kind, enum.Enum) or vars(kind).get("_is_protocol")
+    return not is_special and all(base in _COPIED_BASES for base in in_c)
 
 
 def _empty_class(kind: type, metaclass: Any, bases: tuple[type, ...]) -> Any:

@@ -6,11 +6,14 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+import numpy as np
+
 from ort_lite._compiler.tracing import bytecode
-from ort_lite._compiler.tracing.array import leaves
+from ort_lite._compiler.tracing.array import Array, leaves
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.origins import LIBRARIES, package_of
 from ort_lite._compiler.tracing.recorded import Recorded
+from ort_lite._compiler.tracing.table import implements
 
 _REQUIRED: Any = object()
 
@@ -52,6 +55,11 @@ def _dir(*values: Any) -> list[str]:
     if not values:
         return sorted(sys._getframe(1).f_locals)
     return dir(*(value.real_type if isinstance(value, Recorded) else value for value in values))
+
+
+@implements(np.iterable)
+def _iterable(y: Any) -> bool:
+    return bool(y.sizes) if isinstance(y, Array) else not isinstance(y, Recorded) or y.real_type is np.ndarray
 
 
 BUILTINS: dict[str, Any] = {"type": _Type, "hasattr": _hasattr, "getattr": _getattr, "dir": _dir}
