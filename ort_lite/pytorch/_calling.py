@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,10 +19,11 @@ from ort_lite._hosting.numpy_node import NumpyNode
 from ort_lite.graphs._building import conventions
 from ort_lite.graphs._building.literals import operator_attribute, other_attribute
 from ort_lite.graphs._model.values import plain
-from ort_lite.pytorch import _exporter
+from ort_lite.pytorch import _exporter, _optimizing
 from ort_lite.pytorch._tensors import as_array, as_tensor, numpy_dtype, torch_dtype
 
 _called: dict[str, AnyOperator] = {}  # by title, since torch's graph can hold only plain values
+_call_numbers = itertools.count()
 
 
 def call(operator: AnyOperator, /, *tensors: torch.Tensor | None, **attributes: Any) -> Any:
@@ -179,8 +181,12 @@ def _as_node(inputs: Sequence[ir.Value | None], title: str, attributes: str, cou
     given = dict(_read(attributes))
     if operator.schema.outputs[-1].variadic:
         given.setdefault("outputs", count)
-    outputs = recorder.call(operator, *inputs, **given)
-    return recorder.finish(outputs if operator.schema.returns_sequence else [outputs])
+    returned = recorder.call(operator, *inputs, **given)
+    outputs = recorder.finish(returned if operator.schema.returns_sequence else [returned])
+    is_compiled = operator.is_compiled([None if x is None else recorder.spec(x).dtype for x in inputs])
+    if not (is_compiled or operator.schema.takes_any_attribute):  # a numpy body may be random
+        _optimizing.keep_apart(recorder._nodes[-1], next(_call_numbers))
+    return outputs
 
 
 _SCHEMA = "(Tensor?[] inputs, str title, str attributes, int count) -> Tensor[]"

@@ -1,97 +1,147 @@
-"""Runs an exported model once, against its module."""
+"""Tries an exported model against its module, on the example and on variants of it."""
 
-import ctypes
-import warnings
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import onnxruntime
 import torch
-from numpy.typing import NDArray
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.utils import _pytree as pytree
 
 from ort_lite import InferenceSession
-from ort_lite._base.element_types import code_of, from_code
-from ort_lite.pytorch._tensors import as_array
+from ort_lite._base.errors import message_of
+from ort_lite.pytorch import _locating, _variants
+from ort_lite.pytorch._comparing import Expectation, largest_gap
+from ort_lite.pytorch._running import Arguments, Arrays, run_model, run_module
+from ort_lite.pytorch._variants import Variant
 
-_ADVICE = "a translation is wrong; replace={operator: None} has torch compute that operator"
-_SUSPECT = 1e-3  # of an output's largest value
-
-
-def largest_difference(
-    path: Path, program: torch.onnx.ONNXProgram, module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> float:
-    """Raises if an output has another shape, and warns if its values are far off."""
-    session = InferenceSession(path)
-    feeds = _feeds(session, program, pytree.tree_leaves((tuple(args), dict(kwargs))))
-    found = [_from_runtime(value) for value in session.run_with_ort_values(None, feeds)]
-    expected = _eager(module, args, kwargs)
-    if len(found) != len(expected):
-        raise ValueError(f"the exported model has {len(found)} outputs, and the module {len(expected)}")
-    largest = 0.0
-    for declared, ours, theirs in zip(session.get_outputs(), found, expected, strict=True):
-        if np.shape(ours) != theirs.shape:
-            raise ValueError(
-                f"output {declared.name!r} has the shape {list(np.shape(ours))} in the exported model, "
-                f"and {list(theirs.shape)} in the module"
-            )
-        difference = _difference(ours, theirs)
-        if difference > _tolerance(theirs):
-            message = f"output {declared.name!r} differs from the module's by up to {difference:.3g}"
-            warnings.warn(f"{message}, so unless the module is random, {_ADVICE}", stacklevel=3)
-        largest = max(largest, difference)
-    return largest
+_ON_SIZES = (
+    "; if the module takes another path for these sizes, use torch.cond, or bound the axis with torch.export.Dim"
+)
 
 
-def _feeds(session: InferenceSession, program: torch.onnx.ONNXProgram, leaves: list[Any]) -> dict[str, Any]:
-    """The exporter drops arguments that are constants."""
-    specs = [spec for spec in program.exported_program.graph_signature.input_specs if spec.kind == InputKind.USER_INPUT]
-    given = [leaf for leaf, spec in zip(leaves, specs, strict=True) if not isinstance(spec.arg, ConstantArgument)]
-    return {declared.name: _for_runtime(leaf) for declared, leaf in zip(session.get_inputs(), given, strict=True)}
+class Mismatch(NamedTuple):
+    """``culprits`` are the calls whose translations cause it, if any is found."""
+
+    description: str
+    culprits: list[torch.fx.Node]
 
 
-def _for_runtime(leaf: Any) -> onnxruntime.OrtValue:
-    """``run`` itself takes and gives no bfloat16."""
-    array = np.array(_as_array(leaf), order="C")
-    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(
-        array.view(f"u{array.itemsize}"), code_of(array.dtype)
-    )
+class Check:
+    """``program`` must not be optimized yet. ``outputs`` has the values that each of its calls became."""
+
+    def __init__(
+        self,
+        module: Any,
+        example: Arguments,
+        program: torch.onnx.ONNXProgram,
+        outputs: _locating.Outputs,
+        dynamic_shapes: Any,
+        scratch: Path,
+    ) -> None:
+        is_captured = isinstance(module, torch.export.ExportedProgram)
+        self._module = module.module() if is_captured else module
+        self._captured, self._plain = program.exported_program, program.model
+        self._outputs, self._scratch = outputs, scratch
+        self._may_leave_ranges = not (is_captured or _variants.has_stated_ranges(dynamic_shapes))
+        leaves, self._structure = pytree.tree_flatten(_in_the_models_order(self._module, example, self._captured))
+        self._example = Variant("the example", leaves)
+        specs = self._captured.graph_signature.input_specs
+        self._inputs = [spec.arg for spec in specs if spec.kind == InputKind.USER_INPUT]
+        self.largest_difference, self.remark = 0.0, ""
+
+    def first_mismatch(self, path: Path) -> Mismatch | None:
+        session = InferenceSession(path)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return next(filter(None, (self._try(session, trial) for trial in self._trials())), None)
+
+    def _trials(self) -> Iterator[Variant]:
+        yield self._example
+        fakes = {node.name: node.meta.get("val") for node in self._captured.graph.find_nodes(op="placeholder")}
+        given, ranges = [fakes.get(found.name) for found in self._inputs], self._captured.range_constraints
+        yield from _variants.variants(self._example.leaves, given, ranges, self._may_leave_ranges)
+
+    def _try(self, session: InferenceSession, trial: Variant) -> Mismatch | None:
+        is_example = trial is self._example
+        compute = functools.partial(run_module, self._module, pytree.tree_unflatten(trial.leaves, self._structure))
+        try:
+            expected = Expectation(compute, ignores_nan=not is_example)
+        except Exception:
+            if is_example:
+                raise
+            return None  # torch itself rejects these inputs
+        try:
+            found = self._run(session, trial)
+        except Exception as error:  # the runtime's have no common base
+            return self._failure(trial, error)
+        if len(found) != len(expected.arrays):
+            return Mismatch(f"has {len(found)} outputs on {trial.title}, and the module {len(expected.arrays)}", [])
+        if is_example:
+            self.largest_difference = max(map(largest_gap, found, expected.arrays), default=0.0)
+        if (position := expected.first_wrong(found)) is None:
+            return None
+        difference = _described(session.get_outputs()[position].name, found[position], expected.arrays[position])
+        description, replay = f"is wrong on {trial.title}: {difference}", self._replay(trial)
+        if replay.culprits:
+            return Mismatch(description, replay.culprits)
+        if expected.is_random:
+            if is_example:
+                self.remark = f"{difference}, since the module is random; only its other steps were checked"
+            return None
+        if (replay.met_nan and not is_example) or expected.first_wrong(found, by_element=False) is None:
+            return None
+        return Mismatch(description + _ON_SIZES * trial.is_resized, [])
+
+    def _run(self, session: InferenceSession, trial: Variant) -> Arrays:
+        """The exporter drops arguments that are constants."""
+        pairs = zip(trial.leaves, self._inputs, strict=True)
+        return run_model(session, [leaf for leaf, kind in pairs if not isinstance(kind, ConstantArgument)])
+
+    def _failure(self, trial: Variant, error: Exception) -> Mismatch | None:
+        """An error misleads nobody, so on made-up values, or sizes that torch's graph rejects too, it is let be."""
+        if trial is not self._example and not (trial.is_resized and self._is_captured_for(trial)):
+            return None
+        culprits = []
+        try:
+            self._run(self._exposing, trial)
+        except Exception as unoptimized:
+            culprits = _locating.failing_calls(self._plain, unoptimized)
+        return Mismatch(f"fails on {trial.title}: {message_of(error)}", culprits)
+
+    def _is_captured_for(self, trial: Variant) -> bool:
+        with contextlib.suppress(Exception):
+            _locating.Replay(self._captured, {}, {}, ignores_nan=True).run_on(trial.leaves)
+            return True
+        return False
+
+    @functools.cached_property
+    def _exposing(self) -> InferenceSession:
+        return _locating.exposing_session(self._plain, self._outputs, self._scratch / "exposed.onnx")
+
+    def _replay(self, trial: Variant) -> _locating.Replay:
+        found: dict[str | None, Any] = {}
+        replay = _locating.Replay(self._captured, self._outputs, found, ignores_nan=trial is not self._example)
+        with contextlib.suppress(Exception):  # a wrong value may be one that a later call rejects
+            names = [declared.name for declared in self._exposing.get_outputs()]
+            found.update(zip(names, self._run(self._exposing, trial), strict=True))
+            replay.run_on(trial.leaves)
+        return replay
 
 
-def _from_runtime(value: onnxruntime.OrtValue) -> NDArray[Any]:
-    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
-    return np.frombuffer(data, from_code(value.element_type())).reshape(value.shape())
+def _in_the_models_order(module: Any, example: Arguments, captured: torch.export.ExportedProgram) -> Arguments:
+    """With ``dynamic_axes``, torch passes the keywords by position, in the order of the signature."""
+    args, kwargs = example
+    structure = captured.call_spec.in_spec
+    _, kept = pytree.tree_unflatten([None] * structure.num_leaves, structure)
+    moved = [name for name in inspect.signature(module.forward).parameters if name in kwargs and name not in kept]
+    return args, {name: kwargs[name] for name in [*moved, *kept]} | kwargs
 
 
-def _eager(module: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[NDArray[Any]]:
-    """A module may write to its arguments and its buffers, and the caller's must stay as they are."""
-    module = module.module() if isinstance(module, torch.export.ExportedProgram) else module
-    args, kwargs = pytree.tree_map_only(torch.Tensor, torch.clone, (tuple(args), dict(kwargs)))
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    with torch.no_grad():
-        returned = torch.func.functional_call(module, buffers, args, kwargs)
-    return [_as_array(leaf) for leaf in pytree.tree_leaves(returned) if leaf is not None]
-
-
-def _as_array(value: Any) -> NDArray[Any]:
-    """As the exporter passes it."""
-    tensor = torch.as_tensor(value)
-    return as_array(torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor)
-
-
-def _difference(ours: NDArray[Any], theirs: NDArray[Any]) -> float:
-    """Infinite where only one of them is NaN."""
-    wide = np.longdouble if theirs.dtype.kind in "iu" else np.float64  # which holds every int64
-    differ = (ours != theirs) & ((ours == ours) | (theirs == theirs))
-    gaps = np.abs(np.asarray(ours)[differ].astype(wide) - theirs[differ].astype(wide))
-    return float(np.where(np.isnan(gaps), np.inf, gaps).max(initial=0))
-
-
-def _tolerance(expected: NDArray[Any]) -> float:
-    if expected.dtype.kind in "biu":
-        return 0
-    values = np.abs(expected.astype(np.float64))
-    return float(values[np.isfinite(values)].max(initial=1e-2)) * _SUSPECT * (1 if expected.itemsize > 2 else 30)
+def _described(name: str, ours: Any, theirs: Any) -> str:
+    if ours.shape != theirs.shape:
+        return f"output {name!r} has the shape {list(ours.shape)}, and the module's {list(theirs.shape)}"
+    return f"output {name!r} differs from the module's by up to {largest_gap(ours, theirs):.3g}"

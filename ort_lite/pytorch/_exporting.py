@@ -4,13 +4,18 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from ort_lite._base.files import replacing
 from ort_lite._base.stopping import scratch_folder
-from ort_lite.pytorch import _checking, _exporter
+from ort_lite.graphs import repair
+from ort_lite.pytorch import _exporter, _obstacles, _optimizing
+from ort_lite.pytorch._checking import Check
+from ort_lite.pytorch._locating import sources_of
 from ort_lite.pytorch._replacing import Replacement, overloads_of
 from ort_lite.pytorch._translating import Refusal, Translator, Use
 
@@ -43,7 +48,8 @@ def export(
 ) -> Report:
     """``torch.onnx.export``, in which each operator that it cannot translate becomes a node that calls torch.
 
-    The model is run once against the module. If anything fails, no file is written.
+    The model is tried against the module, on the example and on other inputs. A call whose translation proves wrong
+    goes to torch too. If anything fails, no file is written.
 
     Args:
         replace: For an operator of torch's, one made with ``onnx_op``. It gets torch's tensors in order, and the
@@ -61,14 +67,19 @@ def export(
     translator = Translator(replacements, keywords.pop("custom_translation_table", None) or {})
     example = _example(module, args, keywords.get("kwargs"))
     keywords.setdefault("verbose", False)
-    with replacing(path) as partial, scratch_folder() as scratch:
-        program = _export(translator, module, args, partial, **keywords)
-        whole = partial
-        if not keywords.get("export_params", True):  # that file has no weights to run with
-            program.save(whole := scratch / "whole.onnx")
-        difference = _checking.largest_difference(whole, program, module, *example)
+    saving = {
+        "include_initializers": keywords.pop("export_params", True),
+        "keep_initializers_as_inputs": keywords.pop("keep_initializers_as_inputs", False),
+        "external_data": keywords.pop("external_data", True),
+    }
+    with replacing(path) as partial:
+        with scratch_folder(partial.parent) as scratch:
+            program, check = _checked_export(translator, module, args, example, keywords, scratch)
+        program.save(partial, **saving)
+    if check.remark:
+        warnings.warn(check.remark, stacklevel=2)
     _warn_of_unused(replace, translator)
-    return Report(tuple(translator.wrapped), tuple(translator.replaced), difference)
+    return Report(tuple(translator.wrapped), tuple(translator.replaced), check.largest_difference)
 
 
 def _example(module: Any, args: Any, kwargs: dict[str, Any] | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -81,28 +92,71 @@ def _example(module: Any, args: Any, kwargs: dict[str, Any] | None) -> tuple[tup
     return args, kwargs or {}
 
 
-def _export(translator: Translator, *arguments: Any, **keywords: Any) -> torch.onnx.ONNXProgram:
+def _checked_export(
+    translator: Translator, module: Any, args: Any, example: Any, keywords: dict[str, Any], scratch: Path
+) -> tuple[torch.onnx.ONNXProgram, Check]:
+    """Exports until the model is right. Each round leaves more calls to torch, so it ends."""
+    while True:
+        program = _export(translator, module, args, example, keywords | {"optimize": False})
+        check = Check(module, example, program, translator.outputs, keywords.get("dynamic_shapes"), scratch)
+        plain, sources = program.model, sources_of(program.model)
+        candidates = [_optimizing.optimized(program), plain] if keywords.get("optimize", True) else [plain]
+        for candidate in candidates:
+            program.model, unloadable = _for_a_stock_runtime(candidate, path := scratch / "model.onnx")
+            if unloadable:
+                fault = f"does not load in ONNX Runtime ({next(iter(unloadable.values()))})"
+                culprits = [sources[name] for name in unloadable if name in sources]
+            elif mismatch := check.first_mismatch(path):
+                fault, culprits = mismatch.description, mismatch.culprits
+            else:
+                return program, check
+            if culprits:
+                translator.distrust(culprits, fault)
+                break
+        else:
+            raise Refusal(f"the exported model {fault}")
+
+
+def _for_a_stock_runtime(model: ir.Model, path: Path) -> tuple[ir.Model, dict[str, str]]:
+    """Repairs a model of standard nodes, and saves it. Also returns, by name, why nodes still do not load."""
+    ir.save(model, path, external_data=f"{path.name}.data")
+    own = {function.domain for function in model.functions.values()}
+    if any(node.domain not in {"", *own} for node in model.graph.all_nodes()):
+        return model, {}
+    rewrite = repair(path)
+    if rewrite.changed and not rewrite.left:
+        rewrite.save(repaired := path.with_name("repaired.onnx"))
+        model = ir.external_data.load_to_model(ir.load(repaired))
+        ir.save(model, path, external_data=f"{path.name}.data")
+    return model, {found.name: found.note for found in rewrite.left}
+
+
+def _export(
+    translator: Translator, module: Any, args: Any, example: Any, keywords: dict[str, Any]
+) -> torch.onnx.ONNXProgram:
     try:
-        program = _export_once(translator, *arguments, **keywords)
+        program = _export_once(translator, module, args, example, keywords)
     except Refusal:
         if not translator.start_over():
             raise
     else:
         if not translator.start_over():
             return program
-    return _export_once(translator, *arguments, **keywords)
+    return _export_once(translator, module, args, example, keywords)
 
 
-def _export_once(translator: Translator, *arguments: Any, **keywords: Any) -> torch.onnx.ONNXProgram:
+def _export_once(
+    translator: Translator, module: Any, args: Any, example: Any, keywords: dict[str, Any]
+) -> torch.onnx.ONNXProgram:
+    translator.begin()
     try:
-        with _exporter.choosing_with(translator.choose):
-            return torch.onnx.export(*arguments, custom_translation_table=translator.table(), **keywords)
-    except Exception as error:
-        cause: BaseException | None = error
-        while cause and not isinstance(cause, Refusal):
-            cause = cause.__cause__
-        if cause:
-            raise Refusal(str(cause)) from cause.__cause__
+        with _exporter.choosing_with(translator.choose, translator.decompositions):
+            return torch.onnx.export(module, args, custom_translation_table=translator.table(), **keywords)
+    except torch.onnx.OnnxExporterError as error:
+        if obstacle := _obstacles.find(error, module, example):
+            raise Refusal(obstacle) from None
+        if refusal := _obstacles.cause_of(error, Refusal):
+            raise Refusal(str(refusal)) from refusal.__cause__
         raise
 
 

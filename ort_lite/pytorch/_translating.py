@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,8 @@ import torch
 
 from ort_lite._base.element_types import code_of
 from ort_lite._base.errors import message_of
-from ort_lite.pytorch import _permitted, _replacing, _torchvision, _wrapped
-from ort_lite.pytorch._exporter import Recorder, Translation
+from ort_lite.pytorch import _complex, _corrections, _permitted, _replacing, _torchvision, _wrapped
+from ort_lite.pytorch._exporter import Decompositions, Recorder, Translation
 from ort_lite.pytorch._invocation import Input
 from ort_lite.pytorch._permitted import Overload
 from ort_lite.pytorch._replacing import Replacement
@@ -43,7 +43,23 @@ class Translator:
         self._replacements, self._callers_own = replacements, callers_own
         self._kept_whole = _with_error_checks()
         self._taken_apart: list[Overload] = []
+        self._distrusted: dict[Use, str] = {}  # with what is wrong
         self._draws = itertools.count(1)
+        self.outputs: dict[torch.fx.Node, list[ir.Value]] = {}
+
+    def begin(self) -> None:
+        """Forgets the calls of an earlier export."""
+        self.wrapped, self.replaced, self.outputs = [], [], {}
+
+    def distrust(self, nodes: Iterable[torch.fx.Node], fault: str) -> None:
+        """Has torch compute these calls in the next export. Raises where that is no remedy."""
+        known = set(self._distrusted)
+        for node in nodes:
+            if node.target in self._replacements or node.target in self._callers_own:
+                raise _refusal(node, f"what takes its place {fault}")
+            if not isinstance(node.target, torch._ops.OpOverload) or _use_of(node) in known:
+                raise _refusal(node, f"its translation {fault}")
+            self._distrusted[_use_of(node)] = fault
 
     def start_over(self) -> bool:
         """Whether another export would do better, by wrapping whole the operators whose parts needed torch.
@@ -53,19 +69,31 @@ class Translator:
         if not self._taken_apart:
             return False
         self._kept_whole += self._taken_apart
-        self.wrapped, self.replaced, self._taken_apart = [], [], []
+        self._taken_apart = []
         return True
 
     def table(self) -> dict[Any, Any]:
         """The exporter decomposes no operator that has an entry here. ``choose`` never calls our entries."""
         return {**dict.fromkeys([*self._kept_whole, *self._replacements], _kept_whole), **self._callers_own}
 
+    def decompositions(self, exporters: Decompositions) -> Decompositions:
+        """Ours come first. One that returns NotImplemented leaves the call to the next, or as it is."""
+        table, kept = dict(exporters), self.table()
+        for ours in (_corrections.DECOMPOSITIONS, _complex.DECOMPOSITIONS):
+            table |= {key: _before(first, table.get(key)) for key, first in ours.items() if key not in kept}
+        return table
+
     def choose(self, node: torch.fx.Node, own: Translation | None) -> Translation:
         if isinstance(node.target, torch._ops.OpOverload):
-            return functools.partial(self._translate, node, None if own is _kept_whole else own)
+            return functools.partial(self._record, node, None if own is _kept_whole else own)
         if own is None:
             raise _refusal(node, _why_not_an_operator(node))
         return own
+
+    def _record(self, node: torch.fx.Node, /, *args: Any, **kwargs: Any) -> Any:
+        returned = self._translate(node, *args, **kwargs)
+        self.outputs[node] = list(returned) if isinstance(returned, Sequence) else [returned]
+        return returned
 
     def _translate(self, node: torch.fx.Node, own: Translation | None, /, *args: Any, **kwargs: Any) -> Any:
         arguments = functools.partial(_arguments_by_name, node, args, kwargs)
@@ -76,7 +104,10 @@ class Translator:
                 return self._replace(node, arguments(), replacement)
             except Exception as error:  # a replacement is the user's code
                 raise _refusal(node, f"it cannot be replaced: {message_of(error)}") from error
-        if node.target.name() in _torchvision.REPLACEMENTS and node.target not in self._callers_own:
+        problem = "the exporter cannot translate it"
+        if fault := self._fault_of(node, arguments):
+            problem = f"its translation {fault}"
+        elif node.target.name() in _torchvision.REPLACEMENTS and node.target not in self._callers_own:
             with contextlib.suppress(TypeError, ValueError):
                 return self._replace(node, arguments(), _torchvision.REPLACEMENTS[node.target.name()])
         elif own is not None:
@@ -89,7 +120,13 @@ class Translator:
         try:
             return self._wrap(node, arguments())
         except (TypeError, PermissionError) as error:
-            raise _refusal(node, f"the exporter cannot translate it, and no node can call it: {error}") from None
+            raise _refusal(node, f"{problem}, and no node can call it: {error}") from None
+
+    def _fault_of(self, node: torch.fx.Node, arguments: Callable[[], Mapping[str, Any]]) -> str:
+        is_wrong = _corrections.WRONG_FOR.get(node.target._schema.name)
+        if is_wrong and node.target not in self._callers_own and is_wrong(arguments()):
+            return "is wrong for such arguments"
+        return self._distrusted.get(_use_of(node), "") if self._distrusted else ""
 
     def _note_origin(self, node: torch.fx.Node) -> None:
         whole = node.meta.get("original_aten")
@@ -121,6 +158,24 @@ class Translator:
 
 def _kept_whole(*arguments: Any) -> None:
     raise NotImplementedError("this entry only keeps the exporter from decomposing an operator")
+
+
+def _before(first: Callable[..., Any], second: Callable[..., Any] | None) -> Callable[..., Any]:
+    """``first`` may call its own operator, and that call goes to ``second``."""
+    is_running = False
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        nonlocal is_running
+        returned = NotImplemented
+        if not is_running:
+            is_running = True
+            try:
+                returned = first(*args, **kwargs)
+            finally:
+                is_running = False
+        return second(*args, **kwargs) if returned is NotImplemented and second else returned
+
+    return decompose
 
 
 def _with_error_checks() -> list[Overload]:
@@ -190,10 +245,18 @@ def _why_not_an_operator(node: torch.fx.Node) -> str:
     return "the exporter cannot translate it, and it is no function of tensors that a node could call"
 
 
-def _place_of(node: torch.fx.Node) -> str:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+def users_place(frames: Sequence[tuple[str, Any, str]]) -> str:
+    """The innermost of the frames (a file, a line and a function) that is the user's."""
     users = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return "{}:{} in {}".format(*users[-1]) if users else "an unknown line"
+
+
+def _place_of(node: torch.fx.Node) -> str:
+    return users_place(_FRAME.findall(node.meta.get("stack_trace") or ""))
+
+
+def _use_of(node: torch.fx.Node) -> Use:
+    return Use(node.target.name(), _place_of(node))
 
 
 def _refusal(node: torch.fx.Node, reason: str) -> Refusal:
