@@ -199,6 +199,7 @@ def test_bool_takes_a_numbers_type_and_an_integer_a_floats():
     check_repair(*one_node("Where", [~mask, mask, f32([5, 2.5])], 16), f32([0, 2.5]))
     check_repair(*one_node("Div", [ids, np.float16([2])], 11), np.float16([-1.5, 3.5]))
     check_repair(*one_node("Pow", [np.int64([4]), f32([-0.5])], 11), f32([0.5]))
+    check_repair(*one_node("Pow", [np.uint8([4]), f32([-0.5])], 15), f32([0.5]))
 
 
 def test_a_value_that_widens_after_it_was_cast_is_not_narrowed():
@@ -226,6 +227,18 @@ def test_nodes_that_share_a_name():
     model = parsed("(float[2, 3] x) => (float[2, 3] y) { [same] a = Neg(x) [same_1] b = Abs(a) [same] y = Add(a, b) }")
     _, rewrite = check_repair(model, {"x": X}, abs(X) - X)
     assert [found.name for found in rewrite.model.graph.node] == ["same", "same_1", "same_2"]
+
+
+def test_a_value_that_a_branch_defines_again():
+    text = """(bool c, float[2, 3] x) => (float[2, 3] y) {
+        w = Neg(x)
+        y = If(c) <then_branch = t () => (float[2, 3] a) { w = %s(x) a = Add(w, w) },
+                   else_branch = e () => (float[2, 3] w) { w = Neg(x) }>
+    }"""
+    for choice in (True, False):
+        check_repair(parsed(text % "Neg"), {"c": np.array(choice), "x": X}, -X * (1 + choice))
+    with pytest.raises(Exception, match="'w' has been used as output names multiple times"):
+        InferenceSession(parsed(text % "Abs"))
 
 
 def test_a_value_that_equal_nodes_define_twice():

@@ -25,7 +25,7 @@ def _remove_in(graph: Any) -> list[str]:
             definers.update(dict.fromkeys(outputs, node))
             continue
         first = definers[repeated[0]]
-        if _essence(first) != _essence(node) or _is_random(node):
+        if not give_the_same(first, node):
             raise LoadError(
                 f"the model is not valid: the value {repeated[0]!r} is defined twice, by {_title(first)} and by "
                 f"{_title(node)}, which may give different results; rename one of them, and its uses"
@@ -35,6 +35,10 @@ def _remove_in(graph: Any) -> list[str]:
     for position in reversed(repeats):
         del graph.node[position]
     return names
+
+
+def give_the_same(first: onnx.NodeProto, second: onnx.NodeProto) -> bool:
+    return _essence(first) == _essence(second) and not _is_random(first)
 
 
 def _essence(node: onnx.NodeProto) -> object:

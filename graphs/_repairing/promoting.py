@@ -20,6 +20,7 @@ from ort_lite.graphs._repairing.casts import FLOATS, holds
 from ort_lite.graphs._repairing.changes import Changes
 
 _LOOPS = ("Loop", "Scan")
+_LAST_OPSET_WITH_ONE_TYPE = 11  # for all the inputs of Pow and of BatchNormalization
 
 
 def promote(document: Document, changes: Changes) -> set[ir.Node]:
@@ -56,9 +57,13 @@ def _groups(call: Call) -> Iterable[list[int]]:
 
 def _as_later_versions_allow(call: Call) -> Call:
     """Another opset serves these with no change of type. For an integer base, it would cut a power's fraction off."""
-    may_mix_later = call.op_type in ("Pow", "BatchNormalization") and not call.domain
-    is_float = any(dtype_of(value) in FLOATS for value in call.inputs[:1])
-    return call.at(onnx.defs.onnx_opset_version()) if may_mix_later and is_float else call
+    if call.domain or call.op_type not in ("Pow", "BatchNormalization") or not call.inputs:
+        return call
+    newest, dtypes = call.at(onnx.defs.onnx_opset_version()), [*map(dtype_of, call.inputs)]
+    typed = [(dtype, formal) for dtype, formal in zip(dtypes, newest.schema.inputs, strict=False) if dtype is not None]
+    if any(runtime.as_in_schemas(dtype) not in formal.types for dtype, formal in typed):
+        return call.at(min(call.opset, _LAST_OPSET_WITH_ONE_TYPE))
+    return newest if dtypes[0] in FLOATS else call
 
 
 def _widest(values: Iterable[ir.Value]) -> DType | None:
