@@ -61,7 +61,7 @@ class Supplied:
 
         name = names.fresh("supplied/If")
         branches = {"then_branch": branch(sorted(injected)), "else_branch": branch([never.name])}
-        graph.node.append(helper.make_node("If", [never.name], [name], name, **branches))  # type: ignore[arg-type]
+        graph.node.append(helper.make_node("If", [never.name], [name], name, **branches))
 
 
 def _placeholder(tensor: onnx.TensorProto) -> onnx.TensorProto:
