@@ -122,6 +122,10 @@ class Reshape(Step):
     pass
 
 
+class Windows(Reshape):
+    """What ``windows`` gives. A slice of them gathers only the windows that it keeps."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Transpose(Step):
     order: tuple[int, ...]
@@ -189,7 +193,8 @@ def broadcast(source: Step, shape: Sequence[Size]) -> Step:
 
 
 def reshape(source: Step, shape: Sequence[Size]) -> Step:
-    source = source.source if isinstance(source, Reshape) else source
+    if isinstance(source, Reshape) and source.shape != tuple(shape):
+        source = source.source
     if source.shape == tuple(shape):
         return source
     return broadcast(source.source, shape) if _is_uniform(source) else Reshape((source,), source.dtype, tuple(shape))
@@ -213,9 +218,34 @@ def slice_of(source: Step, axis: int, start: Size, count: Size, stride: int = 1)
         return broadcast(source.source, shape)
     if isinstance(source, Slice) and source.axis == axis:
         start, stride, source = source.start + start * source.stride, stride * source.stride, source.source
+    if isinstance(source, Transpose) and isinstance(source.source, Windows):
+        return transpose(slice_of(source.source, source.order[axis], start, count, stride), source.order)
+    if isinstance(source, Windows) and (fewer := _some_windows(source, axis, start, count, stride)):
+        return fewer
     if stride == 1 and (parts := _whole_parts(source, axis, start, count)):
         return concatenate(parts, axis)
     return Slice((source,), source.dtype, shape, axis, start, stride)
+
+
+def windows(source: Step, axis: int, starts: Step, width: Size) -> Step:
+    """Runs of ``width`` elements from each of ``starts``, as two axes in place of the one. All must lie inside it."""
+    count, rank = starts.count, len(source.shape)
+    grid = Map((Reshape((starts,), INT64, (count, 1)), counting(width)), INT64, (count, width), np.add)
+    lane = Reshape((grid,), INT64, with_size((1,) * rank, axis, grid.count))
+    picked = Gather((source, lane), source.dtype, with_size(source.shape, axis, grid.count), axis)
+    return Windows((picked,), source.dtype, (*source.shape[:axis], count, width, *source.shape[axis + 1 :]))
+
+
+def _some_windows(whole: Windows, axis: int, *span: Any) -> Step | None:
+    picked = whole.source
+    assert isinstance(picked, Gather)
+    source, lane = picked.operands
+    column, shifts = lane.source.operands
+    if axis == picked.axis:
+        return windows(source, axis, slice_of(column.source, 0, *span), shifts.count)
+    if axis == picked.axis + 1:
+        return None
+    return windows(slice_of(source, axis - (axis > picked.axis), *span), picked.axis, column.source, shifts.count)
 
 
 def _whole_parts(joined: Step, axis: int, start: Size, count: Size) -> Sequence[Step]:

@@ -14,6 +14,7 @@ from ort_lite._compiler.program.steps import INT64, Special, Step
 from ort_lite._compiler.tracing import numbers, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, python_type_of
 from ort_lite._compiler.tracing.table import implements, title_of
 from ort_lite._compiler.vectors.vector import OVERLOADS, computed_as
@@ -75,11 +76,11 @@ def _ufunc(ufunc: np.ufunc, *inputs: Any, out: Any = None, where: Any = True, dt
     if others or (where is not True and out is None):
         refuse(f"{title_of(ufunc)} with {', '.join(others) or 'where'}=", "leave that argument out")
     operands = [x if python_type_of(x) else as_array(x) for x in inputs]
-    step = _computed(ufunc, operands, dtype, casting)
+    step = _computed(ufunc, operands, dtype, casting, where)
     return result(step, *operands) if out is None else write_out(out, step, where, casting)
 
 
-def _computed(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any) -> Step:
+def _computed(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any, where: Any) -> Step:
     function = _vector_function(ufunc)
     if ufunc in _COMPARISONS:
         operands = _comparable(*operands)
@@ -88,7 +89,7 @@ def _computed(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any) ->
     *wanted, result_type = map(number_type, ufunc.resolve_dtypes((*given, None), casting=casting, **signature))
     arguments = [step_as(operand, kind) for operand, kind in zip(operands, wanted, strict=True)]
     if ufunc is np.power and result_type.kind == "i":
-        arguments[1] = _checked_exponent(arguments[1])
+        arguments[1] = _checked_exponent(arguments[0], arguments[1], where)
     sizes = [*map(_size_in, arguments)]
     if not all(step.is_known for step in arguments):
         is_polynomial = ufunc in numbers.SIZE_ARITHMETIC and None not in sizes
@@ -121,11 +122,16 @@ def _comparable(*operands: Any) -> list[Any]:
     return [*map(widened, operands)]
 
 
-def _checked_exponent(exponent: Step) -> Step:
-    message = "Integers to negative integer powers are not allowed."
-    lowest = steps.reshape(steps.reduce(np.minimum, exponent, range(len(exponent.shape))), ())
-    zero = steps.constant(0, exponent.dtype)
+def _checked_exponent(base: Step, exponent: Step, where: Any) -> Step:
+    """As in numpy, it is no error where nothing is computed."""
+    message, zero = "Integers to negative integer powers are not allowed.", steps.constant(0, exponent.dtype)
+    if exponent.is_known and (folding.array_of(exponent) >= 0).all():
+        return exponent
+    used = exponent if where is True else apply(np.where, [step_as(where, BOOL), exponent, zero], exponent.dtype)
+    lowest = steps.reshape(steps.reduce(np.minimum, used, range(len(used.shape))), ())
     holds = apply(np.greater_equal, [lowest, zero], BOOL)
+    if (is_empty := numbers.truth_of(equal(base.count, 0))) is not False:
+        holds = apply(np.bitwise_or, [holds, step_as(is_empty, BOOL)], BOOL)
     if not holds.is_known:
         assumptions().check(holds, ValueError, message)
     elif not folding.array_of(holds):

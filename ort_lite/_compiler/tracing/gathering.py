@@ -14,35 +14,41 @@ from ort_lite._compiler.tracing.array import Array, as_array, new, result
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least, equal
 from ort_lite._compiler.tracing.elementwise import apply
-from ort_lite._compiler.tracing.numbers import number_for
+from ort_lite._compiler.tracing.numbers import BOOL, number_for
 from ort_lite._compiler.tracing.slicing import Span
+from ort_lite._compiler.tracing.storage import View
 from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import moveaxis, ravel
 
 _LONGEST_LIST = 8  # of constant indices that become slices, which need no gathering
+_MOST_INSPECTED = 1 << 16  # of constant indices that are computed here, to be checked before any run
 _MOST_NARROW = 2**31 - 1  # positions up to this are combined in int32, at half the cost
 
 
-def positions(indices: Array, axis: int, size: Size) -> Step:
-    """The indices, counted from the start. Those out of range fail the run, and meanwhile read a valid place."""
+def positions(indices: Array, axis: int, size: Size, uses: Size | None = None) -> Step:
+    """The indices, counted from the start. Those out of range fail the run, and meanwhile read a valid place.
+
+    ``uses`` is their count once they are broadcast with others. As in numpy, none is checked if that is 0.
+    """
     if indices.dtype.kind not in "iu":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
     known, wide = assumptions(), indices.astype(INT64)
     message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
-    if wide.step.is_known:
+    uses = wide.step.count if uses is None else uses
+    if wide.step.is_known and wide.size <= _MOST_INSPECTED and known.known(at_least(uses, 1)):
         array = folding.array_of(wide.step)
-        for extreme in (array.min(), array.max()) if array.size else ():
+        for extreme in array.min(), array.max():
             Span.of_position(axis, int(extreme), size)
     elif bounds.is_within(wide.step, size):
         return wide.step
     else:
-        is_unused = equal(wide.step.count, 0)
+        is_unused = equal(uses, 0)
         known.require(at_least(size, 1) | is_unused, IndexError, f"axis {axis} is empty, so no index is in bounds")
         # An index and its complement are equally far out. So one maximum finds the worst, and keeps its sign below.
         signs = wide >> 63
         worst = (((wide ^ signs) << 1) - signs).astype(np.uint64).max(initial=0)
         distance, is_negative = (worst >> 1).astype(INT64), (worst & 1).astype(INT64)
-        holds = (distance < number_for(size)) | (wide.size == 0)
+        holds = (distance < number_for(size)) | (number_for(uses) == 0)
         known.check(holds.step, IndexError, message, (distance ^ -is_negative).step, size)
     return apply(Special.POSITION, [wide.step, steps.size_value(size)], INT64)
 
@@ -54,7 +60,8 @@ def gather(source: Step, axis: int, indices: Sequence[Array], named_axes: Sequen
     if len(indices) == 1 and (listed := short_list(indices[0])):
         parts = [Span.of_position(axis, position, sizes[0]).read(source) for position in listed]
         return steps.reshape(steps.concatenate(parts, axis), (*before, *indices[0].sizes, *after))
-    flat, *others = (new(positions(*each)) for each in zip(indices, named_axes, sizes, strict=True))
+    uses = math.prod(shapes.broadcast_shapes(*(index.sizes for index in indices)))
+    flat, *others = (new(positions(*each, uses)) for each in zip(indices, named_axes, sizes, strict=True))
     if others:
         fits = all(assumptions().assumes(at_least(_MOST_NARROW, size)) for size in (*sizes, math.prod(sizes)))
         kind = np.int32 if fits else INT64
@@ -65,6 +72,21 @@ def gather(source: Step, axis: int, indices: Sequence[Array], named_axes: Sequen
     lane = steps.reshape(flat.step, with_size((1,) * len(table.shape), axis, flat.step.count))
     picked = steps.Gather((table, lane), table.dtype, with_size(table.shape, axis, flat.step.count), axis)
     return steps.reshape(picked, (*before, *flat.sizes, *after))
+
+
+def line_at(index: Array, axis: int, size: Size) -> View:
+    """The one position of an axis that a scalar picks, with the axis kept. To numpy that is a view."""
+    position = positions(index, axis, size)
+
+    def read(whole: Step) -> Step:
+        lane = steps.reshape(position, (1,) * len(whole.shape))
+        return steps.Gather((whole, lane), whole.dtype, with_size(whole.shape, axis, 1), axis)
+
+    def write(whole: Step, part: Step) -> Step:
+        counted = steps.reshape(steps.counting(size), with_size((1,) * len(whole.shape), axis, size))
+        return apply(np.where, [apply(np.equal, [counted, position], BOOL), part, whole], whole.dtype)
+
+    return View(read, write, may_reorder=False)
 
 
 def short_list(indices: Array) -> list[int]:
@@ -93,7 +115,7 @@ def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
     shape = shapes.broadcast_shapes(with_size(arr.sizes, axis, 1), indices.sizes)
     table = shapes.lined_up(arr.step, with_size(shape, axis, arr.sizes[axis]))
-    lanes = shapes.lined_up(positions(indices, axis, arr.sizes[axis]), shape)
+    lanes = shapes.lined_up(positions(indices, axis, arr.sizes[axis], math.prod(shape)), shape)
     return new(steps.Gather((table, lanes), arr.dtype, shape, axis))
 
 

@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program.sizes import maximum
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, leaves, new, result, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
-from ort_lite._compiler.tracing.claims import equal
+from ort_lite._compiler.tracing.claims import at_least, equal
 from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, write_out
-from ort_lite._compiler.tracing.gathering import gather, short_list
-from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of
+from ort_lite._compiler.tracing.gathering import gather, line_at, short_list
+from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of, truth_of
 from ort_lite._compiler.tracing.scattering import scatter, spread
 from ort_lite._compiler.tracing.selection import Selection, refuse_selection
 from ort_lite._compiler.tracing.slicing import Span
@@ -62,6 +63,7 @@ def _pick(x: Array, key: Any) -> _Picked:
     if sum(item is ... for item in items) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     picking = [at for at, item in enumerate(items) if not (item is None or item is ... or isinstance(item, slice))]
+    are_scalars = all(item.is_scalar and item.dtype.kind in "iu" for item in items if isinstance(item, Array))
     shape, arrays, named_axes, axis = list[Any](), dict[int, Array](), list[int](), 0
     for item in items if any(item is ... for item in items) else [*items, ...]:
         taken = spare if item is ... else _axes_taken(item)
@@ -69,6 +71,8 @@ def _pick(x: Array, key: Any) -> _Picked:
             shape.append(1)
         elif item is ...:
             shape += x.sizes[axis : axis + taken]
+        elif isinstance(item, Array) and are_scalars:  # to numpy these are plain integers
+            x = x.viewed(line_at(item, axis, x.sizes[axis]), keeps_order=set(x.sizes[:axis]) <= {1})
         elif isinstance(item, Array):
             arrays[len(shape)] = item if taken else with_shape(item, (1,))  # a single bool masks a new axis
             named_axes.append(axis)
@@ -100,6 +104,8 @@ def _mask_in(picked: _Picked) -> tuple[int, Step] | None:
 
 @implements(operator.getitem)
 def _getitem(x: Array, key: Any) -> Any:
+    if isinstance(key, Selection):
+        return _looked_up(x, key)
     picked = _pick(x, key)
     view, arrays = picked.view, picked.arrays
     if not arrays:
@@ -115,11 +121,23 @@ def _getitem(x: Array, key: Any) -> Any:
     first = min(arrays) if picked.are_adjacent else 0
     together = moveaxis(view, list(arrays), range(first, first + len(arrays)))
     gathered = gather(together.step, first, list(arrays.values()), picked.named_axes)
-    if gathered.shape and all(index.is_scalar for index in arrays.values()):  # to numpy these are plain integers
-        return view.view_or_copy(gathered)
     if first and gathered.shape:  # numpy lays the indexed axes out first
         return new(gathered)
     return result(gathered, together, *arrays.values())
+
+
+def _looked_up(table: Array, indices: Selection) -> Selection:
+    """``table[i[mask]]``. Where the mask is false it reads the first row, which an empty table is lent."""
+    if indices.dtype.kind not in "iu" or not table.sizes:
+        refuse_selection()
+    if not assumptions().assumes(has_rows := at_least(table.sizes[0], 1)):
+        holds = ~np.broadcast_to(new(indices.mask), indices.whole.shape).any() | truth_of(has_rows)
+        assumptions().check(holds.step, IndexError, "axis 0 is empty, so no index is in bounds")
+        lent = steps.broadcast(steps.constant(0, table.dtype), (maximum(1 - table.sizes[0], 0), *table.sizes[1:]))
+        table = new(steps.concatenate([table.step, lent], 0))
+    mask = steps.reshape(indices.mask, (*indices.mask.shape, *[1] * (table.ndim - 1)))
+    rows = table[np.where(new(indices.mask), indices.whole, 0)]
+    return Selection(rows, mask, indices.trailing_rank + table.ndim - 1)
 
 
 @implements(operator.setitem)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.program import folding
+from ort_lite._compiler.program import folding, steps
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, new
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
@@ -13,6 +13,7 @@ from ort_lite._compiler.tracing.numbers import FLOAT64
 from ort_lite._compiler.tracing.table import implements
 
 _LONGEST_COMPARED = 64  # every entry of such a table is compared; a longer one is searched by halves
+_ROUNDING = 8  # in ULP
 
 
 def _is_short(table: Array) -> bool:
@@ -31,7 +32,26 @@ def _sorts_before(left: Any, right: Any) -> Any:
     return (left < right) | (np.isnan(right) & ~np.isnan(left)) if left.dtype.kind == "f" else left < right
 
 
+def _require_sorted(table: Array, name: str) -> None:
+    """In any other table, what numpy finds depends on its version, and on the order of the values."""
+    earlier, later = table[:-1], table[1:]
+    falls = _sorts_before(later, earlier)
+    is_computed = any(isinstance(step, steps.Map | steps.Scan) for step in steps.in_order([table.step]))
+    if table.dtype.kind == "f" and is_computed:  # our rounding can make a dip where numpy's cumsum has none
+        falls &= ~(earlier - later < _ROUNDING * np.finfo(table.dtype).eps * abs(earlier))
+    holds, message = (~falls.any()).step, f"the table that np.{name} searches must be in increasing order"
+    if not holds.is_known:
+        assumptions().check(holds, ValueError, message)
+    elif not folding.array_of(holds):
+        refuse(f"np.{name} in a table that is out of order", "sort the table")
+
+
 @implements(np.searchsorted)
+def _checked_searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+    _require_sorted(_as_table(a), "searchsorted")
+    return _searchsorted(a, v, side)
+
+
 def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
     if side not in ("left", "right"):
         raise ValueError(f"search side must be 'left' or 'right' (got {side!r})")
@@ -64,6 +84,7 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
 
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
+    _require_sorted(_as_table(xp), "interp")
     x, xp, fp = as_array(x).astype(FLOAT64), _as_table(xp).astype(FLOAT64), _as_table(fp).astype(FLOAT64)
     assumptions().require(at_least(xp.sizes[0], 1), ValueError, "array of sample points is empty")
     fp = new(shapes.require_shape(fp.step, xp.sizes, ValueError, "fp and xp are not of the same length"))

@@ -9,6 +9,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ort_lite._compiler.program.steps import Step, identity_of
 from ort_lite._compiler.tracing.array import Array, as_array, call, new
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.elementwise import common_type
 from ort_lite._compiler.tracing.table import Recorded
 
 _TOTALS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all)
@@ -48,8 +49,18 @@ class Selection(Recorded, NDArrayOperatorsMixin):
         target, *_ = keywords.get("out") or (None,)
         if set(keywords) - {"out"} or not (target is None or isinstance(target, Selection)):
             refuse_selection()
-        whole = call(function, [*map(self.unwrapped, operands)], {} if target is None else {"out": target.whole})
+        wholes = [*map(self.unwrapped, operands)]
+        if function is np.power:
+            wholes[1] = self._harmless_exponent(*wholes)
+        whole = call(function, wholes, {} if target is None else {"out": target.whole})
         return Selection(whole, self.mask, self.trailing_rank) if target is None else target
+
+    def _harmless_exponent(self, base: Any, exponent: Any) -> Any:
+        """A negative power of an integer is an error, but not where the mask leaves it out."""
+        dtype = common_type(base, exponent)
+        if dtype.kind != "i" or (type(exponent) is int and exponent >= 0):
+            return exponent
+        return np.where(new(self.mask), exponent, dtype.type(0))
 
     def _reduced(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
         if arguments or set(keywords) - {"dtype", "ddof"}:

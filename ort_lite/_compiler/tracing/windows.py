@@ -42,8 +42,8 @@ def _sliced_windows(x: Array, axis: int, width: Any) -> Any:
 
 
 def _gathered_windows(x: Array, axis: int, width: Size) -> Any:
-    starts, shifts = new(steps.counting(x.sizes[axis] - width + 1)), new(steps.counting(width))
-    return np.moveaxis(np.take(x, starts[:, None] + shifts, axis), axis + 1, -1)
+    starts = steps.counting(x.sizes[axis] - width + 1)
+    return np.moveaxis(new(steps.windows(x.step, axis, starts, width)), axis + 1, -1)
 
 
 def _convolved(is_correlation: bool, a: Any, v: Any, mode: Any) -> Any:
