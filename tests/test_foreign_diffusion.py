@@ -17,7 +17,7 @@ from ort_lite import InferenceSession, graphs
 from ort_lite._defining import registry
 from ort_lite.export import export_library
 from ort_lite.ops import _foreign
-from support import node_model, normal, quiet_options, stock
+from support import IS_SOAK, node_model, normal, quiet_options, stock
 
 pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime has no working kernel for some nodes")
 sweep = pytest.mark.sweep
@@ -37,6 +37,11 @@ def run(op_type, inputs, path, outputs=1, shapes="dynamic", opset=14, **attribut
     if path == "called":
         return [_foreign.load("com.microsoft", op_type)(*inputs, **attributes)]
     return InferenceSession(model, quiet_options(), **({} if path == "default" else {"kernels": path})).run(None, feeds)
+
+
+def compile_only_if(path, is_usual):
+    if path in ("compiled", "registered") and not (is_usual or IS_SOAK):
+        pytest.skip("a soak compiles this case too")
 
 
 def assert_near(found, expected, dtype=np.float32):
@@ -80,6 +85,7 @@ def attention(queries, keys, values, added=0, scale=None):
     [(np.float32, np.float32, 1, 1, 14), (np.float16, np.float32, 0, 1, 18), (np.float16, np.float16, 1, 0, 11)],
 )
 def test_group_norm(path, dtype, scale_type, activation, channels_last, opset):
+    compile_only_if(path, dtype != scale_type)
     x, (gamma, beta) = 3 + normal(2, 5, 7, 12, dtype=dtype), normal(2, 12, dtype=scale_type, seed=1)
     order = (0, 1, 2, 3) if channels_last else (0, 3, 1, 2)
     attributes = {"groups": 4, "activation": activation, "epsilon": 0.125}
@@ -99,6 +105,7 @@ def test_group_norm(path, dtype, scale_type, activation, channels_last, opset):
     ],
 )
 def test_skip_group_norm(path, dtype, skip_shape, has_bias, outputs, shapes):
+    compile_only_if(path, not has_bias)
     x, skip, bias = (normal(*shape, dtype=dtype, seed=at) for at, shape in enumerate([(2, 3, 2, 6), skip_shape, (6,)]))
     gamma, beta = normal(2, 6, seed=3)
     total = x.astype(np.float64) + (skip if skip.ndim == 4 else skip.reshape(2, 1, 1, 6)) + bias * has_bias
@@ -110,6 +117,7 @@ def test_skip_group_norm(path, dtype, skip_shape, has_bias, outputs, shapes):
 
 @PATHS
 def test_a_batch_of_no_images(path):
+    compile_only_if(path, False)
     (y,) = run("SkipGroupNorm", [normal(0, 2, 3, 4), *normal(2, 4), normal(0, 4)], path, groups=2, activation=0)
     assert y.shape == (0, 2, 3, 4)
 
@@ -134,6 +142,7 @@ def test_the_operators_with_a_bias(path, dtype):
     ],
 )
 def test_nhwc_conv(path, dtype, shapes, attributes):
+    compile_only_if(path, "group" in attributes)
     inputs = [normal(2, 8, 7, 4, dtype=dtype), normal(6, 3, 2, 4 // attributes.get("group", 1), dtype=dtype, seed=1)]
     inputs += [normal(6, dtype=dtype, seed=2)] * ("pads" in attributes)
     keywords = {} if path == "called" else {"shapes": shapes}
