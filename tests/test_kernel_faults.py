@@ -1,5 +1,7 @@
 """Kernels of the runtime that load, and then fail or are wrong. No session may use one, and no repair lead to one."""
 
+import warnings
+
 import numpy as np
 import onnx
 import pytest
@@ -246,3 +248,25 @@ def test_case_is_changed_whatever_locales_the_machine_has(locale):
 def test_a_locale_with_its_own_cases_is_not_replaced():
     with pytest.raises(Exception, match="tr_XX"):
         InferenceSession(normalizer('case_change_action="LOWER", locale="tr_XX.UTF-8"'))
+
+
+@pytest.mark.sweep
+def test_same_padding_on_generated_windows():
+    """The expected values are the maxima of windows that numpy cuts from a padded row."""
+    rng = np.random.default_rng(0)
+    for _ in range(100):
+        length, size, stride, dilation = (int(rng.integers(1, limit)) for limit in (12, 4, 6, 3))
+        is_upper, x = rng.random() < 0.5, normal(1, 1, length)
+        extent, count = (size - 1) * dilation + 1, -(-length // stride)
+        total = max((count - 1) * stride + extent - length, 0)
+        before = total // 2 if is_upper else total - total // 2
+        padded = np.pad(x[0, 0], (before, total - before), constant_values=-np.inf)
+        expected = f32([padded[at * stride :][:extent:dilation].max() for at in range(count)])
+        attributes = {"kernel_shape": [size], "strides": [stride], "dilations": [dilation]}
+        model, feeds = one_node("MaxPool", [x], 19, auto_pad="SAME_UPPER" if is_upper else "SAME_LOWER", **attributes)
+        if rng.random() < 0.5:
+            with_unknown_length(model, feeds)
+        with warnings.catch_warnings(action="ignore"):
+            found = InferenceSession(model).run(None, feeds)[0][0, 0]
+        has_an_element = np.isfinite(expected)  # ONNX does not say what a window of padding alone gives
+        np.testing.assert_array_equal(found[has_an_element], expected[has_an_element])

@@ -24,6 +24,7 @@ class Draft:
     fallback: bool
     fuse: bool = False
     obstacle: str = ""  # why the session cannot gain from regions
+    may_have_regions: bool = True  # False spares a search of the whole file
     fusion: Fusion = field(default_factory=Fusion)
     is_optimized: bool = False  # already, by the runtime
     copies_options: bool = False  # so that its regions leave no trace in the caller's

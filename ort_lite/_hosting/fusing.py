@@ -51,7 +51,7 @@ def obstacle(
 def adopt_regions(draft: Draft, checked: bool, given: onnxruntime.SessionOptions | None) -> Draft:
     """With ``fuse``, the runtime inlines a model's functions, since better regions can be found in what it makes."""
     source = draft.source
-    if not source.mentions([REGION_DOMAIN]):
+    if not (draft.may_have_regions and source.mentions([REGION_DOMAIN])):
         return draft
     from ort_lite.graphs._fusing import sessions
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import onnxruntime
 
 from ort_lite._base.errors import LoadError, describe_exception
-from ort_lite._base.source import Source
+from ort_lite._base.source import REGION_DOMAIN, Source
 from ort_lite._base.stopping import scratch_folder
 from ort_lite._base.version import RUNTIME_VERSION
 from ort_lite._hosting import failures, foreign, fusing, options, per_node, remedies, sharing
@@ -111,6 +111,8 @@ class Opening:
         served = {(operator.schema.domain, operator.schema.op_type) for operator in draft.operators}
         outline = Outline(draft.source, served)
         check_attributes(outline, draft.operators)
+        if outline.nodes and not any(domain.startswith(REGION_DOMAIN) for domain, _ in outline.nodes):
+            draft = dataclasses.replace(draft, may_have_regions=False)
         if not draft.fallback:
             return draft
         self.risks = risks_in(outline, draft.operators)

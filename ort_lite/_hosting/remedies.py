@@ -82,6 +82,7 @@ def _recovered(draft: Draft, recovery: "Recovery") -> Draft:
     return dataclasses.replace(
         draft,
         source=recovery.source,
+        may_have_regions=True,
         operators=(*draft.operators, *added),
         stand_ins={**draft.stand_ins, **added},
         repaired=(*draft.repaired, *recovery.repaired),

@@ -237,9 +237,8 @@ class InferenceSession(onnxruntime.InferenceSession):
             raise
 
     @_guarded
+    @functools.wraps(onnxruntime.InferenceSession.run_with_iobinding)
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
-        """As in ``onnxruntime.InferenceSession``."""
-
         def run(session: onnxruntime.InferenceSession) -> None:
             if session is self:
                 onnxruntime.InferenceSession.run_with_iobinding(self, iobinding, run_options)
@@ -249,14 +248,14 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._run_or_repeat(run)
 
     @_guarded
+    @functools.wraps(onnxruntime.InferenceSession.run_with_ort_values)
     def run_with_ort_values(self, output_names: Any, input_dict_ort_values: Any, run_options: Any = None) -> Any:
-        """As in ``onnxruntime.InferenceSession``."""
         method, feeds = onnxruntime.InferenceSession.run_with_ort_values, input_dict_ort_values
         return self._run_or_repeat(lambda session: method(session, output_names, feeds, run_options), feeds)
 
     @_guarded
+    @functools.wraps(onnxruntime.InferenceSession.run_with_ortvaluevector)
     def run_with_ortvaluevector(self, *arguments: Any, **keywords: Any) -> None:
-        """As in ``onnxruntime.InferenceSession``."""
         method = onnxruntime.InferenceSession.run_with_ortvaluevector
         self._run_or_repeat(lambda session: method(session, *arguments, **keywords))
 
