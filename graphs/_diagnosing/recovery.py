@@ -73,7 +73,8 @@ def with_small_tensors_inside(source: Source) -> Source:
 
 
 def _no_kernel_for(which: str) -> str:
-    return f"ONNX Runtime has no working kernel for some nodes ({which}), so ort-lite serves them; see custom_nodes()"
+    lack = f"ONNX Runtime has no kernel for some nodes ({which}), or a faulty one"
+    return f"{lack}, so ort-lite serves them; see custom_nodes()"
 
 
 def _warning(served: list[NodeReport]) -> str:
