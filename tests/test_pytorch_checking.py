@@ -25,12 +25,11 @@ def test_a_translation_that_is_wrong_for_other_signs_goes_to_torch(torch, pytorc
     assert_matches(InferenceSession(tmp_path / "model.onnx"), function, torch.randn(9))
 
 
-def test_a_replacement_that_is_wrong_for_repeated_indices_is_refused(torch, pytorch, tmp_path):
+def test_a_replacement_that_is_wrong_for_repeated_indices_is_named(torch, pytorch, tmp_path):
     module = module_of(lambda x, group: x.scatter_add(0, group, x))
     replace = {torch.scatter_add: lambda graph, x, dim, group, rest: graph.call("Add", x, rest)}
-    with pytest.raises(ValueError, match=r"aten::scatter_add .*what takes its place is wrong on"):
+    with pytest.warns(match=r"differs from the module's .* in place of aten.scatter_add"):
         pytorch.export(module, (torch.rand(4), torch.arange(4)), tmp_path / "model.onnx", replace=replace)
-    assert not list(tmp_path.iterdir())
 
 
 def test_another_path_at_another_size_is_refused_unless_the_axis_is_bounded(torch, pytorch, tmp_path):
@@ -57,13 +56,15 @@ def test_keywords_that_dynamic_axes_reorders_and_attributes_that_a_run_sets(torc
     class Masked(torch.nn.Module):
         def forward(self, ids, mask):
             self.last_length = len(ids) if not torch.compiler.is_exporting() else None
-            return ids - mask
+            return ids - mask, mask
 
     module, given = Masked().eval(), {"mask": torch.rand(3, 4), "ids": torch.ones(3, 4, dtype=torch.int64)}
-    axes = {"input_names": ["ids", "mask"], "dynamic_axes": {"ids": [0], "mask": [0]}}
+    axes = {"input_names": ["ids", "mask"], "output_names": ["rest", "same"], "dynamic_axes": {"ids": [0], "mask": [0]}}
     with pytest.warns(match="dynamic_axes"):
         assert pytorch.export(module, (), tmp_path / "model.onnx", kwargs=given, **axes).largest_difference == 0
     assert getattr(module, "last_length", None) is None
+    session = InferenceSession(tmp_path / "model.onnx")
+    assert [found.name for found in (*session.get_inputs(), *session.get_outputs())] == ["ids", "mask", "rest", "same"]
 
 
 def test_equal_calls_of_a_random_operator_stay_apart(torch, pytorch, tmp_path):

@@ -8,9 +8,12 @@ import pytest
 from torching import MARKS, assert_matches, module_of, pytorch, torch  # noqa: F401
 
 from ort_lite import InferenceSession
+from support import IS_SOAK
 
 # ruff: noqa: F811
 pytestmark = [*MARKS, pytest.mark.filterwarnings("ignore::FutureWarning", "error:output .* differs")]
+
+in_a_soak = pytest.mark.skipif(not IS_SOAK, reason="an export takes seconds")
 
 
 def on_stock(torch, pytorch, function, example, folder, open_axis=0):
@@ -75,6 +78,7 @@ def test_complex_constants_and_ffts_of_open_size(torch, pytorch, tmp_path):
         assert_matches(session, function, torch.randn(3, length), torch.randn(3, length), tolerance=1e-4)
 
 
+@in_a_soak
 def test_an_inverse_stft(torch, pytorch, tmp_path):
     def function(real, imaginary):
         return torch.istft(torch.complex(real, imaginary), 16, 4, window=torch.hann_window(16))
@@ -83,6 +87,7 @@ def test_an_inverse_stft(torch, pytorch, tmp_path):
     assert_matches(session, function, torch.randn(3, 9, 6), torch.randn(3, 9, 6))
 
 
+@in_a_soak
 def test_attention_to_nothing_gives_zeros(torch, pytorch, tmp_path):
     def function(x, mask):
         return torch.nn.functional.scaled_dot_product_attention(x, x, x, mask)

@@ -16,6 +16,7 @@ from ort_lite._base.errors import message_of
 from ort_lite.pytorch import _locating, _variants
 from ort_lite.pytorch._comparing import Expectation, largest_gap
 from ort_lite.pytorch._running import Arguments, Arrays, run_model, run_module
+from ort_lite.pytorch._translating import Translator
 from ort_lite.pytorch._variants import Variant
 
 _ON_SIZES = (
@@ -31,21 +32,21 @@ class Mismatch(NamedTuple):
 
 
 class Check:
-    """``program`` must not be optimized yet. ``outputs`` has the values that each of its calls became."""
+    """``program`` must not be optimized yet. ``translator`` is the one that made it."""
 
     def __init__(
         self,
         module: Any,
         example: Arguments,
         program: torch.onnx.ONNXProgram,
-        outputs: _locating.Outputs,
+        translator: Translator,
         dynamic_shapes: Any,
         scratch: Path,
     ) -> None:
         is_captured = isinstance(module, torch.export.ExportedProgram)
         self._module = module.module() if is_captured else module
         self._captured, self._plain = program.exported_program, program.model
-        self._outputs, self._scratch = outputs, scratch
+        self._outputs, self._callers_choice, self._scratch = translator.outputs, translator.callers_choice, scratch
         self._may_leave_ranges = not (is_captured or _variants.has_stated_ranges(dynamic_shapes))
         leaves, self._structure = pytree.tree_flatten(_in_the_models_order(self._module, example, self._captured))
         self._example = Variant("the example", leaves)
@@ -86,8 +87,12 @@ class Check:
             return None
         difference = _described(session.get_outputs()[position].name, found[position], expected.arrays[position])
         description, replay = f"is wrong on {trial.title}: {difference}", self._replay(trial)
-        if replay.culprits:
-            return Mismatch(description, replay.culprits)
+        if culprits := [node for node in replay.culprits if not self._callers_choice(node)]:
+            return Mismatch(description, culprits)
+        if replay.culprits:  # the caller may mean an approximation
+            call = self._callers_choice(replay.culprits[0])
+            self.remark = self.remark or f"{difference} on {trial.title}, because of what you put in place of {call}"
+            return None
         if expected.is_random:
             if is_example:
                 self.remark = f"{difference}, since the module is random; only its other steps were checked"

@@ -76,6 +76,8 @@ def export(
         with scratch_folder(partial.parent) as scratch:
             program, check = _checked_export(translator, module, args, example, keywords, scratch)
         program.save(partial, **saving)
+        if (data := partial.with_name(f"{partial.name}.data")).exists() and not data.stat().st_size:
+            data.unlink()  # no tensor is in it, and it would stand in the way of a later export
     if check.remark:
         warnings.warn(check.remark, stacklevel=2)
     _warn_of_unused(replace, translator)
@@ -98,9 +100,10 @@ def _checked_export(
     """Exports until the model is right. Each round leaves more calls to torch, so it ends."""
     while True:
         program = _export(translator, module, args, example, keywords | {"optimize": False})
-        check = Check(module, example, program, translator.outputs, keywords.get("dynamic_shapes"), scratch)
+        check = Check(module, example, program, translator, keywords.get("dynamic_shapes"), scratch)
         plain, sources = program.model, sources_of(program.model)
-        candidates = [_optimizing.optimized(program), plain] if keywords.get("optimize", True) else [plain]
+        names = keywords.get("input_names") or (), keywords.get("output_names") or ()
+        candidates = [_optimizing.optimized(program, *names), plain] if keywords.get("optimize", True) else [plain]
         for candidate in candidates:
             program.model, unloadable = _for_a_stock_runtime(candidate, path := scratch / "model.onnx")
             if unloadable:

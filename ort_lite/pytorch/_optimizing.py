@@ -1,17 +1,19 @@
 """torch's optimizer of ONNX models, kept from the nodes that it would get wrong."""
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 import onnxscript.optimizer
 import torch
+from onnx_ir.passes.common import NameFixPass
 
 _HIDDEN = "ort_lite.hidden"
 _DISTINCTION = "ort_lite_call_number"
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
-def optimized(program: torch.onnx.ONNXProgram) -> ir.Model:
+def optimized(program: torch.onnx.ONNXProgram, input_names: Sequence[str], output_names: Sequence[str]) -> ir.Model:
     """A copy of the program's model, which shares its weights."""
     copy = torch.onnx.ONNXProgram(program.model.clone(), None)
     onnxscript.optimizer.inline(copy.model)
@@ -27,8 +29,11 @@ def optimized(program: torch.onnx.ONNXProgram) -> ir.Model:
         node.attributes.pop(_DISTINCTION, None)
         if node.domain == _HIDDEN:
             node.domain = ""
-    model: ir.Model = copy.model
-    return model
+    # A value that is an input and an output, or two outputs, had one name until now.
+    for values, names in [(copy.model.graph.inputs, input_names), (copy.model.graph.outputs, output_names)]:
+        for value, name in zip(values, names, strict=False):
+            value.name = name
+    return NameFixPass()(copy.model).model
 
 
 def keep_apart(node: ir.Node, number: int) -> None:

@@ -51,11 +51,16 @@ class Translator:
         """Forgets the calls of an earlier export."""
         self.wrapped, self.replaced, self.outputs = [], [], {}
 
+    def callers_choice(self, node: torch.fx.Node) -> str:
+        """Names the call, if the caller has said what takes its place."""
+        is_chosen = node.target in self._replacements or node.target in self._callers_own
+        return f"{node.target} ({_place_of(node)})" if is_chosen else ""
+
     def distrust(self, nodes: Iterable[torch.fx.Node], fault: str) -> None:
         """Has torch compute these calls in the next export. Raises where that is no remedy."""
         known = set(self._distrusted)
         for node in nodes:
-            if node.target in self._replacements or node.target in self._callers_own:
+            if self.callers_choice(node):
                 raise _refusal(node, f"what takes its place {fault}")
             if not isinstance(node.target, torch._ops.OpOverload) or _use_of(node) in known:
                 raise _refusal(node, f"its translation {fault}")
