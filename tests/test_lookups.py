@@ -63,6 +63,10 @@ def test_a_computed_scalar_index_gives_a_view():
     assert_like_numpy(run_on(session, x), with_numpy(writes_at_the_best, x))
 
 
+def test_a_slice_may_end_beyond_int64():
+    check(lambda x: x[-(10**30) : 2**70], normal(20), shapes=["dynamic"])
+
+
 def test_frames_of_long_audio_take_little_memory():
     def frames(audio):
         return sliding_window_view(audio, 400)[::160]

@@ -12,7 +12,7 @@ from ort_lite._compiler.program.expressions import Atom, Size, Symbol, computed,
 from ort_lite._compiler.program.magnitudes import SATURATION, Saturated
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Positive, Quotient, is_nonnegative
-from ort_lite._compiler.standard.values import FLOAT64, INT64, Nodes, Value, larger, where
+from ort_lite._compiler.standard.values import FLOAT64, INT64, Nodes, Value, applied, larger, where
 
 
 class Sizes:
@@ -63,7 +63,7 @@ class Sizes:
             return larger(self._computed(atom.part, rank), 0)
         if isinstance(atom, Saturated):
             estimate = computed(atom.part, lambda factor: self._atom(factor, rank).cast(FLOAT64))
-            exact = np.minimum(self._computed(atom.part, rank), SATURATION)
+            exact = applied(np.minimum, self._computed(atom.part, rank), SATURATION)
             return where(estimate < 1.5 * SATURATION, exact, SATURATION)
         if isinstance(atom, Quotient):
             dividend, divisor = (self._computed(part, rank) for part in atom.parts)

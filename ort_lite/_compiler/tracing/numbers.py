@@ -341,7 +341,7 @@ def _on_sizes(ufunc: np.ufunc, left: Size, right: Size) -> Any:
 
 def _polynomial(ufunc: np.ufunc, left: Size, right: Size) -> Size | None:
     if ufunc in SIZE_ARITHMETIC:
-        return SIZE_ARITHMETIC[ufunc](left, right)  # type: ignore[no-any-return]
+        return SIZE_ARITHMETIC[ufunc](left, right)
     if ufunc in (np.floor_divide, np.remainder):
         sign = 1 if assumptions().decides(claims.at_least(right, 0)) else -1
         whole = sizes.quotient(sign * left, sign * right)

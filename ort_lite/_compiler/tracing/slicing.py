@@ -13,6 +13,8 @@ from ort_lite._compiler.tracing.claims import at_least, divisible
 from ort_lite._compiler.tracing.numbers import as_size
 from ort_lite._compiler.tracing.storage import View
 
+_FARTHEST = 2**62  # a bound beyond this means the same, and int64 might not hold it
+
 
 @dataclass(frozen=True)
 class Span:
@@ -33,7 +35,10 @@ class Span:
         def bound(given: Any, otherwise: Size) -> Size:
             if given is None:
                 return otherwise
-            return known.smaller(known.larger(_from_start(as_size(given), size), low), high)
+            position = as_size(given)
+            if isinstance(position, int):
+                position = min(max(position, -_FARTHEST), _FARTHEST)
+            return known.smaller(known.larger(_from_start(position, size), low), high)
 
         start = bound(part.start, low if stride > 0 else high)
         stop = bound(part.stop, high if stride > 0 else low)

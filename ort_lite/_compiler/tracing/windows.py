@@ -16,6 +16,7 @@ from ort_lite._compiler.tracing.numbers import FLOAT64
 from ort_lite._compiler.tracing.shapes import as_shape, one_axis, some_axes
 from ort_lite._compiler.tracing.storage import View
 from ort_lite._compiler.tracing.table import implements
+from ort_lite._compiler.tracing.views import moveaxis
 
 _MOST_SLICES = 64  # a larger window is gathered
 
@@ -43,7 +44,7 @@ def _sliced_windows(x: Array, axis: int, width: Any) -> Any:
 
 def _gathered_windows(x: Array, axis: int, width: Size) -> Any:
     starts = steps.counting(x.sizes[axis] - width + 1)
-    return np.moveaxis(new(steps.windows(x.step, axis, starts, width)), axis + 1, -1)
+    return moveaxis(new(steps.windows(x.step, axis, starts, width)), axis + 1, -1)
 
 
 def _convolved(is_correlation: bool, a: Any, v: Any, mode: Any) -> Any:
