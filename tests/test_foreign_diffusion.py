@@ -19,7 +19,7 @@ from ort_lite.export import export_library
 from ort_lite.ops import _foreign
 from support import IS_SOAK, node_model, normal, quiet_options, stock
 
-pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime has no working kernel for some nodes")
+pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime has no kernel")
 sweep = pytest.mark.sweep
 PATHS = pytest.mark.parametrize("path", ["numpy", "repaired", pytest.param("compiled", marks=sweep)])
 TYPES = pytest.mark.parametrize("dtype", [np.float32, np.float16])

@@ -28,7 +28,7 @@ def reshape_around(node: ir.Node, document: Document) -> None:
     the_rest = add("Constant", value=ir.tensor(np.array([-1], np.int64)))
     safe = add("Reshape", x, add("Concat", at_least_one, the_rest, axis=0))
     axis = node.attributes.get_int("axis", -1)
-    attributes = {**node.attributes, "axis": axis - 1 if axis < 0 else axis}
+    attributes: dict[str, Any] = {**node.attributes, "axis": axis - 1 if axis < 0 else axis}
     made.append(top_k := ir.node("TopK", [safe, k], attributes, num_outputs=2))
     pairs = [(old, new) for old, new in zip(node.outputs, top_k.outputs, strict=False) if old.name]
     # In Reshape a 0 keeps the size of its axis.

@@ -18,6 +18,7 @@ Message = dict[str, Any]
 Layout = dict[int, tuple[str, Any, bool]]  # for a field's number: its key, its kind, and whether it is repeated
 
 _FLOAT32, _INT64 = 1, 7
+_DTYPES: dict[int, np.dtype[Any]] = {_INT64: np.dtype("<i8"), _FLOAT32: np.dtype("<f4")}
 
 _TENSOR: Layout = {
     1: ("dims", int, True),
@@ -181,7 +182,7 @@ def _dimension(dim: Message) -> int | str | None:
 
 def array_in(definition: Message) -> NDArray[Any] | None:
     """The elements of a small tensor of int64 or float32."""
-    dtype = {_INT64: np.dtype("<i8"), _FLOAT32: np.dtype("<f4")}.get(definition.get("data_type", 0))
+    dtype = _DTYPES.get(definition.get("data_type", 0))
     data = definition.get("raw_data") or definition.get("float_data")
     if dtype is None or (data and len(data) % dtype.itemsize):
         return None
