@@ -170,6 +170,10 @@ def test_small_integers_and_bool_in_wider_types(op_type, inputs, expected):
     check_repair(model, feeds, expected)
 
 
+def test_a_reduction_between_casts_at_an_opset_where_max_does_not_broadcast():
+    check_repair(*one_node("ReduceMax", [np.int16([[1, -2], [-4, -3]])], 7, axes=[1]), np.int16([[1], [-3]]))
+
+
 def test_a_type_that_no_cast_keeps_is_refused_by_name():
     for op_type, inputs, types in [
         ("Sqrt", [np.int32([2])], "int32"),

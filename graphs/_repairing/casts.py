@@ -16,6 +16,7 @@ from ort_lite.graphs._repairing.calls import Call, Unrepairable, Values, Writer,
 Widening = Mapping[DType, DType]
 
 FIRST_OPSET_WITH_BFLOAT16 = 13
+_FIRST_OPSET_WHERE_MAX_BROADCASTS = 8
 HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 FLOATS = (*HALVES, np.dtype(np.float32), np.dtype(np.float64))
 _INTEGERS = tuple(map(np.dtype, ("uint8", "int8", "int16", "uint16", "int32", "uint32", "int64", "uint64")))
@@ -145,7 +146,9 @@ def _narrowed(graph: Writer, call: Call, value: ir.Value, dtype: DType | None) -
     if call.op_type in _START_FROM_A_LIMIT and dtype.kind in "biu":
         op_type, end = _START_FROM_A_LIMIT[call.op_type]
         limit = int(end == "max") if dtype.kind == "b" else getattr(np.iinfo(dtype), end)
-        value = graph.call(op_type, graph.opset, value, graph.constant(limit, wide))
+        value = graph.call(
+            op_type, max(graph.opset, _FIRST_OPSET_WHERE_MAX_BROADCASTS), value, graph.constant(limit, wide)
+        )
     return cast(graph, value, dtype)
 
 

@@ -58,8 +58,8 @@ def _extreme(graph: Writer, call: Call) -> Values:
 
 
 def _clip(graph: Writer, call: Call) -> Values:
-    x, lowest, highest = [*call.inputs, None, None][:3]
-    for choose, limit in ((_larger, lowest), (_smaller, highest)):
+    x, *limits = call.inputs
+    for choose, limit in zip((_larger, _smaller), limits, strict=False):
         if limit is not None:  # the kernel also takes a limit of shape [1], which must not add an axis
             x = choose(graph, x, _apply(graph, "Reshape", limit, graph.constant([])))
     return [x]
@@ -105,11 +105,11 @@ def _sum(graph: Writer, call: Call) -> Values:
 
 
 def _sum_of_terms(graph: Writer, call: Call) -> Values:
-    x, axes = [*call.inputs, None][:2]
+    x, *axes = call.inputs
     terms = _apply(graph, "Abs", x) if call.op_type == "ReduceL1" else _apply(graph, "Mul", x, x)
     if call.get("axes"):
-        axes = graph.constant(call.get("axes"))
-    return graph.write(Call("", "ReduceSum", 13, [], call.attributes).at(13, [terms, axes], axes=None))
+        axes = [graph.constant(call.get("axes"))]
+    return graph.write(Call("", "ReduceSum", 13, [], call.attributes).at(13, [terms, *axes], axes=None))
 
 
 def _power(graph: Writer, call: Call) -> Values:
