@@ -146,8 +146,9 @@ def _shower_of_warnings() -> Any:
 
 def refuse_if_trapping() -> None:
     """A kernel does not notice a division by zero, an overflow or an invalid value."""
-    if trapped := [kind for kind, action in np.geterr().items() if action in ("raise", "call", "log")]:
-        refuse(f"arithmetic under np.errstate({trapped[0]}={np.geterr()[trapped[0]]!r})", _TEST_FIRST)
+    for kind, action in np.geterr().items():
+        if action in ("raise", "call", "log"):
+            refuse(f"arithmetic under np.errstate({kind}={action!r})", _TEST_FIRST)
     if (shower := tracing().shows_warnings) is None:
         return
     filters = (found for found in warnings.filters if issubclass(RuntimeWarning, found[2]))
