@@ -178,6 +178,13 @@ def follows_writes(x):
     return x * same[: x.shape[1]] + table[0] + copied[0]
 
 
+def rounds_integers(x):
+    table = np.arange(3)
+    rounded = np.round(table)
+    table *= 2
+    return x * rounded[2].astype(np.float32)
+
+
 class Tables:
     def ones(self):
         return np.ones(4, np.float32)
@@ -204,6 +211,7 @@ def follows_a_real_array(x):
         suppresses_a_reshape,
         catches_everything,
         follows_writes,
+        rounds_integers,
         follows_a_real_array,
     ],
     ids=lambda body: body.__name__,

@@ -39,11 +39,14 @@ def _nearer(bound: Any, limit: int, is_lower: bool) -> Any:
     return nearer(bound, limit)
 
 
+_ROUND_KEEPS_INTEGERS = np.round(_integers := np.zeros(1, int)) is _integers  # older versions of numpy make no copy
+
+
 @implements(np.round, np.around, elementwise=True)
 def _round(a: Any, decimals: int = 0) -> Any:
     a, factor = as_array(a), 10.0 ** abs(decimals)
     if a.dtype.kind in "iu" and decimals >= 0:
-        return a.copy("K")
+        return a if _ROUND_KEEPS_INTEGERS else a.copy("K")
     if decimals == 0:
         return np.rint(a)
     rounded = np.rint(a * factor) / factor if decimals > 0 else np.rint(a / factor) * factor

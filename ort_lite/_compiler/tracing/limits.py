@@ -20,16 +20,18 @@ class StepCount:
     """Counts the steps of the arrays that the body still holds, so that a long loop stops early, at its own line."""
 
     def __init__(self) -> None:
-        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._storages: list[weakref.ref[Any]] = []
         self._writes = 0
 
     def add(self, storage: Any) -> None:
         if storage.held.is_known:
             return
-        self._storages.add(storage)
+        self._storages.append(weakref.ref(storage))
         self._writes += 1
         if self._writes % _WRITES_BETWEEN_COUNTS:
             return
-        if len(steps.in_order(found.held for found in self._storages)) > MOST_STEPS:
+        alive = {found for reference in self._storages if (found := reference())}
+        self._storages = [*map(weakref.ref, alive)]
+        if len(steps.in_order(found.held for found in alive)) > MOST_STEPS:
             assumptions().refusal = error = too_many_steps()
             raise error

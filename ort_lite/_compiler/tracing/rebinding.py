@@ -141,7 +141,7 @@ class Rebinding:
             return self(cached.__wrapped__)(*arguments, **keywords)
         return self(cached(*arguments, **keywords))
 
-    def _call_copy(self, function: FunctionType, *arguments: Any, **keywords: Any) -> Any:
+    def _call_copy(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
         """Stand-ins for types do not cross a call, since the other side may test them with ``is``."""
         code = function.__code__
         if bytecode.assigns_outer_name(code):  # a copy would assign to its own, unseen by other functions

@@ -15,7 +15,9 @@ from typing import Any
 from ort_lite._compiler.tracing import bytecode
 from ort_lite._compiler.tracing.origins import is_installed
 
-ANNOTATIONS = frozenset({"__annotations__", "__dataclass_fields__", "__orig_bases__", "__type_params__"})
+ANNOTATIONS = frozenset(
+    {"__annotations__", "__dataclass_fields__", "__orig_bases__", "__type_params__", "__signature__"}
+)
 _MOST_SEEN = 5000  # objects
 
 

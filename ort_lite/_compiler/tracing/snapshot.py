@@ -377,14 +377,14 @@ def _can_be_copied(kind: type) -> bool:
     return not is_special and all(base in _COPIED_BASES for base in in_c)
 
 
-def _empty_class(kind: type, metaclass: Any, bases: tuple[type, ...]) -> Any:
+def _empty_class(kind: Any, metaclass: Any, bases: tuple[type, ...]) -> Any:
     """Of the same name and layout, made without the user's hooks for new classes."""
     if any("__init_subclass__" in vars(owner) for base in bases for owner in base.__mro__[:-1]):
         bases = (type("Quiet", (), {"__slots__": (), "__init_subclass__": lambda cls: None}), *bases)
     namespace = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     if "__slots__" in vars(kind):
         namespace["__slots__"] = vars(kind)["__slots__"]
-    if not isinstance(kind, abc.ABCMeta):
+    if not issubclass(type(kind), abc.ABCMeta):
         return type.__new__(metaclass, kind.__name__, bases, namespace)
     made: Any = abc.ABCMeta.__new__(metaclass, kind.__name__, bases, namespace)
     made.__abstractmethods__ = kind.__abstractmethods__

@@ -36,7 +36,7 @@ class _LikeType(type):
 class _Type(type, metaclass=_LikeType):
     """Stands for ``type``."""
 
-    __class_getitem__ = classmethod(lambda cls, item: type[item])  # type: ignore[var-annotated]
+    __class_getitem__ = classmethod(lambda cls, item: type[item])
 
 
 def _hasattr(value: Any, name: str) -> bool:
@@ -71,7 +71,7 @@ def watching_calls() -> Iterator[None]:
     """Refuse ``type(x)`` in code of which no copy could be made, such as a method of an enum."""
     earlier, misled = sys.gettrace(), list[str]()
 
-    def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         if _may_be_misled(frame):
             misled.append(f"type() in {frame.f_code.co_qualname}{assumptions().place()}")
         if earlier is None:
