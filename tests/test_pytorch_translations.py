@@ -48,6 +48,7 @@ def test_repeated_indices_large_integers_and_empty_selections(torch, pytorch, tm
             start.index_put([group.int()], x, accumulate=True),
             *(torch.div(count, -7, rounding_mode=mode) for mode in ("floor", "trunc")),
             (x[x > 100] > 0).any(),
+            x.index_add(0, group, x),
             torch.hamming_window(8) + x[0],
             torch.where(x > 0, x > 3, count > 0),
         )
@@ -99,7 +100,12 @@ def test_attention_to_nothing_gives_zeros(torch, pytorch, tmp_path):
 
 def test_what_has_no_right_translation_goes_to_torch(torch, pytorch, tmp_path):
     def function(x):
-        return x[0].logcumsumexp(0), (x @ x.T).logdet(), x.double().erf()
+        layers = torch.nn.functional
+        smoothed = layers.cross_entropy(x.tanh(), torch.arange(3), label_smoothing=0.1)
+        pooled = layers.avg_pool2d(x[None], 2, divisor_override=3)
+        resized = layers.interpolate(x[None, None].tanh(), scale_factor=0.7, mode="bilinear", antialias=True)
+        drawn = torch.multinomial(x[0].abs() + 1, 3).sort().values, torch.bernoulli((x > 0).float())
+        return x[0].logcumsumexp(0), (x @ x.T).logdet(), x.double().erf(), smoothed, pooled, resized, *drawn
 
     report = pytorch.export(module_of(function), torch.eye(3), tmp_path / "model.onnx")
     assert {"aten::logcumsumexp", "aten::logdet"} <= {use.operator for use in report.wrapped}

@@ -157,7 +157,8 @@ def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accu
     """The runtime's ScatterND adds on several threads, which lose sums where an index repeats."""
     if not accumulate or x.dtype == torch.bool or any(i is not None and i.dtype == torch.bool for i in indices):
         return NotImplemented
-    places = aten.index(torch.arange(x.numel()).view(x.shape), [i if i is None else i.long() for i in indices])
+    numbered = torch.arange(math.prod(x.shape)).view(x.shape)  # an open numel() has no translation
+    places = aten.index(numbered, [i if i is None else i.long() for i in indices])
     while values.ndim > places.ndim:
         values = values.squeeze(0)
     return x.reshape(-1).scatter_add(0, places.reshape(-1), values.expand(places.shape).reshape(-1)).view(x.shape)

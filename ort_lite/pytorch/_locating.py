@@ -16,6 +16,7 @@ import onnx_ir as ir
 import torch
 from numpy.typing import NDArray
 from torch.export.graph_signature import InputKind
+from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ort_lite import InferenceSession
@@ -23,7 +24,6 @@ from ort_lite.pytorch._comparing import Expectation
 from ort_lite.pytorch._running import Arrays, Nudge, as_passed
 from ort_lite.pytorch._tensors import as_tensor
 
-Node = torch.fx.Node
 Outputs = Mapping[Node, Sequence[ir.Value]]
 
 _FAILED_NODE = re.compile(r"Name:'(.*?)'")
@@ -31,7 +31,7 @@ _FAILED_NODE = re.compile(r"Name:'(.*?)'")
 
 def sources_of(model: ir.Model) -> dict[str, Node]:
     """By a node's name, the call that it comes from."""
-    graphs = [model.graph, *model.functions.values()]
+    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
     return {node.name or "": node.meta["node"] for graph in graphs for node in graph.all_nodes() if "node" in node.meta}
 
 
