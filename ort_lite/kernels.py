@@ -5,10 +5,10 @@ hands ranges of work to a run step through ``parallel``. Any plain function that
 """
 
 from ort_lite._compiler.kernels.arguments import Output, Variadic
-from ort_lite._compiler.kernels.mapping import converted, elementwise
+from ort_lite._compiler.kernels.elementwise import converted, elementwise
+from ort_lite._compiler.kernels.resources import local, parallel, scratch
 from ort_lite._compiler.kernels.shape import Shape
 from ort_lite._compiler.kernels.sorting import partition, sort
-from ort_lite._compiler.kernels.steps import local, parallel, scratch
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.vectors.trace import inline
 

@@ -12,12 +12,12 @@ from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import value_of
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling.keeping import terms_of_reduction
+from ort_lite._compiler.scheduling.loop_transforms import stride_of
+from ort_lite._compiler.scheduling.materialization import terms_of_reduction
 from ort_lite._compiler.scheduling.nests import Nest
-from ort_lite._compiler.scheduling.reshaping import stride_of
 from ort_lite._compiler.scheduling.schedule import schedule
 from ort_lite._compiler.scheduling.tiling import Group, Stage
-from ort_lite._compiler.scheduling.vectorizing import is_dense
+from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite.graphs._fusing.outlining import Facts, Role
 from ort_lite.graphs._model.values import constant_of

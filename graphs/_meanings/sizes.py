@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite._base.element_types import DType
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import exact_quotient
 from ort_lite._compiler.program.steps import Special, Step
 from ort_lite._compiler.tracing.array import Array
@@ -57,7 +57,7 @@ def numbers_in(x: Tensor) -> list[Any]:
         refuse("a size, an axis or a scale that comes from the data", "compute it from constants and shapes")
     if sum(assumptions().forced(part.count) for part in parts) > MOST_FOLDED:
         refuse(f"a size that is computed from over {MOST_FOLDED} elements", "make it a constant")
-    return list(folding.array_of(x.step, assumptions().forced).ravel().tolist())
+    return list(constant_folding.array_of(x.step, assumptions().forced).ravel().tolist())
 
 
 def is_assumed(truth: Any) -> bool:
@@ -104,7 +104,7 @@ def _computed(step: Step, operands: list[NDArray[Any]]) -> Any:
     """As an array of objects."""
     shape: Any = step.shape
     if step.is_known:
-        return folding.array_of(step).astype(object)
+        return constant_folding.array_of(step).astype(object)
     match step:
         case steps.SizeValue():
             return _objects([number_for(step.size)], shape)
@@ -117,9 +117,9 @@ def _computed(step: Step, operands: list[NDArray[Any]]) -> Any:
                 total = _held_by(step.dtype, _ON_WHOLE_NUMBERS[step.function](total, item))
             return _objects([total], shape)
         case steps.Broadcast() | steps.Reshape() | steps.Transpose() | steps.Slice(start=int()) | steps.Concatenate():
-            return folding.compute(step, operands)
+            return constant_folding.compute(step, operands)
         case steps.Gather() if step.operands[1].is_known:
-            return folding.compute(step, [operands[0], operands[1].astype(np.int64)])
+            return constant_folding.compute(step, [operands[0], operands[1].astype(np.int64)])
     raise _NotExact
 
 
@@ -131,7 +131,7 @@ def _mapped(step: steps.Map, items: tuple[Any, ...]) -> Any:
     function, dtype = step.function, step.dtype
     if not any(isinstance(item, Number | _Rounded) for item in items):
         operands = [steps.constant(item, source.dtype) for item, source in zip(items, step.operands, strict=True)]
-        return folding.array_of(steps.Map(tuple(operands), dtype, (), function)).item()
+        return constant_folding.array_of(steps.Map(tuple(operands), dtype, (), function)).item()
     if function is np.where:
         return items[1] if items[0] else items[2]
     if function is Special.CAST and dtype.kind == "b":

@@ -3,8 +3,8 @@
 from typing import Any
 
 from ort_lite._base.errors import filled_in
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.requirements import record_requirement
-from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._defining.dimension import Undecided

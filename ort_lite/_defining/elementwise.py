@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ort_lite._base.schema import Attribute, Schema
-from ort_lite._compiler.emitting.everywhere import emit_everywhere
+from ort_lite._compiler.codegen.elementwise_kernel import emit_everywhere
 from ort_lite._compiler.kernels.arguments import Text
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing import bodies

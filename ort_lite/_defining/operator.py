@@ -12,12 +12,12 @@ from numpy.typing import DTypeLike
 from ort_lite._base.element_types import STRING, DType
 from ort_lite._base.errors import message_of, place_of
 from ort_lite._base.schema import Schema
-from ort_lite._compiler.emitting.entry import CompiledProgram
+from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.kernels.entry import Specialization
 from ort_lite._compiler.machine import backend
 from ort_lite._compiler.program.program import Program
-from ort_lite._compiler.scheduling.explaining import explanation
-from ort_lite._compiler.standard import translation
+from ort_lite._compiler.scheduling.explanation import explanation
+from ort_lite._compiler.standard_form import translation
 from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._defining.body_types import with_compiled_types

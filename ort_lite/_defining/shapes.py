@@ -12,7 +12,7 @@ from ort_lite._base.broadcasting import MISMATCH, common_shape, common_size, siz
 from ort_lite._base.element_types import DType, canonical
 from ort_lite._compiler.kernels import broadcasting
 from ort_lite._compiler.tracing import views
-from ort_lite._compiler.tracing.table import implements
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.vectors import trace
 from ort_lite._defining.checks import require
 from ort_lite._defining.dimension import Dimension, NotKnownYet

@@ -12,7 +12,7 @@ from ort_lite import TensorSpec, graphs
 from ort_lite._base.element_types import DType, code_of, name_of
 from ort_lite._base.errors import describe_exception
 from ort_lite._base.schema import Attribute
-from ort_lite._compiler.emitting.entry import CompiledProgram
+from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.kernels.entry import ABSENT, UNTYPED
 from ort_lite._compiler.machine.backend import Job
 from ort_lite._compiler.machine.fingerprint import fingerprint

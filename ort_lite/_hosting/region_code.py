@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ort_lite._base.errors import LoadError, describe_exception
-from ort_lite._compiler.emitting.entry import CompiledProgram
+from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.tracing.assumptions import SizeNeeded

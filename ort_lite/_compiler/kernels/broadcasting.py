@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from ort_lite._base.broadcasting import MISMATCH, common_size, sizes_fit
+from ort_lite._compiler.kernels.resources import scratch
 from ort_lite._compiler.kernels.shape import Shape
-from ort_lite._compiler.kernels.steps import scratch
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.vector import larger

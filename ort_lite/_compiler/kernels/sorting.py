@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ort_lite._compiler.kernels.steps import local
+from ort_lite._compiler.kernels.resources import local
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.vectors.lanes import Number
 

@@ -12,7 +12,7 @@ from ort_lite._compiler.kernels.shape import Shape, copy_bytes, slice_bounds
 from ort_lite._compiler.vectors import float16, trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.lanes import Number, arange, known_count
-from ort_lite._compiler.vectors.spelling import llvm_type_of
+from ort_lite._compiler.vectors.llvm_types import llvm_type_of
 from ort_lite._compiler.vectors.trace import I32, I64, POINTER, Traced, builder
 from ort_lite._compiler.vectors.vector import (
     BOOL,

@@ -14,8 +14,7 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size, Symbol, Variable, as_atom
 from ort_lite._compiler.program.sizes import Shape, flat_index, guess, is_nonnegative, maximum, minimum, unravelled
 from ort_lite._compiler.program.steps import INT64, Step, with_size
-from ort_lite._compiler.scheduling.keeping import needs_a_loop
-from ort_lite._compiler.scheduling.values import (
+from ort_lite._compiler.scheduling.loop_body import (
     Apply,
     Choice,
     Literal,
@@ -28,6 +27,7 @@ from ort_lite._compiler.scheduling.values import (
     cost_of,
     walk,
 )
+from ort_lite._compiler.scheduling.materialization import needs_a_loop
 
 _THIN = 16  # elements along an axis, in a part that is only the border of a concatenation
 

@@ -8,12 +8,12 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling.blocking import with_blocks
-from ort_lite._compiler.scheduling.fusing import Fuser
-from ort_lite._compiler.scheduling.keeping import kept_steps, needs_a_loop
+from ort_lite._compiler.scheduling.loop_body import Load
+from ort_lite._compiler.scheduling.loop_fusion import Fuser
+from ort_lite._compiler.scheduling.materialization import kept_steps, needs_a_loop
 from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
+from ort_lite._compiler.scheduling.split_reduction import with_blocks
 from ort_lite._compiler.scheduling.tiling import Group, tiled
-from ort_lite._compiler.scheduling.values import Load
 from ort_lite._compiler.vectors.target import Target
 
 _MOST_TWINS = 8  # kept steps that one nest computes together

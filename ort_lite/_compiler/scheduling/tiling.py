@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from ort_lite._compiler.program.expressions import Size, Symbol, Variable, exact_quotient, variables_of
 from ort_lite._compiler.program.sizes import ceiling, flat_index, guess, maximum, minimum, quotient
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling import reshaping, vectorizing
-from ort_lite._compiler.scheduling.fetching import with_fetches
-from ort_lite._compiler.scheduling.fusing import Fusion, Member
+from ort_lite._compiler.scheduling import loop_transforms, vectorization
+from ort_lite._compiler.scheduling.loop_body import Load, Value
+from ort_lite._compiler.scheduling.loop_fusion import Fusion, Member
 from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
-from ort_lite._compiler.scheduling.values import Load, Value
+from ort_lite._compiler.scheduling.prefetch import with_fetches
 from ort_lite._compiler.vectors.target import Target
 
 _TILE = 1 << 12  # elements in each pass over a tile
@@ -54,7 +54,7 @@ def tiled(fusion: Fusion, names: Names, target: Target) -> Group:
     members = {member.step: member for member in fusion.members}
     whole = {variable: (variable.size, variable.extent) for variable in fusion.shared}
     multiples, unrolled = _wanted_multiples(
-        [reshaping.split(_laid_out(nest, members, whole), names) for nest in fusion.nests], fusion.shared, target
+        [loop_transforms.split(_laid_out(nest, members, whole), names) for nest in fusion.nests], fusion.shared, target
     )
     main = [nest for nest in fusion.nests if set(fusion.shared) <= set(nest.variables)]
     row = functools.reduce(maximum, [_own_elements(nest, fusion.shared) for nest in main])
@@ -78,7 +78,7 @@ def tiled(fusion: Fusion, names: Names, target: Target) -> Group:
         nests = (
             []
             if 0 in (found.extent for found in local.variables)
-            else vectorizing.arranged(local, spared, names, target)
+            else vectorization.arranged(local, spared, names, target)
         )
         stages.append(Stage(member.step if member else None, nests, len(used), room, _dead_tile(fusion, member)))
     points = math.prod(axis.tile for axis in axes.values())
@@ -125,13 +125,13 @@ def _wanted_multiples(
     """What each tile's size should be a multiple of, and the short loops that are to be unrolled."""
     multiples, unrolled, rows = dict.fromkeys(shared, 1), set[Variable](), set[Variable]()
     for nest in nests:
-        short = reshaping.worth_unrolling(nest)
-        vector = vectorizing.vector_loop(nest, [found for found in nest.loops if found not in short], target)
+        short = loop_transforms.worth_unrolling(nest)
+        vector = vectorization.vector_loop(nest, [found for found in nest.loops if found not in short], target)
         wishes = {variable: int(variable.extent) for variable in short}  # type: ignore[arg-type]
         has_own_loops = any(found not in shared and found not in short for found in nest.loops)
         if vector is not None and (has_own_loops or nest is nests[-1]):
             wishes[vector] = _STRIP
-        if grouped := vectorizing.grouped_loop(nest, vector, target):
+        if grouped := vectorization.grouped_loop(nest, vector, target):
             wishes[grouped[0]] = math.lcm(grouped[1], _ROWS_IN_A_TILE if nest.is_product else 4 * grouped[1])
             rows.update(grouped[:1] if nest.is_product else ())
         for variable in multiples.keys() & wishes.keys():

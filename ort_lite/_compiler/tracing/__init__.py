@@ -3,15 +3,15 @@
 # Each adds its functions to the table.
 from ort_lite._compiler.tracing import (  # noqa: F401
     bits,
+    concatenation,
     creation,
     elementwise,
     formulas,
     indexing,
-    joining,
     products,
     reductions,
-    scattering,
-    searching,
+    scatters,
+    searches,
     statistics,
     views,
     windows,

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ort_lite._base.element_types import NUMPY_CODES, DType
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, TAKING_OUT, Recorded, record_call, title_of
 from ort_lite._compiler.tracing.numbers import Number, forced, number_for
 from ort_lite._compiler.tracing.shapes import require_shape
 from ort_lite._compiler.tracing.storage import Storage, View
-from ort_lite._compiler.tracing.table import ELEMENTWISE, TAKING_OUT, Recorded, record_call, title_of
 
 _NOT_ELEMENTWISE = "with elementwise=True the body sees one position at a time; pass compiled=True in its place"
 _TESTING_DATA = (
@@ -230,7 +230,7 @@ class _Scalar(Array):
 
 def new(step: Step, is_in_order: bool = False) -> Array:
     """A fresh array."""
-    return Array(Storage(folding.folded(step)), is_in_order=is_in_order)
+    return Array(Storage(constant_folding.folded(step)), is_in_order=is_in_order)
 
 
 def result(step: Step, *operands: Any) -> Array:
@@ -238,7 +238,7 @@ def result(step: Step, *operands: Any) -> Array:
     arrays = [operand for operand in operands if isinstance(operand, Array)]
     has_any_rank = assumptions().only_elementwise and not all(array.is_scalar for array in arrays)
     is_in_order = all(array.is_row_major for array in arrays)
-    return Array(Storage(folding.folded(step)), (), is_in_order, is_scalar=not step.shape and not has_any_rank)
+    return Array(Storage(constant_folding.folded(step)), (), is_in_order, is_scalar=not step.shape and not has_any_rank)
 
 
 def is_number_type(dtype: DType) -> bool:

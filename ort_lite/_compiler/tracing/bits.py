@@ -6,9 +6,9 @@ import numpy as np
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.tracing.array import as_array, new, result
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import python_type_of
-from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.vectors.vector import computed_as
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ort_lite._base.element_types import DType, held_as
 from ort_lite._base.errors import describe_exception
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Symbol, as_atom
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Step
@@ -156,7 +156,7 @@ def _force_numbers_in_text(known: Assumptions) -> None:
     """The body could compute with such a text."""
     for step in known.in_text.values():
         if not reads_input(step):
-            folding.array_of(step, known.forced)
+            constant_folding.array_of(step, known.forced)
 
 
 def _fix_declared_sizes(body: Body, known: Assumptions) -> None:

@@ -10,9 +10,9 @@ from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import common_type, step_as
 from ort_lite._compiler.tracing.numbers import as_size, exact_ratio, number_for, size_of
-from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import broadcast_arrays, ravel, with_shape
 
 

@@ -9,14 +9,14 @@ import numpy as np
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.maths import erf, erfc, expit
 from ort_lite._compiler.maths.c_library import IN_C
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.steps import INT64, Special, Step
 from ort_lite._compiler.tracing import numbers, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
+from ort_lite._compiler.tracing.dispatch import implements, title_of
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, python_type_of
-from ort_lite._compiler.tracing.table import implements, title_of
 from ort_lite._compiler.vectors.vector import OVERLOADS, computed_as
 
 _FROM_SCIPY = {"erf": erf, "erfc": erfc, "expit": expit}
@@ -40,14 +40,14 @@ def step_as(operand: Any, dtype: DType) -> Step:
             assumptions().require(claim, OverflowError, f"{{}} is out of bounds for {dtype}", numbers.as_size(operand))
         else:
             assumptions().check(fits.step, OverflowError, f"{{}} is out of bounds for {dtype}", operand.step)
-    return folding.folded(steps.cast(as_array(operand).step, dtype))
+    return constant_folding.folded(steps.cast(as_array(operand).step, dtype))
 
 
 def apply(function: Any, operands: Sequence[Step], dtype: DType) -> Step:
     """float16 computes in float32, and is rounded after each function, as in numpy."""
     shape = shapes.broadcast_shapes(*(operand.shape for operand in operands))
-    wide = tuple(shapes.lined_up(folding.folded(steps.cast(x, computed_as(x.dtype))), shape) for x in operands)
-    return steps.cast(folding.folded(steps.Map(wide, computed_as(dtype), shape, function)), dtype)
+    wide = tuple(shapes.lined_up(constant_folding.folded(steps.cast(x, computed_as(x.dtype))), shape) for x in operands)
+    return steps.cast(constant_folding.folded(steps.Map(wide, computed_as(dtype), shape, function)), dtype)
 
 
 def apply_in_floats(function: Callable[..., Any], *operands: Any) -> Array:
@@ -125,7 +125,7 @@ def _comparable(*operands: Any) -> list[Any]:
 def _checked_exponent(base: Step, exponent: Step, where: Any) -> Step:
     """As in numpy, it is no error where nothing is computed."""
     message, zero = "Integers to negative integer powers are not allowed.", steps.constant(0, exponent.dtype)
-    if exponent.is_known and (folding.array_of(exponent) >= 0).all():
+    if exponent.is_known and (constant_folding.array_of(exponent) >= 0).all():
         return exponent
     used = exponent if where is True else apply(np.where, [step_as(where, BOOL), exponent, zero], exponent.dtype)
     lowest = steps.reshape(steps.reduce(np.minimum, used, range(len(used.shape))), ())
@@ -134,7 +134,7 @@ def _checked_exponent(base: Step, exponent: Step, where: Any) -> Step:
         holds = apply(np.bitwise_or, [holds, step_as(is_empty, BOOL)], BOOL)
     if not holds.is_known:
         assumptions().check(holds, ValueError, message)
-    elif not folding.array_of(holds):
+    elif not constant_folding.array_of(holds):
         raise ValueError(message)
     return apply(np.maximum, [exponent, zero], exponent.dtype)  # for lanes that are computed and then dropped
 
@@ -154,7 +154,7 @@ def write_out(out: Any, step: Step, where: Any = True, casting: Any = "same_kind
         target.assign(step)
         target.sizes = step.shape
     else:
-        target.assign(folding.folded(shapes.broadcast_to(step, target.sizes)))
+        target.assign(constant_folding.folded(shapes.broadcast_to(step, target.sizes)))
     return target
 
 

@@ -9,9 +9,9 @@ from ort_lite._compiler.maths import erfc, expit
 from ort_lite._compiler.maths.power import power
 from ort_lite._compiler.tracing import numbers
 from ort_lite._compiler.tracing.array import Array, as_array, new, result
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import apply_in_floats, choose, common_type, step_as, write_out
 from ort_lite._compiler.tracing.numbers import BOOL, Number, python_type_of
-from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.vectors.lanes import through_libm
 from ort_lite._compiler.vectors.vector import fma, larger
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import bytecode
@@ -67,13 +67,13 @@ class Tracing(Assumptions):
         super().require(claim, error, message, *details)
 
     def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
-        if holds.is_known and folding.array_of(holds):
+        if holds.is_known and constant_folding.array_of(holds):
             return
         if not self._is_caught(error, message):
             super().check(holds, error, message, *details)
         elif any(isinstance(step, steps.Input) for step in steps.in_order([holds])):
             refuse(f"catching an error that depends on the data ({error.__name__})", _TEST_FIRST)
-        elif not folding.array_of(holds, self.forced):
+        elif not constant_folding.array_of(holds, self.forced):
             raise error(message)
 
     def decides(self, claim: Claim) -> bool:

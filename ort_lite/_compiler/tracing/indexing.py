@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.sizes import maximum
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, leaves, new, result, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least, equal
+from ort_lite._compiler.tracing.dispatch import Recorded, implements
 from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, write_out
-from ort_lite._compiler.tracing.gathering import gather, line_at, short_list
+from ort_lite._compiler.tracing.gathers import gather, line_at, short_list
 from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of, truth_of
-from ort_lite._compiler.tracing.scattering import scatter, spread
+from ort_lite._compiler.tracing.scatters import scatter, spread
 from ort_lite._compiler.tracing.selection import Selection, refuse_selection
 from ort_lite._compiler.tracing.slicing import Span
-from ort_lite._compiler.tracing.table import Recorded, implements
 from ort_lite._compiler.tracing.views import moveaxis, ravel, with_shape
 
 _LARGEST_TABLE = 1 << 14  # elements, up to which numpy itself assigns constants to a constant
@@ -116,7 +116,7 @@ def _getitem(x: Array, key: Any) -> Any:
         covered = len(arrays[axis].sizes)
         if not arrays[axis].step.is_known:
             return Selection(view.copy(), mask, len(mask.shape) - covered)
-        chosen = [*map(constant, np.nonzero(folding.array_of(arrays[axis].step)))]
+        chosen = [*map(constant, np.nonzero(constant_folding.array_of(arrays[axis].step)))]
         return new(gather(view.step, axis, chosen, range(axis, axis + covered)))
     first = min(arrays) if picked.are_adjacent else 0
     together = moveaxis(view, list(arrays), range(first, first + len(arrays)))
@@ -155,7 +155,7 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
     elif picked.arrays:
         _assign_indexed(picked, value)
     else:
-        view.assign(folding.folded(shapes.broadcast_to(step_as(value, x.dtype), view.sizes)))
+        view.assign(constant_folding.folded(shapes.broadcast_to(step_as(value, x.dtype), view.sizes)))
 
 
 def _is_table(x: Array) -> bool:
@@ -175,7 +175,7 @@ def _assigned(table: Any, key: Any, value: Any) -> Any:
 def _assign_masked(view: Array, axis: int, mask: Step, given: Array, value: Any) -> None:
     trailing = view.sizes[axis + len(given.sizes) :]
     if given.step.is_known and not isinstance(value, Selection) and as_array(value).ndim > len(trailing):
-        is_chosen = folding.array_of(given.step)
+        is_chosen = constant_folding.array_of(given.step)
         count = int(is_chosen.sum())
         values = shapes.broadcast_to(step_as(value, view.dtype), (*view.sizes[:axis], count, *trailing))
         if count == 0:
@@ -218,7 +218,7 @@ def _counts_rows(picked: _Picked, axis: int) -> bool:
         return False
     flat = steps.reshape(rows.step, [rows.step.count])
     if flat.is_known and isinstance(size, int):
-        return np.array_equal(folding.array_of(flat), np.arange(size)) and rows.ndim > 0
+        return np.array_equal(constant_folding.array_of(flat), np.arange(size)) and rows.ndim > 0
     return isinstance(flat, steps.Range) and assumptions().decides(equal(flat.count, size))
 
 

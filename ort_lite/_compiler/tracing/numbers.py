@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.maths.c_library import IN_C
-from ort_lite._compiler.program import folding, sizes, steps
+from ort_lite._compiler.program import constant_folding, sizes, steps
 from ort_lite._compiler.program.expressions import Expression, Size, nested_atoms, terms_of
 from ort_lite._compiler.program.magnitudes import largest_magnitude, magnitude
 from ort_lite._compiler.program.program import Check
@@ -23,8 +23,8 @@ from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.tracing import claims
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
+from ort_lite._compiler.tracing.dispatch import Recorded, record_call
 from ort_lite._compiler.tracing.handlers import tracing
-from ort_lite._compiler.tracing.table import Recorded, record_call
 
 BOOL, FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
@@ -156,7 +156,7 @@ def forced(step: Step, refusal: tuple[str, str]) -> Any:
     """The array that a step holds, if sizes and constants settle it."""
     if reads_input(step):
         refuse(*refusal)
-    return folding.array_of(step, assumptions().forced)
+    return constant_folding.array_of(step, assumptions().forced)
 
 
 def reads_input(step: Step) -> bool:
@@ -198,7 +198,7 @@ def _relies_on(holds: Step, error: type[Exception] | None = None, message: str =
     """False where a session's sizes break it. A program that cannot decline fails with the error, if there is one."""
     known = assumptions()
     if known.speculates and is_formula_of_sizes(holds):
-        if (known.actual is not None or holds.is_known) and not folding.array_of(holds, _value_in_this_run):
+        if (known.actual is not None or holds.is_known) and not constant_folding.array_of(holds, _value_in_this_run):
             return False
         if not holds.is_known and (check := Check(holds, None)) not in known.checks:
             known.checks.append(check)
@@ -255,7 +255,7 @@ def python_type_of(value: Any) -> type | None:
 
 
 def apply(function: Any, dtype: Any, *operands: Step) -> Step:
-    return folding.folded(steps.Map(operands, dtype, (), function))
+    return constant_folding.folded(steps.Map(operands, dtype, (), function))
 
 
 def step_as(value: Any, dtype: Any) -> Step:

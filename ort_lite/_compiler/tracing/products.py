@@ -15,9 +15,9 @@ from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, 
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.creation import asarray
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import apply, write_out
-from ort_lite._compiler.tracing.gathering import diagonal
-from ort_lite._compiler.tracing.table import implements
+from ort_lite._compiler.tracing.gathers import diagonal
 from ort_lite._compiler.tracing.views import moveaxis, ravel
 from ort_lite._compiler.vectors.vector import computed_as
 

@@ -18,10 +18,10 @@ import numpy as np
 from ort_lite._compiler.tracing import bytecode, stand_ins, type_tests
 from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
 from ort_lite._compiler.tracing.origins import LIBRARIES
 from ort_lite._compiler.tracing.snapshot import CACHED_FUNCTION
 from ort_lite._compiler.tracing.stand_ins import StandIn, original_of
-from ort_lite._compiler.tracing.table import FUNCTIONS, Recorded
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
 _STATELESS_MODULES = frozenset({"builtins", "functools", "itertools", "math", "numpy", "_operator", "ort_lite"})

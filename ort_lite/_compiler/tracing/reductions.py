@@ -10,10 +10,10 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least
+from ort_lite._compiler.tracing.dispatch import implements, record_call
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, number_for, size_of
 from ort_lite._compiler.tracing.shapes import one_axis, some_axes
-from ort_lite._compiler.tracing.table import implements, record_call
 from ort_lite._compiler.tracing.views import broadcast_to, ravel
 from ort_lite._compiler.vectors.vector import computed_as
 

@@ -9,8 +9,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from ort_lite._compiler.program.steps import Step, identity_of
 from ort_lite._compiler.tracing.array import Array, as_array, call, new
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.dispatch import Recorded
 from ort_lite._compiler.tracing.elementwise import common_type
-from ort_lite._compiler.tracing.table import Recorded
 
 _TOTALS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all)
 _EXTREMES: dict[Any, np.ufunc] = {np.max: np.maximum, np.min: np.minimum}

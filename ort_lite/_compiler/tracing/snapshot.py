@@ -36,10 +36,10 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.tracing import bytecode, sharing, type_tests
+from ort_lite._compiler.tracing import bytecode, shared_objects, type_tests
 from ort_lite._compiler.tracing.assumptions import current_assumptions
+from ort_lite._compiler.tracing.dispatch import FUNCTIONS
 from ort_lite._compiler.tracing.origins import is_installed, package_of
-from ort_lite._compiler.tracing.table import FUNCTIONS
 
 CACHED_FUNCTION = type(functools.cache(abs))
 _ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice, *np.sctypeDict.values()} - {np.void})
@@ -65,7 +65,7 @@ class Snapshot:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._take(function, {})
-        held = sharing.held_by(self._uncopied, self._is_users_class)
+        held = shared_objects.held_by(self._uncopied, self._is_users_class)
         if any(self._copies[key][1] is not value for key, value in held.items() if key in self._copies):
             self._take(function, held)
 
@@ -350,7 +350,7 @@ class Snapshot:
         for name, value in listed:
             store(name, value)
         for name, value in listed:
-            if name in sharing.ANNOTATIONS:
+            if name in shared_objects.ANNOTATIONS:
                 continue
             if is_whole or name in self.names or name.startswith("__") or self._reads_any(are_globals):
                 copy_member(name, value)

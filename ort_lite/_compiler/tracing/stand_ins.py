@@ -11,12 +11,12 @@ from ort_lite._compiler.maths import erf
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing import numbers, type_tests
 from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
+from ort_lite._compiler.tracing.concatenation import Joiner
 from ort_lite._compiler.tracing.creation import Grid
+from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, Recorded
 from ort_lite._compiler.tracing.elementwise import step_as
-from ort_lite._compiler.tracing.joining import Joiner
 from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
 from ort_lite._compiler.tracing.selection import Selection
-from ort_lite._compiler.tracing.table import ALWAYS_RECORDED, Recorded
 
 
 class StandIn:

@@ -8,8 +8,8 @@ import numpy as np
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new
 from ort_lite._compiler.tracing.assumptions import assumptions
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.numbers import FLOAT64
-from ort_lite._compiler.tracing.table import implements
 
 
 def _filled(a: Any, value: Any) -> Any:

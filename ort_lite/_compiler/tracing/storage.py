@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.assumptions import NO_STATE, assumptions, refuse
 from ort_lite._compiler.tracing.handlers import tracing
@@ -75,4 +75,4 @@ class Storage:
         if is_lent or (self.mirrored is not None and not new.is_known):
             refuse("a write to an array that a method or another library also holds", "write to a .copy()")
         if self.mirrored is not None:
-            self.mirrored[...] = folding.array_of(new)
+            self.mirrored[...] = constant_folding.array_of(new)

@@ -11,9 +11,9 @@ import numpy as np
 from ort_lite._compiler.tracing import bytecode
 from ort_lite._compiler.tracing.array import Array, leaves
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.origins import LIBRARIES, package_of
 from ort_lite._compiler.tracing.recorded import Recorded
-from ort_lite._compiler.tracing.table import implements
 
 _REQUIRED: Any = object()
 

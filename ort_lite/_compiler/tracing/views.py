@@ -11,10 +11,10 @@ from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.numbers import Number, number_for
 from ort_lite._compiler.tracing.shapes import one_axis, some_axes
 from ort_lite._compiler.tracing.storage import View
-from ort_lite._compiler.tracing.table import implements
 
 implements(np.shape)(lambda a: as_array(a).shape)
 implements(np.ndim)(lambda a: as_array(a).ndim)

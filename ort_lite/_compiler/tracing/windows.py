@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import quotient
 from ort_lite._compiler.tracing.array import Array, as_array, new
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.numbers import FLOAT64
 from ort_lite._compiler.tracing.shapes import as_shape, one_axis, some_axes
 from ort_lite._compiler.tracing.storage import View
-from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import moveaxis
 
 _MOST_SLICES = 64  # a larger window is gathered
@@ -75,7 +75,9 @@ def _part_of_convolution(signal: Array, kernel: Array, start: Size, count: Size)
         )
 
     products = windows(signal) * kernel[::-1]
-    is_finite = kernel.dtype.kind != "f" or (kernel.step.is_known and np.isfinite(folding.array_of(kernel.step)).all())
+    is_finite = kernel.dtype.kind != "f" or (
+        kernel.step.is_known and np.isfinite(constant_folding.array_of(kernel.step)).all()
+    )
     is_inside = True if is_finite else windows(as_array(np.ones_like(signal, bool)))  # padding times infinity is NaN
     return products.sum(-1, products.dtype, where=is_inside)
 

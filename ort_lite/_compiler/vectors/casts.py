@@ -8,7 +8,7 @@ import numpy as np
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.vectors import trace
-from ort_lite._compiler.vectors.spelling import half_type, llvm_type_of, splat, suffix_of
+from ort_lite._compiler.vectors.llvm_types import half_type, llvm_type_of, splat, suffix_of
 
 _SINGLE = np.dtype(np.float32)
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ort_lite._compiler.vectors import trace
-from ort_lite._compiler.vectors.spelling import half_type, llvm_type_of
+from ort_lite._compiler.vectors.llvm_types import half_type, llvm_type_of
 from ort_lite._compiler.vectors.vector import FLOAT32, Vector, where
 
 BITS = np.dtype(np.uint16)

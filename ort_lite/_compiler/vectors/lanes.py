@@ -8,7 +8,7 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from ort_lite._compiler.vectors import trace
-from ort_lite._compiler.vectors.spelling import llvm_type_of
+from ort_lite._compiler.vectors.llvm_types import llvm_type_of
 from ort_lite._compiler.vectors.trace import I1, I32, I64, builder, inline
 from ort_lite._compiler.vectors.vector import (
     BOOL,

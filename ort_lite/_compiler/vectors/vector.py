@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.vectors import casts, trace
-from ort_lite._compiler.vectors.spelling import llvm_type_of, repeated, shuffle_mask, splat, suffix_of
+from ort_lite._compiler.vectors.llvm_types import llvm_type_of, repeated, shuffle_mask, splat, suffix_of
 from ort_lite._compiler.vectors.trace import I32, Traced, builder
 
 BOOL, INT64, FLOAT32, FLOAT64 = (np.dtype(scalar) for scalar in (np.bool_, np.int64, np.float32, np.float64))

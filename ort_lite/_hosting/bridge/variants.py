@@ -2,7 +2,7 @@
 
 import threading
 
-from ort_lite._compiler.emitting.entry import CompiledProgram
+from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.program.program import Program
 from ort_lite._defining.compiled_node import CompiledNode

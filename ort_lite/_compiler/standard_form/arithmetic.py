@@ -8,7 +8,7 @@ import numpy as np
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.program.steps import Special
-from ort_lite._compiler.standard.values import BOOL, FORMS, INT32, INT64, Value, implements, larger, where
+from ort_lite._compiler.standard_form.values import BOOL, FORMS, INT32, INT64, Value, implements, larger, where
 
 _OPSET_WITH_SMALL_ARITHMETIC = 14
 _OPSET_WITH_OR_EQUAL = _OPSET_WITH_INTEGER_EXTREMES = 12

@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ort_lite._compiler.program.expressions import Size, Variable
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.loop_body import Rewriting, Value
 from ort_lite._compiler.scheduling.nests import Nest
-from ort_lite._compiler.scheduling.values import Rewriting, Value
 
 
 def with_fetches(nests: Sequence[Nest], in_tiles: Collection[Step], next_tile: Mapping[Variable, Size]) -> list[Nest]:

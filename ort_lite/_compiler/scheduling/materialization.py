@@ -9,7 +9,7 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import guess
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling.values import cost_of
+from ort_lite._compiler.scheduling.loop_body import cost_of
 
 LONGEST_UNROLLED = 8
 _COSTLY = 6  # additions; a cheaper value is no quicker to store and load than to compute again

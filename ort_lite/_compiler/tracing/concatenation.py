@@ -16,11 +16,11 @@ from ort_lite._compiler.tracing.array import Array, as_array, new, number_type
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least, divisible
 from ort_lite._compiler.tracing.creation import Grid
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import common_type, step_as
 from ort_lite._compiler.tracing.numbers import as_size, forced, number_for
 from ort_lite._compiler.tracing.shapes import one_axis
 from ort_lite._compiler.tracing.slicing import Span
-from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import broadcast_to, ravel, with_shape
 
 

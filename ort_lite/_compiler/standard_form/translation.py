@@ -13,9 +13,9 @@ from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Special, Step
-from ort_lite._compiler.standard import layout, totals
-from ort_lite._compiler.standard.sizes import Sizes
-from ort_lite._compiler.standard.values import FORMS, INT64, Graph, Nodes, Value, applied
+from ort_lite._compiler.standard_form import layout, reductions
+from ort_lite._compiler.standard_form.sizes import Sizes
+from ort_lite._compiler.standard_form.values import FORMS, INT64, Graph, Nodes, Value, applied
 
 DIFFERENCE = (
     "The standard form assumes valid inputs: of the body's errors, it keeps only an index out of range "
@@ -77,11 +77,11 @@ class _Translation:
             case steps.Map():
                 return applied(step.function, *(self._values[x] for x in _without_broadcasts(step.operands)))
             case steps.Reduce():
-                return totals.reduced(operands[0], step, True, self._sizes)
+                return reductions.reduced(operands[0], step, True, self._sizes)
             case steps.Scan():
-                return totals.scanned(operands[0], step.function, step.axis, step.shape[step.axis])
+                return reductions.scanned(operands[0], step.function, step.axis, step.shape[step.axis])
             case steps.MatMul():
-                return totals.product(*(self._values[x] for x in _without_leading_ones(step)))
+                return reductions.product(*(self._values[x] for x in _without_leading_ones(step)))
             case steps.Broadcast():
                 return layout.expanded(operands[0], step.source.shape, step.shape, self._sizes)
             case steps.Reshape():
@@ -101,7 +101,7 @@ class _Translation:
         if self._uses[source] == 1 and isinstance(source, steps.Gather):
             return self._gathered(source, shape)
         if self._uses[source] == 1 and isinstance(source, steps.Reduce) and shape == _without_axes(source):
-            return totals.reduced(self._values[source.source], source, False, self._sizes)
+            return reductions.reduced(self._values[source.source], source, False, self._sizes)
         return layout.reshaped(self._values[source], source.shape, shape, self._sizes)
 
     def _mean(self, dividend: Step, divisor: Step) -> Value | None:
@@ -118,7 +118,7 @@ class _Translation:
             or dividend.shape not in (total.shape, _without_axes(total))
         ):
             return None
-        return totals.reduction("Mean", self._values[total.source], total.axes, keepdims=total is dividend)
+        return reductions.reduction("Mean", self._values[total.source], total.axes, keepdims=total is dividend)
 
     def _sliced(self, step: Step) -> Value:
         slices: list[steps.Slice] = []

@@ -9,8 +9,8 @@ import numpy as np
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import Shape, maximum, minimum, usual_value
-from ort_lite._compiler.standard.sizes import Sizes
-from ort_lite._compiler.standard.values import Value
+from ort_lite._compiler.standard_form.sizes import Sizes
+from ort_lite._compiler.standard_form.values import Value
 
 END = int(np.iinfo(np.int64).max)
 _OPSET_WITH_AXES_AS_INPUT = 13

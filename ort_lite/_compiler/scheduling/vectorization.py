@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 from ort_lite._compiler.program.expressions import Size, Variable
 from ort_lite._compiler.program.sizes import guess
-from ort_lite._compiler.scheduling import reshaping
-from ort_lite._compiler.scheduling.keeping import LONGEST_UNROLLED
+from ort_lite._compiler.scheduling import loop_transforms
+from ort_lite._compiler.scheduling.loop_body import Apply, Choice, Load, Value, cost_of, walk
+from ort_lite._compiler.scheduling.loop_transforms import stride_of
+from ort_lite._compiler.scheduling.materialization import LONGEST_UNROLLED
 from ort_lite._compiler.scheduling.nests import Names, Nest
-from ort_lite._compiler.scheduling.reshaping import stride_of
-from ort_lite._compiler.scheduling.values import Apply, Choice, Load, Value, cost_of, walk
 from ort_lite._compiler.vectors.target import Target
 from ort_lite._compiler.vectors.vector import computed_as
 
@@ -28,21 +28,21 @@ def is_dense(stride: Size | None) -> bool:
 
 def arranged(nest: Nest, whole: Collection[Variable], names: Names, target: Target) -> list[Nest]:
     """The loops in ``whole`` are not unrolled, though they may be short."""
-    nest = reshaping.split(nest, names)
+    nest = loop_transforms.split(nest, names)
     finished = []
-    for piece in reshaping.pieces(_without_short_loops(nest, whole, names), names):
-        piece = reshaping.with_merged_loops(reshaping.split(piece, names), names)
+    for piece in loop_transforms.pieces(_without_short_loops(nest, whole, names), names):
+        piece = loop_transforms.with_merged_loops(loop_transforms.split(piece, names), names)
         vector = vector_loop(piece, piece.loops, target)
         grouped = grouped_loop(piece, vector, target)
-        for part in reshaping.in_groups(piece, *grouped, names) if grouped else [piece]:
+        for part in loop_transforms.in_groups(piece, *grouped, names) if grouped else [piece]:
             finished.append(_with_vector(part, vector, target))
     return finished
 
 
 def _without_short_loops(nest: Nest, whole: Collection[Variable], names: Names) -> Nest:
-    nest = reshaping.with_merged_loops(nest, names)
-    for variable in reshaping.worth_unrolling(nest, whole):
-        nest = reshaping.unrolled(nest, variable, range(variable.extent))  # type: ignore[arg-type]
+    nest = loop_transforms.with_merged_loops(nest, names)
+    for variable in loop_transforms.worth_unrolling(nest, whole):
+        nest = loop_transforms.unrolled(nest, variable, range(variable.extent))  # type: ignore[arg-type]
     return nest
 
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from ort_lite._compiler.program.program import Program, name_of
 from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
-from ort_lite._compiler.scheduling.reshaping import stride_of
 from ort_lite._compiler.scheduling.schedule import Result, schedule
 from ort_lite._compiler.scheduling.tiling import Group
-from ort_lite._compiler.scheduling.vectorizing import is_dense
+from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import Target
 
 

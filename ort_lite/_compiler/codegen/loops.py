@@ -13,8 +13,8 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
-from ort_lite._compiler.emitting.scope import Scope
-from ort_lite._compiler.emitting.totals import Carried, Total, identity, running
+from ort_lite._compiler.codegen.accumulators import Carried, Total, identity, running
+from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.program.expressions import (
     Size,
     Variable,
@@ -24,9 +24,9 @@ from ort_lite._compiler.program.expressions import (
     variables_of,
 )
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.loop_body import Apply, Choice, Load, Lookup, Value
+from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
-from ort_lite._compiler.scheduling.reshaping import stride_of
-from ort_lite._compiler.scheduling.values import Apply, Choice, Load, Lookup, Value
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.trace import builder
 from ort_lite._compiler.vectors.vector import Vector, computed_as, larger, shuffle, smaller, where

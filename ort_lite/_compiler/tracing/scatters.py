@@ -12,9 +12,9 @@ from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new
 from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import step_as
-from ort_lite._compiler.tracing.gathering import positions, take_along_axis
-from ort_lite._compiler.tracing.table import implements
+from ort_lite._compiler.tracing.gathers import positions, take_along_axis
 from ort_lite._compiler.tracing.views import moveaxis, ravel
 
 _SHORT = 64

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from ort_lite._base.element_types import DType
-from ort_lite._compiler.emitting.functions import as_vector
-from ort_lite._compiler.emitting.loops import emit_nest, when
-from ort_lite._compiler.emitting.scope import Scope
-from ort_lite._compiler.kernels.steps import parallel, scratch
+from ort_lite._compiler.codegen.functions import as_vector
+from ort_lite._compiler.codegen.loops import emit_nest, when
+from ort_lite._compiler.codegen.scope import Scope
+from ort_lite._compiler.kernels.resources import parallel, scratch
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.program.steps import INT64
+from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.tiling import Group
-from ort_lite._compiler.scheduling.values import Load
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.vector import Vector, constant

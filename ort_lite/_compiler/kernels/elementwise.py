@@ -8,8 +8,8 @@ from llvmlite import ir
 from numpy.typing import DTypeLike
 
 from ort_lite._compiler.kernels import broadcasting
+from ort_lite._compiler.kernels.resources import local, parallel
 from ort_lite._compiler.kernels.shape import Shape
-from ort_lite._compiler.kernels.steps import local, parallel
 from ort_lite._compiler.kernels.tensor import LARGEST_CACHED, Tensor
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.failure import fail_unless

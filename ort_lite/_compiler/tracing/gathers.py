@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import INT64, Special, Step, with_size
 from ort_lite._compiler.tracing import bounds, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, result
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least, equal
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import apply
 from ort_lite._compiler.tracing.numbers import BOOL, number_for
 from ort_lite._compiler.tracing.slicing import Span
 from ort_lite._compiler.tracing.storage import View
-from ort_lite._compiler.tracing.table import implements
 from ort_lite._compiler.tracing.views import moveaxis, ravel
 
 _LONGEST_LIST = 8  # of constant indices that become slices, which need no gathering
@@ -36,7 +36,7 @@ def positions(indices: Array, axis: int, size: Size, uses: Size | None = None) -
     message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
     uses = wide.step.count if uses is None else uses
     if wide.step.is_known and wide.size <= _MOST_INSPECTED and known.known(at_least(uses, 1)):
-        array = folding.array_of(wide.step)
+        array = constant_folding.array_of(wide.step)
         for extreme in array.min(), array.max():
             Span.of_position(axis, int(extreme), size)
     elif bounds.is_within(wide.step, size):
@@ -91,7 +91,7 @@ def line_at(index: Array, axis: int, size: Size) -> View:
 
 def short_list(indices: Array) -> list[int]:
     is_short = indices.step.is_known and indices.dtype.kind in "iu" and indices.size <= _LONGEST_LIST
-    return folding.array_of(indices.step).ravel().tolist() if is_short else []
+    return constant_folding.array_of(indices.step).ravel().tolist() if is_short else []
 
 
 @implements(np.take)

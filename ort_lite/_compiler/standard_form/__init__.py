@@ -5,6 +5,6 @@ nodes, and importing this package fills their table. ``translation`` goes throug
 ``layout``, ``totals`` and ``sizes``. Whatever cannot be right raises NotImplementedError.
 """
 
-from ort_lite._compiler.standard import arithmetic, floats, integers
+from ort_lite._compiler.standard_form import arithmetic, floats, integers
 
 __all__ = ["arithmetic", "floats", "integers"]

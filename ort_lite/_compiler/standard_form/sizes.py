@@ -12,7 +12,7 @@ from ort_lite._compiler.program.expressions import Atom, Size, Symbol, computed,
 from ort_lite._compiler.program.magnitudes import SATURATION, Saturated
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Positive, Quotient, is_nonnegative
-from ort_lite._compiler.standard.values import FLOAT64, INT64, Nodes, Value, applied, larger, where
+from ort_lite._compiler.standard_form.values import FLOAT64, INT64, Nodes, Value, applied, larger, where
 
 
 class Sizes:

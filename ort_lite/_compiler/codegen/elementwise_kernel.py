@@ -4,14 +4,14 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ort_lite._compiler.emitting.entry import constant_tensor
-from ort_lite._compiler.emitting.functions import applied, as_vector
+from ort_lite._compiler.codegen.entry_point import constant_tensor
+from ort_lite._compiler.codegen.functions import applied, as_vector
 from ort_lite._compiler.kernels.arguments import Output
 from ort_lite._compiler.kernels.broadcasting import broadcast_pair
-from ort_lite._compiler.kernels.mapping import elementwise
+from ort_lite._compiler.kernels.elementwise import elementwise
 from ort_lite._compiler.kernels.shape import Shape
 from ort_lite._compiler.kernels.tensor import Tensor
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.program import Check, Program
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.vectors import lanes, trace
@@ -48,7 +48,7 @@ def _leaves(program: Program) -> list[Step]:
 
 
 def _constant(step: Step) -> Any:
-    array = folding.array_of(step)
+    array = constant_folding.array_of(step)
     if array.size == 1:
         return array.flat[0]
     whole = steps.Constant((), array.dtype, array.shape, array.tobytes())

@@ -13,10 +13,10 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size, Variable, atoms_of, nested_atoms, variables_of
 from ort_lite._compiler.program.sizes import Shape, ceiling, flat_index, guess, is_within
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling import reshaping
-from ort_lite._compiler.scheduling.keeping import needs_a_loop
+from ort_lite._compiler.scheduling import loop_transforms
+from ort_lite._compiler.scheduling.loop_body import Load, Lookup, Value, walk
+from ort_lite._compiler.scheduling.materialization import needs_a_loop
 from ort_lite._compiler.scheduling.nests import Lowering, Names, Nest, variables_in
-from ort_lite._compiler.scheduling.values import Load, Lookup, Value, walk
 
 _LIGHT = 16  # a step with under this fraction of the work may be repeated by each thread
 _LINE = 16  # float32 elements
@@ -61,10 +61,12 @@ class Fuser:
 
     def fuse(self, keys: set[Hashable], root: Nest) -> Fusion:
         """``keys`` is what the root computes, as ``readers`` names it."""
-        root = reshaping.split(root, self._names)
+        root = loop_transforms.split(root, self._names)
         while True:
             candidates = self._members(keys, root, root.variables, is_trial=True)
-            if not (split := reshaping.next_split([found.nest for found in candidates], root.variables, self._names)):
+            if not (
+                split := loop_transforms.next_split([found.nest for found in candidates], root.variables, self._names)
+            ):
                 break
             root = split(root)
         shared = _shared_loops(root, candidates)
@@ -72,7 +74,7 @@ class Fuser:
         by_step = {member.step: member for member in members}
         nests = [*(member.nest for member in members), root]
         flat = [nest.rewritten({}, finish=lambda value: _flattened(value, by_step)) for nest in nests]
-        flat, merged = reshaping.merged(flat, shared, self._names)
+        flat, merged = loop_transforms.merged(flat, shared, self._names)
         return Fusion(merged, members, flat)
 
     def _members(self, keys: set[Hashable], root: Nest, shared: Sequence[Variable], is_trial: bool) -> list[Member]:

@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.program import folding, steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, new
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least
+from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.numbers import FLOAT64
-from ort_lite._compiler.tracing.table import implements
 
 _LONGEST_COMPARED = 64  # every entry of such a table is compared; a longer one is searched by halves
 _ROUNDING = 8  # in ULP
@@ -42,7 +42,7 @@ def _require_sorted(table: Array, name: str) -> None:
     holds, message = (~falls.any()).step, f"the table that np.{name} searches must be in increasing order"
     if not holds.is_known:
         assumptions().check(holds, ValueError, message)
-    elif not folding.array_of(holds):
+    elif not constant_folding.array_of(holds):
         refuse(f"np.{name} in a table that is out of order", "sort the table")
 
 
@@ -107,7 +107,7 @@ def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert:
     if _is_short(table):
         found = (x[..., None] == table).any(-1)
     elif table.step.is_known:
-        table = constant(np.unique(folding.array_of(table.step)))
+        table = constant(np.unique(constant_folding.array_of(table.step)))
         found = table.take(_searchsorted(table, x), mode="clip") == x
     else:
         refuse(

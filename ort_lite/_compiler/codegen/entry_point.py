@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from ort_lite._base.element_types import code_of
-from ort_lite._compiler.emitting.functions import applied, as_vector
-from ort_lite._compiler.emitting.groups import emit_group, working_memory
-from ort_lite._compiler.emitting.memory import Memory
-from ort_lite._compiler.emitting.scope import Scope
+from ort_lite._compiler.codegen.functions import applied, as_vector
+from ort_lite._compiler.codegen.groups import emit_group, working_memory
+from ort_lite._compiler.codegen.memory import Memory
+from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.kernels.arguments import Output, tensor_at
 from ort_lite._compiler.kernels.entry import Frame, entry_point
 from ort_lite._compiler.kernels.tensor import LARGEST_CACHED, Tensor

@@ -10,8 +10,18 @@ import numpy as np
 from ort_lite._compiler.maths import erf, erfc, expit
 from ort_lite._compiler.maths.c_library import IN_C
 from ort_lite._compiler.maths.floats import PI_TAILS
-from ort_lite._compiler.standard import integers
-from ort_lite._compiler.standard.values import FLOAT32, FLOAT64, FORMS, Form, Value, applied, implements, larger, where
+from ort_lite._compiler.standard_form import integers
+from ort_lite._compiler.standard_form.values import (
+    FLOAT32,
+    FLOAT64,
+    FORMS,
+    Form,
+    Value,
+    applied,
+    implements,
+    larger,
+    where,
+)
 from ort_lite._compiler.vectors.vector import fma
 
 # A series gives erf below this, and a continued fraction gives erfc above. Each then reaches float64's precision.

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.standard.arithmetic import arithmetic
-from ort_lite._compiler.standard.values import BOOL, Value, implements, where
+from ort_lite._compiler.standard_form.arithmetic import arithmetic
+from ort_lite._compiler.standard_form.values import BOOL, Value, implements, where
 
 _OPSET_WITH_BITWISE = 18
 

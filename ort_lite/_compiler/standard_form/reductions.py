@@ -11,10 +11,10 @@ import numpy as np
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import Shape, is_nonnegative
-from ort_lite._compiler.standard import layout
-from ort_lite._compiler.standard.arithmetic import widened
-from ort_lite._compiler.standard.sizes import Sizes
-from ort_lite._compiler.standard.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Value, where
+from ort_lite._compiler.standard_form import layout
+from ort_lite._compiler.standard_form.arithmetic import widened
+from ort_lite._compiler.standard_form.sizes import Sizes
+from ort_lite._compiler.standard_form.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Value, where
 
 _NAMES: dict[np.ufunc, str] = {np.add: "Sum", np.multiply: "Prod", np.maximum: "Max", np.minimum: "Min"}
 _ON_TRUTHS: dict[np.ufunc, np.ufunc] = {np.add: np.maximum, np.multiply: np.minimum}

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from ort_lite._compiler.program.steps import Special
-from ort_lite._compiler.scheduling.values import Apply, Literal, Value
+from ort_lite._compiler.scheduling.loop_body import Apply, Literal, Value
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.lanes import rarely
 from ort_lite._compiler.vectors.vector import FLOAT32, Vector, fma, where

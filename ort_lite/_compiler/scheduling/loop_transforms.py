@@ -16,9 +16,9 @@ from ort_lite._compiler.program.expressions import (
     variables_of,
 )
 from ort_lite._compiler.program.sizes import Quotient, guess, is_nonnegative, maximum, minimum, quotient, remainder
-from ort_lite._compiler.scheduling.keeping import is_short
+from ort_lite._compiler.scheduling.loop_body import Choice, Load, Lookup, Value
+from ort_lite._compiler.scheduling.materialization import is_short
 from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
-from ort_lite._compiler.scheduling.values import Choice, Load, Lookup, Value
 
 _MOST_COPIES = 16  # of a body, by unrolling
 _MOST_CODE = 2000  # values in all the copies or pieces of one nest, which bounds the time to compile

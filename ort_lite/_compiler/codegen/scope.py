@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.emitting.division import divided
-from ort_lite._compiler.emitting.functions import applied, as_vector
-from ort_lite._compiler.emitting.memory import Memory
+from ort_lite._compiler.codegen.division import divided
+from ort_lite._compiler.codegen.functions import applied, as_vector
+from ort_lite._compiler.codegen.memory import Memory
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program.expressions import (
     Atom,
@@ -25,9 +25,9 @@ from ort_lite._compiler.program.expressions import (
 from ort_lite._compiler.program.magnitudes import SATURATION, Saturated
 from ort_lite._compiler.program.sizes import Positive, Quotient
 from ort_lite._compiler.program.steps import INT64, Step
-from ort_lite._compiler.scheduling.reshaping import stride_of
-from ort_lite._compiler.scheduling.values import Apply, Choice, Literal, Load, Lookup, Position, Value
-from ort_lite._compiler.scheduling.vectorizing import SIDE_OF_A_TRANSPOSE, is_dense
+from ort_lite._compiler.scheduling.loop_body import Apply, Choice, Literal, Load, Lookup, Position, Value
+from ort_lite._compiler.scheduling.loop_transforms import stride_of
+from ort_lite._compiler.scheduling.vectorization import SIDE_OF_A_TRANSPOSE, is_dense
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.trace import builder
 from ort_lite._compiler.vectors.vector import FLOAT64, Vector, computed_as, constant, convert, larger, smaller, where

@@ -9,7 +9,7 @@ from llvmlite import ir
 from ort_lite._compiler.kernels.tensor import Tensor, from_stored, stored_type, to_stored
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.failure import fail_unless
-from ort_lite._compiler.vectors.spelling import llvm_type_of
+from ort_lite._compiler.vectors.llvm_types import llvm_type_of
 from ort_lite._compiler.vectors.trace import I8, I32, POINTER, builder
 from ort_lite._compiler.vectors.vector import BOOL, INT64, Vector, constant, convert, shuffle
 
