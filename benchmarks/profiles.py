@@ -7,7 +7,7 @@ from collections import Counter
 from benchmarks import zoo
 from benchmarks.measuring import shown
 from ort_lite import InferenceSession
-from ort_lite._cli.profiling import NodeTime, profile
+from ort_lite._cli.profiles import NodeTime, profile
 
 _HEAVY = ("MatMul", "Gemm", "Conv", "LSTM")  # parts of the names of the operators that stay with the runtime
 _OPERATORS_SHOWN = 6

@@ -21,13 +21,13 @@ from ort_lite._base import stopping as _stopping  # noqa: F401  first, for the c
 from ort_lite._base.errors import LoadError
 from ort_lite._base.optional import import_extensions as _import_extensions
 from ort_lite._compiler.maths.functions import erf
-from ort_lite._defining.checks import require
-from ort_lite._defining.decorator import onnx_op
-from ort_lite._defining.operator import Builder, Operator
-from ort_lite._defining.registry import operators
-from ort_lite._defining.shapes import TensorSpec, broadcast_shapes
-from ort_lite._hosting.loading import CustomNode
-from ort_lite._hosting.session import InferenceSession, register
+from ort_lite._custom_ops.checks import require
+from ort_lite._custom_ops.decorator import onnx_op
+from ort_lite._custom_ops.operator import Builder, Operator
+from ort_lite._custom_ops.registry import operators
+from ort_lite._custom_ops.shapes import TensorSpec, broadcast_shapes
+from ort_lite._host.loading import CustomNode
+from ort_lite._session.session import InferenceSession, register
 
 __all__ = [
     "Builder",

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from ort_lite._base.files import replacing
-from ort_lite._base.overwriting import protect_model, protect_modules
+from ort_lite._base.protected_files import protect_model, protect_modules
 from ort_lite._base.stopping import scratch_folder
 from ort_lite._compiler.vectors.target import Target, native_target, portable_targets
-from ort_lite._exporting import choosing, linking
-from ort_lite._exporting.c_compiler import find_compiler
+from ort_lite._library import kernel_choice, linker
+from ort_lite._library.c_compiler import find_compiler
 
 __all__ = ["export_library"]
 
@@ -34,11 +34,11 @@ def export_library(
     if model is not None:
         protect_model(output, model)
     compiler = find_compiler(targets[0].architecture)
-    kernels = choosing.all_kernels() if model is None else choosing.kernels_of(model)
+    kernels = kernel_choice.all_kernels() if model is None else kernel_choice.kernels_of(model)
     with replacing(output) as library, scratch_folder() as folder:
-        symbols = linking.compile_kernels(kernels, targets, folder, progress)
-        (folder / "tables.c").write_text(linking.tables(kernels, symbols))
-        shutil.move(linking.link(compiler, folder), library)
+        symbols = linker.compile_kernels(kernels, targets, folder, progress)
+        (folder / "tables.c").write_text(linker.tables(kernels, symbols))
+        shutil.move(linker.link(compiler, folder), library)
     return sorted({kernel.operator.schema.title for kernel in kernels})
 
 

@@ -24,7 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def every_region_gains(monkeypatch):
     """Small models would otherwise keep their nodes."""
-    from ort_lite.graphs._fusing import planning
+    from ort_lite.graphs._fusion import planner
 
-    monkeypatch.setattr(planning, "LEAST_GAIN", -1e30)
-    monkeypatch.setattr(planning, "LEAST_SHARE", -1e30)
+    monkeypatch.setattr(planner, "LEAST_GAIN", -1e30)
+    monkeypatch.setattr(planner, "LEAST_SHARE", -1e30)

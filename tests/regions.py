@@ -7,8 +7,8 @@ from authoring import session_for
 from compiling import assert_like_numpy, run_on
 from onnx import helper, numpy_helper
 
-from ort_lite._defining import registry
-from ort_lite.graphs._meanings import region_operator
+from ort_lite._custom_ops import registry
+from ort_lite.graphs._definitions import region_operator
 from support import quiet_options
 
 DOMAINS = {"com.microsoft": 1, "com.microsoft.nchwc": 1}

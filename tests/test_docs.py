@@ -23,7 +23,7 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "module", ["_defining.checks", "_defining.shapes", "_compiler.maths.functions", "graphs._building.builder"]
+    "module", ["_custom_ops.checks", "_custom_ops.shapes", "_compiler.maths.functions", "graphs._builder.graph"]
 )
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"ort_lite.{module}"))

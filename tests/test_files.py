@@ -193,7 +193,7 @@ def test_a_read_only_folder_and_a_full_disk_are_reported_with_the_users_path():
     os.chmod(".", 0o755)
     script = """
         import os, resource
-        from ort_lite._cli import main, running
+        from ort_lite._cli import main, run
 
         unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, unlimited[1]))

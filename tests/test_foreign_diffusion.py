@@ -14,7 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import ort_lite
 from ort_lite import InferenceSession, graphs
-from ort_lite._defining import registry
+from ort_lite._custom_ops import registry
 from ort_lite.export import export_library
 from ort_lite.ops import _foreign
 from support import IS_SOAK, node_model, normal, quiet_options, stock

@@ -8,7 +8,7 @@ from onnx import helper
 
 import ort_lite
 from ort_lite import graphs
-from ort_lite._defining import registry
+from ort_lite._custom_ops import registry
 from ort_lite.ops import _foreign
 from support import assert_same, f32, model_of, node_model, python, quiet_options
 

@@ -8,7 +8,7 @@ import pytest
 from onnx.helper import make_node as node
 
 from ort_lite import InferenceSession, LoadError, graphs
-from ort_lite._exporting.choosing import kernels_of
+from ort_lite._library.kernel_choice import kernels_of
 from ort_lite.export import export_library
 from support import IS_SOAK, assert_same, declared, f32, model_of, node_model, quiet_options, stock
 

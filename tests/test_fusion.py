@@ -90,7 +90,7 @@ def test_shapes_that_were_not_expected_are_served_and_wrong_ones_are_errors(monk
     session = InferenceSession(model, fuse=True)
     assert regions_of(session) == [("s", "t", "y")]
     assert_like_stock(session, model, {"x": normal(300, 9), "z": normal(1, 9)})
-    monkeypatch.setattr("ort_lite._hosting.region_code._MOST_VARIANTS", 0)  # as if no more could be compiled
+    monkeypatch.setattr("ort_lite._host.region_code._MOST_VARIANTS", 0)  # as if no more could be compiled
     assert_like_stock(session, model, {"x": normal(300, 1), "z": normal(300, 7)})
     with pytest.raises(Exception, match=r"node 's' .*ValueError.*broadcast"):
         session.run(None, {"x": normal(300, 9), "z": normal(300, 8)})

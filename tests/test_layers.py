@@ -88,7 +88,7 @@ def layer_of(module):
 
 def is_the_one_way_up(module, used):
     """A session whose model the runtime cannot open as it is, or that is to fuse it, asks graphs or ops."""
-    if (module, used) == ("ort_lite._hosting.foreign", "ort_lite.ops._foreign"):
+    if (module, used) == ("ort_lite._session.foreign", "ort_lite.ops._foreign"):
         return True
     return layer_of(module) == "_hosting" and layer_of(used) in ("graphs._diagnosing", "graphs._fusing")
 
@@ -107,7 +107,7 @@ def is_how_regions_are_judged(module, used):
         "_compiler.vectors",
         "_compiler.machine",
     )
-    return layer_of(module) == "graphs._fusing" and (is_theirs or used == "ort_lite._hosting.region_code")
+    return layer_of(module) == "graphs._fusing" and (is_theirs or used == "ort_lite._host.region_code")
 
 
 IMPORTS = {

@@ -9,7 +9,7 @@ from compiling import assert_like_numpy, run_on
 from regions import check, function_of, integers, on_stock, operator_of, session_of
 
 from ort_lite import TensorSpec
-from ort_lite.graphs._meanings.operators.blocked import block_size
+from ort_lite.graphs._definitions.operators.blocked import block_size
 
 BLOCKED = "com.microsoft.nchwc"
 SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1e10, -1e10, 300.7, -200.5, 3e9, -1.5, 70000, 100])

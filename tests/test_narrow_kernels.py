@@ -5,7 +5,7 @@ import pytest
 from repairing import BFLOAT16, assert_close, check_repair, one_node, served
 
 from ort_lite import graphs
-from ort_lite.graphs._repairing.compiled import BOUND_BY_MEMORY
+from ort_lite.graphs._repair.compiled import BOUND_BY_MEMORY
 from support import normal, stock
 
 EVERY = np.arange(1 << 16, dtype=np.uint16).view(BFLOAT16)

@@ -12,8 +12,8 @@ from onnx import helper
 from onnx_cases import MARKS, as_array, onnx_cases
 from regions import constant, operator_of, session_of
 
-from ort_lite.graphs._meanings import size_inputs, why_not
-from ort_lite.graphs._meanings.operators import MEANINGS
+from ort_lite.graphs._definitions import size_inputs, why_not
+from ort_lite.graphs._definitions.operators import MEANINGS
 
 pytestmark = MARKS
 

@@ -10,9 +10,9 @@ from onnx_cases import MARKS, as_array, onnx_cases
 
 from ort_lite import InferenceSession, LoadError
 from ort_lite._base.element_types import canonical, code_of
-from ort_lite.graphs._diagnosing import reference
-from ort_lite.graphs._diagnosing.reference.coverage import CHECKED, objection_to
-from ort_lite.graphs._diagnosing.reference.node import Node
+from ort_lite.graphs import _fallback
+from ort_lite.graphs._fallback.coverage import CHECKED, objection_to
+from ort_lite.graphs._fallback.node import Node
 from support import RUNTIME, quiet_options
 
 pytestmark = MARKS
@@ -110,8 +110,8 @@ def test_every_single_node_passes_on_the_fallback_alone():
             names["refused"].add(node.op_type)
             continue
         arrays = [feeds[name].copy() for name in node.input if name]
-        domain, holder = reference.stand_in_for(node, *([x.dtype for x in side] for side in (arrays, expected)), opsets)
-        results = reference.Reference(domain).operator(*arrays, original=holder.value)
+        domain, holder = _fallback.stand_in_for(node, *([x.dtype for x in side] for side in (arrays, expected)), opsets)
+        results = _fallback.Reference(domain).operator(*arrays, original=holder.value)
         names[closeness(case, results, expected)].add(case.name)
     assert names["wrong"] == {DISPUTED}
     assert all("bf16" in name or "fp16" in name for name in names["rounding"])  # those cases round at every step

@@ -14,10 +14,10 @@ from repairing import assert_close, one_node, opset_of
 from ort_lite import graphs
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.writing import whole_proto
-from ort_lite.graphs._repairing import downgrades, upgrades, versions
-from ort_lite.graphs._repairing.changes import Changes
-from ort_lite.graphs._repairing.planning import Planner
+from ort_lite.graphs._model.writer import whole_proto
+from ort_lite.graphs._repair import downgrades, upgrades, versions
+from ort_lite.graphs._repair.changes import Changes
+from ort_lite.graphs._repair.planner import Planner
 from support import f32, normal, stock
 
 X = normal(2, 4, 3, 5)

@@ -20,8 +20,8 @@ from reference_cases.running import (
     on_the_runtime,
 )
 
-from ort_lite.graphs._diagnosing.reference.corrections import CORRECTIONS
-from ort_lite.graphs._diagnosing.reference.coverage import CHECKED
+from ort_lite.graphs._fallback.corrections import CORRECTIONS
+from ort_lite.graphs._fallback.coverage import CHECKED
 from support import IS_SOAK, RUNTIME
 
 # The runtime has neither a kernel nor a function for these. tests/test_node_cases_in_sessions.py runs ONNX's cases.

@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 from ort_lite import InferenceSession, LoadError, graphs
-from ort_lite.graphs._diagnosing import reference
+from ort_lite.graphs import _fallback
 from support import declared, f32, model_of, node_model, normal, stock
 
 pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime has no kernel")
@@ -32,7 +32,7 @@ def forced(op_type, *inputs, opset=21, gives=None, **attributes):
     inputs = [*map(np.asarray, inputs)]
     gives, names = np.dtype(gives or inputs[0].dtype), [f"x{position}" for position in range(len(inputs))]
     original = helper.make_node(op_type, names, ["y"], **attributes)
-    domain, holder = reference.stand_in_for(original, [x.dtype for x in inputs], [gives], {"": opset})
+    domain, holder = _fallback.stand_in_for(original, [x.dtype for x in inputs], [gives], {"": opset})
     feeds = {f"fed {name}": f32(x) if x.dtype == BFLOAT16 else x for name, x in zip(names, inputs, strict=True)}
     nodes = [
         helper.make_node("Cast", [f"fed {name}"], [name], to=helper.np_dtype_to_tensor_dtype(x.dtype))

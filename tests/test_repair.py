@@ -12,7 +12,7 @@ from onnx.helper import make_node as node
 from repairing import BFLOAT16, assert_close, check_repair, one_node, opset_of, parsed, served
 
 from ort_lite import CustomNode, InferenceSession, LoadError, graphs, onnx_op
-from ort_lite._defining import registry
+from ort_lite._custom_ops import registry
 from support import RUNTIME, declared, f32, model_of, normal, stock
 
 X = normal(2, 3)

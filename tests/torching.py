@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ort_lite
-from ort_lite._defining import registry
+from ort_lite._custom_ops import registry
 
 MARKS = [pytest.mark.sweep, pytest.mark.xdist_group("pytorch")]
 

@@ -12,10 +12,10 @@ import onnx_ir as ir
 from ort_lite import LoadError
 from ort_lite._base.element_types import DType, name_of
 from ort_lite._base.source import REGION_DOMAIN, Source, graphs_in
-from ort_lite.graphs._model import inference, normalizing, reading, runtime
+from ort_lite.graphs._model import inference, normalization, reader, runtime
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.external import ExternalData
-from ort_lite.graphs._model.inlining import inline_functions
+from ort_lite.graphs._model.inliner import inline_functions
 from ort_lite.graphs._model.names import Names
 from ort_lite.graphs._model.repeats import remove_repeated_nodes
 from ort_lite.graphs._model.values import (
@@ -52,24 +52,24 @@ class Document:
 
     def __init__(
         self,
-        source: reading.ModelLike,
+        source: reader.ModelLike,
         folder: str | None = None,
         *,
         leave_external_data: bool = False,
         also_inline: Collection[tuple[str, str]] = (),
     ) -> None:
-        found = reading.read(source)
+        found = reader.read(source)
         proto, home = found.proto, folder or (found.file.parent if found.file else "")
         self.was_text = found.was_text  # and so the runtime cannot read the source
         self.has_imports = bool(proto.opset_import)
         self.catalog = Catalog()
         self._origin = Source(str(found.file) if found.file else b"", str(Path(home).absolute()))
         self.external = ExternalData(Path(home).absolute(), found.file, leave_external_data)
-        opsets = normalizing.unify_domains(proto)
+        opsets = normalization.unify_domains(proto)
         self.repeated_values = remove_repeated_nodes(proto)
-        normalizing.separate_constants_from_inputs(proto)
-        normalizing.trust_inputs(proto)
-        normalizing.settle_tensors(proto, self.external)
+        normalization.separate_constants_from_inputs(proto)
+        normalization.trust_inputs(proto)
+        normalization.settle_tensors(proto, self.external)
 
         def is_inlined(function: onnx.FunctionProto) -> bool:
             name = function.domain, function.name
@@ -79,7 +79,7 @@ class Document:
         # The name and the doc string of each region's node, which inlining removes.
         self.region_notes = [(node.name, node.doc_string) for node in nodes if node.domain.startswith(REGION_DOMAIN)]
         inline_functions(proto, is_inlined)
-        self._map_types = normalizing.take_map_types(proto.graph)
+        self._map_types = normalization.take_map_types(proto.graph)
         try:
             self.model = ir.serde.deserialize_model(proto)
             if not _is_sorted(self.model.graph, set()):
@@ -199,7 +199,7 @@ class Document:
         with without_collection():
             self.remove_replaced()
             proto = ir.serde.serialize_model(self.model)
-        normalizing.restore_map_types(proto.graph, self._map_types)
+        normalization.restore_map_types(proto.graph, self._map_types)
         tensors = (tensor for graph in graphs_in(proto) for tensor in getattr(graph, "initializer", ()))
         return proto, [tensor for tensor in tensors if tensor.data_location == tensor.EXTERNAL]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from ort_lite._base.overwriting import protect_other_models
+from ort_lite._base.protected_files import protect_other_models
 from ort_lite._base.signals import uninterrupted
 from ort_lite._base.stopping import scratch_folder
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import onnxruntime
 
-from ort_lite._base.overwriting import protect_modules
+from ort_lite._base.protected_files import protect_modules
 from ort_lite._base.stopping import interruptible_command
 from ort_lite._base.version import check_runtime_version
 from ort_lite._cli.display import printable
@@ -71,10 +71,10 @@ def _parser() -> argparse.ArgumentParser:
 
     add("demo", "demo", "check and time the built-in operators, and fusion, on two small models", "threads")
     session = ("model", "inputs", "kernels", "threads", "fuse")
-    add("run", "running", "run a model on arrays", *session, "output")
-    add("bench", "timing", "time a model, and show where the time goes", *session, "timing")
+    add("run", "run", "run a model on arrays", *session, "output")
+    add("bench", "bench", "time a model, and show where the time goes", *session, "timing")
     compare = add(
-        "compare", "comparing", "run two models, or one fused and unfused, and show how they differ", *session, "timing"
+        "compare", "compare", "run two models, or one fused and unfused, and show how they differ", *session, "timing"
     )
     compare.add_argument("other", metavar="OTHER", nargs="?", help="the second model (default: the first, fused)")
     compare.add_argument(

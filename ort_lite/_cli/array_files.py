@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite._base.files import replacing
-from ort_lite._base.overwriting import protect
+from ort_lite._base.protected_files import protect
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 _SAVE_IT = "load it in Python, and write its arrays with np.save"

@@ -8,8 +8,8 @@ import onnx
 import onnxruntime
 
 from ort_lite import InferenceSession, graphs, ops
+from ort_lite._cli.bench import print_times, quiet_options, time_in_turn
 from ort_lite._cli.display import print_table
-from ort_lite._cli.timing import print_times, quiet_options, time_in_turn
 
 _HEIGHT, _WIDTH, _CHANNELS, _PROPOSALS, _KEPT, _CLASSES = 38, 50, 256, 300, 200, 21
 _TOKENS, _FEATURES, _HEADS, _HIDDEN = 256, 128, 4, 384

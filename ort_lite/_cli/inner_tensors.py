@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from ort_lite import InferenceSession
 from ort_lite._base.source import REGION_DOMAIN, Source, graphs_in
 from ort_lite._cli import inputs
-from ort_lite._hosting.options import new_options
-from ort_lite.graphs._fusing.regions import function_of
-from ort_lite.graphs._model import reading
+from ort_lite._host.options import new_options
+from ort_lite.graphs._fusion.function_format import function_of
+from ort_lite.graphs._model import reader
 
 _INLINED_DOMAIN = "ort_lite.inlined."  # no session compiles a function there
 _TWIN = " (from the standard nodes)"  # ends the name of a twin's output
@@ -22,7 +22,7 @@ class Probe:
     """A copy of a model to change, and then to run once."""
 
     def __init__(self, path: str) -> None:
-        self._source, self._model = Source.of(path), reading.read(path).proto
+        self._source, self._model = Source.of(path), reader.read(path).proto
         self._functions = {(function.domain, function.name): function for function in self._model.functions}
         # In the order of the nodes.
         self.makers = {name: node for node in self._model.graph.node for name in node.output if name}

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite._base.element_types import NUMPY_CODES, STRING, DType, canonical, name_of
-from ort_lite._base.overwriting import protect
+from ort_lite._base.protected_files import protect
 from ort_lite._cli import array_files
 from ort_lite._cli.display import shape_text
 

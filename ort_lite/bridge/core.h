@@ -93,7 +93,7 @@ struct Operator {
 };
 
 bool connect_runtime(const ApiBase* base, Status** refusal);
-/* The description (see _hosting/bridge/encoding.py) must outlive the operator. NULL when out of memory. */
+/* The description (see _host/bridge/encoding.py) must outlive the operator. NULL when out of memory. */
 Operator* operator_parse(const int64_t* description);
 void operator_free(Operator* op);
 Status* domain_create(Operator* const* operators, size_t count, void** domain);

@@ -10,7 +10,7 @@
 
 #include "core.h"
 
-/* The module ort_lite._hosting.bridge.callbacks. */
+/* The module ort_lite._host.bridge.callbacks. */
 extern PyObject* callbacks;
 
 /* The fields of its Binding, which is a node's `host`. */

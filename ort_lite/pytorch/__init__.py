@@ -11,7 +11,7 @@ if not (importlib.util.find_spec("torch") and importlib.util.find_spec("onnxscri
     )
 
 from ort_lite.pytorch import _aten  # noqa: F401  defines the ATen operators
-from ort_lite.pytorch._calling import call
-from ort_lite.pytorch._exporting import Report, export
+from ort_lite.pytorch._call import call
+from ort_lite.pytorch._export import Report, export
 
 __all__ = ["Report", "call", "export"]

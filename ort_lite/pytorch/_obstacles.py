@@ -9,8 +9,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils import _pytree as pytree
 
-from ort_lite.pytorch._running import Arguments, run_module
-from ort_lite.pytorch._translating import users_place
+from ort_lite.pytorch._runners import Arguments, run_module
+from ort_lite.pytorch._translator import users_place
 
 _BRANCH = (
     "Python's control flow depends on a tensor's values here, and a model would hold one path only; "

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ort_lite import TensorSpec
 from ort_lite._compiler.tracing.assumptions import SizeNeeded
-from ort_lite._defining.operator import AnyOperator
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.testing._cases import Case
 
 _LONGEST_UNROLLED = 7

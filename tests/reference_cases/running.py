@@ -11,9 +11,9 @@ import onnxruntime
 from onnx import helper
 
 from ort_lite._base.element_types import ALL_CODES
-from ort_lite.graphs._diagnosing import reference
-from ort_lite.graphs._diagnosing.reference.coverage import NEWEST_CHECKED, objection_to
-from ort_lite.graphs._diagnosing.reference.node import Node
+from ort_lite.graphs import _fallback
+from ort_lite.graphs._fallback.coverage import NEWEST_CHECKED, objection_to
+from ort_lite.graphs._fallback.node import Node
 from ort_lite.graphs._model.runtime import open_unoptimized, usable_ir_version, usable_opset
 from support import declared
 
@@ -77,8 +77,8 @@ def on_the_fallback(schema, node, inputs):
         return None
     arrays = [x.copy() for x in inputs if x is not None]
     dtypes = [*output_types(schema, node, inputs)]
-    domain, holder = reference.stand_in_for(node, [x.dtype for x in arrays], dtypes, opsets)
-    return functools.partial(reference.Reference(domain).operator, *arrays, original=holder.value)
+    domain, holder = _fallback.stand_in_for(node, [x.dtype for x in arrays], dtypes, opsets)
+    return functools.partial(_fallback.Reference(domain).operator, *arrays, original=holder.value)
 
 
 def converted(x, dtype):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch"})
-_RUN_AS_BODIES = ("ort_lite.ops", "ort_lite._defining.body_types")
+_RUN_AS_BODIES = ("ort_lite.ops", "ort_lite._custom_ops.body_types")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 

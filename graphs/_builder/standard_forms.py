@@ -1,0 +1,129 @@
+"""An operator's standard form, built for one node's opset, types and attributes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ort_lite import TensorSpec
+from ort_lite.graphs._builder.emitter import Emitter
+from ort_lite.graphs._model.catalog import Catalog
+from ort_lite.graphs._model.values import INFERRED, AnyOperator, attributes_of, declare, key_of, spec_of, type_of
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    graph: ir.Graph
+    types: dict[ir.Value, onnx.TypeProto | None]  # the graph itself has none, so that it serves other shapes too
+    operators: list[AnyOperator]  # its own, and then those whose standard forms it takes in
+
+    def instantiate(self, inputs: Sequence[ir.Value | None]) -> tuple[list[ir.Node], list[Any]]:
+        """New nodes that compute it on these inputs, and their results."""
+        twins: dict[Any, ir.Value | None] = dict(zip(self.graph.inputs, inputs, strict=False))
+        nodes = []
+        for node in self.graph:
+            arguments = [twins.get(value) for value in node.inputs]
+            nodes.append(
+                ir.Node(node.domain, node.op_type, arguments, node.attributes.values(), num_outputs=len(node.outputs))
+            )
+            for value, twin in zip(node.outputs, nodes[-1].outputs, strict=True):
+                twins[value], twin.meta[INFERRED] = twin, self.types[value]
+        return nodes, [twins[value] for value in self.graph.outputs]
+
+
+class Bodies:
+    """Each method raises NotImplementedError if the operator has no standard form for such a node."""
+
+    def __init__(self, opset: int) -> None:
+        self._opset = opset
+        self._made: dict[Any, Body] = {}
+
+    def of_node(self, node: ir.Node, catalog: Catalog) -> Body:
+        specs = [spec_of(value) for value in node.inputs]
+        if any(value is not None and spec is None for value, spec in zip(node.inputs, specs, strict=True)):
+            raise NotImplementedError("the type of an input is not known")
+        return self.make(catalog.find(node, specs), specs, attributes_of(node), len(node.outputs))
+
+    def for_any_size(self, node: ir.Node, catalog: Catalog) -> Body:
+        """The body for the node's ranks alone. Only a form that comes from a compiled body is sure to allow that."""
+        declared = self.of_node(node, catalog)
+        if declared.operators[0]._standard_form is not None:
+            return declared
+        specs = [x and TensorSpec(x.dtype, x.dims and [None] * len(x.dims)) for x in map(spec_of, node.inputs)]
+        return self.make(declared.operators[0], specs, attributes_of(node), len(node.outputs))
+
+    def make(
+        self, operator: AnyOperator, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], count: int
+    ) -> Body:
+        key = operator, key_of(specs, attributes), count
+        if key not in self._made:
+            self._made[key] = self._build(operator, operator.schema.padded(specs), attributes, count)
+        return self._made[key]
+
+    def _build(
+        self, operator: AnyOperator, specs: Sequence[TensorSpec | None], attributes: Mapping[str, Any], count: int
+    ) -> Body:
+        parameters = [ir.Value(name=f"input_{position}") for position in range(len(specs))]
+        for parameter, spec in zip(parameters, specs, strict=True):
+            if spec:
+                declare(parameter, spec).const_value = None if spec.value is None else ir.tensor(spec.value)
+        given = [spec and parameter for parameter, spec in zip(parameters, specs, strict=True)]
+        emitter = _Expander(self._opset)
+        outputs = emitter.expand(operator, given, attributes, count)
+        made = (value for node in emitter._nodes for value in node.outputs)
+        types = {value: type_of(value) for value in (*parameters, *made)}
+        for value in types:
+            value.type = value.shape = value.const_value = None
+        imports = {domain: opset for node in emitter._nodes for domain, opset in emitter._opsets(node.domain).items()}
+        return Body(
+            ir.Graph(parameters, outputs, nodes=emitter._nodes, opset_imports=imports), types, emitter.operators
+        )
+
+
+class _Expander(Emitter):
+    """Where a standard form calls another custom operator, that one's standard form takes its place.
+
+    The model's function for that name may have been made for other attributes, or may not exist.
+    """
+
+    def __init__(self, opset: int) -> None:
+        super().__init__(opset)
+        self.operators: list[AnyOperator] = []
+        self._callers: list[AnyOperator] = []
+
+    def expand(
+        self, operator: AnyOperator, inputs: Sequence[Any], attributes: Mapping[str, Any], count: int
+    ) -> list[ir.Value]:
+        """Each output is a new value of its own."""
+        if operator in self._callers:
+            raise NotImplementedError(f"the standard form of {operator.schema.title} calls that same operator")
+        self.operators.append(operator)
+        self._callers.append(operator)
+        try:
+            results = operator.expand(self, inputs, attributes, count)
+        except (AttributeError, TypeError, ValueError) as error:
+            is_arithmetic = "magic handler" in str(error)
+            reason = "its values have no arithmetic; write graph.call('Add', x, 1)" if is_arithmetic else error
+            raise ValueError(f"the standard form of {operator.schema.title} fails: {reason}") from error
+        finally:
+            self._callers.pop()
+        outputs, taken = [], set(inputs)
+        for value in results:
+            outputs.append(self.call("Identity", value) if value in taken else value)
+            taken.add(value)
+        return outputs
+
+    def _add_custom(
+        self,
+        operator: AnyOperator,
+        values: list[Any],
+        attributes: Mapping[str, Any],
+        specs: list[TensorSpec],
+        name: str | None,
+    ) -> list[ir.Value]:
+        outputs = self.expand(operator, values, attributes, len(specs))
+        return [
+            declare(value, spec) if value.shape is None else value for value, spec in zip(outputs, specs, strict=True)
+        ]

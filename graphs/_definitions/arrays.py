@@ -1,0 +1,85 @@
+"""What a meaning needs where numpy's protocols do not reach the tracer. All of it works on real arrays too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import ort_lite
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.tracing.array import Array, as_array, call, new
+from ort_lite._compiler.tracing.assumptions import current_assumptions
+from ort_lite._compiler.tracing.requirements import record_requirement
+from ort_lite.graphs._definitions.table import Size, Tensor
+
+
+def is_tracing() -> bool:
+    return current_assumptions.get(None) is not None
+
+
+def tensor(value: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """Of a constant, a size or a list of sizes."""
+    if not is_tracing():
+        return np.asarray(value, dtype)
+    array = as_array(value)
+    return array if dtype is None or array.dtype == dtype else array.astype(dtype)
+
+
+def arange(count: Size) -> Tensor:
+    return call(np.arange, (count,), {}) if is_tracing() else np.arange(count)
+
+
+def constant_in(x: Tensor) -> Any:
+    """The number that it holds, if it holds just one and that is known before a run. Otherwise None."""
+    if isinstance(x, Array) and not x.step.is_known:
+        return None
+    return x.item() if x.size == 1 else None
+
+
+def order_in_memory(x: Tensor) -> list[int]:
+    """The axes as they were before a Transpose that gave it, if one did."""
+    is_transposed = isinstance(x, Array) and isinstance(x.step, steps.Transpose)
+    return [x.step.order.index(axis) if is_transposed else axis for axis in range(x.ndim)]
+
+
+def take_clipped(x: Tensor, places: Tensor, axis: int) -> Tensor:
+    """As ``np.take`` with a vector of places and ``mode="clip"``. The axis may be empty only if the places are."""
+    positions = np.clip(places.astype(np.int64), 0, x.shape[axis] - 1)
+    if not isinstance(x, Array):
+        return np.take(x, positions, axis)
+    lanes = steps.reshape(positions.step, with_size((1,) * x.ndim, axis, *positions.sizes))
+    return new(steps.Gather((x.step, lanes), x.dtype, with_size(x.sizes, axis, *positions.sizes), axis))
+
+
+def require(condition: Any, message: str, *details: Any) -> None:
+    (record_requirement if is_tracing() else ort_lite.require)(condition, message, *details)
+
+
+def require_all(holds: Tensor, message: str) -> None:
+    truth = holds.all()
+    known = constant_in(truth)
+    require(truth if known is None else known, message)
+
+
+def require_shape(x: Tensor, shape: Sequence[Size], name: str) -> None:
+    message = f"{name} has the shape {{}}, but must have {{}}"
+    require(x.ndim == len(shape), message, x.shape, tuple(shape))
+    for size, wanted in zip(x.shape, shape, strict=True):
+        require(size == wanted, message, x.shape, tuple(shape))
+
+
+def require_rank(x: Tensor, least: int, most: int | None = None) -> None:
+    if x.ndim < least or (most is not None and x.ndim > most):
+        wanted = f"{least} or more" if most is None else least if least == most else f"from {least} to {most}"
+        raise ValueError(f"the input has rank {x.ndim}, but must have rank {wanted}")
+
+
+def along(axis: int, part: slice) -> tuple[slice, ...]:
+    """An index that slices one axis."""
+    return (*[slice(None)] * axis, part)
+
+
+def with_size(shape: Sequence[Size], axis: int, *sizes: Size) -> tuple[Size, ...]:
+    """With these sizes in the place of one axis."""
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])

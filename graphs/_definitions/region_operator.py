@@ -1,0 +1,180 @@
+"""Makes an operator of a function of nodes. The function is data from outside, so nothing in it is trusted."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+
+from ort_lite._base.element_types import DType, code_of, held_as, is_bfloat16, name_of
+from ort_lite._base.schema import Schema, Slot
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.tracing.array import Array, is_number_type, new
+from ort_lite._custom_ops.compiled_body import CompiledBody
+from ort_lite._custom_ops.operator import AnyOperator, Operator
+from ort_lite.graphs._definitions import bfloat16
+from ort_lite.graphs._definitions.arrays import is_tracing, require_all, require_shape, tensor
+from ort_lite.graphs._definitions.limits import check_function, check_step
+from ort_lite.graphs._definitions.nodes import Declined, KnownNode, UsersNode, read_node, size_inputs
+from ort_lite.graphs._definitions.operators.reductions import softmax_for_a_product
+from ort_lite.graphs._definitions.runtime_node import RuntimeNode
+from ort_lite.graphs._definitions.table import Tensor
+
+
+def region_operator(
+    function: onnx.FunctionProto,
+    input_dtypes: Sequence[DTypeLike],
+    output_dtypes: Sequence[DTypeLike],
+    domain: str,
+    name: str,
+    values: Mapping[str, Tensor] | None = None,
+    checks_values: bool = True,
+) -> AnyOperator:
+    """An operator that computes the function, compiled or with numpy. It is not registered, and returns a tuple.
+
+    The function may have ``MOST_NODES`` nodes, which may take ``MOST_CONSTANT_BYTES`` with their constants.
+    Its nodes see a bfloat16 input as float32, and a bfloat16 output is rounded from the float32 that they give.
+    The inputs in ``values`` count as those constants. With ``checks_values``, a run that brings others fails.
+    Raises ValueError if it cannot be a region. What depends on types and shapes is found when it is traced.
+    """
+    inputs, outputs = (tuple(np.dtype(dtype) for dtype in given) for given in (input_dtypes, output_dtypes))
+
+    def schema(inputs: Sequence[DType], outputs: Sequence[DType]) -> Schema:
+        slots = _slots("input", len(function.input), inputs), _slots("output", len(function.output), outputs)
+        return Schema(domain, name, *slots, (), returns_sequence=True)
+
+    declared, held = schema(inputs, outputs), schema([*map(held_as, inputs)], [*map(held_as, outputs)])
+    constants = values or {}
+    calls = _read_calls(function, constants)
+    body = _Region(tuple(function.input), calls, tuple(function.output), inputs, outputs, constants, checks_values)
+    operator = Operator(body, declared)
+    operator._compiled = _CompiledRegion(body, held, copy_inputs=False, is_elementwise=False)
+    return operator
+
+
+class _CompiledRegion(CompiledBody):
+    def serves(self, dtypes: Sequence[DType | None]) -> bool:
+        return super().serves([None if dtype is None else held_as(dtype) for dtype in dtypes])
+
+
+def _slots(role: str, count: int, dtypes: Sequence[DType]) -> tuple[Slot, ...]:
+    if not count or count != len(dtypes):
+        raise ValueError(f"the region has {count} {role}s, and its node {len(dtypes)}; both need the same, and not 0")
+    if others := [dtype for dtype in dtypes if not is_number_type(held_as(dtype))]:
+        raise ValueError(f"an {role} of a region cannot be {name_of(others[0])}")
+    return tuple(Slot(f"{role}{position}", (code_of(dtype),)) for position, dtype in enumerate(dtypes))
+
+
+@dataclass(frozen=True)
+class _Call:
+    title: str
+    node: KnownNode | UsersNode
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    on_runtime: RuntimeNode
+
+
+def _read_calls(function: onnx.FunctionProto, constants: Iterable[str]) -> tuple[_Call, ...]:
+    check_function(function)
+    opsets = {entry.domain: entry.version for entry in function.opset_import}
+    holds_data = dict.fromkeys(function.input, True)
+    if len(holds_data) != len(function.input) or "" in holds_data:
+        raise ValueError("each input of a region needs a name of its own")
+    holds_data.update(dict.fromkeys(constants, False))
+    calls = []
+    for node in function.node:
+        title = f"the {node.op_type} node that gives {next(iter(node.output), '')!r}"
+        try:
+            read = _as_used(read_node(node, opsets), node, function)
+            calls.append(_Call(title, read, tuple(node.input), tuple(node.output), RuntimeNode(node, opsets)))
+            _follow_names(node, holds_data)
+        except Declined as reason:
+            raise ValueError(f"{title} cannot be in a region: {reason}") from None
+    if missing := [name for name in function.output if name not in holds_data]:
+        raise ValueError(f"nothing in the region gives its output {missing[0]!r}")
+    return tuple(calls)
+
+
+def _as_used(read: KnownNode | UsersNode, node: onnx.NodeProto, function: onnx.FunctionProto) -> KnownNode | UsersNode:
+    """Attention's weights go only into a product, where those next to 0 count for nothing."""
+    if node.op_type != "Softmax" or not isinstance(read, KnownNode) or set(node.output) & set(function.output):
+        return read
+    readers = {other.op_type for other in function.node if set(node.output) & set(other.input)}
+    if not readers <= {"MatMul", "FusedMatMul"}:
+        return read
+    return replace(read, meaning=replace(read.meaning, function=softmax_for_a_product))
+
+
+def _follow_names(node: onnx.NodeProto, holds_data: dict[str, bool]) -> None:
+    """Add the node's outputs, with whether each depends on more than the shapes of the region's inputs."""
+    if missing := [name for name in node.input if name and name not in holds_data]:
+        raise Declined(f"no earlier node gives its input {missing[0]!r}")
+    if from_data := [node.input[at] for at in size_inputs(node) if holds_data[node.input[at]]]:
+        raise Declined(f"its input {from_data[0]!r} must be computed from constants and shapes alone")
+    reads_shape = node.op_type in ("Shape", "Size") and node.domain in ("", "ai.onnx")
+    for name in filter(None, node.output):
+        if name in holds_data:
+            raise Declined(f"the name {name!r} is already taken")
+        holds_data[name] = not reads_shape and any(holds_data[source] for source in node.input if source)
+
+
+@dataclass(frozen=True, eq=False)
+class _Region:
+    """It is no function, so the tracer calls it as it is and makes no copies of the meanings."""
+
+    inputs: tuple[str, ...]
+    calls: tuple[_Call, ...]
+    outputs: tuple[str, ...]
+    input_dtypes: tuple[DType, ...]
+    output_dtypes: tuple[DType, ...]
+    constants: Mapping[str, Tensor]
+    checks_constants: bool
+
+    def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = zip(self.inputs, inputs, self.input_dtypes, strict=True)
+        values = {name: bfloat16.widened(x) if is_bfloat16(dtype) else x for name, x, dtype in given}
+        for name, constant in self.constants.items():
+            if self.checks_constants:
+                _require_constant(values[name], constant)
+            values[name] = tensor(constant)
+        folded: set[steps.Step] = set()
+        with np.errstate(all="ignore"):
+            for call in self.calls:
+                results = _run(call, [values[name] if name else None for name in call.inputs])
+                for name, result in zip(call.outputs, results, strict=False):
+                    if name:
+                        values[name] = _settled(result, folded) if isinstance(result, Array) else np.asarray(result)
+        wanted = zip(self.outputs, self.output_dtypes, strict=True)
+        return tuple(
+            bfloat16.rounded(values[name], dtype) if is_bfloat16(dtype) else values[name] for name, dtype in wanted
+        )
+
+
+def _require_constant(x: Tensor, constant: Tensor) -> None:
+    require_shape(x, constant.shape, "an initializer that the kernel holds")
+    is_same = np.where(tensor(constant != constant), x != x, x == tensor(constant))
+    require_all(is_same, "an initializer differs from the value that the kernel holds; fuse the model with that one")
+
+
+def _run(call: _Call, inputs: list[Tensor]) -> list[Tensor]:
+    try:
+        call.node.check([None if x is None else x.dtype for x in inputs])
+    except Declined as reason:
+        raise TypeError(f"{call.title} cannot be in a region: {reason}") from None
+    try:
+        results = call.node.run(inputs)
+    except (ValueError, IndexError):
+        served = None if is_tracing() or isinstance(call.node, UsersNode) else call.on_runtime.results(inputs)
+        if served is None:
+            raise
+        results = served
+    if any(call.outputs[len(results) :]):
+        raise ValueError(f"{call.title} has {len(call.outputs)} outputs, but its operator gives {len(results)}")
+    return results
+
+
+def _settled(x: Array, folded: set[steps.Step]) -> Array:
+    """Without its chain of views, which every later use would walk."""
+    check_step(x.step, folded)
+    return new(x.step, is_in_order=True)

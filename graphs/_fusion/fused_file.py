@@ -1,0 +1,70 @@
+"""Fuses a model for a file: each region becomes a local function, which a stock runtime inlines.
+
+The graph stays the model's own, since the runtime's optimized one may suit only this processor.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from ort_lite._host.region_code import RegionReport, compile_all
+from ort_lite.graphs._definitions.operators import MEANINGS
+from ort_lite.graphs._definitions.table import BLOCKED
+from ort_lite.graphs._fusion import costs, function_format, planner, replacement
+from ort_lite.graphs._fusion.survey import survey
+from ort_lite.graphs._model.document import Document
+from ort_lite.graphs._model.runtime import standard_schema
+from ort_lite.graphs._model.runtime_optimizer import Fate
+from ort_lite.graphs._model.values import declare, nodes_of, spec_of
+
+_FIRST_IR_WITH_FUNCTIONS = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fused: list[tuple[ir.Node, list[ir.Node], RegionReport]]  # each region's node, with those that it replaced
+    left: dict[ir.Node, str]  # the regions' neighbours, and the nodes of regions that were declined
+
+
+def fuse(document: Document, fates: Mapping[ir.Node, Fate], barred: Mapping[ir.Node, str]) -> Outcome:
+    model = document.model
+    facts = survey(document, {**dict(_barred_from_files(document, fates)), **barred})
+    facts.keeps_initializers = True
+    merged = {
+        node: costs.in_the_runtime(facts, node, fate.op_type) if _is_work(fate) else 0.0
+        for node, fate in fates.items()
+        if node in facts.roles
+    }
+    plan = planner.plan(model, facts, merged)
+    failures = compile_all([region.code for region in plan.regions], checked=False)
+    plan.keep(lambda region: failures.get(region.code))
+    reports, left = plan.reports(), plan.left()
+    calls = replacement.replace(document, plan)
+    for region, call, report in zip(plan.regions, calls, reports, strict=True):
+        function = ir.serde.deserialize_function(region.candidate.outline.function)
+        model.functions[function.identifier()] = function
+        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+        call.doc_string = function_format.report_text(report)
+        for value in call.outputs:  # a library infers no shapes, and the runtime's optimizer needs them
+            if (spec := spec_of(value)) and not (value.is_graph_output() and call.graph is model.graph):
+                declare(value, spec)
+    work = [region.candidate.work for region in plan.regions]
+    return Outcome(list(zip(calls, work, reports, strict=True)), left)
+
+
+def _barred_from_files(document: Document, fates: Mapping[ir.Node, Fate]) -> Iterator[tuple[ir.Node, str]]:
+    """A region's node would hide its parts from the runtime's optimizer."""
+    for node in nodes_of(document.model):
+        fate = fates.get(node)
+        if node.domain or not standard_schema("", node.op_type, document.model.opset_imports):
+            yield node, "a region in a file holds only standard nodes"
+        elif fate and fate.domain == BLOCKED:
+            yield node, "the runtime runs it in its blocked layout"
+        elif fate and (fate.op_type == "Constant" or fate[:2] not in MEANINGS) and fate.op_type != "Gemm":
+            yield node, fate.description
+
+
+def _is_work(fate: Fate) -> bool:
+    """Whether the time of the runtime's node counts for this one. A product would still be there without it."""
+    return fate.is_last and fate.op_type not in ("Gemm", "Reshape")

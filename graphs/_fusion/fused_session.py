@@ -1,0 +1,188 @@
+"""What a session asks for: to fuse the graph that the runtime optimized, or to compile the regions that a model has."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from ort_lite import TensorSpec
+from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in, tensors_in
+from ort_lite._host.region_code import DamagedRegion, Fusion, RegionCode, Unfit, compile_all
+from ort_lite.graphs._fusion import function_format, graph_cache, planner, replacement
+from ort_lite.graphs._fusion.supplied import Among, Supplied
+from ort_lite.graphs._fusion.survey import survey
+from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.values import SUPPLIED, label_of, nodes_of
+
+_PLACE_KEYS = ("location", "offset", "length")
+
+
+def fuse(optimized: Path, data_folder: str, checked: bool, supplied: Supplied) -> tuple[Source, Fusion]:
+    """The fused model takes the place of the file ``optimized``, if its weights lie beside that."""
+    proto = Source(str(optimized)).parse()
+    _drop_packed_weights(proto)
+    shared = supplied.shared_in(proto)
+    fuse_anew = functools.partial(_fuse_anew, proto, data_folder, checked, supplied, shared)
+    if data_folder != str(optimized.parent):
+        model, fusion = fuse_anew(None)
+        return Source(model, data_folder), fusion
+    key = graph_cache.key_for(optimized.parent, (sorted(shared), [*map(str, supplied.injected)]))
+    known = graph_cache.recall(key)
+    if known is None or compile_all(known[1].codes, checked):
+        known = fuse_anew(key)
+    model, fusion = known
+    optimized.write_bytes(model)
+    return Source(str(optimized), data_folder), fusion
+
+
+def _drop_packed_weights(model: onnx.ModelProto) -> None:
+    """The runtime may have saved those too, under keys that onnx warns of."""
+    for tensor in tensors_in(model):
+        for position in reversed(range(len(tensor.external_data))):
+            if tensor.external_data[position].key not in _PLACE_KEYS:
+                del tensor.external_data[position]
+
+
+def _fuse_anew(
+    optimized: onnx.ModelProto,
+    data_folder: str,
+    checked: bool,
+    supplied: Supplied,
+    shared: frozenset[str],
+    key: str | None,
+) -> tuple[bytes, Fusion]:
+    with without_collection():
+        document = Document(optimized, data_folder)
+        for graph in document.model.graphs():
+            for name in shared.intersection(graph.initializers):
+                graph.initializers[name].meta[SUPPLIED] = True
+        supplied.rename_injected(document, shared)
+        may_change = any(node in document.catalog for node in nodes_of(document.model))  # with the user's operators
+        plan = planner.plan(document.model, survey(document, {}), {})
+        failures = compile_all([region.code for region in plan.regions], checked)
+        plan.keep(lambda region: failures.get(region.code))
+        declined = tuple((label_of(node), reason) for node, reason in plan.declined.items())
+        bodies = {region.code: function_format.body_text(region.candidate.outline.function) for region in plan.regions}
+        reports = plan.reports()
+        calls = replacement.replace(document, plan)
+        for region, call in zip(plan.regions, calls, strict=True):
+            call.attributes.add(ir.AttrString(function_format.BODY_ATTRIBUTE, bodies[region.code]))
+        proto = document.to_proto()[0]
+        supplied.add_placeholders(proto.graph, document.names)
+        model = proto.SerializeToString()
+    fusion = Fusion(tuple(bodies), dict(zip(map(label_of, calls), reports, strict=True)), declined)
+    if key and not failures and not may_change:
+        graph_cache.remember(key, model, fusion)
+    return model, fusion
+
+
+def adopt_saved(source: Source) -> Fusion:
+    """For a model that a session saved. It has no functions, so nothing else can run its regions."""
+    try:
+        functions = list(function_format.saved_functions(source))
+        if len({(function.domain, function.name) for function in functions}) < len(functions):
+            raise ValueError("two different ones have the same name")
+        if not all(function.domain.startswith(REGION_DOMAIN) for function in functions):
+            raise ValueError("one is in another domain than its own")
+        return Fusion(tuple(map(function_format.code_for, functions)))
+    except Exception as error:
+        raise DamagedRegion(f"the model holds a fused region that cannot be used: {error}") from error
+
+
+def adopt_functions(
+    source: Source, model: onnx.ModelProto, checked: bool, will_be_saved: bool, shared_among: Among
+) -> tuple[Source, Fusion]:
+    """For a model from ``optimize``. A function that does not compile is left for the runtime to inline."""
+    codes, declined = codes_of(model, shared_among)
+    failures = compile_all(list(codes.values()), checked)
+    declined += [(name[1], failures[code]) for name, code in codes.items() if code in failures]
+    codes = {name: code for name, code in codes.items() if code not in failures}
+    calls = [node for graph in graphs_in(model) for node in graph.node if (node.domain, node.op_type) in codes]
+    reports = {node.name: function_format.report_in(node.doc_string) for node in calls}
+    if will_be_saved and calls and not source.mentions([REGION_BODY]):
+        functions = {(function.domain, function.name): function for function in model.functions}
+        for node in calls:
+            text = function_format.body_text(functions[node.domain, node.op_type])
+            node.attribute.append(onnx.helper.make_attribute(function_format.BODY_ATTRIBUTE, text))
+        source = source.replaced_by(model)
+    return source, Fusion(tuple(codes.values()), reports, tuple(declined))
+
+
+def codes_of(
+    model: onnx.ModelProto, shared_among: Among | None = None
+) -> tuple[dict[tuple[str, str], RegionCode], list[tuple[str, str]]]:
+    """The code of each region that the model calls, by domain and name, and why the others have none.
+
+    Without ``shared_among`` the options are not known yet, so each kernel checks the initializers that it holds.
+    """
+    constants = _constants_by_name(model, shared_among)
+    calls: dict[tuple[str, str], list[onnx.NodeProto]] = {}
+    for node in (node for graph in graphs_in(model) for node in graph.node if node.domain.startswith(REGION_DOMAIN)):
+        calls.setdefault((node.domain, node.op_type), []).append(node)
+    codes, declined = {}, []
+    for name, nodes in calls.items():
+        functions = [function for function in model.functions if (function.domain, function.name) == name]
+        try:
+            if functions:
+                _require_plain_calls(functions, nodes)
+                _use_opsets(functions[0], model.opset_import)
+                _keep_true_values(functions[0], nodes, constants)
+                codes[name] = function_format.code_for(functions[0], checks_values=shared_among is None)
+        except Exception as error:  # the function is data from outside
+            declined.append((name[1], str(Unfit.because_of(error))))
+    return codes, declined
+
+
+def _constants_by_name(model: onnx.ModelProto, shared_among: Among | None) -> dict[str, list[onnx.TensorProto]]:
+    """The initializers whose values are sure. Two subgraphs may use one name."""
+    found: dict[str, list[onnx.TensorProto]] = {}
+    others: set[str] = set()
+    for graph in graphs_in(model):
+        for tensor in getattr(graph, "initializer", ()):
+            found.setdefault(tensor.name, []).append(tensor)
+        others.update(given if isinstance(given, str) else given.name for given in graph.input)
+        others.update(name for node in graph.node for name in node.output)
+    others.update(shared_among(found) if shared_among else ())
+    return {name: tensors for name, tensors in found.items() if name not in others}
+
+
+def _keep_true_values(
+    function: onnx.FunctionProto, calls: Sequence[onnx.NodeProto], constants: Mapping[str, Sequence[onnx.TensorProto]]
+) -> None:
+    """An input for which a call has another value than the doc string's becomes a plain one."""
+
+    def holds(name: str, value: NDArray[Any]) -> bool:
+        return name in constants and all(
+            tensor.data_location != tensor.EXTERNAL
+            and tuple(tensor.dims) == value.shape
+            and onnx.numpy_helper.to_array(tensor).tobytes() == value.tobytes()
+            for tensor in constants[name]
+        )
+
+    signature = function_format.Signature.of(function)
+    inputs = list(signature.inputs)
+    for position, spec in enumerate(inputs):
+        if spec.value is not None and not all(holds(call.input[position], spec.value) for call in calls):
+            inputs[position] = TensorSpec(spec.dtype, spec.dims)
+    function.doc_string = signature._replace(inputs=inputs).text()
+
+
+def _require_plain_calls(functions: Sequence[onnx.FunctionProto], calls: Sequence[onnx.NodeProto]) -> None:
+    function = functions[0]
+    if len(functions) > 1 or function.attribute or function.attribute_proto:
+        raise Unfit("it has overloads or attributes")
+    for call in calls:
+        counts = [sum(map(bool, names)) for names in (call.input, call.output)]
+        if counts != [len(function.input), len(function.output)] or counts != [len(call.input), len(call.output)]:
+            raise Unfit("a call leaves out an input or an output")
+
+
+def _use_opsets(function: onnx.FunctionProto, imports: Iterable[onnx.OperatorSetIdProto]) -> None:
+    """As in the runtime, the model's own opsets count inside its functions."""
+    versions = {found.domain.removeprefix("ai.onnx"): found.version for found in imports}
+    for found in function.opset_import:
+        found.version = versions.get(found.domain.removeprefix("ai.onnx"), found.version)

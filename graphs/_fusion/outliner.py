@@ -1,0 +1,194 @@
+"""Writes a set of nodes as a function.
+
+Views and arithmetic on sizes cost nothing in a kernel, so a function gets its own copy of those that it needs.
+The originals stay for as long as anything else uses them.
+"""
+
+import enum
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+
+from ort_lite import TensorSpec
+from ort_lite.graphs._definitions import size_inputs
+from ort_lite.graphs._fusion.function_format import Signature, name_by_content
+from ort_lite.graphs._model.values import constant_of, standard
+
+_LONGEST_INNER_INTEGERS = 8  # a longer constant is an input, so that regions with different weights share a kernel
+_LAST = 2**63 - 1
+_FIRST_OPSET_WITH_BOUNDS_AS_INPUTS = 10
+
+
+class Role(enum.Enum):
+    SIZE = enum.auto()  # a few numbers, from shapes and constants alone
+    VIEW = enum.auto()
+    REORDER = enum.auto()  # a change of layout that each of its readers makes for itself, and may then undo
+    WORK = enum.auto()
+    PRODUCT = enum.auto()  # a MatMul of attention, which the runtime may do better
+
+
+@dataclass
+class Facts:
+    """What is known of a model's nodes. One that has no role cannot be in a region, and has a reason."""
+
+    opsets: Mapping[str, int]
+    specs: dict[ir.Value, TensorSpec] = field(default_factory=dict)  # every open size has a name
+    guesses: dict[str, int] = field(default_factory=dict)  # a likely number for each name
+    roles: dict[ir.Node, Role] = field(default_factory=dict)
+    reasons: dict[ir.Node, str] = field(default_factory=dict)
+    protos: dict[ir.Node, onnx.NodeProto] = field(default_factory=dict)  # with no name and no metadata
+    positions: dict[ir.Node, int] = field(default_factory=dict)
+    unusual: set[ir.Node] = field(default_factory=set)  # alone, they defy the compiler's guesses about sizes
+    keeps_initializers: bool = False  # as inputs of the functions, where options can still replace them
+
+    def is_free(self, node: ir.Node | None) -> bool:
+        return node is not None and self.roles.get(node) in (Role.SIZE, Role.VIEW, Role.REORDER)
+
+    def is_size(self, value: ir.Value) -> bool:
+        producer = value.producer()
+        return constant_of(value) is not None or (producer is not None and self.roles.get(producer) is Role.SIZE)
+
+    def likely_shape(self, dims: Sequence[int | str | None] | None) -> list[int]:
+        return [size if isinstance(size, int) else self.guesses[size or ""] for size in dims or ()]
+
+
+class Input(NamedTuple):
+    """With ``is_carried`` the value is a shape, and the region gets an empty tensor of the shape ``[0, *value]``."""
+
+    value: ir.Value
+    is_carried: bool = False
+
+
+@dataclass(frozen=True)
+class Outline:
+    function: onnx.FunctionProto
+    inputs: list[Input]
+    specs: list[TensorSpec]  # of the inputs, with the model's names for sizes
+    outputs: list[ir.Value]
+
+
+def reads_only_a_shape(node: ir.Node) -> bool:
+    return standard(node, "Shape", "Size")
+
+
+def outline(
+    facts: Facts, nodes: Collection[ir.Node], outputs: Sequence[ir.Value], derived: Collection[ir.Node] = ()
+) -> Outline:
+    """``derived`` has the free nodes that depend on ``nodes``, and whose results therefore cannot be inputs."""
+    included, sizes = _with_free_nodes(facts, nodes, derived)
+    present = {value for node in included if not standard(node, "Shape") for value in (*node.inputs, *node.outputs)}
+    writer = _Writer(facts, sizes)
+    for node in sorted(included, key=facts.positions.__getitem__):
+        if standard(node, "Shape") and node not in derived and node.inputs[0] not in present:
+            writer.add_carried_shape(node)
+        else:
+            writer.add(node)
+    return writer.finish(outputs)
+
+
+def _with_free_nodes(
+    facts: Facts, nodes: Collection[ir.Node], derived: Collection[ir.Node]
+) -> tuple[set[ir.Node], set[ir.Value]]:
+    """The nodes of the function, and the values that it must know before it runs."""
+    included, sizes, pending = set(nodes), set[ir.Value](), list(nodes)
+    while pending:
+        node = pending.pop()
+        is_arithmetic = facts.roles.get(node) is Role.SIZE and not reads_only_a_shape(node)
+        positions = range(len(node.inputs)) if is_arithmetic else size_inputs(facts.protos[node])
+        for position, value in enumerate(node.inputs):
+            if value is None:
+                continue
+            if position in positions:
+                sizes.add(value)
+            producer = value.producer()
+            if producer is None or producer in included:
+                continue
+            is_size = position in positions and constant_of(value) is None
+            if is_size or producer in derived or facts.roles.get(producer) is Role.REORDER:
+                included.add(producer)
+                pending.append(producer)
+    return included, sizes
+
+
+class _Writer:
+    """Names go by position, so that equal regions get equal functions."""
+
+    def __init__(self, facts: Facts, sizes: Collection[ir.Value]) -> None:
+        self._facts, self._sizes = facts, sizes
+        self._function = onnx.FunctionProto()
+        self._names: dict[ir.Value, str] = {}
+        self._inputs: list[Input] = []
+        self._specs: list[TensorSpec] = []
+
+    def add(self, node: ir.Node) -> None:
+        proto, inputs = self._facts.protos[node], [self._name_of(value) for value in node.inputs]
+        stem = f"v{len(self._function.node)}"
+        outputs = [f"{stem}_{position}" if name else "" for position, name in enumerate(proto.output)]
+        self._function.node.add(
+            domain=proto.domain, op_type=proto.op_type, attribute=proto.attribute, input=inputs, output=outputs
+        )
+        self._names.update(zip(node.outputs, outputs, strict=False))
+
+    def add_carried_shape(self, node: ir.Node) -> None:
+        """The tensor itself might otherwise be kept alive, or have to leave another region."""
+        operand, result = node.inputs[0], node.outputs[0]
+        assert operand is not None
+        start, end = (node.attributes.get_int(name) for name in ("start", "end"))
+        dims = (self._facts.specs[operand].dims or ())[start:end]
+        carrier = self._add_input(Input(result, True), TensorSpec(np.dtype(np.float32), (0, *dims)))
+        shape = self._add_node("Shape", [carrier])
+        if self._facts.opsets[""] < _FIRST_OPSET_WITH_BOUNDS_AS_INPUTS:
+            self._names[result] = self._add_node("Slice", [shape], starts=[1], ends=[_LAST])
+            return
+        bounds = [self._add_constant(np.array([bound], np.int64)) for bound in (1, _LAST)]
+        self._names[result] = self._add_node("Slice", [shape, *bounds])
+
+    def finish(self, outputs: Sequence[ir.Value]) -> Outline:
+        function, numbers = self._function, dict[object, int]()
+        function.output.extend(self._names[value] for value in outputs)
+        for domain in sorted({"", *(node.domain for node in function.node)}):
+            function.opset_import.add(domain=domain, version=self._facts.opsets.get(domain, 1))
+
+        def renamed(size: int | str | None) -> int | str:
+            return size if isinstance(size, int) else f"n{numbers.setdefault(size, len(numbers))}"
+
+        inputs = [TensorSpec(spec.dtype, tuple(map(renamed, spec.dims or ())), spec.value) for spec in self._specs]
+        function.doc_string = Signature(inputs, [self._facts.specs[value].dtype for value in outputs]).text()
+        name_by_content(function)
+        return Outline(function, self._inputs, self._specs, list(outputs))
+
+    def _name_of(self, value: ir.Value | None) -> str:
+        if value is None:
+            return ""
+        if value not in self._names:
+            array = constant_of(value)
+            if array is None or not (value in self._sizes or _is_a_setting(array)):
+                self._names[value] = self._add_input(Input(value), self._facts.specs[value])
+            elif self._facts.keeps_initializers and value.is_initializer():
+                self._names[value] = self._add_input(Input(value), TensorSpec(array.dtype, array.shape, array))
+            else:
+                self._names[value] = self._add_constant(array)
+        return self._names[value]
+
+    def _add_input(self, given: Input, spec: TensorSpec) -> str:
+        self._function.input.append(f"x{len(self._inputs)}")
+        self._inputs.append(given)
+        self._specs.append(spec)
+        return self._function.input[-1]
+
+    def _add_constant(self, array: np.ndarray) -> str:
+        return self._add_node("Constant", [], value=numpy_helper.from_array(array))
+
+    def _add_node(self, op_type: str, inputs: list[str], **attributes: Any) -> str:
+        name = f"v{len(self._function.node)}"
+        self._function.node.append(helper.make_node(op_type, inputs, [name], **attributes))
+        return name
+
+
+def _is_a_setting(array: np.ndarray) -> bool:
+    return array.size <= (_LONGEST_INNER_INTEGERS if array.dtype.kind in "iu" else 1)

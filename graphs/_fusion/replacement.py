@@ -1,0 +1,119 @@
+"""Puts one node in the place of each region."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_lite.graphs._fusion.declarations import loosen_stale_shapes
+from ort_lite.graphs._fusion.outliner import Facts, Input
+from ort_lite.graphs._fusion.planner import Plan
+from ort_lite.graphs._model.document import Document
+from ort_lite.graphs._model.values import INFERRED, nodes_of, standard
+
+_FIRST_OPSET_WITH_CONSTANT_OF_SHAPE = 9
+
+
+def replace(document: Document, plan: Plan) -> list[ir.Node]:
+    """Returns each region's node. Nodes and weights that only the regions used are removed."""
+    if plan.regions:
+        loosen_stale_shapes(document.model)
+    carriers = _Carriers(document, plan.facts)
+    calls = []
+    for region in plan.regions:
+        anchor, outline = region.candidate.work[0], region.candidate.outline
+        inputs = [carriers.value_for(given, anchor) for given in outline.inputs]
+        function = outline.function
+        call = ir.Node(function.domain, function.name, inputs, num_outputs=len(outline.outputs), name=region.name)
+        document.model.opset_imports[function.domain] = 1
+        calls.append(call)
+    # Only now, since one region's inputs may be another's outputs.
+    for region, call in zip(plan.regions, calls, strict=True):
+        for old, new in zip(region.candidate.outline.outputs, call.outputs, strict=True):
+            _take_over(old, new)
+        region.candidate.work[0].prepend(call)
+    _remove_unused([node for region in plan.regions for node in region.candidate.work], plan.facts)
+    document.model.graph.sort()
+    _name_apart(document, calls)
+    return calls
+
+
+def _take_over(old: ir.Value, new: ir.Value) -> None:
+    new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    if INFERRED in old.meta:
+        new.meta[INFERRED] = old.meta[INFERRED]
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def _remove_unused(replaced: Sequence[ir.Node], facts: Facts) -> None:
+    gone, pending, read = set(replaced), list(replaced), set[ir.Value]()
+
+    def is_unused(value: ir.Value) -> bool:
+        return not value.is_graph_output() and all(use.node in gone for use in value.uses())
+
+    # Free nodes that led nowhere in the first place must go too, if they read a value that goes.
+    for node in pending:  # grows
+        for reader in node.successors():
+            if reader not in gone:
+                gone.add(reader)
+                pending.append(reader)
+    while pending:
+        for value in filter(None, pending.pop().inputs):
+            read.add(value)
+            producer = value.producer()
+            is_removable = facts.is_free(producer) or standard(producer, "Constant")
+            if producer is not None and is_removable and producer not in gone and all(map(is_unused, producer.outputs)):
+                gone.add(producer)
+                pending.append(producer)
+    for node in gone:
+        for position in range(len(node.inputs)):
+            node.replace_input_with(position, None)
+    for node in gone:
+        assert node.graph is not None
+        node.graph.remove(node)
+    for value in read:
+        if value.graph is not None and value.is_initializer() and not value.is_graph_input() and is_unused(value):
+            del value.graph.initializers[value.name or ""]
+
+
+def _name_apart(document: Document, calls: Sequence[ir.Node]) -> None:
+    """A region may be named after an output, and a node may have that name too."""
+    taken = {node.name for node in set(nodes_of(document.model)).difference(calls)}
+    for call in calls:
+        if call.name in taken:
+            call.name = document.names.fresh(call.name or "")
+        taken.add(call.name)
+
+
+class _Carriers:
+    """Makes the empty tensors whose shapes carry sizes into regions."""
+
+    def __init__(self, document: Document, facts: Facts) -> None:
+        self._document, self._facts = document, facts
+        self._made: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
+
+    def value_for(self, given: Input, anchor: ir.Node) -> ir.Value:
+        if not given.is_carried:
+            return given.value
+        key = given.value, anchor.graph
+        if key not in self._made:
+            self._made[key] = self._carrier_of(given.value, anchor)
+        return self._made[key]
+
+    def _carrier_of(self, sizes: ir.Value, anchor: ir.Node) -> ir.Value:
+        zero = self._add(anchor, "Constant", [], value=ir.tensor(np.zeros(1, np.int64)))
+        shape = self._add(anchor, "Concat", [zero, sizes], axis=0)
+        if self._document.opset >= _FIRST_OPSET_WITH_CONSTANT_OF_SHAPE:
+            return self._add(anchor, "ConstantOfShape", [shape])
+        (rank,) = self._facts.likely_shape(self._facts.specs[sizes].dims)
+        one = self._add(anchor, "Constant", [], value=ir.tensor(np.zeros((1,) * (1 + rank), np.float32)))
+        return self._add(anchor, "Tile", [one, shape])
+
+    def _add(
+        self, anchor: ir.Node, op_type: str, inputs: list[ir.Value], **attributes: int | ir.TensorProtocol
+    ) -> ir.Value:
+        node = ir.node(op_type, inputs, attributes, name=self._document.names.fresh(f"sizes/{op_type}"))
+        node.outputs[0].name = self._document.names.fresh(f"{node.name}:0")
+        anchor.prepend(node)
+        return node.outputs[0]

@@ -1,0 +1,1 @@
+"""``inspect``: what a model needs, and what of that is missing."""

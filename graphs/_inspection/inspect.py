@@ -1,0 +1,78 @@
+"""Says what a model needs, and what of that is missing."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ort_lite._base.source import Source
+from ort_lite.graphs._fusion.function_format import report_in
+from ort_lite.graphs._inspection import stubs
+from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.kernel_faults import faults_in
+from ort_lite.graphs._model.reader import ModelLike
+from ort_lite.graphs._model.values import nodes_of, spec_from, type_name, type_of
+from ort_lite.graphs._repair import trials
+from ort_lite.graphs._repair.declarations import stale_shapes
+from ort_lite.graphs._repair.diagnosis import custom_report, diagnose, report_of_mend
+from ort_lite.graphs._repair.reports import FusedRegion, ValueReport
+from ort_lite.graphs._repair.reports import NodeReport as NodeReport
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """``custom_nodes`` are those of registered operators, and ``problems`` all that the runtime refuses.
+
+    A session opens if every problem has a ``path``.
+    """
+
+    opsets: dict[str, int]
+    inputs: list[ValueReport]
+    outputs: list[ValueReport]
+    custom_nodes: list[NodeReport]
+    problems: list[NodeReport]
+    regions: list[FusedRegion] = dataclasses.field(default_factory=list)
+
+    def as_data(self) -> dict[str, Any]:
+        """Plain lists and dictionaries, ready for JSON."""
+        return dataclasses.asdict(self)
+
+    def stubs(self) -> str:
+        """Python source with a typed ``onnx_op`` skeleton for each operator that needs a definition."""
+        return stubs.write([node for node in self.problems if node.has_stub])
+
+
+def inspect(model: ModelLike) -> Inspection:
+    """Examine a model, and open a session for it to be sure."""
+    with without_collection():
+        document = Document(model)
+        opsets, graph = dict(document.model.opset_imports), document.model.graph
+        inputs = [_value(value) for value in graph.inputs if not value.is_initializer()]
+        outputs = [_value(value) for value in graph.outputs]
+        regions = [FusedRegion(name, *report_in(note)) for name, note in document.region_notes]
+        return Inspection(opsets, inputs, outputs, *_custom_nodes_and_problems(document, Source.of(model)), regions)
+
+
+def _custom_nodes_and_problems(document: Document, source: Source) -> tuple[list[NodeReport], list[NodeReport]]:
+    refusal = trials.session_refusal(source, fallback=False)
+    if not (refusal or faults_in(document.model)):  # an unknown attribute is a problem all the same
+        reports = [custom_report(node, document) for node in nodes_of(document.model) if node in document.catalog]
+        return [found for found in reports if not found.reason], [found for found in reports if found.reason]
+    diagnosis = diagnose(document)
+    problems = diagnosis.problems
+    if all(problem.path for problem in problems):
+        if reason := trials.session_refusal(source, fallback=True):
+            problems.append(NodeReport("the model", "", "", [], [], {}, None, "invalid", reason, "correct the model"))
+        elif not problems:
+            problems.append(report_of_mend(stale_shapes(refusal)))
+    return diagnosis.custom_nodes, problems
+
+
+def _value(value: ir.Value) -> ValueReport:
+    spec = spec_from(type_of(value) if value.shape is None else ir.serde.serialize_value(value).type)
+    return ValueReport(
+        value.name or "",
+        type_name(type_of(value)),
+        None if not spec or spec.dims is None else list(spec.dims),
+    )

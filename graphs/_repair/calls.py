@@ -1,0 +1,160 @@
+"""A standard node apart from any graph, and the writer on which its replacement is built."""
+
+import abc
+import contextlib
+import dataclasses
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from numpy.typing import DTypeLike
+
+from ort_lite._base.element_types import DType
+from ort_lite.graphs._builder.literals import as_tensor
+from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.values import INFERRED, constant_of, plain, spec_of, type_of
+
+Values = list[ir.Value]
+
+
+class Unrepairable(Exception):
+    """This way of repairing a node would not keep its meaning. The message says why."""
+
+
+class Step(enum.IntEnum):
+    """The ways to serve a node, best first."""
+
+    KERNEL = 1
+    CASTS = 2
+    BODY = 3
+    NONE = 4
+
+
+@dataclass(frozen=True)
+class Call:
+    """It means what the operator does at ``opset``, which need not be the model's."""
+
+    domain: str
+    op_type: str
+    opset: int
+    inputs: Sequence[Any]  # values, and None for one that is left out
+    attributes: Mapping[str, ir.Attr]
+    output_count: int = 1
+
+    @staticmethod
+    def of(node: ir.Node, opset: int, inputs: Sequence[ir.Value | None] | None = None) -> "Call":
+        count = max((position + 1 for position, value in enumerate(node.outputs) if value.name), default=1)
+        given = list(node.inputs if inputs is None else inputs)
+        return Call(node.domain, node.op_type, opset, given, dict(node.attributes), count)
+
+    @property
+    def schema(self) -> Any:
+        """onnx's, or None."""
+        return runtime.standard_schema(self.domain, self.op_type, {self.domain: self.opset})
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return plain(self.attributes[name].value) if name in self.attributes else default
+
+    def at(self, opset: int, inputs: Sequence[Any] | None = None, /, **changes: Any) -> "Call":
+        """At another opset, with other inputs and attributes. An attribute that is None is removed."""
+        attributes = {name: found for name, found in self.attributes.items() if name not in changes}
+        attributes |= _attributes({name: value for name, value in changes.items() if value is not None})
+        given = self.inputs if inputs is None else inputs
+        return dataclasses.replace(self, opset=opset, inputs=given, attributes=attributes)
+
+    def to_proto(self) -> onnx.NodeProto:
+        inputs = ["" if value is None else f"in{position}" for position, value in enumerate(self.inputs)]
+        outputs = [f"out{position}" for position in range(self.output_count)]
+        attributes = map(ir.serde.serialize_attribute, self.attributes.values())
+        return onnx.NodeProto(
+            domain=self.domain, op_type=self.op_type, input=inputs, output=outputs, attribute=attributes
+        )
+
+    def output_types(self) -> list[onnx.TypeProto | None]:
+        """Where inference fails, as it does for a type that the operator lacks, an output follows its inputs."""
+        node, inferred = self.to_proto(), {}
+        given = {name: value for name, value in zip(node.input, self.inputs, strict=True) if name}
+        types: dict[str, Any] = {name: type_of(value) for name, value in given.items()}
+        if self.schema and all(found is not None for found in types.values()):
+            arrays = {name: constant_of(value) for name, value in given.items()}
+            constants = {name: onnx.numpy_helper.from_array(x) for name, x in arrays.items() if x is not None}
+            imports = [onnx.helper.make_opsetid(self.domain, self.opset)]
+            with contextlib.suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
+                inferred = onnx.shape_inference.infer_node_outputs(self.schema, node, types, constants, None, imports)
+        followed = [None if dtype is None else _tensor_of(dtype) for dtype in self.dtypes_from_inputs()]
+        return [inferred.get(name, other) for name, other in zip(node.output, followed, strict=True)]
+
+    def dtypes_from_inputs(self) -> list[DType | None]:
+        """For each output, the type of the first input that must have the same one."""
+        inputs, outputs = self.type_variables()
+        bound = {
+            name: dtype_of(value) for name, value in reversed(list(zip(inputs, self.inputs, strict=True))) if value
+        }
+        return [bound.get(name) for name in outputs]
+
+    def type_variables(self) -> tuple[list[str], list[str]]:
+        return runtime.type_variables(self.domain, self.op_type, self.opset, len(self.inputs), self.output_count)
+
+
+class Writer(abc.ABC):
+    """Gathers the nodes, at one opset, that replace a node. ``step`` is the worst way that any of them needed."""
+
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.nodes: list[ir.Node] = []
+        self.step = Step.KERNEL
+
+    @abc.abstractmethod
+    def write(self, call: Call) -> Values:
+        """Add nodes that mean what the call does, and return their results."""
+
+    def call(self, op_type: str, opset: int, /, *inputs: Any, **attributes: Any) -> ir.Value:
+        return self.write(Call("", op_type, opset, inputs, _attributes(attributes)))[0]
+
+    def constant(self, value: Any, dtype: DTypeLike = np.int64) -> ir.Value:
+        tensor = as_tensor(value, dtype)
+        declared = onnx.helper.make_tensor_type_proto(tensor.dtype, tensor.shape.numpy())
+        return self.add(Call("", "Constant", self.opset, [], {"value": ir.AttrTensor("value", tensor)}), [declared])[0]
+
+    def add(self, call: Call, types: Sequence[onnx.TypeProto | None] | None = None) -> Values:
+        """Add the call as it is."""
+        inputs = list(call.inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        node = ir.Node(call.domain, call.op_type, inputs, call.attributes.values(), num_outputs=call.output_count)
+        for value, found in zip(node.outputs, types or call.output_types(), strict=True):
+            value.name, value.meta[INFERRED] = f"{len(self.nodes)}:{value.index()}", found
+        self.nodes.append(node)
+        return list(node.outputs)
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Undoes what was written if that turns out to be ``Unrepairable``, and carries on."""
+        count, step = len(self.nodes), self.step
+        try:
+            yield
+        except Unrepairable:
+            del self.nodes[count:]
+            self.step = step
+
+
+def _attributes(values: Mapping[str, Any]) -> dict[str, ir.Attr]:
+    return {found.name: found for found in ir.convenience.convert_attributes(values)}
+
+
+def _tensor_of(dtype: DType) -> onnx.TypeProto:
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
+
+
+def dtype_of(value: ir.Value | None) -> DType | None:
+    spec = spec_of(value)
+    return None if spec is None else spec.dtype
+
+
+def rank_of(value: ir.Value | None) -> int | None:
+    spec = spec_of(value)
+    return None if spec is None or spec.dims is None else len(spec.dims)

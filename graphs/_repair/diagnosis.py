@@ -1,0 +1,174 @@
+"""Does to a refused model all that a session can, and reports each problem with what became of it."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from ort_lite._base.node_signature import TYPED_DOMAIN
+from ort_lite._base.source import REGION_DOMAIN
+from ort_lite.graphs import _fallback
+from ort_lite.graphs._fallback import substitution
+from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.document import Document
+from ort_lite.graphs._model.values import (
+    attributes_of,
+    label_of,
+    nodes_of,
+    own_attributes,
+    spec_of,
+    type_name,
+    type_of,
+)
+from ort_lite.graphs._repair.changes import Changes, Mend
+from ort_lite.graphs._repair.pipeline import mend
+from ort_lite.graphs._repair.reports import WRITE_IT, NodeReport
+from ort_lite.graphs._repair.standard_forms import use_runtime_kernels
+from ort_lite.graphs._repair.verdicts import verdict_on
+
+_IN_A_SESSION = "ort_lite.InferenceSession runs it"
+_IMPORT_PYTORCH = "it calls torch, so import ort_lite.pytorch first, or pass --ops ort_lite.pytorch"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    custom_nodes: list[NodeReport]
+    problems: list[NodeReport]  # the nodes first, in the model's order
+    parts_of_repairs: frozenset[str]  # the names of the nodes that repairs made for ort-lite's kernels
+    has_lost_a_meaning: bool  # a node stays, and means something else at the model's new opset
+
+
+def diagnose(document: Document) -> Diagnosis:
+    """The document becomes the model that a session opens."""
+    given = {node: report_of(node) for node in nodes_of(document.model)}
+    changes = Changes()
+    mend(document, changes, with_own_kernels=True)
+    use_runtime_kernels(document, _served_only_as_standard_forms(document), changes)
+    findings: dict[ir.Node, dict[str, Any]] = {
+        node: {"reason": change.verdict.reason, "detail": change.verdict.detail, "path": "repaired"}
+        | {"remedy": f"{_IN_A_SESSION} {', '.join(change.notes)}"}
+        for node, change in changes.nodes.items()
+        if change.verdict
+    }
+    custom, parts, examiner = [], set(), _Examiner(document, changes)
+    for node in nodes_of(document.model):
+        origin = changes.origins.get(node, node)
+        if node.domain.startswith(REGION_DOMAIN) or (node in document.catalog and node is not origin):
+            parts.update([label_of(node)] if node is not origin else [])
+        elif node in document.catalog:
+            report = custom_report(node, document)
+            if report.reason:
+                findings[node] = {"reason": report.reason, "detail": report.detail, "remedy": report.remedy}
+            else:
+                custom.append(report)
+        elif found := examiner.serve(node):
+            given.setdefault(origin, report_of(node))
+            findings[origin] = found
+    document.remove_replaced()
+    problems = [dataclasses.replace(report, **findings[node]) for node, report in given.items() if node in findings]
+    has_lost = changes.opsets is not None and not all(findings[node].get("path") for node in changes.stranded)
+    return Diagnosis(custom, problems + _mends_in(changes), frozenset(parts), has_lost)
+
+
+def _served_only_as_standard_forms(document: Document) -> list[ir.Node]:
+    catalog = document.catalog
+    nodes = (node for node in nodes_of(document.model) if node in catalog)
+    nodes = (node for node in nodes if not catalog.is_registered(node.domain, node.op_type))
+    return [node for node in nodes if not custom_report(node, document).reason]
+
+
+def _mends_in(changes: Changes) -> list[NodeReport]:
+    mends = list(changes.mends)
+    if changes.opsets and runtime.usable_opset("", old := changes.opsets[0]) != old:
+        fault = f"the runtime does not have version {old}"
+        mends.append(Mend("import of ai.onnx", "import", fault, f"converted to version {changes.opsets[1]}"))
+    return [*map(report_of_mend, mends)]
+
+
+def report_of_mend(found: Mend) -> NodeReport:
+    remedy = f"in an ort_lite.InferenceSession it is {found.action}"
+    return NodeReport(found.name, "", "", [], [], {}, "repaired", found.reason, found.fault, remedy)
+
+
+class _Examiner:
+    """For the nodes that remain after the repairs."""
+
+    def __init__(self, document: Document, changes: Changes) -> None:
+        self._document, self._stranded, self._obstacles = document, changes.stranded, changes.obstacles
+        self._opsets = dict(document.model.opset_imports)
+        self._suggestions: dict[object, str] = {}
+
+    def serve(self, node: ir.Node) -> dict[str, Any] | None:
+        """Moves a node that the runtime refuses to the reference, if it can. Returns the findings for its report."""
+        if _fallback.DOMAIN.fullmatch(node.domain):
+            detail = "it was saved after a fallback"
+            return {"reason": "type", "detail": detail, "path": "reference", "remedy": f"{_IN_A_SESSION} again"}
+        stranded = self._stranded.get(node)
+        verdict = stranded.verdict if stranded else verdict_on(node, self._document.prober)
+        if not verdict.reason:
+            return None
+        findings = {"reason": verdict.reason, "detail": verdict.detail}
+        opsets = self._opsets | ({node.domain: stranded.opset} if stranded and stranded.opset else {})
+        if verdict.reason == "unknown operator":
+            return findings | {"remedy": _IMPORT_PYTORCH if _calls_torch(node) else WRITE_IT + self._suggestion(node)}
+        if stranded and not stranded.opset:
+            return findings | {"remedy": "correct the node" if verdict.reason == "invalid" else stranded.reason}
+        if verdict.reason == "invalid":
+            return findings | {"remedy": "correct the model, for instance with a Cast"}
+        if not onnx.defs.has(node.op_type, node.domain):
+            return findings | {"remedy": WRITE_IT}
+        if reason := substitution.why_not(node, opsets):
+            obstacle = stranded.reason if stranded else self._obstacles.get(node)
+            return findings | {"remedy": "none: " + ", and ".join(filter(None, [obstacle, reason]))}
+        substitution.move_to_reference(node, self._document, opsets)
+        return findings | {"path": "reference", "remedy": f"{_IN_A_SESSION} on onnx.reference"}
+
+    def _suggestion(self, node: ir.Node) -> str:
+        report = report_of(node)
+        key = node.domain, node.op_type, *report.input_types, *report.attributes.items(), len(node.outputs)
+        if key not in self._suggestions:
+            self._suggestions[key] = self._document.catalog.suggestion(
+                node.domain, node.op_type, lambda domain, op_type: self._would_load(node, domain, op_type)
+            )
+        return self._suggestions[key]
+
+    def _would_load(self, node: ir.Node, domain: str, op_type: str) -> bool:
+        """Whether the same node is right under that other name."""
+        own = node.domain, node.op_type
+        node.domain, node.op_type = domain, op_type
+        try:
+            if node in self._document.catalog:
+                return not custom_report(node, self._document).reason
+            verdict = verdict_on(node, runtime.Prober({domain: 1} | self._opsets))
+            is_typed = all(type_of(value) is not None for value in node.inputs if value is not None)
+            return not verdict.reason and bool(verdict.output_types or not is_typed)
+        finally:
+            node.domain, node.op_type = own
+
+
+def _calls_torch(node: ir.Node) -> bool:
+    domain = node.domain.removeprefix(TYPED_DOMAIN).partition("/")[0]  # as in a model that the runtime saved
+    return domain in ("ort_lite.pytorch", "org.pytorch.aten") or (domain, node.op_type) == ("", "ATen")
+
+
+def custom_report(node: ir.Node, document: Document) -> NodeReport:
+    specs = [spec_of(value) for value in node.inputs]
+    if any(value is not None and spec is None for value, spec in zip(node.inputs, specs, strict=True)):
+        return report_of(node, detail="its inputs' types are not known")
+    operator = document.catalog.find(node, specs)
+    try:
+        document.catalog.infer(operator, specs, attributes_of(node), len(node.outputs))
+    except Exception as error:
+        remedy = "correct the node, or the operator's signature"
+        return report_of(node, reason="invalid", detail=str(error), remedy=remedy)
+    is_compiled = operator.is_compiled([spec.dtype if spec else None for spec in specs])
+    return report_of(node, path="compiled" if is_compiled else "numpy")
+
+
+def report_of(node: ir.Node, **findings: Any) -> NodeReport:
+    inputs = ["" if value is None else type_name(type_of(value)) for value in node.inputs]
+    outputs = [type_name(type_of(value)) for value in node.outputs]
+    attributes = {attribute.name: attribute.type.name.lower() for attribute in own_attributes(node)}
+    return NodeReport(label_of(node), node.domain, node.op_type, inputs, outputs, attributes, **findings)

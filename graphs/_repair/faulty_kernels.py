@@ -1,0 +1,74 @@
+"""What a session does to a model that the runtime loads, but would not run rightly."""
+
+from collections.abc import Collection
+
+import onnx
+
+from ort_lite import LoadError
+from ort_lite._base.kernel_faults import Avoidance
+from ort_lite._base.source import Source, graphs_in
+from ort_lite.graphs import _fallback
+from ort_lite.graphs._fallback import substitution
+from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.kernel_faults import faults_in
+from ort_lite.graphs._repair import top_k
+from ort_lite.graphs._repair.recovery import Recovery, recover
+
+Functions = Collection[tuple[str, str]]  # those of the model that no kernel of the session takes over
+
+
+def _open(source: Source, functions: Functions = ()) -> Document:
+    return Document(source.data, source.folder, leave_external_data=True, also_inline=functions)
+
+
+def _written(document: Document, source: Source) -> Recovery:
+    source = source.replaced_by(document.to_proto()[0])
+    return Recovery(source, _fallback.named_in(source), "")
+
+
+def off_faulty_kernels(source: Source, functions: Functions) -> Recovery | None:
+    """None if inference shows that no node has a fault. Raises ``LoadError`` if one has and nothing else serves it."""
+    with without_collection():
+        document = _open(source, functions)
+        if not faults_in(document.model):
+            return None
+        recovery = recover(source.replaced_by(document.to_proto()[0]) if functions else source, fallback=True)
+        if recovery.explanation and faults_in(_open(recovery.source).model):
+            raise LoadError(recovery.explanation)
+        return recovery
+
+
+def with_safe_shapes(source: Source, functions: Functions) -> Recovery | None:
+    """None if no node needs them."""
+    with without_collection():
+        document = _open(source, functions)
+        nodes, opsets = faults_in(document.model, Avoidance.RESHAPE), document.model.opset_imports
+        for node in nodes:
+            if document.opset >= top_k.OLDEST_OPSET and len(node.inputs) == 2:
+                top_k.reshape_around(node, document)
+            elif not substitution.why_not(node, opsets):
+                substitution.move_to_reference(node, document, opsets)
+        return _written(document, source) if nodes else None
+
+
+def off_a_failed_kernel(source: Source, op_type: str) -> Recovery | None:
+    """For a kernel that fails on some sizes, and has done so. None if the fallback can serve none of its nodes."""
+    with without_collection():
+        document = _open(source)
+        opsets = document.model.opset_imports
+        doubtful = (node for node in faults_in(document.model, Avoidance.RETRY) if node.op_type == op_type)
+        nodes = [node for node in doubtful if not substitution.why_not(node, opsets)]
+        for node in nodes:
+            substitution.move_to_reference(node, document, opsets)
+        return _written(document, source) if nodes else None
+
+
+def without_names_of_sizes(source: Source) -> Source:
+    """The runtime and fusion take two dimensions of one name to be equal."""
+    model = source.parse()
+    for graph in graphs_in(model):
+        ends = (*graph.input, *graph.output) if isinstance(graph, onnx.GraphProto) else ()
+        for declared in (*ends, *graph.value_info):
+            for dim in declared.type.tensor_type.shape.dim:
+                dim.ClearField("dim_param")
+    return source.replaced_by(model)

@@ -1,0 +1,137 @@
+"""``ort-lite compare``."""
+
+import functools
+import os
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from numpy.typing import NDArray
+
+from ort_lite import CustomNode, InferenceSession
+from ort_lite._base.stopping import scratch_folder
+from ort_lite._cli import inputs, sample_inputs
+from ort_lite._cli.bench import print_times, quiet_options, time_in_turn
+from ort_lite._cli.differences import Difference, difference, holds_nan
+from ort_lite._cli.display import abridged, print_table, printable
+from ort_lite._cli.inner_tensors import Probe
+from ort_lite._cli.run import outputs_of
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Every tensor of one model's run."""
+
+    label: str
+    probe: Probe
+    tensors: Arrays
+
+    def names(self) -> list[str]:
+        return [name for name in self.probe.makers if name in self.tensors]
+
+    def describe(self, name: str) -> str:
+        node = self.probe.makers[name]
+        kind = "region" if name in self.probe.twins else f"{node.op_type} node"
+        return f"{name!r}, from {kind} {node.name or node.output[0]!r}"
+
+
+def compare(options: Namespace) -> None:
+    if not options.tolerance >= 0:
+        raise ValueError(f"--tolerance is {options.tolerance}, but must be 0 or more")
+    open_session = functools.partial(InferenceSession, threads=options.threads, kernels=options.kernels)
+    other, fuse = options.other or options.model, options.fuse or not options.other
+    is_one_model = fuse and os.path.samefile(options.model, other)
+    labels = ["unfused", "fused"] if is_one_model else [options.model, f"{other}, fused" if fuse else other]
+    with scratch_folder() as folder:
+        first = open_session(options.model, quiet_options())
+        feeds = sample_inputs.gather(options, first)
+        saved = str(folder / "fused.onnx") if fuse else ""
+        second = open_session(other, _saving_to(saved), fuse=fuse)
+        if _signature(first) != _signature(second):
+            raise ValueError(f"{other} does not take the same inputs: {inputs.expectation(second)}")
+        print_times("Time a run", labels, time_in_turn([first, second], feeds, options.seconds))
+        _print_outputs(labels, outputs_of(first, feeds), outputs_of(second, feeds))
+        regions = second.custom_nodes()
+        del first, second
+
+        # One model's two runs both start from the runtime's optimized graph, so that only the regions differ.
+        before, after = Probe(saved if is_one_model else options.model), Probe(saved or other)
+        if is_one_model:
+            before.inline_regions()
+        after.add_twins()
+        runs = [_Run(labels[0], before, before.run(open_session, feeds))]
+        runs.append(_Run(labels[1], after, after.run(open_session, feeds)))
+    _print_region_errors(runs[1], regions)
+    print(printable(_first_difference(runs[0], runs[1], options.tolerance)))
+    for line in _first_nans(runs, feeds) or ["No tensor holds a NaN."]:
+        print(printable(line))
+
+
+def _saving_to(path: str) -> onnxruntime.SessionOptions:
+    settings = quiet_options()
+    if path:
+        settings.optimized_model_filepath = path
+        # Or a model over 2 GB could not be saved.
+        settings.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", f"{Path(path).name}.data"
+        )
+    return settings
+
+
+def _signature(session: InferenceSession) -> dict[str, str]:
+    return {found.name: found.type for found in session.get_inputs()}
+
+
+def _print_outputs(labels: Sequence[str], first: Arrays, second: Arrays) -> None:
+    def text(name: str) -> str:
+        if name in first and name in second:
+            return difference(first[name], second[name]).text
+        return f"only in {labels[0] if name in first else labels[1]}"
+
+    print_table("Outputs", ["name", "difference"], ((name, text(name)) for name in first | second))
+
+
+def _print_region_errors(run: _Run, records: Sequence[CustomNode]) -> None:
+    errors: dict[str, list[Difference]] = {}
+    for name, twin in run.probe.twins.items():
+        if name in run.tensors:
+            region = run.probe.makers[name].name
+            errors.setdefault(region, []).append(difference(run.tensors[twin], run.tensors[name]))
+    if not errors:
+        return
+    worst = {region: max(found, key=lambda error: error.share) for region, found in errors.items()}
+    replaced = {record.name: record.replaced for record in records}
+    print_table(
+        "Each region against its nodes, on its own inputs, the largest error first",
+        ["region", "in place of", "difference"],
+        (
+            (region, abridged(replaced.get(region, ())), worst[region].text)
+            for region in sorted(worst, key=lambda region: worst[region].share, reverse=True)
+        ),
+    )
+
+
+def _first_difference(first: _Run, second: _Run, tolerance: float) -> str:
+    shared = [name for name in first.names() if name in second.tensors]
+    if not shared:
+        return "The models have no tensor's name in common."
+    for name in shared:
+        found = difference(first.tensors[name], second.tensors[name])
+        if found.share > tolerance:
+            return f"The first tensor that differs is {second.describe(name)}: {found.text}."
+    return f"No tensor differs by more than {tolerance:g} of its largest value, among {len(shared)} in common."
+
+
+def _first_nans(runs: Sequence[_Run], feeds: dict[str, Any]) -> list[str]:
+    arrays = {name: value for name, value in feeds.items() if isinstance(value, np.ndarray)}
+    lines = [f"Input {name!r} holds a NaN." for name, array in arrays.items() if holds_nan(array)]
+    for run in runs:
+        if name := next((name for name in run.names() if holds_nan(run.tensors[name])), None):
+            lines.append(f"In {run.label}, the first tensor that holds a NaN is {run.describe(name)}.")
+    return lines

@@ -1,0 +1,176 @@
+"""One node of a compiled body. Its programs give the kernels, the shapes and the standard form."""
+
+import contextlib
+import dataclasses
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.program import Program
+from ort_lite._compiler.tracing import bodies
+from ort_lite._compiler.tracing.assumptions import SizeNeeded
+from ort_lite._compiler.tracing.bodies import Body, Operand
+from ort_lite._custom_ops.compiled_body import CompiledBody
+from ort_lite._custom_ops.shapes import DeclaredShape, TensorSpec
+
+_TRIAL_RANKS, _TRIAL_SIZE = (1, 2, 3, 4), 6
+_remembered: ContextVar[dict[Any, Any]] = ContextVar("programs")
+
+
+@contextlib.contextmanager
+def remembering_programs() -> Iterator[None]:
+    """One load asks for a node's programs several times. The next load traces again, since globals may change."""
+    token = _remembered.set({})
+    try:
+        yield
+    finally:
+        _remembered.reset(token)
+
+
+@dataclass(frozen=True)
+class CompiledNode:
+    """One node of such an operator, as far as the model declares it."""
+
+    body: CompiledBody
+    specs: Sequence[TensorSpec | None]
+    attributes: Mapping[str, Any]
+    output_count: int | None
+
+    def __post_init__(self) -> None:
+        """The nodes of one load share one snapshot of the body's globals."""
+        remembered = _remembered.get({})
+        if self.body not in remembered:
+            remembered[self.body] = self.body.frozen()
+        object.__setattr__(self, "body", remembered[self.body])
+
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return all(
+            spec.dims is not None and all(isinstance(size, int) for size in spec.dims) for spec in self.specs if spec
+        )
+
+    def with_dims(self, change: Callable[[int, DeclaredShape | None], Any]) -> "CompiledNode":
+        specs = [spec and TensorSpec(spec.dtype, change(at, spec.dims)) for at, spec in enumerate(self.specs)]
+        return dataclasses.replace(self, specs=specs)
+
+    def without_names(self) -> "CompiledNode":
+        """The runtime does not hold a model to the names of its sizes, so a general program cannot rely on them."""
+        return self.with_dims(lambda _, dims: dims and [size if isinstance(size, int) else None for size in dims])
+
+    def _traced(self) -> Body:
+        schema, operands = self.body.schema, list[Operand | None]()
+        for position, spec in enumerate(self.specs):
+            slot = schema.input_slot(position)
+            name = f"{slot.name}[{position - schema.fixed_input_count}]" if slot.variadic else slot.name
+            if spec and spec.dims is None:
+                raise SizeNeeded(f"needs the rank of {name}")
+            operands.append(Operand(name, spec.dtype, spec.dims or ()) if spec else None)
+        return Body(
+            lambda arrays: self.body.results(arrays, self.attributes, self.output_count),
+            tuple(operands),
+            self.body.copy_inputs,
+            self.body.is_elementwise,
+            self.body.place,
+        )
+
+    def programs(self, kind: bodies.Kind) -> list[Program]:
+        remembered = _remembered.get(None)
+        if remembered is None:
+            return bodies.programs(self._traced(), kind)
+        count = self.output_count if self.body.schema.outputs[-1].variadic else None
+        declared = [spec and (spec.dtype.str, spec.dims) for spec in self.specs]
+        key = self.body, kind, count, repr(declared), pickle.dumps(dict(self.attributes))
+        if key not in remembered:
+            try:
+                remembered[key] = bodies.programs(self._traced(), kind)
+            except Exception as error:
+                if not bodies.is_refusal(error):
+                    raise
+                remembered[key] = error
+        if isinstance(remembered[key], Exception):
+            raise remembered[key]
+        return remembered[key]
+
+    def program_for(self, shapes: Sequence[Sequence[int] | None]) -> Program:
+        """A declared size or name that a run contradicts was stale, and counts as open."""
+        named: dict[str, int] = {}
+
+        def holds(claim: int | str | None, size: int) -> bool:
+            return size == (named.setdefault(claim, size) if isinstance(claim, str) else claim)
+
+        def still_true(position: int, dims: DeclaredShape | None) -> list[int | str | None]:
+            shape = shapes[position] or ()
+            declared = dims if dims is not None and len(dims) == len(shape) else [None] * len(shape)
+            return [claim if holds(claim, size) else None for claim, size in zip(declared, shape, strict=True)]
+
+        return bodies.program_for(self.with_dims(still_true)._traced(), shapes)
+
+    def check(self) -> None:
+        """Raise what every run would: that the body does not compile, or that the declared shapes do not suit it."""
+        try:
+            self.programs("general")
+        except SizeNeeded:
+            self._try_made_up_shapes()
+
+    def sample(self) -> list[str]:
+        """The text of a few programs. If it changes, then so has something that the body reads."""
+        return [program.text for program in self.usual_programs("usual and large") or self._try_made_up_shapes()]
+
+    def _try_made_up_shapes(self) -> list[Program]:
+        """Where only a run can give the shapes, a refusal can mostly be found without one."""
+        refusals: list[Exception] = []
+        for rank in _TRIAL_RANKS if any(spec and spec.dims is None for spec in self.specs) else (0,):
+            dims: list[Any] = [spec and ([None] * rank if spec.dims is None else spec.dims) for spec in self.specs]
+            try:
+                shapes = [found and [n if isinstance(n, int) else _TRIAL_SIZE for n in found] for found in dims]
+                return [self.program_for(shapes)]
+            except Exception as error:  # any but a refusal says only that these shapes do not suit the body
+                if "is_too_long" in vars(error):  # and no shorter at a higher rank
+                    raise
+                if bodies.is_refusal(error):
+                    refusals.append(error)
+        if refusals:
+            raise refusals[0]
+        return []
+
+    def usual_programs(self, kind: bodies.Kind = "usual") -> list[Program]:
+        """Those that most runs will need, as far as that can be told before the first."""
+        try:
+            return [program for program in self.programs(kind) if program.outputs]
+        except (SizeNeeded, Exception):  # a guess about the sizes was wrong
+            return []
+
+    def likeliest_program(self) -> Program:
+        self.check()
+        for program in self.usual_programs("usual and large") or self.usual_programs():
+            return program
+        raise ValueError("its program depends on sizes that are open here; give arrays")
+
+    def shapes(self) -> list[DeclaredShape | None] | None:
+        try:
+            programs = [program for program in self.programs("general") if program.outputs]
+        except (SizeNeeded, Exception) as error:
+            if "guard" in vars(error):  # the declared shapes break a rule. Any other error is left to the compiler.
+                raise
+            return None
+        options = [[self._declared(step.shape, program) for step in program.outputs] for program in programs]
+        if len({len(shapes) for shapes in options}) > 1:
+            return None
+        return [_common(shapes) for shapes in zip(*options, strict=True)]
+
+    def _declared(self, shape: Sequence[Size], program: Program) -> DeclaredShape:
+        names = {
+            symbol.text: size
+            for spec, symbols in zip(self.specs, program.dimensions, strict=True)
+            for symbol, size in zip(symbols or (), (spec and spec.dims) or (), strict=True)
+        }
+        return tuple(size if isinstance(size, int) else names.get(str(size)) for size in shape)
+
+
+def _common(shapes: Sequence[DeclaredShape]) -> DeclaredShape | None:
+    if len(set(map(len, shapes))) > 1:
+        return None
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))

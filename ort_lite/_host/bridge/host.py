@@ -1,0 +1,50 @@
+"""``host="bridge"``: compiled kernels and numpy bodies, called by ort-lite's own library."""
+
+from collections.abc import Callable
+from typing import Any
+
+import onnxruntime
+
+from ort_lite import _bridge
+from ort_lite._custom_ops.compiled_node import remembering_programs
+from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite._host import lifecycle
+from ort_lite._host.bridge import callbacks, library
+from ort_lite._host.draft import Draft
+from ort_lite._host.loading import BoundNode, Kernels, Loading, current_loading
+from ort_lite._host.region_code import RegionCode
+
+_bridge.set_callbacks(callbacks)
+
+
+class BridgeHost:
+    def __init__(self, kernels: Kernels, disabled_optimizers: set[str]) -> None:
+        self.gate = lifecycle.last_gate
+        self.check_feeds: Callable[[Any], None] | None = None
+        self._kernels, self._disabled_optimizers = kernels, disabled_optimizers
+        self._registered: dict[bytes, AnyOperator] = {}
+        self._regions: dict[AnyOperator, RegionCode] = {}
+
+    def adapt(self, draft: Draft) -> Draft:
+        """It takes a model as it is."""
+        return draft
+
+    def register(self, draft: Draft, options: onnxruntime.SessionOptions) -> None:
+        self._registered = library.register(options, draft.operators, draft.aliases)
+        self._regions = {code.operator: code for code in draft.fusion.codes}
+
+    def load(self, open_model: Callable[[], object]) -> list[BoundNode]:
+        """Everything that the runtime makes while ``open_model`` runs belongs to this session."""
+        loading = Loading(self._kernels, self._registered, self._regions, disabled_optimizers=self._disabled_optimizers)
+        token = current_loading.set(loading)
+        try:
+            with remembering_programs():
+                open_model()
+        finally:
+            current_loading.reset(token)
+        if loading.interruption:
+            raise loading.interruption
+        return loading.nodes
+
+    def translate(self, error: Exception) -> None:
+        """The runtime's error already has the body's text."""

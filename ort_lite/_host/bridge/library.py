@@ -1,0 +1,66 @@
+"""Registers the bridge, with a set of operators, into a SessionOptions."""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import onnxruntime
+
+from ort_lite import _bridge
+from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite._host.bridge.encoding import describe
+
+_descriptions: weakref.WeakKeyDictionary[AnyOperator, dict[str, bytes]] = weakref.WeakKeyDictionary()
+_registered: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+# The runtime keeps raw pointers to these, so they stay. A new body with the same signature adds nothing.
+_native_operators: dict[bytes, int] = {}
+_native_domains: dict[tuple[bytes, ...], list[int]] = {}
+_lock = threading.RLock()
+staged: list[list[int]] = []
+
+
+def description_of(operator: AnyOperator, domain: str) -> bytes:
+    known = _descriptions.setdefault(operator, {})
+    if domain not in known:
+        known[domain] = describe(operator.schema, domain)
+    return known[domain]
+
+
+def descriptions_of(operator: AnyOperator) -> list[bytes]:
+    """One for each domain that it has been registered under."""
+    return list(_descriptions.get(operator, {}).values())
+
+
+def register(
+    options: onnxruntime.SessionOptions, operators: Iterable[AnyOperator], aliases: Mapping[str, str]
+) -> dict[bytes, AnyOperator]:
+    """Add the domains that the options lack: the runtime refuses a domain twice, and removes none.
+
+    A domain in ``aliases`` is registered under that other name.
+    Returns the operators by their descriptions, which is how the bridge's callbacks name them.
+    """
+    domains: defaultdict[str, dict[bytes, AnyOperator]] = defaultdict(dict)
+    with _lock:
+        for operator in operators:
+            domain = aliases.get(operator.schema.domain, operator.schema.domain)
+            domains[domain][description_of(operator, domain)] = operator
+        present = _registered.setdefault(options, set())
+        staged[:] = [_native_domain(tuple(domains[domain])) for domain in domains if domain not in present]
+        if staged:
+            options.register_custom_ops_library(_bridge.__file__)
+        staged.clear()
+        present.update(domains)
+    return {description: operator for domain in domains.values() for description, operator in domain.items()}
+
+
+def has_any(options: onnxruntime.SessionOptions, domains: Iterable[str]) -> bool:
+    return not _registered.get(options, set()).isdisjoint(domains)
+
+
+def _native_domain(descriptions: tuple[bytes, ...]) -> list[int]:
+    for description in descriptions:
+        if description not in _native_operators:
+            _native_operators[description] = _bridge.define(description, description)
+    return _native_domains.setdefault(descriptions, [0, *map(_native_operators.__getitem__, descriptions)])

@@ -1,0 +1,52 @@
+"""A model on its way to the runtime. Each step of opening takes a draft and returns one."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ort_lite._base.source import REGION_DOMAIN, Source
+from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite._host.loading import BoundNode, CustomNode, Path
+from ort_lite._host.region_code import Fusion
+
+
+class StandIn(NamedTuple):
+    """How ``custom_nodes()`` shows the nodes of an operator that a step has put in place of others."""
+
+    domain: str
+    path: Path
+
+
+@dataclass(frozen=True)
+class Draft:
+    source: Source
+    operators: tuple[AnyOperator, ...]  # the registry's, and those that steps add for this session alone
+    fallback: bool
+    fuse: bool = False
+    obstacle: str = ""  # why the session cannot gain from regions
+    may_have_regions: bool = True  # False spares a search of the whole file
+    fusion: Fusion = field(default_factory=Fusion)
+    is_optimized: bool = False  # already, by the runtime
+    copies_options: bool = False  # so that its regions leave no trace in the caller's
+    stand_ins: Mapping[AnyOperator, StandIn] = field(default_factory=dict)
+    repaired: tuple[CustomNode, ...] = ()
+    parts_of_repairs: frozenset[str] = frozenset()  # the names of nodes that ``repaired`` already accounts for
+    aliases: Mapping[str, str] = field(default_factory=dict)  # for a domain, the one to register it under
+    libraries: tuple[str, ...] = ()  # the paths of other libraries of operators
+    warning: str = ""  # for the user, if it opens
+    explanation: str = ""  # for the user, if it does not
+
+    def domain_of(self, operator: AnyOperator) -> str:
+        return self.aliases.get(operator.schema.domain, operator.schema.domain)
+
+    def records_of(self, nodes: Iterable[BoundNode]) -> list[CustomNode]:
+        own = (node for node in nodes if node.record.name not in self.parts_of_repairs)
+        return [*self.repaired, *map(self._record_of, own)]
+
+    def _record_of(self, node: BoundNode) -> CustomNode:
+        if node.record.domain.startswith(REGION_DOMAIN) and (report := self.fusion.reports.get(node.record.name)):
+            return replace(node.record, replaced=report.replaced, left_out=report.left_out)
+        stand_in = self.stand_ins.get(node.operator)
+        if stand_in is None:
+            return node.record
+        return CustomNode(node.record.name, stand_in.domain, node.record.op_type, stand_in.path)

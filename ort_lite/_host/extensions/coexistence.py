@@ -1,0 +1,50 @@
+"""Lets the bridge and onnxruntime-extensions' library serve one model.
+
+Two libraries cannot share a domain, and that one claims its own and that of each of its Python
+declarations. So the nodes that the bridge serves there move to an alias, in memory.
+"""
+
+import dataclasses
+
+from ort_lite._base.optional import import_extensions
+from ort_lite._base.source import Source, graphs_in
+from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, foreign_operators
+from ort_lite._host.draft import Draft
+
+LIBRARY_DOMAINS = frozenset({CONTRIB_DOMAIN, "com.microsoft.extensions"})
+
+
+def add_library(draft: Draft) -> Draft:
+    path = import_extensions("this model").get_library_path()
+    return dataclasses.replace(draft, libraries=(*draft.libraries, path))
+
+
+def _contested_domains() -> frozenset[str]:
+    return LIBRARY_DOMAINS | {operator.schema.domain for operator in foreign_operators()}
+
+
+def keep_domains(draft: Draft) -> Draft:
+    """For a model that cannot be rewritten, and was not saved with the aliases."""
+    return dataclasses.replace(draft, aliases={domain: domain for domain in _contested_domains()})
+
+
+def move_contested_nodes(draft: Draft) -> Draft:
+    # Models that the runtime saved hold these aliases, so they must not change.
+    aliases = {domain: f"ort_lite.moved.{domain}" for domain in _contested_domains()} | dict(draft.aliases)
+    schemas = (operator.schema for operator in draft.operators)
+    moving = {(schema.domain, schema.op_type) for schema in schemas if schema.domain in aliases}
+    source = draft.source
+    if moving and not source.is_in_runtime_format() and source.mentions({op_type for _, op_type in moving}):
+        source = _moved(source, moving, aliases)
+    return dataclasses.replace(draft, source=source, aliases=aliases)
+
+
+def _moved(source: Source, moving: set[tuple[str, str]], aliases: dict[str, str]) -> Source:
+    model = source.parse()
+    nodes = [node for graph in graphs_in(model) for node in graph.node if (node.domain, node.op_type) in moving]
+    for alias in {aliases[node.domain] for node in nodes}:
+        for importer in (model, *model.functions):
+            importer.opset_import.add(domain=alias, version=1)
+    for node in nodes:
+        node.domain = aliases[node.domain]
+    return source.replaced_by(model) if nodes else source

@@ -1,0 +1,103 @@
+"""Adds other projects' operators to a session whose model the runtime has refused for want of one."""
+
+import dataclasses
+import re
+import zlib
+from collections.abc import Iterable
+
+import onnxruntime
+
+from ort_lite._base.errors import LoadError
+from ort_lite._base.source import Source, graphs_in
+from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite._host import failures
+from ort_lite._host.bridge import library
+from ort_lite._host.draft import Draft
+
+_ALIAS = re.compile(r"ort_lite\.(?:moved|foreign\.\w+)\.(.*)")  # as a model that the runtime saved may have it
+
+_handed_out: set[AnyOperator] = set()
+
+
+def extended(error: Exception, draft: Draft, options: onnxruntime.SessionOptions | None) -> Draft | None:
+    """The draft with the model's operators of the domain that the error is about, or None if that adds nothing."""
+    if (registered_as := _domain_lacking_one(error)) is None:
+        return None
+    alias = _ALIAS.fullmatch(registered_as)
+    domain = alias[1] if alias else registered_as
+    if not (added := _mentioned(draft.source, domain, draft.operators)):
+        return None
+    draft = _lowered(draft, added)
+    aliases = dict(draft.aliases)
+    if alias:
+        aliases[domain] = alias[0]
+    elif options and library.has_any(options, [domain, f"ort_lite.moved.{domain}"]):
+        # Options cannot add to a domain that they have, so the nodes move to one that is named for its operators.
+        op_types = sorted(operator.schema.op_type for operator in (*draft.operators, *added))
+        aliases[domain] = f"ort_lite.foreign.{zlib.crc32(repr(op_types).encode()):x}.{domain}"
+    return dataclasses.replace(draft, operators=(*draft.operators, *added), aliases=aliases)
+
+
+def _lowered(draft: Draft, operators: list[AnyOperator]) -> Draft:
+    """Nodes that are fastest as their standard forms become those. Any that cannot will run its body."""
+    from ort_lite.ops import _foreign
+
+    names = [(operator.schema.domain, operator.schema.op_type) for operator in operators]
+    names = [(domain, op_type) for domain, op_type in names if _foreign.names_in(domain)[op_type].is_lowered]
+    if not names or draft.source.is_in_runtime_format():
+        return draft
+    from ort_lite.graphs._repair.foreign_forms import lowered
+
+    source, records = lowered(draft.source, names)
+    return dataclasses.replace(draft, source=source, repaired=(*draft.repaired, *records))
+
+
+def _domain_lacking_one(error: Exception) -> str | None:
+    from ort_lite.ops import _foreign
+
+    if missing := failures.unregistered_operator(error):
+        domain, op_type = missing
+        return domain if op_type in _foreign.names_in(domain) or _ALIAS.fullmatch(domain) else None
+    if any(f"{op_type}(1)" in str(error) for op_type in _foreign.names_in(_foreign.MICROSOFT)):
+        return _foreign.MICROSOFT  # the runtime has the schema, and lacks the kernel
+    # The default domain has other errors, since the runtime checks it against schemas, and has one for a name here.
+    return "" if any(op_type in str(error) for op_type in _foreign.names_in("")) else None
+
+
+def _mentioned(source: Source, domain: str, defined: Iterable[AnyOperator]) -> list[AnyOperator]:
+    """The model is searched and not parsed, which would import onnx."""
+    from ort_lite.ops import _foreign
+
+    taken = {operator.schema.op_type for operator in defined if operator.schema.domain == domain}
+    found = [
+        _foreign.load(domain, op_type)
+        for op_type, name in _foreign.names_in(domain).items()
+        if op_type not in taken
+        and name.only_without is None  # registering it would take the runtime's own nodes too
+        and source.mentions([op_type])
+        and (name.only_where is None or source.mentions([name.only_where[1]]))
+    ]
+    _handed_out.update(found)
+    return found
+
+
+def kept_by_options(description: bytes, defined: list[AnyOperator]) -> AnyOperator | None:
+    """The one that earlier options were given with this description, unless the user has defined its name since."""
+    titles = {operator.schema.title for operator in defined}
+    described = (operator for operator in _handed_out.copy() if description in library.descriptions_of(operator))
+    return next((operator for operator in described if operator.schema.title not in titles), None)
+
+
+def needed_by(source: Source, defined: list[AnyOperator]) -> list[AnyOperator]:
+    """For options that serve a model which other code opens."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = source.parse()
+    except DecodeError as error:
+        raise LoadError(f"register reads only models in ONNX's binary format, and this is none: {error}") from None
+    own = {(function.domain, function.name) for function in model.functions}
+    nodes = (node for graph in graphs_in(model) for node in graph.node)
+    used = {("" if node.domain == "ai.onnx" else node.domain, node.op_type) for node in nodes} - own
+    found = (operator for domain in {domain for domain, _ in used} for operator in _mentioned(source, domain, defined))
+    return [operator for operator in found if (operator.schema.domain, operator.schema.op_type) in used]

@@ -1,0 +1,178 @@
+"""Opens a model: passes it through the steps, and tries the remedies for as long as the runtime refuses it."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import onnxruntime
+
+from ort_lite._base.errors import LoadError, describe_exception
+from ort_lite._base.source import REGION_DOMAIN, Source
+from ort_lite._base.stopping import scratch_folder
+from ort_lite._base.version import RUNTIME_VERSION
+from ort_lite._host import failures, options
+from ort_lite._host.draft import Draft
+from ort_lite._host.extensions import coexistence
+from ort_lite._host.host import Host
+from ort_lite._host.loading import BoundNode, CustomNode, Kernels
+from ort_lite._host.misspellings import MisspeltAttribute, check_attributes
+from ort_lite._host.outline import Outline
+from ort_lite._host.region_code import DamagedRegion, Fusion
+from ort_lite._session import foreign, fusion, output_types, remedies, shared_initializers
+from ort_lite._session.fault_screen import Risks, risks_in
+
+Open = Callable[[str | bytes, onnxruntime.SessionOptions], object]
+Step = Callable[[Draft], Draft]
+
+_NO_OPTIMIZATION = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+
+
+class Opening:
+    """Opens one session's model, and opens it again when the session's providers change."""
+
+    def __init__(
+        self,
+        host: Host,
+        given_options: onnxruntime.SessionOptions | None,
+        threads: int | None,
+        kernels: Kernels,
+        disabled_optimizers: set[str],
+    ) -> None:
+        self.records: list[CustomNode] = []
+        self.fusion = Fusion()
+        self.refusal = ""  # why the fused model did not open
+        self.warning = ""
+        self.risks: Risks | None = None  # None without the fallback
+        self._checked = options.kernels_for(kernels, given_options) == "checked"
+        self._disabled_optimizers = disabled_optimizers
+        self._host, self._given_options, self._threads = host, given_options, threads
+        self._steps: list[Step] = [
+            self._screen,
+            output_types.fix_slots,
+            coexistence.move_contested_nodes,
+            self._adopt_regions,
+            host.adapt,
+        ]
+        self._data_folder: str | None = None
+
+    def open(self, draft: Draft, open_model: Open) -> Draft:
+        """Returns the draft that opened."""
+        draft = dataclasses.replace(draft, source=self._with_callers_folder(draft.source))
+        opened = self._open_with_remedies(draft, open_model)
+        if source := shared_initializers.with_overridable_initializers(draft.source, self._given_options, self.records):
+            return self._open_with_remedies(dataclasses.replace(draft, source=source), open_model)
+        return opened
+
+    def _open_with_remedies(self, draft: Draft, open_model: Open) -> Draft:
+        untried = list(remedies.REMEDIES)
+        while error := self._try(draft, open_model):
+            if extended := foreign.extended(error, draft, self._given_options):
+                draft = extended
+                continue
+            remedy = next((remedy for remedy in untried if remedy.suits(error, draft)), None)
+            if remedy is None:
+                raise self._explained(error, draft)
+            untried.remove(remedy)
+            draft = remedy.step(draft)
+        return draft
+
+    def load(self, session_options: onnxruntime.SessionOptions, open_model: Callable[[], object]) -> list[BoundNode]:
+        with options.lent(session_options, self._threads, self._data_folder):
+            return self._host.load(open_model)
+
+    def _with_callers_folder(self, source: Source) -> Source:
+        """Look for external data where the runtime would. Before 1.28 it ignores the options' folder for a path."""
+        folder = options.data_folder_in(self._given_options)
+        if folder and (isinstance(source.data, bytes) or RUNTIME_VERSION >= (1, 28)):
+            return Source(source.data, folder)
+        return source
+
+    def _try(self, draft: Draft, open_model: Open) -> Exception | None:
+        """Returns the error, unless it is one that no change to the model can mend."""
+        try:
+            self._attempt(draft, open_model)
+        except Exception as error:
+            failures.reraise_interrupt(error)
+            if isinstance(error, DamagedRegion | MisspeltAttribute) or failures.is_from_a_node(error):
+                raise
+            return error
+        return None
+
+    def _attempt(self, draft: Draft, open_model: Open) -> None:
+        for step in self._steps:
+            draft = step(draft)
+        self.refusal, self.warning = "", draft.warning
+        if not (draft.fuse and self._opens_fused(draft, open_model)):
+            self._open_as_it_is(draft, open_model)
+
+    def _screen(self, draft: Draft) -> Draft:
+        """Looks for what the runtime would accept in silence."""
+        served = {(operator.schema.domain, operator.schema.op_type) for operator in draft.operators}
+        outline = Outline(draft.source, served)
+        check_attributes(outline, draft.operators)
+        if outline.nodes and not any(domain.startswith(REGION_DOMAIN) for domain, _ in outline.nodes):
+            draft = dataclasses.replace(draft, may_have_regions=False)
+        if not draft.fallback:
+            return draft
+        self.risks = risks_in(outline, draft.operators)
+        self._disabled_optimizers.update(self.risks.harmful_optimizers)
+        return remedies.avoid_faults(draft, self.risks)
+
+    def _opens_fused(self, draft: Draft, open_model: Open) -> bool:
+        """The runtime maps the weights that it needs, so their file can go as soon as it has opened the model."""
+        try:
+            with scratch_folder() as scratch:
+                fused = fusion.fuse(draft, scratch, self._checked, self._given_options, self._save_optimized)
+                self._open_as_it_is(fused, open_model)
+        except Exception as error:  # if the fault is the model's, opening it unfused raises it again
+            failures.reraise_interrupt(error)
+            if failures.is_interruption(error):
+                raise
+            self.refusal = describe_exception(error)
+        return not self.refusal
+
+    def _adopt_regions(self, draft: Draft) -> Draft:
+        return fusion.adopt_regions(draft, self._checked, self._given_options)
+
+    def _save_optimized(self, draft: Draft, path: Path, may_add_entries: bool) -> str:
+        session_options = self._options_for(draft)
+        keywords = {"disabled_optimizers": self._disabled_optimizers, "enable_fallback": 0}
+        open_model = functools.partial(
+            onnxruntime.InferenceSession, draft.source.data, session_options, ["CPUExecutionProvider"], **keywords
+        )
+        with options.saving_to(session_options, path, may_add_entries) as has_own_weights:
+            self.load(session_options, open_model)
+        return str(path.parent) if has_own_weights else draft.source.folder or os.getcwd()
+
+    def _open_as_it_is(self, draft: Draft, open_model: Open) -> None:
+        if draft.is_optimized and options.data_folder_in(self._given_options):
+            draft = dataclasses.replace(draft, source=draft.source.as_bytes())  # the options name another folder
+        session_options = self._options_for(draft)
+        level = _NO_OPTIMIZATION if draft.is_optimized else session_options.graph_optimization_level
+        with options.changed(session_options, graph_optimization_level=level):
+            nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
+        self.records, self.fusion = draft.records_of(nodes), draft.fusion
+
+    def _options_for(self, draft: Draft) -> onnxruntime.SessionOptions:
+        self._data_folder = draft.source.folder_to_name
+        session_options = self._given_options or options.new_options(self._data_folder)
+        if draft.copies_options:
+            session_options = options.copy_of(session_options, self._data_folder)
+        self._host.register(draft, session_options)
+        options.register_libraries(session_options, draft.libraries)
+        return session_options
+
+    def _explained(self, error: Exception, draft: Draft) -> Exception:
+        if draft.explanation:
+            return LoadError(draft.explanation)
+        if self._given_options and failures.is_library_conflict(error):
+            return LoadError(f"the session registers a library that these SessionOptions have; leave it out ({error})")
+        if self._given_options and failures.is_domain_conflict(error):
+            reason = "a library in these SessionOptions has a domain that ort-lite needs, and two cannot share one"
+            return LoadError(f"{reason}; make new options without that library ({error})")
+        missing = failures.unregistered_operator(error)
+        if self._given_options and missing and missing[1] in {operator.schema.op_type for operator in draft.operators}:
+            return LoadError(f"these SessionOptions were used before an operator was defined; make new ones ({error})")
+        return error

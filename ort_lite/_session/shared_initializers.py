@@ -1,0 +1,47 @@
+"""Makes ``add_initializer`` count in a repaired model.
+
+A repair may build on a small initializer's value, and the runtime folds a Cast that a repair puts after one. Both see
+the model's own value. Neither touches an initializer that is also an input.
+"""
+
+import math
+from collections.abc import Sequence
+
+import onnxruntime
+
+from ort_lite._base.source import Source, graphs_in
+from ort_lite._host import options
+from ort_lite._host.loading import CustomNode
+
+_LARGEST_READ_BY_REPAIRS = 1 << 12  # elements
+_FIRST_IR_WITH_OVERRIDES = 4
+
+
+def with_overridable_initializers(
+    source: Source, given: onnxruntime.SessionOptions | None, records: Sequence[CustomNode]
+) -> Source | None:
+    """``records`` are from opening ``source``. None if its repairs cannot have used a value that ``given`` replace."""
+    op_types = {record.op_type for record in records if record.path in ("repaired", "reference")}
+    if given is None or not op_types or source.is_in_runtime_format():
+        return None
+    from google.protobuf.message import DecodeError
+    from onnx import helper
+
+    try:
+        model = source.parse()
+    except DecodeError:  # it is text
+        return None
+    graph, op_types = model.graph, op_types | {function.name for function in model.functions}
+    read = {name for part in graphs_in(model) for node in part.node if node.op_type in op_types for name in node.input}
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    # The other large ones stay constants, which the runtime packs.
+    exposed = [name for name in tensors if name in read or math.prod(tensors[name].dims) <= _LARGEST_READ_BY_REPAIRS]
+    if model.ir_version < _FIRST_IR_WITH_OVERRIDES:  # there, every initializer is listed, and is a constant
+        true_inputs = [declared for declared in graph.input if declared.name not in tensors]
+        graph.ClearField("input")
+        graph.input.extend(true_inputs)
+        model.ir_version = _FIRST_IR_WITH_OVERRIDES
+    names = options.shared_among(given, exposed).difference(declared.name for declared in graph.input)
+    for name in sorted(names):
+        graph.input.append(helper.make_tensor_value_info(name, tensors[name].data_type, tensors[name].dims))
+    return source.replaced_by(model) if names else None
