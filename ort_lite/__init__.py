@@ -17,9 +17,9 @@ if not importlib.util.find_spec("ort_lite._bridge"):
         "run from another folder, or install it with `pip install -e .`"
     )
 
-from ort_lite._base import stopping as _stopping  # noqa: F401  first, for the command's Ctrl-C
+from ort_lite._base import signals as _stopping  # noqa: F401  first, for the command's Ctrl-C
+from ort_lite._base.dependencies import import_extensions as _import_extensions
 from ort_lite._base.errors import LoadError
-from ort_lite._base.optional import import_extensions as _import_extensions
 from ort_lite._compiler.maths.functions import erf
 from ort_lite._custom_ops.checks import require
 from ort_lite._custom_ops.decorator import onnx_op

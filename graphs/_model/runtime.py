@@ -11,8 +11,8 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as internals
 
+from ort_lite._base.dependencies import EXTENSIONS_REMEDY, has_extensions
 from ort_lite._base.element_types import DType
-from ort_lite._base.optional import EXTENSIONS_REMEDY, has_extensions
 from ort_lite.graphs._model.kernel_faults import fault_of
 from ort_lite.graphs._model.values import type_name
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 import onnxruntime
 
 import ort_lite
+from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import graphs_under
-from ort_lite._base.stopping import scratch_folder
 from ort_lite.graphs._model import writer
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import label_of, nodes_of, standard

@@ -1,1 +1,1 @@
-"""Why the runtime refuses a model, and what can be done about it."""
+"""Turns a model that the runtime refuses into one of the same meaning that it runs. ``pipeline`` has the order."""

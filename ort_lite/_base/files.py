@@ -10,8 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 
 from ort_lite._base.protected_files import protect_other_models
-from ort_lite._base.signals import uninterrupted
-from ort_lite._base.stopping import scratch_folder
+from ort_lite._base.signals import scratch_folder, uninterrupted
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _OPEN_FILES = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")  # whoever holds one would not see a new file

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
-from ort_lite._base.version import RUNTIME_VERSION
+from ort_lite._base.dependencies import RUNTIME_VERSION
 
 WINDOWED = ("AveragePool", "Conv", "LpPool", "MaxPool")
 _MENDED_IN = (1, 32)  # what is wrong in 1.24 and right in this version counts as wrong in between

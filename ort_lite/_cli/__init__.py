@@ -12,9 +12,9 @@ from collections.abc import Sequence
 
 import onnxruntime
 
+from ort_lite._base.dependencies import check_runtime_version
 from ort_lite._base.protected_files import protect_modules
-from ort_lite._base.stopping import interruptible_command
-from ort_lite._base.version import check_runtime_version
+from ort_lite._base.signals import interruptible_command
 from ort_lite._cli.display import printable
 from ort_lite._cli.user_operators import load_operators
 

@@ -12,9 +12,8 @@ import onnxruntime
 
 from ort_lite import InferenceSession
 from ort_lite._cli import sample_inputs
-from ort_lite._cli.display import abridged, duration_text, print_table, shape_text
+from ort_lite._cli.display import abridged, duration_text, print_left_out, print_regions, print_table, shape_text
 from ort_lite._cli.profiles import NodeTime, profile
-from ort_lite._cli.regions import print_left_out, print_regions
 
 _LEAST_RUNS = 5
 _NODES_SHOWN = 10

@@ -13,7 +13,7 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from ort_lite import CustomNode, InferenceSession
-from ort_lite._base.stopping import scratch_folder
+from ort_lite._base.signals import scratch_folder
 from ort_lite._cli import inputs, sample_inputs
 from ort_lite._cli.bench import print_times, quiet_options, time_in_turn
 from ort_lite._cli.differences import Difference, difference, holds_nan

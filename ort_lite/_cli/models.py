@@ -13,8 +13,7 @@ from rich.progress import track
 
 from ort_lite import graphs
 from ort_lite._base.files import replacing
-from ort_lite._cli.display import abridged, print_table, printable, shape_text
-from ort_lite._cli.regions import print_left_out, print_regions
+from ort_lite._cli.display import abridged, print_left_out, print_regions, print_table, printable, shape_text
 from ort_lite._library.linker import oldest_glibc
 from ort_lite.export import export_library
 

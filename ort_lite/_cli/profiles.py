@@ -9,7 +9,7 @@ from typing import Any
 import onnxruntime
 
 from ort_lite import InferenceSession
-from ort_lite._base.stopping import scratch_folder
+from ort_lite._base.signals import scratch_folder
 
 _RUNS = 5  # after one to warm up
 

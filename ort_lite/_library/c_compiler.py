@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from ort_lite._base.stopping import scratch_folder
+from ort_lite._base.signals import scratch_folder
 from ort_lite._compiler.vectors.target import native_target
 
 _DEBIAN_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}

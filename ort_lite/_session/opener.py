@@ -8,10 +8,10 @@ from pathlib import Path
 
 import onnxruntime
 
+from ort_lite._base.dependencies import RUNTIME_VERSION
 from ort_lite._base.errors import LoadError, describe_exception
+from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import REGION_DOMAIN, Source
-from ort_lite._base.stopping import scratch_folder
-from ort_lite._base.version import RUNTIME_VERSION
 from ort_lite._host import failures, options
 from ort_lite._host.draft import Draft
 from ort_lite._host.extensions import coexistence

@@ -8,9 +8,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from ort_lite._base.dependencies import has_extensions
 from ort_lite._base.errors import LoadError
 from ort_lite._base.kernel_faults import Avoidance
-from ort_lite._base.optional import has_extensions
 from ort_lite._base.source import REFERENCE_DOMAIN
 from ort_lite._host import failures
 from ort_lite._host.draft import Draft, StandIn

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import onnxruntime
 
+from ort_lite._base.dependencies import check_runtime_version
 from ort_lite._base.source import Source
-from ort_lite._base.version import check_runtime_version
 from ort_lite._custom_ops import declarations, registry
 from ort_lite._host import failures, lifecycle
 from ort_lite._host.bridge import library

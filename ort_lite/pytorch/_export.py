@@ -11,7 +11,7 @@ import onnx_ir as ir
 import torch
 
 from ort_lite._base.files import replacing
-from ort_lite._base.stopping import scratch_folder
+from ort_lite._base.signals import scratch_folder
 from ort_lite.graphs import repair
 from ort_lite.pytorch import _exporter_hooks, _obstacles, _optimizer
 from ort_lite.pytorch._replacements import Replacement, overloads_of

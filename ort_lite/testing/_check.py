@@ -10,8 +10,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from ort_lite import InferenceSession, TensorSpec, graphs, operators
+from ort_lite._base.dependencies import check_runtime_version
 from ort_lite._base.element_types import STRING, canonical
-from ort_lite._base.version import check_runtime_version
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.ops import _foreign
 from ort_lite.testing import _cases, _compiled

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ort_lite._base.dependencies import RUNTIME_VERSION
 from ort_lite._base.element_types import code_of, from_code, name_of
-from ort_lite._base.version import RUNTIME_VERSION
 from ort_lite._compiler.machine import loader
 from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.operator import AnyOperator

@@ -20,9 +20,9 @@ import numpy as np
 import onnx
 
 from ort_lite import _bridge
+from ort_lite._base.dependencies import import_extensions
 from ort_lite._base.element_types import STRING, code_of, name_of
 from ort_lite._base.errors import LoadError
-from ort_lite._base.optional import import_extensions
 from ort_lite._custom_ops.declarations import HOSTED_DOMAIN
 from ort_lite._host import failures, lifecycle
 from ort_lite._host.extensions.strings import as_text

@@ -6,7 +6,7 @@ declarations. So the nodes that the bridge serves there move to an alias, in mem
 
 import dataclasses
 
-from ort_lite._base.optional import import_extensions
+from ort_lite._base.dependencies import import_extensions
 from ort_lite._base.source import Source, graphs_in
 from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, foreign_operators
 from ort_lite._host.draft import Draft

@@ -1,7 +1,11 @@
-"""onnxruntime-extensions, which is installed with ort-lite only where it has wheels."""
+"""The version of ONNX Runtime, and onnxruntime-extensions, which is installed only where it has wheels."""
 
 import importlib.util
 from typing import Any
+
+import onnxruntime
+
+from ort_lite._base.errors import LoadError
 
 EXTENSIONS_REMEDY = "install it with `pip install onnxruntime-extensions`, which has wheels for Python 3.13 and earlier"
 
@@ -15,3 +19,11 @@ def import_extensions(purpose: str) -> Any:
         message = f"{purpose} needs onnxruntime-extensions, which is not installed; {EXTENSIONS_REMEDY}"
         raise ModuleNotFoundError(message, name="onnxruntime_extensions")
     return importlib.import_module("onnxruntime_extensions")
+
+
+RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
+
+
+def check_runtime_version() -> None:
+    if RUNTIME_VERSION < (1, 24):
+        raise LoadError(f"ort-lite needs ONNX Runtime 1.24 or later, not {onnxruntime.__version__}; upgrade it")
