@@ -29,8 +29,8 @@ bench: $(VENV)/bench.stamp
 # The kernels again, compiled for older processors.
 test-levels: testable
 	for level in avx2 baseline; do \
-	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/conformance tests/test_elementwise.py tests/test_maths.py \
-	    tests/test_guard_pages.py tests/test_loops.py tests/test_generated_bodies.py \
+	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/ops/conformance tests/custom_ops/test_elementwise.py tests/compiler/test_maths.py \
+	    tests/compiler/test_guard_pages.py tests/compiler/test_generated_loops.py tests/compiler/test_generated_bodies.py \
 	    -k '(not numpy and not extensions or check_compiled) and not library and not benchmarks' || exit; \
 	done
 
@@ -55,9 +55,9 @@ $(ARM): | $(BIN)/python
 
 # The long forms of the tests of load, memory, bad input and random bodies. They need about 20 GB of memory.
 soak: testable
-	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/test_memory.py tests/test_generated_nodes.py tests/test_load.py \
-	  tests/test_generated_bodies.py tests/test_guard_pages.py tests/test_reference.py \
-	  tests/test_generated_fusion.py tests/test_generated_repairs.py $(ARGS)
+	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/host/test_memory.py tests/host/test_generated_nodes.py tests/host/test_concurrency.py \
+	  tests/compiler/test_generated_bodies.py tests/compiler/test_guard_pages.py tests/graphs/fallback/test_reference.py \
+	  tests/graphs/fusion/test_generated_fusion.py tests/graphs/repair/test_generated_repairs.py $(ARGS)
 
 INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
 

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.measuring import shown
 from ort_lite import InferenceSession, TensorSpec, graphs
 
-_TESTS = Path(__file__).parents[1] / "tests"
+_TESTS = Path(__file__).parents[1] / "tests/helpers"
 _CHUNK = 1 << 16
 _ulps = runpy.run_path(str(_TESTS / "support.py"))["ulps"]
 _CASES = runpy.run_path(str(_TESTS / "functions.py"))["CASES"]

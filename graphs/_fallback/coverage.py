@@ -1,4 +1,4 @@
-"""Which nodes the reference serves. ``tests/test_reference.py`` checks each operator that is listed here."""
+"""Which nodes the reference serves. ``test_reference.py`` checks each operator that is listed here."""
 
 from collections.abc import Callable, Mapping, Sequence
 

@@ -24,9 +24,9 @@ from ort_lite.graphs._fallback.corrections import CORRECTIONS
 from ort_lite.graphs._fallback.coverage import CHECKED
 from support import IS_SOAK, RUNTIME
 
-# The runtime has neither a kernel nor a function for these. tests/test_node_cases_in_sessions.py runs ONNX's cases.
+# The runtime has neither a kernel nor a function for these. test_node_cases_in_sessions.py runs ONNX's cases.
 BY_NODE_CASES = {"Adagrad", "Adam", "DequantizePacked", "FlexAttention", "ImageDecoder", "Momentum", "Pack", "Unpack"}
-# tests/test_reference_corrections.py checks their distributions.
+# tests/graphs/fallback/test_reference_corrections.py checks their distributions.
 RANDOM = {"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 # ONNX defines these with float32 inside.
 THROUGH_FLOAT32 = {"GroupNormalization", "LayerNormalization", "RMSNormalization"}

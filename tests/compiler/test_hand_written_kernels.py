@@ -95,7 +95,7 @@ def one_too_far(start, stop, scratch):
 @pytest.mark.parametrize("resize", [past_the_end, before_the_start, whole_vector, wrong_axis, in_a_thread])
 def test_the_checked_mode_turns_a_stray_access_into_an_error(resize):
     (operator := unary(None)).kernel(resize)
-    with pytest.raises(Exception, match=r"IndexError: .*outside.*test_kernels.py:\d+ in "):
+    with pytest.raises(Exception, match=r"IndexError: .*outside.*test_hand_written_kernels.py:\d+ in "):
         run(operator, normal(1, 3), kernels="checked", threads=2)
 
 
@@ -125,7 +125,9 @@ def test_the_count_of_indices_must_be_the_rank_in_the_unchecked_mode_too(resize)
     (operator := unary(None)).kernel(resize)
     assert run(operator, f32([[0, 1], [2, 3]]), kernels="compiled").flat[-1] == 3
     for shape in [(2, 3, 4), (2, 3, 1), (6,), ()]:
-        with pytest.raises(Exception, match=r"IndexError: 2 indices for the shape .*test_kernels.py:\d+ in ") as caught:
+        with pytest.raises(
+            Exception, match=r"IndexError: 2 indices for the shape .*test_hand_written_kernels.py:\d+ in "
+        ) as caught:
             run(operator, normal(*shape), kernels="compiled", threads=2)
         assert str(list(shape)) in str(caught.value)
 
@@ -219,13 +221,13 @@ def recursive(x, out):
 @pytest.mark.parametrize(
     ("resize", "message"),
     [
-        (raising, r"NotImplementedError: not yet \(.*test_kernels.py"),
+        (raising, r"NotImplementedError: not yet \(.*test_hand_written_kernels.py"),
         (forgetful, "did not allocate output 0"),
         (twice, "allocated twice"),
         (negative, "the dimension -1"),
         (overflowing, "its size overflows"),
         (greedy, "MemoryError"),
-        (writing_its_input, "(?s)cannot write to an input.*test_kernels.py"),
+        (writing_its_input, "(?s)cannot write to an input.*test_hand_written_kernels.py"),
         (making_an_array, "kernels.scratch"),
         (printing, "cannot print"),
         (recursive, "cannot recurse"),

@@ -25,7 +25,7 @@ from ort_lite._compiler.tracing import bodies
 from support import assert_same, normal, python
 
 WIDE, NARROW = normal(4, 20), normal(3, 2, seed=1)
-HERE = r".*test_compiled_python.py:\d+ in "
+HERE = r".*test_python_semantics.py:\d+ in "
 
 
 def module_of(source, **names):

@@ -50,7 +50,7 @@ def build_root(root):
     (root / "proc").mkdir()
     (root / "proc/cpuinfo").write_text("".join(map(CPU_INFO.format, range(4))))
     flags = ["-O1", "-Wall", "-Werror", "-isystem", headers, "-Wl,--allow-shlib-undefined"]
-    subprocess.run([COMPILER, *flags, ROOT / "tests/arm_host.c", runtime, "-o", root / "host"], check=True)
+    subprocess.run([COMPILER, *flags, ROOT / "tests/helpers/arm_host.c", runtime, "-o", root / "host"], check=True)
 
 
 class Host:

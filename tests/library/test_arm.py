@@ -15,7 +15,7 @@ from functions import anywhere, bases_and_exponents, pairs
 from generated_bodies import generate
 from test_fusion import assert_like_stock, parsed
 from test_generated_bodies import check_trials, define, depends_on_strides, export_together, model_for, showing
-from test_loops import CASES as BODIES
+from test_generated_loops import CASES as BODIES
 
 from ort_lite import InferenceSession, graphs
 from ort_lite.export import export_library
@@ -51,7 +51,7 @@ def everything(tmp_path_factory):
 def test_the_conformance_tests_pass(everything):
     chosen = [] if IS_SOAK else ["-k", f"not ({LARGE_CASES})"]
     environment = {"ORT_LITE_TEST_LIBRARY": everything[0], "ORT_LITE_TEST_EMULATED": 1}
-    arguments = ["-q", "-p", "no:cacheprovider", ROOT / "tests/conformance", *chosen]
+    arguments = ["-q", "-p", "no:cacheprovider", ROOT / "tests/ops/conformance", *chosen]
     assert " passed" in python("-m", "pytest", *arguments, timeout=3000, **environment).stdout
 
 

@@ -32,7 +32,7 @@ def everything(tmp_path_factory):
 @pytest.mark.xdist_group("export")
 def test_the_conformance_tests_pass_in_a_process_without_ort_lite(everything):
     result = python(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/conformance", ORT_LITE_TEST_LIBRARY=everything
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/ops/conformance", ORT_LITE_TEST_LIBRARY=everything
     )
     assert " passed" in result.stdout
 

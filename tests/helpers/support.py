@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 DOMAIN = "ai.ortlite"
 RUNTIME = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 IS_SOAK = bool(os.environ.get("ORT_LITE_SOAK"))
@@ -100,7 +100,7 @@ def ulps(found, exact, least=0):
 def python(source, *arguments, cwd=None, check=True, timeout=300, **environment):
     """Run a script, or with a leading dash an option such as -m, in a process of its own."""
     command = [source] if source.startswith("-") or source.endswith(".py") else ["-c", textwrap.dedent(source)]
-    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests")]))
+    paths = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT / "tests/helpers")]))
     environment = {**os.environ, "PYTHONPATH": paths, **{name: str(value) for name, value in environment.items()}}
     command = [sys.executable, "-P", *command, *map(str, arguments)]
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=timeout)

@@ -48,7 +48,9 @@ def test_an_exception_names_the_node_the_type_the_message_and_the_place(host, er
         return x
 
     session, feeds = session_for(unary(body), X, host=host)
-    with pytest.raises(Exception, match=rf"node 'the_node' \(test::Unary\): {shown} \(.*test_bodies.py:\d+ in body\)"):
+    with pytest.raises(
+        Exception, match=rf"node 'the_node' \(test::Unary\): {shown} \(.*test_numpy_bodies.py:\d+ in body\)"
+    ):
         session.run(None, feeds)
     assert session.run(None, {"x0": X[:0]})[0].shape == (0, 4)
 
@@ -266,10 +268,10 @@ def test_an_exception_shows_each_call_that_led_to_it_and_its_cause(host):
         run(unary(middle), X, host=host)
     lines = [re.sub(r"/\S*/", "", line) for line in str(caught.value).splitlines()]
     first = inner.__code__.co_firstlineno
-    assert lines[0].endswith(f"ValueError: too deep (test_bodies.py:{first + 4} in inner)")
-    assert lines[1] == f"  called from test_bodies.py:{first + 7} in middle"
+    assert lines[0].endswith(f"ValueError: too deep (test_numpy_bodies.py:{first + 4} in inner)")
+    assert lines[1] == f"  called from test_numpy_bodies.py:{first + 7} in middle"
     assert re.fullmatch(r"  called from authoring.py:\d+ in operator", lines[2])
-    assert lines[3:] == [f"  caused by KeyError: 'key' (test_bodies.py:{first + 2} in inner)"]
+    assert lines[3:] == [f"  caused by KeyError: 'key' (test_numpy_bodies.py:{first + 2} in inner)"]
 
 
 def test_a_very_deep_traceback_keeps_both_ends():

@@ -194,7 +194,7 @@ def catches_the_refusal(x):
         return x
 
 
-HERE = r".*test_compiled.py:\d+ in "
+HERE = r".*test_tracing.py:\d+ in "
 
 
 @pytest.mark.parametrize("shapes", ["static", "dynamic", "unknown"])
@@ -209,7 +209,6 @@ HERE = r".*test_compiled.py:\d+ in "
         (lambda x: x + np.random.rand(), "a random number.* pass it as an input" + HERE),
         (counts_in_a_global, "called again.* has no state"),
         (keeps_its_input, "kept from an earlier call.* has no state" + HERE),
-        (writes_to_a_row_that_the_data_picks, rf"a write{HERE}writes.* write to a \.copy"),
         (writes_to_a_reshaped_gather, rf"a write{HERE}writes.* write to a \.copy"),
         (writes_to_a_reshaped_einsum, rf"a write{HERE}writes.* write to a \.copy"),
         (scatters, "assignment by these arrays of indices.* np.put_along_axis compile" + HERE),
@@ -224,6 +223,12 @@ HERE = r".*test_compiled.py:\d+ in "
 def test_what_cannot_be_right_is_refused_at_load(body, message, shapes):
     with pytest.raises(Exception, match=message):
         session_of(body, X, results=[X], shapes=shapes)
+
+
+@pytest.mark.parametrize("shapes", ["static", "dynamic"])
+def test_a_write_reaches_the_row_that_the_data_picks(shapes):
+    body = writes_to_a_row_that_the_data_picks
+    assert_like_numpy(run_on(session_of(body, X, shapes=shapes), X), body(X), tolerance=0)
 
 
 def even_rows(x, unused):

@@ -4,9 +4,10 @@ import json
 import re
 import warnings
 
+import cases
 import numpy as np
 import pytest
-from release import cases, surface
+import surface
 
 import ort_lite
 from ort_lite import graphs

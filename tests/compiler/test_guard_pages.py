@@ -10,12 +10,14 @@ from support import IS_SOAK, ROOT, python
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", ops.__all__)
 def test_no_kernel_touches_memory_beside_its_tensors(name):
-    assert int(python(str(ROOT / "tests/guard_pages.py"), name).stdout) > 1000, "guard_pages.py needs cases of it"
+    assert int(python(str(ROOT / "tests/helpers/guard_pages.py"), name).stdout) > 1000, (
+        "guard_pages.py needs cases of it"
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.sweep
 def test_nor_does_the_kernel_of_a_random_body():
     count = 400 if IS_SOAK else 10
-    runs = python(str(ROOT / "tests/guard_pages.py"), "generated", 6000, 6000 + count, timeout=3000).stdout
+    runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "generated", 6000, 6000 + count, timeout=3000).stdout
     assert int(runs) >= 2 * count

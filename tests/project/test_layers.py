@@ -32,26 +32,28 @@ LAYERS = [
     "_compiler.numba",
     "_compiler.program",
     "_compiler.tracing",
-    "_compiler.standard",
+    "_compiler.standard_form",
     "_compiler.scheduling",
-    "_compiler.emitting",
+    "_compiler.codegen",
     "_compiler.machine",
-    "_defining",
-    "_hosting",
+    "_custom_ops",
+    "_host",
+    "_session",
     "kernels",
     "simd",
     "",
     "ops",
     "graphs._model",
-    "graphs._meanings",
-    "graphs._building",
-    "graphs._fusing",
-    "graphs._rewriting",
-    "graphs._repairing",
-    "graphs._diagnosing",
+    "graphs._definitions",
+    "graphs._builder",
+    "graphs._fusion",
+    "graphs._rewrites",
+    "graphs._fallback",
+    "graphs._repair",
+    "graphs._inspection",
     "graphs",
     "testing",
-    "_exporting",
+    "_library",
     "export",
     "pytorch",
     "_cli",
@@ -90,13 +92,13 @@ def is_the_one_way_up(module, used):
     """A session whose model the runtime cannot open as it is, or that is to fuse it, asks graphs or ops."""
     if (module, used) == ("ort_lite._session.foreign", "ort_lite.ops._foreign"):
         return True
-    return layer_of(module) == "_hosting" and layer_of(used) in ("graphs._diagnosing", "graphs._fusing")
+    return layer_of(module) == "_session" and layer_of(used) in ("graphs._repair", "graphs._rewrites", "graphs._fusion")
 
 
 def is_the_front_end_for_nodes(module, used):
     """The meanings of nodes are traced as a body is."""
-    tracers = ("_compiler.program", "_compiler.tracing", "_defining")
-    return layer_of(module) == "graphs._meanings" and layer_of(used) in tracers
+    tracers = ("_compiler.program", "_compiler.tracing", "_custom_ops")
+    return layer_of(module) == "graphs._definitions" and layer_of(used) in tracers
 
 
 def is_how_regions_are_judged(module, used):
@@ -107,7 +109,7 @@ def is_how_regions_are_judged(module, used):
         "_compiler.vectors",
         "_compiler.machine",
     )
-    return layer_of(module) == "graphs._fusing" and (is_theirs or used == "ort_lite._host.region_code")
+    return layer_of(module) == "graphs._fusion" and (is_theirs or used == "ort_lite._host.region_code")
 
 
 IMPORTS = {

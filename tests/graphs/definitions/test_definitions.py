@@ -1,4 +1,4 @@
-"""What nodes mean in a region, against the stock runtime. ONNX's own cases are in test_node_cases.py."""
+"""What nodes mean in a region, against the stock runtime. ONNX's own cases are in test_node_cases_in_regions.py."""
 
 import itertools
 

@@ -155,6 +155,6 @@ def versions_and_types():
 
 @pytest.mark.parametrize("part", range(4))
 def test_every_operator_in_every_version_and_type(part):
-    """The fallback computes in numpy, and tests/test_reference.py checks it. The short form takes a sample."""
+    """The fallback computes in numpy, and test_reference.py checks it. The short form takes a sample."""
     pairs = [*versions_and_types()][part :: 4 if IS_SOAK else 100]
     assert sum(check_against_the_fallback(*pair, seed) for pair in pairs for seed in range(3 if IS_SOAK else 1))
