@@ -5,6 +5,6 @@
 
 from ort_lite.graphs._definitions.limits import MOST_CONSTANT_BYTES, MOST_NODES
 from ort_lite.graphs._definitions.nodes import size_inputs, why_not
-from ort_lite.graphs._definitions.region_operator import region_operator
+from ort_lite.graphs._definitions.regions import region_operator
 
 __all__ = ["MOST_CONSTANT_BYTES", "MOST_NODES", "region_operator", "size_inputs", "why_not"]
