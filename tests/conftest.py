@@ -1,10 +1,14 @@
 import gc
 import importlib.util
+import os
+from pathlib import Path
 
 import onnxruntime
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Never the user's own cache. The processes that tests start inherit it.
+os.environ["ORT_LITE_CACHE"] = os.environ.get("ORT_LITE_TEST_CACHE") or str(Path(__file__).parents[1] / "build/cache")
 settings.register_profile(
     "quick", max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
