@@ -11,7 +11,7 @@ from ort_lite._compiler.vectors.trace import builder
 from ort_lite._compiler.vectors.vector import Vector, constant, fma, shuffle, where
 
 
-class Carried:
+class LoopCarried:
     """It is written as memory, which LLVM turns into registers."""
 
     def __init__(self, start: Vector) -> None:
@@ -29,19 +29,19 @@ def identity(function: np.ufunc, dtype: DType, count: int) -> Vector:
     return constant(identity_of(function, dtype), dtype, count)
 
 
-class Total:
+class Accumulator:
     """With ``compensates``, it also keeps what each addition rounds away, so a sum of any length stays accurate."""
 
     def __init__(self, function: np.ufunc, dtype: DType, count: int, compensates: bool = False) -> None:
-        self._function, self._total = function, Carried(identity(function, dtype, count))
-        self._lost = Carried(constant(0, dtype, count)) if compensates else None
+        self._function, self._total = function, LoopCarried(identity(function, dtype, count))
+        self._compensation = LoopCarried(constant(0, dtype, count)) if compensates else None
 
     def add(self, term: Vector) -> None:
         before = self._total.get()
         after = self._function(term, before)
-        if self._lost:
+        if self._compensation:
             taken = after - before
-            self._lost.set(self._lost.get() + ((before - (after - taken)) + (term - taken)))
+            self._compensation.set(self._compensation.get() + ((before - (after - taken)) + (term - taken)))
         self._total.set(after)
 
     def add_product(self, left: Vector, right: Vector) -> None:
@@ -49,13 +49,15 @@ class Total:
 
     def get(self) -> Vector:
         total = self._total.get()
-        if not self._lost:
+        if not self._compensation:
             return total
-        lost = self._lost.get()
-        return where(lost == lost, total + lost, total)  # beside an infinity, what was lost is NaN
+        compensation = self._compensation.get()
+        return where(
+            compensation == compensation, total + compensation, total
+        )  # beside an infinity, what was lost is NaN
 
 
-def running(function: Any, vector: Vector) -> Vector:
+def prefix_scan(function: Any, vector: Vector) -> Vector:
     """Each lane combined with all those before it."""
     count, distance = vector.lanes, 1
     nothing = identity(function, vector.dtype, count)

@@ -23,7 +23,7 @@ def divided(dividend: Vector, divisor: Vector, operands: tuple[Value, ...]) -> V
     is_power_of_two = number is not None and math.frexp(abs(number))[0] == 0.5  # LLVM multiplies for that by itself
     if dividend.dtype != FLOAT32 or not dividend.lanes or divisor.lanes or not target.has_fma or is_power_of_two:
         return dividend / divisor
-    if number is not None and 1 <= number <= _LARGEST_DIVISOR and _is_whole(operands[0]):
+    if number is not None and 1 <= number <= _LARGEST_DIVISOR and _is_integer(operands[0]):
         return _corrected(dividend, divisor, 1 / divisor)
     if not target.has_avx512 or dividend.lanes < 16:  # narrower vectors divide as fast as they could be checked
         return dividend / divisor
@@ -33,7 +33,7 @@ def divided(dividend: Vector, divisor: Vector, operands: tuple[Value, ...]) -> V
     return rarely(is_tiny | (result != result), lambda: dividend / divisor, result)
 
 
-def _is_whole(value: Value) -> bool:
+def _is_integer(value: Value) -> bool:
     return isinstance(value, Apply) and value.detail is Special.CAST and value.operands[0].dtype.kind != "f"
 
 

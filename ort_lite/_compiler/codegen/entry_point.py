@@ -130,25 +130,25 @@ def constant_tensor(step: steps.Constant) -> Tensor:
     return Tensor.over(trace.constant_bytes(step.data), step.count, step.dtype)
 
 
-def _compute(plan: Schedule, frame: Frame, scope: Scope) -> None:
-    program = plan.program
+def _compute(scheduled: Schedule, frame: Frame, scope: Scope) -> None:
+    program = scheduled.program
     for step in program.steps:
         if isinstance(step, steps.Input):
             scope.tensors[step] = Tensor(step.dtype, False, tensor_at(frame.inputs, step.position))
         elif isinstance(step, steps.Constant) and step.count != 1:
             scope.tensors[step] = constant_tensor(step)
-    outputs, numbers = plan.results[: len(program.outputs)], plan.results[len(program.outputs) :]
+    outputs, numbers = scheduled.buffers[: len(program.outputs)], scheduled.buffers[len(program.outputs) :]
     for result in outputs:
         shape = tuple(map(scope.size, result.shape))
         scope.tensors[result] = Output(result.dtype, I64(result.position)).allocate(shape)
     scope.streamed = frozenset(result for result in outputs if _may_be_large(result))
     for result in numbers:
         scope.tensors[result] = working_memory((), result.dtype, scope)
-    for step, home in plan.whole.items():
-        scope.tensors[step] = scope.tensors[home] if home else working_memory(step.shape, step.dtype, scope)
-    for group in plan.groups:
+    for step, buffer in scheduled.whole_arrays.items():
+        scope.tensors[step] = scope.tensors[buffer] if buffer else working_memory(step.shape, step.dtype, scope)
+    for group in scheduled.groups:
         emit_group(group, scope)
-    found = (Memory(scope.tensors[result], None).one(scope.size(0)) for result in numbers)
+    found = (Memory(scope.tensors[result], None).load_scalar(scope.size(0)) for result in numbers)
     for check in program.checks:
         holds = next(found)
         details = [next(found) if isinstance(detail, Step) else _detail(detail, scope) for detail in check.details]

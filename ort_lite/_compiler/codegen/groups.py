@@ -36,7 +36,7 @@ def emit_group(group: Group, scope: Scope) -> None:
         value.detail
         for stage in group.stages
         for nest in stage.nests
-        for value in (*nest.everything, *nest.fetches)
+        for value in (*nest.all_values, *nest.prefetches)
         if isinstance(value, Load)
     }
     tensors = {step: tensor for step, tensor in scope.tensors.items() if step in used}
@@ -57,9 +57,9 @@ def emit_group(group: Group, scope: Scope) -> None:
 def _tiles(group: Group, start: Vector, stop: Vector, scope: Scope) -> None:
     scope.tensors = dict(scope.tensors)
     for stage in group.stages:
-        if stage.step and stage.room is not None:
-            taken = scope.tensors[stage.overwrites] if stage.overwrites else None
-            scope.tensors[stage.step] = taken or working_memory(stage.room, stage.step.dtype, scope)
+        if stage.step and stage.scratch_shape is not None:
+            taken = scope.tensors[stage.reuses] if stage.reuses else None
+            scope.tensors[stage.step] = taken or working_memory(stage.scratch_shape, stage.step.dtype, scope)
     counts = [scope.size(ceiling(axis.extent, axis.tile)).astype(np.uint64) for axis in group.axes]
     with trace.loop(start, stop, 1) as item:
         tile, rest = scope.inner(), item.astype(np.uint64)

@@ -13,7 +13,7 @@ from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
-from ort_lite._compiler.codegen.accumulators import Carried, Total, identity, running
+from ort_lite._compiler.codegen.accumulators import Accumulator, LoopCarried, identity, prefix_scan
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.program.expressions import (
     Size,
@@ -24,7 +24,7 @@ from ort_lite._compiler.program.expressions import (
     variables_of,
 )
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling.loop_body import Apply, Choice, Load, Lookup, Value
+from ort_lite._compiler.scheduling.loop_body import Apply, Choice, IndirectIndex, Load, Value
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
 from ort_lite._compiler.vectors import lanes, trace
@@ -34,15 +34,15 @@ from ort_lite._compiler.vectors.vector import Vector, computed_as, larger, shuff
 Body = Callable[[Scope, Nest], None]
 
 # Terms that one lane adds in a row, before they go to the compensated total. numpy's pairwise sum also takes 16.
-_TERMS_OF_A_SUM, _TERMS_OF_A_PRODUCT = 16, 256
+_SUM_BLOCK, _MATMUL_BLOCK = 16, 256
 
 
 def emit_nest(nest: Nest, scope: Scope) -> None:
     body = _map if not nest.reduced else _scan if nest.is_scan else _reduce
     margins = [*nest.conditions, *(variable.extent - 1 for variable in nest.variables)]
     with when(functools.reduce(operator.and_, (scope.size(margin) >= 0 for margin in (0, *margins)))):
-        if _is_long_product(nest):
-            _product_in_blocks(nest, scope)
+        if _is_long_matmul(nest):
+            _matmul_in_blocks(nest, scope)
         else:
             _loops(nest.variables, scope.inner(), nest, body)
 
@@ -81,7 +81,7 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
         with trace.loop(start, stop, 1) as index:
             body(scope.at(variable, index), nest)
         return
-    margins, at = _usual_margins(nest, scope.bound | {variable}), Carried(start)
+    margins, at = _usual_margins(nest, scope.bound | {variable}), LoopCarried(start)
 
     def is_inside() -> Vector:
         first = at.get()
@@ -97,7 +97,7 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
             body(_with_neighbours(scope.at(variable, at.get(), nest.lanes), plain), plain)
             at.set(at.get() + nest.lanes)
 
-    def careful_step() -> None:
+    def masked_iteration() -> None:
         tail = None
         if exact_quotient(variable.extent, nest.tail_lanes) is None:
             tail = lanes.arange(nest.tail_lanes) < smaller(stop - at.get(), nest.tail_lanes).astype(np.int32)
@@ -106,17 +106,17 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
 
     if isinstance(variable.extent, int) and variable.extent < nest.lanes:
         with _while(lambda: at.get() < stop):
-            careful_step()
+            masked_iteration()
     elif margins:
         with _while(lambda: at.get() < stop):
             main_loop()
             with when(at.get() < stop):
-                careful_step()
+                masked_iteration()
     else:
         main_loop()
         if exact_quotient(variable.extent, nest.lanes) is None:
             with _while(lambda: at.get() < stop):
-                careful_step()
+                masked_iteration()
 
 
 def _outside_choices(nest: Nest, through_usual: bool) -> list[Value]:
@@ -135,7 +135,11 @@ def _usual_margins(nest: Nest, bound: frozenset[Variable]) -> dict[Size, int]:
     """Those that one test can settle for a whole vector, each with its stride."""
     assert nest.vector is not None
     margins = [value.sizes[0] for value in _outside_choices(nest, True) if isinstance(value, Choice) and value.detail]
-    plain = (x for x in margins if variables_of(x) <= bound and not any(isinstance(y, Lookup) for y in nested_atoms(x)))
+    plain = (
+        x
+        for x in margins
+        if variables_of(x) <= bound and not any(isinstance(y, IndirectIndex) for y in nested_atoms(x))
+    )
     return {margin: stride for margin in plain if isinstance(stride := stride_of(margin, nest.vector), int)}
 
 
@@ -152,58 +156,58 @@ def _with_neighbours(scope: Scope, nest: Nest) -> Scope:
 
 
 def _map(scope: Scope, nest: Nest) -> None:
-    scope.fetch(nest.fetches)
-    scope.store(nest.places, [*map(scope.wide_value, nest.values)])
+    scope.prefetch(nest.prefetches)
+    scope.store(nest.places, [*map(scope.splat_value, nest.values)])
 
 
-def _is_long_product(nest: Nest) -> bool:
+def _is_long_matmul(nest: Nest) -> bool:
     if not nest.is_product or nest.vector not in nest.variables or len(nest.reduced) != 1:
         return False
     terms = nest.reduced[0].extent
-    return not isinstance(terms, int) or terms > _TERMS_OF_A_PRODUCT
+    return not isinstance(terms, int) or terms > _MATMUL_BLOCK
 
 
-def _product_in_blocks(nest: Nest, scope: Scope) -> None:
+def _matmul_in_blocks(nest: Nest, scope: Scope) -> None:
     """Every row takes one block of terms before any takes the next, so that block of the right operand stays cached."""
     (summed,), scope = nest.reduced, scope.inner()
     terms, scope.streamed = scope.size(summed.extent), frozenset()
 
     def add_block(scope: Scope, nest: Nest) -> None:
-        totals = [Total(np.add, computed_as(value.dtype), scope.lanes) for value in nest.values]
-        stop = smaller(start + _TERMS_OF_A_PRODUCT, terms)
+        totals = [Accumulator(np.add, computed_as(value.dtype), scope.lanes) for value in nest.values]
+        stop = smaller(start + _MATMUL_BLOCK, terms)
         _loop(summed, start, stop, scope, nest, functools.partial(_add_terms, totals=totals))
         with when(start > 0):
             earlier = scope.inner()
             for total, place in zip(totals, nest.places, strict=True):
-                total.add(earlier.wide_value(place))
+                total.add(earlier.splat_value(place))
         scope.store(nest.places, [total.get() for total in totals])
 
-    with trace.loop(scope.size(0), larger(terms, 1), _TERMS_OF_A_PRODUCT) as start:
+    with trace.loop(scope.size(0), larger(terms, 1), _MATMUL_BLOCK) as start:
         _loops(nest.variables, scope, nest, add_block)
 
 
 def _blocks_of(nest: Nest) -> tuple[int, int]:
     """Which reduced loop is cut into blocks, and their length. Loops of very few turns go whole inside a block."""
-    terms = _TERMS_OF_A_PRODUCT if nest.is_product and nest.vector not in nest.reduced else _TERMS_OF_A_SUM
+    terms = _MATMUL_BLOCK if nest.is_product and nest.vector not in nest.reduced else _SUM_BLOCK
     for depth, variable in reversed(list(enumerate(nest.reduced))):
-        step = nest.lanes if variable is nest.vector else 1
-        if not depth or not isinstance(variable.extent, int) or not 0 < 4 * variable.extent <= terms * step:
+        width = nest.lanes if variable is nest.vector else 1
+        if not depth or not isinstance(variable.extent, int) or not 0 < 4 * variable.extent <= terms * width:
             break
-        terms //= math.ceil(variable.extent / step)
-    return depth, terms * step
+        terms //= math.ceil(variable.extent / width)
+    return depth, terms * width
 
 
 def _reduce(scope: Scope, nest: Nest) -> None:
-    function, is_along = nest.function, nest.vector in nest.reduced
+    function, is_across_lanes = nest.function, nest.vector in nest.reduced
     depth, block = _blocks_of(nest)
     outer, last, inner = nest.reduced[:depth], nest.reduced[depth], nest.reduced[depth + 1 :]
-    dtype, count = computed_as(nest.values[0].dtype), nest.tail_lanes if is_along else scope.lanes
+    dtype, count = computed_as(nest.values[0].dtype), nest.tail_lanes if is_across_lanes else scope.lanes
     is_rounded = function is np.add and dtype.kind == "f"
     is_one_block = not is_rounded or (isinstance(last.extent, int) and last.extent <= block)
 
     def reduce_block(scope: Scope, nest: Nest, start: Vector, stop: Vector) -> list[Vector]:
-        widths = {count, nest.lanes} if is_along else {count}
-        partial = {width: [Total(function, dtype, width) for _ in nest.values] for width in sorted(widths)}
+        widths = {count, nest.lanes} if is_across_lanes else {count}
+        partial = {width: [Accumulator(function, dtype, width) for _ in nest.values] for width in sorted(widths)}
         add = functools.partial(_loops, inner, body=lambda scope, nest: _add_terms(scope, nest, partial[scope.lanes]))
         _loop(last, start, stop, scope, nest, add)
         folded = [[lanes.fold(part.get(), function, count) for part in parts] for parts in partial.values()]
@@ -219,38 +223,40 @@ def _reduce(scope: Scope, nest: Nest) -> None:
     if is_one_block and not outer:
         results = reduce_block(scope, nest, scope.size(0), scope.size(last.extent))
     else:
-        totals = [Total(function, dtype, count, is_rounded and not nest.is_product) for _ in nest.values]
+        totals = [Accumulator(function, dtype, count, is_rounded and not nest.is_product) for _ in nest.values]
         _loops(outer, scope, nest, add_blocks)
         results = [total.get() for total in totals]
-    if is_along:
+    if is_across_lanes:
         results = [lanes.lane(lanes.fold(result, function), 0) for result in results]
-    scope.store(nest.places, results, is_scalar=is_along)
+    scope.store(nest.places, results, is_scalar=is_across_lanes)
 
 
-def _add_terms(scope: Scope, nest: Nest, totals: list[Total]) -> None:
-    scope.fetch(nest.fetches)
-    has_spare_lanes = scope.tail is not None and nest.vector in nest.reduced
+def _add_terms(scope: Scope, nest: Nest, totals: list[Accumulator]) -> None:
+    scope.prefetch(nest.prefetches)
+    has_masked_lanes = scope.tail is not None and nest.vector in nest.reduced
     for value, total in zip(nest.values, totals, strict=True):
-        is_product = isinstance(value, Apply) and value.detail is np.multiply and value.dtype.kind == "f"
-        if has_spare_lanes:
-            term = scope.wide_value(value)
+        is_multiply = isinstance(value, Apply) and value.detail is np.multiply and value.dtype.kind == "f"
+        if has_masked_lanes:
+            term = scope.splat_value(value)
             total.add(where(scope.tail, term, identity(nest.function, term.dtype, term.lanes)))
-        elif is_product and nest.function is np.add:
-            total.add_product(*map(scope.wide_value, value.operands))
+        elif is_multiply and nest.function is np.add:
+            total.add_product(*map(scope.splat_value, value.operands))
         else:
-            total.add(scope.wide_value(value))
+            total.add(scope.splat_value(value))
 
 
 def _scan(scope: Scope, nest: Nest) -> None:
-    is_along, dtype = nest.vector in nest.reduced, computed_as(nest.values[0].dtype)
-    carried = [Carried(identity(nest.function, dtype, nest.lanes if is_along else scope.lanes)) for _ in nest.values]
+    is_across_lanes, dtype = nest.vector in nest.reduced, computed_as(nest.values[0].dtype)
+    carried = [
+        LoopCarried(identity(nest.function, dtype, nest.lanes if is_across_lanes else scope.lanes)) for _ in nest.values
+    ]
 
-    def step(scope: Scope, nest: Nest) -> None:
-        terms = [*map(scope.wide_value, nest.values)]
-        terms = [running(nest.function, term) for term in terms] if is_along else terms
+    def iteration(scope: Scope, nest: Nest) -> None:
+        terms = [*map(scope.splat_value, nest.values)]
+        terms = [prefix_scan(nest.function, term) for term in terms] if is_across_lanes else terms
         results = [nest.function(before.get(), term) for before, term in zip(carried, terms, strict=True)]
         for before, result in zip(carried, results, strict=True):
-            before.set(shuffle(result, result, [result.lanes - 1] * result.lanes) if is_along else result)
+            before.set(shuffle(result, result, [result.lanes - 1] * result.lanes) if is_across_lanes else result)
         scope.store(nest.places, results)
 
-    _loops(nest.reduced, scope, nest, step)
+    _loops(nest.reduced, scope, nest, iteration)

@@ -13,7 +13,7 @@ from ort_lite._compiler.vectors.llvm_types import llvm_type_of
 from ort_lite._compiler.vectors.trace import I8, I32, POINTER, builder
 from ort_lite._compiler.vectors.vector import BOOL, INT64, Vector, constant, convert, shuffle
 
-_STRAYED = "IndexError: a fault in ort-lite made a loop leave its tensor"
+_OUT_OF_BOUNDS = "IndexError: a fault in ort-lite made a loop leave its tensor"
 
 
 @dataclass(frozen=True)
@@ -23,39 +23,41 @@ class Memory:
     tensor: Tensor
     mask: Vector | None
 
-    def one(self, offset: Vector) -> Vector:
+    def load_scalar(self, offset: Vector) -> Vector:
         """A single element, which is read if any lane is wanted."""
         mask = None if self.mask is None else lanes.any_of(self.mask)
         self._check(offset, mask)
         kind = stored_type(self.tensor.dtype)
         pointer = self._pointer(offset, llvm_type_of(kind))
         if mask is not None:
-            spare = trace.stack_slot(llvm_type_of(kind))
-            builder().store(constant(0, kind).value, spare)
-            pointer = builder().select(mask.value, pointer, spare)
+            passthrough = trace.stack_slot(llvm_type_of(kind))
+            builder().store(constant(0, kind).value, passthrough)
+            pointer = builder().select(mask.value, pointer, passthrough)
         return from_stored(Vector(kind, 0, builder().load(pointer, align=1)), self.tensor.dtype)
 
-    def interleaved(self, start: Vector, count: int, stride: int, phases: Sequence[int]) -> list[Vector]:
+    def load_interleaved(self, start: Vector, count: int, stride: int, phases: Sequence[int]) -> list[Vector]:
         """For each phase, which is under the stride, the ``count`` elements ``start + phase + i * stride``."""
-        step = abs(stride)
-        length = step * (count - 1) + max(phases) + 1
+        distance = abs(stride)
+        length = distance * (count - 1) + max(phases) + 1
         order = range(count) if stride > 0 else range(count - 1, -1, -1)
         mask = self._lane_mask(count)
-        if mask is not None and (step, order[0]) != (1, 0):
-            picks = [order[at // step] if at % step in phases else count for at in range(length)]
+        if mask is not None and (distance, order[0]) != (1, 0):
+            picks = [order[at // distance] if at % distance in phases else count for at in range(length)]
             mask = shuffle(mask, constant(False, BOOL, count), picks)
-        run = self._run(start if stride > 0 else start + stride * (count - 1), length, mask)
-        parts = (run if stride == 1 else shuffle(run, run, [phase + step * lane for lane in order]) for phase in phases)
+        run = self._load_contiguous(start if stride > 0 else start + stride * (count - 1), length, mask)
+        parts = (
+            run if stride == 1 else shuffle(run, run, [phase + distance * lane for lane in order]) for phase in phases
+        )
         return [from_stored(part, self.tensor.dtype) for part in parts]
 
-    def transposed(self, start: Vector, count: int, stride: Vector, side: int) -> list[Vector]:
+    def load_transposed(self, start: Vector, count: int, stride: Vector, side: int) -> list[Vector]:
         """The same for any stride, and for ``side`` neighbouring phases, a power of two. It takes no mask."""
-        columns = [lanes.join([self._run(start + stride * lane, side, None) for lane in range(count)])]
+        columns = [lanes.join([self._load_contiguous(start + stride * lane, side, None) for lane in range(count)])]
         while len(columns) < side:
-            columns = [lanes.take(column, phase, step=2) for phase in (0, 1) for column in columns]
+            columns = [lanes.take(column, phase, distance=2) for phase in (0, 1) for column in columns]
         return [from_stored(column, self.tensor.dtype) for column in columns]
 
-    def gathered(self, start: Vector, offsets: Vector) -> Vector:
+    def gather(self, start: Vector, offsets: Vector) -> Vector:
         if self.mask is None:  # on many processors the instruction for this is slower than a load for each lane
             self._check(start + offsets, None)
             loaded = constant(0, stored_type(self.tensor.dtype), offsets.lanes)
@@ -66,10 +68,12 @@ class Memory:
                 )
                 loaded = loaded.holding(builder().insert_element(loaded.value, element, lane))
             return from_stored(loaded, self.tensor.dtype)
-        spare, mask = constant(0, stored_type(self.tensor.dtype), offsets.lanes), self._full_mask(offsets.lanes)
-        name = f"llvm.masked.gather.{spare.suffix}.v{offsets.lanes}p0"
-        loaded = trace.external(name, spare.llvm_type, self._pointers(start, offsets), I32(1), mask.value, spare.value)
-        return from_stored(spare.holding(loaded), self.tensor.dtype)
+        passthrough, mask = constant(0, stored_type(self.tensor.dtype), offsets.lanes), self._full_mask(offsets.lanes)
+        name = f"llvm.masked.gather.{passthrough.suffix}.v{offsets.lanes}p0"
+        loaded = trace.external(
+            name, passthrough.llvm_type, self._pointers(start, offsets), I32(1), mask.value, passthrough.value
+        )
+        return from_stored(passthrough.holding(loaded), self.tensor.dtype)
 
     def scatter(self, start: Vector, offsets: Vector, values: Vector) -> None:
         stored, mask = to_stored(values, self.tensor.dtype), self._full_mask(offsets.lanes)
@@ -78,13 +82,15 @@ class Memory:
 
     def store(self, start: Vector, phases: Sequence[Vector]) -> None:
         """Write these vectors interleaved: the first lane of each, then the second, and so on."""
-        count, step = phases[0].lanes, len(phases)
+        count, distance = phases[0].lanes, len(phases)
         stored, mask = to_stored(phases[0], self.tensor.dtype), self._lane_mask(count)
-        if step > 1:
+        if distance > 1:
             parts = [stored, *(to_stored(phase, self.tensor.dtype) for phase in phases[1:])]
-            joined = lanes.join(parts + parts[-1:] * (2 ** (step - 1).bit_length() - step))
-            stored = shuffle(joined, joined, [phase * count + lane for lane in range(count) for phase in range(step)])
-            mask = mask if mask is None else shuffle(mask, mask, [at // step for at in range(count * step)])
+            joined = lanes.join(parts + parts[-1:] * (2 ** (distance - 1).bit_length() - distance))
+            stored = shuffle(
+                joined, joined, [phase * count + lane for lane in range(count) for phase in range(distance)]
+            )
+            mask = mask if mask is None else shuffle(mask, mask, [at // distance for at in range(count * distance)])
         self._check_run(start, stored.lanes, mask)
         pointer = self._pointer(start, stored.llvm_type)
         if mask is None:
@@ -93,18 +99,20 @@ class Memory:
             name = f"llvm.masked.store.{stored.suffix}.p0"
             trace.external(name, ir.VoidType(), stored.value, pointer, I32(1), mask.value)
 
-    def fetch(self, offset: Vector) -> None:
+    def prefetch(self, offset: Vector) -> None:
         """Into the second cache. The element may lie outside the tensor."""
         trace.external("llvm.prefetch.p0", ir.VoidType(), self._pointer(offset, I8), I32(0), I32(2), I32(1))
 
-    def _run(self, start: Vector, length: int, mask: Vector | None) -> Vector:
+    def _load_contiguous(self, start: Vector, length: int, mask: Vector | None) -> Vector:
         self._check_run(start, length, mask)
-        spare = constant(0, stored_type(self.tensor.dtype), length)
-        pointer = self._pointer(start, spare.llvm_type)
+        passthrough = constant(0, stored_type(self.tensor.dtype), length)
+        pointer = self._pointer(start, passthrough.llvm_type)
         if mask is None:
-            return spare.holding(builder().load(pointer, align=1))
-        name = f"llvm.masked.load.{spare.suffix}.p0"
-        return spare.holding(trace.external(name, spare.llvm_type, pointer, I32(1), mask.value, spare.value))
+            return passthrough.holding(builder().load(pointer, align=1))
+        name = f"llvm.masked.load.{passthrough.suffix}.p0"
+        return passthrough.holding(
+            trace.external(name, passthrough.llvm_type, pointer, I32(1), mask.value, passthrough.value)
+        )
 
     def _lane_mask(self, count: int) -> Vector | None:
         return None if self.mask is None else convert(self.mask, BOOL, count)
@@ -131,10 +139,10 @@ class Memory:
         if mask is not None:
             self._check(start + lanes.arange(length, INT64) if length else start, mask)
         else:  # its two ends settle it, and compile faster than a test of each lane
-            fail_unless((start >= 0) & (start <= self.tensor.size - max(length, 1)), _STRAYED)
+            fail_unless((start >= 0) & (start <= self.tensor.size - max(length, 1)), _OUT_OF_BOUNDS)
 
     def _check(self, offsets: Vector, mask: Vector | None) -> None:
         if trace.current().unit.checked:
-            strays = (offsets < 0) | (offsets >= self.tensor.size)
-            strays = strays if mask is None else strays & mask
-            fail_unless(~lanes.any_of(strays), _STRAYED)
+            is_outside = (offsets < 0) | (offsets >= self.tensor.size)
+            is_outside = is_outside if mask is None else is_outside & mask
+            fail_unless(~lanes.any_of(is_outside), _OUT_OF_BOUNDS)

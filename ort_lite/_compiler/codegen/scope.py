@@ -25,14 +25,14 @@ from ort_lite._compiler.program.expressions import (
 from ort_lite._compiler.program.magnitudes import SATURATION, Saturated
 from ort_lite._compiler.program.sizes import Positive, Quotient
 from ort_lite._compiler.program.steps import INT64, Step
-from ort_lite._compiler.scheduling.loop_body import Apply, Choice, Literal, Load, Lookup, Position, Value
+from ort_lite._compiler.scheduling.loop_body import Apply, Choice, IndirectIndex, Literal, Load, Position, Value
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.vectorization import SIDE_OF_A_TRANSPOSE, is_dense
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.trace import builder
 from ort_lite._compiler.vectors.vector import FLOAT64, Vector, computed_as, constant, convert, larger, smaller, where
 
-_LINE = 64  # bytes
+_CACHE_LINE_BYTES = 64  # bytes
 
 
 class Scope:
@@ -48,18 +48,18 @@ class Scope:
         self.lanes = 0
         self.tail: Vector | None = None  # the lanes that are inside the loop
         self.neighbours: Mapping[tuple[Step, Size], Mapping[int, Load]] = {}
-        self._chosen: Vector | None = None  # the lanes for which this side of a choice counts
-        self._known: dict[Any, Vector] = {}
+        self._predicate: Vector | None = None  # the lanes for which this side of a choice counts
+        self._emitted: dict[Any, Vector] = {}
 
     def inner(self) -> "Scope":
         scope = copy.copy(self)
-        scope._known, scope.symbols = dict(self._known), dict(self.symbols)
+        scope._emitted, scope.symbols = dict(self._emitted), dict(self.symbols)
         return scope
 
     def at(self, variable: Variable, index: Vector, count: int = 0, tail: Vector | None = None) -> "Scope":
         """Inside a loop. With ``count``, it is the vector loop, and ``index`` is that of the first lane."""
         scope = self.inner()
-        scope.bound, scope._known[variable, False] = self.bound | {variable}, as_vector(index, INT64)
+        scope.bound, scope._emitted[variable, False] = self.bound | {variable}, as_vector(index, INT64)
         if count:
             scope.vector, scope.lanes, scope.tail = variable, count, tail
         return scope
@@ -69,19 +69,19 @@ class Scope:
         if isinstance(size, int):
             return constant(size, INT64)
         key = size, per_lane and self.vector in size.variables
-        if key not in self._known:
+        if key not in self._emitted:
             terms = []
             for monomial, factor in sorted_terms(size):
                 factors = [self._atom(atom, per_lane) for atom in monomial]
                 terms.append(_combined("mul", factors + [constant(factor, INT64)] * (factor != 1 or not factors)))
-            self._known[key] = _combined("add", terms)
-        return self._known[key]
+            self._emitted[key] = _combined("add", terms)
+        return self._emitted[key]
 
     def _atom(self, atom: Atom, per_lane: bool) -> Vector:
         key = atom, per_lane and self.vector in atom.variables
-        if key not in self._known:
-            self._known[key] = self._new_atom(*key)
-        return self._known[key]
+        if key not in self._emitted:
+            self._emitted[key] = self._new_atom(*key)
+        return self._emitted[key]
 
     def _new_atom(self, atom: Atom, per_lane: bool) -> Vector:
         match atom:
@@ -96,16 +96,16 @@ class Scope:
                 dividend, divisor = self.size(atom.dividend, per_lane), self.size(atom.divisor)
                 divisor = divisor if isinstance(atom.divisor, int) else larger(divisor, 1)  # for loops that never run
                 return _combined("udiv", [dividend, divisor], False) if atom.is_nonnegative else dividend // divisor
-            case Lookup():
+            case IndirectIndex():
                 return self.value(atom.value)
-        return self._known[atom, False] + lanes.arange(self.lanes, INT64)
+        return self._emitted[atom, False] + lanes.arange(self.lanes, INT64)
 
     def value(self, value: Value) -> Vector:
-        if value not in self._known:
-            self._known[value] = self._new_value(value)
-        return self._known[value]
+        if value not in self._emitted:
+            self._emitted[value] = self._new_value(value)
+        return self._emitted[value]
 
-    def wide_value(self, value: Value) -> Vector:
+    def splat_value(self, value: Value) -> Vector:
         return convert(self.value(value), computed_as(value.dtype), self.lanes)
 
     def _new_value(self, value: Value) -> Vector:
@@ -126,25 +126,25 @@ class Scope:
     def _choose(self, choice: Value) -> Vector:
         is_first, (first, second) = self.size(choice.sizes[0], per_lane=True) >= 0, choice.operands
         if is_first.lanes:
-            sides = self._only_where(is_first).value(first), self._only_where(~is_first).value(second)
+            sides = self._predicated(is_first).value(first), self._predicated(~is_first).value(second)
             return as_vector(where(is_first, *sides), choice.dtype)
 
         def side(value: Value) -> Vector:
             count = self.lanes if self.vector in choice.variables else 0
-            return convert(self._only_where(None).value(value), computed_as(value.dtype), count)
+            return convert(self._predicated(None).value(value), computed_as(value.dtype), count)
 
         return trace.branch(is_first, lambda: side(first), lambda: side(second))
 
-    def _only_where(self, mask: Vector | None) -> "Scope":
+    def _predicated(self, mask: Vector | None) -> "Scope":
         scope = self.inner()
-        scope._chosen, scope.neighbours = _both(self._chosen, mask), {}
+        scope._predicate, scope.neighbours = _both(self._predicate, mask), {}
         return scope
 
     def hoist(self, values: Iterable[Value]) -> None:
         """Emit now, outside the next loop, all that does not depend on it."""
         pending, seen = list(values), set[Value]()
         while pending:
-            if (value := pending.pop()) not in seen and value not in self._known:
+            if (value := pending.pop()) not in seen and value not in self._emitted:
                 seen.add(value)
                 if value.variables <= self.bound:
                     self.value(value)
@@ -152,24 +152,24 @@ class Scope:
                     pending += value.parts
 
     def _load(self, load: Load) -> Vector:
-        tensor, mask = self.tensors[load.detail], _both(self._chosen, self.tail)
+        tensor, mask = self.tensors[load.detail], _both(self._predicate, self.tail)
         if self.vector is None or self.vector not in load.variables:
-            return Memory(tensor, None if self._chosen is None else mask).one(self.size(load.offset))
+            return Memory(tensor, None if self._predicate is None else mask).load_scalar(self.size(load.offset))
         memory, stride = Memory(tensor, mask), stride_of(load.offset, self.vector)
         if is_dense(stride):
             near = self._near(load, abs(stride))  # type: ignore[arg-type]
-            vectors = memory.interleaved(self.size(near[0].offset), self.lanes, stride, list(near))  # type: ignore[arg-type]
+            vectors = memory.load_interleaved(self.size(near[0].offset), self.lanes, stride, list(near))  # type: ignore[arg-type]
         elif (
             stride is not None
             and mask is None
             and len(near := self._near(load, SIDE_OF_A_TRANSPOSE)) in (4, 8)
             and max(near) < len(near)
         ):
-            vectors = memory.transposed(self.size(near[0].offset), self.lanes, self.size(stride), len(near))
+            vectors = memory.load_transposed(self.size(near[0].offset), self.lanes, self.size(stride), len(near))
         else:
-            return memory.gathered(*self._spread(load.offset))
-        self._known.update(zip(near.values(), vectors, strict=True))
-        return self._known[load]
+            return memory.gather(*self._base_and_offsets(load.offset))
+        self._emitted.update(zip(near.values(), vectors, strict=True))
+        return self._emitted[load]
 
     def _near(self, load: Load, span: int) -> dict[int, Load]:
         """The loads that one run of memory serves along with this one, by their distance from the first."""
@@ -180,7 +180,7 @@ class Scope:
             first = start if first + span <= start <= own else first
         return {start - first: family[start] for start in sorted(family) if first <= start < first + span}
 
-    def _spread(self, offset: Size) -> tuple[Vector, Vector]:
+    def _base_and_offsets(self, offset: Size) -> tuple[Vector, Vector]:
         """A start that all lanes share, and each lane's distance from it."""
         assert self.vector is not None
         if (stride := stride_of(offset, self.vector)) is not None:
@@ -190,13 +190,13 @@ class Scope:
         )
         return self.size(offset - moving), self.size(moving, per_lane=True)
 
-    def fetch(self, places: Iterable[Value]) -> None:
+    def prefetch(self, places: Iterable[Value]) -> None:
         for place in places:
             stride = stride_of(place.sizes[0], self.vector) if self.vector else None
             if isinstance(stride, int) and is_dense(stride):
                 memory = Memory(self.tensors[place.detail], None)
-                for ahead in range(0, self.lanes * abs(stride), _LINE // place.dtype.itemsize):
-                    memory.fetch(self.size(place.sizes[0] + ahead))
+                for ahead in range(0, self.lanes * abs(stride), _CACHE_LINE_BYTES // place.dtype.itemsize):
+                    memory.prefetch(self.size(place.sizes[0] + ahead))
 
     def store(self, places: Iterable[Value], vectors: Iterable[Vector], is_scalar: bool = False) -> None:
         """Places that together fill a run of memory are written as one."""
@@ -215,7 +215,7 @@ class Scope:
             elif run and all(place in pending for place in run):
                 Memory(tensor, self.tail).store(self.size(offset), [pending.pop(place) for place in run])
             else:
-                Memory(tensor, self.tail).scatter(*self._spread(offset), pending[array, offset])
+                Memory(tensor, self.tail).scatter(*self._base_and_offsets(offset), pending[array, offset])
 
     streamed: frozenset[Step] = frozenset()  # outputs that may be too large for the cache
 

@@ -54,7 +54,7 @@ def machine_for(target: Target) -> Any:
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelIR:
     """A kernel as LLVM's text, before it is optimized. With LLVM and this file, it decides the machine code."""
 
     modules: tuple[str, ...]
@@ -66,13 +66,13 @@ class Source:
         return "code_" + hashlib.sha256(_OWN_VERSION + repr(self).encode()).hexdigest()
 
 
-def source_of(job: Job, target: Target, checked: bool = False) -> Source:
+def ir_of(job: Job, target: Target, checked: bool = False) -> KernelIR:
     with lock, _few_collections():
         unit = trace.Unit(target, checked, _numba_front_end)
         job.emit(unit, _ENTRY)
         # numba's own modules come last: the linker drops their functions if nothing calls them yet.
         ordered = sorted(unit.modules, key=lambda module: not isinstance(module, ir.Module))
-        return Source(tuple(map(str, ordered)), target)
+        return KernelIR(tuple(map(str, ordered)), target)
 
 
 @contextlib.contextmanager
@@ -86,23 +86,23 @@ def _few_collections() -> Iterator[None]:
         gc.set_threshold(*usual)
 
 
-def compile_object(source: Source) -> bytes:
-    with lock, _optimized(source, source.symbol) as module:
-        return machine_for(source.target).emit_object(module)
+def compile_object(kernel_ir: KernelIR) -> bytes:
+    with lock, _optimized(kernel_ir, kernel_ir.symbol) as module:
+        return machine_for(kernel_ir.target).emit_object(module)
 
 
 def assembly(job: Job, target: Target) -> str:
-    with lock, _optimized(source_of(job, target), _ENTRY) as module:
+    with lock, _optimized(ir_of(job, target), _ENTRY) as module:
         return machine_for(target).emit_assembly(module)
 
 
 @contextlib.contextmanager
-def _optimized(source: Source, symbol: str) -> Iterator[Any]:
+def _optimized(kernel_ir: KernelIR, symbol: str) -> Iterator[Any]:
     """In a context of its own, since a context keeps every constant that it has seen."""
-    with llvm.create_context() as context, _parsed(source.modules[0], source.target, context) as linked:
-        for text in source.modules[1:]:
-            linked.link_in(_parsed(text, source.target, context))
-        _optimize(linked, source.target, symbol)
+    with llvm.create_context() as context, _parsed(kernel_ir.modules[0], kernel_ir.target, context) as linked:
+        for text in kernel_ir.modules[1:]:
+            linked.link_in(_parsed(text, kernel_ir.target, context))
+        _optimize(linked, kernel_ir.target, symbol)
         yield linked
 
 

@@ -15,7 +15,7 @@ from ort_lite._compiler.machine.backend import Job
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.vectors.target import Target, session_target
 
-_LARGEST_KEPT = 1 << 17  # bytes of an object file; a larger one holds a table
+_LARGEST_RETAINED = 1 << 17  # bytes of an object file; a larger one holds a table
 
 _libraries: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # by symbol, and by key
 _recent: collections.deque[Any] = collections.deque(maxlen=128)  # kept for the next session of the same model
@@ -48,14 +48,14 @@ def object_code(
         return name.decode(), code
     if announce and sys.stderr and sys.stderr.isatty():
         print(f"ort-lite: compiling {job.title}", file=sys.stderr)
-    source = backend.source_of(job, target, checked)
-    found = cache.read(source.symbol)
-    code = found or backend.compile_object(source)
+    kernel_ir = backend.ir_of(job, target, checked)
+    found = cache.read(kernel_ir.symbol)
+    code = found or backend.compile_object(kernel_ir)
     if key and toolchain_is_as_imported():
         if not found:
-            cache.write(source.symbol, code)
-        cache.write(key, source.symbol.encode())
-    return source.symbol, code
+            cache.write(kernel_ir.symbol, code)
+        cache.write(key, kernel_ir.symbol.encode())
+    return kernel_ir.symbol, code
 
 
 @functools.cache
@@ -86,5 +86,5 @@ class _Library:
             builder.import_symbol(name, address)
         self._linked = builder.link(_linker(), f"kernel_{next(_serial_numbers)}")
         self.entry: int = self._linked[symbol]
-        if len(code) <= _LARGEST_KEPT:
+        if len(code) <= _LARGEST_RETAINED:
             _recent.append(self)

@@ -144,8 +144,8 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     sums: defaultdict[Monomial, int] = defaultdict(int)
     for monomial, factor in terms:
         sums[monomial] += factor
-    kept = {monomial: factor for monomial, factor in sums.items() if factor}
-    return Expression(kept) if any(kept) else kept.get((), 0)
+    nonzero = {monomial: factor for monomial, factor in sums.items() if factor}
+    return Expression(nonzero) if any(nonzero) else nonzero.get((), 0)
 
 
 def terms_of(size: Size) -> Mapping[Monomial, int]:
@@ -212,12 +212,12 @@ def long_division(size: Size, divisor: Size) -> tuple[Size, Size]:
     """``whole`` and ``rest``, where ``size = whole * divisor + rest``, and no term of the rest divides any further."""
     (lead, lead_factor), *_ = sorted_terms(divisor)
     whole: Size = 0
-    while step := polynomial(
+    while part := polynomial(
         (remaining, factor // lead_factor)
         for monomial, factor in terms_of(size).items()
         if factor % lead_factor == 0 and (remaining := _without(monomial, lead)) is not None
     ):
-        whole, size = whole + step, size - step * divisor
+        whole, size = whole + part, size - part * divisor
     return whole, size
 
 

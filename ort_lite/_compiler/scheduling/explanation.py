@@ -8,25 +8,32 @@ from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
-from ort_lite._compiler.scheduling.schedule import Result, schedule
+from ort_lite._compiler.scheduling.schedule import OutputBuffer, schedule
 from ort_lite._compiler.scheduling.tiling import Group
 from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import Target
 
 
 def explanation(program: Program, target: Target) -> str:
-    plan = schedule(program, target)
-    names = {step: f"%{number}" for number, step in enumerate(plan.program.steps)}
-    whole = [f"  {_title(step, names)}: {_array(step)}" for step, home in plan.whole.items() if home is None]
-    lines = ["Program", *(f"  {line}" for line in plan.program.text.splitlines()), "", "Whole arrays kept in memory"]
+    scheduled = schedule(program, target)
+    names = {step: f"%{number}" for number, step in enumerate(scheduled.program.steps)}
+    whole = [
+        f"  {_title(step, names)}: {_array(step)}" for step, buffer in scheduled.whole_arrays.items() if buffer is None
+    ]
+    lines = [
+        "Program",
+        *(f"  {line}" for line in scheduled.program.text.splitlines()),
+        "",
+        "Whole arrays kept in memory",
+    ]
     lines += whole or ["  none"]
-    for number, group in enumerate(plan.groups, 1):
-        lines += ["", f"Loops {number} of {len(plan.groups)}", *_group_lines(group, names)]
+    for number, group in enumerate(scheduled.groups, 1):
+        lines += ["", f"Loops {number} of {len(scheduled.groups)}", *_group_lines(group, names)]
     return "\n".join(lines)
 
 
 def _title(step: Step, names: dict[Step, str]) -> str:
-    if isinstance(step, Result):
+    if isinstance(step, OutputBuffer):
         return f"result {step.position}"
     return f"{names[step]} {name_of(step)}"
 
@@ -42,8 +49,8 @@ def _group_lines(group: Group, names: dict[Step, str]) -> Iterator[str]:
     for stage in group.stages:
         for nest in stage.nests:
             written = ", ".join(dict.fromkeys(_title(place.detail, names) for place in nest.places))
-            kept = "" if stage.room is None else f", kept in a tile of {list(stage.room)}"
-            yield f"  {written}{kept}"
+            scratch = "" if stage.scratch_shape is None else f", kept in a tile of {list(stage.scratch_shape)}"
+            yield f"  {written}{scratch}"
             yield from (f"    {line}" for line in _nest_lines(nest))
 
 

@@ -53,7 +53,7 @@ class Value(metaclass=Interning):
     @functools.cached_property
     def parts(self) -> tuple["Value", ...]:
         """Its operands, and the values that its indices look up."""
-        return *self.operands, *(atom.value for atom in nested_atoms(*self.sizes) if isinstance(atom, Lookup))
+        return *self.operands, *(atom.value for atom in nested_atoms(*self.sizes) if isinstance(atom, IndirectIndex))
 
 
 class Literal(Value):
@@ -100,7 +100,7 @@ def _coarsest(margin: Size) -> Size:
     return margin
 
 
-class Lookup(Index):
+class IndirectIndex(Index):
     """A position that comes from the data. The tracer has clamped it to the axis, or proved it to be inside."""
 
     def __init__(self, value: Value, extent: Size) -> None:
@@ -120,7 +120,7 @@ def walk(values: Iterable[Value]) -> list[Value]:
     return pending
 
 
-class Rewriting:
+class Rewriter:
     """Replaces atoms throughout values, and simplifies what that settles. ``finish`` may then change each value."""
 
     def __init__(self, replacements: Mapping[Any, Size], finish: Callable[[Value], Value] | None = None) -> None:
@@ -133,8 +133,8 @@ class Rewriting:
 
     def _atom(self, atom: Atom) -> Size:
         if atom not in self._atoms:
-            if isinstance(atom, Lookup):
-                self._atoms[atom] = Lookup(self(atom.value), atom.extent).size
+            if isinstance(atom, IndirectIndex):
+                self._atoms[atom] = IndirectIndex(self(atom.value), atom.extent).size
             else:
                 self._atoms[atom] = atom.rebuilt(self.size)
         return self._atoms[atom]

@@ -14,98 +14,100 @@ from ort_lite._compiler.program.expressions import Size, Variable, atoms_of, nes
 from ort_lite._compiler.program.sizes import Shape, ceiling, flat_index, guess, is_within
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling import loop_transforms
-from ort_lite._compiler.scheduling.loop_body import Load, Lookup, Value, walk
+from ort_lite._compiler.scheduling.loop_body import IndirectIndex, Load, Value, walk
 from ort_lite._compiler.scheduling.materialization import needs_a_loop
-from ort_lite._compiler.scheduling.nests import Lowering, Names, Nest, variables_in
+from ort_lite._compiler.scheduling.nests import Lowering, NameSupply, Nest, variables_in
 
 _LIGHT = 16  # a step with under this fraction of the work may be repeated by each thread
-_LINE = 16  # float32 elements
+_CACHE_LINE = 16  # float32 elements
 _FEW_POSITIONS = 1 << 12  # of a gather, which take no more room as a whole array than a tile does
 _HEAVY = 3  # a step with at least this fraction of the most work decides which loops are shared
 
 
 @dataclass(frozen=True)
-class Member:
+class Producer:
     step: Step
     nest: Nest
     own_axes: tuple[int, ...]
     shared: tuple[Variable, ...]  # the loops that it depends on
-    is_aside: bool  # it only prepares the right operand of a product
+    is_packing: bool  # it only prepares the right operand of a product
 
     @property
     def own_shape(self) -> Shape:
         """In memory. A product reads its right operand down the rows, so those start on lines of the cache, an odd
         number apart, which spreads them over all its sets."""
         shape = tuple(self.step.shape[axis] for axis in self.own_axes)
-        if not self.is_aside or len(shape) < 2 or guess(shape[-1]) <= 4 * _LINE:
+        if not self.is_packing or len(shape) < 2 or guess(shape[-1]) <= 4 * _CACHE_LINE:
             return shape
-        return *shape[:-1], ceiling(shape[-1], 2 * _LINE) * 2 * _LINE + _LINE
+        return *shape[:-1], ceiling(shape[-1], 2 * _CACHE_LINE) * 2 * _CACHE_LINE + _CACHE_LINE
 
 
 @dataclass(frozen=True)
-class Fusion:
+class FusedLoops:
     """``nests`` has one for each member, and then the root.
 
     A load of a member has two sizes: its offset among the shared loops, and that among its own axes.
     """
 
     shared: list[Variable]
-    members: list[Member]
+    producers: list[Producer]
     nests: list[Nest]
 
 
 class Fuser:
-    def __init__(self, readers: Mapping[Step, set[Hashable]], whole: Collection[Step], names: Names) -> None:
+    def __init__(self, readers: Mapping[Step, set[Hashable]], whole: Collection[Step], names: NameSupply) -> None:
         self._readers, self._whole, self._names = readers, whole, names
         self.lowering = Lowering(readers, names)
 
-    def fuse(self, keys: set[Hashable], root: Nest) -> Fusion:
+    def fuse(self, keys: set[Hashable], root: Nest) -> FusedLoops:
         """``keys`` is what the root computes, as ``readers`` names it."""
         root = loop_transforms.split(root, self._names)
         while True:
-            candidates = self._members(keys, root, root.variables, is_trial=True)
+            candidates = self._producers(keys, root, root.variables, is_tentative=True)
             if not (
                 split := loop_transforms.next_split([found.nest for found in candidates], root.variables, self._names)
             ):
                 break
             root = split(root)
         shared = _shared_loops(root, candidates)
-        members = self._members(keys, root, shared, is_trial=False)[::-1]
-        by_step = {member.step: member for member in members}
-        nests = [*(member.nest for member in members), root]
+        producers = self._producers(keys, root, shared, is_tentative=False)[::-1]
+        by_step = {producer.step: producer for producer in producers}
+        nests = [*(producer.nest for producer in producers), root]
         flat = [nest.rewritten({}, finish=lambda value: _flattened(value, by_step)) for nest in nests]
-        flat, merged = loop_transforms.merged(flat, shared, self._names)
-        return Fusion(merged, members, flat)
+        flat, collapsed = loop_transforms.collapsed(flat, shared, self._names)
+        return FusedLoops(collapsed, producers, flat)
 
-    def _members(self, keys: set[Hashable], root: Nest, shared: Sequence[Variable], is_trial: bool) -> list[Member]:
+    def _producers(
+        self, keys: set[Hashable], root: Nest, shared: Sequence[Variable], is_tentative: bool
+    ) -> list[Producer]:
         """Readers first. A trial takes every step that depends on a shared loop."""
-        members: dict[Hashable, Member] = {}
+        producers: dict[Hashable, Producer] = {}
         reads: defaultdict[Step, list[Shape]] = defaultdict(list)
-        main_line: set[Step] = set()
+        unpacked: set[Step] = set()
 
-        def note(nest: Nest, is_aside: bool) -> None:
+        def note_reads(nest: Nest, is_packing: bool) -> None:
             main_loads = walk(value.operands[0] for value in nest.values) if nest.is_product else nest.loads
-            main_line.update(load.detail for load in main_loads if isinstance(load, Load) and not is_aside)
+            unpacked.update(load.detail for load in main_loads if isinstance(load, Load) and not is_packing)
             for load in nest.loads:
                 reads[load.detail].append(load.sizes)
 
-        note(root, False)
+        note_reads(root, False)
         for step in reversed(list(self._readers)):
-            is_ours = step in reads and step not in self._whole and self._readers[step] <= {*keys, *members}
+            is_ours = step in reads and step not in self._whole and self._readers[step] <= {*keys, *producers}
             if is_ours and not _is_table(step, reads[step]):
-                member = self._member(step, reads[step], shared, step not in main_line)
-                if member.shared and (is_trial or _can_join(member, shared, root)):
-                    members[step] = member
-                    note(member.nest, member.is_aside)
-        return list(members.values())
+                producer = self._producer(step, reads[step], shared, step not in unpacked)
+                if producer.shared and (is_tentative or _can_fuse(producer, shared, root)):
+                    producers[step] = producer
+                    note_reads(producer.nest, producer.is_packing)
+        return list(producers.values())
 
-    def _member(self, step: Step, reads: list[Shape], shared: Sequence[Variable], is_aside: bool) -> Member:
+    def _producer(self, step: Step, reads: list[Shape], shared: Sequence[Variable], is_packing: bool) -> Producer:
         index, own_axes = list(reads[0]), []
         for axis, size in enumerate(step.shape):
             is_scanned = isinstance(step, steps.Scan) and axis == step.axis
             if (
                 is_scanned
-                or not _is_decided(index[axis], size, shared)
+                or not _is_set_by_shared_loops(index[axis], size, shared)
                 or any(read[axis] != index[axis] for read in reads)
             ):
                 own_axes.append(axis)
@@ -115,25 +117,27 @@ class Fuser:
             variable: None for at in index for variable in (*shared, *variables_in(at)) if variable in variables_of(at)
         }
         nest = self.lowering.nest_for([step], tuple(index), tuple(order))
-        return Member(step, nest, tuple(own_axes), tuple(found for found in shared if found in used), is_aside)
+        return Producer(step, nest, tuple(own_axes), tuple(found for found in shared if found in used), is_packing)
 
 
 def _is_table(step: Step, reads: list[Shape]) -> bool:
     """A copy that rows are gathered from. Any tile may read any of them."""
-    return isinstance(step, steps.VIEWS) and any(isinstance(atom, Lookup) for atom in nested_atoms(*reads[0]))
+    return isinstance(step, steps.VIEWS) and any(isinstance(atom, IndirectIndex) for atom in nested_atoms(*reads[0]))
 
 
-def _is_decided(index: Size, size: Size, shared: Collection[Variable]) -> bool:
-    is_plain = all(atom in shared for atom in atoms_of(index) if atom.variables or isinstance(atom, Lookup))
+def _is_set_by_shared_loops(index: Size, size: Size, shared: Collection[Variable]) -> bool:
+    is_plain = all(atom in shared for atom in atoms_of(index) if atom.variables or isinstance(atom, IndirectIndex))
     return is_plain and is_within(index, size)
 
 
-def _can_join(member: Member, shared: Sequence[Variable], root: Nest) -> bool:
+def _can_fuse(producer: Producer, shared: Sequence[Variable], root: Nest) -> bool:
     """One that depends on only the outer loops is computed when they move, and so again by each thread."""
-    if member.shared == tuple(shared):
+    if producer.shared == tuple(shared):
         return True
-    is_light = member.is_aside or (not needs_a_loop(member.step) and _LIGHT * _elements(member.nest) <= _elements(root))
-    return is_light and member.shared == tuple(shared[: len(member.shared)])
+    is_light = producer.is_packing or (
+        not needs_a_loop(producer.step) and _LIGHT * _elements(producer.nest) <= _elements(root)
+    )
+    return is_light and producer.shared == tuple(shared[: len(producer.shared)])
 
 
 def _elements(nest: Nest) -> int:
@@ -143,35 +147,35 @@ def _elements(nest: Nest) -> int:
     return math.prod(extents)
 
 
-def _shared_loops(root: Nest, candidates: list[Member]) -> list[Variable]:
+def _shared_loops(root: Nest, candidates: list[Producer]) -> list[Variable]:
     """Those along which the heavy steps, reductions above all, fall apart into independent rows."""
     deciding = [
-        found for found in candidates if not found.is_aside and (needs_a_loop(found.step) or _has_many_rows(found))
+        found for found in candidates if not found.is_packing and (needs_a_loop(found.step) or _has_many_rows(found))
     ]
     most = max([_elements(root), *(_elements(found.nest) for found in deciding)])
     shared = list(root.variables)
-    for member in sorted(deciding, key=lambda found: -_elements(found.nest)):
-        common = [variable for variable in shared if variable in member.shared]
-        if common and _HEAVY * _elements(member.nest) >= most:
+    for producer in sorted(deciding, key=lambda found: -_elements(found.nest)):
+        common = [variable for variable in shared if variable in producer.shared]
+        if common and _HEAVY * _elements(producer.nest) >= most:
             shared = common
     # What a product's right operand or a gather's positions depend on goes outermost, to be prepared only once.
     offsets = (size for nest in (root, *(found.nest for found in deciding)) for x in nest.loads for size in x.sizes)
-    prepared = [set(found.shared) for found in candidates if found.is_aside]
-    lookups = (atom.variables for atom in nested_atoms(*offsets) if isinstance(atom, Lookup))
+    prepared = [set(found.shared) for found in candidates if found.is_packing]
+    lookups = (atom.variables for atom in nested_atoms(*offsets) if isinstance(atom, IndirectIndex))
     prepared += [set(loops) for loops in lookups if math.prod(guess(x.extent) for x in loops) > _FEW_POSITIONS]
     outer = {variable for loops in prepared if not loops >= set(shared) for variable in loops}
     return sorted(shared, key=lambda variable: variable not in outer)
 
 
-def _has_many_rows(member: Member) -> bool:
-    return math.prod(guess(variable.extent) for variable in member.shared) >= _LIGHT
+def _has_many_rows(producer: Producer) -> bool:
+    return math.prod(guess(variable.extent) for variable in producer.shared) >= _LIGHT
 
 
-def _flattened(value: Value, members: Mapping[Step, Member]) -> Value:
+def _flattened(value: Value, producers: Mapping[Step, Producer]) -> Value:
     if not isinstance(value, Load) or isinstance(value.detail, steps.Input | steps.Constant):
         return value
-    if (member := members.get(value.detail)) is None:
+    if (producer := producers.get(value.detail)) is None:
         return Load(value.dtype, (), (flat_index(value.sizes, value.detail.shape),), value.detail)
-    among_shared = flat_index([found.size for found in member.shared], [found.extent for found in member.shared])
-    among_own = flat_index([value.sizes[axis] for axis in member.own_axes], member.own_shape)
+    among_shared = flat_index([found.size for found in producer.shared], [found.extent for found in producer.shared])
+    among_own = flat_index([value.sizes[axis] for axis in producer.own_axes], producer.own_shape)
     return Load(value.dtype, (), (among_shared, among_own), value.detail)

@@ -16,14 +16,14 @@ from ort_lite._compiler.program.expressions import (
     variables_of,
 )
 from ort_lite._compiler.program.sizes import Quotient, guess, is_nonnegative, maximum, minimum, quotient, remainder
-from ort_lite._compiler.scheduling.loop_body import Choice, Load, Lookup, Value
+from ort_lite._compiler.scheduling.loop_body import Choice, IndirectIndex, Load, Value
 from ort_lite._compiler.scheduling.materialization import is_short
-from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
+from ort_lite._compiler.scheduling.nests import NameSupply, Nest, variables_in
 
 _MOST_COPIES = 16  # of a body, by unrolling
 _MOST_CODE = 2000  # values in all the copies or pieces of one nest, which bounds the time to compile
 
-Change = Callable[[Nest], Nest]
+Transform = Callable[[Nest], Nest]
 
 
 def stride_of(offset: Size, variable: Variable) -> Size | None:
@@ -35,7 +35,7 @@ def stride_of(offset: Size, variable: Variable) -> Size | None:
 
 
 def _quotients(nests: Sequence[Nest]) -> list[Quotient]:
-    sizes = dict.fromkeys(size for nest in nests for value in nest.everything for size in value.sizes)
+    sizes = dict.fromkeys(size for nest in nests for value in nest.all_values for size in value.sizes)
     return [atom for atom in nested_atoms(*sizes) if isinstance(atom, Quotient) and atom.variables]
 
 
@@ -43,11 +43,11 @@ def _movable(nest: Nest) -> tuple[Variable, ...]:
     return nest.variables if nest.is_scan else nest.loops
 
 
-def _replacing(old: Variable, index: Size, *new: Size) -> Change:
+def _replacing(old: Variable, index: Size, *new: Size) -> Transform:
     return lambda nest: nest.rewritten({old: index}, {old: variables_in(*new)})
 
 
-def next_split(nests: Sequence[Nest], variables: Collection[Variable], names: Names) -> Change | None:
+def next_split(nests: Sequence[Nest], variables: Collection[Variable], names: NameSupply) -> Transform | None:
     """A split of one of these loops in two, which takes a division out of an index."""
     for atom in _quotients(nests):
         for variable in (variable for variable in variables if variable in atom.variables):
@@ -60,18 +60,20 @@ def next_split(nests: Sequence[Nest], variables: Collection[Variable], names: Na
     return None
 
 
-def split(nest: Nest, names: Names) -> Nest:
-    while change := next_split([nest], _movable(nest), names):
-        nest = change(nest)
+def split(nest: Nest, names: NameSupply) -> Nest:
+    while transform := next_split([nest], _movable(nest), names):
+        nest = transform(nest)
     return nest
 
 
-def merged(nests: Sequence[Nest], variables: Sequence[Variable], names: Names) -> tuple[list[Nest], list[Variable]]:
+def collapsed(
+    nests: Sequence[Nest], variables: Sequence[Variable], names: NameSupply
+) -> tuple[list[Nest], list[Variable]]:
     """Joins neighbouring loops wherever every index takes them as one."""
     nests, variables = list(nests), list(variables)
     for position in reversed(range(1, len(variables))):
         outer, inner = variables[position - 1 : position + 1]
-        sizes = {size for nest in nests for value in (*nest.everything, *nest.fetches) for size in value.sizes}
+        sizes = {size for nest in nests for value in (*nest.all_values, *nest.prefetches) for size in value.sizes}
         if all(_move_as_one(size, outer, inner) for size in sizes):
             both = Variable(names.name("i"), outer.extent * inner.extent)
             nests = [nest.rewritten({outer: 0, inner: both.size}, {outer: [], inner: [both]}) for nest in nests]
@@ -88,31 +90,33 @@ def _move_as_one(size: Size, outer: Variable, inner: Variable) -> bool:
     return all(_move_as_one(part, outer, inner) for part in inside)
 
 
-def with_merged_loops(nest: Nest, names: Names) -> Nest:
-    (nest,), _ = merged([nest], nest.variables, names)
-    (nest,), _ = merged([nest], nest.reduced, names)
+def with_collapsed_loops(nest: Nest, names: NameSupply) -> Nest:
+    (nest,), _ = collapsed([nest], nest.variables, names)
+    (nest,), _ = collapsed([nest], nest.reduced, names)
     return nest
 
 
-def worth_unrolling(nest: Nest, spared: Collection[Variable] = ()) -> list[Variable]:
+def worth_unrolling(nest: Nest, not_unrolled: Collection[Variable] = ()) -> list[Variable]:
     """Short loops that run along memory, choose among parts, or share positions that come from the data.
 
     Unrolled, they leave a longer one to fill vectors.
     """
     chosen: list[Variable] = []
-    short = [variable for variable in nest.variables if is_short(variable.extent) and variable not in spared]
+    short = [variable for variable in nest.variables if is_short(variable.extent) and variable not in not_unrolled]
     for variable in sorted(short, key=lambda variable: guess(variable.extent)):
         copies = math.prod(found.extent for found in (*chosen, variable))
-        fits = copies <= _MOST_COPIES and copies * len(nest.everything) <= _MOST_CODE  # type: ignore[operator]
-        if fits and (_shares_lookups(nest, variable) or any(_gains_by_unrolling(x, variable) for x in nest.everything)):
+        fits = copies <= _MOST_COPIES and copies * len(nest.all_values) <= _MOST_CODE  # type: ignore[operator]
+        if fits and (
+            _shares_indirect_index(nest, variable) or any(_gains_by_unrolling(x, variable) for x in nest.all_values)
+        ):
             chosen.append(variable)
     return chosen if len(chosen) < len(nest.loops) else chosen[: len(chosen) - 1]
 
 
-def _shares_lookups(nest: Nest, variable: Variable) -> bool:
+def _shares_indirect_index(nest: Nest, variable: Variable) -> bool:
     """Whether each turn reads at positions that the same costly work gives, as the channels of an image do."""
     sizes = (size for load in nest.loads if variable in load.variables for size in load.sizes)
-    return any(isinstance(atom, Lookup) and variable not in atom.variables for atom in nested_atoms(*sizes))
+    return any(isinstance(atom, IndirectIndex) and variable not in atom.variables for atom in nested_atoms(*sizes))
 
 
 def _gains_by_unrolling(value: Value, variable: Variable) -> bool:
@@ -130,39 +134,39 @@ def unrolled(nest: Nest, variable: Variable, indices: Sequence[Size], loop: Size
     return dataclasses.replace(copies[0], places=places, values=values)
 
 
-def in_groups(nest: Nest, variable: Variable, count: int, names: Names) -> Iterator[Nest]:
+def unroll_and_jam(nest: Nest, variable: Variable, count: int, names: NameSupply) -> Iterator[Nest]:
     """Takes ``count`` turns of a loop at once, so that they share what they load. A second nest takes the rest."""
     groups, rest = quotient(variable.extent, count), remainder(variable.extent, count)
     if groups != 0:
         group = names.index(groups)
-        yield unrolled(nest, variable, [group * count + member for member in range(count)], group)
+        yield unrolled(nest, variable, [group * count + offset for offset in range(count)], group)
     if rest != 0:
-        member = names.index(rest)
-        yield _replacing(variable, groups * count + member, member)(nest)
+        offset = names.index(rest)
+        yield _replacing(variable, groups * count + offset, offset)(nest)
 
 
-def pieces(nest: Nest, names: Names) -> list[Nest]:
+def split_at_boundaries(nest: Nest, names: NameSupply) -> list[Nest]:
     """Cuts the loops where a concatenation passes from one part to the next."""
-    done, pending, code = [], [nest], len(nest.everything)
+    done, pending, code = [], [nest], len(nest.all_values)
     while pending:
         current = pending.pop()
-        halves = next(filter(None, (_cut(current, value, names) for value in current.everything)), [])
-        grown = code + sum(len(half.everything) for half in halves) - len(current.everything)
-        if halves and grown <= max(_MOST_CODE, 2 * len(nest.everything)):
+        halves = next(filter(None, (_split_at(current, value, names) for value in current.all_values)), [])
+        grown = code + sum(len(half.all_values) for half in halves) - len(current.all_values)
+        if halves and grown <= max(_MOST_CODE, 2 * len(nest.all_values)):
             pending, code = pending + halves[::-1], grown
         else:
             done.append(current)
     return done
 
 
-def _cut(nest: Nest, value: Value, names: Names) -> list[Nest]:
+def _split_at(nest: Nest, value: Value, names: NameSupply) -> list[Nest]:
     if not isinstance(value, Choice) or value.detail:
         return []
     (margin,) = value.sizes
     first, second = (
-        functools.partial(nest.rewritten, {}, finish=functools.partial(_settled, margin, side)) for side in (0, 1)
+        functools.partial(nest.rewritten, {}, finish=functools.partial(_resolved, margin, side)) for side in (0, 1)
     )
-    if any(isinstance(atom, Lookup) for atom in nested_atoms(margin)) or len(variables_of(margin)) > 1:
+    if any(isinstance(atom, IndirectIndex) for atom in nested_atoms(margin)) or len(variables_of(margin)) > 1:
         return []
     if not variables_of(margin):  # the tile as a whole lies on one side
         sides = (first(), margin), (second(), -1 - margin)
@@ -183,5 +187,5 @@ def _cut(nest: Nest, value: Value, names: Names) -> list[Nest]:
     return halves
 
 
-def _settled(margin: Size, side: int, value: Value) -> Value:
+def _resolved(margin: Size, side: int, value: Value) -> Value:
     return value.operands[side] if isinstance(value, Choice) and value.sizes == (margin,) else value

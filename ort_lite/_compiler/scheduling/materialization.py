@@ -12,9 +12,9 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_body import cost_of
 
 LONGEST_UNROLLED = 8
-_COSTLY = 6  # additions; a cheaper value is no quicker to store and load than to compute again
-_PADDING = 2  # the cost of padding two axes, which the main loop of a stencil does not pay
-_DEEPEST = 40  # steps in one expression, which bounds the recursion of every later stage
+_STORE_AND_LOAD_COST = 6  # additions; a cheaper value is no quicker to store and load than to compute again
+_PADDING_COST = 2  # the cost of padding two axes, which the main loop of a stencil does not pay
+_DEEPEST_EXPRESSION = 40  # steps in one expression, which bounds the recursion of every later stage
 
 
 def is_short(size: Size) -> bool:
@@ -40,11 +40,11 @@ class _Uses:
     readers: set[Hashable] = field(default_factory=set)
     paths: set[Hashable] = field(default_factory=set)
     is_repeated: bool = False  # one path reads each element several times
-    must_be_plain: bool = False  # its reader takes it along another axis, or so often that it must lie in memory
+    needs_memory: bool = False  # its reader takes it along another axis, or so often that it must lie in memory
     depth: int = 0
 
 
-def kept_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> dict[Step, set[Hashable]]:
+def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> dict[Step, set[Hashable]]:
     """Each step to keep, operands first, with what reads it: other such steps, and keys of ``roots``."""
     order = steps.in_order(step for results in roots.values() for step in results)
     costs, uses = _costs(order), defaultdict[Step, _Uses](_Uses)
@@ -52,27 +52,27 @@ def kept_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> d
         for step in results:
             uses[step].readers.add(key)
             uses[step].paths.add(key)
-    kept, tables = {}, _tables_of_rows(order)
+    materialized, tables = {}, _tables_of_rows(order)
     gathered = _made_of_rows(order, tables)
     for step in reversed(order):
         use = uses[step]
-        if step.operands and (step in wanted or needs_a_loop(step) or _pays_to_keep(step, use, costs[step])):
-            kept[step], use = use.readers, _Uses({step}, {step})
+        if step.operands and (step in wanted or needs_a_loop(step) or _is_worth_materializing(step, use, costs[step])):
+            materialized[step], use = use.readers, _Uses({step}, {step})
         for position, operand in enumerate(step.operands):
-            _pass_on(use, step, position, uses[operand])
-            if isinstance(step, steps.MatMul) and _is_tiled_product(step):
-                uses[operand].must_be_plain |= costs[operand] > 0 or (position == 1 and not _has_rows(operand))
+            _propagate_use(use, step, position, uses[operand])
+            if isinstance(step, steps.MatMul) and _is_tiled_matmul(step):
+                uses[operand].needs_memory |= costs[operand] > 0 or (position == 1 and not _has_rows(operand))
             if isinstance(step, steps.Gather) and position == 0:
-                uses[operand].must_be_plain |= operand in tables and not _has_rows(operand)
+                uses[operand].needs_memory |= operand in tables and not _has_rows(operand)
             if isinstance(step, steps.Transpose) and step.order[-1] != len(step.order) - 1:
-                uses[operand].must_be_plain |= operand in gathered  # rows are read whole, and then transposed
-    return dict(reversed(kept.items()))
+                uses[operand].needs_memory |= operand in gathered  # rows are read whole, and then transposed
+    return dict(reversed(materialized.items()))
 
 
 def _costs(order: list[Step]) -> dict[Step, int]:
     costs: dict[Step, int] = {}
     for step in order:
-        inline = {x for at, x in enumerate(step.operands) if costs[x] < _COSTLY or not _repeats(step, at)}
+        inline = {x for at, x in enumerate(step.operands) if costs[x] < _STORE_AND_LOAD_COST or not _repeats(step, at)}
         cost = sum(costs[operand] for operand in inline)
         if isinstance(step, steps.Map):
             cost += cost_of(step.function)
@@ -84,20 +84,20 @@ def _costs(order: list[Step]) -> dict[Step, int]:
     return costs
 
 
-def _pays_to_keep(step: Step, use: _Uses, cost: int) -> bool:
-    if use.must_be_plain or use.depth > _DEEPEST:
+def _is_worth_materializing(step: Step, use: _Uses, cost: int) -> bool:
+    if use.needs_memory or use.depth > _DEEPEST_EXPRESSION:
         return True
     is_read_again = use.is_repeated or len(use.paths) > 1
-    adds_up = cost > _PADDING and cost * len(use.paths) > 4 * _COSTLY
-    return not isinstance(step, steps.VIEWS) and is_read_again and (cost >= _COSTLY or adds_up)
+    adds_up = cost > _PADDING_COST and cost * len(use.paths) > 4 * _STORE_AND_LOAD_COST
+    return not isinstance(step, steps.VIEWS) and is_read_again and (cost >= _STORE_AND_LOAD_COST or adds_up)
 
 
-def _pass_on(use: _Uses, step: Step, position: int, inner: _Uses) -> None:
+def _propagate_use(use: _Uses, step: Step, position: int, inner: _Uses) -> None:
     inner.readers |= use.readers
     inner.depth = max(inner.depth, use.depth + 1)
     inner.is_repeated |= use.is_repeated or _repeats(step, position)
     paths = use.paths if _shares_index(step) else {(path, step, position) for path in use.paths}
-    inner.paths.update(list(paths)[: 8 * _COSTLY])  # more would change no decision
+    inner.paths.update(list(paths)[: 8 * _STORE_AND_LOAD_COST])  # more would change no decision
 
 
 def _shares_index(step: Step) -> bool:
@@ -122,7 +122,7 @@ def _repeats(step: Step, position: int) -> bool:
     return not (is_short(step.shape[-1]) and math.prod(operand.shape[:-1]) == math.prod(step.shape[:-1]))
 
 
-def _is_tiled_product(step: steps.MatMul) -> bool:
+def _is_tiled_matmul(step: steps.MatMul) -> bool:
     return needs_a_loop(step) and 1 not in step.shape[-2:]
 
 

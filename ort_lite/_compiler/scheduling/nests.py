@@ -17,11 +17,11 @@ from ort_lite._compiler.program.steps import INT64, Step, with_size
 from ort_lite._compiler.scheduling.loop_body import (
     Apply,
     Choice,
+    IndirectIndex,
     Literal,
     Load,
-    Lookup,
     Position,
-    Rewriting,
+    Rewriter,
     Value,
     choice,
     cost_of,
@@ -29,7 +29,7 @@ from ort_lite._compiler.scheduling.loop_body import (
 )
 from ort_lite._compiler.scheduling.materialization import needs_a_loop
 
-_THIN = 16  # elements along an axis, in a part that is only the border of a concatenation
+_WIDEST_BORDER = 16  # elements along an axis, in a part that is only the border of a concatenation
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ class Nest:
     function: Any = None
     is_scan: bool = False
     is_product: bool = False
-    fetches: tuple[Value, ...] = ()  # what it asks the processor to bring into the cache, for other nests
+    prefetches: tuple[Value, ...] = ()  # what it asks the processor to bring into the cache, for other nests
     conditions: tuple[Size, ...] = ()  # it runs only where each of these is 0 or more
     vector: Variable | None = None
     lanes: int = 0  # of the main loop
     tail_lanes: int = 0
 
     @functools.cached_property
-    def everything(self) -> list[Value]:
+    def all_values(self) -> list[Value]:
         return walk([*self.places, *self.values])
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class Nest:
         """Of one turn of the innermost loop."""
         costs = (
             cost_of(value.detail) if isinstance(value, Apply) else isinstance(value, Load | Choice)
-            for value in self.everything
+            for value in self.all_values
         )
         return sum(costs)
 
@@ -80,17 +80,17 @@ class Nest:
         finish: Callable[[Value], Value] | None = None,
     ) -> "Nest":
         """``loops`` gives the variables that take the place of each replaced one."""
-        rewrite, successors = Rewriting(replacements, finish), loops or {}
+        rewrite, successors = Rewriter(replacements, finish), loops or {}
         variables, reduced = (
             tuple(new for old in own for new in successors.get(old, [old])) for own in (self.variables, self.reduced)
         )
-        places, values, fetches = (tuple(map(rewrite, part)) for part in (self.places, self.values, self.fetches))
+        places, values, prefetches = (tuple(map(rewrite, part)) for part in (self.places, self.values, self.prefetches))
         return dataclasses.replace(
-            self, variables=variables, places=places, values=values, reduced=reduced, fetches=fetches
+            self, variables=variables, places=places, values=values, reduced=reduced, prefetches=prefetches
         )
 
 
-class Names:
+class NameSupply:
     """Makes loop variables, no two alike."""
 
     def __init__(self) -> None:
@@ -105,32 +105,34 @@ class Names:
 
 
 def variables_in(*index: Size) -> tuple[Variable, ...]:
-    """Those of the given indices that ``Names.index`` made a loop for."""
+    """Those of the given indices that ``NameSupply.index`` made a loop for."""
     return tuple(atom for atom in map(as_atom, index) if isinstance(atom, Variable))
 
 
 class Lowering:
-    def __init__(self, kept: Collection[Step], names: Names) -> None:
-        self._kept, self._names = kept, names
+    def __init__(self, materialized: Collection[Step], names: NameSupply) -> None:
+        self._materialized, self._names = materialized, names
         self._values: dict[tuple[Step, Shape], Value] = {}
 
-    def nest_for(self, twins: Sequence[Step], index: Shape, variables: tuple[Variable, ...]) -> Nest:
+    def nest_for(self, siblings: Sequence[Step], index: Shape, variables: tuple[Variable, ...]) -> Nest:
         """Computes kept steps that need the same loops, at ``index``, which is made of ``variables``."""
-        first, places = twins[0], tuple(Load(step.dtype, (), index, step) for step in twins)
+        first, places = siblings[0], tuple(Load(step.dtype, (), index, step) for step in siblings)
         if isinstance(first, steps.Scan):
             along = variables_in(index[first.axis])
             others = tuple(variable for variable in variables if variable not in along)
             return Nest(others, places, (self.value(first.source, index),), along, first.function, is_scan=True)
         if not needs_a_loop(first):
-            return Nest(variables, places, tuple(self._computed(step, index) for step in twins))
+            return Nest(variables, places, tuple(self._computed(step, index) for step in siblings))
         inner = tuple(map(self._names.index, _reduced_shape(first)))
-        terms, is_product = tuple(self._term(step, index, inner) for step in twins), isinstance(first, steps.MatMul)
+        terms, is_product = tuple(self._term(step, index, inner) for step in siblings), isinstance(first, steps.MatMul)
         return Nest(variables, places, terms, variables_in(*inner), _combining(first), is_product=is_product)
 
     def value(self, step: Step, index: Shape) -> Value:
         if (step, index) not in self._values:
-            is_kept = step in self._kept
-            self._values[step, index] = Load(step.dtype, (), index, step) if is_kept else self._computed(step, index)
+            is_materialized = step in self._materialized
+            self._values[step, index] = (
+                Load(step.dtype, (), index, step) if is_materialized else self._computed(step, index)
+            )
         return self._values[step, index]
 
     def _computed(self, step: Step, index: Shape) -> Value:
@@ -158,7 +160,7 @@ class Lowering:
                 return self._joined(step.operands, step.axis, index)
             case steps.Gather():
                 position, extent = self._broadcast(step.operands[1], index, step.shape), step.source.shape[step.axis]
-                along = position.sizes[0] if isinstance(position, Position) else Lookup(position, extent).size
+                along = position.sizes[0] if isinstance(position, Position) else IndirectIndex(position, extent).size
                 shape = with_size(step.shape, step.axis, extent)
                 return self._broadcast(step.source, with_size(index, step.axis, along), shape)
             case steps.Reduce() | steps.MatMul():
@@ -236,4 +238,4 @@ def _reshaped(index: Shape, shape: Shape, source: Shape) -> Shape:
 
 
 def _is_border(value: Value, size: Size, other: Size) -> bool:
-    return isinstance(value, Literal) or (isinstance(size, int) and size <= min(_THIN, guess(other) // 4))
+    return isinstance(value, Literal) or (isinstance(size, int) and size <= min(_WIDEST_BORDER, guess(other) // 4))

@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping, Sequence
 
 from ort_lite._compiler.program.expressions import Size, Variable
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling.loop_body import Rewriting, Value
+from ort_lite._compiler.scheduling.loop_body import Rewriter, Value
 from ort_lite._compiler.scheduling.nests import Nest
 
 
-def with_fetches(nests: Sequence[Nest], in_tiles: Collection[Step], next_tile: Mapping[Variable, Size]) -> list[Nest]:
+def with_prefetches(
+    nests: Sequence[Nest], in_tiles: Collection[Step], next_tile: Mapping[Variable, Size]
+) -> list[Nest]:
     """``next_tile`` has each shared loop, and its index one tile on."""
 
     def own_loops(nest: Nest) -> list[Variable]:
@@ -21,8 +23,8 @@ def with_fetches(nests: Sequence[Nest], in_tiles: Collection[Step], next_tile: M
     passes = [nest for nest in nests if own_loops(nest) and not nest.is_product and set(next_tile) <= set(nest.loops)]
     if len(passes) < 2:
         return list(nests)
-    host = max(reversed(passes), key=lambda nest: nest.cost)
-    fetches: dict[Step, Value] = {}
+    busiest = max(reversed(passes), key=lambda nest: nest.cost)
+    prefetches: dict[Step, Value] = {}
     touched: set[Step] = set()
     for nest in passes:
         reads, writes = (
@@ -30,10 +32,12 @@ def with_fetches(nests: Sequence[Nest], in_tiles: Collection[Step], next_tile: M
             for accesses in (nest.loads, nest.places)
         )
         touched.update(access.detail for access in reads + writes)
-        own, hosts = (sorted(own_loops(found), key=lambda variable: str(variable.extent)) for found in (nest, host))
-        if nest is not host and [variable.extent for variable in own] == [variable.extent for variable in hosts]:
-            alike = {variable: twin.size for variable, twin in zip(own, hosts, strict=True)}
-            is_past = passes.index(nest) < passes.index(host)
-            rewrite = Rewriting({**alike, **(next_tile if is_past else {})})
-            fetches |= {access.detail: rewrite(access) for access in reads + writes}
-    return [dataclasses.replace(nest, fetches=tuple(fetches.values())) if nest is host else nest for nest in nests]
+        own, theirs = (sorted(own_loops(found), key=lambda variable: str(variable.extent)) for found in (nest, busiest))
+        if nest is not busiest and [variable.extent for variable in own] == [variable.extent for variable in theirs]:
+            alike = {variable: counterpart.size for variable, counterpart in zip(own, theirs, strict=True)}
+            is_past = passes.index(nest) < passes.index(busiest)
+            rewrite = Rewriter({**alike, **(next_tile if is_past else {})})
+            prefetches |= {access.detail: rewrite(access) for access in reads + writes}
+    return [
+        dataclasses.replace(nest, prefetches=tuple(prefetches.values())) if nest is busiest else nest for nest in nests
+    ]

@@ -10,17 +10,17 @@ from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.loop_fusion import Fuser
-from ort_lite._compiler.scheduling.materialization import kept_steps, needs_a_loop
-from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
-from ort_lite._compiler.scheduling.split_reduction import with_blocks
+from ort_lite._compiler.scheduling.materialization import materialized_steps, needs_a_loop
+from ort_lite._compiler.scheduling.nests import NameSupply, Nest, variables_in
+from ort_lite._compiler.scheduling.split_reduction import split_reductions
 from ort_lite._compiler.scheduling.tiling import Group, tiled
 from ort_lite._compiler.vectors.target import Target
 
-_MOST_TWINS = 8  # kept steps that one nest computes together
+_MOST_FUSED_HORIZONTALLY = 8  # kept steps that one nest computes together
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(Step):
+class OutputBuffer(Step):
     """The memory for one of the program's outputs, or after those for a number that a check needs."""
 
     position: int
@@ -31,44 +31,50 @@ class Schedule:
     """``whole`` has the steps that are kept as whole arrays, each with the result that it lies in, if any."""
 
     program: Program  # with its long reductions in blocks
-    results: list[Result]
-    whole: dict[Step, Result | None]
+    buffers: list[OutputBuffer]
+    whole_arrays: dict[Step, OutputBuffer | None]
     groups: list[Group]
 
 
 def schedule(program: Program, target: Target) -> Schedule:
-    program, partial = with_blocks(program)
-    plan = _plan(program, partial, {step for step in program.steps if needs_a_loop(step)}, target)
-    if any(home is None for step, home in plan.whole.items() if step in map(_unshaped, program.results)):
-        return _plan(program, partial, {*plan.whole}, target)  # an array that is whole anyway needs no second copy
-    return plan
+    program, partial = split_reductions(program)
+    scheduled = _schedule(program, partial, {step for step in program.steps if needs_a_loop(step)}, target)
+    if any(
+        buffer is None
+        for step, buffer in scheduled.whole_arrays.items()
+        if step in map(_before_reshape, program.results)
+    ):
+        return _schedule(
+            program, partial, {*scheduled.whole_arrays}, target
+        )  # an array that is whole anyway needs no second copy
+    return scheduled
 
 
-def _unshaped(step: Step) -> Step:
+def _before_reshape(step: Step) -> Step:
     return step.source if isinstance(step, steps.Reshape) else step
 
 
-def _plan(program: Program, partial: set[Step], in_place: set[Step], target: Target) -> Schedule:
+def _schedule(program: Program, partial: set[Step], in_place: set[Step], target: Target) -> Schedule:
     """A step of ``in_place`` that is a result is kept in that result's own memory."""
-    results = [Result((), step.dtype, step.shape, position) for position, step in enumerate(program.results)]
-    homes: dict[Step, Result] = {}
-    by_shape: dict[Shape, dict[Result, Step]] = {}
+    results = [OutputBuffer((), step.dtype, step.shape, position) for position, step in enumerate(program.results)]
+    output_buffers: dict[Step, OutputBuffer] = {}
+    by_shape: dict[Shape, dict[OutputBuffer, Step]] = {}
     for result, step in zip(results, program.results, strict=True):
-        if _unshaped(step) in in_place and _unshaped(step) not in homes:
-            homes[_unshaped(step)] = result
+        if _before_reshape(step) in in_place and _before_reshape(step) not in output_buffers:
+            output_buffers[_before_reshape(step)] = result
         elif step.count != 0:
             by_shape.setdefault(step.shape, {})[result] = step
     roots: dict[Hashable, list[Step]] = {shape: list(alike.values()) for shape, alike in by_shape.items()}
-    readers = kept_steps(roots | {None: list(homes)}, {*partial, *homes})
-    planner = _Planner(readers, set(homes), partial, target)
+    readers = materialized_steps(roots | {None: list(output_buffers)}, {*partial, *output_buffers})
+    scheduler = _Scheduler(readers, set(output_buffers), partial, target)
     for shape, alike in reversed(by_shape.items()):
-        planner.add_results(shape, alike)
-    planner.add_kept_steps()
-    whole = {step: homes.get(step) for step in readers if step in planner.needed}
-    return Schedule(program, results, whole, planner.groups[::-1])
+        scheduler.add_results(shape, alike)
+    scheduler.add_whole_arrays()
+    whole = {step: output_buffers.get(step) for step in readers if step in scheduler.needed}
+    return Schedule(program, results, whole, scheduler.groups[::-1])
 
 
-class _Planner:
+class _Scheduler:
     """It works back from the results, so that each group can take in what only that group reads."""
 
     def __init__(
@@ -76,25 +82,29 @@ class _Planner:
     ) -> None:
         self.needed = needed  # as whole arrays
         self.groups: list[Group] = []
-        self._readers, self._target, self._names = readers, target, Names()
+        self._readers, self._target, self._names = readers, target, NameSupply()
         self._fuser = Fuser(readers, needed | partial, self._names)
         self._placed: set[Hashable] = {None}
 
-    def add_results(self, shape: Shape, alike: dict[Result, Step]) -> None:
+    def add_results(self, shape: Shape, alike: dict[OutputBuffer, Step]) -> None:
         index = tuple(map(self._names.index, shape))
         places = tuple(Load(result.dtype, (), index, result) for result in alike)
         values = tuple(self._fuser.lowering.value(step, index) for step in alike.values())
         self._add({shape}, Nest(variables_in(*index), places, values))
 
-    def add_kept_steps(self) -> None:
+    def add_whole_arrays(self) -> None:
         for step in reversed(self._readers):
             if step in self.needed and step not in self._placed and step.count != 0:
-                alike = [other for other in reversed(self._readers) if other is step or self._can_go_with(other, step)]
-                twins, index = alike[:_MOST_TWINS], tuple(map(self._names.index, step.shape))
-                self._add(set(twins), self._fuser.lowering.nest_for(twins, index, variables_in(*index)))
+                alike = [
+                    other
+                    for other in reversed(self._readers)
+                    if other is step or self._can_fuse_horizontally(other, step)
+                ]
+                siblings, index = alike[:_MOST_FUSED_HORIZONTALLY], tuple(map(self._names.index, step.shape))
+                self._add(set(siblings), self._fuser.lowering.nest_for(siblings, index, variables_in(*index)))
             self._placed.add(step)
 
-    def _can_go_with(self, other: Step, step: Step) -> bool:
+    def _can_fuse_horizontally(self, other: Step, step: Step) -> bool:
         """Whether it needs the same loops, and nothing that is still to be placed reads it."""
         is_ready = other in self.needed and other not in self._placed and self._readers[other] <= self._placed
         if not is_ready or other.shape != step.shape or needs_a_loop(other) != needs_a_loop(step):
@@ -105,8 +115,8 @@ class _Planner:
         return not needs_a_loop(step)
 
     def _add(self, keys: set[Hashable], root: Nest) -> None:
-        fusion = self._fuser.fuse(keys, root)
-        members = {member.step for member in fusion.members}
-        self.needed.update({load.detail for nest in fusion.nests for load in nest.loads} - members)
-        self._placed |= keys | members
-        self.groups.append(tiled(fusion, self._names, self._target))
+        fused = self._fuser.fuse(keys, root)
+        producers = {member.step for member in fused.producers}
+        self.needed.update({load.detail for nest in fused.nests for load in nest.loads} - producers)
+        self._placed |= keys | producers
+        self.groups.append(tiled(fused, self._names, self._target))

@@ -14,7 +14,7 @@ _ENOUGH_RESULTS = 8  # rows, or vectors of columns, for the threads to share
 _COLUMNS_IN_A_VECTOR = 64
 
 
-def with_blocks(program: Program) -> tuple[Program, set[Step]]:
+def split_reductions(program: Program) -> tuple[Program, set[Step]]:
     """A program with the same results, and its new steps that hold the blocks' own."""
     rebuilt: dict[Any, Any] = {}
     partial: set[Step] = set()

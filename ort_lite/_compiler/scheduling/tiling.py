@@ -10,17 +10,17 @@ from ort_lite._compiler.program.sizes import ceiling, flat_index, guess, maximum
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling import loop_transforms, vectorization
 from ort_lite._compiler.scheduling.loop_body import Load, Value
-from ort_lite._compiler.scheduling.loop_fusion import Fusion, Member
-from ort_lite._compiler.scheduling.nests import Names, Nest, variables_in
-from ort_lite._compiler.scheduling.prefetch import with_fetches
+from ort_lite._compiler.scheduling.loop_fusion import FusedLoops, Producer
+from ort_lite._compiler.scheduling.nests import NameSupply, Nest, variables_in
+from ort_lite._compiler.scheduling.prefetch import with_prefetches
 from ort_lite._compiler.vectors.target import Target
 
-_TILE = 1 << 12  # elements in each pass over a tile
-_STRIP = 256  # the least elements of a run along memory, which the processor needs in order to fetch ahead
-_LARGEST_FETCHED = 1 << 16  # elements in a row; a longer one would push the current one out of the cache
-_ROWS_IN_A_TILE = 24  # of a product, which all read each strip of its right operand
-_MOST_ROWS_IN_A_TILE = 96  # where they also fill vectors; a whole strip of them would leave too few tiles
-_COST_OF_A_SHARE = 1 << 12  # claimed for a tile where a thread's first one costs extra, so that each takes several
+_TILE_ELEMENTS = 1 << 12  # elements in each pass over a tile
+_SHORTEST_RUN = 256  # the least elements of a run along memory, which the processor needs in order to fetch ahead
+_LONGEST_PREFETCHED_ROW = 1 << 16  # elements in a row; a longer one would push the current one out of the cache
+_MATMUL_TILE_ROWS = 24  # of a product, which all read each strip of its right operand
+_MOST_MATMUL_TILE_ROWS = 96  # where they also fill vectors; a whole strip of them would leave too few tiles
+_MOST_COST_WITH_SETUP = 1 << 12  # claimed for a tile where a thread's first one costs extra, so that each takes several
 
 
 @dataclass(frozen=True)
@@ -34,13 +34,13 @@ class Axis:
 
 @dataclass(frozen=True)
 class Stage:
-    """``depth`` counts the shared loops that it depends on. ``room`` is the shape of its tile, if it keeps one."""
+    """The nests of one producer, or of the root if ``step`` is None."""
 
     step: Step | None
     nests: list[Nest]
-    depth: int
-    room: tuple[Size, ...] | None
-    overwrites: Step | None  # whose tile it takes, which nothing reads any more
+    depth: int  # how many shared loops it depends on
+    scratch_shape: tuple[Size, ...] | None  # of the buffer that holds one tile of a producer
+    reuses: Step | None  # an earlier producer, no longer read, whose scratch buffer it takes over
 
 
 @dataclass(frozen=True)
@@ -50,73 +50,81 @@ class Group:
     cost: Size  # of one tile, in the bridge's simple operations
 
 
-def tiled(fusion: Fusion, names: Names, target: Target) -> Group:
-    members = {member.step: member for member in fusion.members}
-    whole = {variable: (variable.size, variable.extent) for variable in fusion.shared}
+def tiled(fused: FusedLoops, names: NameSupply, target: Target) -> Group:
+    producers = {producer.step: producer for producer in fused.producers}
+    whole = {variable: (variable.size, variable.extent) for variable in fused.shared}
     multiples, unrolled = _wanted_multiples(
-        [loop_transforms.split(_laid_out(nest, members, whole), names) for nest in fusion.nests], fusion.shared, target
+        [loop_transforms.split(_laid_out(nest, producers, whole), names) for nest in fused.nests], fused.shared, target
     )
-    main = [nest for nest in fusion.nests if set(fusion.shared) <= set(nest.variables)]
-    row = functools.reduce(maximum, [_own_elements(nest, fusion.shared) for nest in main])
-    axes = _axes(fusion.shared, multiples, maximum(quotient(_TILE, _named(row, names)), 1), names)
+    main = [nest for nest in fused.nests if set(fused.shared) <= set(nest.variables)]
+    row = functools.reduce(maximum, [_own_elements(nest, fused.shared) for nest in main])
+    axes = _axes(fused.shared, multiples, maximum(quotient(_TILE_ELEMENTS, _as_symbol(row, names)), 1), names)
     inside = {variable: names.index(_count(axis, names)) for variable, axis in axes.items()}
     layout = {variable: (Variable(f"{variable} inside", 0).size, axis.tile) for variable, axis in axes.items()}
     replacements = {variable: _origin(axis) + inside[variable] for variable, axis in axes.items()}
     replacements |= {variables_in(layout[variable][0])[0]: inside[variable] for variable in axes}
     loops = {variable: variables_in(index) for variable, index in inside.items()}
-    spared = [new for variable in axes if variable not in unrolled for new in loops[variable]]
+    not_unrolled = [new for variable in axes if variable not in unrolled for new in loops[variable]]
     stages = []
     moving = next((variable for variable, axis in reversed(axes.items()) if axis.tile != axis.extent), None)
     next_tile = {variable: variable.size + (axis.tile if variable is moving else 0) for variable, axis in axes.items()}
-    fetching = (
-        with_fetches(fusion.nests, members, next_tile) if moving and guess(row) <= _LARGEST_FETCHED else fusion.nests
+    prefetching = (
+        with_prefetches(fused.nests, producers, next_tile)
+        if moving and guess(row) <= _LONGEST_PREFETCHED_ROW
+        else fused.nests
     )
-    for nest, member in zip(fetching, [*fusion.members, None], strict=True):
-        used = [variable for variable in fusion.shared if variable in nest.variables]
-        room = (*(axes[variable].tile for variable in used), *member.own_shape) if member else None
-        local = _laid_out(nest, members, layout).rewritten(replacements, loops)
+    for nest, producer in zip(prefetching, [*fused.producers, None], strict=True):
+        used = [variable for variable in fused.shared if variable in nest.variables]
+        scratch_shape = (*(axes[variable].tile for variable in used), *producer.own_shape) if producer else None
+        local = _laid_out(nest, producers, layout).rewritten(replacements, loops)
         nests = (
             []
             if 0 in (found.extent for found in local.variables)
-            else vectorization.arranged(local, spared, names, target)
+            else vectorization.vectorized(local, not_unrolled, names, target)
         )
-        stages.append(Stage(member.step if member else None, nests, len(used), room, _dead_tile(fusion, member)))
+        stages.append(
+            Stage(
+                producer.step if producer else None, nests, len(used), scratch_shape, _reusable_scratch(fused, producer)
+            )
+        )
     points = math.prod(axis.tile for axis in axes.values())
-    cost = points * sum(_cost(nest, fusion.shared) for nest in main)
-    return Group(list(axes.values()), stages, cost if len(main) == len(stages) else minimum(cost, _COST_OF_A_SHARE))
+    cost = points * sum(_cost(nest, fused.shared) for nest in main)
+    return Group(
+        list(axes.values()), stages, cost if len(main) == len(stages) else minimum(cost, _MOST_COST_WITH_SETUP)
+    )
 
 
-def _dead_tile(fusion: Fusion, member: Member | None) -> Step | None:
+def _reusable_scratch(fused: FusedLoops, producer: Producer | None) -> Step | None:
     """A member that this one is the last to read, and reads only at the place that it writes."""
-    if member is None or member.nest.reduced:
+    if producer is None or producer.nest.reduced:
         return None
-    position = fusion.members.index(member)
-    nest, later = fusion.nests[position], {load.detail for nest in fusion.nests[position + 1 :] for load in nest.loads}
-    for other in fusion.members[:position]:
-        layouts = {(x.step.dtype, x.own_shape, _ends_in_shared_axis(x)) for x in (member, other)}
+    position = fused.producers.index(producer)
+    nest, later = fused.nests[position], {load.detail for nest in fused.nests[position + 1 :] for load in nest.loads}
+    for other in fused.producers[:position]:
+        layouts = {(x.step.dtype, x.own_shape, _ends_in_shared_axis(x)) for x in (producer, other)}
         reads = {load.sizes for load in nest.loads if load.detail is other.step}
         if other.step not in later and len(layouts) == 1 and reads == {nest.places[0].sizes}:
             return other.step
     return None
 
 
-def _laid_out(nest: Nest, members: Mapping[Step, Member], layout: Mapping[Variable, tuple[Size, Size]]) -> Nest:
+def _laid_out(nest: Nest, producers: Mapping[Step, Producer], layout: Mapping[Variable, tuple[Size, Size]]) -> Nest:
     """Gives each load of a member one offset. ``layout`` has each shared loop's index in the tile, and its size."""
 
     def placed(value: Value) -> Value:
-        if not isinstance(value, Load) or value.detail not in members:
+        if not isinstance(value, Load) or value.detail not in producers:
             return value
-        member, (among_shared, among_own) = members[value.detail], value.sizes
+        producer, (among_shared, among_own) = producers[value.detail], value.sizes
         axes = [layout[variable] for variable in layout if variable in variables_of(among_shared)]
-        axes.insert(len(axes) - _ends_in_shared_axis(member), (among_own, math.prod(member.own_shape)))
+        axes.insert(len(axes) - _ends_in_shared_axis(producer), (among_own, math.prod(producer.own_shape)))
         return Load(value.dtype, (), (flat_index(*zip(*axes, strict=True)),), value.detail)
 
     return nest.rewritten({}, finish=placed)
 
 
-def _ends_in_shared_axis(member: Member) -> bool:
-    last = max((axis for axis, size in enumerate(member.step.shape) if size != 1), default=0)
-    return last not in member.own_axes
+def _ends_in_shared_axis(producer: Producer) -> bool:
+    last = max((axis for axis, size in enumerate(producer.step.shape) if size != 1), default=0)
+    return last not in producer.own_axes
 
 
 def _wanted_multiples(
@@ -127,17 +135,17 @@ def _wanted_multiples(
     for nest in nests:
         short = loop_transforms.worth_unrolling(nest)
         vector = vectorization.vector_loop(nest, [found for found in nest.loops if found not in short], target)
-        wishes = {variable: int(variable.extent) for variable in short}  # type: ignore[arg-type]
+        wanted = {variable: int(variable.extent) for variable in short}  # type: ignore[arg-type]
         has_own_loops = any(found not in shared and found not in short for found in nest.loops)
         if vector is not None and (has_own_loops or nest is nests[-1]):
-            wishes[vector] = _STRIP
-        if grouped := vectorization.grouped_loop(nest, vector, target):
-            wishes[grouped[0]] = math.lcm(grouped[1], _ROWS_IN_A_TILE if nest.is_product else 4 * grouped[1])
-            rows.update(grouped[:1] if nest.is_product else ())
-        for variable in multiples.keys() & wishes.keys():
-            multiples[variable] = max(multiples[variable], wishes[variable])
+            wanted[vector] = _SHORTEST_RUN
+        if jammed := vectorization.loop_to_jam(nest, vector, target):
+            wanted[jammed[0]] = math.lcm(jammed[1], _MATMUL_TILE_ROWS if nest.is_product else 4 * jammed[1])
+            rows.update(jammed[:1] if nest.is_product else ())
+        for variable in multiples.keys() & wanted.keys():
+            multiples[variable] = max(multiples[variable], wanted[variable])
         unrolled.update(short if has_own_loops or nest is nests[-1] else ())
-    return multiples | {x: min(multiples[x], _MOST_ROWS_IN_A_TILE) for x in rows if x in multiples}, unrolled
+    return multiples | {x: min(multiples[x], _MOST_MATMUL_TILE_ROWS) for x in rows if x in multiples}, unrolled
 
 
 def _own_elements(nest: Nest, shared: Sequence[Variable]) -> Size:
@@ -146,17 +154,17 @@ def _own_elements(nest: Nest, shared: Sequence[Variable]) -> Size:
 
 
 def _cost(nest: Nest, shared: Sequence[Variable]) -> Size:
-    turns = math.prod(variable.extent for variable in nest.loops if variable not in shared)
-    return ceiling(turns, 4) if nest.is_product else turns * (1 + nest.cost // 12)
+    iterations = math.prod(variable.extent for variable in nest.loops if variable not in shared)
+    return ceiling(iterations, 4) if nest.is_product else iterations * (1 + nest.cost // 12)
 
 
-def _named(size: Size, names: Names) -> Size:
+def _as_symbol(size: Size, names: NameSupply) -> Size:
     """As one symbol that is at least 1, which keeps later expressions short."""
     return max(size, 1) if isinstance(size, int) else Symbol(names.name("n"), 1, maximum(size, 1)).size
 
 
 def _axes(
-    shared: Sequence[Variable], multiples: Mapping[Variable, int], points: Size, names: Names
+    shared: Sequence[Variable], multiples: Mapping[Variable, int], points: Size, names: NameSupply
 ) -> dict[Variable, Axis]:
     """Spend the tile's ``points`` from the innermost loop outward."""
     axes = {}
@@ -166,9 +174,9 @@ def _axes(
         if isinstance(extent, int) and isinstance(tile, int) and extent > tile:  # even them out
             tile = ceiling(ceiling(extent, ceiling(extent, tile)), multiple) * multiple
         is_whole = isinstance(extent, int) and extent <= multiple
-        tile = _named(extent if is_whole else minimum(tile, extent), names)
+        tile = _as_symbol(extent if is_whole else minimum(tile, extent), names)
         axes[variable] = Axis(Symbol(names.name("origin"), 0, None), extent, tile)
-        points = _named(quotient(points, tile), names)
+        points = _as_symbol(quotient(points, tile), names)
     return dict(reversed(axes.items()))
 
 
@@ -176,8 +184,8 @@ def _origin(axis: Axis) -> Size:
     return 0 if axis.tile == axis.extent else axis.origin.size
 
 
-def _count(axis: Axis, names: Names) -> Size:
+def _count(axis: Axis, names: NameSupply) -> Size:
     """The size of the current tile, which is smaller at the end."""
     if exact_quotient(axis.extent, axis.tile) is not None:
         return axis.tile
-    return _named(minimum(axis.tile, axis.extent - axis.origin.size), names)
+    return _as_symbol(minimum(axis.tile, axis.extent - axis.origin.size), names)

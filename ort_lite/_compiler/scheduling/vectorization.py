@@ -10,15 +10,15 @@ from ort_lite._compiler.scheduling import loop_transforms
 from ort_lite._compiler.scheduling.loop_body import Apply, Choice, Load, Value, cost_of, walk
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.materialization import LONGEST_UNROLLED
-from ort_lite._compiler.scheduling.nests import Names, Nest
+from ort_lite._compiler.scheduling.nests import NameSupply, Nest
 from ort_lite._compiler.vectors.target import Target
 from ort_lite._compiler.vectors.vector import computed_as
 
 SIDE_OF_A_TRANSPOSE = 8
-_ROWS_THAT_SHARE = 4
+_JAMMED_ROWS = 4
 _MOST_LANES = 128  # a load at the longest dense stride then makes the longest vector that there is
-_GATHER, _ACROSS_LANES = 12, 12  # their costs, in additions
-_LONG_CHAIN = 16  # the cost of a body whose latency four registers at a time must hide
+_GATHER_COST, _HORIZONTAL_COST = 12, 12  # their costs, in additions
+_LATENCY_BOUND_COST = 16  # the cost of a body whose latency four registers at a time must hide
 
 
 def is_dense(stride: Size | None) -> bool:
@@ -26,29 +26,29 @@ def is_dense(stride: Size | None) -> bool:
     return isinstance(stride, int) and 0 < abs(stride) <= LONGEST_UNROLLED
 
 
-def arranged(nest: Nest, whole: Collection[Variable], names: Names, target: Target) -> list[Nest]:
-    """The loops in ``whole`` are not unrolled, though they may be short."""
+def vectorized(nest: Nest, not_unrolled: Collection[Variable], names: NameSupply, target: Target) -> list[Nest]:
+    """The loops in ``not_unrolled`` are not unrolled, though they may be short."""
     nest = loop_transforms.split(nest, names)
     finished = []
-    for piece in loop_transforms.pieces(_without_short_loops(nest, whole, names), names):
-        piece = loop_transforms.with_merged_loops(loop_transforms.split(piece, names), names)
+    for piece in loop_transforms.split_at_boundaries(_without_short_loops(nest, not_unrolled, names), names):
+        piece = loop_transforms.with_collapsed_loops(loop_transforms.split(piece, names), names)
         vector = vector_loop(piece, piece.loops, target)
-        grouped = grouped_loop(piece, vector, target)
-        for part in loop_transforms.in_groups(piece, *grouped, names) if grouped else [piece]:
+        jammed = loop_to_jam(piece, vector, target)
+        for part in loop_transforms.unroll_and_jam(piece, *jammed, names) if jammed else [piece]:
             finished.append(_with_vector(part, vector, target))
     return finished
 
 
-def _without_short_loops(nest: Nest, whole: Collection[Variable], names: Names) -> Nest:
-    nest = loop_transforms.with_merged_loops(nest, names)
-    for variable in loop_transforms.worth_unrolling(nest, whole):
+def _without_short_loops(nest: Nest, not_unrolled: Collection[Variable], names: NameSupply) -> Nest:
+    nest = loop_transforms.with_collapsed_loops(nest, names)
+    for variable in loop_transforms.worth_unrolling(nest, not_unrolled):
         nest = loop_transforms.unrolled(nest, variable, range(variable.extent))  # type: ignore[arg-type]
     return nest
 
 
 def _register_lanes(nest: Nest, target: Target) -> int:
     """Where 8-byte values only pass by, as indices do, they take two registers."""
-    sizes = {computed_as(value.dtype).itemsize for value in nest.everything if value.variables}
+    sizes = {computed_as(value.dtype).itemsize for value in nest.all_values if value.variables}
     return target.vector_bytes // (4 if 4 in sizes else max(sizes, default=4))
 
 
@@ -61,7 +61,7 @@ def vector_loop(nest: Nest, candidates: Collection[Variable], target: Target) ->
         work = nest.cost + sum(_access_cost(load, variable) for load in nest.loads)
         work += stores if nest.is_scan else stores / max(terms, 1)
         if variable in nest.reduced:
-            work += _ACROSS_LANES * (1 if nest.is_scan else lanes / extent)
+            work += _HORIZONTAL_COST * (1 if nest.is_scan else lanes / extent)
         return work * math.ceil(extent / lanes) * lanes / extent
 
     return min(reversed(list(candidates)), key=cost, default=None)
@@ -69,10 +69,10 @@ def vector_loop(nest: Nest, candidates: Collection[Variable], target: Target) ->
 
 def _access_cost(access: Value, variable: Variable) -> float:
     stride = stride_of(access.sizes[0], variable)
-    return 0 if stride in (0, 1) else abs(stride) / 2 + 1 if is_dense(stride) else _GATHER  # type: ignore[arg-type]
+    return 0 if stride in (0, 1) else abs(stride) / 2 + 1 if is_dense(stride) else _GATHER_COST  # type: ignore[arg-type]
 
 
-def grouped_loop(nest: Nest, vector: Variable | None, target: Target) -> tuple[Variable, int] | None:
+def loop_to_jam(nest: Nest, vector: Variable | None, target: Target) -> tuple[Variable, int] | None:
     """A loop to take several turns at a time, and how many.
 
     Rows of a product share the right operand's vectors, those of a transpose share lines of the cache, and others
@@ -84,17 +84,19 @@ def grouped_loop(nest: Nest, vector: Variable | None, target: Target) -> tuple[V
     if nest.is_product:
         moving = [load for load in nest.loads if vector in load.variables]
         rows = [variable for variable in others if all(variable not in load.variables for load in moving)]
-        return (rows[0], _rows_of_a_product(nest, vector, target)) if rows else None
+        return (rows[0], _register_block_rows(nest, vector, target)) if rows else None
     strides = {load: stride_of(load.offset, vector) for load in nest.loads}
     scattered = [load for load, stride in strides.items() if stride not in (0, None) and not is_dense(stride)]
-    for variable in others if nest.cost < 4 * _LONG_CHAIN else ():
+    for variable in others if nest.cost < 4 * _LATENCY_BOUND_COST else ():
         if guess(variable.extent) >= SIDE_OF_A_TRANSPOSE and any(stride_of(x.offset, variable) == 1 for x in scattered):
             return variable, SIDE_OF_A_TRANSPOSE
     costs = {value: _cost_in_vectors(value, vector) for value in walk(nest.values) if vector in value.variables}
-    for variable in others if not nest.reduced and nest.cost < 4 * _LONG_CHAIN else ():
+    for variable in others if not nest.reduced and nest.cost < 4 * _LATENCY_BOUND_COST else ():
         shared = sum(cost for value, cost in costs.items() if variable not in value.variables)
-        if guess(variable.extent) >= 2 * _ROWS_THAT_SHARE and shared >= max(sum(costs.values()) / 8, _LONG_CHAIN / 2):
-            return variable, _ROWS_THAT_SHARE
+        if guess(variable.extent) >= 2 * _JAMMED_ROWS and shared >= max(
+            sum(costs.values()) / 8, _LATENCY_BOUND_COST / 2
+        ):
+            return variable, _JAMMED_ROWS
     return None
 
 
@@ -114,8 +116,8 @@ def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
         variables.insert(-1, vector)  # a strip of the right operand stays in the cache while the rows pass it
     else:
         variables.append(vector)
-    is_tiled_product = nest.is_product and vector in variables
-    lanes, tail_lanes = (_lanes_of_a_product if is_tiled_product else _lanes)(nest, vector, target)
+    is_tiled_matmul = nest.is_product and vector in variables
+    lanes, tail_lanes = (_matmul_lanes if is_tiled_matmul else _lanes)(nest, vector, target)
     return dataclasses.replace(
         nest, variables=tuple(variables), reduced=tuple(reduced), vector=vector, lanes=lanes, tail_lanes=tail_lanes
     )
@@ -133,23 +135,23 @@ def _lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
     return lanes, min(lanes, register)
 
 
-def _lanes_of_a_product(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
+def _matmul_lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
     """Each element of the left operand serves a whole strip, so even the tail is as wide as its columns allow."""
     register, extent = _register_lanes(nest, target), vector.extent
-    lanes = min(register * _registers_of_a_strip(target), _MOST_LANES)
+    lanes = min(register * _register_block_width(target), _MOST_LANES)
     if not isinstance(extent, int):
         return lanes, lanes // 2
     lanes = min(lanes, _power_of_two_from(extent))
     return lanes, _power_of_two_from(extent % lanes or lanes)
 
 
-def _rows_of_a_product(nest: Nest, vector: Variable, target: Target) -> int:
+def _register_block_rows(nest: Nest, vector: Variable, target: Target) -> int:
     """Their totals fill three quarters of the registers."""
-    widest = _register_lanes(nest, target) * _registers_of_a_strip(target)
-    return 12 if _lanes_of_a_product(nest, vector, target)[0] < widest else 6
+    widest = _register_lanes(nest, target) * _register_block_width(target)
+    return 12 if _matmul_lanes(nest, vector, target)[0] < widest else 6
 
 
-def _registers_of_a_strip(target: Target) -> int:
+def _register_block_width(target: Target) -> int:
     return target.vector_registers // 8
 
 
@@ -159,11 +161,11 @@ def _power_of_two_from(count: int) -> int:
 
 def _registers(nest: Nest, vector: Variable) -> int:
     """For each value, in the main loop."""
-    varying = [value for value in nest.everything if vector in value.variables]
-    is_crowded = len(nest.values) > 2 or nest.cost > 16 * _LONG_CHAIN
+    varying = [value for value in nest.all_values if vector in value.variables]
+    is_crowded = len(nest.values) > 2 or nest.cost > 16 * _LATENCY_BOUND_COST
     has_wide_indices = {4, 8} <= {value.dtype.itemsize for value in varying}  # which take two registers as it is
     has_borders = not nest.reduced and any(isinstance(value, Choice) for value in varying)
-    gathers = any(_access_cost(access, vector) == _GATHER for access in nest.loads)
+    gathers = any(_access_cost(access, vector) == _GATHER_COST for access in nest.loads)
     if nest.is_scan or gathers or is_crowded or has_wide_indices or has_borders:
         return 1
-    return 4 if nest.reduced or _LONG_CHAIN <= nest.cost <= 4 * _LONG_CHAIN else 2
+    return 4 if nest.reduced or _LATENCY_BOUND_COST <= nest.cost <= 4 * _LATENCY_BOUND_COST else 2
