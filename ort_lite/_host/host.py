@@ -5,9 +5,9 @@ from typing import Any, Protocol
 
 import onnxruntime
 
-from ort_lite._host.draft import Draft
 from ort_lite._host.lifecycle import Gate
 from ort_lite._host.loading import BoundNode, Kernels
+from ort_lite._session.draft import Draft
 
 
 class Host(Protocol):

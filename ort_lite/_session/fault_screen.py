@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ort_lite._base.kernel_faults import Avoidance, Dims, Rule, rule_for
 from ort_lite._custom_ops.operator import AnyOperator
-from ort_lite._host.outline import (
+from ort_lite._session.outline import (
     Message,
     Outline,
     Scope,

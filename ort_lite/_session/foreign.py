@@ -12,7 +12,7 @@ from ort_lite._base.source import Source, graphs_in
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host import failures
 from ort_lite._host.bridge import library
-from ort_lite._host.draft import Draft
+from ort_lite._session.draft import Draft
 
 _ALIAS = re.compile(r"ort_lite\.(?:moved|foreign\.\w+)\.(.*)")  # as a model that the runtime saved may have it
 

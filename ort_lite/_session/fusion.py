@@ -15,9 +15,9 @@ import onnxruntime
 from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in, tensors_in
 from ort_lite._host import options
 from ort_lite._host.bridge import library
-from ort_lite._host.draft import Draft
 from ort_lite._host.loading import Kernels
 from ort_lite._host.region_code import Fusion
+from ort_lite._session.draft import Draft
 
 if TYPE_CHECKING:
     import onnx

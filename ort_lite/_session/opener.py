@@ -13,15 +13,14 @@ from ort_lite._base.errors import LoadError, describe_exception
 from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import REGION_DOMAIN, Source
 from ort_lite._host import failures, options
-from ort_lite._host.draft import Draft
-from ort_lite._host.extensions import coexistence
 from ort_lite._host.host import Host
 from ort_lite._host.loading import BoundNode, CustomNode, Kernels
-from ort_lite._host.misspellings import MisspeltAttribute, check_attributes
-from ort_lite._host.outline import Outline
 from ort_lite._host.region_code import DamagedRegion, Fusion
-from ort_lite._session import foreign, fusion, output_types, remedies, shared_initializers
+from ort_lite._session import coexistence, foreign, fusion, output_types, remedies, shared_initializers
+from ort_lite._session.draft import Draft
 from ort_lite._session.fault_screen import Risks, risks_in
+from ort_lite._session.misspellings import MisspeltAttribute, check_attributes
+from ort_lite._session.outline import Outline
 
 Open = Callable[[str | bytes, onnxruntime.SessionOptions], object]
 Step = Callable[[Draft], Draft]

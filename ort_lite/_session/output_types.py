@@ -9,7 +9,7 @@ from ort_lite._base.node_signature import ANY_NAME, PATTERN, NodeSignature
 from ort_lite._base.source import Source, graphs_in
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._custom_ops.output_types import NEEDS_A_SESSION, PerNodeOperator
-from ort_lite._host.draft import Draft, StandIn
+from ort_lite._session.draft import Draft, StandIn
 
 
 def fix_slots(draft: Draft) -> Draft:

@@ -13,8 +13,8 @@ from ort_lite._base.errors import LoadError
 from ort_lite._base.kernel_faults import Avoidance
 from ort_lite._base.source import REFERENCE_DOMAIN
 from ort_lite._host import failures
-from ort_lite._host.draft import Draft, StandIn
-from ort_lite._host.extensions import coexistence
+from ort_lite._session import coexistence
+from ort_lite._session.draft import Draft, StandIn
 from ort_lite._session.fault_screen import Risks
 
 if TYPE_CHECKING:

@@ -16,14 +16,14 @@ from ort_lite._custom_ops import declarations, registry
 from ort_lite._host import failures, lifecycle
 from ort_lite._host.bridge import library
 from ort_lite._host.bridge.host import BridgeHost
-from ort_lite._host.draft import Draft
 from ort_lite._host.host import Host
 from ort_lite._host.loading import CustomNode, Kernels
-from ort_lite._host.misspellings import check_attributes
 from ort_lite._host.options import changed, disable_optimizer, disabled_optimizers_in
-from ort_lite._host.outline import Outline
 from ort_lite._session import foreign, fusion, output_types
+from ort_lite._session.draft import Draft
+from ort_lite._session.misspellings import check_attributes
 from ort_lite._session.opener import Opening
+from ort_lite._session.outline import Outline
 from ort_lite._session.spare import Opened, Run, Spare
 
 if TYPE_CHECKING:

@@ -17,9 +17,9 @@ from ort_lite._base.errors import LoadError
 from ort_lite._base.kernel_faults import Avoidance
 from ort_lite._base.source import Source
 from ort_lite._host import failures
-from ort_lite._host.draft import Draft
 from ort_lite._host.loading import CustomNode
 from ort_lite._session import remedies
+from ort_lite._session.draft import Draft
 from ort_lite._session.fault_screen import Risks
 
 Run = Callable[[onnxruntime.InferenceSession], Any]

@@ -9,8 +9,8 @@ import pytest
 
 from ort_lite import _bridge
 from ort_lite._base.source import Source
-from ort_lite._host.outline import Outline
 from ort_lite._session.fault_screen import risks_in
+from ort_lite._session.outline import Outline
 
 ORDINARY = onnx.parser.parse_model("""<ir_version: 9, opset_import: ["": 20]>
     g (float[n, 1, 8, 8] x, int64[n] ids, string[n] names, double[1] clock, bool c) => (float[] y, string[] name)

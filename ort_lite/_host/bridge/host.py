@@ -10,9 +10,9 @@ from ort_lite._custom_ops.compiled_node import remembering_programs
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host import lifecycle
 from ort_lite._host.bridge import callbacks, library
-from ort_lite._host.draft import Draft
 from ort_lite._host.loading import BoundNode, Kernels, Loading, current_loading
 from ort_lite._host.region_code import RegionCode
+from ort_lite._session.draft import Draft
 
 _bridge.set_callbacks(callbacks)
 

@@ -12,9 +12,10 @@ from ort_lite._base.errors import LoadError
 from ort_lite._base.source import graphs_under
 from ort_lite._host import options
 from ort_lite._host.bridge.host import BridgeHost
-from ort_lite._host.draft import Draft
-from ort_lite._host.extensions import bodies, coexistence, strings
+from ort_lite._host.extensions import bodies, strings
 from ort_lite._host.loading import BoundNode, Kernels
+from ort_lite._session import coexistence
+from ort_lite._session.draft import Draft
 
 Served = set[tuple[str, str]]  # domains and names
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from ort_lite._base.errors import LoadError
 from ort_lite._base.schema import Schema
 from ort_lite._custom_ops.operator import AnyOperator
-from ort_lite._host.outline import Message, Outline
+from ort_lite._session.outline import Message, Outline
 
 _SHORTEST_WITH_A_TYPO, _SHORTEST_WITH_TWO_TYPOS = 3, 8
 

@@ -9,7 +9,7 @@ import dataclasses
 from ort_lite._base.dependencies import import_extensions
 from ort_lite._base.source import Source, graphs_in
 from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, foreign_operators
-from ort_lite._host.draft import Draft
+from ort_lite._session.draft import Draft
 
 LIBRARY_DOMAINS = frozenset({CONTRIB_DOMAIN, "com.microsoft.extensions"})
 

@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_lite._base.source import Source
+from ort_lite._model_tools import stubs
 from ort_lite.graphs._fusion.function_format import report_in
-from ort_lite.graphs._inspection import stubs
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.kernel_faults import faults_in
 from ort_lite.graphs._model.reader import ModelLike
