@@ -30,7 +30,7 @@ def repair(model: ModelLike) -> Rewrite:
     """
     with without_collection():
         document = Document(model)
-        fault = trials.stock_refusal(document.to_source() if document.was_text else Source.of(model))
+        fault = trials.refusal_of(document.to_source() if document.was_text else Source.of(model))
         if not (fault or faults_in(document.model)):
             return Rewrite(document, notes=["a stock runtime already loads the model"])
         carried = {identifier[:2] for identifier in document.model.functions}
@@ -47,7 +47,7 @@ def _repaired(document: Document) -> tuple[Rewrite, str]:
     changes, rewrite = Changes(), Rewrite(document)
     mend(document, changes, with_own_kernels=False)
     unlowered = use_standard_forms(document, changes, rewrite)
-    refusal = trials.stock_refusal(document.to_source())
+    refusal = trials.refusal_of(document.to_source())
     if "shape" in refusal.lower():
         refusal = _try_without_shapes(document, changes, refusal)
     _list_changes(changes, rewrite)
@@ -63,7 +63,7 @@ def _try_without_shapes(document: Document, changes: Changes, refusal: str) -> s
     """They stay if they were not at fault. Returns the new refusal."""
     shapes = {value: value.shape for node in nodes_of(document.model) for value in node.outputs}
     mend_shapes(document, changes, refusal)
-    remaining = trials.stock_refusal(document.to_source())
+    remaining = trials.refusal_of(document.to_source())
     if remaining == refusal:
         changes.mends.pop()
         for value, shape in shapes.items():

@@ -21,6 +21,10 @@ def import_extensions(purpose: str) -> Any:
     return importlib.import_module("onnxruntime_extensions")
 
 
+def extensions_library() -> str:
+    return import_extensions("this model").get_library_path()
+
+
 RUNTIME_VERSION = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 
 

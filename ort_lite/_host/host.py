@@ -1,13 +1,33 @@
 """What a session needs of the library that runs its operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import onnxruntime
 
+from ort_lite._base.source import Source
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.lifecycle import Gate
 from ort_lite._host.loading import BoundNode, Kernels
-from ort_lite._session.draft import Draft
+from ort_lite._host.region_code import Fusion
+
+
+@dataclass(frozen=True)
+class HostedModel:
+    """A model, and the operators that a host is to serve in it."""
+
+    source: Source
+    operators: tuple[AnyOperator, ...]  # the registry's, and those that were added for this session alone
+    fusion: Fusion = field(default_factory=Fusion)
+    aliases: Mapping[str, str] = field(default_factory=dict)  # for a domain, the one to register it under
+    libraries: tuple[str, ...] = ()  # the paths of other libraries of operators
+
+    @property
+    def registered_names(self) -> set[tuple[str, str]]:
+        """The domain and the ``op_type`` of each operator, as the runtime is given them."""
+        schemas = (operator.schema for operator in self.operators)
+        return {(self.aliases.get(schema.domain, schema.domain), schema.op_type) for schema in schemas}
 
 
 class Host(Protocol):
@@ -19,11 +39,11 @@ class Host(Protocol):
     def __init__(self, kernels: Kernels, disabled_optimizers: set[str]) -> None:
         """It may add to ``disabled_optimizers`` until the runtime has inferred the model's types."""
 
-    def adapt(self, draft: Draft) -> Draft:
-        """The last step of opening: put the model in the form that this host needs."""
+    def adapt(self, hosted: HostedModel) -> Source:
+        """The model in the form that this host needs."""
 
-    def register(self, draft: Draft, options: onnxruntime.SessionOptions, /) -> None:
-        """Make the draft's operators known to the runtime."""
+    def register(self, hosted: HostedModel, options: onnxruntime.SessionOptions, /) -> None:
+        """Make the operators known to the runtime."""
 
     def load(self, open_model: Callable[[], object]) -> list[BoundNode]:
         """Call ``open_model``, and return the nodes that this host then serves."""

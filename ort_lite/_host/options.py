@@ -14,7 +14,7 @@ from onnxruntime.capi import _pybind_state
 
 _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 _DISABLED_KEY = "optimization.disable_specified_optimizers"
-_WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
+WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
 _FORMAT_KEY = "session.save_model_format"
 _PACKING_KEY = "session.disable_prepacking"
 _EMPTY_MODEL = b"\x08\x08:\x00B\x02\x10\x0d"  # IR version 8, an empty graph, opset 13
@@ -63,6 +63,14 @@ def new_options(data_folder: str | None) -> onnxruntime.SessionOptions:
     options = onnxruntime.SessionOptions()
     if data_folder:
         name_data_folder(options, data_folder)
+    return options
+
+
+def trial_options(data_folder: str | None = None) -> onnxruntime.SessionOptions:
+    """For a session that is opened only to learn something of its model."""
+    options = new_options(data_folder)
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.add_session_config_entry(_PACKING_KEY, "1")
     return options
 
 
@@ -116,15 +124,15 @@ def saving_to(options: onnxruntime.SessionOptions, path: Path, may_add_entries: 
     with _lock_of(options):
         if may_add_entries and not _entry(options, _PACKING_KEY):
             options.add_session_config_entry(_PACKING_KEY, "1")
-        if may_add_entries and not options.optimized_model_filepath and not _entry(options, _WEIGHTS_KEY):
-            options.add_session_config_entry(_WEIGHTS_KEY, f"{path.name}.data")
+        if may_add_entries and not options.optimized_model_filepath and not _entry(options, WEIGHTS_KEY):
+            options.add_session_config_entry(WEIGHTS_KEY, f"{path.name}.data")
         is_ort_format = _entry(options, _FORMAT_KEY) == "ORT"
         quiet = {"enable_profiling": False, "log_severity_level": max(options.log_severity_level, 3)}
         with changed(options, optimized_model_filepath=str(path), intra_op_num_threads=1, **quiet):
             if is_ort_format:
                 options.add_session_config_entry(_FORMAT_KEY, "ONNX")
             try:
-                yield bool(_entry(options, _WEIGHTS_KEY))
+                yield bool(_entry(options, WEIGHTS_KEY))
             finally:
                 if is_ort_format:
                     options.add_session_config_entry(_FORMAT_KEY, "ORT")

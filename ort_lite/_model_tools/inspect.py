@@ -1,11 +1,14 @@
 """Says what a model needs, and what of that is missing."""
 
 import dataclasses
+import functools
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
+from ort_lite import InferenceSession
 from ort_lite._base.source import Source
 from ort_lite._model_tools import stubs
 from ort_lite.graphs._fusion.function_format import report_in
@@ -55,18 +58,23 @@ def inspect(model: ModelLike) -> Inspection:
 
 
 def _custom_nodes_and_problems(document: Document, source: Source) -> tuple[list[NodeReport], list[NodeReport]]:
-    refusal = trials.session_refusal(source, fallback=False)
+    refusal = _session_refusal(source, fallback=False)
     if not (refusal or faults_in(document.model)):  # an unknown attribute is a problem all the same
         reports = [custom_report(node, document) for node in nodes_of(document.model) if node in document.catalog]
         return [found for found in reports if not found.reason], [found for found in reports if found.reason]
     diagnosis = diagnose(document)
     problems = diagnosis.problems
     if all(problem.path for problem in problems):
-        if reason := trials.session_refusal(source, fallback=True):
+        if reason := _session_refusal(source, fallback=True):
             problems.append(NodeReport("the model", "", "", [], [], {}, None, "invalid", reason, "correct the model"))
         elif not problems:
             problems.append(report_of_mend(stale_shapes(refusal)))
     return diagnosis.custom_nodes, problems
+
+
+def _session_refusal(source: Source, fallback: bool) -> str:
+    with warnings.catch_warnings(action="ignore"):
+        return trials.refusal_of(source, functools.partial(InferenceSession, fallback=fallback))
 
 
 def _value(value: ir.Value) -> ValueReport:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,13 +10,17 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from ort_lite import ops
+from ort_lite import InferenceSession, ops
+from ort_lite._base.signals import scratch_folder
+from ort_lite._base.source import Source
+from ort_lite._host.options import WEIGHTS_KEY, trial_options
 from ort_lite.graphs._builder.portable import attach_functions, body_or_none, can_share
 from ort_lite.graphs._builder.standard_forms import Bodies, Body
 from ort_lite.graphs._fusion import fused_file
+from ort_lite.graphs._model import writer
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reader import ModelLike
-from ort_lite.graphs._model.runtime_optimizer import Foresight
+from ort_lite.graphs._model.runtime_optimizer import Fate, fates_of
 from ort_lite.graphs._model.values import assumed_size, label_of, nodes_of, spec_of, standard
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
@@ -48,9 +53,9 @@ def optimize(model: ModelLike, *, fuse: bool = False) -> Rewrite:
     with without_collection():
         rewrite = _begin(model)
         document = rewrite._document
-        foresight = Foresight(document)
+        fates = functools.cache(lambda: _ask_the_runtime(document))  # at the first use, before the model changes
         if fuse:
-            _fuse(rewrite, foresight)
+            _fuse(rewrite, fates())
         nodes, bodies = list(nodes_of(document.model)), Bodies(document.opset)
         safety = Safety(document)
         unbinds = {match.nodes[0]: match for match in rules.unbind.from_picks(nodes)}
@@ -66,7 +71,7 @@ def optimize(model: ModelLike, *, fuse: bool = False) -> Rewrite:
                 match = _WHERE_FASTER[node.op_type](node, document.opset)
             if match:
                 _refuse_if_folded(node, safety.folded)
-                _refuse_unless_faster(match, foresight)
+                _refuse_unless_faster(match, fates)
             return match
 
         candidates = [node for node in nodes if node in unbinds or standard(node, "Split", *_WHERE_FASTER)]
@@ -78,11 +83,28 @@ def optimize(model: ModelLike, *, fuse: bool = False) -> Rewrite:
         return rewrite
 
 
-def _fuse(rewrite: Rewrite, foresight: Foresight) -> None:
+def _ask_the_runtime(document: Document) -> dict[ir.Node, Fate]:
+    """What its optimizer does with the nodes. Empty for a model that does not open."""
+    options = trial_options()
+    options.add_session_config_entry(WEIGHTS_KEY, "weights")
+    with scratch_folder() as folder:
+        options.optimized_model_filepath = str(folder / "optimized.onnx")
+        writer.save(document, folder / "given.onnx")
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                session = InferenceSession(folder / "given.onnx", options, kernels="numpy")
+        except Exception:  # whoever opens the model will be told why
+            return {}
+        optimized = Source(options.optimized_model_filepath).parse()
+    repaired = {record.name for record in session.custom_nodes() if record.path == "repaired"}
+    return fates_of(document.model, optimized.graph, repaired)
+
+
+def _fuse(rewrite: Rewrite, fates: dict[ir.Node, Fate]) -> None:
     document = rewrite._document
     unranked = Safety(document).unranked_before_scans()
     barred = dict.fromkeys(unranked, "the rank of its result is not known, and the runtime needs it for a Scan")
-    outcome = fused_file.fuse(document, foresight.fates, barred)
+    outcome = fused_file.fuse(document, fates, barred)
     for call, nodes, report in outcome.fused:
         op_types = "+".join(dict.fromkeys(node.op_type for node in nodes))
         rewrite.changed.append(Decision(label_of(call), op_types, f"the region {call.op_type}", *report))
@@ -119,7 +141,7 @@ def _refuse_if_folded(node: ir.Node, folded: set[ir.Value]) -> None:
         raise Declined("it computes on constants or shapes, which the runtime folds")
 
 
-def _refuse_unless_faster(match: Match, foresight: Foresight) -> None:
+def _refuse_unless_faster(match: Match, fates: Callable[[], dict[ir.Node, Fate]]) -> None:
     specs = match.specs
     if specs[0].dtype.kind == "O":
         raise Declined("no compiled kernel serves strings")
@@ -130,7 +152,7 @@ def _refuse_unless_faster(match: Match, foresight: Foresight) -> None:
     if is_known and _assumed_cost(match) < _SMALLEST_GAIN:
         raise Declined("it is too small to gain")
     # What the runtime makes of an unbind is a Split, which Unstack beats too.
-    if match.operator is not ops.unstack and (fate := foresight.fates.get(match.nodes[0])):
+    if match.operator is not ops.unstack and (fate := fates().get(match.nodes[0])):
         raise Declined(fate.description)
 
 

@@ -6,7 +6,7 @@ declarations. So the nodes that the bridge serves there move to an alias, in mem
 
 import dataclasses
 
-from ort_lite._base.dependencies import import_extensions
+from ort_lite._base.dependencies import extensions_library
 from ort_lite._base.source import Source, graphs_in
 from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, foreign_operators
 from ort_lite._session.draft import Draft
@@ -15,8 +15,7 @@ LIBRARY_DOMAINS = frozenset({CONTRIB_DOMAIN, "com.microsoft.extensions"})
 
 
 def add_library(draft: Draft) -> Draft:
-    path = import_extensions("this model").get_library_path()
-    return dataclasses.replace(draft, libraries=(*draft.libraries, path))
+    return dataclasses.replace(draft, libraries=(*draft.libraries, extensions_library()))
 
 
 def _contested_domains() -> frozenset[str]:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ort_lite._base.source import REGION_DOMAIN, Source
+from ort_lite._base.source import REGION_DOMAIN
 from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite._host.host import HostedModel
 from ort_lite._host.loading import BoundNode, CustomNode, Path
-from ort_lite._host.region_code import Fusion
 
 
 class StandIn(NamedTuple):
@@ -18,26 +18,18 @@ class StandIn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
-    source: Source
-    operators: tuple[AnyOperator, ...]  # the registry's, and those that steps add for this session alone
-    fallback: bool
+class Draft(HostedModel):
+    fallback: bool = True
     fuse: bool = False
     obstacle: str = ""  # why the session cannot gain from regions
     may_have_regions: bool = True  # False spares a search of the whole file
-    fusion: Fusion = field(default_factory=Fusion)
     is_optimized: bool = False  # already, by the runtime
     copies_options: bool = False  # so that its regions leave no trace in the caller's
     stand_ins: Mapping[AnyOperator, StandIn] = field(default_factory=dict)
     repaired: tuple[CustomNode, ...] = ()
     parts_of_repairs: frozenset[str] = frozenset()  # the names of nodes that ``repaired`` already accounts for
-    aliases: Mapping[str, str] = field(default_factory=dict)  # for a domain, the one to register it under
-    libraries: tuple[str, ...] = ()  # the paths of other libraries of operators
     warning: str = ""  # for the user, if it opens
     explanation: str = ""  # for the user, if it does not
-
-    def domain_of(self, operator: AnyOperator) -> str:
-        return self.aliases.get(operator.schema.domain, operator.schema.domain)
 
     def records_of(self, nodes: Iterable[BoundNode]) -> list[CustomNode]:
         own = (node for node in nodes if node.record.name not in self.parts_of_repairs)

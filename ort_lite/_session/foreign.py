@@ -16,8 +16,6 @@ from ort_lite._session.draft import Draft
 
 _ALIAS = re.compile(r"ort_lite\.(?:moved|foreign\.\w+)\.(.*)")  # as a model that the runtime saved may have it
 
-_handed_out: set[AnyOperator] = set()
-
 
 def extended(error: Exception, draft: Draft, options: onnxruntime.SessionOptions | None) -> Draft | None:
     """The draft with the model's operators of the domain that the error is about, or None if that adds nothing."""
@@ -77,15 +75,8 @@ def _mentioned(source: Source, domain: str, defined: Iterable[AnyOperator]) -> l
         and source.mentions([op_type])
         and (name.only_where is None or source.mentions([name.only_where[1]]))
     ]
-    _handed_out.update(found)
+    library.unlisted.update(found)
     return found
-
-
-def kept_by_options(description: bytes, defined: list[AnyOperator]) -> AnyOperator | None:
-    """The one that earlier options were given with this description, unless the user has defined its name since."""
-    titles = {operator.schema.title for operator in defined}
-    described = (operator for operator in _handed_out.copy() if description in library.descriptions_of(operator))
-    return next((operator for operator in described if operator.schema.title not in titles), None)
 
 
 def needed_by(source: Source, defined: list[AnyOperator]) -> list[AnyOperator]:

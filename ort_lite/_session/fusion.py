@@ -108,8 +108,7 @@ def _a_copy_serves(given: onnxruntime.SessionOptions | None, model: "onnx.ModelP
             return str(error)
         return ""
 
-    ours = {(draft.domain_of(operator), operator.schema.op_type) for operator in draft.operators}
-    copy = options.copy_of(given)
+    ours, copy = draft.registered_names, options.copy_of(given)
     for domain, op_type in {(node.domain, node.op_type) for graph in graphs_in(model) for node in graph.node}:
         if ((domain, op_type) in ours or domain.startswith(REGION_DOMAIN)) and library.has_any(given, [domain]):
             continue

@@ -23,7 +23,6 @@ from ort_lite._session.misspellings import MisspeltAttribute, check_attributes
 from ort_lite._session.outline import Outline
 
 Open = Callable[[str | bytes, onnxruntime.SessionOptions], object]
-Step = Callable[[Draft], Draft]
 
 _NO_OPTIMIZATION = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
 
@@ -47,13 +46,6 @@ class Opening:
         self._checked = options.kernels_for(kernels, given_options) == "checked"
         self._disabled_optimizers = disabled_optimizers
         self._host, self._given_options, self._threads = host, given_options, threads
-        self._steps: list[Step] = [
-            self._screen,
-            output_types.fix_slots,
-            coexistence.move_contested_nodes,
-            self._adopt_regions,
-            host.adapt,
-        ]
         self._data_folder: str | None = None
 
     def open(self, draft: Draft, open_model: Open) -> Draft:
@@ -100,8 +92,11 @@ class Opening:
         return None
 
     def _attempt(self, draft: Draft, open_model: Open) -> None:
-        for step in self._steps:
-            draft = step(draft)
+        draft = self._screen(draft)
+        draft = output_types.fix_slots(draft)
+        draft = coexistence.move_contested_nodes(draft)
+        draft = fusion.adopt_regions(draft, self._checked, self._given_options)
+        draft = dataclasses.replace(draft, source=self._host.adapt(draft))
         self.refusal, self.warning = "", draft.warning
         if not (draft.fuse and self._opens_fused(draft, open_model)):
             self._open_as_it_is(draft, open_model)
@@ -131,9 +126,6 @@ class Opening:
                 raise
             self.refusal = describe_exception(error)
         return not self.refusal
-
-    def _adopt_regions(self, draft: Draft) -> Draft:
-        return fusion.adopt_regions(draft, self._checked, self._given_options)
 
     def _save_optimized(self, draft: Draft, path: Path, may_add_entries: bool) -> str:
         session_options = self._options_for(draft)

@@ -149,7 +149,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         settings = self._host, sess_options, threads, kernels, self._disabled_optimizers
         self._new_opening, self._given_options = functools.partial(Opening, *settings), sess_options
         self._opening = self._new_opening()
-        draft = Draft(Source.of(path_or_bytes), tuple(registry.operators()), fallback, fuse)
+        draft = Draft(Source.of(path_or_bytes), tuple(registry.operators()), fallback=fallback, fuse=fuse)
         self._obstacle = functools.partial(fusion.obstacle, draft.source, host, kernels, given=sess_options)
         self._keywords = kwargs
         for warning in self._open(draft, providers, provider_options):

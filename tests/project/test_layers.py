@@ -9,7 +9,7 @@ import re
 import pytest
 
 import ort_lite
-from support import ROOT
+from support import ROOT, python
 
 PUBLIC = {
     "ort_lite",
@@ -21,7 +21,9 @@ PUBLIC = {
     "ort_lite.export",
     "ort_lite.pytorch",
 }
-# Lowest first. A module belongs to the longest name here that it begins with, and "" is the package itself.
+# These only list names. To import a name from one is to import the module that defines it.
+LISTS = {"ort_lite", "ort_lite.graphs"}
+# Lowest first. A module belongs to the longest name here that it begins with.
 LAYERS = [
     "_bridge",
     "_base",
@@ -38,10 +40,8 @@ LAYERS = [
     "_compiler.machine",
     "_custom_ops",
     "_host",
-    "_session",
     "kernels",
     "simd",
-    "",
     "ops",
     "graphs._model",
     "graphs._definitions",
@@ -50,8 +50,8 @@ LAYERS = [
     "graphs._rewrites",
     "graphs._fallback",
     "graphs._repair",
-    "graphs._inspection",
-    "graphs",
+    "_session",
+    "_model_tools",
     "testing",
     "_library",
     "export",
@@ -71,51 +71,33 @@ def modules():
 MODULES = dict(modules())
 
 
-def imports_of(path):
-    """Those inside functions too."""
-    for statement in ast.walk(ast.parse(path.read_text())):
-        if isinstance(statement, ast.Import):
-            yield from (alias.name for alias in statement.names if alias.name in MODULES)
-        elif isinstance(statement, ast.ImportFrom):
-            assert not statement.level, f"{path} has a relative import"
-            for alias in statement.names if statement.module in MODULES else ():
-                inner = f"{statement.module}.{alias.name}"
-                yield inner if inner in (*MODULES, "ort_lite._bridge") else statement.module
+def names_used_by(path):
+    """Each as its module and its own name: those that it imports, inside functions too, or reads from a list."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.rpartition(".")[::2] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from ((node.module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            owner = ast.unparse(node.value)
+            yield from ((listing, node.attr) for listing in LISTS & {owner, f"ort_lite.{owner}"})
+
+
+NAMES = {module: {used for used in names_used_by(path) if used[0] in MODULES} for module, path in MODULES.items()}
+LISTED = {(listing, name): home for listing in LISTS for home, name in NAMES[listing]}
+
+
+def home_of(module, name):
+    inner = f"{module}.{name}"
+    return inner if inner in (*MODULES, "ort_lite._bridge") else LISTED.get((module, name), module)
 
 
 def layer_of(module):
-    inner = module.removeprefix("ort_lite").removeprefix(".")
-    return max((layer for layer in LAYERS if f"{inner}.".startswith(f"{layer}.")), key=len)
+    return max((layer for layer in LAYERS if f"{module}.".startswith(f"ort_lite.{layer}.")), key=len)
 
 
-def is_the_one_way_up(module, used):
-    """A session whose model the runtime cannot open as it is, or that is to fuse it, asks graphs or ops."""
-    if (module, used) == ("ort_lite._session.foreign", "ort_lite.ops._foreign"):
-        return True
-    return layer_of(module) == "_session" and layer_of(used) in ("graphs._repair", "graphs._rewrites", "graphs._fusion")
-
-
-def is_the_front_end_for_nodes(module, used):
-    """The meanings of nodes are traced as a body is."""
-    tracers = ("_compiler.program", "_compiler.tracing", "_custom_ops")
-    return layer_of(module) == "graphs._definitions" and layer_of(used) in tracers
-
-
-def is_how_regions_are_judged(module, used):
-    """Fusion reads the programs and the loops of its regions, and keeps what it finds in the cache."""
-    is_theirs = layer_of(used) in (
-        "_compiler.program",
-        "_compiler.scheduling",
-        "_compiler.vectors",
-        "_compiler.machine",
-    )
-    return layer_of(module) == "graphs._fusion" and (is_theirs or used == "ort_lite._host.region_code")
-
-
-IMPORTS = {
-    module: {used for used in imports_of(path) if not is_the_one_way_up(module, used)}
-    for module, path in MODULES.items()
-}
+IMPORTS = {module: {home_of(*used) for used in NAMES[module]} - LISTS for module in MODULES.keys() - LISTS}
 
 
 def test_every_folder_of_the_compiler_and_of_graphs_is_a_layer():
@@ -125,26 +107,32 @@ def test_every_folder_of_the_compiler_and_of_graphs_is_a_layer():
 
 
 def test_imports_run_downward():
-    rank = {module: LAYERS.index(layer_of(module)) for module in (*MODULES, "ort_lite._bridge")}
-    assert [(module, used) for module in MODULES for used in IMPORTS[module] if rank[used] > rank[module]] == []
+    rank = {module: LAYERS.index(layer_of(module)) for module in (*IMPORTS, "ort_lite._bridge")}
+    assert [(module, used) for module in IMPORTS for used in IMPORTS[module] if rank[used] > rank[module]] == []
 
 
 def test_no_modules_import_each_other():
-    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) >= len(MODULES)
+    assert len(list(graphlib.TopologicalSorter(IMPORTS).static_order())) >= len(IMPORTS)
 
 
-@pytest.mark.parametrize(
-    ("package", "also"), [("ort_lite.ops", ()), ("ort_lite.graphs", ("ort_lite._base", "ort_lite.ops._foreign"))]
-)
-def test_ops_and_graphs_stand_on_the_public_names(package, also):
-    used = {
-        name
-        for module in MODULES
-        if module.startswith(package)
-        for name in IMPORTS[module]
-        if not is_the_front_end_for_nodes(module, name) and not is_how_regions_are_judged(module, name)
-    }
-    assert {name for name in used - PUBLIC if not name.startswith((package, *also))} == set()
+def test_a_listed_name_counts_as_the_module_that_defines_it():
+    assert "ort_lite._session.session" in IMPORTS["ort_lite._cli.run"]  # from ort_lite import InferenceSession
+    assert "ort_lite._model_tools.inspect" in IMPORTS["ort_lite._cli.models"]  # graphs.inspect
+
+
+def test_the_lists_define_no_public_name():
+    for listing in LISTS:
+        assert {(listing, name) for name in public_names(listing)} <= LISTED.keys()
+
+
+def test_a_module_above_the_session_can_be_imported_first():
+    python("import ort_lite._model_tools.inspect")  # as pickle does for an Inspection
+
+
+def test_ops_stand_on_the_public_names():
+    used = {pair for module in MODULES if module.startswith("ort_lite.ops") for pair in NAMES[module]}
+    outside = {pair for pair in used if not ".".join(pair).startswith("ort_lite.ops") and ".".join(pair) not in PUBLIC}
+    assert [(module, name) for module, name in outside if module not in PUBLIC or name.startswith("_")] == []
 
 
 def test_only_these_modules_are_public():
@@ -170,5 +158,6 @@ def public_names(module):
 
 @pytest.mark.parametrize("name", sorted(PUBLIC))
 def test_every_public_name_is_in_the_docs(name):
-    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    assert [public for public in public_names(name) if public not in manual] == []
+    manual = "\n".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    code = " ".join(span for _, span in re.findall(r"(```|`)(.+?)\1", manual, re.DOTALL))
+    assert set(public_names(name)) - set(re.findall(r"\w+", code)) == set()

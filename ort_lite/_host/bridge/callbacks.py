@@ -11,7 +11,6 @@ import numpy as np
 from ort_lite._base.dependencies import RUNTIME_VERSION
 from ort_lite._base.element_types import code_of, from_code, name_of
 from ort_lite._compiler.machine import loader
-from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._custom_ops.output_types import NEEDS_A_SESSION
 from ort_lite._custom_ops.shapes import TensorSpec, dtypes_of
@@ -20,7 +19,6 @@ from ort_lite._host.bridge import encoding, leftovers, library
 from ort_lite._host.bridge.variants import Variants
 from ort_lite._host.loading import BoundNode, CustomNode, Loading, current_loading
 from ort_lite._host.numpy_node import NumpyNode
-from ort_lite._session import foreign
 
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
 
@@ -43,13 +41,7 @@ def _find_operator(description: bytes) -> AnyOperator:
     loading = current_loading.get()
     if loading and description in loading.operators:
         return loading.operators[description]
-    defined = registry.operators()
-    for operator in defined:
-        if library.description_of(operator, operator.schema.domain) == description:
-            return operator
-    if kept := foreign.kept_by_options(description, defined):
-        return kept
-    raise TypeError("the operator got another signature after these SessionOptions were used; make new ones")
+    return library.operator_described_by(description)
 
 
 def _specs(inputs: list[RawInput]) -> list[TensorSpec | None]:

@@ -6,13 +6,14 @@ from typing import Any
 import onnxruntime
 
 from ort_lite import _bridge
+from ort_lite._base.source import Source
 from ort_lite._custom_ops.compiled_node import remembering_programs
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host import lifecycle
 from ort_lite._host.bridge import callbacks, library
+from ort_lite._host.host import HostedModel
 from ort_lite._host.loading import BoundNode, Kernels, Loading, current_loading
 from ort_lite._host.region_code import RegionCode
-from ort_lite._session.draft import Draft
 
 _bridge.set_callbacks(callbacks)
 
@@ -25,13 +26,13 @@ class BridgeHost:
         self._registered: dict[bytes, AnyOperator] = {}
         self._regions: dict[AnyOperator, RegionCode] = {}
 
-    def adapt(self, draft: Draft) -> Draft:
+    def adapt(self, hosted: HostedModel) -> Source:
         """It takes a model as it is."""
-        return draft
+        return hosted.source
 
-    def register(self, draft: Draft, options: onnxruntime.SessionOptions) -> None:
-        self._registered = library.register(options, draft.operators, draft.aliases)
-        self._regions = {code.operator: code for code in draft.fusion.codes}
+    def register(self, hosted: HostedModel, options: onnxruntime.SessionOptions) -> None:
+        self._registered = library.register(options, hosted.operators, hosted.aliases)
+        self._regions = {code.operator: code for code in hosted.fusion.codes}
 
     def load(self, open_model: Callable[[], object]) -> list[BoundNode]:
         """Everything that the runtime makes while ``open_model`` runs belongs to this session."""

@@ -9,6 +9,7 @@ from typing import Any
 import onnxruntime
 
 from ort_lite import _bridge
+from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.bridge.encoding import describe
 
@@ -19,6 +20,7 @@ _native_operators: dict[bytes, int] = {}
 _native_domains: dict[tuple[bytes, ...], list[int]] = {}
 _lock = threading.RLock()
 staged: list[list[int]] = []
+unlisted: set[AnyOperator] = set()  # operators that options may hold although the registry lacks them
 
 
 def description_of(operator: AnyOperator, domain: str) -> bytes:
@@ -28,9 +30,17 @@ def description_of(operator: AnyOperator, domain: str) -> bytes:
     return known[domain]
 
 
-def descriptions_of(operator: AnyOperator) -> list[bytes]:
-    """One for each domain that it has been registered under."""
-    return list(_descriptions.get(operator, {}).values())
+def operator_described_by(description: bytes) -> AnyOperator:
+    """For a session that other code opens. An unlisted operator counts unless the user has defined its name since."""
+    defined = registry.operators()
+    for operator in defined:
+        if description_of(operator, operator.schema.domain) == description:
+            return operator
+    titles = {operator.schema.title for operator in defined}
+    for operator in unlisted.copy():
+        if operator.schema.title not in titles and description in list(_descriptions.get(operator, {}).values()):
+            return operator
+    raise TypeError("the operator got another signature after these SessionOptions were used; make new ones")
 
 
 def register(

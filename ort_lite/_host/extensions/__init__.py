@@ -1,1 +1,1 @@
-"""Working with onnxruntime-extensions: beside its library, and with it as the host."""
+"""onnxruntime-extensions as the host."""

@@ -8,14 +8,14 @@ from typing import Any
 import onnx
 import onnxruntime
 
+from ort_lite._base.dependencies import extensions_library
 from ort_lite._base.errors import LoadError
-from ort_lite._base.source import graphs_under
+from ort_lite._base.source import Source, graphs_under
 from ort_lite._host import options
 from ort_lite._host.bridge.host import BridgeHost
 from ort_lite._host.extensions import bodies, strings
+from ort_lite._host.host import HostedModel
 from ort_lite._host.loading import BoundNode, Kernels
-from ort_lite._session import coexistence
-from ort_lite._session.draft import Draft
 
 Served = set[tuple[str, str]]  # domains and names
 
@@ -30,15 +30,15 @@ class ExtensionsHost:
         self._nodes: dict[str, BoundNode] = {}  # by the unique name of the node, as are the bodies
         self._bodies: dict[str, bodies.HostedBody] = {}
 
-    def adapt(self, draft: Draft) -> Draft:
-        if draft.source.is_in_runtime_format():
+    def adapt(self, hosted: HostedModel) -> Source:
+        if hosted.source.is_in_runtime_format():
             raise LoadError("host='extensions' must rewrite the model, which the .ort format does not allow")
-        model = draft.source.parse()
-        served = {(draft.domain_of(operator), operator.schema.op_type) for operator in draft.operators}
+        model = hosted.source.parse()
+        served = hosted.registered_names
         _drop_served_functions(model, served)
         labels = _name_uniquely(_nodes_in([model.graph]), served)
         self._nodes = {}
-        for node in self._bind(draft, model):
+        for node in self._bind(hosted, model):
             record = dataclasses.replace(node.record, name=labels[node.record.name])
             self._nodes[node.record.name] = dataclasses.replace(node, record=record)
         self._bodies = {name: bodies.HostedBody(node) for name, node in self._nodes.items()}
@@ -46,20 +46,20 @@ class ExtensionsHost:
             strings.refuse_bad_constants(model)
             self.check_feeds = strings.refuse_bad_feeds
         _call_bodies(model, self._bodies)
-        return dataclasses.replace(draft, source=draft.source.replaced_by(model))
+        return hosted.source.replaced_by(model)
 
-    def _bind(self, draft: Draft, model: onnx.ModelProto) -> list[BoundNode]:
+    def _bind(self, hosted: HostedModel, model: onnx.ModelProto) -> list[BoundNode]:
         """Open the model on the bridge, which checks its nodes and finds their types."""
-        source = draft.source.replaced_by(_without_external_weights(model))
+        source = hosted.source.replaced_by(_without_external_weights(model))
         trial = options.new_options(source.folder_to_name)
         trial.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         trial.intra_op_num_threads = 1
-        self._bridge.register(draft, trial)
-        options.register_libraries(trial, draft.libraries)
+        self._bridge.register(hosted, trial)
+        options.register_libraries(trial, hosted.libraries)
         return self._bridge.load(lambda: onnxruntime.InferenceSession(source.data, trial, ["CPUExecutionProvider"]))
 
-    def register(self, draft: Draft, session_options: onnxruntime.SessionOptions, /) -> None:
-        options.register_libraries(session_options, coexistence.add_library(draft).libraries)
+    def register(self, hosted: HostedModel, session_options: onnxruntime.SessionOptions, /) -> None:
+        options.register_libraries(session_options, [*hosted.libraries, extensions_library()])
 
     def load(self, open_model: Callable[[], object]) -> list[BoundNode]:
         open_model()
