@@ -1,5 +1,8 @@
-"""Compiles kernels to machine code.
+"""Compiles numpy bodies and hand-written kernels to machine code. A body passes through these folders in order:
 
-numba compiles the control flow. Everything else (vectors, tensors, the bridge's services) is a
-plain Python object whose methods write LLVM instructions when they run: see ``trace``.
+    tracing ─▶ program ─▶ scheduling ─▶ codegen ─▶ machine
+                  └─▶ standard_form (ONNX nodes, in place of machine code)
+
+A hand-written kernel goes from ``numba``, which compiles its control flow, straight to ``machine``. Both ways write
+LLVM through ``vectors``, ``maths`` and ``kernels``: plain Python objects whose methods emit instructions when they run.
 """

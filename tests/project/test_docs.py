@@ -14,6 +14,12 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
     if "```python" in page.read_text() and page.name != "pytorch.md"  # which test_pytorch_export.py runs
 ]
+MODULES_WITH_EXAMPLES = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removeprefix("ort_lite.").removesuffix(".__init__")
+    for folder in ("ort_lite", "ops", "graphs")
+    for path in sorted((ROOT / folder).rglob("*.py"))
+    if ">>> " in path.read_text()
+]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -22,9 +28,7 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     assert python("page.py", cwd=tmp_path).stderr == ""
 
 
-@pytest.mark.parametrize(
-    "module", ["_custom_ops.checks", "_custom_ops.shapes", "_compiler.maths.functions", "graphs._builder.graph"]
-)
+@pytest.mark.parametrize("module", MODULES_WITH_EXAMPLES)
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"ort_lite.{module}"))
     assert results.attempted and not results.failed

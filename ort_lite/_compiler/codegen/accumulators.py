@@ -12,7 +12,7 @@ from ort_lite._compiler.vectors.vector import Vector, constant, fma, shuffle, wh
 
 
 class LoopCarried:
-    """It is written as memory, which LLVM turns into registers."""
+    """A variable that changes from one iteration to the next: a stack slot, which LLVM promotes to a register."""
 
     def __init__(self, start: Vector) -> None:
         self._like, self._slot = start, trace.stack_slot(start.llvm_type)
@@ -30,7 +30,7 @@ def identity(function: np.ufunc, dtype: DType, count: int) -> Vector:
 
 
 class Accumulator:
-    """With ``compensates``, it also keeps what each addition rounds away, so a sum of any length stays accurate."""
+    """With ``compensates``, it is a compensated sum: it also adds up each addition's rounding error."""
 
     def __init__(self, function: np.ufunc, dtype: DType, count: int, compensates: bool = False) -> None:
         self._function, self._total = function, LoopCarried(identity(function, dtype, count))
@@ -52,9 +52,7 @@ class Accumulator:
         if not self._compensation:
             return total
         compensation = self._compensation.get()
-        return where(
-            compensation == compensation, total + compensation, total
-        )  # beside an infinity, what was lost is NaN
+        return where(compensation == compensation, total + compensation, total)  # beside an infinity, the error is NaN
 
 
 def prefix_scan(function: Any, vector: Vector) -> Vector:

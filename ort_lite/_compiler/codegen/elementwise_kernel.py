@@ -41,7 +41,7 @@ def emit_everywhere(program: Program, inputs: Sequence[Any], outputs: Sequence[O
 
 
 def _leaves(program: Program) -> list[Step]:
-    """The inputs, and the constants as they meet them."""
+    """The inputs, and the constants that are outputs or operands of run-time steps."""
     met = [*program.outputs, *(operand for step in program.steps if not step.is_known for operand in step.operands)]
     met += [step for check in program.checks for step in check.steps]
     return [step for step in dict.fromkeys(met) if step.is_known or isinstance(step, steps.Input)]

@@ -20,7 +20,7 @@ from ort_lite._compiler.vectors.vector import (
 
 
 def as_vector(operand: Any, dtype: DType) -> Vector:
-    """With a type of its own, whatever stands beside it."""
+    """As a vector or scalar that is not weak, so that other operands do not change its type."""
     made = operand if isinstance(operand, Vector) else convert(operand, computed_as(dtype))
     return Vector(made.dtype, made.lanes, made.value) if made.weak else made
 

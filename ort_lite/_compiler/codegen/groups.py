@@ -63,7 +63,7 @@ def _tiles(group: Group, start: Vector, stop: Vector, scope: Scope) -> None:
     counts = [scope.size(ceiling(axis.extent, axis.tile)).astype(np.uint64) for axis in group.axes]
     with trace.loop(start, stop, 1) as item:
         tile, rest = scope.inner(), item.astype(np.uint64)
-        has_moved = [constant(True, np.dtype(bool))]  # whether the loops outside each depth have, innermost first
+        has_moved = [constant(True, np.dtype(bool))]  # at [k]: whether the k innermost loops just restarted
         for axis, count in zip(reversed(group.axes), reversed(counts), strict=True):
             rest, position = (rest, rest) if axis is group.axes[0] else np.divmod(rest, count)
             tile.symbols[axis.origin.text] = as_vector(position.astype(INT64), INT64) * scope.size(axis.tile)

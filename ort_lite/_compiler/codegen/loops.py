@@ -1,7 +1,8 @@
 """Emits one nest.
 
-A vector loop has two bodies. The main one is unmasked, and takes the inside of padded arrays for granted. The
-careful one takes one register at a time under a mask, and serves both the borders and the tail.
+A vector loop has two bodies. The main one is unmasked, and assumes that it reads the inside of any padded array.
+The masked one takes one register at a time, and serves both the borders and the tail. Over ``np.pad(x, 1)`` of 100
+elements with 16 lanes, the main body runs from 16 to 96, and the masked one before and after it.
 """
 
 import functools
@@ -120,6 +121,7 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
 
 
 def _outside_choices(nest: Nest, through_usual: bool) -> list[Value]:
+    """The values that are always computed, and with ``through_usual`` those that nearly always are."""
     found = dict.fromkeys(nest.values)
     pending = list(found)
     for value in pending:
@@ -132,7 +134,7 @@ def _outside_choices(nest: Nest, through_usual: bool) -> list[Value]:
 
 
 def _usual_margins(nest: Nest, bound: frozenset[Variable]) -> dict[Size, int]:
-    """Those that one test can settle for a whole vector, each with its stride."""
+    """The conditions of being inside a padded array that one test settles for a whole vector, with their strides."""
     assert nest.vector is not None
     margins = [value.sizes[0] for value in _outside_choices(nest, True) if isinstance(value, Choice) and value.detail]
     plain = (
@@ -148,6 +150,7 @@ def _usual_side(value: Value, margins: dict[Size, int]) -> Value:
 
 
 def _with_neighbours(scope: Scope, nest: Nest) -> Scope:
+    """Groups the loads whose offsets differ by a constant, so that one wide load can serve several."""
     families: defaultdict[tuple[Step, Size], dict[int, Load]] = defaultdict(dict)
     for load in (value for value in _outside_choices(nest, False) if isinstance(value, Load)):
         families[load.detail, load.offset - constant_part(load.offset)][constant_part(load.offset)] = load
@@ -187,7 +190,7 @@ def _matmul_in_blocks(nest: Nest, scope: Scope) -> None:
 
 
 def _blocks_of(nest: Nest) -> tuple[int, int]:
-    """Which reduced loop is cut into blocks, and their length. Loops of very few turns go whole inside a block."""
+    """Which reduced loop is cut into blocks, and their length. Very short loops go whole inside a block."""
     terms = _MATMUL_BLOCK if nest.is_product and nest.vector not in nest.reduced else _SUM_BLOCK
     for depth, variable in reversed(list(enumerate(nest.reduced))):
         width = nest.lanes if variable is nest.vector else 1

@@ -24,7 +24,7 @@ class Memory:
     mask: Vector | None
 
     def load_scalar(self, offset: Vector) -> Vector:
-        """A single element, which is read if any lane is wanted."""
+        """A single element. It is read only if some lane of the mask is set."""
         mask = None if self.mask is None else lanes.any_of(self.mask)
         self._check(offset, mask)
         kind = stored_type(self.tensor.dtype)
@@ -100,7 +100,7 @@ class Memory:
             trace.external(name, ir.VoidType(), stored.value, pointer, I32(1), mask.value)
 
     def prefetch(self, offset: Vector) -> None:
-        """Into the second cache. The element may lie outside the tensor."""
+        """Into the L2 cache. The element may lie outside the tensor."""
         trace.external("llvm.prefetch.p0", ir.VoidType(), self._pointer(offset, I8), I32(0), I32(2), I32(1))
 
     def _load_contiguous(self, start: Vector, length: int, mask: Vector | None) -> Vector:

@@ -38,7 +38,7 @@ _CACHE_LINE_BYTES = 64  # bytes
 class Scope:
     """Inside a vector loop, what depends on its variable is a vector, and all else a scalar.
 
-    A scope knows what was emitted in those around it. What it emits itself ends with it.
+    A scope reuses the values that were emitted in the scopes around it. Its own are not visible outside it.
     """
 
     def __init__(self, tensors: Mapping[Step, Tensor], symbols: Mapping[str, Vector]) -> None:
@@ -46,9 +46,10 @@ class Scope:
         self.bound: frozenset[Variable] = frozenset()
         self.vector: Variable | None = None
         self.lanes = 0
-        self.tail: Vector | None = None  # the lanes that are inside the loop
+        self.streamed: frozenset[Step] = frozenset()  # outputs that may exceed the cache, and get non-temporal stores
+        self.tail: Vector | None = None  # a mask of the lanes that are inside the loop
         self.neighbours: Mapping[tuple[Step, Size], Mapping[int, Load]] = {}
-        self._predicate: Vector | None = None  # the lanes for which this side of a choice counts
+        self._predicate: Vector | None = None  # a mask of the lanes that take this side of a choice
         self._emitted: dict[Any, Vector] = {}
 
     def inner(self) -> "Scope":
@@ -199,7 +200,7 @@ class Scope:
                     memory.prefetch(self.size(place.sizes[0] + ahead))
 
     def store(self, places: Iterable[Value], vectors: Iterable[Vector], is_scalar: bool = False) -> None:
-        """Places that together fill a run of memory are written as one."""
+        """Strided stores that together cover contiguous memory become one interleaved store."""
         pending = {(place.detail, place.sizes[0]): vector for place, vector in zip(places, vectors, strict=True)}
         for array, offset in sorted(pending, key=lambda place: constant_part(place[1])):
             if (array, offset) not in pending:
@@ -217,15 +218,13 @@ class Scope:
             else:
                 Memory(tensor, self.tail).scatter(*self._base_and_offsets(offset), pending[array, offset])
 
-    streamed: frozenset[Step] = frozenset()  # outputs that may be too large for the cache
-
 
 def _both(one: Vector | None, other: Vector | None) -> Vector | None:
     return other if one is None else one if other is None else one & other
 
 
 def _combined(instruction: str, operands: list[Vector], commutes: bool = True) -> Vector:
-    """Plain int64 arithmetic, the scalars first. It is much of a kernel, so it skips numpy's rules of types."""
+    """Plain int64 arithmetic, the scalars first. A kernel has much of it, so it skips numpy's slow promotion."""
 
     def combine(left: Vector, right: Vector) -> Vector:
         count = max(left.lanes, right.lanes)

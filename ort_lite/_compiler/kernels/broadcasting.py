@@ -57,7 +57,7 @@ def layout_of(shape: Any, target: Any) -> Any:
 
 
 def expand(buffer: Any, x: Any, layout: Any, start: int, count: int) -> None:
-    """Fill the buffer with ``x`` as broadcast, from ``start`` on. It has a vector of room to spare."""
+    """Fill the buffer with ``x`` as broadcast, from ``start`` on. The buffer is one vector longer than needed."""
     width = lanes.width(buffer)
     run, advances, rows, row_stride = layout[0], layout[1] != 0, layout[2], layout[3]
     filled = 0

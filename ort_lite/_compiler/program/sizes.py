@@ -1,6 +1,14 @@
 """Division, maxima and proofs of sign, for sizes and indices.
 
-A remainder is ``x - d * (x // d)``, so the indices of a reshape cancel again as plain polynomials.
+A remainder is ``x - d * (x // d)``, so the indices of a reshape cancel again as plain polynomials:
+
+    >>> from ort_lite._compiler.program.expressions import Variable
+    >>> width = Symbol("width", 1).size
+    >>> row, column = Variable("row", 8).size, Variable("column", width).size
+    >>> unravelled(row * width + column, (8, width))
+    (row, column)
+    >>> is_within(row * width + column, 8 * width)
+    True
 """
 
 import functools

@@ -52,7 +52,7 @@ class Value(metaclass=Interning):
 
     @functools.cached_property
     def parts(self) -> tuple["Value", ...]:
-        """Its operands, and the values that its indices look up."""
+        """Its operands, and the values behind its indirect indices."""
         return *self.operands, *(atom.value for atom in nested_atoms(*self.sizes) if isinstance(atom, IndirectIndex))
 
 
@@ -61,7 +61,7 @@ class Literal(Value):
 
 
 class Position(Value):
-    """Its one size, as an int64."""
+    """``sizes[0]`` as an int64."""
 
 
 class Load(Value):
@@ -78,7 +78,7 @@ class Apply(Value):
 
 
 class Choice(Value):
-    """The first operand where its one size is 0 or more, and otherwise the second. Only the chosen one is read.
+    """``operands[0] if sizes[0] >= 0 else operands[1]``. Only the chosen one is read.
 
     ``detail`` says that the first is nearly always chosen, as the inside of a padded array is.
     """
@@ -92,7 +92,7 @@ def choice(margin: Size, chosen: Value, otherwise: Value, is_usual: bool) -> Val
 
 
 def _coarsest(margin: Size) -> Size:
-    """Of the same sign, without the inner loops that cannot change it: ``16 * i + j - 32`` has that of ``i - 2``."""
+    """A simpler margin of the same sign: with ``j < 16``, ``16 * i + j - 32`` becomes ``i - 2``."""
     strides = {abs(factor) for monomial, factor in terms_of(margin).items() if any(x.variables for x in monomial)}
     for stride in sorted(strides - {1}, reverse=True):
         if atoms_of(coarse := quotient(margin, stride)) < atoms_of(margin):
@@ -101,7 +101,7 @@ def _coarsest(margin: Size) -> Size:
 
 
 class IndirectIndex(Index):
-    """A position that comes from the data. The tracer has clamped it to the axis, or proved it to be inside."""
+    """An index that comes from the data. The tracer has clamped it to the axis, or proved it to be inside."""
 
     def __init__(self, value: Value, extent: Size) -> None:
         super().__init__(f"<position {id(value):x} in {extent}>", extent)

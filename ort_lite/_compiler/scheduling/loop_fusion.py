@@ -1,13 +1,18 @@
-"""Finds the kept steps that a nest can compute for itself, a tile at a time, inside loops that they share.
+"""Producer-consumer fusion: a nest computes the materialized steps that it reads, a tile at a time, in shared loops.
 
-A step joins if only that group reads it. On each axis that the shared loops decide, it computes just the part
-that the tile reads, and on its other axes everything. So joining is always right, and only its cost is judged.
+    for i: total[i] = sum(x[i, :])                       for i:                      # shared
+    for i: for j: y[i, j] = x[i, j] / total[i]    ─▶         total = sum(x[i, :])    # a producer
+                                                             for j: y[i, j] = ...    # the root
+
+A producer is fused only if nothing outside the group reads it. On an axis that the shared loops index, it computes
+just the part that the tile reads, and on its own axes everything. So fusing is always right, and only its cost counts.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size, Variable, atoms_of, nested_atoms, variables_of
@@ -18,24 +23,28 @@ from ort_lite._compiler.scheduling.loop_body import IndirectIndex, Load, Value, 
 from ort_lite._compiler.scheduling.materialization import needs_a_loop
 from ort_lite._compiler.scheduling.nests import Lowering, NameSupply, Nest, variables_in
 
-_LIGHT = 16  # a step with under this fraction of the work may be repeated by each thread
+_LIGHT_SHARE = Fraction(1, 16)  # of the root's work; a producer with at most this may be recomputed by each thread
+_HEAVY_SHARE = Fraction(1, 3)  # of the heaviest nest's work; a producer with this much limits which loops are shared
+_MANY_ROWS = 16
 _CACHE_LINE = 16  # float32 elements
-_FEW_POSITIONS = 1 << 12  # of a gather, which take no more room as a whole array than a tile does
-_HEAVY = 3  # a step with at least this fraction of the most work decides which loops are shared
+_FEW_POSITIONS = 1 << 12  # of a gather; as a whole array, this many are no larger than a tile
 
 
 @dataclass(frozen=True)
 class Producer:
     step: Step
     nest: Nest
-    own_axes: tuple[int, ...]
+    own_axes: tuple[int, ...]  # those that it computes in full for each tile
     shared: tuple[Variable, ...]  # the loops that it depends on
-    is_packing: bool  # it only prepares the right operand of a product
+    is_packing: bool  # it only lays out the right operand of a matrix product
 
     @property
     def own_shape(self) -> Shape:
-        """In memory. A product reads its right operand down the rows, so those start on lines of the cache, an odd
-        number apart, which spreads them over all its sets."""
+        """Of its own axes in scratch memory.
+
+        A matrix product reads a packed operand down its columns. Rows are padded to an odd number of cache lines,
+        so that a column spreads over all the cache's sets.
+        """
         shape = tuple(self.step.shape[axis] for axis in self.own_axes)
         if not self.is_packing or len(shape) < 2 or guess(shape[-1]) <= 4 * _CACHE_LINE:
             return shape
@@ -44,9 +53,9 @@ class Producer:
 
 @dataclass(frozen=True)
 class FusedLoops:
-    """``nests`` has one for each member, and then the root.
+    """``nests`` has one for each producer, and then the root, which is the last consumer.
 
-    A load of a member has two sizes: its offset among the shared loops, and that among its own axes.
+    A load of a producer has two offsets: one in the shared loops, and one in the producer's own axes.
     """
 
     shared: list[Variable]
@@ -80,7 +89,7 @@ class Fuser:
     def _producers(
         self, keys: set[Hashable], root: Nest, shared: Sequence[Variable], is_tentative: bool
     ) -> list[Producer]:
-        """Readers first. A trial takes every step that depends on a shared loop."""
+        """Consumers first. A tentative list has every step that depends on a shared loop, whatever it costs."""
         producers: dict[Hashable, Producer] = {}
         reads: defaultdict[Step, list[Shape]] = defaultdict(list)
         unpacked: set[Step] = set()
@@ -93,8 +102,8 @@ class Fuser:
 
         note_reads(root, False)
         for step in reversed(list(self._readers)):
-            is_ours = step in reads and step not in self._whole and self._readers[step] <= {*keys, *producers}
-            if is_ours and not _is_table(step, reads[step]):
+            is_private = step in reads and step not in self._whole and self._readers[step] <= {*keys, *producers}
+            if is_private and not _is_table(step, reads[step]):
                 producer = self._producer(step, reads[step], shared, step not in unpacked)
                 if producer.shared and (is_tentative or _can_fuse(producer, shared, root)):
                     producers[step] = producer
@@ -131,11 +140,11 @@ def _is_set_by_shared_loops(index: Size, size: Size, shared: Collection[Variable
 
 
 def _can_fuse(producer: Producer, shared: Sequence[Variable], root: Nest) -> bool:
-    """One that depends on only the outer loops is computed when they move, and so again by each thread."""
+    """A producer that depends on only the outer loops is recomputed by each thread, so it must be cheap."""
     if producer.shared == tuple(shared):
         return True
     is_light = producer.is_packing or (
-        not needs_a_loop(producer.step) and _LIGHT * _elements(producer.nest) <= _elements(root)
+        not needs_a_loop(producer.step) and _elements(producer.nest) <= _LIGHT_SHARE * _elements(root)
     )
     return is_light and producer.shared == tuple(shared[: len(producer.shared)])
 
@@ -148,7 +157,7 @@ def _elements(nest: Nest) -> int:
 
 
 def _shared_loops(root: Nest, candidates: list[Producer]) -> list[Variable]:
-    """Those along which the heavy steps, reductions above all, fall apart into independent rows."""
+    """The root's loops along which every heavy producer, such as a reduction, has independent rows."""
     deciding = [
         found for found in candidates if not found.is_packing and (needs_a_loop(found.step) or _has_many_rows(found))
     ]
@@ -156,9 +165,9 @@ def _shared_loops(root: Nest, candidates: list[Producer]) -> list[Variable]:
     shared = list(root.variables)
     for producer in sorted(deciding, key=lambda found: -_elements(found.nest)):
         common = [variable for variable in shared if variable in producer.shared]
-        if common and _HEAVY * _elements(producer.nest) >= most:
+        if common and _elements(producer.nest) >= _HEAVY_SHARE * most:
             shared = common
-    # What a product's right operand or a gather's positions depend on goes outermost, to be prepared only once.
+    # The loops that packing or a gather's positions depend on go outermost, so that work is not repeated.
     offsets = (size for nest in (root, *(found.nest for found in deciding)) for x in nest.loads for size in x.sizes)
     prepared = [set(found.shared) for found in candidates if found.is_packing]
     lookups = (atom.variables for atom in nested_atoms(*offsets) if isinstance(atom, IndirectIndex))
@@ -168,7 +177,7 @@ def _shared_loops(root: Nest, candidates: list[Producer]) -> list[Variable]:
 
 
 def _has_many_rows(producer: Producer) -> bool:
-    return math.prod(guess(variable.extent) for variable in producer.shared) >= _LIGHT
+    return math.prod(guess(variable.extent) for variable in producer.shared) >= _MANY_ROWS
 
 
 def _flattened(value: Value, producers: Mapping[Step, Producer]) -> Value:

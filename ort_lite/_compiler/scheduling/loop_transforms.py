@@ -1,4 +1,11 @@
-"""Changes to a nest's loops that leave its results alone: splitting, merging, unrolling and cutting into pieces."""
+"""Loop transformations, which change a nest's loops and leave its results alone.
+
+split                  for i < 12: x[i // 4]          ─▶  for a < 3: for b < 4: x[a]
+collapsed              for a < 3: for b < 4: x[4a+b]  ─▶  for i < 12: x[i]
+unrolled               for c < 3: x[c]                ─▶  x[0], x[1], x[2]
+unroll_and_jam         for i < 8: for j: x[i, j]      ─▶  for g < 4: for j: x[2g, j], x[2g+1, j]
+split_at_boundaries    for i < 8: concat(p, q)[i]     ─▶  for i < 5: p[i]; for i < 3: q[i]
+"""
 
 import dataclasses
 import functools
@@ -27,7 +34,7 @@ Transform = Callable[[Nest], Nest]
 
 
 def stride_of(offset: Size, variable: Variable) -> Size | None:
-    """How far it moves at each step of the variable, or None if not evenly."""
+    """How far the offset moves in each iteration of the loop, or None if that varies."""
     if any(variable in atom.variables for atom in atoms_of(offset) if atom is not variable):
         return None
     line = linear_in(offset, variable)
@@ -69,25 +76,25 @@ def split(nest: Nest, names: NameSupply) -> Nest:
 def collapsed(
     nests: Sequence[Nest], variables: Sequence[Variable], names: NameSupply
 ) -> tuple[list[Nest], list[Variable]]:
-    """Joins neighbouring loops wherever every index takes them as one."""
+    """Collapses two neighbouring loops into one wherever every index is contiguous across them."""
     nests, variables = list(nests), list(variables)
     for position in reversed(range(1, len(variables))):
         outer, inner = variables[position - 1 : position + 1]
         sizes = {size for nest in nests for value in (*nest.all_values, *nest.prefetches) for size in value.sizes}
-        if all(_move_as_one(size, outer, inner) for size in sizes):
+        if all(_is_contiguous_across(size, outer, inner) for size in sizes):
             both = Variable(names.name("i"), outer.extent * inner.extent)
             nests = [nest.rewritten({outer: 0, inner: both.size}, {outer: [], inner: [both]}) for nest in nests]
             variables[position - 1 : position + 1] = [both]
     return nests, variables
 
 
-def _move_as_one(size: Size, outer: Variable, inner: Variable) -> bool:
-    """The values that an index looks up have indices of their own, which are asked apart."""
+def _is_contiguous_across(size: Size, outer: Variable, inner: Variable) -> bool:
+    """An indirect index counts as fixed here: the load behind it has its own offset, which is tested too."""
     lines = [linear_in(size, variable) for variable in (outer, inner)]
     if not lines[0] or not lines[1] or variables_of(lines[1][0]) or lines[0][0] != lines[1][0] * inner.extent:
         return False
     inside = (part for atom in atoms_of(size) if not isinstance(atom, Variable) for part in atom.parts)
-    return all(_move_as_one(part, outer, inner) for part in inside)
+    return all(_is_contiguous_across(part, outer, inner) for part in inside)
 
 
 def with_collapsed_loops(nest: Nest, names: NameSupply) -> Nest:
@@ -97,7 +104,7 @@ def with_collapsed_loops(nest: Nest, names: NameSupply) -> Nest:
 
 
 def worth_unrolling(nest: Nest, not_unrolled: Collection[Variable] = ()) -> list[Variable]:
-    """Short loops that run along memory, choose among parts, or share positions that come from the data.
+    """Short loops that are contiguous, choose among the parts of a concatenation, or share an indirect index.
 
     Unrolled, they leave a longer one to fill vectors.
     """
@@ -114,7 +121,7 @@ def worth_unrolling(nest: Nest, not_unrolled: Collection[Variable] = ()) -> list
 
 
 def _shares_indirect_index(nest: Nest, variable: Variable) -> bool:
-    """Whether each turn reads at positions that the same costly work gives, as the channels of an image do."""
+    """Whether all its iterations read through the same computed index, as the channels of a sampled image do."""
     sizes = (size for load in nest.loads if variable in load.variables for size in load.sizes)
     return any(isinstance(atom, IndirectIndex) and variable not in atom.variables for atom in nested_atoms(*sizes))
 
@@ -135,7 +142,7 @@ def unrolled(nest: Nest, variable: Variable, indices: Sequence[Size], loop: Size
 
 
 def unroll_and_jam(nest: Nest, variable: Variable, count: int, names: NameSupply) -> Iterator[Nest]:
-    """Takes ``count`` turns of a loop at once, so that they share what they load. A second nest takes the rest."""
+    """Puts ``count`` iterations of a loop into one body, where they share loads. A second nest takes the remainder."""
     groups, rest = quotient(variable.extent, count), remainder(variable.extent, count)
     if groups != 0:
         group = names.index(groups)
@@ -146,7 +153,7 @@ def unroll_and_jam(nest: Nest, variable: Variable, count: int, names: NameSupply
 
 
 def split_at_boundaries(nest: Nest, names: NameSupply) -> list[Nest]:
-    """Cuts the loops where a concatenation passes from one part to the next."""
+    """Index-set splitting: cuts the loops where a concatenation passes from one part to the next."""
     done, pending, code = [], [nest], len(nest.all_values)
     while pending:
         current = pending.pop()

@@ -1,4 +1,9 @@
-"""Which steps are kept in memory. Any other is computed where it is read."""
+"""Which steps are materialized: stored, as a whole array or a tile. Any other is inlined into its consumers.
+
+e = np.exp(x - m)            # materialized: it is costly, and both lines below read it
+total = e.sum(-1)            # materialized: a long reduction needs a loop of its own
+y = e / total[..., None]     # x - m, the division and the view are inlined
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -22,7 +27,7 @@ def is_short(size: Size) -> bool:
 
 
 def terms_of_reduction(step: Step) -> Size | None:
-    """How many elements go into each of its own, if it is a reduction."""
+    """How many terms go into each result, if it is a reduction or a matrix product."""
     if isinstance(step, steps.Reduce):
         return math.prod(step.source.shape[axis] for axis in step.axes)
     return step.source.shape[-1] if isinstance(step, steps.MatMul) else None
@@ -40,12 +45,12 @@ class _Uses:
     readers: set[Hashable] = field(default_factory=set)
     paths: set[Hashable] = field(default_factory=set)
     is_repeated: bool = False  # one path reads each element several times
-    needs_memory: bool = False  # its reader takes it along another axis, or so often that it must lie in memory
+    needs_memory: bool = False  # a matrix product, a gather of rows or a transpose is fast only on a stored operand
     depth: int = 0
 
 
 def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Step]) -> dict[Step, set[Hashable]]:
-    """Each step to keep, operands first, with what reads it: other such steps, and keys of ``roots``."""
+    """Each step to store, operands first, with its consumers: other such steps, and keys of ``roots``."""
     order = steps.in_order(step for results in roots.values() for step in results)
     costs, uses = _costs(order), defaultdict[Step, _Uses](_Uses)
     for key, results in roots.items():
@@ -53,7 +58,7 @@ def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Ste
             uses[step].readers.add(key)
             uses[step].paths.add(key)
     materialized, tables = {}, _tables_of_rows(order)
-    gathered = _made_of_rows(order, tables)
+    gathered = _computed_from_gathered_rows(order, tables)
     for step in reversed(order):
         use = uses[step]
         if step.operands and (step in wanted or needs_a_loop(step) or _is_worth_materializing(step, use, costs[step])):
@@ -61,9 +66,9 @@ def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Ste
         for position, operand in enumerate(step.operands):
             _propagate_use(use, step, position, uses[operand])
             if isinstance(step, steps.MatMul) and _is_tiled_matmul(step):
-                uses[operand].needs_memory |= costs[operand] > 0 or (position == 1 and not _has_rows(operand))
+                uses[operand].needs_memory |= costs[operand] > 0 or (position == 1 and not _is_row_major(operand))
             if isinstance(step, steps.Gather) and position == 0:
-                uses[operand].needs_memory |= operand in tables and not _has_rows(operand)
+                uses[operand].needs_memory |= operand in tables and not _is_row_major(operand)
             if isinstance(step, steps.Transpose) and step.order[-1] != len(step.order) - 1:
                 uses[operand].needs_memory |= operand in gathered  # rows are read whole, and then transposed
     return dict(reversed(materialized.items()))
@@ -127,7 +132,7 @@ def _is_tiled_matmul(step: steps.MatMul) -> bool:
 
 
 def _tables_of_rows(order: list[Step]) -> set[Step]:
-    """Those that gathers take whole rows from, and each row twice or more on average."""
+    """The steps that gathers take whole rows from, and each row twice or more on average."""
     taken: Counter[tuple[Step, int]] = Counter()
     for step in (step for step in order if isinstance(step, steps.Gather)):
         row, positions = (math.prod(x.shape[step.axis + 1 :]) for x in (step, step.operands[1]))
@@ -136,7 +141,7 @@ def _tables_of_rows(order: list[Step]) -> set[Step]:
     return {table for (table, axis), count in taken.items() if count >= 2 * guess(table.shape[axis])}
 
 
-def _made_of_rows(order: list[Step], tables: set[Step]) -> set[Step]:
+def _computed_from_gathered_rows(order: list[Step], tables: set[Step]) -> set[Step]:
     found: set[Step] = set()
     for step in order:
         passes_on = isinstance(step, steps.Map | steps.Reshape) and not found.isdisjoint(step.operands)
@@ -145,8 +150,8 @@ def _made_of_rows(order: list[Step], tables: set[Step]) -> set[Step]:
     return found
 
 
-def _has_rows(step: Step) -> bool:
-    """Whether its last two axes lie in memory as the rows of a matrix do."""
+def _is_row_major(step: Step) -> bool:
+    """Whether no view transposes its last two axes, or strides along the last."""
     while isinstance(step, steps.VIEWS):
         last = len(step.shape) - 1
         if isinstance(step, steps.Transpose) and step.order[-2:] != (last - 1, last):

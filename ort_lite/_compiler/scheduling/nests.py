@@ -1,4 +1,9 @@
-"""A nest of loops, and the lowering of steps into one. Views become arithmetic on indices, and so cost nothing."""
+"""A nest of loops, and the lowering of steps into one. Views become arithmetic on indices, and so cost nothing.
+
+With ``x`` of shape ``[8, 6]``, the steps of ``x.T[1:] * 2`` become
+
+    for i < 5: for j < 8: out[i, j] = x[6 * j + i + 1] * 2
+"""
 
 import dataclasses
 import functools
@@ -45,10 +50,10 @@ class Nest:
     reduced: tuple[Variable, ...] = ()
     function: Any = None
     is_scan: bool = False
-    is_product: bool = False
-    prefetches: tuple[Value, ...] = ()  # what it asks the processor to bring into the cache, for other nests
+    is_product: bool = False  # a matrix product
+    prefetches: tuple[Value, ...] = ()  # loads and stores of other nests, whose memory this one prefetches
     conditions: tuple[Size, ...] = ()  # it runs only where each of these is 0 or more
-    vector: Variable | None = None
+    vector: Variable | None = None  # the vectorized loop
     lanes: int = 0  # of the main loop
     tail_lanes: int = 0
 
@@ -91,7 +96,7 @@ class Nest:
 
 
 class NameSupply:
-    """Makes loop variables, no two alike."""
+    """Fresh names for loop variables and symbols."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()
@@ -115,7 +120,7 @@ class Lowering:
         self._values: dict[tuple[Step, Shape], Value] = {}
 
     def nest_for(self, siblings: Sequence[Step], index: Shape, variables: tuple[Variable, ...]) -> Nest:
-        """Computes kept steps that need the same loops, at ``index``, which is made of ``variables``."""
+        """One nest for materialized steps that need the same loops. ``index`` is made of ``variables``."""
         first, places = siblings[0], tuple(Load(step.dtype, (), index, step) for step in siblings)
         if isinstance(first, steps.Scan):
             along = variables_in(index[first.axis])

@@ -1,4 +1,8 @@
-"""A tile's first pass would wait for its inputs, and its last for its outputs. So the busiest pass fetches for them."""
+"""Software prefetching, so that a tile's memory traffic overlaps its arithmetic.
+
+A softmax makes three passes over a tile. The first would wait for its input, and the last for its output. So the
+costliest pass, the one with ``exp``, prefetches the next tile's input and this tile's output.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence

@@ -16,19 +16,19 @@ from ort_lite._compiler.scheduling.split_reduction import split_reductions
 from ort_lite._compiler.scheduling.tiling import Group, tiled
 from ort_lite._compiler.vectors.target import Target
 
-_MOST_FUSED_HORIZONTALLY = 8  # kept steps that one nest computes together
+_MOST_FUSED_HORIZONTALLY = 8  # materialized steps of one shape that a nest computes side by side
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class OutputBuffer(Step):
-    """The memory for one of the program's outputs, or after those for a number that a check needs."""
+    """The memory for one of ``Program.results``: an output, or a number that a check needs."""
 
     position: int
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """``whole`` has the steps that are kept as whole arrays, each with the result that it lies in, if any."""
+    """``whole_arrays`` has the steps that are materialized in full, each with its output buffer, if it lies in one."""
 
     program: Program  # with its long reductions in blocks
     buffers: list[OutputBuffer]
@@ -44,9 +44,8 @@ def schedule(program: Program, target: Target) -> Schedule:
         for step, buffer in scheduled.whole_arrays.items()
         if step in map(_before_reshape, program.results)
     ):
-        return _schedule(
-            program, partial, {*scheduled.whole_arrays}, target
-        )  # an array that is whole anyway needs no second copy
+        # A result is materialized in full anyway, so compute it in its output buffer and spare the copy.
+        return _schedule(program, partial, {*scheduled.whole_arrays}, target)
     return scheduled
 
 
@@ -55,7 +54,7 @@ def _before_reshape(step: Step) -> Step:
 
 
 def _schedule(program: Program, partial: set[Step], in_place: set[Step], target: Target) -> Schedule:
-    """A step of ``in_place`` that is a result is kept in that result's own memory."""
+    """A step of ``in_place`` that is a result is materialized in that result's output buffer."""
     results = [OutputBuffer((), step.dtype, step.shape, position) for position, step in enumerate(program.results)]
     output_buffers: dict[Step, OutputBuffer] = {}
     by_shape: dict[Shape, dict[OutputBuffer, Step]] = {}
@@ -75,7 +74,7 @@ def _schedule(program: Program, partial: set[Step], in_place: set[Step], target:
 
 
 class _Scheduler:
-    """It works back from the results, so that each group can take in what only that group reads."""
+    """It works back from the results, so that each group can fuse the producers that only it reads."""
 
     def __init__(
         self, readers: dict[Step, set[Hashable]], needed: set[Step], partial: set[Step], target: Target
@@ -84,7 +83,7 @@ class _Scheduler:
         self.groups: list[Group] = []
         self._readers, self._target, self._names = readers, target, NameSupply()
         self._fuser = Fuser(readers, needed | partial, self._names)
-        self._placed: set[Hashable] = {None}
+        self._scheduled: set[Hashable] = {None}
 
     def add_results(self, shape: Shape, alike: dict[OutputBuffer, Step]) -> None:
         index = tuple(map(self._names.index, shape))
@@ -94,7 +93,7 @@ class _Scheduler:
 
     def add_whole_arrays(self) -> None:
         for step in reversed(self._readers):
-            if step in self.needed and step not in self._placed and step.count != 0:
+            if step in self.needed and step not in self._scheduled and step.count != 0:
                 alike = [
                     other
                     for other in reversed(self._readers)
@@ -102,11 +101,11 @@ class _Scheduler:
                 ]
                 siblings, index = alike[:_MOST_FUSED_HORIZONTALLY], tuple(map(self._names.index, step.shape))
                 self._add(set(siblings), self._fuser.lowering.nest_for(siblings, index, variables_in(*index)))
-            self._placed.add(step)
+            self._scheduled.add(step)
 
     def _can_fuse_horizontally(self, other: Step, step: Step) -> bool:
-        """Whether it needs the same loops, and nothing that is still to be placed reads it."""
-        is_ready = other in self.needed and other not in self._placed and self._readers[other] <= self._placed
+        """Whether ``other`` needs the same loops, and all its consumers are already scheduled."""
+        is_ready = other in self.needed and other not in self._scheduled and self._readers[other] <= self._scheduled
         if not is_ready or other.shape != step.shape or needs_a_loop(other) != needs_a_loop(step):
             return False
         if isinstance(step, steps.Reduce) and isinstance(other, steps.Reduce):
@@ -118,5 +117,5 @@ class _Scheduler:
         fused = self._fuser.fuse(keys, root)
         producers = {member.step for member in fused.producers}
         self.needed.update({load.detail for nest in fused.nests for load in nest.loads} - producers)
-        self._placed |= keys | producers
+        self._scheduled |= keys | producers
         self.groups.append(tiled(fused, self._names, self._target))

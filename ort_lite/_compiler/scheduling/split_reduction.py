@@ -1,4 +1,8 @@
-"""Cuts a long reduction with few results into blocks, which threads can share. The cut depends on sizes alone."""
+"""Cuts a long reduction with few results into blocks, which threads can share.
+
+The sum of a ``[2**20]`` becomes ``x.reshape(128, 8192).sum(1).sum()``. A last block that is short is padded with the
+reduction's identity. The cut depends on sizes alone, so the result is the same on any number of threads.
+"""
 
 import dataclasses
 import math
@@ -15,7 +19,7 @@ _COLUMNS_IN_A_VECTOR = 64
 
 
 def split_reductions(program: Program) -> tuple[Program, set[Step]]:
-    """A program with the same results, and its new steps that hold the blocks' own."""
+    """A program with the same results, and the new steps that hold each block's partial result."""
     rebuilt: dict[Any, Any] = {}
     partial: set[Step] = set()
     for old in program.steps:

@@ -1,4 +1,8 @@
-"""Cuts a group's shared loops into tiles that stay in the cache. A tile is also what a thread takes."""
+"""Cuts a group's shared loops into tiles that stay in the cache. A tile is also a thread's unit of work.
+
+A tile has about 4,096 elements in each pass. Rows of 1,000 therefore come 4 to a tile, and ``[512, 1000]`` has 128
+tiles. Sizes are then rounded up to what the vectors and a matrix product's register block need.
+"""
 
 import functools
 import math
@@ -16,11 +20,13 @@ from ort_lite._compiler.scheduling.prefetch import with_prefetches
 from ort_lite._compiler.vectors.target import Target
 
 _TILE_ELEMENTS = 1 << 12  # elements in each pass over a tile
-_SHORTEST_RUN = 256  # the least elements of a run along memory, which the processor needs in order to fetch ahead
-_LONGEST_PREFETCHED_ROW = 1 << 16  # elements in a row; a longer one would push the current one out of the cache
-_MATMUL_TILE_ROWS = 24  # of a product, which all read each strip of its right operand
-_MOST_MATMUL_TILE_ROWS = 96  # where they also fill vectors; a whole strip of them would leave too few tiles
-_MOST_COST_WITH_SETUP = 1 << 12  # claimed for a tile where a thread's first one costs extra, so that each takes several
+_SHORTEST_RUN = 256  # contiguous elements in a tile; the hardware prefetcher needs about this many
+_LONGEST_PREFETCHED_ROW = 1 << 16  # elements; a longer row would push the current one out of the cache
+_MATMUL_TILE_ROWS = 24  # which all reuse each panel of the right operand
+_MOST_MATMUL_TILE_ROWS = 96  # where another nest vectorizes them; _SHORTEST_RUN would leave too few tiles
+# The cost reported for a tile whose group has set-up work, such as packing. It is low, so that a thread takes
+# several tiles and pays for the set-up once.
+_MOST_COST_WITH_SETUP = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Stage:
 
 @dataclass(frozen=True)
 class Group:
+    """Fused loops, tiled. Each tile runs the stages in order."""
+
     axes: list[Axis]
     stages: list[Stage]
     cost: Size  # of one tile, in the bridge's simple operations
@@ -95,7 +103,7 @@ def tiled(fused: FusedLoops, names: NameSupply, target: Target) -> Group:
 
 
 def _reusable_scratch(fused: FusedLoops, producer: Producer | None) -> Step | None:
-    """A member that this one is the last to read, and reads only at the place that it writes."""
+    """A producer whose buffer this one can overwrite: it is the last to read it, and only where it writes."""
     if producer is None or producer.nest.reduced:
         return None
     position = fused.producers.index(producer)
@@ -109,7 +117,7 @@ def _reusable_scratch(fused: FusedLoops, producer: Producer | None) -> Step | No
 
 
 def _laid_out(nest: Nest, producers: Mapping[Step, Producer], layout: Mapping[Variable, tuple[Size, Size]]) -> Nest:
-    """Gives each load of a member one offset. ``layout`` has each shared loop's index in the tile, and its size."""
+    """Gives each load of a producer one offset. ``layout`` has each shared loop's index in the tile, and its size."""
 
     def placed(value: Value) -> Value:
         if not isinstance(value, Load) or value.detail not in producers:
@@ -166,7 +174,7 @@ def _as_symbol(size: Size, names: NameSupply) -> Size:
 def _axes(
     shared: Sequence[Variable], multiples: Mapping[Variable, int], points: Size, names: NameSupply
 ) -> dict[Variable, Axis]:
-    """Spend the tile's ``points`` from the innermost loop outward."""
+    """Tile sizes whose product is about ``points``. The inner loops get theirs first."""
     axes = {}
     for variable in reversed(shared):
         extent, multiple = variable.extent, multiples[variable]

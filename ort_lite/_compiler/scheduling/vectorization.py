@@ -1,4 +1,9 @@
-"""Arranges one nest for the processor: which loop fills a vector, and which turns are taken together."""
+"""Picks a nest's vector loop, its width, and the loop to unroll and jam.
+
+The vector loop is the one whose loads and stores are cheapest: contiguous before strided, and strided before gathered.
+In ``c[i, j] += a[i, k] * b[k, j]`` that is ``j``. With AVX-512 it takes 4 registers, and 6 iterations of ``i`` are
+jammed to share them. That makes a register block of 6 x 64, whose accumulators fill 24 of the 32 registers.
+"""
 
 import dataclasses
 import math
@@ -16,18 +21,18 @@ from ort_lite._compiler.vectors.vector import computed_as
 
 SIDE_OF_A_TRANSPOSE = 8
 _JAMMED_ROWS = 4
-_MOST_LANES = 128  # a load at the longest dense stride then makes the longest vector that there is
-_GATHER_COST, _HORIZONTAL_COST = 12, 12  # their costs, in additions
-_LATENCY_BOUND_COST = 16  # the cost of a body whose latency four registers at a time must hide
+_MOST_LANES = 128  # times the longest dense stride, that is the 1,024 lanes that a vector may have
+_GATHER_COST, _HORIZONTAL_COST = 12, 12  # in additions: a gathered access, and a reduction across lanes
+_LATENCY_BOUND_COST = 16  # from this cost on, a body needs four registers at a time to hide its latency
 
 
 def is_dense(stride: Size | None) -> bool:
-    """Whether a plain load and a shuffle serve it."""
+    """Whether a contiguous load and a shuffle serve this stride."""
     return isinstance(stride, int) and 0 < abs(stride) <= LONGEST_UNROLLED
 
 
 def vectorized(nest: Nest, not_unrolled: Collection[Variable], names: NameSupply, target: Target) -> list[Nest]:
-    """The loops in ``not_unrolled`` are not unrolled, though they may be short."""
+    """The nest as vectorized nests. The loops in ``not_unrolled`` stay loops, though they may be short."""
     nest = loop_transforms.split(nest, names)
     finished = []
     for piece in loop_transforms.split_at_boundaries(_without_short_loops(nest, not_unrolled, names), names):
@@ -47,7 +52,7 @@ def _without_short_loops(nest: Nest, not_unrolled: Collection[Variable], names: 
 
 
 def _register_lanes(nest: Nest, target: Target) -> int:
-    """Where 8-byte values only pass by, as indices do, they take two registers."""
+    """Lanes in a register. Beside 4-byte values, 8-byte ones such as indices take two registers."""
     sizes = {computed_as(value.dtype).itemsize for value in nest.all_values if value.variables}
     return target.vector_bytes // (4 if 4 in sizes else max(sizes, default=4))
 
@@ -73,9 +78,9 @@ def _access_cost(access: Value, variable: Variable) -> float:
 
 
 def loop_to_jam(nest: Nest, vector: Variable | None, target: Target) -> tuple[Variable, int] | None:
-    """A loop to take several turns at a time, and how many.
+    """A loop to unroll and jam, and by how many iterations.
 
-    Rows of a product share the right operand's vectors, those of a transpose share lines of the cache, and others
+    Rows of a matrix product share the right operand's vectors, those of a transpose share cache lines, and others
     may share work that is the same in each.
     """
     if vector is None or vector in nest.reduced or len(nest.values) > 2 or nest.is_scan:
@@ -113,7 +118,7 @@ def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
     if vector in nest.reduced:
         reduced.append(vector)
     elif nest.is_product and len(nest.values) > 1 and variables:
-        variables.insert(-1, vector)  # a strip of the right operand stays in the cache while the rows pass it
+        variables.insert(-1, vector)  # a panel of the right operand stays in the cache while the rows pass it
     else:
         variables.append(vector)
     is_tiled_matmul = nest.is_product and vector in variables
@@ -136,7 +141,7 @@ def _lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
 
 
 def _matmul_lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, int]:
-    """Each element of the left operand serves a whole strip, so even the tail is as wide as its columns allow."""
+    """Each element of the left operand serves a whole panel, so even the tail is as wide as its columns allow."""
     register, extent = _register_lanes(nest, target), vector.extent
     lanes = min(register * _register_block_width(target), _MOST_LANES)
     if not isinstance(extent, int):
@@ -146,7 +151,7 @@ def _matmul_lanes(nest: Nest, vector: Variable, target: Target) -> tuple[int, in
 
 
 def _register_block_rows(nest: Nest, vector: Variable, target: Target) -> int:
-    """Their totals fill three quarters of the registers."""
+    """Their accumulators fill three quarters of the registers."""
     widest = _register_lanes(nest, target) * _register_block_width(target)
     return 12 if _matmul_lanes(nest, vector, target)[0] < widest else 6
 

@@ -40,8 +40,8 @@ def reduced(x: Value, step: steps.Reduce, keepdims: bool, sizes: Sizes) -> Any:
     for axis in step.axes:
         x, length = _never_empty(x, shape, axis, function, sizes)
         x, shape = _reduced_exactly(x, function, axis, length), steps.with_size(shape, axis, 1)
-    kept = tuple(size for axis, size in enumerate(shape) if keepdims or axis not in step.axes)
-    return layout.reshaped(x, shape, kept, sizes)
+    result_shape = tuple(size for axis, size in enumerate(shape) if keepdims or axis not in step.axes)
+    return layout.reshaped(x, shape, result_shape, sizes)
 
 
 def _is_cast_from_small(step: steps.Step) -> bool:

@@ -50,7 +50,7 @@ class _Translation:
 
     def _checked(self, output: Value) -> Value:
         """A Slice for a plain index never fails, nor does a Mul. A Gather does, and the output is made to need it."""
-        failures = [self._sizes.scalar(guard.margin) < 0 for guard in self._program.guards if _is_kept(guard)]
+        failures = [self._sizes.scalar(guard.margin) < 0 for guard in self._program.guards if _is_enforced(guard)]
         failures += [~self._values[holds] for holds in self._checks]
         if not failures:
             return output
@@ -143,7 +143,7 @@ class _Translation:
         return layout.reshaped(source.call("GatherElements", indices, axis=axis), step.shape, shape, self._sizes)
 
 
-def _is_kept(guard: Guard) -> bool:
+def _is_enforced(guard: Guard) -> bool:
     return guard.error is OverflowError or (guard.message or "").startswith("IndexError: index")
 
 
@@ -159,13 +159,13 @@ def _without_axes(step: steps.Reduce) -> Shape:
 
 def _without_broadcasts(operands: Sequence[Step]) -> list[Step]:
     """A broadcast is needless where the other operands have the sizes that it adds."""
-    kept = list(operands)
+    needed = list(operands)
     for position, operand in enumerate(operands):
         if isinstance(operand, steps.Broadcast):
-            trial = [*kept[:position], operand.source, *kept[position + 1 :]]
+            trial = [*needed[:position], operand.source, *needed[position + 1 :]]
             if _placed_sizes(operand) <= set().union(*map(_placed_sizes, trial)):
-                kept = trial
-    return kept
+                needed = trial
+    return needed
 
 
 def _placed_sizes(step: Step) -> set[tuple[int, Size]]:

@@ -34,9 +34,9 @@ class Traced:
         return type(self), *(known for name, known in sorted(vars(self).items()) if name != "value")
 
     def holding(self, value: Any) -> Self:
-        twin = copy.copy(self)
-        twin.value = value
-        return twin
+        clone = copy.copy(self)
+        clone.value = value
+        return clone
 
 
 @dataclass
