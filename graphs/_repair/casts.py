@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite._base.element_types import DType
+from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import spec_from
-from ort_lite.graphs._repair.calls import Call, Unrepairable, Values, Writer, dtype_of
 
 Widening = Mapping[DType, DType]
 

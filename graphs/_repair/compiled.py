@@ -9,10 +9,10 @@ import onnx_ir as ir
 from ort_lite import TensorSpec
 from ort_lite.graphs import _definitions
 from ort_lite.graphs._builder.emitter import Emitter
+from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer
 from ort_lite.graphs._fusion import function_format
 from ort_lite.graphs._model.values import INFERRED, constant_of, spec_from, spec_of, type_from
 from ort_lite.graphs._repair import versions
-from ort_lite.graphs._repair.calls import Call, Unrepairable, Values, Writer
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rules.match import Declined
 

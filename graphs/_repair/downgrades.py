@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from ort_lite.graphs._repair.calls import Call, dtype_of, rank_of
+from ort_lite.graphs._definitions.calls import Call, dtype_of, rank_of
 
 OLDEST_TARGET = 21
 

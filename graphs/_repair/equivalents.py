@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of
 from ort_lite.graphs._model.kernel_faults import WINDOWED, fault_of
 from ort_lite.graphs._model.values import constant_of, spec_of, type_of
 from ort_lite.graphs._repair import casts
-from ort_lite.graphs._repair.calls import Call, Unrepairable, Values, Writer, dtype_of
 
 _FIRST_STATE = 5  # among a recurrent node's inputs
 

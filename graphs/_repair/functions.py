@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of
 from ort_lite.graphs._model.values import spec_of, type_of
-from ort_lite.graphs._repair.calls import Call, Unrepairable, Values, Writer, dtype_of
 from ort_lite.graphs._repair.casts import FLOATS
 from ort_lite.graphs._repair.downgrades import OLDEST_TARGET
 

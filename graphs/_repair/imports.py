@@ -1,11 +1,11 @@
 """Mends a model's opset imports and its IR version."""
 
 from ort_lite import LoadError
+from ort_lite.graphs._definitions.calls import Call
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import label_of, nodes_of
 from ort_lite.graphs._repair import versions
-from ort_lite.graphs._repair.calls import Call
 from ort_lite.graphs._repair.changes import Changes, Mend
 
 

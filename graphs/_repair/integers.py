@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from ort_lite.graphs._repair.calls import Call, Values, Writer, dtype_of
+from ort_lite.graphs._definitions.calls import Call, Values, Writer, dtype_of
 from ort_lite.graphs._repair.casts import cast
 
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Callable, Iterator
 
 from ort_lite._base.element_types import name_of
+from ort_lite.graphs._definitions.calls import Call, Step, Unrepairable, Values, Writer
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import type_of
 from ort_lite.graphs._repair import casts, compiled, equivalents, functions, integers, quantization, versions
-from ort_lite.graphs._repair.calls import Call, Step, Unrepairable, Values, Writer
 from ort_lite.graphs._repair.type_promotion import has_mixed_inputs
 
 Way = Callable[[Writer, Call], Values]

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite.graphs._builder.standard_forms import Body
+from ort_lite.graphs._definitions.calls import Call, Step, Unrepairable
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import (
@@ -19,7 +20,6 @@ from ort_lite.graphs._model.values import (
     type_of,
 )
 from ort_lite.graphs._repair import casts, compiled, downgrades, integers, versions
-from ort_lite.graphs._repair.calls import Call, Step, Unrepairable
 from ort_lite.graphs._repair.changes import Changes, Stranded
 from ort_lite.graphs._repair.declarations import forget_inner_shapes
 from ort_lite.graphs._repair.node_repair import NodeRepair

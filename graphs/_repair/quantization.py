@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_lite._base.element_types import DType
-from ort_lite.graphs._repair.calls import Call, Values, Writer, dtype_of, rank_of
+from ort_lite.graphs._definitions.calls import Call, Values, Writer, dtype_of, rank_of
 from ort_lite.graphs._repair.casts import HALVES, cast
 
 _FLOAT32 = np.dtype(np.float32)

@@ -6,11 +6,11 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ort_lite.graphs._definitions.calls import Call, Unrepairable, rank_of
+from ort_lite.graphs._definitions.upgrades import UPGRADES, Upgrade
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import plain
 from ort_lite.graphs._repair import downgrades
-from ort_lite.graphs._repair.calls import Call, Unrepairable, rank_of
-from ort_lite.graphs._repair.upgrades import UPGRADES, Upgrade
 
 OLDEST_OPSET = 7  # for which the runtime has every kernel
 NEWEST_OPSET = 29  # whose changes the upgrades and the downgrades account for

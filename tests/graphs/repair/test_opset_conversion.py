@@ -12,10 +12,11 @@ from onnx import helper
 from repairing import assert_close, one_node, opset_of
 
 from ort_lite import graphs
+from ort_lite.graphs._definitions import upgrades
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.writer import whole_proto
-from ort_lite.graphs._repair import downgrades, upgrades, versions
+from ort_lite.graphs._repair import downgrades, versions
 from ort_lite.graphs._repair.changes import Changes
 from ort_lite.graphs._repair.planner import Planner
 from support import f32, normal, stock

@@ -14,7 +14,6 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from ort_lite._base.element_types import DType
-from ort_lite.graphs._builder.literals import as_tensor
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import INFERRED, constant_of, plain, spec_of, type_of
 
@@ -116,7 +115,7 @@ class Writer(abc.ABC):
         return self.write(Call("", op_type, opset, inputs, _attributes(attributes)))[0]
 
     def constant(self, value: Any, dtype: DTypeLike = np.int64) -> ir.Value:
-        tensor = as_tensor(value, dtype)
+        tensor = ir.tensor(np.array(value, dtype))
         declared = onnx.helper.make_tensor_type_proto(tensor.dtype, tensor.shape.numpy())
         return self.add(Call("", "Constant", self.opset, [], {"value": ir.AttrTensor("value", tensor)}), [declared])[0]
 

@@ -14,8 +14,8 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite._base.element_types import DType
+from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of, rank_of
 from ort_lite.graphs._model.values import constant_of, spec_of
-from ort_lite.graphs._repair.calls import Call, Unrepairable, Values, Writer, dtype_of, rank_of
 
 Upgrade = Callable[[Writer, Call], Values]
 
