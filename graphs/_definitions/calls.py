@@ -24,7 +24,7 @@ class Unrepairable(Exception):
     """This way of repairing a node would not keep its meaning. The message says why."""
 
 
-class Step(enum.IntEnum):
+class Tier(enum.IntEnum):
     """The ways to serve a node, best first."""
 
     KERNEL = 1
@@ -100,12 +100,12 @@ class Call:
 
 
 class Writer(abc.ABC):
-    """Gathers the nodes, at one opset, that replace a node. ``step`` is the worst way that any of them needed."""
+    """Gathers the nodes, at one opset, that replace a node. ``tier`` is the worst way that any of them needed."""
 
     def __init__(self, opset: int) -> None:
         self.opset = opset
         self.nodes: list[ir.Node] = []
-        self.step = Step.KERNEL
+        self.tier = Tier.KERNEL
 
     @abc.abstractmethod
     def write(self, call: Call) -> Values:
@@ -133,12 +133,12 @@ class Writer(abc.ABC):
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """Undoes what was written if that turns out to be ``Unrepairable``, and carries on."""
-        count, step = len(self.nodes), self.step
+        count, tier = len(self.nodes), self.tier
         try:
             yield
         except Unrepairable:
             del self.nodes[count:]
-            self.step = step
+            self.tier = tier
 
 
 def _attributes(values: Mapping[str, Any]) -> dict[str, ir.Attr]:

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 
 from ort_lite._base.element_types import name_of
-from ort_lite.graphs._definitions.calls import Call, Step, Unrepairable, Values, Writer
+from ort_lite.graphs._definitions.calls import Call, Tier, Unrepairable, Values, Writer
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import type_of
 from ort_lite.graphs._repair import casts, compiled, equivalents, functions, integers, quantization, versions
@@ -17,7 +17,7 @@ Way = Callable[[Writer, Call], Values]
 class NodeRepair(Writer):
     """``write`` raises ``Unrepairable`` if the opset cannot express the call.
 
-    A call that it can express and nothing can run is written as it is, with ``Step.NONE``.
+    A call that it can express and nothing can run is written as it is, with ``Tier.NONE``.
     ``keeps_kernel`` is for a node that only follows its model to another opset, and runs as it did before.
     """
 
@@ -34,11 +34,11 @@ class NodeRepair(Writer):
             except (TypeError, ValueError) as error:  # onnx has no schema to check a retired operator by
                 raise Unrepairable(f"its inputs or attributes are not valid: {error}") from error
         if equivalent := equivalents.for_call(call):
-            with self.attempt(), self._as_step(Step.BODY, "as equivalent nodes"):
+            with self.attempt(), self._in_tier(Tier.BODY, "as equivalent nodes"):
                 return equivalent(self, call)
             return self._unserved(call)
         if not self._keeps_kernel and (precision := quantization.narrow_precision(call)) is not None:
-            with self.attempt(), self._as_step(Step.CASTS, f"with its quotient rounded to {name_of(precision)}"):
+            with self.attempt(), self._in_tier(Tier.CASTS, f"with its quotient rounded to {name_of(precision)}"):
                 return quantization.with_rounded_quotient(self, call, precision)
             return self._unserved(call)
         with self.attempt():
@@ -46,26 +46,26 @@ class NodeRepair(Writer):
         if has_mixed_inputs(call):
             return self._unserved(call)
         if exact := integers.exact_body(call):
-            with self.attempt(), self._as_step(Step.CASTS, "as nodes that are exact on large integers"):
+            with self.attempt(), self._in_tier(Tier.CASTS, "as nodes that are exact on large integers"):
                 return exact(self, call)
         if self._with_own_kernels and compiled.is_faster_than_casts(call):
-            with self.attempt(), self._as_step(Step.CASTS, "on a compiled kernel"):
+            with self.attempt(), self._in_tier(Tier.CASTS, "on a compiled kernel"):
                 return compiled.as_region(self, call)
         for widening in casts.widenings(call):
             wider = " and ".join(dict.fromkeys(map(name_of, widening.values())))
             with (
                 self.attempt(),
-                self._as_step(Step.CASTS, f"in {wider} between casts" if wider else "with int64 indices"),
+                self._in_tier(Tier.CASTS, f"in {wider} between casts" if wider else "with int64 indices"),
             ):
                 return casts.around(self, call, widening, self._on_kernel)
         for way, note in self._bodies():
-            with self.attempt(), self._as_step(Step.BODY, note):
+            with self.attempt(), self._in_tier(Tier.BODY, note):
                 return casts.around(self, call, casts.for_halves(call), functools.partial(way, self))
         return self._unserved(call)
 
     def _unserved(self, call: Call) -> Values:
         results = self.add(versions.restamped(call, self.opset))
-        self.step = Step.NONE
+        self.tier = Tier.NONE
         return results
 
     def _on_kernel(self, call: Call) -> Values:
@@ -85,15 +85,15 @@ class NodeRepair(Writer):
         yield functions.expand, "as its function body"
 
     @contextlib.contextmanager
-    def _as_step(self, step: Step, note: str) -> Iterator[None]:
+    def _in_tier(self, tier: Tier, note: str) -> Iterator[None]:
         """Everything that is written meanwhile must run."""
-        before, notes = self.step, dict(self.notes)
-        self.step = step
+        before, notes = self.tier, dict(self.notes)
+        self.tier = tier
         try:
             yield
         finally:
             self.notes = notes
-        if self.step == Step.NONE:
+        if self.tier == Tier.NONE:
             raise Unrepairable("a part of it cannot run")
-        self.step = max(self.step, before)
+        self.tier = max(self.tier, before)
         self.notes[note] = None

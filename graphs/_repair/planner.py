@@ -8,7 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite.graphs._builder.standard_forms import Body
-from ort_lite.graphs._definitions.calls import Call, Step, Unrepairable
+from ort_lite.graphs._definitions.calls import Call, Tier, Unrepairable
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import (
@@ -28,7 +28,7 @@ from ort_lite.graphs._repair.verdicts import MeantNodes, has_subgraph, verdict_o
 
 class _Repair(NamedTuple):
     body: Body | None  # None if the node stays as it is
-    step: Step
+    tier: Tier
     note: str
 
 
@@ -39,12 +39,12 @@ class Plan:
     inexpressible: dict[ir.Node, str] = field(default_factory=dict)  # at this opset, each with the reason
     types: dict[ir.Value, onnx.TypeProto] = field(default_factory=dict)  # that inference gives only at this opset
 
-    def step_of(self, node: ir.Node) -> Step:
-        return self.repairs[node].step if node in self.repairs else Step.NONE
+    def tier_of(self, node: ir.Node) -> Tier:
+        return self.repairs[node].tier if node in self.repairs else Tier.NONE
 
-    def at(self, step: Step) -> set[ir.Node]:
-        nodes = {node for node, repair in self.repairs.items() if repair.step == step}
-        return nodes | self.inexpressible.keys() if step == Step.NONE else nodes
+    def at(self, tier: Tier) -> set[ir.Node]:
+        nodes = {node for node, repair in self.repairs.items() if repair.tier == tier}
+        return nodes | self.inexpressible.keys() if tier == Tier.NONE else nodes
 
 
 class Planner:
@@ -70,10 +70,10 @@ class Planner:
             for node, reason in plan.inexpressible.items()
             if node not in first.inexpressible
         }
-        plans = [plan for plan in plans if plan.at(Step.NONE) <= first.at(Step.NONE) and self.is_possible(plan)]
+        plans = [plan for plan in plans if plan.at(Tier.NONE) <= first.at(Tier.NONE) and self.is_possible(plan)]
 
         def cost(plan: Plan) -> tuple[int, ...]:
-            counts = (len(plan.at(step)) for step in (Step.NONE, Step.BODY, Step.CASTS))
+            counts = (len(plan.at(tier)) for tier in (Tier.NONE, Tier.BODY, Tier.CASTS))
             return *counts, len(plan.inexpressible), abs(plan.opset - first.opset)
 
         return min(plans, key=cost) if plans else self.plan_at(own)
@@ -84,14 +84,14 @@ class Planner:
 
     def _other_opsets(self, first: Plan) -> list[int]:
         """Those at which a node that has no kernel now does better."""
-        wanting = first.at(Step.CASTS) | first.at(Step.BODY) | first.at(Step.NONE)
+        wanting = first.at(Tier.CASTS) | first.at(Tier.BODY) | first.at(Tier.NONE)
         kinds = {self._kind_of(node): node for node in self._meant.calls if node in wanting and not node.domain}
         useful = set()
         for node in kinds.values():
-            nearest: dict[Step, int] = {}
+            nearest: dict[Tier, int] = {}
             for opset in _opsets_to_try(node.op_type, first.opset):
-                nearest.setdefault(self.plan_at(opset, [node]).step_of(node), opset)
-            useful |= {opset for step, opset in nearest.items() if step < first.step_of(node)}
+                nearest.setdefault(self.plan_at(opset, [node]).tier_of(node), opset)
+            useful |= {opset for tier, opset in nearest.items() if tier < first.tier_of(node)}
         if wanting and first.opset < versions.OLDEST_OPSET:  # where types are too little known to judge one node
             useful.add(versions.OLDEST_OPSET)
         return sorted(useful)
@@ -128,7 +128,7 @@ class Planner:
             if versions.next_upgrade(call, plan.opset):
                 raise Unrepairable(f"it has no equal at opset {plan.opset}")
             verdict = verdict_on_control_flow(node, versions.restamped(call, plan.opset))
-            return _Repair(None, Step.NONE if verdict.reason else Step.KERNEL, f"at opset {plan.opset}")
+            return _Repair(None, Tier.NONE if verdict.reason else Tier.KERNEL, f"at opset {plan.opset}")
         parameters = [_parameter(value, plan) for value in node.inputs]
         results = writer.write(
             call.at(call.opset, [value and own for value, own in zip(node.inputs, parameters, strict=True)])
@@ -142,9 +142,9 @@ class Planner:
             )
         note = ", ".join(writer.notes) or _form_of(node, writer)
         if _is_the_same(node, writer.nodes):
-            return _Repair(None, writer.step, note)
+            return _Repair(None, writer.tier, note)
         types = {value: type_of(value) for made in writer.nodes for value in made.outputs}
-        return _Repair(Body(ir.Graph(parameters, results, nodes=writer.nodes), types, []), writer.step, note)
+        return _Repair(Body(ir.Graph(parameters, results, nodes=writer.nodes), types, []), writer.tier, note)
 
     def carry_out(self, plan: Plan, changes: Changes) -> None:
         document = self._document
@@ -152,7 +152,7 @@ class Planner:
         for value, found in plan.types.items():
             set_type(value, found)
         for node, repair in plan.repairs.items():
-            verdict = self._meant.refused.get(node) if repair.step != Step.NONE else None
+            verdict = self._meant.refused.get(node) if repair.tier != Tier.NONE else None
             made = [] if repair.body is None else _replace(document, node, repair.body)
             if made or verdict:
                 changes.of_node(node, repair.note, verdict, made)
