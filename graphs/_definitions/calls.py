@@ -1,4 +1,4 @@
-"""A standard node apart from any graph, and the writer on which its replacement is built."""
+"""A standard node apart from any graph, its check against its schema, and the writer that builds its replacement."""
 
 import abc
 import contextlib
@@ -13,11 +13,15 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
-from ort_lite._base.element_types import DType
+from ort_lite._base.element_types import DType, name_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import INFERRED, constant_of, plain, spec_of, type_of
 
 Values = list[ir.Value]
+DTypes = Sequence[DType | None]  # of a node's inputs, with None for one that is left out
+
+_TAKE_ANY_ATTRIBUTE = ("LayerNormalization",)
+_OPTION = onnx.defs.OpSchema.FormalParameterOption
 
 
 class Unrepairable(Exception):
@@ -97,6 +101,45 @@ class Call:
 
     def type_variables(self) -> tuple[list[str], list[str]]:
         return runtime.type_variables(self.domain, self.op_type, self.opset, len(self.inputs), self.output_count)
+
+
+def misfit(call: Call, dtypes: DTypes = ()) -> str:
+    """Why the call is not as its operator's schema at its opset says, if it is not. Only given types are checked."""
+    schema = call.schema
+    if schema is None:
+        is_standard = onnx.defs.has(call.op_type, call.domain)
+        is_missing = is_standard and not runtime.has_schema(call.domain, call.op_type, {call.domain: call.opset})
+        return f"opset {call.opset} does not have it" if is_missing else ""
+    problem = next(_breaches(call, schema, dtypes), None)
+    return f"at opset {call.opset} {problem}" if problem else ""
+
+
+def _breaches(call: Call, schema: Any, dtypes: DTypes) -> Iterator[str]:
+    formals = schema.attributes
+    for name, attribute in call.attributes.items():
+        if name in formals and int(formals[name].type) != attribute.type:
+            yield f"its attribute {name} must be of kind {formals[name].type.name.lower()}"
+        if name not in formals and not name.startswith("__") and call.op_type not in _TAKE_ANY_ATTRIBUTE:
+            yield f"it has no attribute {name}"
+    for name in (name for name, found in formals.items() if found.required and name not in call.attributes):
+        yield f"it needs the attribute {name}"
+    if not schema.min_input <= len(call.inputs) <= schema.max_input:
+        yield f"it does not take {len(call.inputs)} inputs"
+    slots = schema.inputs
+    for slot, value in zip(slots, call.inputs, strict=False):
+        if value is None and slot.option == _OPTION.Single:
+            yield f"it needs the input {slot.name}"
+    if call.output_count > schema.max_output:
+        yield f"it does not give {call.output_count} outputs"
+    bound: dict[str, DType] = {}
+    for position, (dtype, variable) in enumerate(zip(dtypes, call.type_variables()[0], strict=False)):
+        slot = slots[min(position, len(slots) - 1)]
+        if dtype is None and slot.option == _OPTION.Variadic:
+            yield f"it needs the input {slot.name}"
+        if dtype is not None and (
+            runtime.as_in_schemas(dtype) not in slot.types or bound.setdefault(variable, dtype) != dtype
+        ):
+            yield f"its input {slot.name} cannot be {name_of(dtype)}"
 
 
 class Writer(abc.ABC):

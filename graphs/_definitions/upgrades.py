@@ -1,7 +1,8 @@
 """What an operator's node must become when its version rises. A version that is not here only allows more.
 
-Each upgrade takes a call from before its version, and writes it as calls of that version or later. onnx's own
-version converter is not used, because it silently changes what some nodes compute.
+Each upgrade takes a call from before its version, and writes it as calls of that version or later. A repair
+puts those in the model, and fusion and the fallback run them, so a definition knows only the newest form of its node.
+onnx's own version converter is not used, because it silently changes what some nodes compute.
 """
 
 import dataclasses
@@ -15,13 +16,26 @@ import onnx_ir as ir
 
 from ort_lite._base.element_types import DType
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of, rank_of
+from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import constant_of, spec_of
 
 Upgrade = Callable[[Writer, Call], Values]
 
 UPGRADES: dict[str, dict[int, Upgrade]] = {}  # by operator and version
+MEMORY_HINT = "consumed_inputs"  # an attribute before opset 6, which never affected a result
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+
+
+def next_upgrade(call: Call, opset: int) -> Upgrade | None:
+    """The first that lies between the call and ``opset``. A deprecated operator has one at its own version."""
+    if call.domain:
+        return None
+    upgrades = UPGRADES.get(call.op_type, {})
+    if pending := [version for version in upgrades if call.opset < version <= opset]:
+        return upgrades[min(pending)]
+    last = max(upgrades, default=opset + 1)
+    return upgrades[last] if last <= opset and runtime.is_deprecated(call.op_type, opset) else None
 
 
 def _upgrade(version: int, *op_types: str) -> Callable[[Upgrade], Upgrade]:
@@ -223,11 +237,16 @@ def _scale_for_each_channel(graph: Writer, call: Call) -> Values:
     return graph.write(call.at(21, [x, *map(repeated, parameters)], stash_type=stash_type))
 
 
+def softmax_axis(call: Call) -> int | None:
+    """None if it may act on several. Before opset 13 it acts on all the axes from ``axis`` on, together."""
+    axis = call.get("axis", 1 if call.opset < 13 else -1)
+    return axis if call.opset >= 13 or axis == -1 or axis + 1 == rank_of(call.inputs[0]) else None
+
+
 @_upgrade(13, "Softmax", "LogSoftmax", "Hardmax")
 def _along_one_axis(graph: Writer, call: Call) -> Values:
-    """They used to act on all the axes from ``axis`` on, together."""
     (x,), axis = call.inputs, call.get("axis", 1)
-    if axis == -1 or axis + 1 == rank_of(x):
+    if softmax_axis(call) is not None:
         return graph.write(call.at(13, axis=axis))
     (rows,) = graph.write(call.at(13, [graph.call("Flatten", 11, x, axis=axis)], axis=1))
     shape = graph.call("Shape", 13, x)

@@ -1,4 +1,4 @@
-"""Serves a node with one of ort-lite's kernels: a built-in operator's, or one compiled from the node's meaning."""
+"""Serves a node with one of ort-lite's kernels: a built-in operator's, or one compiled from the node's definition."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from ort_lite import TensorSpec
 from ort_lite.graphs import _definitions
 from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer
+from ort_lite.graphs._definitions.upgrades import next_upgrade
 from ort_lite.graphs._fusion import function_format
 from ort_lite.graphs._model.values import INFERRED, constant_of, spec_from, spec_of, type_from
-from ort_lite.graphs._repair import versions
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rules.match import Declined
 
-OLDEST_OPSET = 11  # of the meanings
+OLDEST_OPSET = 11  # of a region of one node
 
 # Below this many elements, casts cost too little to be worth the time to compile.
 _FEWEST_ELEMENTS = 1 << 14
@@ -65,8 +65,8 @@ def as_built_in(graph: Writer, call: Call) -> Values:
 
 def as_region(graph: Writer, call: Call) -> Values:
     """A region of this one node. It holds its own body, so a session compiles it, also from a saved model."""
-    if call.domain or versions.next_upgrade(call, OLDEST_OPSET):
-        raise Unrepairable("its meaning is not known at this opset")
+    if call.domain or next_upgrade(call, OLDEST_OPSET):
+        raise Unrepairable("it does not compile at this opset")
     node, types = call.to_proto(), call.output_types()
     given = {name: value for name, value in zip(node.input, call.inputs, strict=True) if name}
     constants = [_constant(node.input[at], given.pop(node.input[at])) for at in _definitions.size_inputs(node)]

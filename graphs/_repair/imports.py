@@ -1,7 +1,7 @@
 """Mends a model's opset imports and its IR version."""
 
 from ort_lite import LoadError
-from ort_lite.graphs._definitions.calls import Call
+from ort_lite.graphs._definitions.calls import Call, misfit
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import label_of, nodes_of
@@ -68,7 +68,7 @@ def _default_opset(document: Document) -> int:
         return newest
     calls = {node: Call.of(node, newest) for node in nodes_of(document.model) if not node.domain}
     opsets = range(newest, 0, -1)
-    fitting = [opset for opset in opsets if not any(versions.misfit(call.at(opset)) for call in calls.values())]
+    fitting = [opset for opset in opsets if not any(misfit(call.at(opset)) for call in calls.values())]
     for node, call in calls.items():
         if fitting and versions.is_ambiguous(call.at(fitting[0]), fitting[-1]):
             raise LoadError(

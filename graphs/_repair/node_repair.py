@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from ort_lite._base.element_types import name_of
 from ort_lite.graphs._definitions.calls import Call, Tier, Unrepairable, Values, Writer
+from ort_lite.graphs._definitions.upgrades import next_upgrade
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import type_of
 from ort_lite.graphs._repair import casts, compiled, equivalents, functions, integers, quantization, versions
@@ -28,7 +29,7 @@ class NodeRepair(Writer):
         self.notes: dict[str, None] = {}  # what was done, in order
 
     def write(self, call: Call) -> Values:
-        if upgrade := versions.next_upgrade(call, self.opset):
+        if upgrade := next_upgrade(call, self.opset):
             try:
                 return upgrade(self, call)
             except (TypeError, ValueError) as error:  # onnx has no schema to check a retired operator by

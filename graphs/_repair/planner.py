@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ort_lite.graphs._builder.standard_forms import Body
 from ort_lite.graphs._definitions.calls import Call, Tier, Unrepairable
+from ort_lite.graphs._definitions.upgrades import next_upgrade
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import (
@@ -125,7 +126,7 @@ class Planner:
     def _repair(self, node: ir.Node, plan: Plan, writer: NodeRepair) -> _Repair:
         call = self._meant.calls[node]
         if not node.domain and has_subgraph(node):
-            if versions.next_upgrade(call, plan.opset):
+            if next_upgrade(call, plan.opset):
                 raise Unrepairable(f"it has no equal at opset {plan.opset}")
             verdict = verdict_on_control_flow(node, versions.restamped(call, plan.opset))
             return _Repair(None, Tier.NONE if verdict.reason else Tier.KERNEL, f"at opset {plan.opset}")

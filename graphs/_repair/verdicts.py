@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite._base.element_types import name_of
-from ort_lite.graphs._definitions.calls import Call, Unrepairable, dtype_of
+from ort_lite.graphs._definitions.calls import Call, Unrepairable, dtype_of, misfit
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.inference import FIRST_OPSET_WITH_UNLIKE_BRANCHES
@@ -23,7 +23,7 @@ def verdict_on(node: ir.Node, prober: runtime.Prober) -> runtime.Verdict:
     if node.op_type == "Constant" and not node.domain:
         return runtime.Verdict()
     call = Call.of(node, prober.opsets.get(node.domain, 1))
-    if problem := versions.misfit(call):
+    if problem := misfit(call):
         try:
             return runtime.Verdict("opset", f"{problem}; it is written for opset {versions.as_meant(call).opset}")
         except Unrepairable:
