@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,14 +15,15 @@ import numpy as np
 from ort_lite._base.element_types import DType, name_of
 from ort_lite._base.schema import Schema
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.tracing import handlers, type_tests
+from ort_lite._compiler.tracing import handlers
 from ort_lite._compiler.tracing.array import Array, as_array, is_number_type
-from ort_lite._compiler.tracing.assumptions import NO_STATE, assumptions, refuse
+from ort_lite._compiler.tracing.assumptions import NO_STATE, refuse
 from ort_lite._compiler.tracing.numbers import Number, python_type_of
-from ort_lite._compiler.tracing.rebinding import Rebinding
+from ort_lite._compiler.tracing.rebinding import Rebinding, ReboundSnapshot
 from ort_lite._compiler.tracing.selection import Selection, refuse_selection
 from ort_lite._compiler.tracing.snapshot import Snapshot
 from ort_lite._compiler.tracing.storage import Storage
+from ort_lite._compiler.tracing.watch import watched
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,17 +45,15 @@ class CompiledBody:
     def results(self, arrays: Sequence[Array | None], attributes: Mapping[str, Any], count: int | None) -> list[Step]:
         """Call the body on stand-ins, and hold what it returns to the signature."""
         snapshot = self.snapshot or Snapshot(self.function)
-        with contextlib.ExitStack() as watches:
-            if snapshot.is_partial:
-                watches.enter_context(type_tests.watching_calls())
-            if snapshot.names & handlers.SETTING_WARNINGS:
-                watches.enter_context(handlers.watching_warnings())
-            return self._repeatable_results(snapshot.function, arrays, attributes, count)
+        run = functools.partial(self._repeatable_results, snapshot, arrays, attributes, count)
+        with handlers.watching_warnings() if snapshot.names & handlers.SETTING_WARNINGS else contextlib.nullcontext():
+            return watched(run, arrays) if snapshot.is_partial or snapshot.handles_errors else run()
 
     def _repeatable_results(
-        self, function: Any, arrays: Sequence[Array | None], attributes: Mapping[str, Any], count: int | None
+        self, snapshot: Snapshot, arrays: Sequence[Array | None], attributes: Mapping[str, Any], count: int | None
     ) -> list[Step]:
-        rebind, known = Rebinding(), assumptions()
+        rebind, known = Rebinding(), handlers.tracing()
+        function = (ReboundSnapshot(snapshot, rebind) if known.rebinds_methods else snapshot).function
         inputs = [None if x is None else x.step for x in arrays]
         outputs = self._call(function, rebind, arrays, attributes, count)
         # While a pass still learns about sizes, two calls may spell them differently. Another pass then follows.

@@ -126,6 +126,15 @@ def test_a_table_out_of_order_is_an_error(search):
         session_of(lambda x: search(table[::-1], x), x)
 
 
+@pytest.mark.sweep
+def test_a_long_table_is_checked_at_spaced_entries():
+    table, x = np.arange(5000, dtype=np.int32), np.int32([-1, 77, 4999])
+    session = session_of(np.searchsorted, table, x)
+    assert run_on(session, table, x)[0].tolist() == [0, 77, 4999]
+    with pytest.raises(Exception, match="must be in increasing order"):
+        run_on(session, np.roll(table, 10), x)
+
+
 def test_a_running_sum_counts_as_in_order():
     weights = np.exp(12 * normal(5000))  # most are lost in rounding
     check(lambda x: np.searchsorted(x.cumsum(), [-1.0, np.inf]), weights, shapes=["static"])

@@ -6,6 +6,8 @@ import copy
 import enum
 import functools
 import gc
+import hashlib
+import json
 import sys
 import threading
 import types
@@ -193,6 +195,35 @@ class Tables:
         return np.asarray(table)
 
 
+class Layer:
+    def __init__(self, below=None):
+        self.table, self.below = np.arange(8, dtype=np.float32), below
+
+    def __call__(self, x):
+        return self.table[(np.asarray(x) > 0) * 5]
+
+
+LAYER = functools.reduce(lambda below, _: Layer(below), range(1000), None)
+
+
+def describes_its_shape(x):
+    try:
+        return x * len(json.dumps(x.shape))
+    except TypeError:
+        return x
+
+
+def catches_its_own_type_error(x, window=3):
+    class Window:
+        unit = np.float32(2)
+
+    try:
+        height, _ = window
+    except TypeError:
+        height = window
+    return x * height * Window.unit
+
+
 def follows_a_real_array(x):
     real = Tables().ones()
     part = np.reshape(real, (2, 2))
@@ -213,6 +244,9 @@ def follows_a_real_array(x):
         follows_writes,
         rounds_integers,
         follows_a_real_array,
+        lambda x: LAYER.below(x),
+        describes_its_shape,
+        catches_its_own_type_error,
     ],
     ids=lambda body: body.__name__,
 )
@@ -268,6 +302,12 @@ def swallows_an_empty_maximum(x):
     return x
 
 
+def catches_a_rejected_array(x):
+    with contextlib.suppress(TypeError):
+        return x * hashlib.sha1(x).digest_size
+    return x
+
+
 def writes_under(view):
     def body(x):
         table = np.ones((4, 20), np.float32)
@@ -294,6 +334,7 @@ def long_loop(x):
         (raises_warnings, "warnings are raised" + HERE + "raises"),
         (records_warnings, "warnings are raised or recorded" + HERE + "records"),
         (catches_a_gather, r"depends on the data \(IndexError\)" + HERE + "catches"),
+        (catches_a_rejected_array, "catching the TypeError" + HERE + "catches"),
         (swallows_an_empty_maximum, r"depends on the data \(ValueError\)" + HERE + "swallows"),
         (writes_under(lambda t: np.lib.stride_tricks.as_strided(t, writeable=False)), "a view or a copy" + HERE),
         (writes_under(lambda t: np.asfortranarray(t.T).T), "a view or a copy" + HERE),

@@ -15,7 +15,8 @@ from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, TAKING_OUT, Recorded, record_call, title_of
-from ort_lite._compiler.tracing.numbers import Number, forced, number_for
+from ort_lite._compiler.tracing.handlers import tracing
+from ort_lite._compiler.tracing.numbers import Number, forced, number_for, reads_input
 from ort_lite._compiler.tracing.shapes import require_shape
 from ort_lite._compiler.tracing.storage import Storage, View
 
@@ -29,8 +30,8 @@ _DATA_AS_NUMBER = (
     "use numpy's functions, and make a size an attribute",
 )
 _NEEDING_REAL_ARRAY = (
-    "code that needs a real array, such as another library's or a method of your own class,",
-    "call numpy's functions from a plain function, and index a table that an object holds with np.take(table, i)",
+    "code that needs a real array, such as another library's,",
+    "write it with numpy's functions, and index a table that an enum or a library holds with np.take(table, i)",
 )
 _METHODS = (
     *("all", "any", "argmax", "argmin", "astype", "clip", "cumprod", "cumsum", "diagonal", "dot", "max", "mean"),
@@ -184,6 +185,8 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return np.square(self) if is_square else super().__pow__(exponent)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        if reads_input(self.step):
+            tracing().rebind_methods()
         array = np.array(forced(self.step, _NEEDING_REAL_ARRAY), dtype)
         array.flags.writeable = bool(copy)
         if not copy and array.dtype == self.dtype:

@@ -57,6 +57,30 @@ def imported_names(code: CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
+def has_handler(code: CodeType) -> bool:
+    """Whether it has a ``try`` or a ``with``."""
+    return any(found.opname == "PUSH_EXC_INFO" for found in _instructions(code))
+
+
+@functools.lru_cache(maxsize=1024)
+def names_in_expression(code: CodeType, offset: int) -> frozenset[str]:
+    """The names in the expression that this instruction completes. A ``raise`` completes none."""
+    *earlier, last = (found for found in dis.get_instructions(code) if found.offset <= offset)
+    if last.opname in ("RAISE_VARARGS", "RERAISE"):
+        return frozenset()
+    start, end = _span_of(last)
+    loads = (found for found in earlier if "LOAD_" in found.opname and found.opname != "LOAD_CONST")
+    inside = (found.argval for found in loads if start <= _span_of(found)[0] <= end)
+    return frozenset(name for loaded in inside for name in (loaded if isinstance(loaded, tuple) else [loaded]))
+
+
+def _span_of(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The line and column of its start, and of its end."""
+    line, end_line, column, end_column = (found or 0 for found in instruction.positions or dis.Positions())
+    return (line, column), (end_line, end_column)
+
+
+@functools.lru_cache(maxsize=1024)
 def handler_at(code: CodeType, offset: int) -> int | None:
     """Where an error in this instruction jumps to, if it stands in a ``try`` or a ``with``."""
     entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]

@@ -41,7 +41,13 @@ class Tracing(Assumptions):
 
     def __init__(self, actual: Mapping[str, int] | None, speculates: bool, choices: Sequence[bool] = ()) -> None:
         self._is_caught_by: dict[tuple[Any, ...], bool] = {}
+        self.rebinds_methods = False
         super().__init__(actual, speculates, choices)
+
+    def rebind_methods(self) -> None:
+        """Ask for another pass, in which methods too get stand-ins for numpy and for their tables."""
+        self.has_learnt |= not self.rebinds_methods
+        self.rebinds_methods = True
 
     def begin(self, outermost: FrameType) -> None:
         super().begin(outermost)

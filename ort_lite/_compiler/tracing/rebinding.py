@@ -1,15 +1,16 @@
 """Copies of a body and of its helpers, whose globals are stand-ins. No module and no function is changed.
 
 They keep sizes open in calls such as ``np.zeros(x.shape)`` and ``len(x)``. Other code, such as a method, gets the
-same arrays through numpy's protocols. There a size that must be a number is forced to one, and what cannot be
-recorded is refused, so the result is never wrong.
+same arrays through numpy's protocols. There a size that must be a number is forced to one. If that code needs a
+real array, as ``np.asarray(x)`` and ``self.table[i]`` do, the body is traced again as a ``ReboundSnapshot``.
 """
 
 import copy
 import enum
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
 from types import CellType, FunctionType, ModuleType, NoneType
 from typing import Any
 
@@ -20,7 +21,7 @@ from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, m
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
 from ort_lite._compiler.tracing.origins import LIBRARIES
-from ort_lite._compiler.tracing.snapshot import CACHED_FUNCTION
+from ort_lite._compiler.tracing.snapshot import CACHED_FUNCTION, Snapshot
 from ort_lite._compiler.tracing.stand_ins import StandIn, original_of
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
@@ -89,8 +90,8 @@ class Rebinding:
         module = _module_of(value)
         if any(module == name or module.startswith(f"{name}.") for name in _CHANGING_MODULES):
             return _Changing()
-        if isinstance(value, ModuleType):
-            return _Module(value, rebind)
+        if isinstance(value, ModuleType | _Module):
+            return _Module(value._module if isinstance(value, _Module) else value, rebind)
         if type(value) is functools.partial:
             return functools.partial(rebind(value.func), *rebind(value.args), **rebind(value.keywords))
         if keeps_identity and isinstance(value, type | np.ufunc) and value is not type:
@@ -150,7 +151,8 @@ class Rebinding:
         self.may_have_state |= bytecode.assigns_attribute(code)
         rebind = functools.partial(self, keeps_identity=bytecode.tests_identity(code))
         names = _Names(function.__globals__, rebind)
-        names["__builtins__"] = _Names(function.__builtins__, rebind)
+        # The body of a local class skips ``__missing__`` of the globals, and looks here.
+        names["__builtins__"] = _Names(ChainMap(function.__globals__, function.__builtins__), rebind)
         load = function.__builtins__["__import__"]
         names["__builtins__"]["__import__"] = lambda *given, **named: rebind(load(*given, **named))
         names["__name__"] = function.__globals__.get("__name__")
@@ -162,10 +164,34 @@ class Rebinding:
         return mapped(twin(*arguments, **keywords), original_of)
 
 
+class ReboundSnapshot(Snapshot):
+    """A copy of a snapshot for one pass, in which methods and objects too hold stand-ins for numpy and for arrays.
+
+    It is the second choice, since a method that works on constants alone may do more with the real ones.
+    """
+
+    def __init__(self, source: Snapshot, rebind: Rebinding) -> None:
+        self._source, self._rebind = source, rebind
+        super().__init__(source.function)
+
+    def _array(self, value: Any) -> Any:
+        return self._rebind(value) if is_number_type(value.dtype) else super()._array(value)
+
+    def _shared(self, value: Any, module: str) -> Any:
+        shared = super()._shared(value, module)
+        return self._rebind(shared, keeps_identity=True) if module.partition(".")[0] == "numpy" else shared
+
+    def _id(self, value: Any) -> int:
+        return self._source._id(self._original_of(value))
+
+    def _load(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        return self._source._import(name, *arguments, **keywords)
+
+
 class _Names(dict[str, Any]):
     """A namespace that finds each stand-in when the code first asks for it."""
 
-    def __init__(self, real: dict[str, Any], rebind: Callable[[Any], Any]) -> None:
+    def __init__(self, real: Mapping[str, Any], rebind: Callable[[Any], Any]) -> None:
         self._real, self._rebind = real, rebind
 
     def __missing__(self, name: str) -> Any:

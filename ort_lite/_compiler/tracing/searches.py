@@ -9,10 +9,11 @@ from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, new
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least
-from ort_lite._compiler.tracing.dispatch import implements
-from ort_lite._compiler.tracing.numbers import FLOAT64
+from ort_lite._compiler.tracing.dispatch import implements, record_call
+from ort_lite._compiler.tracing.numbers import FLOAT64, as_size
 
 _LONGEST_COMPARED = 64  # every entry of such a table is compared; a longer one is searched by halves
+_LONGEST_CHECKED, _CHECKED_PER_VALUE = 4096, 16  # entries of a table that a run checks for order
 _ROUNDING = 8  # in ULP
 
 
@@ -32,12 +33,21 @@ def _sorts_before(left: Any, right: Any) -> Any:
     return (left < right) | (np.isnan(right) & ~np.isnan(left)) if left.dtype.kind == "f" else left < right
 
 
+def _sample(table: Array, values: Any) -> Array:
+    """Evenly spaced entries of a table that each run brings, so that its check costs no more than the search."""
+    most = _LONGEST_CHECKED + _CHECKED_PER_VALUE * as_array(values).size
+    if table.step.is_known or assumptions().known(at_least(as_size(most), table.sizes[0])):
+        return table
+    stride = table.size // (most + 1) + 1
+    return table[record_call(np.arange, ((table.size + stride - 1) // stride,), {}) * stride]
+
+
 def _require_sorted(table: Array, name: str) -> None:
     """In any other table, what numpy finds depends on its version, and on the order of the values."""
     earlier, later = table[:-1], table[1:]
     falls = _sorts_before(later, earlier)
-    is_computed = any(isinstance(step, steps.Map | steps.Scan) for step in steps.in_order([table.step]))
-    if table.dtype.kind == "f" and is_computed:  # our rounding can make a dip where numpy's cumsum has none
+    computed = (step for step in steps.in_order([table.step]) if isinstance(step, steps.Map | steps.Scan))
+    if table.dtype.kind == "f" and any(step.dtype.kind == "f" for step in computed):  # a rounded cumsum can dip
         falls &= ~(earlier - later < _ROUNDING * np.finfo(table.dtype).eps * abs(earlier))
     holds, message = (~falls.any()).step, f"the table that np.{name} searches must be in increasing order"
     if not holds.is_known:
@@ -48,7 +58,7 @@ def _require_sorted(table: Array, name: str) -> None:
 
 @implements(np.searchsorted)
 def _checked_searchsorted(a: Any, v: Any, side: str = "left") -> Any:
-    _require_sorted(_as_table(a), "searchsorted")
+    _require_sorted(_sample(_as_table(a), v), "searchsorted")
     return _searchsorted(a, v, side)
 
 
@@ -77,6 +87,8 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     bins = _as_table(bins)
     rises, falls = (~_sorts_before(bins[1:], bins[:-1]).any(), ~_sorts_before(bins[:-1], bins[1:]).any())
+    if bins.step.is_known:  # or each run would look through them
+        rises, falls = (constant(constant_folding.array_of(truth.step)) for truth in (rises, falls))
     assumptions().check((rises | falls).step, ValueError, "bins must be monotonically increasing or decreasing")
     found = _searchsorted(np.where(rises, bins, bins[::-1]), x, "left" if right else "right")
     return np.where(rises, found, bins.size - found)[()]
@@ -84,7 +96,7 @@ def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
 
 @implements(np.interp)
 def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
-    _require_sorted(_as_table(xp), "interp")
+    _require_sorted(_sample(_as_table(xp), x), "interp")
     x, xp, fp = as_array(x).astype(FLOAT64), _as_table(xp).astype(FLOAT64), _as_table(fp).astype(FLOAT64)
     assumptions().require(at_least(xp.sizes[0], 1), ValueError, "array of sample points is empty")
     fp = new(shapes.require_shape(fp.step, xp.sizes, ValueError, "fp and xp are not of the same length"))

@@ -57,6 +57,7 @@ _READING_ANY_MEMBER = frozenset({"getattr", "vars", "__dict__", "attrgetter", "m
 _READING_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _READING_FILES = frozenset({"open", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"})
 _MADE_BY_PYTHON = frozenset({"__dict__", "__weakref__", "_abc_impl", "__abstractmethods__"})
+_DEEPEST = 40  # in a longer chain of objects the rest waits, so that Python's stack holds
 _IS_IMMUTABLE_TYPE = 1 << 8  # among a class's flags: it is written in C
 
 
@@ -71,10 +72,13 @@ class Snapshot:
 
     def _take(self, function: Callable[..., Any], held: dict[int, Any]) -> None:
         self.names: set[str] = set()
+        self.handles_errors = False
         self._held = held
         self._uncopied: list[Any] = []
         self._shares_state = False
         self._copies: dict[int, tuple[Any, Any]] = {}  # the original is kept, so that its id is not used again
+        self._depth = 0
+        self._postponed: list[Callable[[], None]] = []
         self._unmentioned: dict[str, list[Callable[[], None]]] = {}
         self._unmentioned_globals: dict[str, list[Callable[[], None]]] = {}
         self._packages: set[str] = set()  # installed ones that hold a body, and so count as the user's
@@ -92,18 +96,26 @@ class Snapshot:
         return self._of(function)
 
     def _of(self, value: Any) -> Any:
-        if type(value) in _ATOMS:
+        if type(value) in _ATOMS or (type(value) is tuple and _are_atoms(value)):
             return value
         if id(value) in type_tests.OF_BUILTINS:
             return type_tests.OF_BUILTINS[id(value)]
         if id(value) not in self._copies:
-            made = self._copy(value)
-            self._copies.setdefault(id(value), (value, made))
+            self._depth += 1
+            try:
+                self._copies.setdefault(id(value), (value, self._copy(value)))
+                while self._depth == 1 and self._postponed:
+                    self._postponed.pop()()
+            finally:
+                self._depth -= 1
         return self._copies[id(value)][1]
 
     def _id(self, value: Any) -> int:
         """The original's, which a table may have as a key."""
-        return id(next((original for original, made in self._copies.values() if made is value), value))
+        return id(self._original_of(value))
+
+    def _original_of(self, value: Any) -> Any:
+        return next((original for original, made in self._copies.values() if made is value), value)
 
     def _begun(self, value: Any, made: Any) -> Any:
         """Note a copy before it is filled, since its members may lead back to it."""
@@ -125,7 +137,7 @@ class Snapshot:
             return value if all(new is old for new, old in zip(members, value, strict=True)) else kind(members)
         if kind in (np.ndarray, np.void):
             return self._array(value)
-        if kind in (bytearray, array.array):
+        if kind in (bytearray, array.array) or _is_flat(value):
             return copy.copy(value)
         if (wrapper := self._wrapper(value)) is not None:
             return wrapper
@@ -239,6 +251,7 @@ class Snapshot:
         if is_users:
             self._mention(bytecode.mentioned_names(function.__code__))
             self._copy_imported(function)
+            self.handles_errors |= bytecode.has_handler(function.__code__)
         return made
 
     def _dispatcher(self, original: Any) -> Any:
@@ -272,8 +285,11 @@ class Snapshot:
             for title in (name, f"{package}.{name}", f"{package}" if not name else name.partition(".")[0]):
                 self._of(sys.modules.get(title))
 
+    def _load(self, name: str, *arguments: Any, **keywords: Any) -> Any:
+        return __import__(name, *arguments, **keywords)
+
     def _import(self, name: str, *arguments: Any, **keywords: Any) -> Any:
-        module = __import__(name, *arguments, **keywords)
+        module = self._load(name, *arguments, **keywords)
         made = self._of(module)
         if made is not module:  # a package gains members as they are imported
             later = {key: found for key, found in vars(module).items() if type(found) is ModuleType}
@@ -343,7 +359,10 @@ class Snapshot:
         are_globals: bool = False,
     ) -> None:
         def copy_member(name: str, value: Any) -> None:
-            store(name, self._of(value))
+            if self._depth > _DEEPEST:
+                self._postponed.append(functools.partial(copy_member, name, value))
+            else:
+                store(name, self._of(value))
 
         listed = list(members.items())
         waiting = self._unmentioned_globals if are_globals else self._unmentioned
@@ -369,6 +388,16 @@ class Snapshot:
             for name in list(waiting) if self._reads_any(are_globals) else fresh:
                 for copy_member in waiting.pop(name, ()):
                     copy_member()
+
+
+def _are_atoms(values: Iterable[Any]) -> bool:
+    return _ATOMS.issuperset(map(type, values))
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether a shallow copy of it is a whole one."""
+    is_dict = type(value) is dict
+    return type(value) in (dict, list, set) and _are_atoms(value) and (not is_dict or _are_atoms(value.values()))
 
 
 def _can_be_copied(kind: type) -> bool:

@@ -1,18 +1,12 @@
-"""The few builtins that look past ``__class__``, and a watch for code that still has the real ones."""
+"""The few builtins that look past ``__class__``."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.tracing import bytecode
-from ort_lite._compiler.tracing.array import Array, leaves
-from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.dispatch import implements
-from ort_lite._compiler.tracing.origins import LIBRARIES, package_of
 from ort_lite._compiler.tracing.recorded import Recorded
 
 _REQUIRED: Any = object()
@@ -64,36 +58,3 @@ def _iterable(y: Any) -> bool:
 
 BUILTINS: dict[str, Any] = {"type": _Type, "hasattr": _hasattr, "getattr": _getattr, "dir": _dir}
 OF_BUILTINS: dict[int, Any] = {id(real): BUILTINS[real.__name__] for real in (type, hasattr, getattr, dir)}
-
-
-@contextlib.contextmanager
-def watching_calls() -> Iterator[None]:
-    """Refuse ``type(x)`` in code of which no copy could be made, such as a method of an enum."""
-    earlier, misled = sys.gettrace(), list[str]()
-
-    def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
-        if _may_be_misled(frame):
-            misled.append(f"type() in {frame.f_code.co_qualname}{assumptions().place()}")
-        if earlier is None:
-            return None
-        try:
-            return earlier(frame, event, argument)  # a debugger, or a measure of coverage
-        finally:
-            sys.settrace(on_call)
-
-    sys.settrace(on_call)
-    try:
-        yield
-    finally:
-        sys.settrace(earlier)
-    if misled:  # a body that fails keeps its own error
-        refuse(misled[0], "use isinstance")
-
-
-def _may_be_misled(frame: FrameType) -> bool:
-    if "type" not in frame.f_code.co_names or frame.f_builtins["type"] is not type:
-        return False
-    package = package_of(frame.f_globals)
-    if package == "ort_lite" or package in LIBRARIES or not bytecode.asks_for_type(frame.f_code):
-        return False
-    return any(isinstance(value, Recorded) for value in leaves(dict(frame.f_locals)))
