@@ -10,7 +10,7 @@ from ort_lite._base.protected_files import protect_model, protect_modules
 from ort_lite._base.signals import scratch_folder
 from ort_lite._compiler.vectors.target import Target, native_target, portable_targets
 from ort_lite._library import kernel_choice, linker
-from ort_lite._library.c_compiler import find_compiler
+from ort_lite._library.linker import find_compiler
 
 __all__ = ["export_library"]
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnxruntime
 
 from ort_lite import InferenceSession
-from ort_lite._cli import sample_inputs
+from ort_lite._cli import inputs
 from ort_lite._cli.display import abridged, duration_text, print_left_out, print_regions, print_table, shape_text
 from ort_lite._cli.profiles import NodeTime, profile
 
@@ -56,7 +56,7 @@ def bench(options: Namespace) -> None:
         _before_and_after(open_session, options)
         return
     session = open_session()
-    feeds = sample_inputs.gather(options, session)
+    feeds = inputs.given_and_generated(options, session)
     (durations,) = time_in_turn([session], feeds, options.seconds)
     low, median, high = statistics.quantiles(durations)
     spread = f"half of {len(durations)} runs took {duration_text(low)} to {duration_text(high)}"
@@ -69,7 +69,7 @@ def bench(options: Namespace) -> None:
 
 def _before_and_after(open_session: Callable[..., InferenceSession], options: Namespace) -> None:
     plain = open_session(quiet_options())
-    feeds = sample_inputs.gather(options, plain)
+    feeds = inputs.given_and_generated(options, plain)
     fused = open_session(quiet_options(), fuse=True)
     durations = time_in_turn([plain, fused], feeds, options.seconds)
     print_regions(fused.custom_nodes())

@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 
 from ort_lite import CustomNode, InferenceSession
 from ort_lite._base.signals import scratch_folder
-from ort_lite._cli import inputs, sample_inputs
+from ort_lite._cli import inputs
 from ort_lite._cli.bench import print_times, quiet_options, time_in_turn
-from ort_lite._cli.differences import Difference, difference, holds_nan
-from ort_lite._cli.display import abridged, print_table, printable
+from ort_lite._cli.display import abridged, print_table, printable, shape_text
 from ort_lite._cli.inner_tensors import Probe
 from ort_lite._cli.run import outputs_of
 
@@ -50,7 +49,7 @@ def compare(options: Namespace) -> None:
     labels = ["unfused", "fused"] if is_one_model else [options.model, f"{other}, fused" if fuse else other]
     with scratch_folder() as folder:
         first = open_session(options.model, quiet_options())
-        feeds = sample_inputs.gather(options, first)
+        feeds = inputs.given_and_generated(options, first)
         saved = str(folder / "fused.onnx") if fuse else ""
         second = open_session(other, _saving_to(saved), fuse=fuse)
         if _signature(first) != _signature(second):
@@ -135,3 +134,37 @@ def _first_nans(runs: Sequence[_Run], feeds: dict[str, Any]) -> list[str]:
         if name := next((name for name in run.names() if holds_nan(run.tensors[name])), None):
             lines.append(f"In {run.label}, the first tensor that holds a NaN is {run.describe(name)}.")
     return lines
+
+
+@dataclass(frozen=True)
+class Difference:
+    """``share`` is the largest difference over the largest finite value, or infinite where that makes no sense."""
+
+    share: float
+    text: str
+
+
+def holds_nan(array: NDArray[Any]) -> bool:
+    return array.dtype.kind == "f" and bool(np.isnan(array).any())
+
+
+def difference(first: NDArray[Any], second: NDArray[Any]) -> Difference:
+    """A NaN equals a NaN. Floats may have different widths. Other values are equal or not, with no tolerance."""
+    if first.shape != second.shape:
+        return Difference(np.inf, f"the shapes are {shape_text(first.shape)} and {shape_text(second.shape)}")
+    if first.dtype.kind != second.dtype.kind:
+        return Difference(np.inf, f"the types are {first.dtype} and {second.dtype}")
+    unequal = first != second
+    if first.dtype.kind == "f":
+        unequal &= ~(np.isnan(first) & np.isnan(second))
+    count = np.count_nonzero(unequal)
+    if not count:
+        return Difference(0, "none")
+    if first.dtype.kind != "f":
+        return Difference(np.inf, f"{count} of {first.size} values")
+    if special := np.count_nonzero(unequal & ~(np.isfinite(first) & np.isfinite(second))):
+        return Difference(np.inf, f"a NaN or an infinity in {special} of {first.size} values")
+    with np.errstate(over="ignore"):
+        largest = float(np.abs(np.subtract(first[unequal], second[unequal], dtype=np.float64)).max())
+    peak = max(float(np.abs(array).max(where=np.isfinite(array), initial=0)) for array in (first, second))
+    return Difference(largest / peak, f"at most {largest:.2g}, or {largest / peak:.1e} of the largest value")

@@ -10,7 +10,7 @@ import pytest
 from onnx.helper import make_node as node
 
 from ort_lite._cli import main
-from ort_lite._cli.differences import difference
+from ort_lite._cli.compare import difference
 from support import f32, model_of, normal, stock
 
 X, WEIGHTS = normal(64, 512), normal(512, 512, seed=1) / 16
