@@ -1,5 +1,7 @@
 """The inputs of the stored models, the user's operators in them, and their results by numpy."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,6 +24,12 @@ BUILT_IN = {
 }
 USERS = {"y": 3 * _x + 0.25}
 CONTRIB = {"y": 1.5 * _x}
+PRIVATE_DOMAINS = {
+    "typed": {"y": _x / 2},
+    "reference": {"y": _x == _x.max(1, keepdims=True)},
+    "foreign": {"y": _x[[0, 1, 2], [7, 0, 1999]][:, None]},
+    "fused": {"y": np.sqrt(_x * _x + _x) * _x + _x * _x + _x},
+}
 
 
 def define_operators():
@@ -36,5 +44,9 @@ def define_operators():
     @onnx_op("ReleaseScale")  # a bare name is in ai.onnx.contrib
     def scale(x: NDArray[np.float32], *, by: float) -> NDArray[np.float32]:
         return by * x
+
+    @onnx_op("release::Halve", output_types=lambda x: [x.dtype])
+    def halve(x: NDArray[Any]) -> list[NDArray[Any]]:
+        return [x / 2]
 
     return affine, scale

@@ -15,7 +15,8 @@ from support import ROOT, RUNTIME, quiet_options, stock
 
 RELEASED = json.loads((ROOT / "tests/release/surface.json").read_text())
 MODELS = ROOT / "tests/release/models"
-EXPECTED = {"built_in": cases.BUILT_IN, "users": cases.USERS, "contrib": cases.CONTRIB}
+EXPECTED = {"built_in": cases.BUILT_IN, "users": cases.USERS, "contrib": cases.CONTRIB, **cases.PRIVATE_DOMAINS}
+WITH_PRIVATE_DOMAINS = sorted((ROOT / "tests/release/private_domains").iterdir())
 
 
 def still_accepts(released, current):
@@ -107,8 +108,20 @@ def test_a_model_that_the_release_wrote_can_be_rewritten(path):
     assert_right(ort_lite.InferenceSession(graphs.optimize(path).model, quiet_options(), kernels="numpy"), path)
 
 
+@pytest.mark.filterwarnings("ignore:ONNX Runtime has no kernel")
+@pytest.mark.parametrize("path", WITH_PRIVATE_DOMAINS, ids=lambda path: path.name)
+def test_a_private_domain_that_the_release_wrote_is_read(path):
+    cases.define_operators()
+    kind = path.name.split("-")[0]
+    assert f"ort_lite.{kind}.".encode() in path.read_bytes()
+    session = ort_lite.InferenceSession(path, quiet_options(), kernels="auto" if kind == "fused" else "numpy")
+    served_by = {"reference": "reference", "fused": "compiled"}.get(kind, "numpy")
+    assert [node.path for node in session.custom_nodes()] == [served_by]
+    assert_right(session, path)
+
+
 def test_every_model_is_present_and_holds_no_path():
-    paths = list(MODELS.glob("*/*"))
-    assert len(paths) == 21
+    paths = [*MODELS.glob("*/*"), *WITH_PRIVATE_DOMAINS]
+    assert len(paths) == 30
     for path in paths:
         assert not re.search(rb"[^\w/]/[a-z]+/\w", path.read_bytes()), path
