@@ -30,7 +30,7 @@ _MOST_KERNELS = 256  # of one operator, when no model says which are needed
 
 
 @dataclass(frozen=True)
-class Kernel:
+class ExportedKernel:
     """``pattern`` has a type's code, ABSENT or UNTYPED for each input slot, and then for each attribute."""
 
     operator: AnyOperator
@@ -38,14 +38,14 @@ class Kernel:
     pattern: tuple[int, ...]
 
 
-def all_kernels() -> list[Kernel]:
-    kernels: list[Kernel] = []
+def all_kernels() -> list[ExportedKernel]:
+    kernels: list[ExportedKernel] = []
     skipped = []
     for operator in registry.operators():
         if not operator._library_kernels:
             skipped += [operator.schema.title] * (operator._compiled is not None)
             continue
-        own: dict[Kernel, None] = {}
+        own: dict[ExportedKernel, None] = {}
         for dtypes in operator.schema.type_combinations():
             own |= dict.fromkeys(_for_any_shape(operator, dtypes))
             if len(own) > _MOST_KERNELS:
@@ -59,10 +59,10 @@ def all_kernels() -> list[Kernel]:
     return kernels
 
 
-def kernels_of(model: Any) -> list[Kernel]:
+def kernels_of(model: Any) -> list[ExportedKernel]:
     """In the order in which the library tries them."""
     document = Document(model)
-    inspection, kernels, seen = diagnose(Document(model)), dict[Any, Kernel](), set[Any]()
+    inspection, kernels, seen = diagnose(Document(model)), dict[Any, ExportedKernel](), set[Any]()
     refusals = [refusal for node in inspection.problems + inspection.custom_nodes if (refusal := _refusal(node))]
     for node in nodes_of(document.model) if not refusals else ():
         if node not in document.catalog:
@@ -84,7 +84,7 @@ def kernels_of(model: Any) -> list[Kernel]:
         raise ValueError("; ".join(dict.fromkeys(refusals)))
     for operator, program in programs_of_regions(model, document):
         pattern = tuple(slot.codes[0] for slot in operator.schema.inputs)
-        kernel = Kernel(operator, CompiledProgram(operator.schema.op_type, program), pattern)
+        kernel = ExportedKernel(operator, CompiledProgram(operator.schema.op_type, program), pattern)
         kernels.setdefault(_key_of(kernel), kernel)
     if not kernels:
         raise ValueError(f"the model has no custom node, so {_without_custom_nodes(model, inspection)}")
@@ -94,7 +94,7 @@ def kernels_of(model: Any) -> list[Kernel]:
     return list(kernels.values())
 
 
-def _key_of(kernel: Kernel) -> Any:
+def _key_of(kernel: ExportedKernel) -> Any:
     return (kernel.operator, fingerprint(*kernel.job.identity)) if isinstance(kernel.job, CompiledProgram) else kernel
 
 
@@ -115,7 +115,7 @@ def _without_custom_nodes(model: Any, inspection: Diagnosis) -> str:
 
 def _for_node(
     operator: AnyOperator, specs: list[TensorSpec | None], given: dict[str, Any], count: int
-) -> Iterator[Kernel]:
+) -> Iterator[ExportedKernel]:
     attributes = operator.schema.complete_attributes(given)
     if not operator.is_compiled(dtypes_of(specs)):
         types = ", ".join(name_of(spec.dtype) if spec else "absent" for spec in specs)
@@ -141,7 +141,7 @@ def _fits(operator: AnyOperator, dtypes: Sequence[DType | None]) -> bool:
     return True
 
 
-def _for_any_shape(operator: AnyOperator, dtypes: Sequence[DType | None]) -> Iterator[Kernel]:
+def _for_any_shape(operator: AnyOperator, dtypes: Sequence[DType | None]) -> Iterator[ExportedKernel]:
     """Attributes are read from the node, so those that may be absent need a build each way."""
     attributes, dtypes = operator.schema.attributes, operator.schema.padded(dtypes)
     may_be_absent = [(True, None) if not found.required and found.default is None else (True,) for found in attributes]
@@ -150,10 +150,10 @@ def _for_any_shape(operator: AnyOperator, dtypes: Sequence[DType | None]) -> Ite
     for presence in itertools.product(*may_be_absent):
         given = {found.name: present for found, present in zip(attributes, presence, strict=True)}
         job = fitting.specialize(dtypes, given)
-        yield Kernel(operator, job, job.pattern)
+        yield ExportedKernel(operator, job, job.pattern)
 
 
-def _for_declared_shapes(operator: AnyOperator, node: CompiledNode, given: dict[str, Any]) -> Iterator[Kernel]:
+def _for_declared_shapes(operator: AnyOperator, node: CompiledNode, given: dict[str, Any]) -> Iterator[ExportedKernel]:
     """Fast programs for the usual sizes come first, and general ones take whatever those decline."""
     schema = operator.schema
     try:
@@ -167,7 +167,7 @@ def _for_declared_shapes(operator: AnyOperator, node: CompiledNode, given: dict[
     types += [UNTYPED] * (len(schema.inputs) - schema.fixed_input_count)
     pattern = (*types, *(ABSENT if value is None else UNTYPED for value in stored))
     for program in [*node.usual_programs(), *general]:
-        yield Kernel(operator, CompiledProgram(schema.title, program, stored), pattern)
+        yield ExportedKernel(operator, CompiledProgram(schema.title, program, stored), pattern)
 
 
 def _as_stored(attribute: Attribute, value: Any, is_given: bool) -> Any:

@@ -19,7 +19,7 @@ from ort_lite._compiler.machine import cache, loader
 from ort_lite._compiler.machine.fingerprint import fingerprint
 from ort_lite._compiler.vectors.target import Target, native_target
 from ort_lite._host.bridge import encoding
-from ort_lite._library.kernel_choice import Kernel
+from ort_lite._library.kernel_choice import ExportedKernel
 
 _BRIDGE = Path(__file__).parents[1] / "bridge"
 _LEVEL_COUNT = 3
@@ -68,7 +68,10 @@ def find_compiler(architecture: str) -> CCompiler:
 
 
 def compile_kernels(
-    kernels: Sequence[Kernel], targets: list[Target], folder: Path, progress: Callable[[Sequence[Any]], Iterable[Any]]
+    kernels: Sequence[ExportedKernel],
+    targets: list[Target],
+    folder: Path,
+    progress: Callable[[Sequence[Any]], Iterable[Any]],
 ) -> list[list[str]]:
     """Writes an object file for each kernel and target, and gives their symbols."""
     symbols: list[list[str]] = [[] for _ in kernels]
@@ -86,7 +89,7 @@ def _words(words: Iterable[int]) -> str:
     return "(const int64_t[]){" + ", ".join(f"(int64_t){word % 2**64:#x}u" for word in words) + "}"
 
 
-def tables(kernels: Sequence[Kernel], symbols: list[list[str]]) -> str:
+def tables(kernels: Sequence[ExportedKernel], symbols: list[list[str]]) -> str:
     """C source for exported.h. Names travel inside the descriptions as numbers, so none is ever source text."""
     operators = sorted(
         dict.fromkeys(kernel.operator for kernel in kernels), key=lambda operator: operator.schema.domain

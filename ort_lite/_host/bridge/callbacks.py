@@ -2,29 +2,69 @@
 
 import functools
 import itertools
+import pickle
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from ort_lite._base.dependencies import RUNTIME_VERSION
 from ort_lite._base.element_types import code_of, from_code, name_of
 from ort_lite._compiler.machine import loader
-from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite._custom_ops.operator import AnyOperator, Operator
 from ort_lite._custom_ops.output_types import NEEDS_A_SESSION
 from ort_lite._custom_ops.shapes import TensorSpec, dtypes_of
 from ort_lite._host import failures
 from ort_lite._host.bridge import encoding, leftovers, library
 from ort_lite._host.bridge.variants import Variants
-from ort_lite._host.loading import BoundNode, CustomNode, Loading, current_loading
+from ort_lite._host.loading import BoundNode, CustomNode, Kernels
 from ort_lite._host.numpy_node import NumpyNode
+from ort_lite._host.region_code import RegionCode
 
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
+Result = TypeVar("Result")
+
+_MOST_INPUTS_TO_COMPARE = 256
 
 dtype_of = from_code
 let_go = leftovers.let_go
 _unknown_dimensions = itertools.count()
+
+
+@dataclass
+class Loading:
+    """What a session knows while it loads. The runtime makes kernels on the thread that opens the session."""
+
+    kernels: Kernels
+    operators: dict[bytes, AnyOperator]  # by description
+    regions: dict[AnyOperator, RegionCode] = field(default_factory=dict)
+    nodes: list[BoundNode] = field(default_factory=list)
+    interruption: BaseException | None = None  # during inference, whose errors the runtime drops
+    disabled_optimizers: set[str] = field(default_factory=set)  # the runtime reads it after inference
+
+    _results: dict[Any, Any] = field(default_factory=dict)
+
+    def once(self, key: tuple[Any, ...], compute: Callable[[], Result]) -> Result:
+        """A large model repeats the same few nodes. The key may hold lists, dictionaries and arrays."""
+        key = tuple(part if isinstance(part, Operator) else pickle.dumps(part) for part in key)
+        if key not in self._results:
+            self._results[key] = compute()
+        return self._results[key]
+
+    def notice_node(self, operator: AnyOperator, input_count: int) -> None:
+        """Keep the runtime from merging equal nodes, if that would harm this one.
+
+        It takes any operator of the default domain to be deterministic, so two random draws would become one.
+        And to compare nodes it lists a node's inputs once for each output, which takes quadratic memory.
+        """
+        if not operator.schema.domain or input_count > _MOST_INPUTS_TO_COMPARE:
+            self.disabled_optimizers.add("CommonSubexpressionElimination")
+
+
+current_loading: ContextVar[Loading | None] = ContextVar("loading", default=None)
 
 
 def staged_domains() -> list[list[int]]:

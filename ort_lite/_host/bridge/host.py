@@ -11,8 +11,9 @@ from ort_lite._custom_ops.compiled_node import remembering_programs
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host import lifecycle
 from ort_lite._host.bridge import callbacks, library
+from ort_lite._host.bridge.callbacks import Loading, current_loading
 from ort_lite._host.host import HostedModel
-from ort_lite._host.loading import BoundNode, Kernels, Loading, current_loading
+from ort_lite._host.loading import BoundNode, Kernels
 from ort_lite._host.region_code import RegionCode
 
 _bridge.set_callbacks(callbacks)
