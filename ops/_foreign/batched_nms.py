@@ -155,7 +155,7 @@ def _detect(
     results: _Results,
 ) -> None:
     count, classes, most = scores.shape[1], scores.shape[2], results.labels.shape[1]
-    kept, seen = suppression.room_for(most), kernels.scratch(classes, np.int64)
+    kept, seen = suppression.scratch_for(most), kernels.scratch(classes, np.int64)
     for image in range(start, stop):
         for label in range(classes):
             seen[label] = 0
@@ -167,9 +167,9 @@ def _detect(
             anchor, label = position // classes, position % classes
             seen[label] += 1
             box = suppression.box_of(boxes, image * count + anchor, label)
-            if seen[label] > settings.limit or suppression.is_removed(
-                kept, found, box, label, settings.threshold, False
-            ):
+            if seen[label] > settings.limit:
+                continue
+            if suppression.is_removed(kept, found, box, label, suppression.overlaps_more, settings.threshold):
                 continue
             suppression.keep(kept, found, box, label)
             index = label * count + anchor if suppression.is_by_class(boxes) else anchor

@@ -84,8 +84,7 @@ def _check(boxes: Shaped, scores: Shaped, anchors: Shaped | None, lowest: float,
     require(lowest >= 0, "score_threshold is {}, but must be 0 or more", lowest)
     require(overlap > 0, "iou_threshold is {}, but must be above 0", overlap)
     require(most > 0, "max_output_boxes is {}, but must be above 0", most)
-    is_table = scores.ndim == 3 or (scores.ndim == 4 and scores.shape[3] == 1)
-    require(is_table, "scores has the shape {}, but must be [B, A, K] or [B, A, K, 1]", scores.shape)
+    suppression.check_scores(scores)
     suppression.check_boxes(boxes, scores)
     if anchors is not None:
         message = "anchors has the shape {}, but must be [1, A, 4] or [B, A, 4] for scores of shape {}"
@@ -220,7 +219,7 @@ def _detect(
     results: suppression.Detections,
 ) -> None:
     count, classes, most = scores.shape[1], scores.shape[2], results.scores.shape[1]
-    kept = suppression.room_for(min(most, _MOST_CANDIDATES))
+    kept = suppression.scratch_for(min(most, _MOST_CANDIDATES))
     for image in range(start, stop):
         keys, ready, found = ranking.keys_of(candidates, image), 0, 0
         for rank in range(min(keys.size, _MOST_CANDIDATES)):
@@ -235,7 +234,7 @@ def _detect(
             if settings.is_centred:
                 box = _corners(box)
             upright, group = suppression.upright(box), 0 if settings.is_agnostic else label
-            if suppression.is_removed(kept, found, upright, group, settings.threshold, True):
+            if suppression.is_removed(kept, found, upright, group, suppression.overlaps_as_much, settings.threshold):
                 continue
             suppression.keep(kept, found, upright, group)
             score = scores[image * count * classes + position]
@@ -245,9 +244,7 @@ def _detect(
             found += 1
             if found == most:
                 break
-        results.found[image] = found
-        for row in range(image * most + found, (image + 1) * most):
-            suppression.write(results, row, suppression.NO_BOX, np.float32(0), 0)
+        suppression.finish(results, image, found, 0)
 
 
 @kernels.inline

@@ -46,6 +46,12 @@ def survivors_by_class(
     return survives
 
 
+def check_scores(scores: Shaped) -> None:
+    """As TensorRT's plugins take them."""
+    is_table = scores.ndim == 3 or (scores.ndim == 4 and scores.shape[3] == 1)
+    require(is_table, "scores has the shape {}, but must be [B, A, K] or [B, A, K, 1]", scores.shape)
+
+
 def check_boxes(boxes: Shaped, scores: Shaped) -> None:
     require(scores.shape[2] > 0, "scores has the shape {}, but must have a class", scores.shape)
     message = "boxes has the shape {}, but must be [B, A, 4], [B, A, 1, 4] or [B, A, K, 4] for scores of shape {}"
@@ -100,6 +106,14 @@ def write(results: Detections, row: int, box: Box, score: np.float32, label: int
     results.scores[row], results.classes[row] = score, label
 
 
+def finish(results: Detections, image: int, found: int, unused_label: int) -> None:
+    """Write an image's count, and clear the rows after its detections."""
+    most = results.scores.shape[1]
+    results.found[image] = found
+    for row in range(image * most + found, (image + 1) * most):
+        write(results, row, NO_BOX, np.float32(0), unused_label)
+
+
 class Kept(NamedTuple):
     """The boxes that have survived, by column, so that a candidate meets a vector of them at a time."""
 
@@ -108,7 +122,7 @@ class Kept(NamedTuple):
 
 
 @kernels.inline
-def room_for(most: int) -> Kept:
+def scratch_for(most: int) -> Kept:
     """There is a vector to spare, so that every load is whole."""
     return Kept(kernels.scratch(4 * (most + LANES), np.float32), kernels.scratch(most + LANES, np.int32))
 
@@ -124,25 +138,36 @@ def keep(kept: Kept, count: int, box: Box, label: int) -> None:
         kept.sides[side * step + count] = box[side]
 
 
-def is_removed(kept: Kept, count: int, box: Box, label: int, threshold: np.float32, inclusive: bool) -> bool:
-    """Whether one of the first ``count`` has this label, and an overlap above the threshold or, if inclusive, at it."""
+def is_removed(kept: Kept, count: int, box: Box, label: int, removes: Any, limit: Any) -> bool:
+    """Whether one of the first ``count`` has this label and removes the box.
+
+    ``removes(sides, box, limit)`` decides that for a vector of them, as ``overlaps_more`` does.
+    """
     for at in range(0, count, LANES):
         competes = kept.labels.load(at, LANES) == np.int32(label)
-        if simd.any_of(competes):
-            overlap = _overlaps(kept, at, box)
-            if simd.any_of(competes & (overlap >= threshold if inclusive else overlap > threshold)):
-                return True
+        if simd.any_of(competes) and simd.any_of(competes & removes(_sides_at(kept, at), box, limit)):
+            return True
     return False
 
 
 @kernels.inline
-def sides_at(kept: Kept, at: int) -> Any:
+def _sides_at(kept: Kept, at: int) -> Any:
     return tuple(kept.sides.load(side * kept.labels.size + at, LANES) for side in range(4))
 
 
 @kernels.inline
-def _overlaps(kept: Kept, at: int, box: Box) -> Any:
-    left, top, right, bottom = sides_at(kept, at)
+def overlaps_more(sides: Any, box: Box, threshold: np.float32) -> Any:
+    return _overlaps(sides, box) > threshold
+
+
+@kernels.inline
+def overlaps_as_much(sides: Any, box: Box, threshold: np.float32) -> Any:
+    return _overlaps(sides, box) >= threshold
+
+
+@kernels.inline
+def _overlaps(sides: Any, box: Box) -> Any:
+    left, top, right, bottom = sides
     width = where(right < box.right, right, box.right) - simd.larger(left, box.left)
     height = where(bottom < box.bottom, bottom, box.bottom) - simd.larger(top, box.top)
     shared = simd.larger(width, 0) * simd.larger(height, 0)

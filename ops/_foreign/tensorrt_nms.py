@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ort_lite import Builder, TensorSpec, kernels, onnx_op, require, simd
+from ort_lite import Builder, TensorSpec, kernels, onnx_op, require
 from ort_lite.kernels import Output, Tensor
 from ort_lite.ops._foreign import ranking, suppression
 from ort_lite.ops._foreign import suppression_nodes as nodes
-from ort_lite.ops._foreign.suppression import LANES, Box, Kept
+from ort_lite.ops._foreign.suppression import Box
 from ort_lite.ops._shared import Real, Shaped, cast_node, where
 
 _STORED_AS = {
@@ -154,8 +154,7 @@ def _define(op_type: str, count_shape: tuple[int, ...]) -> Any:
 def _check(boxes: Shaped, scores: Shaped, is_shared: bool, classes: int, most: int, overlap: float) -> None:
     require(most > 0, "keepTopK is {}, but must be above 0", most)
     require(overlap >= 0, "iouThreshold is {}, but must be 0 or more", overlap)
-    is_table = scores.ndim == 3 or (scores.ndim == 4 and scores.shape[3] == 1)
-    require(is_table, "scores has the shape {}, but must be [B, A, K] or [B, A, K, 1]", scores.shape)
+    suppression.check_scores(scores)
     require(scores.shape[2] == classes, "numClasses is {}, but scores has the shape {}", classes, scores.shape)
     per_anchor = 1 if is_shared else classes
     fits = boxes.ndim == 4 and boxes.shape[2] == per_anchor
@@ -282,7 +281,7 @@ def _detect(
 ) -> None:
     """It goes through an image's candidates best first, whatever their classes, until the output is full."""
     count, classes, most = scores.shape[1], scores.shape[2], results.scores.shape[1]
-    kept, seen = suppression.room_for(most), kernels.scratch(classes, np.int64)
+    kept, seen = suppression.scratch_for(most), kernels.scratch(classes, np.int64)
     for image in range(start, stop):
         for label in range(classes):
             seen[label] = 0
@@ -298,7 +297,7 @@ def _detect(
             seen[label] += 1
             box = suppression.box_of(boxes, anchor, label)
             upright = suppression.upright(box)
-            if seen[label] > settings.limit or _is_removed(kept, found, upright, label, settings):
+            if seen[label] > settings.limit or suppression.is_removed(kept, found, upright, label, _removes, settings):
                 continue
             suppression.keep(kept, found, upright, label)
             written = suppression.clipped(box) if settings.clips else box
@@ -306,19 +305,12 @@ def _detect(
             found += 1
             if found == most:
                 break
-        results.found[image] = found
-        for row in range(image * most + found, (image + 1) * most):
-            suppression.write(results, row, suppression.NO_BOX, np.float32(0), -1)
+        suppression.finish(results, image, found, -1)
 
 
-def _is_removed(kept: Kept, count: int, box: Box, label: int, settings: _Settings) -> bool:
-    for at in range(0, count, LANES):
-        competes = kept.labels.load(at, LANES) == np.int32(label)
-        if simd.any_of(competes):
-            overlap = _overlap(suppression.sides_at(kept, at), box, settings.margins)
-            if simd.any_of(competes & (overlap > settings.threshold)):
-                return True
-    return False
+@kernels.inline
+def _removes(sides: Any, box: Box, settings: _Settings) -> Any:
+    return _overlap(sides, box, settings.margins) > settings.threshold
 
 
 fixed_nms, dynamic_nms = _define("BatchedNMS_TRT", ()), _define("BatchedNMSDynamic_TRT", (1,))
