@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.codegen.division import divided
-from ort_lite._compiler.codegen.functions import applied, as_vector
+from ort_lite._compiler.codegen.functions import applied, as_vector, divided
 from ort_lite._compiler.codegen.memory import Memory
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program.expressions import (

@@ -342,8 +342,8 @@ def with_numpy(function: Any, arguments: Sequence[Any], keywords: Mapping[str, A
     sources = [_sources_of(found, copies) for found in results]
     if results and any(x.is_writable and not x.is_in_order for x, _ in copies):  # its real order may give a view
         again, others = _called_on_copies(function, given, "F")
-        for found, twin in zip(sources, (x for x in leaves(again) if isinstance(x, np.ndarray)), strict=False):
-            found += _sources_of(twin, others)
+        for found, second in zip(sources, (x for x in leaves(again) if isinstance(x, np.ndarray)), strict=False):
+            found += _sources_of(second, others)
     shared = {id(found): some for found, some in zip(results, sources, strict=True)}
     real = [x for x in leaves(given) if isinstance(x, np.ndarray) and x.flags.writeable]
 

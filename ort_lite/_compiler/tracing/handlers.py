@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 
+from ort_lite._compiler import bytecode
 from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.tracing import bytecode
+from ort_lite._compiler.reachability import is_compilers
 from ort_lite._compiler.tracing.assumptions import Assumptions, SizeNeeded, assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
 from ort_lite._compiler.tracing.limits import StepCount
-from ort_lite._compiler.tracing.origins import is_compilers
 
 SETTING_WARNINGS = frozenset({"catch_warnings", "simplefilter", "filterwarnings"})
 _TEST_FIRST = "a kernel cannot go back to a handler, so test the data with np.where, np.isfinite or np.clip"
@@ -105,7 +105,7 @@ class Tracing(Assumptions):
             return False
         handlers = (error, *around)
         if handlers not in self._is_caught_by:
-            state = {name: _kept(value) for name, value in vars(self).items()}
+            state = {name: _saved(value) for name, value in vars(self).items()}
             self._trial = _Trial(handlers, error(message), state)
             raise self._trial.error
         return self._is_caught_by[handlers]
@@ -128,7 +128,7 @@ class Tracing(Assumptions):
             frame = frame.f_back
 
 
-def _kept(value: Any) -> Any:
+def _saved(value: Any) -> Any:
     return copy.copy(value) if isinstance(value, list | dict | set) else value
 
 

@@ -39,9 +39,9 @@ class _Term:
         order = [self.labels.index(label) for group in groups for label in group if label in self.labels]
         return steps.reshape(steps.transpose(self.step, order), [math.prod(map(self.size, group)) for group in groups])
 
-    def summed_except(self, kept: Sequence[Hashable]) -> "_Term":
-        axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        labels = [label for label in self.labels if label in kept]
+    def summed_except(self, remaining: Sequence[Hashable]) -> "_Term":
+        axes = [axis for axis, label in enumerate(self.labels) if label not in remaining]
+        labels = [label for label in self.labels if label in remaining]
         return _Term(steps.reshape(steps.reduce(np.add, self.step, axes), [*map(self.size, labels)]), labels)
 
     def spread(self, sizes: dict[Hashable, Size]) -> "_Term":
@@ -49,10 +49,13 @@ class _Term:
         return _Term(shapes.broadcast_to(self.step, shape), self.labels)
 
 
-def _multiply(left: _Term, right: _Term, kept: Labels) -> _Term:
-    left, right = left.summed_except(kept + right.labels), right.summed_except(kept + left.labels)
+def _multiply(left: _Term, right: _Term, remaining: Labels) -> _Term:
+    left, right = left.summed_except(remaining + right.labels), right.summed_except(remaining + left.labels)
     shared = [label for label in left.labels if label in right.labels]
-    batch, summed = [label for label in shared if label in kept], [label for label in shared if label not in kept]
+    batch, summed = (
+        [label for label in shared if label in remaining],
+        [label for label in shared if label not in remaining],
+    )
     rows, columns = ([label for label in term.labels if label not in shared] for term in (left, right))
     common = shapes.broadcast_shapes(*(tuple(map(term.size, shared)) for term in (left, right)))
     sizes = dict(zip(shared, common, strict=True))

@@ -16,13 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.tracing import bytecode, stand_ins, type_tests
+from ort_lite._compiler import bytecode
+from ort_lite._compiler.reachability import LIBRARIES
+from ort_lite._compiler.tracing import stand_ins, type_tests
 from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
-from ort_lite._compiler.tracing.origins import LIBRARIES
 from ort_lite._compiler.tracing.snapshot import CACHED_FUNCTION, Snapshot
-from ort_lite._compiler.tracing.stand_ins import StandIn, original_of
+from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
 _STATELESS_MODULES = frozenset({"builtins", "functools", "itertools", "math", "numpy", "_operator", "ort_lite"})
@@ -129,12 +130,14 @@ class Rebinding:
         if is_recorded or isinstance(value, np.ufunc) or module.startswith("numpy"):
             return stand_ins.for_numpy(value)
         if isinstance(body := getattr(value, "_body", None), FunctionType):  # one operator's body may call another
-            return StandIn(value, functools.partial(self._call_copy, body))
+            return FunctionProxy(value, functools.partial(self._call_copy, body))
         if module.partition(".")[0] in LIBRARIES:
             return None
         if isinstance(value, CACHED_FUNCTION):
-            return StandIn(value, functools.partial(self._call_cached, value))
-        return StandIn(value, functools.partial(self._call_copy, value)) if isinstance(value, FunctionType) else None
+            return FunctionProxy(value, functools.partial(self._call_cached, value))
+        return (
+            FunctionProxy(value, functools.partial(self._call_copy, value)) if isinstance(value, FunctionType) else None
+        )
 
     def _call_cached(self, cached: Any, *arguments: Any, **keywords: Any) -> Any:
         """Its cache must not keep a stand-in."""
@@ -157,11 +160,11 @@ class Rebinding:
         names["__builtins__"]["__import__"] = lambda *given, **named: rebind(load(*given, **named))
         names["__name__"] = function.__globals__.get("__name__")
         cells = tuple(_rebound_cell(cell, rebind) for cell in function.__closure__ or ())
-        twin = FunctionType(code, names, function.__name__, rebind(function.__defaults__), cells)
-        twin.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()}
+        rebound = FunctionType(code, names, function.__name__, rebind(function.__defaults__), cells)
+        rebound.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()}
         if bytecode.tests_identity(code):  # so that a function is the same object, as an argument and as a global
             arguments, keywords = mapped((arguments, keywords), lambda x: rebind(x) if callable(x) else x)
-        return mapped(twin(*arguments, **keywords), original_of)
+        return mapped(rebound(*arguments, **keywords), original_of)
 
 
 class ReboundSnapshot(Snapshot):

@@ -7,8 +7,8 @@ module they stand in. So that is where a stand-in answers ``np.ndarray`` or ``in
 import sys
 from typing import Any
 
+from ort_lite._compiler.reachability import is_compilers
 from ort_lite._compiler.tracing.assumptions import refuse
-from ort_lite._compiler.tracing.origins import is_compilers
 
 
 class Recorded:

@@ -90,8 +90,8 @@ def broadcast_to(step: Step, shape: Shape) -> Step:
         if not (is_sure or known.assumes(equal(size, wanted)) or known.assumes(equal(size, 1))):
             fits = equal(size, wanted) | equal(size, 1)
             known.require(fits, ValueError, "the shape {} does not broadcast to {}", given, shape)
-    kept = steps.reshape(step, given[max(len(given) - len(shape), 0) :])
-    return steps.broadcast(lined_up(kept, shape), shape)
+    trimmed = steps.reshape(step, given[max(len(given) - len(shape), 0) :])
+    return steps.broadcast(lined_up(trimmed, shape), shape)
 
 
 def require_shape(step: Step, shape: Shape, error: type[Exception], message: str, *details: Any) -> Step:

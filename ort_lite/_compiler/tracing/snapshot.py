@@ -14,15 +14,21 @@ import array
 import builtins
 import collections
 import contextlib
+import contextvars
 import copy
 import dataclasses
 import enum
 import functools
+import gc
 import sys
+import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from types import (
     BuiltinMethodType,
     CellType,
+    FrameType,
     FunctionType,
     MappingProxyType,
     MemberDescriptorType,
@@ -36,10 +42,11 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.tracing import bytecode, shared_objects, type_tests
+from ort_lite._compiler import bytecode
+from ort_lite._compiler.reachability import is_installed, package_of
+from ort_lite._compiler.tracing import type_tests
 from ort_lite._compiler.tracing.assumptions import current_assumptions
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS
-from ort_lite._compiler.tracing.origins import is_installed, package_of
 
 CACHED_FUNCTION = type(functools.cache(abs))
 _ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice, *np.sctypeDict.values()} - {np.void})
@@ -57,6 +64,10 @@ _READING_ANY_MEMBER = frozenset({"getattr", "vars", "__dict__", "attrgetter", "m
 _READING_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _READING_FILES = frozenset({"open", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"})
 _MADE_BY_PYTHON = frozenset({"__dict__", "__weakref__", "_abc_impl", "__abstractmethods__"})
+_ANNOTATIONS = frozenset(
+    {"__annotations__", "__dataclass_fields__", "__orig_bases__", "__type_params__", "__signature__"}
+)
+_MOST_SEEN = 5000  # objects
 _DEEPEST = 40  # in a longer chain of objects the rest waits, so that Python's stack holds
 _IS_IMMUTABLE_TYPE = 1 << 8  # among a class's flags: it is written in C
 
@@ -66,7 +77,7 @@ class Snapshot:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._take(function, {})
-        held = shared_objects.held_by(self._uncopied, self._is_users_class)
+        held = _held_by(self._uncopied, self._is_users_class)
         if any(self._copies[key][1] is not value for key, value in held.items() if key in self._copies):
             self._take(function, held)
 
@@ -369,7 +380,7 @@ class Snapshot:
         for name, value in listed:
             store(name, value)
         for name, value in listed:
-            if name in shared_objects.ANNOTATIONS:
+            if name in _ANNOTATIONS:
                 continue
             if is_whole or name in self.names or name.startswith("__") or self._reads_any(are_globals):
                 copy_member(name, value)
@@ -419,3 +430,38 @@ def _empty_class(kind: Any, metaclass: Any, bases: tuple[type, ...]) -> Any:
     made.__abstractmethods__ = kind.__abstractmethods__
     abc.ABCMeta.register(made, kind)  # and with it the classes that are registered there
     return made
+
+
+def _held_by(shared: Iterable[Any], is_users_class: Callable[[type], bool]) -> dict[int, Any]:
+    """By their ids."""
+    pending, seen, held = deque(shared), dict[int, Any](), {}
+    while pending and len(seen) < _MOST_SEEN:
+        value = pending.popleft()
+        if id(value) in seen or type(value) in (str, int, float, ModuleType, FrameType):
+            continue
+        seen[id(value)] = value
+        is_class = issubclass(type(value), type)
+        if is_users_class(value if is_class else type(value)):
+            held[id(value)] = value
+        elif is_class:
+            continue
+        pending += _referents(value)
+    return held
+
+
+def _referents(value: Any) -> list[Any]:
+    kind = type(value)
+    if issubclass(kind, type):
+        return [*value.__mro__, *(member for name, member in vars(value).items() if name not in _ANNOTATIONS)]
+    if kind is FunctionType:
+        if is_installed(value.__globals__):
+            return [getattr(value, "__wrapped__", None)]
+        named = map(value.__globals__.get, sorted(bytecode.mentioned_names(value.__code__)))
+        return [*named, value.__closure__, value.__defaults__, value.__kwdefaults__]
+    if kind.__module__.partition(".")[0] == "ort_lite":
+        return []
+    if kind is contextvars.ContextVar:
+        return [value.get(None), *gc.get_referents(value)]
+    if issubclass(kind, threading.local):
+        return [kind, vars(value)]
+    return [value()] if issubclass(kind, weakref.ref) else [kind, *gc.get_referents(value)]

@@ -19,7 +19,7 @@ from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
 from ort_lite._compiler.tracing.selection import Selection
 
 
-class StandIn:
+class FunctionProxy:
     """It is called in place of ``original``, and otherwise passes for it."""
 
     def __init__(self, original: Any, behaviour: Callable[..., Any]) -> None:
@@ -56,10 +56,10 @@ class StandIn:
 
 
 def original_of(value: Any) -> Any:
-    return value.original if isinstance(value, StandIn) else value
+    return value.original if isinstance(value, FunctionProxy) else value
 
 
-def for_numpy(function: Any) -> StandIn:
+def for_numpy(function: Any) -> FunctionProxy:
     """numpy's own protocols miss a call with no array among its arguments, as in ``np.zeros(x.shape)``."""
 
     def behaviour(*arguments: Any, **keywords: Any) -> Any:
@@ -70,16 +70,16 @@ def for_numpy(function: Any) -> StandIn:
             return call(function, arguments, keywords)
         return with_numpy(function, arguments, keywords)
 
-    return StandIn(function, behaviour)
+    return FunctionProxy(function, behaviour)
 
 
-def for_scalar_type(kind: type) -> StandIn:
+def for_scalar_type(kind: type) -> FunctionProxy:
     def behaviour(*arguments: Any) -> Any:
         if not any(isinstance(value, Recorded) for value in leaves(arguments)):
             return with_numpy(kind, arguments, {})
         return result(step_as(arguments[0], np.dtype(kind)))
 
-    return StandIn(kind, behaviour)
+    return FunctionProxy(kind, behaviour)
 
 
 def _as_number(value: Any) -> Any:
@@ -135,7 +135,9 @@ _BEHAVIOURS: dict[Any, Callable[..., Any]] = {
     issubclass: issubclass,
     **{function: functools.partial(_in_math, function, ufunc) for function, ufunc in _MATH.items()},
 }
-OF_PYTHON: dict[int, Any] = {id(original): StandIn(original, behaviour) for original, behaviour in _BEHAVIOURS.items()}
+OF_PYTHON: dict[int, Any] = {
+    id(original): FunctionProxy(original, behaviour) for original, behaviour in _BEHAVIOURS.items()
+}
 OF_PYTHON |= type_tests.OF_BUILTINS
 OF_INDEXERS: dict[int, Any] = {id(grid): Grid(grid) for grid in (np.mgrid, np.ogrid)}
 OF_INDEXERS |= {id(np.r_): Joiner(makes_columns=False), id(np.c_): Joiner(makes_columns=True)}

@@ -48,8 +48,8 @@ def ravel(a: Any, order: str = "C") -> Array:
 def _expand_dims(a: Any, axis: Any) -> Array:
     a = as_array(a)
     rank = a.ndim + (len(axis) if isinstance(axis, tuple | list) else 1)
-    added, kept = some_axes(axis, rank), iter(a.sizes)
-    return with_shape(a, tuple(1 if at in added else next(kept) for at in range(rank)))
+    added, old_sizes = some_axes(axis, rank), iter(a.sizes)
+    return with_shape(a, tuple(1 if at in added else next(old_sizes) for at in range(rank)))
 
 
 @implements(np.squeeze)
