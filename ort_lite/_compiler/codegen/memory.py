@@ -54,7 +54,7 @@ class Memory:
         """The same for any stride, and for ``side`` neighbouring phases, a power of two. It takes no mask."""
         columns = [lanes.join([self._load_contiguous(start + stride * lane, side, None) for lane in range(count)])]
         while len(columns) < side:
-            columns = [lanes.take(column, phase, distance=2) for phase in (0, 1) for column in columns]
+            columns = [lanes.take(column, phase, step=2) for phase in (0, 1) for column in columns]
         return [from_stored(column, self.tensor.dtype) for column in columns]
 
     def gather(self, start: Vector, offsets: Vector) -> Vector:
