@@ -188,7 +188,7 @@ def compiling(options: Namespace) -> list[Row]:
     rows: list[Row] = []
     for body in shown([body for body in usual_bodies.CASES if options.only in body.__name__], "Bodies"):
         explained = operator_of(body, CASES[body]).explain(*CASES[body])
-        whole = explained.partition("Whole arrays kept in memory\n")[2].partition("\n\n")[0].splitlines()
+        whole = explained.partition("Materialized as whole arrays\n")[2].partition("\n\n")[0].splitlines()
         rows.append(
             {
                 "Body": body.__name__,

@@ -38,7 +38,7 @@ def test_no_whole_intermediate_array_is_kept(name, is_open):
     body, inputs = CASES[name]
     specs = [TensorSpec(x.dtype, [None if is_open and size > 8 else size for size in x.shape]) for x in inputs]
     explained = operator_for(body, inputs).explain(*specs)
-    assert "Whole arrays kept in memory\n  none\n" in explained
+    assert "Materialized as whole arrays\n  none\n" in explained
     assert "threaded over" in explained and "vectorized" in explained
 
 

@@ -47,7 +47,7 @@ class CompiledProgram:
                 _decline_unless_equal(Tensor(None, False, tensor_at(frame.attributes, position)), expected)
             scope = Scope({}, _read_sizes(self.program, frame))
             for guard in self.program.guards:
-                holds = scope.size(guard.margin) >= 0 if guard.zero is None else scope.size(guard.zero) == 0
+                holds = scope.size(guard.margin) >= 0
                 if guard.message is None:
                     _decline_unless(holds)
                 else:

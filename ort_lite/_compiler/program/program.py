@@ -9,7 +9,7 @@ from typing import Any
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.expressions import Size, Symbol, atoms_of, constant_part, nested_atoms
+from ort_lite._compiler.program.expressions import Size, Symbol, atoms_of, constant_part, nested_atoms, sorted_terms
 from ort_lite._compiler.program.sizes import Positive, Shape
 from ort_lite._compiler.program.steps import Step
 
@@ -28,14 +28,13 @@ class Guard:
     error: type[Exception] | None = None
 
     @property
-    def zero(self) -> Size | None:
-        """The size that must be 0, if that is what the margin says: it is then minus its absolute value."""
-        maxima = (atom for atom in atoms_of(self.margin) if isinstance(atom, Positive))
-        return next((atom.part for atom in maxima if self.margin == atom.part - 2 * atom.size), None)
-
-    @property
     def condition(self) -> str:
-        size, relation = (self.margin, ">=") if self.zero is None else (self.zero, "==")
+        """As text. A margin of ``-abs(d)``, which is spelt ``d - max(2 * d, 0)``, reads as an equation."""
+        size, relation = self.margin, ">="
+        for atom in atoms_of(self.margin):
+            if isinstance(atom, Positive) and 2 * self.margin == atom.part - 2 * atom.size:
+                size, relation = self.margin + atom.size, "=="
+                size = -size if sorted_terms(size)[0][1] < 0 else size
         return f"{size - constant_part(size)} {relation} {-constant_part(size)}"
 
 

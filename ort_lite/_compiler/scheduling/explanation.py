@@ -1,10 +1,11 @@
 """What ``Operator.explain`` says."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ort_lite._compiler.program.program import Program, name_of
-from ort_lite._compiler.program.sizes import ceiling
+from ort_lite._compiler.program.sizes import ceiling, value_of
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
@@ -12,6 +13,8 @@ from ort_lite._compiler.scheduling.schedule import OutputBuffer, schedule
 from ort_lite._compiler.scheduling.tiling import Group
 from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import Target
+
+_SAMPLE_SIZE = 1024
 
 
 def explanation(program: Program, target: Target) -> str:
@@ -24,11 +27,11 @@ def explanation(program: Program, target: Target) -> str:
         "Program",
         *(f"  {line}" for line in scheduled.program.text.splitlines()),
         "",
-        "Whole arrays kept in memory",
+        "Materialized as whole arrays",
     ]
     lines += whole or ["  none"]
     for number, group in enumerate(scheduled.groups, 1):
-        lines += ["", f"Loops {number} of {len(scheduled.groups)}", *_group_lines(group, names)]
+        lines += ["", f"Loop group {number} of {len(scheduled.groups)}", *_group_lines(group, names)]
     return "\n".join(lines)
 
 
@@ -45,11 +48,15 @@ def _array(step: Step) -> str:
 def _group_lines(group: Group, names: dict[Step, str]) -> Iterator[str]:
     tiles = math.prod(ceiling(axis.extent, axis.tile) for axis in group.axes)
     cut = f"{[axis.extent for axis in group.axes]} in tiles of {[axis.tile for axis in group.axes]}"
+    if not all(isinstance(axis.tile, int) for axis in group.axes):
+        sample = [value_of(axis.tile, defaultdict(lambda: _SAMPLE_SIZE)) for axis in group.axes]
+        cut += f", which is {sample} if open sizes are {_SAMPLE_SIZE}"
     yield "  one tile, on one thread" if tiles == 1 else f"  threaded over {tiles} tiles: {cut}"
     for stage in group.stages:
         for nest in stage.nests:
             written = ", ".join(dict.fromkeys(_title(place.detail, names) for place in nest.places))
-            scratch = "" if stage.scratch_shape is None else f", kept in a tile of {list(stage.scratch_shape)}"
+            scratch = "" if stage.scratch_shape is None else f", in scratch {list(stage.scratch_shape)}"
+            scratch += f", reusing {names[stage.reuses]}" if stage.reuses else ""
             yield f"  {written}{scratch}"
             yield from (f"    {line}" for line in _nest_lines(nest))
 
@@ -66,10 +73,14 @@ def _nest_lines(nest: Nest) -> Iterator[str]:
         yield "  " * depth + ", ".join([f"for {variable} < {variable.extent}", *notes])
     strides = [stride_of(load.offset, nest.vector) if nest.vector else 0 for load in nest.loads]
     kinds = {
-        "along memory": sum(stride == 1 for stride in strides),
-        "the same in all lanes": sum(stride == 0 for stride in strides),
-        "shuffled": sum(stride != 1 and is_dense(stride) for stride in strides),
+        "contiguous": sum(stride == 1 for stride in strides),
+        "broadcast": sum(stride == 0 for stride in strides),
+        "strided": sum(stride != 1 and is_dense(stride) for stride in strides),
         "transposed or gathered": sum(stride != 0 and not is_dense(stride) for stride in strides),
     }
     loads = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count) or "none"
-    yield "  " * len(nest.loops) + f"{len(nest.values)} at a time; loads: {loads}"
+    is_register_block = nest.is_product and nest.vector in nest.variables
+    count = len(nest.values)
+    body = f"register block {count} x {nest.lanes}" if is_register_block else f"{count} value{'s' * (count > 1)}"
+    prefetches = f"; prefetches: {len(nest.prefetches)}" if nest.prefetches else ""
+    yield "  " * len(nest.loops) + f"{body}; loads: {loads}{prefetches}"
