@@ -18,7 +18,6 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import handlers
 from ort_lite._compiler.tracing.array import Array, as_array, is_number_type
 from ort_lite._compiler.tracing.assumptions import NO_STATE, refuse
-from ort_lite._compiler.tracing.numbers import Number, python_type_of
 from ort_lite._compiler.tracing.rebinding import Rebinding, ReboundSnapshot
 from ort_lite._compiler.tracing.selection import Selection, refuse_selection
 from ort_lite._compiler.tracing.snapshot import Snapshot
@@ -79,7 +78,7 @@ class CompiledBody:
     ) -> list[Step]:
         given = {name: copy.copy(value) if isinstance(value, list) else value for name, value in attributes.items()}
         given |= {name: rebind(value) for name, value in attributes.items() if isinstance(value, np.ndarray)}
-        returned = self._returned(rebind(function), arrays, given)
+        returned = rebind(function)(*arrays, **given)
         declared = self.schema.output_dtypes([None if x is None else x.dtype for x in arrays])
         if self.schema.returns_sequence and not isinstance(returned, list | tuple):
             raise TypeError("the body returned one array, but must return a tuple or list of them")
@@ -89,26 +88,6 @@ class CompiledBody:
         if len(results) != len(declared):
             raise ValueError(f"the node has {len(declared)} outputs, but the body returned {len(results)}")
         return list(map(_as_output, results, declared, itertools.count()))
-
-    def _returned(self, function: Any, arrays: Sequence[Array | None], attributes: Mapping[str, Any]) -> Any:
-        """An elementwise body may take a number among its attributes for a numpy scalar, as in ``k.astype(...)``."""
-        try:
-            return function(*arrays, **attributes)
-        except AttributeError as error:
-            if not self.is_elementwise or error.name not in ("astype", "dtype", "clip", "view"):
-                raise
-        scalars = {name: _with_scalar_methods(value) for name, value in attributes.items()}
-        return function(*arrays, **scalars)
-
-
-class _ScalarLike(Number):
-    def __getattr__(self, name: str) -> Any:
-        return getattr(as_array(self), name)
-
-
-def _with_scalar_methods(value: Any) -> Any:
-    is_number = python_type_of(value) in (int, float)
-    return _ScalarLike(as_array(value).step) if is_number else value
 
 
 def _as_output(result: Any, declared: DType, position: int) -> Step:

@@ -205,9 +205,11 @@ def test_seventy_inputs(kernels):
     assert run(total, *inputs, kernels=kernels).tolist() == [69 * 35]
 
 
-def test_an_attribute_may_be_used_as_a_numpy_scalar_when_compiled():
+@pytest.mark.parametrize("kernels", ["compiled", "numpy"])
+def test_an_attribute_is_a_python_number_on_both_paths(kernels):
     @onnx_op("test::Stepped", elementwise=True)
     def stepped(x: F32, *, k: int) -> F32:
         return x * k.astype(np.float32) + k
 
-    assert run(stepped, f32([1, 2]), attributes={"k": 3}, kernels="compiled").tolist() == [6, 9]
+    with pytest.raises(Exception, match="'int' object has no attribute 'astype'"):
+        run(stepped, f32([1, 2]), attributes={"k": 3}, kernels=kernels)
