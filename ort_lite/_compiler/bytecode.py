@@ -1,4 +1,4 @@
-"""What a function's code does that its stand-ins could not see."""
+"""What a function's code mentions and does, read from its bytecode. Nested functions count as part of it."""
 
 import dis
 import functools
@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from types import CodeType
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            yield from _instructions(inner)
+            yield from instructions(inner)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -19,14 +19,14 @@ def tests_identity(code: CodeType) -> bool:
     """Whether it has an ``is`` with anything but a constant such as None, or a ``case`` that needs a real class."""
     return any(
         second.opname == "MATCH_CLASS" or (second.opname == "IS_OP" and first.opname != "LOAD_CONST")
-        for first, second in itertools.pairwise(_instructions(code))
+        for first, second in itertools.pairwise(instructions(code))
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def tests_for_bool(code: CodeType) -> bool:
     """Whether it has an ``is`` or a ``case`` with True or False."""
-    pairs = itertools.pairwise(_instructions(code))
+    pairs = itertools.pairwise(instructions(code))
     return any(second.opname == "IS_OP" and isinstance(first.argval, bool) for first, second in pairs)
 
 
@@ -35,7 +35,7 @@ def asks_for_type(code: CodeType) -> bool:
     """Whether it uses ``type``, other than in ``type(self)``."""
     return any(
         first.opname == "LOAD_GLOBAL" and first.argval == "type" and second.argval != "self"
-        for first, second in itertools.pairwise(_instructions(code))
+        for first, second in itertools.pairwise(instructions(code))
     )
 
 
@@ -52,14 +52,26 @@ def mentioned_names(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=1024)
+def global_names(code: CodeType) -> frozenset[str]:
+    return frozenset(found.argval for found in instructions(code) if found.opname == "LOAD_GLOBAL")
+
+
+@functools.lru_cache(maxsize=1024)
+def adjacent_names(code: CodeType) -> frozenset[tuple[str, str]]:
+    """Those of neighbouring instructions, such as ``("np", "random")`` for ``np.random``."""
+    pairs = itertools.pairwise(found.argval for found in instructions(code))
+    return frozenset(pair for pair in pairs if all(isinstance(name, str) for name in pair))
+
+
+@functools.lru_cache(maxsize=1024)
 def imported_names(code: CodeType) -> tuple[str, ...]:
-    return tuple(found.argval for found in _instructions(code) if found.opname == "IMPORT_NAME")
+    return tuple(found.argval for found in instructions(code) if found.opname == "IMPORT_NAME")
 
 
 @functools.lru_cache(maxsize=1024)
 def has_handler(code: CodeType) -> bool:
     """Whether it has a ``try`` or a ``with``."""
-    return any(found.opname == "PUSH_EXC_INFO" for found in _instructions(code))
+    return any(found.opname == "PUSH_EXC_INFO" for found in instructions(code))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -91,10 +103,10 @@ def handler_at(code: CodeType, offset: int) -> int | None:
 def assigns_outer_name(code: CodeType) -> bool:
     return any(
         found.opname == "STORE_GLOBAL" or (found.opname == "STORE_DEREF" and found.argval in code.co_freevars)
-        for found in _instructions(code)
+        for found in instructions(code)
     )
 
 
 @functools.lru_cache(maxsize=1024)
 def assigns_attribute(code: CodeType) -> bool:
-    return any(found.opname == "STORE_ATTR" for found in _instructions(code))
+    return any(found.opname == "STORE_ATTR" for found in instructions(code))

@@ -1,15 +1,33 @@
-"""Whose code a module holds: the compiler's, a library's or the user's."""
+"""What a function can reach: a walk over objects, and whose code each module holds.
+
+The tracer copies what a body reaches, the cache hashes it, and the host asks whether it may write to an input.
+"""
 
 import functools
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 LIBRARIES = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "torch"})
+# Their functions have no state, and their versions are in the cache's key. numpy.random is the exception.
+PURE_PACKAGES = frozenset({"functools", "itertools", "math", "numpy", "operator", "_operator", "ort_lite", "typing"})
+NUMPY_FILE_READERS = frozenset({"load", "loadtxt", "genfromtxt", "fromfile", "memmap"})
+READING_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
 _RUN_AS_BODIES = ("ort_lite.ops", "ort_lite._custom_ops.body_types")
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+
+
+def reachable(roots: Iterable[Any], referents: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
+    """Each object once, nearest first. The caller sets a limit, since ``referents`` may lead to the whole process."""
+    pending, seen = deque(roots), dict[int, Any]()  # it holds the objects, so that no id is used again
+    while pending:
+        if id(value := pending.popleft()) not in seen:
+            seen[id(value)] = value
+            yield value
+            pending += referents(value)
 
 
 def package_of(namespace: Mapping[str, Any]) -> str:

@@ -7,17 +7,20 @@ follows all that a body can reach, and any doubt costs the body a copy of its in
 import builtins
 import dis
 import gc
+import itertools
 import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from ort_lite._compiler import bytecode
+from ort_lite._compiler.reachability import READING_ANY_GLOBAL, reachable
 from ort_lite._custom_ops.operator import Operator
 
 _TRUSTED_PACKAGES = {"numpy", "ml_dtypes", "ort_lite", *sys.stdlib_module_names} - {"ctypes", "_ctypes", "importlib"}
-_UNTRUSTED_NAMES = {"at", "ctypeslib", "eval", "exec", "globals", "modules", "__import__"}
+_UNTRUSTED_NAMES = READING_ANY_GLOBAL | {"at", "ctypeslib", "modules", "__import__"}
 _MOST_OBJECTS = 2000
 
 
@@ -26,16 +29,11 @@ class _Untrusted(Exception):
 
 
 def honours_read_only(body: Any) -> bool:
-    seen: dict[int, Any] = {}
-    pending = [body]
     try:
-        while pending and len(seen) < _MOST_OBJECTS:
-            if id(item := pending.pop()) not in seen:
-                seen[id(item)] = item
-                pending += _reached_from(item)
+        found = list(itertools.islice(reachable([body], _reached_from), _MOST_OBJECTS))
     except _Untrusted:
         return False
-    return not pending
+    return len(found) < _MOST_OBJECTS
 
 
 def _is_trusted(module: str | None) -> bool:
@@ -69,7 +67,7 @@ def _globals_of(function: FunctionType) -> Iterator[Any]:
     """Of a module it gives only the member that the code names, such as ``scipy.special.erf``."""
     scope = {**vars(builtins), **function.__globals__}
     loaded: list[Any] = []
-    for instruction in _instructions(function.__code__):
+    for instruction in bytecode.instructions(function.__code__):
         name = instruction.argval if instruction.opcode in dis.hasname else None
         if name in _UNTRUSTED_NAMES or (instruction.opname == "IMPORT_NAME" and not _is_trusted(name or "?")):
             raise _Untrusted
@@ -82,10 +80,3 @@ def _globals_of(function: FunctionType) -> Iterator[Any]:
             if scope.get(name or "") is None:  # it will be set later, to anything
                 raise _Untrusted
             loaded = [scope[name or ""]]
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _instructions(inner)

@@ -6,12 +6,10 @@ module, a constant read from the environment, and code typed into a notebook.
 
 import builtins
 import dataclasses
-import dis
 import functools
 import hashlib
 import importlib.metadata
 import importlib.util
-import itertools
 import sys
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -19,11 +17,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ort_lite._compiler import bytecode
+from ort_lite._compiler.reachability import NUMPY_FILE_READERS, PURE_PACKAGES, READING_ANY_GLOBAL
+
 _PACKAGES = ("ort_lite", "ort_lite.ops", "ort_lite.graphs")  # in a checkout, three folders side by side
 _PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, *np.sctypeDict.values()}
-_FIXED_MODULES = ("ort_lite", "math", "numpy", "operator", "_operator", "functools", "itertools", "typing")
-_IMPURE_BUILTINS = {"open", "eval", "exec", "input", "globals", "vars", "getattr", "__import__"}
-_IMPURE_IN_NUMPY = {"random", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"}
+_IMPURE_BUILTINS = READING_ANY_GLOBAL | {"open", "input", "vars", "getattr", "__import__"}
+_IMPURE_IN_NUMPY = NUMPY_FILE_READERS | {"random"}
 
 
 class Opaque(Exception):
@@ -62,7 +62,7 @@ def fingerprint(*parts: Any) -> str:
 
 def _is_fixed(module: str) -> bool:
     """Whether a module's contents are settled by the toolchain's digest."""
-    return module.partition(".")[0] in _FIXED_MODULES and not module.startswith("numpy.random")
+    return module.partition(".")[0] in PURE_PACKAGES and not module.startswith("numpy.random")
 
 
 class _EmptyRecord(NamedTuple):
@@ -146,23 +146,18 @@ class _Walk:
     def _add_function(self, function: FunctionType) -> None:
         captured = [cell.cell_contents for cell in function.__closure__ or ()]
         if _is_fixed(function.__globals__.get("__name__", "")):
-            self.add(
-                (
-                    function.__globals__["__name__"],
-                    function.__code__.co_qualname,
-                    function.__code__.co_firstlineno,
-                    *captured,
-                )
-            )
+            code = function.__code__
+            self.add((function.__globals__["__name__"], code.co_qualname, code.co_firstlineno, *captured))
             return
         visible = function.__globals__ | dict(zip(function.__code__.co_freevars, captured, strict=True))
         self._numpy_names |= {name for name, value in visible.items() if value is np}
         self.add((function.__code__, function.__defaults__, function.__kwdefaults__, vars(function), *captured))
-        for name in sorted(_global_names(function.__code__)):
+        for name in sorted(bytecode.global_names(function.__code__)):
             self.add((name, function.__globals__.get(name, vars(builtins).get(name))))
 
     def _add_code(self, code: CodeType) -> None:
-        if _reaches_outside(code, self._numpy_names):
+        from_numpy = {name for owner, name in bytecode.adjacent_names(code) if owner in self._numpy_names}
+        if bytecode.imported_names(code) or from_numpy & _IMPURE_IN_NUMPY:
             raise Opaque
         self._names.update(code.co_names)
         self._note(code.co_code, code.co_names, code.co_varnames, code.co_freevars, code.co_exceptiontable)
@@ -182,19 +177,3 @@ class _Walk:
             for position, name in pending:
                 done.add((position, name))
                 self.add((position, name, vars(self._modules[position])[name]))
-
-
-@functools.lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> frozenset[str]:
-    own = {found.argval for found in dis.get_instructions(code) if found.opname == "LOAD_GLOBAL"}
-    return frozenset(own.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType))))
-
-
-@functools.lru_cache(maxsize=1024)
-def _reaches_outside(code: CodeType, numpy_names: frozenset[str]) -> bool:
-    """Whether it imports, or asks numpy for a file or for chance."""
-    return any(
-        second.opname == "IMPORT_NAME" or (first.argval in numpy_names and second.argval in _IMPURE_IN_NUMPY)
-        for first, second in itertools.pairwise(dis.get_instructions(code))
-        if isinstance(second.argval, str)
-    )

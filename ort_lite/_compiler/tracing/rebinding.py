@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler import bytecode
-from ort_lite._compiler.reachability import LIBRARIES
+from ort_lite._compiler.reachability import LIBRARIES, PURE_PACKAGES
 from ort_lite._compiler.tracing import stand_ins, type_tests
 from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
@@ -26,7 +26,7 @@ from ort_lite._compiler.tracing.snapshot import CACHED_FUNCTION, Snapshot
 from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
-_STATELESS_MODULES = frozenset({"builtins", "functools", "itertools", "math", "numpy", "_operator", "ort_lite"})
+_STATELESS_MODULES = PURE_PACKAGES | {"builtins"}
 _UNCHANGING = (NoneType, int, float, complex, str, bytes, range, slice, enum.Enum, np.generic, np.dtype)
 _MOST_MEMBERS_SEEN = 1024  # of a global container, in search of arrays and functions
 

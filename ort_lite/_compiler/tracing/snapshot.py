@@ -20,10 +20,10 @@ import dataclasses
 import enum
 import functools
 import gc
+import itertools
 import sys
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from types import (
     BuiltinMethodType,
@@ -43,7 +43,14 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler import bytecode
-from ort_lite._compiler.reachability import is_installed, package_of
+from ort_lite._compiler.reachability import (
+    NUMPY_FILE_READERS,
+    PURE_PACKAGES,
+    READING_ANY_GLOBAL,
+    is_installed,
+    package_of,
+    reachable,
+)
 from ort_lite._compiler.tracing import type_tests
 from ort_lite._compiler.tracing.assumptions import current_assumptions
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS
@@ -56,13 +63,11 @@ _RECORDS = (
     *(SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList, collections.ChainMap),
     *(functools.partialmethod, functools.singledispatchmethod, functools.cached_property, np.vectorize, np.poly1d),
 )
-_STATELESS_PACKAGES = frozenset(
-    {"abc", "builtins", "collections", "contextlib", "copy", "dataclasses", "functools", "itertools", "math"}
-    | {"numbers", "numpy", "operator", "_operator", "ort_lite", "scipy", "types", "typing", "warnings"}
+_STATELESS_PACKAGES = PURE_PACKAGES.union(
+    {"abc", "builtins", "collections", "contextlib", "copy", "dataclasses", "numbers", "scipy", "types", "warnings"}
 )
 _READING_ANY_MEMBER = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"})
-_READING_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
-_READING_FILES = frozenset({"open", "load", "loadtxt", "genfromtxt", "fromfile", "memmap"})
+_READING_FILES = NUMPY_FILE_READERS | {"open"}
 _MADE_BY_PYTHON = frozenset({"__dict__", "__weakref__", "_abc_impl", "__abstractmethods__"})
 _ANNOTATIONS = frozenset(
     {"__annotations__", "__dataclass_fields__", "__orig_bases__", "__type_params__", "__signature__"}
@@ -390,7 +395,7 @@ class Snapshot:
     def _reads_any(self, of_globals: bool) -> bool:
         """Whether the code may compute the name of what it reads."""
         reads_member = not of_globals and not self.names.isdisjoint(_READING_ANY_MEMBER)
-        return reads_member or not self.names.isdisjoint(_READING_ANY_GLOBAL)
+        return reads_member or not self.names.isdisjoint(READING_ANY_GLOBAL)
 
     def _mention(self, names: Iterable[str]) -> None:
         fresh = sorted(set(names) - self.names)
@@ -433,20 +438,22 @@ def _empty_class(kind: Any, metaclass: Any, bases: tuple[type, ...]) -> Any:
 
 
 def _held_by(shared: Iterable[Any], is_users_class: Callable[[type], bool]) -> dict[int, Any]:
-    """By their ids."""
-    pending, seen, held = deque(shared), dict[int, Any](), {}
-    while pending and len(seen) < _MOST_SEEN:
-        value = pending.popleft()
-        if id(value) in seen or type(value) in (str, int, float, ModuleType, FrameType):
-            continue
-        seen[id(value)] = value
-        is_class = issubclass(type(value), type)
-        if is_users_class(value if is_class else type(value)):
-            held[id(value)] = value
-        elif is_class:
-            continue
-        pending += _referents(value)
-    return held
+    """The user's classes and objects that something without a copy refers to, by id. They must not be copied.
+
+    If an enum's member holds a ``Config``, then ``isinstance(member.value, Config)`` needs the one real ``Config``.
+    """
+
+    def is_users(value: Any) -> bool:
+        return is_users_class(value if issubclass(type(value), type) else type(value))
+
+    def followed(values: Iterable[Any]) -> list[Any]:
+        return [value for value in values if type(value) not in (str, int, float, ModuleType, FrameType)]
+
+    def referents(value: Any) -> list[Any]:
+        return [] if issubclass(type(value), type) and not is_users(value) else followed(_referents(value))
+
+    found = itertools.islice(reachable(followed(shared), referents), _MOST_SEEN)
+    return {id(value): value for value in found if is_users(value)}
 
 
 def _referents(value: Any) -> list[Any]:

@@ -9,16 +9,16 @@ stand-in, with an error that the body may catch:
 """
 
 import gc
+import itertools
 import sys
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterable
 from types import FrameType, FunctionType, ModuleType, TracebackType
 from typing import Any
 
 from ort_lite._compiler import bytecode
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.reachability import LIBRARIES, is_compilers, package_of
+from ort_lite._compiler.reachability import LIBRARIES, is_compilers, package_of, reachable
 from ort_lite._compiler.tracing.array import Array, leaves
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.recorded import Recorded
@@ -101,12 +101,9 @@ def _may_reject_stand_in(error: BaseException, trace: TracebackType | None) -> b
 
 def _holds_stand_in(values: list[Any]) -> bool:
     """Also in the containers and objects among them, as far as a short search goes."""
-    pending = deque(values)
-    for _ in range(_MOST_SEEN):
-        if not pending:
-            break
-        if isinstance(value := pending.popleft(), Recorded):
-            return True
-        if not isinstance(value, type | ModuleType | FunctionType):
-            pending += gc.get_referents(value)
-    return False
+    found = itertools.islice(reachable(values, _contents), _MOST_SEEN)
+    return any(isinstance(value, Recorded) for value in found)
+
+
+def _contents(value: Any) -> list[Any]:
+    return [] if isinstance(value, type | ModuleType | FunctionType) else gc.get_referents(value)
