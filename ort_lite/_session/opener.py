@@ -9,9 +9,10 @@ from pathlib import Path
 import onnxruntime
 
 from ort_lite._base.dependencies import RUNTIME_VERSION
-from ort_lite._base.errors import LoadError, describe_exception
+from ort_lite._base.errors import LoadError, describe_exception, message_of
 from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import REGION_DOMAIN, Source
+from ort_lite._custom_ops.compiled_node import FrozenBodies, sharing_globals
 from ort_lite._host import failures, options
 from ort_lite._host.host import Host
 from ort_lite._host.loading import BoundNode, CustomNode, Kernels
@@ -20,6 +21,7 @@ from ort_lite._session import coexistence, foreign, fusion, output_types, remedi
 from ort_lite._session.draft import Draft
 from ort_lite._session.fault_screen import Risks, risks_in
 from ort_lite._session.misspellings import MisspeltAttribute, check_attributes
+from ort_lite._session.origin import Origin
 from ort_lite._session.outline import Outline
 
 Open = Callable[[str | bytes, onnxruntime.SessionOptions], object]
@@ -37,23 +39,27 @@ class Opening:
         threads: int | None,
         kernels: Kernels,
         disabled_optimizers: set[str],
+        frozen_bodies: FrozenBodies,
     ) -> None:
         self.records: list[CustomNode] = []
         self.fusion = Fusion()
         self.refusal = ""  # why the fused model did not open
         self.warning = ""
         self.risks: Risks | None = None  # None without the fallback
+        self.origin: Origin  # with ``risks``
         self._checked = options.kernels_for(kernels, given_options) == "checked"
-        self._disabled_optimizers = disabled_optimizers
+        self._disabled_optimizers, self._frozen_bodies = disabled_optimizers, frozen_bodies
         self._host, self._given_options, self._threads = host, given_options, threads
         self._data_folder: str | None = None
 
     def open(self, draft: Draft, open_model: Open) -> Draft:
         """Returns the draft that opened."""
         draft = dataclasses.replace(draft, source=self._with_callers_folder(draft.source))
-        opened = self._open_with_remedies(draft, open_model)
-        if source := shared_initializers.with_overridable_initializers(draft.source, self._given_options, self.records):
-            return self._open_with_remedies(dataclasses.replace(draft, source=source), open_model)
+        with sharing_globals(self._frozen_bodies):
+            opened = self._open_with_remedies(draft, open_model)
+            source = shared_initializers.with_overridable_initializers(draft.source, self._given_options, self.records)
+            if source:
+                return self._open_with_remedies(dataclasses.replace(draft, source=source), open_model)
         return opened
 
     def _open_with_remedies(self, draft: Draft, open_model: Open) -> Draft:
@@ -66,11 +72,11 @@ class Opening:
             if remedy is None:
                 raise self._explained(error, draft)
             untried.remove(remedy)
-            draft = remedy.step(draft)
+            draft = _remedied(draft, remedy, error)
         return draft
 
     def load(self, session_options: onnxruntime.SessionOptions, open_model: Callable[[], object]) -> list[BoundNode]:
-        with options.lent(session_options, self._threads, self._data_folder):
+        with options.lent(session_options, self._threads, self._data_folder), sharing_globals(self._frozen_bodies):
             return self._host.load(open_model)
 
     def _with_callers_folder(self, source: Source) -> Source:
@@ -110,7 +116,7 @@ class Opening:
             draft = dataclasses.replace(draft, may_have_regions=False)
         if not draft.fallback:
             return draft
-        self.risks = risks_in(outline, draft.operators)
+        self.risks, self.origin = risks_in(outline, draft.operators), Origin(draft.source, outline, self._given_options)
         self._disabled_optimizers.update(self.risks.harmful_optimizers)
         return remedies.avoid_faults(draft, self.risks)
 
@@ -167,3 +173,13 @@ class Opening:
         if self._given_options and missing and missing[1] in {operator.schema.op_type for operator in draft.operators}:
             return LoadError(f"these SessionOptions were used before an operator was defined; make new ones ({error})")
         return error
+
+
+def _remedied(draft: Draft, remedy: remedies.Remedy, error: Exception) -> Draft:
+    """A damaged model can trip a remedy anywhere, and then the first error says more."""
+    try:
+        return remedy.step(draft)
+    except Exception as failure:
+        if isinstance(failure, LoadError | ImportError | OSError | MemoryError) or failures.is_interruption(failure):
+            raise
+        raise LoadError(f"the model does not load, and cannot be repaired: {message_of(error)}") from failure

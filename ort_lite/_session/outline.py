@@ -4,6 +4,7 @@ Each message is a dictionary, with the keys that onnx.proto gives its fields. A 
 """
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ _TENSOR: Layout = {
     7: ("int64_data", int, True),
     8: ("name", str, False),
     9: ("raw_data", bytes, False),
+    13: ("external_data", {1: ("key", str, False), 2: ("value", str, False)}, True),
 }
 _SPARSE_TENSOR: Layout = {1: ("values", _TENSOR, False)}
 _DIMENSION: Layout = {1: ("dim_value", int, False), 2: ("dim_param", str, False)}
@@ -186,6 +188,5 @@ def array_in(definition: Message) -> NDArray[Any] | None:
     data = definition.get("raw_data") or definition.get("float_data")
     if dtype is None or (data and len(data) % dtype.itemsize):
         return None
-    if data:
-        return np.frombuffer(data, dtype)
-    return np.array(definition["int64_data"]) if "int64_data" in definition else None
+    array = np.frombuffer(data, dtype) if data else np.array(definition.get("int64_data", []))
+    return array if array.size == math.prod(definition.get("dims", ())) else None  # the reader cuts long lists short

@@ -13,6 +13,7 @@ import onnxruntime
 from ort_lite._base.dependencies import check_runtime_version
 from ort_lite._base.source import Source
 from ort_lite._custom_ops import declarations, registry
+from ort_lite._custom_ops.compiled_node import FrozenBodies
 from ort_lite._host import failures, lifecycle
 from ort_lite._host.bridge import library
 from ort_lite._host.bridge.host import BridgeHost
@@ -145,10 +146,11 @@ class InferenceSession(onnxruntime.InferenceSession):
         lifecycle.last_gate.refuse_if_closed()
         self._disabled_optimizers = set(kwargs.get("disabled_optimizers") or disabled_optimizers_in(sess_options))
         kwargs["disabled_optimizers"] = self._disabled_optimizers
-        self._host = _HOSTS[host](kernels, self._disabled_optimizers)
-        settings = self._host, sess_options, threads, kernels, self._disabled_optimizers
-        self._new_opening, self._given_options = functools.partial(Opening, *settings), sess_options
-        self._opening = self._new_opening()
+        self._new_host = functools.partial(_HOSTS[host], kernels, self._disabled_optimizers)
+        self._host = self._new_host()
+        self._given_options = sess_options
+        self._opening_settings = sess_options, threads, kernels, self._disabled_optimizers, FrozenBodies()
+        self._opening = Opening(self._host, *self._opening_settings)
         draft = Draft(Source.of(path_or_bytes), tuple(registry.operators()), fallback=fallback, fuse=fuse)
         self._obstacle = functools.partial(fusion.obstacle, draft.source, host, kernels, given=sess_options)
         self._keywords = kwargs
@@ -174,13 +176,16 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     def _expect_a_spare(self, draft: Draft, providers: Any, provider_options: Any) -> None:
         self._opened_with = draft, providers, provider_options
-        self._spare = Spare(draft, self._opening.risks, self.get_inputs())
+        has_regions = bool(self._opening.fusion.codes)
+        self._spare = Spare(draft, self._opening.risks, self.get_inputs(), has_regions)
         # A region may rely on the names of sizes with no error to show it, so its feeds are checked first.
-        self._checks_names = bool(self._opening.fusion.codes) and self._spare.has_a_shared_name()
+        self._checks_names = has_regions and self._spare.has_a_shared_name()
         self._may_divert = self._checks_names
 
     def _open_spare(self, draft: Draft) -> Opened:
-        opening, sessions = self._new_opening(), []
+        self._opening.origin.require_unchanged(self._sess_options)
+        host, sessions = self._new_host(), []
+        opening = Opening(host, *self._opening_settings)
         _, providers, provider_options = self._opened_with
 
         def open_model(data: str | bytes, options: onnxruntime.SessionOptions) -> None:
@@ -189,15 +194,16 @@ class InferenceSession(onnxruntime.InferenceSession):
         given = self._given_options
         with changed(given, optimized_model_filepath="") if given else contextlib.nullcontext():
             opening.open(draft, open_model)
-        return Opened(sessions[-1], opening.records)
+        return Opened(sessions[-1], opening.records, host)
 
     def _run_or_repeat(self, run: Run, feeds: Any = None) -> Any:
         """Runs on the first session or on the spare, whichever is due, and on a new spare if that helps."""
         spare = self._spare
         if self._checks_names and spare.breaks_a_name(feeds):
             return self._repeat(None, run, feeds)
+        opened = spare.opened  # which must outlive the run, though another thread replaces it
         try:
-            return run(spare.opened.session if spare.opened else self)
+            return run(opened.session if opened else self)
         except Exception as error:
             return self._repeat(error, run, feeds)
 

@@ -6,12 +6,16 @@ the model's own value. Neither touches an initializer that is also an input.
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import onnxruntime
 
-from ort_lite._base.source import Source, graphs_in
+from ort_lite._base.source import Source, graphs_in, graphs_under
 from ort_lite._host import options
 from ort_lite._host.loading import CustomNode
+
+if TYPE_CHECKING:
+    import onnx
 
 _LARGEST_READ_BY_REPAIRS = 1 << 12  # elements
 _FIRST_IR_WITH_OVERRIDES = 4
@@ -24,14 +28,13 @@ def with_overridable_initializers(
     op_types = {record.op_type for record in records if record.path in ("repaired", "reference")}
     if given is None or not op_types or source.is_in_runtime_format():
         return None
-    from google.protobuf.message import DecodeError
     from onnx import helper
 
-    try:
-        model = source.parse()
-    except DecodeError:  # it is text
-        return None
+    from ort_lite.graphs._model import reader
+
+    model = reader.read(source.data).proto
     graph, op_types = model.graph, op_types | {function.name for function in model.functions}
+    _lift_from_subgraphs(graph, given)
     read = {name for part in graphs_in(model) for node in part.node if node.op_type in op_types for name in node.input}
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     # The other large ones stay constants, which the runtime packs.
@@ -45,3 +48,15 @@ def with_overridable_initializers(
     for name in sorted(names):
         graph.input.append(helper.make_tensor_value_info(name, tensors[name].data_type, tensors[name].dims))
     return source.replaced_by(model) if names else None
+
+
+def _lift_from_subgraphs(graph: "onnx.GraphProto", given: onnxruntime.SessionOptions) -> None:
+    """Only the main graph's can be overridden. The runtime gives one value to all initializers of a name."""
+    _, *subgraphs = graphs_under([graph])
+    shared = options.shared_among(given, (tensor.name for part in subgraphs for tensor in part.initializer))
+    for part in subgraphs:
+        lifted = shared.difference(declared.name for declared in (*part.input, *part.output))
+        for tensor in [tensor for tensor in part.initializer if tensor.name in lifted]:
+            if all(tensor.name != other.name for other in graph.initializer):
+                graph.initializer.append(tensor)
+            part.initializer.remove(tensor)

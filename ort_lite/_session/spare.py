@@ -4,8 +4,8 @@ That is so if one name stands for two sizes, or if a kernel fails on these sizes
 with a change, and the run is repeated. The spare stays only if that succeeds, so a bad input changes nothing.
 """
 
+import dataclasses
 import functools
-import os
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 import onnxruntime
 
-from ort_lite._base.errors import LoadError
 from ort_lite._base.kernel_faults import Avoidance
-from ort_lite._base.source import Source
 from ort_lite._host import failures
+from ort_lite._host.host import Host
 from ort_lite._host.loading import CustomNode
 from ort_lite._session import remedies
 from ort_lite._session.draft import Draft
@@ -30,6 +29,7 @@ _MOST_REMEMBERED = 256
 class Opened(NamedTuple):
     session: onnxruntime.InferenceSession
     records: list[CustomNode]
+    host: Host  # its own, since a host keeps the bodies of one session alive
 
 
 class _Model(NamedTuple):
@@ -40,11 +40,10 @@ class _Model(NamedTuple):
 class Spare:
     """``draft`` is the one that opened, and ``inputs`` are that session's. Without ``risks`` there is never a spare."""
 
-    def __init__(self, draft: Draft, risks: Risks | None, inputs: list[Any]) -> None:
+    def __init__(self, draft: Draft, risks: Risks | None, inputs: list[Any], has_regions: bool) -> None:
         self.opened: Opened | None = None
-        self._model, self._inputs = _Model(draft, has_names=True), inputs
+        self._model, self._inputs, self._has_regions = _Model(draft, has_names=True), inputs, has_regions
         self._risks = risks if risks and risks.op_types else None  # it has none in the runtime's own format
-        self._first_source, self._stamp = draft.source, _stamp_of(draft.source)
         self._hopeless: deque[object] = deque(maxlen=_MOST_REMEMBERED)  # runs with which a spare has not helped
         self._lock = threading.RLock()
 
@@ -103,13 +102,14 @@ class Spare:
                 except Exception as failure:
                     error = failure
             model = self._changed(model, error, feeds)
+            # Regions take seconds to compile, which a bad input must not wait for.
+            opened = reopen(dataclasses.replace(model.draft, fuse=False, obstacle="it is a trial"))
+        if self._has_regions and model is not self._model:
             opened = reopen(model.draft)
         self.opened, self._model = opened, model
         return result
 
     def _changed(self, model: _Model, error: Exception | None, feeds: Any) -> _Model:
-        if self._stamp != _stamp_of(self._first_source):
-            raise LoadError("this run needs the model to be opened again, but its file has changed")
         if error is None or (model.has_names and self._is_about_names(error, feeds)):
             return _Model(remedies.forget_names_of_sizes(model.draft), has_names=False)
         if (op_type := self._failed_kernel(error)) and (draft := remedies.leave_failed_kernel(model.draft, op_type)):
@@ -138,10 +138,3 @@ def _shape_of(feed: Any) -> tuple[int, ...]:
     while isinstance(feed, list | tuple):
         shape, feed = (*shape, len(feed)), feed[0] if feed else None
     return tuple(shape)
-
-
-def _stamp_of(source: Source) -> tuple[int, ...] | None:
-    if isinstance(source.data, bytes) or not os.path.exists(source.data):
-        return None
-    status = os.stat(source.data)
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ort_lite import InferenceSession, LoadError, onnx_op, register
 from ort_lite.export import export_library
-from support import f32
+from support import f32, stock
 
 LIKELY = ["scal", "sacle", "scalle", "scales", "Scale", "zeroPoint", "zeropoint"]
 UNLIKELY = ["scsle", "SCALE", "sca", "zerro_pont"]
@@ -52,6 +52,15 @@ def test_register_refuses_any_in_a_model_that_it_is_given():
 def test_export_refuses_it(tmp_path):
     with pytest.raises(ValueError, match="there is no attribute 'scal'"):
         export_library(model_with("scal=5.0"), tmp_path / "ops.so")
+
+
+@pytest.mark.slow
+def test_an_exported_library_refuses_it(tmp_path):
+    export_library(model_with("scale=5.0"), library := tmp_path / "ops.so", cpu="native")
+    for name in LIKELY:
+        with pytest.raises(Exception, match=f"there is no attribute '{name}'; did you mean"):
+            stock(model_with(f"{name}=5.0"), library)
+    assert stock(model_with("scale=5.0, scal=7.0, z=1"), library).run(None, {"x": f32([2])})[0].tolist() == [10]
 
 
 @pytest.mark.parametrize("attributes", ["scale=5.0, scal=7.0", 'scale=5.0, plugin_version="1", z=1'])

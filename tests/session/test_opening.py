@@ -319,6 +319,12 @@ def test_outputs_that_a_node_leaves_unnamed(host):
     assert InferenceSession(model, host=host, kernels="numpy").run(None, feeds) == [2]
 
 
+def test_a_model_too_damaged_to_repair_gives_a_load_error():
+    text = '<ir_version: 9, opset_import: ["": 18]> g (int64 x) => (int64 y) { y = Neg(x) }'
+    with pytest.raises(LoadError, match="cannot be repaired"):
+        InferenceSession(onnx.parser.parse_model(text).SerializeToString().replace(b"Neg", b"N\xffg"))
+
+
 def test_the_fallbacks_warning_names_the_callers_line():
     with pytest.warns(UserWarning, match="has no kernel") as caught:
         InferenceSession(needing("the fallback", f32([1])))

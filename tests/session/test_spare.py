@@ -1,16 +1,20 @@
 """Models that the runtime loads, and that only some runs show it cannot serve."""
 
+import gc
+import os
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from authoring import F32
 
-from ort_lite import InferenceSession
-from support import f32, normal
+from ort_lite import InferenceSession, onnx_op
+from support import f32, normal, quiet_options
 
 
 def parsed(text, opset=18):
-    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}]> g {text}')
+    return onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "spare": 1]> g {text}')
 
 
 NODES = "{ a = Sin(x) b = Cos(a) s = ReduceSum(b) c = Mul(z, s) d = Abs(c) y = ReduceMax(d) }"
@@ -73,6 +77,60 @@ def test_a_file_that_has_changed_is_not_opened_again(tmp_path):
     with pytest.raises(Exception, match="re-use buffer") as raised:
         session.run(None, FEEDS)
     assert "its file has changed" in str(raised.value.__cause__)
+
+
+@pytest.mark.parametrize("change", ["nothing", "data", "initializer", "injected memory"])
+def test_a_spare_never_gets_other_weights(tmp_path, change):
+    model = parsed(f"(float[n] x, float[n] z) => (float[1] scaled) {NODES[:-1]} scaled = Mul(y, w) }}")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(f32([10]), "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
+    options, other = quiet_options(), onnxruntime.OrtValue.ortvalue_from_numpy(f32([7]))
+    if change == "injected memory":
+        options.add_external_initializers(["w"], [other])
+    session = InferenceSession(tmp_path / "m.onnx", options)
+    if change == "nothing":
+        assert session.run(None, FEEDS)[0].tolist() == [60]
+        return
+    if change == "data":
+        f32([7]).tofile(tmp_path / "new.bin")
+        os.replace(tmp_path / "new.bin", tmp_path / "w.bin")
+    if change == "initializer":
+        options.add_initializer("w", other)
+    with pytest.raises(Exception, match="re-use buffer") as raised:
+        session.run(None, FEEDS)
+    assert "needs the model to be opened again" in str(raised.value.__cause__)
+
+
+@pytest.mark.parametrize("fuse", [False])
+def test_a_spare_and_new_providers_see_the_globals_of_the_first_opening(fuse):
+    settings = {"factor": 10}
+
+    @onnx_op("spare::Scale", compiled=True)
+    def scale(x: F32) -> F32:
+        return x * settings["factor"]
+
+    nodes = "a = spare.Scale(x) b = Mul(a, z) c = Add(b, a) y = Abs(c)"
+    session = InferenceSession(parsed(f"(float[n, 4096] x, float[n, 4096] z) => (float[] y) {{ {nodes} }}"), fuse=fuse)
+    assert any("a" in node.replaced for node in session.custom_nodes()) == fuse
+    settings["factor"] = 7
+    feeds = {"x": np.ones((1, 4096), "f"), "z": np.ones((3, 4096), "f")}
+    for _ in range(2):
+        assert [np.unique(session.run(None, feeds)[0]).tolist() for _ in range(2)] == [[20], [20]]
+        session.set_providers(["CPUExecutionProvider"])
+
+
+@pytest.mark.parametrize("host", ["bridge", "extensions"])
+def test_a_spare_that_does_not_help_leaves_the_first_sessions_bodies_alone(host):
+    @onnx_op("spare::Double")
+    def double(x: F32) -> F32:
+        return x * 2
+
+    model = parsed(f"(float[n] x, float[n] z) => (float[] total) {NODES[:-1]} e = spare.Double(d) total = Add(x, e) }}")
+    session = InferenceSession(model, host=host)
+    with pytest.raises(Exception, match="re-use buffer"):
+        session.run(None, FEEDS)
+    gc.collect()
+    assert session.run(None, FEEDS | {"z": f32([1, 2])})[0].tolist() == [4, 8]
 
 
 def test_a_reduction_of_bools_leaves_its_kernel_only_for_an_empty_tensor():

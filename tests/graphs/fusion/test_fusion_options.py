@@ -59,6 +59,21 @@ def injecting(**weights):
     return options
 
 
+@pytest.mark.parametrize("place", ["branches", "text"])
+def test_a_shared_initializer_counts_in_a_repaired_branch_or_text_model(place):
+    nodes, weight = "m = Max(i, w)", "<int16[1] w = {0}>"
+    if place == "branches":
+        then, otherwise = (f"{name} () => (int16[1] {name}) {weight} {{ {name} = Max(i, w) }}" for name in "ab")
+        nodes, weight = f"m = If <then_branch = {then}, else_branch = {otherwise}> (c)", ""
+    header = '<ir_version: 9, opset_import: ["": 18]> g (int16[1] i, bool c) => (int16[1] m)'
+    text = f"{header} {weight} {{ {nodes} }}"
+    options = sharing(w=np.int16([7]))
+    with pytest.warns(UserWarning, match="ort-lite"):
+        session = InferenceSession(text.encode() if place == "text" else onnx.parser.parse_model(text), options())
+    for branch in (False, True):
+        assert session.run(None, {"i": np.int16([3]), "c": np.array(branch)})[0].tolist() == [7]
+
+
 def on_stock(model, options):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
