@@ -10,6 +10,7 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
 from ort_lite import TensorSpec
+from ort_lite._base.opsets import OLDEST_WRITTEN_OPSET
 from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._builder.portable import attach_functions
 from ort_lite.graphs._builder.standard_forms import Bodies
@@ -18,7 +19,6 @@ from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.values import AnyOperator, declare
 
 _DEFAULT_OPSET = 21  # the last in which the runtime has MaxRoiPool
-_OLDEST_OPSET = 11
 
 Dims = Sequence[int | str | None]
 
@@ -35,9 +35,9 @@ class Graph(Emitter):
     """
 
     def __init__(self, name: str = "main", *, opset: int = _DEFAULT_OPSET) -> None:
-        if opset < _OLDEST_OPSET or runtime.usable_opset("", opset) != opset:
+        if opset < OLDEST_WRITTEN_OPSET or runtime.usable_opset("", opset) != opset:
             newest = runtime.usable_opset("", max(opset, onnx.defs.onnx_opset_version()))
-            raise ValueError(f"opset is {opset}, but must be from {_OLDEST_OPSET} to {newest} for this runtime")
+            raise ValueError(f"opset is {opset}, but must be from {OLDEST_WRITTEN_OPSET} to {newest} for this runtime")
         super().__init__(opset)
         self._name = name
         self._inputs: list[ir.Value] = []

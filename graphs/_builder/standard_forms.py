@@ -1,6 +1,6 @@
 """An operator's standard form, built for one node's opset, types and attributes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import onnx_ir as ir
 from ort_lite import TensorSpec
 from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._model.catalog import Catalog
+from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import INFERRED, AnyOperator, attributes_of, declare, key_of, spec_of, type_of
 
 
@@ -19,22 +20,30 @@ class Body:
     types: dict[ir.Value, onnx.TypeProto | None]  # the graph itself has none, so that it serves other shapes too
     operators: list[AnyOperator]  # its own, and then those whose standard forms it takes in
 
-    def instantiate(self, inputs: Sequence[ir.Value | None]) -> tuple[list[ir.Node], list[Any]]:
-        """New nodes that compute it on these inputs, and their results."""
-        twins: dict[Any, ir.Value | None] = dict(zip(self.graph.inputs, inputs, strict=False))
-        nodes = []
-        for node in self.graph:
-            arguments = [twins.get(value) for value in node.inputs]
-            nodes.append(
-                ir.Node(node.domain, node.op_type, arguments, node.attributes.values(), num_outputs=len(node.outputs))
+    def replace(self, node: ir.Node, document: Document) -> list[ir.Node]:
+        """Puts a copy of the body in the node's place. Returns the new nodes."""
+        copies: dict[Any, Any] = dict(zip(self.graph.inputs, node.inputs, strict=False))
+        made = []
+        for part in self.graph:
+            inputs = [copies.get(value) for value in part.inputs]
+            made.append(
+                ir.Node(part.domain, part.op_type, inputs, part.attributes.values(), num_outputs=len(part.outputs))
             )
-            for value, twin in zip(node.outputs, nodes[-1].outputs, strict=True):
-                twins[value], twin.meta[INFERRED] = twin, self.types[value]
-        return nodes, [twins[value] for value in self.graph.outputs]
+            for value, copy in zip(part.outputs, made[-1].outputs, strict=True):
+                copies[value], copy.meta[INFERRED] = copy, self.types[value]
+                copy.type, copy.shape = value.type, value.shape
+        results = {old: copies[new] for old, new in zip(node.outputs, self.graph.outputs, strict=False) if old.name}
+        document.replace([node], made, [*results], [*results.values()])
+        return made
+
+    def typed_nodes(self) -> Iterator[tuple[onnx.NodeProto, list[onnx.TypeProto | None]]]:
+        """Each node, with the types of its inputs."""
+        for node in self.graph:
+            yield ir.serde.serialize_node(node), [self.types[value] if value else None for value in node.inputs]
 
 
 class Bodies:
-    """Each method raises NotImplementedError if the operator has no standard form for such a node."""
+    """The methods for one body raise NotImplementedError if the operator has no standard form for such a node."""
 
     def __init__(self, opset: int) -> None:
         self._opset = opset
@@ -45,6 +54,16 @@ class Bodies:
         if any(value is not None and spec is None for value, spec in zip(node.inputs, specs, strict=True)):
             raise NotImplementedError("the type of an input is not known")
         return self.make(catalog.find(node, specs), specs, attributes_of(node), len(node.outputs))
+
+    def of_nodes(self, nodes: Iterable[ir.Node], catalog: Catalog) -> tuple[dict[ir.Node, Body], dict[ir.Node, str]]:
+        """The body of each node that has one, and for each of the others the reason."""
+        bodies, refusals = {}, {}
+        for node in nodes:
+            try:
+                bodies[node] = self.of_node(node, catalog)
+            except (NotImplementedError, TypeError, ValueError) as error:
+                refusals[node] = str(error)
+        return bodies, refusals
 
     def for_any_size(self, node: ir.Node, catalog: Catalog) -> Body:
         """The body for the node's ranks alone. Only a form that comes from a compiled body is sure to allow that."""

@@ -58,13 +58,13 @@ class Document:
         leave_external_data: bool = False,
         also_inline: Collection[tuple[str, str]] = (),
     ) -> None:
-        found = reader.read(source)
-        proto, home = found.proto, folder or (found.file.parent if found.file else "")
-        self.was_text = found.was_text  # and so the runtime cannot read the source
+        proto, self.was_text = reader.read(source)  # the runtime cannot read text
+        file = None if isinstance(source, onnx.ModelProto | bytes) else Path(source)
+        home = folder or (file.parent if file else "")
         self.has_imports = bool(proto.opset_import)
         self.catalog = Catalog()
-        self._origin = Source(str(found.file) if found.file else b"", str(Path(home).absolute()))
-        self.external = ExternalData(Path(home).absolute(), found.file, leave_external_data)
+        self._origin = Source(str(file) if file else b"", str(Path(home).absolute()))
+        self.external = ExternalData(Path(home).absolute(), file, leave_external_data)
         opsets = normalization.unify_domains(proto)
         self.repeated_values = remove_repeated_nodes(proto)
         normalization.separate_constants_from_inputs(proto)
@@ -93,6 +93,13 @@ class Document:
         self._replaced: list[ir.Node] = []
         self._output_positions: dict[ir.Value, list[int]] = {}
 
+    @classmethod
+    def of_session(cls, source: Source, also_inline: Collection[tuple[str, str]] = ()) -> "Document":
+        """For a model that a session is opening. ``to_source`` gives it back."""
+        document = cls(source.data, source.folder, leave_external_data=True, also_inline=also_inline)
+        document._origin = source
+        return document
+
     def infer_again(self) -> None:
         """After a change that gives values other types."""
         self.remove_replaced()
@@ -120,6 +127,9 @@ class Document:
         set_type(node.outputs[0], type_of(value))
         set_element_type(node.outputs[0], dtype)
         return node
+
+    def custom_nodes(self) -> list[ir.Node]:
+        return [node for node in nodes_of(self.model) if node in self.catalog]
 
     @functools.cached_property
     def names(self) -> Names:
@@ -170,7 +180,10 @@ class Document:
         self._replaced += old_nodes
 
     def remove_replaced(self) -> None:
-        """Also removes the constants that only those nodes used."""
+        """Also removes the constants that only those nodes used.
+
+        onnx_ir's ``RemoveUnusedNodesPass`` would also drop the model's own unused nodes, which the runtime runs.
+        """
         inputs = {value for node in self._replaced for value in node.inputs if value is not None}
         _remove(self._replaced)
         self._replaced = []

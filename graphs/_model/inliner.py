@@ -2,6 +2,8 @@
 
 Every name that a body binds, in its subgraphs too, becomes one that the model has nowhere else. So a
 body can neither capture a name of its caller's nor clash with one.
+
+onnx_ir's ``InlinePass`` refuses a graph that is passed as an attribute, and mishandles an output that is also an input.
 """
 
 import copy
@@ -19,34 +21,24 @@ Attributes = Mapping[str, onnx.AttributeProto]
 _DEEPEST_CALL = 100
 
 
-def inline_functions(model: onnx.ModelProto, should_inline: Callable[[onnx.FunctionProto], bool]) -> bool:
-    """Inline the chosen functions into the graph and its subgraphs, in place. Returns whether any was chosen.
-
-    They leave the model, unless a function that stays still calls them.
-    """
+def inline_functions(model: onnx.ModelProto, should_inline: Callable[[onnx.FunctionProto], bool]) -> None:
+    """In place, after ``unify_domains``. They leave the model, unless a function that stays still calls them."""
     chosen = {_id_of(function): function for function in model.functions if should_inline(function)}
     if not chosen:
-        return False
+        return
     _Inliner(model, chosen).inline_into(model.graph, ())
-    imported = {_domain(found.domain) for found in model.opset_import}
-    for found in (found for function in chosen.values() for found in function.opset_import):
-        if _domain(found.domain) not in imported:
-            imported.add(_domain(found.domain))
-            model.opset_import.append(found)
+    imported = {found.domain for found in model.opset_import}
+    needed = {found.domain: found for function in chosen.values() for found in function.opset_import}
+    model.opset_import.extend(found for domain, found in needed.items() if domain not in imported)
     _remove_functions(model, chosen)
-    return True
-
-
-def _domain(spelling: str) -> str:
-    return "" if spelling == "ai.onnx" else spelling
 
 
 def _id_of(function: onnx.FunctionProto) -> FunctionId:
-    return _domain(function.domain), function.name, function.overload
+    return function.domain, function.name, function.overload
 
 
 def _callee_of(node: onnx.NodeProto) -> FunctionId:
-    return _domain(node.domain), node.op_type, node.overload
+    return node.domain, node.op_type, node.overload
 
 
 def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
@@ -138,7 +130,7 @@ def _types_that_cannot_be_inferred(
     function: onnx.FunctionProto, scope: Mapping[str, str]
 ) -> Iterator[onnx.ValueInfoProto]:
     """What a function declares of the outputs of unknown operators, but for shapes, which vary from call to call."""
-    unknown = (node for node in function.node if (_domain(node.domain), node.op_type) not in runtime.known_operators())
+    unknown = (node for node in function.node if (node.domain, node.op_type) not in runtime.known_operators())
     names = {name for node in unknown for name in node.output} if function.value_info else set()
     for declared in function.value_info:
         if declared.name in names and (code := declared.type.tensor_type.elem_type):

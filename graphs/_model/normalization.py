@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from ort_lite._base.opsets import canonical_domain
 from ort_lite._base.source import graphs_in
 from ort_lite.graphs._model.external import ExternalData
 from ort_lite.graphs._model.values import LARGEST_KNOWN_CONSTANT
@@ -24,8 +25,7 @@ def unify_domains(model: onnx.ModelProto) -> dict[str, int]:
     imports = [found for importer in importers for found in importer.opset_import]
     nodes = [node for graph in graphs_in(model) for node in graph.node]
     for part in (*imports, *nodes, *model.functions):
-        if part.domain == "ai.onnx":
-            part.domain = ""
+        part.domain = canonical_domain(part.domain)
     versions = {found.domain: found.version for found in model.opset_import}
     for importer in importers:
         own = {found.domain: versions.setdefault(found.domain, found.version) for found in importer.opset_import}

@@ -45,10 +45,10 @@ def _essence(node: onnx.NodeProto) -> object:
     """All that decides its results. Attributes are compared as bytes, so that a NaN equals itself."""
     attributes = {}
     for attribute in node.attribute:
-        twin = onnx.AttributeProto.FromString(attribute.SerializeToString())
-        twin.ClearField("doc_string")
-        twin.t.name = ""
-        attributes[attribute.name] = twin.SerializeToString()
+        copy = onnx.AttributeProto.FromString(attribute.SerializeToString())
+        copy.ClearField("doc_string")
+        copy.t.name = ""
+        attributes[attribute.name] = copy.SerializeToString()
     return node.domain, node.op_type, node.overload, [*node.input], [*node.output], attributes
 
 

@@ -45,15 +45,20 @@ def open_unoptimized(model: onnx.ModelProto, with_extensions: bool = False) -> o
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
-def _accepts(domain: str, opset: int, ir_version: int) -> bool:
-    declared = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy"]
-    graph = onnx.helper.make_graph([onnx.helper.make_node("Neg", ["x"], ["y"])], "trial", declared[:1], declared[1:])
-    opsets = [onnx.helper.make_opsetid(*pair) for pair in {"": 13, domain: opset}.items()]
+def opens(node: onnx.NodeProto, element_type: int, opsets: Mapping[str, int], ir_version: int = 8) -> bool:
+    """Whether the runtime opens a model of this node, which maps ``x`` to a ``y`` of the same type."""
+    x, y = (onnx.helper.make_tensor_value_info(name, element_type, [1]) for name in "xy")
+    graph = onnx.helper.make_graph([node], "trial", [x], [y])
+    imports = [onnx.helper.make_opsetid(*pair) for pair in {"": 13, **opsets}.items()]
     try:
-        open_unoptimized(onnx.helper.make_model(graph, opset_imports=opsets, ir_version=ir_version))
+        open_unoptimized(onnx.helper.make_model(graph, opset_imports=imports, ir_version=ir_version))
     except Exception:
         return False
     return True
+
+
+def _accepts(domain: str, opset: int, ir_version: int) -> bool:
+    return opens(onnx.helper.make_node("Neg", ["x"], ["y"]), onnx.TensorProto.FLOAT, {domain: opset}, ir_version)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import TensorSpec
+from ort_lite._base.opsets import OLDEST_WRITTEN_OPSET
 from ort_lite.graphs import _definitions
 from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer
@@ -15,8 +16,6 @@ from ort_lite.graphs._fusion import function_format
 from ort_lite.graphs._model.values import INFERRED, constant_of, spec_from, spec_of, type_from
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rules.match import Declined
-
-OLDEST_OPSET = 11  # of a region of one node
 
 # Below this many elements, casts cost too little to be worth the time to compile.
 _FEWEST_ELEMENTS = 1 << 14
@@ -65,7 +64,7 @@ def as_built_in(graph: Writer, call: Call) -> Values:
 
 def as_region(graph: Writer, call: Call) -> Values:
     """A region of this one node. It holds its own body, so a session compiles it, also from a saved model."""
-    if call.domain or next_upgrade(call, OLDEST_OPSET):
+    if call.domain or next_upgrade(call, OLDEST_WRITTEN_OPSET):
         raise Unrepairable("it does not compile at this opset")
     node, types = call.to_proto(), call.output_types()
     given = {name: value for name, value in zip(node.input, call.inputs, strict=True) if name}
@@ -73,7 +72,7 @@ def as_region(graph: Writer, call: Call) -> Values:
     inputs, outputs = [*map(spec_of, given.values())], [*map(spec_from, types)]
     if not all(inputs) or not all(outputs):
         raise Unrepairable("the type of an input or an output is not known")
-    imports = [onnx.helper.make_opsetid("", max(call.opset, OLDEST_OPSET))]
+    imports = [onnx.helper.make_opsetid("", max(call.opset, OLDEST_WRITTEN_OPSET))]
     function = onnx.helper.make_function("", "", list(given), node.output, [*constants, node], imports)
     expected = [TensorSpec(spec.dtype, (None,) if spec.dims is None else spec.dims) for spec in inputs if spec]
     function.doc_string = function_format.Signature(expected, [spec.dtype for spec in outputs if spec]).text()

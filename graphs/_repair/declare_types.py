@@ -2,7 +2,7 @@
 
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reader import ModelLike
-from ort_lite.graphs._model.values import declare, label_of, nodes_of, spec_of
+from ort_lite.graphs._model.values import declare, label_of, spec_of
 from ort_lite.graphs._repair.changes import Changes
 from ort_lite.graphs._repair.imports import mend_imports
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
@@ -17,7 +17,7 @@ def declare_types(model: ModelLike) -> Rewrite:
         document, changes = Document(model), Changes()
         mend_imports(document, changes)
         rewrite = Rewrite(document, [found.decision for found in changes.mends])
-        for node in (node for node in nodes_of(document.model) if node in document.catalog):
+        for node in document.custom_nodes():
             specs = {value: spec for value in node.outputs if (spec := spec_of(value))}
             for value, spec in specs.items():
                 shape = value.shape

@@ -13,18 +13,10 @@ from ort_lite.graphs import _fallback
 from ort_lite.graphs._fallback import substitution
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import (
-    attributes_of,
-    label_of,
-    nodes_of,
-    own_attributes,
-    spec_of,
-    type_name,
-    type_of,
-)
+from ort_lite.graphs._model.values import label_of, nodes_of, type_of
 from ort_lite.graphs._repair.changes import Changes, Mend
 from ort_lite.graphs._repair.pipeline import mend
-from ort_lite.graphs._repair.reports import WRITE_IT, NodeReport
+from ort_lite.graphs._repair.reports import WRITE_IT, NodeReport, custom_report, report_of
 from ort_lite.graphs._repair.standard_forms import use_runtime_kernels
 from ort_lite.graphs._repair.verdicts import verdict_on
 
@@ -45,7 +37,8 @@ def diagnose(document: Document) -> Diagnosis:
     given = {node: report_of(node) for node in nodes_of(document.model)}
     changes = Changes()
     mend(document, changes, with_own_kernels=True)
-    use_runtime_kernels(document, _served_only_as_standard_forms(document), changes)
+    nodes = [node for node in document.custom_nodes() if not document.catalog.is_registered(node.domain, node.op_type)]
+    use_runtime_kernels(document, nodes, changes)
     findings: dict[ir.Node, dict[str, Any]] = {
         node: {"reason": change.verdict.reason, "detail": change.verdict.detail, "path": "repaired"}
         | {"remedy": f"{_IN_A_SESSION} {', '.join(change.notes)}"}
@@ -70,13 +63,6 @@ def diagnose(document: Document) -> Diagnosis:
     problems = [dataclasses.replace(report, **findings[node]) for node, report in given.items() if node in findings]
     has_lost = changes.opsets is not None and not all(findings[node].get("path") for node in changes.stranded)
     return Diagnosis(custom, problems + _mends_in(changes), frozenset(parts), has_lost)
-
-
-def _served_only_as_standard_forms(document: Document) -> list[ir.Node]:
-    catalog = document.catalog
-    nodes = (node for node in nodes_of(document.model) if node in catalog)
-    nodes = (node for node in nodes if not catalog.is_registered(node.domain, node.op_type))
-    return [node for node in nodes if not custom_report(node, document).reason]
 
 
 def _mends_in(changes: Changes) -> list[NodeReport]:
@@ -151,24 +137,3 @@ class _Examiner:
 def _calls_torch(node: ir.Node) -> bool:
     domain = node.domain.removeprefix(TYPED_DOMAIN).partition("/")[0]  # as in a model that the runtime saved
     return domain in ("ort_lite.pytorch", "org.pytorch.aten") or (domain, node.op_type) == ("", "ATen")
-
-
-def custom_report(node: ir.Node, document: Document) -> NodeReport:
-    specs = [spec_of(value) for value in node.inputs]
-    if any(value is not None and spec is None for value, spec in zip(node.inputs, specs, strict=True)):
-        return report_of(node, detail="its inputs' types are not known")
-    operator = document.catalog.find(node, specs)
-    try:
-        document.catalog.infer(operator, specs, attributes_of(node), len(node.outputs))
-    except Exception as error:
-        remedy = "correct the node, or the operator's signature"
-        return report_of(node, reason="invalid", detail=str(error), remedy=remedy)
-    is_compiled = operator.is_compiled([spec.dtype if spec else None for spec in specs])
-    return report_of(node, path="compiled" if is_compiled else "numpy")
-
-
-def report_of(node: ir.Node, **findings: Any) -> NodeReport:
-    inputs = ["" if value is None else type_name(type_of(value)) for value in node.inputs]
-    outputs = [type_name(type_of(value)) for value in node.outputs]
-    attributes = {attribute.name: attribute.type.name.lower() for attribute in own_attributes(node)}
-    return NodeReport(label_of(node), node.domain, node.op_type, inputs, outputs, attributes, **findings)

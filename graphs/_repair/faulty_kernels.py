@@ -17,23 +17,19 @@ from ort_lite.graphs._repair.recovery import Recovery, recover
 Functions = Collection[tuple[str, str]]  # those of the model that no kernel of the session takes over
 
 
-def _open(source: Source, functions: Functions = ()) -> Document:
-    return Document(source.data, source.folder, leave_external_data=True, also_inline=functions)
-
-
-def _written(document: Document, source: Source) -> Recovery:
-    source = source.replaced_by(document.to_proto()[0])
+def _written(document: Document) -> Recovery:
+    source = document.to_source()
     return Recovery(source, _fallback.named_in(source), "")
 
 
 def off_faulty_kernels(source: Source, functions: Functions) -> Recovery | None:
     """None if inference shows that no node has a fault. Raises ``LoadError`` if one has and nothing else serves it."""
     with without_collection():
-        document = _open(source, functions)
+        document = Document.of_session(source, functions)
         if not faults_in(document.model):
             return None
-        recovery = recover(source.replaced_by(document.to_proto()[0]) if functions else source, fallback=True)
-        if recovery.explanation and faults_in(_open(recovery.source).model):
+        recovery = recover(document.to_source() if functions else source, fallback=True)
+        if recovery.explanation and faults_in(Document.of_session(recovery.source).model):
             raise LoadError(recovery.explanation)
         return recovery
 
@@ -41,26 +37,26 @@ def off_faulty_kernels(source: Source, functions: Functions) -> Recovery | None:
 def with_safe_shapes(source: Source, functions: Functions) -> Recovery | None:
     """None if no node needs them."""
     with without_collection():
-        document = _open(source, functions)
+        document = Document.of_session(source, functions)
         nodes, opsets = faults_in(document.model, Avoidance.RESHAPE), document.model.opset_imports
         for node in nodes:
             if document.opset >= top_k.OLDEST_OPSET and len(node.inputs) == 2:
                 top_k.reshape_around(node, document)
             elif not substitution.why_not(node, opsets):
                 substitution.move_to_reference(node, document, opsets)
-        return _written(document, source) if nodes else None
+        return _written(document) if nodes else None
 
 
 def off_a_failed_kernel(source: Source, op_type: str) -> Recovery | None:
     """For a kernel that fails on some sizes, and has done so. None if the fallback can serve none of its nodes."""
     with without_collection():
-        document = _open(source)
+        document = Document.of_session(source)
         opsets = document.model.opset_imports
         doubtful = (node for node in faults_in(document.model, Avoidance.RETRY) if node.op_type == op_type)
         nodes = [node for node in doubtful if not substitution.why_not(node, opsets)]
         for node in nodes:
             substitution.move_to_reference(node, document, opsets)
-        return _written(document, source) if nodes else None
+        return _written(document) if nodes else None
 
 
 def without_names_of_sizes(source: Source) -> Source:

@@ -1,6 +1,7 @@
 """Mends a model's opset imports and its IR version."""
 
 from ort_lite import LoadError
+from ort_lite._base.opsets import NEWEST_OPSET
 from ort_lite.graphs._definitions.calls import Call, misfit
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
@@ -58,12 +59,12 @@ def _is_the_same(domain: str, op_type: str, version: int, candidate: int) -> boo
 def _version_for(domain: str, op_types: set[str]) -> int:
     """The newest, as the runtime assumes."""
     is_standard = domain == "ai.onnx.ml"
-    return _usable(domain, runtime.usable_opset(domain, versions.NEWEST_OPSET), op_types) if is_standard else 1
+    return _usable(domain, runtime.usable_opset(domain, NEWEST_OPSET), op_types) if is_standard else 1
 
 
 def _default_opset(document: Document) -> int:
     """The runtime assumes its newest beside other imports. With none, the newest that fits every node is taken."""
-    newest = runtime.usable_opset("", versions.NEWEST_OPSET)
+    newest = runtime.usable_opset("", NEWEST_OPSET)
     if document.has_imports:
         return newest
     calls = {node: Call.of(node, newest) for node in nodes_of(document.model) if not node.domain}

@@ -30,11 +30,4 @@ def mend_locales(document: Document, changes: Changes) -> None:
 @functools.cache
 def _is_installed(locale: str) -> bool:
     node = onnx.helper.make_node("StringNormalizer", ["x"], ["y"], case_change_action="LOWER", locale=locale)
-    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.STRING, [1]) for name in "xy")
-    graph = onnx.helper.make_graph([node], "trial", [x], [y])
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 13)], ir_version=8)
-    try:
-        runtime.open_unoptimized(model)
-    except Exception:
-        return False
-    return True
+    return runtime.opens(node, onnx.TensorProto.STRING, {})

@@ -1,12 +1,13 @@
 """Repairs all of a model's standard nodes. A model has one opset, so the best for all of them is chosen."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
 
+from ort_lite._base.opsets import NEWEST_OPSET, OLDEST_OPSET, OLDEST_WRITTEN_OPSET
 from ort_lite.graphs._builder.standard_forms import Body
 from ort_lite.graphs._definitions.calls import Call, Tier, Unrepairable
 from ort_lite.graphs._definitions.upgrades import next_upgrade
@@ -20,23 +21,25 @@ from ort_lite.graphs._model.values import (
     spec_from,
     type_of,
 )
-from ort_lite.graphs._repair import casts, compiled, downgrades, integers, versions
+from ort_lite.graphs._repair import casts, downgrades, integers, versions
 from ort_lite.graphs._repair.changes import Changes, Stranded
 from ort_lite.graphs._repair.declarations import forget_inner_shapes
 from ort_lite.graphs._repair.node_repair import NodeRepair
 from ort_lite.graphs._repair.verdicts import MeantNodes, has_subgraph, verdict_on_control_flow
 
 
-class _Repair(NamedTuple):
+class _Replacement(NamedTuple):
     body: Body | None  # None if the node stays as it is
     tier: Tier
     note: str
 
 
 @dataclass
-class Plan:
+class OpsetPlan:
+    """What becomes of each node if the model takes this opset."""
+
     opset: int
-    repairs: dict[ir.Node, _Repair] = field(default_factory=dict)
+    repairs: dict[ir.Node, _Replacement] = field(default_factory=dict)
     inexpressible: dict[ir.Node, str] = field(default_factory=dict)  # at this opset, each with the reason
     types: dict[ir.Value, onnx.TypeProto] = field(default_factory=dict)  # that inference gives only at this opset
 
@@ -61,7 +64,7 @@ class Planner:
         self._to_repair = {*self._meant.refused, *(node for node in unreliable if node in rewritten)}
         self._obstacles: dict[ir.Node, str] = {}  # to the other opsets that were tried
 
-    def best_plan(self) -> Plan:
+    def best_plan(self) -> OpsetPlan:
         own = self._document.opset
         first = self.plan_at(runtime.usable_opset("", own))
         plans = [first, *map(self.plan_at, self._other_opsets(first))]
@@ -73,17 +76,17 @@ class Planner:
         }
         plans = [plan for plan in plans if plan.at(Tier.NONE) <= first.at(Tier.NONE) and self.is_possible(plan)]
 
-        def cost(plan: Plan) -> tuple[int, ...]:
+        def cost(plan: OpsetPlan) -> tuple[int, ...]:
             counts = (len(plan.at(tier)) for tier in (Tier.NONE, Tier.BODY, Tier.CASTS))
             return *counts, len(plan.inexpressible), abs(plan.opset - first.opset)
 
         return min(plans, key=cost) if plans else self.plan_at(own)
 
-    def is_possible(self, plan: Plan) -> bool:
+    def is_possible(self, plan: OpsetPlan) -> bool:
         """In a file, a node that stays as it is must keep its meaning."""
         return self._with_own_kernels or plan.opset == self._document.opset or not plan.inexpressible
 
-    def _other_opsets(self, first: Plan) -> list[int]:
+    def _other_opsets(self, first: OpsetPlan) -> list[int]:
         """Those at which a node that has no kernel now does better."""
         wanting = first.at(Tier.CASTS) | first.at(Tier.BODY) | first.at(Tier.NONE)
         kinds = {self._kind_of(node): node for node in self._meant.calls if node in wanting and not node.domain}
@@ -93,16 +96,16 @@ class Planner:
             for opset in _opsets_to_try(node.op_type, first.opset):
                 nearest.setdefault(self.plan_at(opset, [node]).tier_of(node), opset)
             useful |= {opset for tier, opset in nearest.items() if tier < first.tier_of(node)}
-        if wanting and first.opset < versions.OLDEST_OPSET:  # where types are too little known to judge one node
-            useful.add(versions.OLDEST_OPSET)
+        if wanting and first.opset < OLDEST_OPSET:  # where types are too little known to judge one node
+            useful.add(OLDEST_OPSET)
         return sorted(useful)
 
     def _kind_of(self, node: ir.Node) -> object:
         call, types = self._meant.calls[node], [type_of(value) for value in node.inputs]
         return self._document.prober.key(call.to_proto(), types), call.opset
 
-    def plan_at(self, opset: int, nodes: Iterable[ir.Node] | None = None) -> Plan:
-        plan, prober = Plan(opset, inexpressible=dict(self._meant.unclear)), self._document.prober.at(opset)
+    def plan_at(self, opset: int, nodes: Iterable[ir.Node] | None = None) -> OpsetPlan:
+        plan, prober = OpsetPlan(opset, inexpressible=dict(self._meant.unclear)), self._document.prober.at(opset)
         for node in self._meant.calls if nodes is None else nodes:
             if not self._is_affected(node, opset):
                 continue
@@ -121,15 +124,15 @@ class Planner:
             return False
         is_unknown = own > onnx.defs.onnx_opset_version()  # so no change can be ruled out
         is_changed = versions.changes_between(node.op_type, own, opset) or runtime.is_deprecated(node.op_type, opset)
-        return bool(is_changed or is_unknown or own < versions.OLDEST_OPSET)
+        return bool(is_changed or is_unknown or own < OLDEST_OPSET)
 
-    def _repair(self, node: ir.Node, plan: Plan, writer: NodeRepair) -> _Repair:
+    def _repair(self, node: ir.Node, plan: OpsetPlan, writer: NodeRepair) -> _Replacement:
         call = self._meant.calls[node]
         if not node.domain and has_subgraph(node):
             if next_upgrade(call, plan.opset):
                 raise Unrepairable(f"it has no equal at opset {plan.opset}")
             verdict = verdict_on_control_flow(node, versions.restamped(call, plan.opset))
-            return _Repair(None, Tier.NONE if verdict.reason else Tier.KERNEL, f"at opset {plan.opset}")
+            return _Replacement(None, Tier.NONE if verdict.reason else Tier.KERNEL, f"at opset {plan.opset}")
         parameters = [_parameter(value, plan) for value in node.inputs]
         results = writer.write(
             call.at(call.opset, [value and own for value, own in zip(node.inputs, parameters, strict=True)])
@@ -137,24 +140,25 @@ class Planner:
         for position, value in enumerate(results):
             if value.producer() is None or value in results[:position]:
                 results[position] = writer.add(Call("", "Identity", plan.opset, [value], {}))[0]
-        if self._document.opset < versions.OLDEST_OPSET:
+        if self._document.opset < OLDEST_OPSET:
             plan.types.update(
                 (old, found) for old, new in zip(node.outputs, results, strict=False) if (found := type_of(new))
             )
         note = ", ".join(writer.notes) or _form_of(node, writer)
         if _is_the_same(node, writer.nodes):
-            return _Repair(None, writer.tier, note)
+            return _Replacement(None, writer.tier, note)
+        _declare_results_of_own_kernels(writer.nodes)
         types = {value: type_of(value) for made in writer.nodes for value in made.outputs}
-        return _Repair(Body(ir.Graph(parameters, results, nodes=writer.nodes), types, []), writer.tier, note)
+        return _Replacement(Body(ir.Graph(parameters, results, nodes=writer.nodes), types, []), writer.tier, note)
 
-    def carry_out(self, plan: Plan, changes: Changes) -> None:
+    def carry_out(self, plan: OpsetPlan, changes: Changes) -> None:
         document = self._document
         changes.obstacles.update(self._obstacles)
         for value, found in plan.types.items():
             set_type(value, found)
         for node, repair in plan.repairs.items():
             verdict = self._meant.refused.get(node) if repair.tier != Tier.NONE else None
-            made = [] if repair.body is None else _replace(document, node, repair.body)
+            made = [] if repair.body is None else repair.body.replace(node, document)
             if made or verdict:
                 changes.of_node(node, repair.note, verdict, made)
         for node, reason in plan.inexpressible.items():
@@ -173,20 +177,20 @@ class Planner:
 
 def _opsets_to_try(op_type: str, own: int) -> list[int]:
     """Nearest first: one for each version of the operator, and those from which a later step can do more."""
-    changes = versions.changes_between(op_type, 0, versions.NEWEST_OPSET)
-    possible = range(max(own + 1, versions.OLDEST_OPSET), runtime.usable_opset("", versions.NEWEST_OPSET) + 1)
-    newer = {*changes, versions.OLDEST_OPSET, compiled.OLDEST_OPSET, casts.FIRST_OPSET_WITH_BFLOAT16} & {*possible}
+    changes = versions.changes_between(op_type, 0, NEWEST_OPSET)
+    possible = range(max(own + 1, OLDEST_OPSET), runtime.usable_opset("", NEWEST_OPSET) + 1)
+    newer = {*changes, OLDEST_OPSET, OLDEST_WRITTEN_OPSET, casts.FIRST_OPSET_WITH_BFLOAT16} & {*possible}
     older = {version - 1 for version in changes if downgrades.OLDEST_TARGET < version <= own}
     return sorted(newer | older, key=lambda opset: (abs(opset - own), opset))
 
 
-def _parameter(value: ir.Value | None, plan: Plan) -> ir.Value:
-    """A twin of the value, so that a plan leaves the model as it is."""
-    twin = ir.Value()
+def _parameter(value: ir.Value | None, plan: OpsetPlan) -> ir.Value:
+    """A copy of the value, so that a plan leaves the model as it is."""
+    copy = ir.Value()
     if value is not None:
-        twin.meta[INFERRED] = plan.types.get(value) or type_of(value)
-        twin.const_value = None if (array := constant_of(value)) is None else ir.tensor(array)
-    return twin
+        copy.meta[INFERRED] = plan.types.get(value) or type_of(value)
+        copy.const_value = None if (array := constant_of(value)) is None else ir.tensor(array)
+    return copy
 
 
 def _is_the_same(node: ir.Node, made: list[ir.Node]) -> bool:
@@ -204,17 +208,9 @@ def _form_of(node: ir.Node, writer: NodeRepair) -> str:
     return f"{form}at opset {writer.opset}"
 
 
-def _replace(document: Document, node: ir.Node, body: Body) -> list[ir.Node]:
-    made, results = body.instantiate(node.inputs)
-    for value in _outputs_of_own_kernels(made):
-        if spec := spec_from(type_of(value)):  # for the runtime, which cannot infer it
-            declare(value, spec)
-    named = [(old, new) for old, new in zip(node.outputs, results, strict=False) if old.name]
-    document.replace([node], made, [old for old, _ in named], [new for _, new in named])
-    return made
-
-
-def _outputs_of_own_kernels(nodes: Iterable[ir.Node]) -> Iterator[ir.Value]:
-    for node in nodes:
-        if (node.domain, node.op_type) not in runtime.known_operators():
-            yield from node.outputs
+def _declare_results_of_own_kernels(nodes: Iterable[ir.Node]) -> None:
+    """For the runtime, which cannot infer them."""
+    for node in (node for node in nodes if (node.domain, node.op_type) not in runtime.known_operators()):
+        for value in node.outputs:
+            if spec := spec_from(type_of(value)):
+                declare(value, spec)

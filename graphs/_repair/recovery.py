@@ -31,8 +31,8 @@ def recover(source: Source, fallback: bool) -> Recovery:
     Raises ``LoadError`` if it is no model at all.
     """
     with without_collection():
-        document = Document(source.data, source.folder, leave_external_data=True)
-        unrepaired = None if fallback else source.replaced_by(document.to_proto()[0])
+        document = Document.of_session(source)
+        unrepaired = None if fallback else document.to_source()
         diagnosis = diagnose(document)
         # The session itself reports a faulty node of a registered operator.
         problems = [
@@ -45,7 +45,7 @@ def recover(source: Source, fallback: bool) -> Recovery:
         explanation = _explain([found for found in problems if not found.path])
         if diagnosis.has_lost_a_meaning:
             raise LoadError(explanation)
-        source = source.replaced_by(document.to_proto()[0])
+        source = document.to_source()
     served = [found for found in problems if found.path and not _fallback.DOMAIN.fullmatch(found.domain)]
     nodes = [found for found in served if found.op_type and found.path == "repaired"]
     repaired = tuple(CustomNode(found.name, found.domain, found.op_type, "repaired") for found in nodes)
@@ -55,9 +55,9 @@ def recover(source: Source, fallback: bool) -> Recovery:
 
 def without_stale_shapes(source: Source) -> Recovery:
     with without_collection():
-        document, changes = Document(source.data, source.folder, leave_external_data=True), Changes()
+        document, changes = Document.of_session(source), Changes()
         mend_shapes(document, changes, "the declared ones contradict the nodes")
-        source = source.replaced_by(document.to_proto()[0])
+        source = document.to_source()
     return Recovery(source, [], _warning([*map(report_of_mend, changes.mends)]))
 
 

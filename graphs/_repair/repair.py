@@ -1,9 +1,8 @@
 """Makes a model that a stock runtime loads, and says what still stands in the way."""
 
-from collections.abc import Collection
-
 import onnxruntime
 
+from ort_lite._base.opsets import OLDEST_OPSET
 from ort_lite._base.source import Source
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.kernel_faults import faults_in
@@ -16,7 +15,6 @@ from ort_lite.graphs._repair.diagnosis import diagnose
 from ort_lite.graphs._repair.pipeline import mend
 from ort_lite.graphs._repair.reports import NodeReport
 from ort_lite.graphs._repair.standard_forms import use_standard_forms
-from ort_lite.graphs._repair.versions import OLDEST_OPSET
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
 
 # What the oldest runtime that ort-lite supports has, which the installed one cannot tell.
@@ -81,10 +79,9 @@ def _list_changes(changes: Changes, rewrite: Rewrite) -> None:
 
 
 def _list_what_is_left(rewrite: Rewrite, unlowered: dict[str, str], refusal: str) -> None:
-    source = rewrite._document.to_source()
-    twin = Document(source.data, source.folder, leave_external_data=True)
-    carried: Collection[tuple[str, str]] = {identifier[:2] for identifier in twin.model.functions}
-    diagnosis = diagnose(twin)
+    copy = Document.of_session(rewrite._document.to_source())
+    carried = {identifier[:2] for identifier in copy.model.functions}
+    diagnosis = diagnose(copy)
     for found in diagnosis.custom_nodes:
         if (found.domain, found.op_type) not in carried:
             reason = unlowered.get(found.name, "it has no standard form")

@@ -1,6 +1,12 @@
-"""What ``inspect`` says of a value and of a node, as plain data."""
+"""What ``inspect`` says of a value and of a node."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from ort_lite.graphs._model.document import Document
+from ort_lite.graphs._model.values import attributes_of, label_of, own_attributes, spec_of, type_name, type_of
 
 WRITE_IT = "import its definition (--ops), or write it with onnx_op, starting from --stubs"
 
@@ -44,3 +50,24 @@ class FusedRegion:
     name: str
     replaced: tuple[str, ...]
     left_out: tuple[tuple[str, str], ...]
+
+
+def custom_report(node: ir.Node, document: Document) -> NodeReport:
+    specs = [spec_of(value) for value in node.inputs]
+    if any(value is not None and spec is None for value, spec in zip(node.inputs, specs, strict=True)):
+        return report_of(node, detail="its inputs' types are not known")
+    operator = document.catalog.find(node, specs)
+    try:
+        document.catalog.infer(operator, specs, attributes_of(node), len(node.outputs))
+    except Exception as error:
+        remedy = "correct the node, or the operator's signature"
+        return report_of(node, reason="invalid", detail=str(error), remedy=remedy)
+    is_compiled = operator.is_compiled([spec.dtype if spec else None for spec in specs])
+    return report_of(node, path="compiled" if is_compiled else "numpy")
+
+
+def report_of(node: ir.Node, **findings: Any) -> NodeReport:
+    inputs = ["" if value is None else type_name(type_of(value)) for value in node.inputs]
+    outputs = [type_name(type_of(value)) for value in node.outputs]
+    attributes = {attribute.name: attribute.type.name.lower() for attribute in own_attributes(node)}
+    return NodeReport(label_of(node), node.domain, node.op_type, inputs, outputs, attributes, **findings)

@@ -17,6 +17,7 @@ _REPEATED = "equal nodes define it more than once"
 
 
 def mend_names(document: Document, changes: Changes) -> None:
+    """onnx_ir's ``NameFixPass`` neither says what it renamed, nor asks whether two definitions agree."""
     for name in document.repeated_values:
         changes.mends.append(Mend(name, "declaration", _REPEATED, "defined once"))
     for value in list(_repeated_in_subgraphs(document.model.graph, ChainMap())):

@@ -6,14 +6,12 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from ort_lite._base.opsets import NEWEST_OPSET
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, misfit
 from ort_lite.graphs._definitions.upgrades import MEMORY_HINT, UPGRADES, softmax_axis
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import plain
 from ort_lite.graphs._repair import downgrades
-
-OLDEST_OPSET = 7  # for which the runtime has every kernel
-NEWEST_OPSET = 29  # whose changes the upgrades and the downgrades account for
 
 
 @functools.cache

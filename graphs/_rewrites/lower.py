@@ -1,6 +1,7 @@
 """Replaces custom nodes with standard ONNX."""
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedOpsetsPass
 
 from ort_lite.graphs._builder.standard_forms import Bodies, Body
 from ort_lite.graphs._model import runtime
@@ -24,7 +25,7 @@ def lower(model: ModelLike) -> Rewrite:
         while True:
             document = Document(model, also_inline=inlined)
             document.opset = document.model.opset_imports.setdefault("", _OPSET_IF_NONE)
-            bodies, refusals = _bodies_of(document)
+            bodies, refusals = Bodies(document.opset).of_nodes(document.custom_nodes(), document.catalog)
             # Where the operator has no standard form, the model's own function for it will do.
             carried = {(node.domain, node.op_type) for node in refusals if _has_function(node, document)}
             if not carried:
@@ -37,25 +38,12 @@ def lower(model: ModelLike) -> Rewrite:
         rewrite = Rewrite(document, changed)
         for node, body in bodies.items():
             rewrite.changed.append(_lowered(node))
-            made, outputs = body.instantiate(node.inputs)
-            document.replace([node], made, node.outputs, outputs)
+            body.replace(node, document)
         document.remove_replaced()
         for body in dict.fromkeys(bodies.values()):
             _note_differences(body, rewrite)
-        _list_foreign_nodes(rewrite)
+        _list_nonstandard_nodes(rewrite)
     return rewrite
-
-
-def _bodies_of(document: Document) -> tuple[dict[ir.Node, Body], dict[ir.Node, str]]:
-    """The body of each custom node that has one, and for each of the others the reason."""
-    maker, bodies, refusals = Bodies(document.opset), {}, {}
-    for node in nodes_of(document.model):
-        if node in document.catalog:
-            try:
-                bodies[node] = maker.of_node(node, document.catalog)
-            except (NotImplementedError, TypeError, ValueError) as error:
-                refusals[node] = str(error)
-    return bodies, refusals
 
 
 def _has_function(node: ir.Node, document: Document) -> bool:
@@ -68,26 +56,22 @@ def _lowered(node: ir.Node) -> Decision:
 
 def _note_differences(body: Body, rewrite: Rewrite) -> None:
     name = body.operators[0].schema.op_type
-    for node in body.graph:
-        types = [body.types[value] if value else None for value in node.inputs]
-        verdict = rewrite._document.prober.probe(ir.serde.serialize_node(node), types)
+    for node, types in body.typed_nodes():
+        verdict = rewrite._document.prober.probe(node, types)
         if verdict.reason:
             rewrite._note(f"a stock runtime cannot load the {node.op_type} that replaces {name}: {verdict.detail}")
     for operator in body.operators:
-        if operator.standard_difference:
-            rewrite._note(f"{operator.schema.op_type}: {operator.standard_difference}")
+        rewrite._note_difference(operator)
 
 
-def _list_foreign_nodes(rewrite: Rewrite) -> None:
+def _list_nonstandard_nodes(rewrite: Rewrite) -> None:
     """Also drops the functions and the imports that no node needs any more."""
     model = rewrite._document.model
     model.functions.clear()
-    foreign = [node for node in nodes_of(model) if node.domain not in _STANDARD_DOMAINS]
-    for node in foreign:
+    RemoveUnusedOpsetsPass()(model)
+    for node in (node for node in nodes_of(model) if node.domain not in _STANDARD_DOMAINS):
         if (node.domain, node.op_type) in runtime.known_operators():
             reason = f"it is ONNX Runtime's own operator, in {node.domain}"
         else:
             reason = f"no operator is registered for it in {node.domain}"
         rewrite.left.append(Decision(label_of(node), node.op_type, reason))
-    for domain in set(model.opset_imports) - {*_STANDARD_DOMAINS, *(node.domain for node in foreign)}:
-        del model.opset_imports[domain]

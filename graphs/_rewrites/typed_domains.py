@@ -8,20 +8,18 @@ from ort_lite._base.errors import describe_exception
 from ort_lite._base.node_signature import ABSENT, ATTRIBUTE_KINDS, NodeSignature
 from ort_lite._base.source import Source
 from ort_lite.graphs._model.document import Document, without_collection
-from ort_lite.graphs._model.values import AnyOperator, attributes_of, label_of, nodes_of, own_attributes, spec_of
+from ort_lite.graphs._model.values import AnyOperator, attributes_of, label_of, own_attributes, spec_of
 
 
 def move_to_signatures(source: Source) -> Source:
     """The same source if it has no such node."""
     with without_collection():
-        document = Document(source.data, source.folder, leave_external_data=True)
-        served = [
-            (node, document.catalog.find(node, [])) for node in nodes_of(document.model) if node in document.catalog
-        ]
+        document = Document.of_session(source)
+        served = [(node, document.catalog.find(node, [])) for node in document.custom_nodes()]
         moving = [(node, operator) for node, operator in served if operator.schema.outputs_vary]
         for node, operator in moving:
             _move(node, _signature_of(node, operator, document), document)
-        return source.replaced_by(document.to_proto()[0]) if moving else source
+        return document.to_source() if moving else source
 
 
 def _signature_of(node: ir.Node, operator: AnyOperator, document: Document) -> NodeSignature:

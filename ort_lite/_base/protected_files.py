@@ -2,13 +2,12 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ort_lite._base.source import Source, tensors_in, without_byte_order_mark
+from ort_lite._base.errors import LoadError
+from ort_lite._base.source import Source, tensors_in
 
 Output = str | os.PathLike[str]
 
@@ -71,14 +70,12 @@ def _external_files(model: Any) -> list[str]:
     source = Source.of(model)
     if source.is_in_runtime_format() or not source.mentions(_LOCATION_KEYS):
         return []
-    import onnx
+    from ort_lite._base.model_forms import parse_model  # not at the top: it imports onnx
 
-    content = without_byte_order_mark(source.data if isinstance(source.data, bytes) else Path(source.data).read_bytes())
-    for form in ("protobuf", "json", "textproto", "onnxtxt"):
-        # Each parser has errors of its own. If none succeeds, whoever opens the model says what is wrong.
-        with suppress(Exception), warnings.catch_warnings(action="ignore"):
-            if (proto := onnx.load_model_from_string(content, form)).HasField("graph"):
-                entries = (entry for tensor in tensors_in(proto) for entry in tensor.external_data)
-                locations = {entry.value for entry in entries if entry.key == "location"}
-                return [os.path.join(source.folder or "", location) for location in locations]
-    return []
+    try:
+        proto, _ = parse_model(source.data if isinstance(source.data, bytes) else Path(source.data).read_bytes())
+    except LoadError:  # whoever opens the model says what is wrong
+        return []
+    entries = (entry for tensor in tensors_in(proto) for entry in tensor.external_data)
+    locations = {entry.value for entry in entries if entry.key == "location"}
+    return [os.path.join(source.folder or "", location) for location in locations]

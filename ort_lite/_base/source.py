@@ -1,6 +1,5 @@
 """A model as the runtime takes it: a path, or bytes and the folder of their external data."""
 
-import codecs
 import contextlib
 import mmap
 import os
@@ -97,14 +96,6 @@ class Source:
     def folder_to_name(self) -> str | None:
         """The runtime finds the folder of a path by itself."""
         return self.folder if isinstance(self.data, bytes) else None
-
-
-def without_byte_order_mark(content: bytes) -> bytes:
-    """Text that an editor or a shell saved with a mark, as the plain UTF-8 that onnx's parsers take."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        with contextlib.suppress(UnicodeError):  # it is not text after all
-            return content.decode("utf-16").encode()
-    return content.removeprefix(codecs.BOM_UTF8)
 
 
 def graphs_in(model: "onnx.ModelProto") -> Iterator[Any]:

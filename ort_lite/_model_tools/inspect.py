@@ -18,8 +18,8 @@ from ort_lite.graphs._model.reader import ModelLike
 from ort_lite.graphs._model.values import nodes_of, spec_from, type_name, type_of
 from ort_lite.graphs._repair import trials
 from ort_lite.graphs._repair.declarations import stale_shapes
-from ort_lite.graphs._repair.diagnosis import custom_report, diagnose, report_of_mend
-from ort_lite.graphs._repair.reports import FusedRegion, ValueReport
+from ort_lite.graphs._repair.diagnosis import diagnose, report_of_mend
+from ort_lite.graphs._repair.reports import FusedRegion, ValueReport, custom_report
 from ort_lite.graphs._repair.reports import NodeReport as NodeReport
 
 

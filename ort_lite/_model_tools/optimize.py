@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_lite import InferenceSession, ops
+from ort_lite._base.opsets import OLDEST_WRITTEN_OPSET
 from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import Source
 from ort_lite._host.options import WEIGHTS_KEY, trial_options
@@ -27,7 +28,6 @@ from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
 from ort_lite.graphs._rewrites.rules.match import Declined, Match
 from ort_lite.graphs._rewrites.safety import Safety
 
-_OLDEST_OPSET = 11
 _SMALLEST_GAIN = 1024  # elements; below this the cost of the call is all there is
 _WHERE_FASTER = rules.ONE_FOR_ONE | {"Gather": rules.gather.where_faster, "Pow": rules.power.where_faster}
 
@@ -115,10 +115,8 @@ def _fuse(rewrite: Rewrite, fates: dict[ir.Node, Fate]) -> None:
 
 def _begin(model: ModelLike) -> Rewrite:
     document = Document(model)
-    if 0 < document.opset < _OLDEST_OPSET:
-        raise ValueError(
-            f"the model has opset {document.opset}; raise it to {_OLDEST_OPSET} or later with onnx.version_converter"
-        )
+    if 0 < document.opset < OLDEST_WRITTEN_OPSET:
+        raise ValueError(f"the model has opset {document.opset}; export it again at {OLDEST_WRITTEN_OPSET} or later")
     return Rewrite(document)
 
 
@@ -207,8 +205,7 @@ def _apply(rewrite: Rewrite, matches: list[Match], bodies: Bodies) -> Rewrite:
         replaced = "+".join(dict.fromkeys(node.op_type for node in match.nodes))
         rewrite.changed.append(Decision(label_of(match.nodes[0]), replaced, match.operator.schema.title))
         match.apply(document, successors)
-        if difference := match.operator.standard_difference:
-            rewrite._note(f"{match.operator.schema.op_type}: {difference}")
+        rewrite._note_difference(match.operator)
     document.remove_replaced()
     for title in attach_functions(document.model, document.catalog, bodies, {match.name for match in matches}):
         rewrite._note(f"the model needs the library: the nodes of {title} cannot share one standard form")

@@ -4,11 +4,11 @@ import onnx_ir as ir
 
 from ort_lite import ops
 from ort_lite.graphs._model.values import spec_of
-from ort_lite.graphs._rewrites.rules.match import Declined, Match, dims_after, integer_attribute
+from ort_lite.graphs._rewrites.rules.match import Declined, Match, dims_after
 
 
 def convert(node: ir.Node, opset: int) -> Match:
-    axis = integer_attribute(node, "axis", -1 if opset >= 13 else 1)
+    axis = node.attributes.get_int("axis", -1 if opset >= 13 else 1)
     trailing = dims_after(spec_of(node.inputs[0]), axis)
     if opset < 13 and (trailing is None or any(size != 1 for size in trailing)):
         raise Declined("before opset 13 it acts on all the axes from its own on")

@@ -56,10 +56,6 @@ class Match:
         successors.update(zip(self.outputs, made, strict=True))
 
 
-def integer_attribute(node: ir.Node, name: str, default: int) -> int:
-    return node.attributes[name].as_int() if name in node.attributes else default
-
-
 def dims_after(spec: TensorSpec | None, axis: int) -> tuple[Any, ...] | None:
     """None if it is not known how many there are."""
     if axis == -1:

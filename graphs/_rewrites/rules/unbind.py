@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from ort_lite import ops
 from ort_lite.graphs._model.values import attributes_of, constant_of, is_used_only_by, spec_of, standard
-from ort_lite.graphs._rewrites.rules.match import Match, integer_attribute
+from ort_lite.graphs._rewrites.rules.match import Match
 
 
 class _Pick(NamedTuple):
@@ -19,7 +19,7 @@ class _Pick(NamedTuple):
 
 def from_split(node: ir.Node) -> Match | None:
     """Each Squeeze needs a part of length 1, so the axis has one position for each output."""
-    x, axis = node.inputs[0], integer_attribute(node, "axis", 0)
+    x, axis = node.inputs[0](node, "axis", 0)
     squeezes = [_squeeze_of(part, axis, _dims(x)) for part in node.outputs]
     if not all(squeezes):
         return None
@@ -75,7 +75,7 @@ def _has_fixed_length(dims: tuple[Any, ...], axis: int | None) -> bool:
 
 
 def _gathered(node: ir.Node, dims: tuple[Any, ...]) -> _Pick | None:
-    axis, index = integer_attribute(node, "axis", 0), constant_of(node.inputs[1])
+    axis, index = node.attributes.get_int("axis", 0), constant_of(node.inputs[1])
     if index is None or index.ndim or not _has_fixed_length(dims, axis) or not -dims[axis] <= index < dims[axis]:
         return None
     return _Pick(axis % len(dims), int(index) % dims[axis], [node])

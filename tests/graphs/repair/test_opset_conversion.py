@@ -15,7 +15,6 @@ from ort_lite import graphs
 from ort_lite.graphs._definitions import upgrades
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.writer import whole_proto
 from ort_lite.graphs._repair import downgrades, versions
 from ort_lite.graphs._repair.changes import Changes
 from ort_lite.graphs._repair.planner import Planner
@@ -83,7 +82,7 @@ def converted(model, opset):
     plan = planner.plan_at(opset)
     assert not plan.inexpressible
     planner.carry_out(plan, Changes())
-    return whole_proto(document)
+    return document.to_proto()[0]
 
 
 def without_ranks(model):
