@@ -69,7 +69,7 @@ def settle_tensors(model: onnx.ModelProto, external: ExternalData) -> None:
             graph.initializer.extend(_dense(sparse, external) for sparse in graph.sparse_initializer)
             graph.ClearField("sparse_initializer")
         for node in graph.node:
-            _mend_string_constant(node)
+            _make_string_a_tensor(node)
         for tensor in _tensors_of(attributes):
             external.settle(tensor)
         for attribute in attributes:
@@ -77,7 +77,7 @@ def settle_tensors(model: onnx.ModelProto, external: ExternalData) -> None:
                 attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor, external)))
 
 
-def _mend_string_constant(node: onnx.NodeProto) -> None:
+def _make_string_a_tensor(node: onnx.NodeProto) -> None:
     """torch writes a string argument of an ATen node as a Constant whose value is no tensor."""
     for attribute in node.attribute if (node.domain, node.op_type) == ("", "Constant") else ():
         if attribute.name == "value" and attribute.type == attribute.STRING:

@@ -108,8 +108,8 @@ def _for_integers(call: Call) -> Sequence[DType]:
     is_filled = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     if call.op_type in _MOVE_OR_COMPARE or is_scatter or (is_nearest and not is_filled):
         return *_INTEGERS, *FLOATS[2:]
-    is_meant = call.op_type in _WRAP_AROUND and all(_is_ever_taken(call, dtype) for dtype in _data_dtypes(call))
-    return _INTEGERS if is_meant else ()
+    is_defined = call.op_type in _WRAP_AROUND and all(_is_ever_taken(call, dtype) for dtype in _data_dtypes(call))
+    return _INTEGERS if is_defined else ()
 
 
 def _is_ever_taken(call: Call, dtype: DType) -> bool:

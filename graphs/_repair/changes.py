@@ -18,7 +18,7 @@ class NodeChange:
     verdict: Verdict | None  # None if it only had to follow the model to another opset
 
 
-class Mend(NamedTuple):
+class Fix(NamedTuple):
     """A change to something other than a node."""
 
     name: str
@@ -44,7 +44,7 @@ class Changes:
     """Nodes are those that the model had at first, whatever has replaced them since."""
 
     nodes: dict[ir.Node, NodeChange] = field(default_factory=dict)
-    mends: list[Mend] = field(default_factory=list)
+    fixes: list[Fix] = field(default_factory=list)
     opsets: tuple[int, int] | None = None  # the old one and the new one
     stranded: dict[ir.Node, Stranded] = field(default_factory=dict)
     obstacles: dict[ir.Node, str] = field(default_factory=dict)  # why a node could not go to another opset

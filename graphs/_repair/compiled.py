@@ -15,7 +15,7 @@ from ort_lite.graphs._definitions.upgrades import next_upgrade
 from ort_lite.graphs._fusion import function_format
 from ort_lite.graphs._model.values import INFERRED, constant_of, spec_from, spec_of, type_from
 from ort_lite.graphs._rewrites import rules
-from ort_lite.graphs._rewrites.rules.match import Declined
+from ort_lite.graphs._rewrites.rules.match import NoMatch
 
 # Below this many elements, casts cost too little to be worth the time to compile.
 _FEWEST_ELEMENTS = 1 << 14
@@ -52,7 +52,7 @@ def as_built_in(graph: Writer, call: Call) -> Values:
     try:
         match = rules.ONE_FOR_ONE[call.op_type](node, call.opset)
         specs = match.operator.infer(match.specs, match.attributes, call.output_count)
-    except (Declined, TypeError, ValueError) as error:
+    except (NoMatch, TypeError, ValueError) as error:
         raise Unrepairable(str(error)) from None
     inputs = [x if isinstance(x, ir.Value) else graph.constant(x, x.dtype) for x in match.inputs]
     results = emitter._add_custom(match.operator, inputs, match.attributes, specs, None)

@@ -1,4 +1,4 @@
-"""Mends declarations that disagree with what the nodes compute."""
+"""Repairs declarations that disagree with what the nodes compute."""
 
 import onnx_ir as ir
 
@@ -7,39 +7,39 @@ from ort_lite._base.element_types import DType, name_of
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import nodes_of, spec_of
 from ort_lite.graphs._repair.casts import FLOATS, holds
-from ort_lite.graphs._repair.changes import Changes, Mend
+from ort_lite.graphs._repair.changes import Changes, Fix
 
 
-def mend_weights(document: Document, changes: Changes) -> None:
+def repair_weights(document: Document, changes: Changes) -> None:
     """Inference believes what a weight that is also an input declares, so these come first."""
     weights = [value for graph in document.model.graphs() for value in graph.initializers.values()]
     specs = {
         value: TensorSpec(x.dtype.numpy(), x.shape.numpy()) for value in weights if (x := value.const_value) is not None
     }
-    stale = [value for value, spec in specs.items() if _mend(value, spec, document, changes)]
+    stale = [value for value, spec in specs.items() if _correct(value, spec, document, changes)]
     if any(value.is_graph_input() for value in stale):
         document.infer_again()
 
 
-def mend_results(document: Document, changes: Changes) -> None:
+def repair_results(document: Document, changes: Changes) -> None:
     """No value is ever narrowed: an output keeps its declared type only if that holds what is computed."""
     for node in nodes_of(document.model):
         for value in node.outputs:
             if spec := spec_of(value):
-                _mend(value, spec, document, changes)
+                _correct(value, spec, document, changes)
 
 
-def _mend(value: ir.Value, actual: TensorSpec, document: Document, changes: Changes) -> bool:
+def _correct(value: ir.Value, actual: TensorSpec, document: Document, changes: Changes) -> bool:
     if not isinstance(value.type, ir.TensorType) or not value.dtype or value.dtype.numpy() == actual.dtype:
         return False
     name, fault = value.name or "", f"it is declared as {name_of(value.dtype.numpy())}, but is {name_of(actual.dtype)}"
     if _is_stale(value.shape, actual):  # the runtime may fold a Shape node by it
         value.shape = ir.Shape(actual.dims or ())
-    changes.mends.append(Mend(name, "declaration", fault, _mend_type(value, actual.dtype, document)))
+    changes.fixes.append(Fix(name, "declaration", fault, _declare_type(value, actual.dtype, document)))
     return True
 
 
-def _mend_type(value: ir.Value, actual: DType, document: Document) -> str:
+def _declare_type(value: ir.Value, actual: DType, document: Document) -> str:
     assert value.dtype is not None
     declared, graph = value.dtype.numpy(), document.model.graph
     value.type = ir.TensorType(ir.DataType.from_numpy(actual))
@@ -62,7 +62,7 @@ def _is_stale(declared: ir.Shape | None, actual: TensorSpec) -> bool:
     return len(declared) != len(actual.dims) or any(0 <= a != b for a, b in sizes)
 
 
-def mend_shapes(document: Document, changes: Changes, error: str) -> None:
+def repair_shapes(document: Document, changes: Changes, error: str) -> None:
     """The runtime tolerates most stale shapes, so this is for a model that it still refuses with that error.
 
     Inference cannot check every inner shape, so none is kept.
@@ -71,7 +71,7 @@ def mend_shapes(document: Document, changes: Changes, error: str) -> None:
     for value in document.model.graph.outputs:
         if value.producer() and (actual := spec_of(value)) and _is_stale(value.shape, actual):
             value.shape = ir.Shape(actual.dims or ())
-    changes.mends.append(stale_shapes(error))
+    changes.fixes.append(stale_shapes(error))
 
 
 def forget_inner_shapes(document: Document) -> None:
@@ -81,5 +81,5 @@ def forget_inner_shapes(document: Document) -> None:
                 value.shape = None
 
 
-def stale_shapes(error: str) -> Mend:
-    return Mend("each inner shape", "declaration", error, "left to inference")
+def stale_shapes(error: str) -> Fix:
+    return Fix("each inner shape", "declaration", error, "left to inference")

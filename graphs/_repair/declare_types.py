@@ -4,7 +4,7 @@ from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reader import ModelLike
 from ort_lite.graphs._model.values import declare, label_of, spec_of
 from ort_lite.graphs._repair.changes import Changes
-from ort_lite.graphs._repair.imports import mend_imports
+from ort_lite.graphs._repair.imports import repair_imports
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
 
 
@@ -15,8 +15,8 @@ def declare_types(model: ModelLike) -> Rewrite:
     """
     with without_collection():
         document, changes = Document(model), Changes()
-        mend_imports(document, changes)
-        rewrite = Rewrite(document, [found.decision for found in changes.mends])
+        repair_imports(document, changes)
+        rewrite = Rewrite(document, [found.decision for found in changes.fixes])
         for node in document.custom_nodes():
             specs = {value: spec for value in node.outputs if (spec := spec_of(value))}
             for value, spec in specs.items():

@@ -14,8 +14,8 @@ from ort_lite.graphs._fallback import substitution
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import label_of, nodes_of, type_of
-from ort_lite.graphs._repair.changes import Changes, Mend
-from ort_lite.graphs._repair.pipeline import mend
+from ort_lite.graphs._repair.changes import Changes, Fix
+from ort_lite.graphs._repair.pipeline import apply_repairs
 from ort_lite.graphs._repair.reports import WRITE_IT, NodeReport, custom_report, report_of
 from ort_lite.graphs._repair.standard_forms import use_runtime_kernels
 from ort_lite.graphs._repair.verdicts import verdict_on
@@ -36,7 +36,7 @@ def diagnose(document: Document) -> Diagnosis:
     """The document becomes the model that a session opens."""
     given = {node: report_of(node) for node in nodes_of(document.model)}
     changes = Changes()
-    mend(document, changes, with_own_kernels=True)
+    apply_repairs(document, changes, with_own_kernels=True)
     nodes = [node for node in document.custom_nodes() if not document.catalog.is_registered(node.domain, node.op_type)]
     use_runtime_kernels(document, nodes, changes)
     findings: dict[ir.Node, dict[str, Any]] = {
@@ -62,18 +62,18 @@ def diagnose(document: Document) -> Diagnosis:
     document.remove_replaced()
     problems = [dataclasses.replace(report, **findings[node]) for node, report in given.items() if node in findings]
     has_lost = changes.opsets is not None and not all(findings[node].get("path") for node in changes.stranded)
-    return Diagnosis(custom, problems + _mends_in(changes), frozenset(parts), has_lost)
+    return Diagnosis(custom, problems + _fixes_in(changes), frozenset(parts), has_lost)
 
 
-def _mends_in(changes: Changes) -> list[NodeReport]:
-    mends = list(changes.mends)
+def _fixes_in(changes: Changes) -> list[NodeReport]:
+    fixes = list(changes.fixes)
     if changes.opsets and runtime.usable_opset("", old := changes.opsets[0]) != old:
         fault = f"the runtime does not have version {old}"
-        mends.append(Mend("import of ai.onnx", "import", fault, f"converted to version {changes.opsets[1]}"))
-    return [*map(report_of_mend, mends)]
+        fixes.append(Fix("import of ai.onnx", "import", fault, f"converted to version {changes.opsets[1]}"))
+    return [*map(report_of_fix, fixes)]
 
 
-def report_of_mend(found: Mend) -> NodeReport:
+def report_of_fix(found: Fix) -> NodeReport:
     remedy = f"in an ort_lite.InferenceSession it is {found.action}"
     return NodeReport(found.name, "", "", [], [], {}, "repaired", found.reason, found.fault, remedy)
 

@@ -40,7 +40,7 @@ def with_safe_shapes(source: Source, functions: Functions) -> Recovery | None:
         document = Document.of_session(source, functions)
         nodes, opsets = faults_in(document.model, Avoidance.RESHAPE), document.model.opset_imports
         for node in nodes:
-            if document.opset >= top_k.OLDEST_OPSET and len(node.inputs) == 2:
+            if document.opset >= top_k._OLDEST_OPSET_FOR_RESHAPE and len(node.inputs) == 2:
                 top_k.reshape_around(node, document)
             elif not substitution.why_not(node, opsets):
                 substitution.move_to_reference(node, document, opsets)

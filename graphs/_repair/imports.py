@@ -1,4 +1,4 @@
-"""Mends a model's opset imports and its IR version."""
+"""Repairs a model's opset imports and its IR version."""
 
 from ort_lite import LoadError
 from ort_lite._base.opsets import NEWEST_OPSET
@@ -7,10 +7,10 @@ from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import label_of, nodes_of
 from ort_lite.graphs._repair import versions
-from ort_lite.graphs._repair.changes import Changes, Mend
+from ort_lite.graphs._repair.changes import Changes, Fix
 
 
-def mend_imports(document: Document, changes: Changes) -> None:
+def repair_imports(document: Document, changes: Changes) -> None:
     """The default domain's version is left for the planner, since nodes may have to change with it."""
     model = document.model
     used: dict[str, set[str]] = {"": set()}
@@ -20,23 +20,23 @@ def mend_imports(document: Document, changes: Changes) -> None:
         fault = f"the runtime does not have version {version}"
         if domain not in used and runtime.usable_opset(domain, version) != version:
             del model.opset_imports[domain]
-            changes.mends.append(Mend(f"import of {domain}", "import", fault, "removed, since no node uses it"))
+            changes.fixes.append(Fix(f"import of {domain}", "import", fault, "removed, since no node uses it"))
         elif domain and domain in used and (usable := _usable(domain, version, used[domain])) != version:
             document.set_opset(domain, usable)
             fault = f"the runtime does not have all of its nodes at version {version}"
-            changes.mends.append(Mend(f"import of {domain}", "import", fault, f"set to version {usable}"))
+            changes.fixes.append(Fix(f"import of {domain}", "import", fault, f"set to version {usable}"))
     missing = [domain for domain in used if domain not in model.opset_imports]
     for domain in missing:
         version = _version_for(domain, used[domain]) if domain else _default_opset(document)
         document.set_opset(domain, version)
-        changes.mends.append(
-            Mend(f"import of {domain or 'ai.onnx'}", "import", "it is missing", f"set to version {version}")
+        changes.fixes.append(
+            Fix(f"import of {domain or 'ai.onnx'}", "import", "it is missing", f"set to version {version}")
         )
     if set(missing) & {"", "ai.onnx.ml"}:
         document.infer_again()
     if (usable := runtime.usable_ir_version(model.ir_version or 8)) != model.ir_version:
         fault = f"the runtime does not read version {model.ir_version}"
-        changes.mends.append(Mend("IR version", "import", fault, f"set to {usable}"))
+        changes.fixes.append(Fix("IR version", "import", fault, f"set to {usable}"))
         model.ir_version = usable
 
 

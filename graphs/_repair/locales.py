@@ -9,14 +9,14 @@ import onnx_ir as ir
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import attributes_of, label_of, nodes_of, standard
-from ort_lite.graphs._repair.changes import Changes, Mend
+from ort_lite.graphs._repair.changes import Changes, Fix
 
 _DEFAULT, _BUILT_IN = "en_US.UTF-8", "C.UTF-8"
 # The Turkic languages pair I and i with other letters. All other locales of glibc share one table of cases.
 _ORDINARY = re.compile(r"(?!(az|crh|ku|tr|tt)(\b|_))[a-z]{2,3}([_.@-].*)?")
 
 
-def mend_locales(document: Document, changes: Changes) -> None:
+def repair_locales(document: Document, changes: Changes) -> None:
     for node in (node for node in nodes_of(document.model) if standard(node, "StringNormalizer")):
         attributes = attributes_of(node)
         locale = str(attributes.get("locale") or _DEFAULT)
@@ -24,7 +24,7 @@ def mend_locales(document: Document, changes: Changes) -> None:
         if is_used and _ORDINARY.fullmatch(locale) and not _is_installed(locale) and _is_installed(_BUILT_IN):
             node.attributes["locale"] = ir.AttrString("locale", _BUILT_IN)
             fault = f"this machine lacks the locale {locale}"
-            changes.mends.append(Mend(label_of(node), "declaration", fault, f"given the locale {_BUILT_IN}"))
+            changes.fixes.append(Fix(label_of(node), "declaration", fault, f"given the locale {_BUILT_IN}"))
 
 
 @functools.cache

@@ -2,22 +2,22 @@
 
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._repair.changes import Changes
-from ort_lite.graphs._repair.declarations import mend_results, mend_weights
-from ort_lite.graphs._repair.imports import mend_imports
-from ort_lite.graphs._repair.locales import mend_locales
+from ort_lite.graphs._repair.declarations import repair_results, repair_weights
+from ort_lite.graphs._repair.imports import repair_imports
+from ort_lite.graphs._repair.locales import repair_locales
 from ort_lite.graphs._repair.planner import Planner
-from ort_lite.graphs._repair.structure import mend_names, mend_resizes
+from ort_lite.graphs._repair.structure import repair_names, repair_resizes
 from ort_lite.graphs._repair.type_promotion import promote
 
 
-def mend(document: Document, changes: Changes, with_own_kernels: bool) -> None:
+def apply_repairs(document: Document, changes: Changes, with_own_kernels: bool) -> None:
     """``with_own_kernels`` allows nodes that only an ort-lite session can run."""
-    mend_names(document, changes)
-    mend_imports(document, changes)
-    mend_weights(document, changes)
-    mend_resizes(document, changes)
-    mend_locales(document, changes)
+    repair_names(document, changes)
+    repair_imports(document, changes)
+    repair_weights(document, changes)
+    repair_resizes(document, changes)
+    repair_locales(document, changes)
     promoted = promote(document, changes)
-    mend_results(document, changes)
+    repair_results(document, changes)
     planner = Planner(document, with_own_kernels, promoted)
     planner.carry_out(planner.best_plan(), changes)

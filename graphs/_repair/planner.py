@@ -25,7 +25,7 @@ from ort_lite.graphs._repair import casts, downgrades, integers, versions
 from ort_lite.graphs._repair.changes import Changes, Stranded
 from ort_lite.graphs._repair.declarations import forget_inner_shapes
 from ort_lite.graphs._repair.node_repair import NodeRepair
-from ort_lite.graphs._repair.verdicts import MeantNodes, has_subgraph, verdict_on_control_flow
+from ort_lite.graphs._repair.verdicts import NodeVersions, has_subgraph, verdict_on_control_flow
 
 
 class _Replacement(NamedTuple):
@@ -59,9 +59,9 @@ class Planner:
 
     def __init__(self, document: Document, with_own_kernels: bool, rewritten: Collection[ir.Node] = ()) -> None:
         self._document, self._with_own_kernels = document, with_own_kernels
-        self._meant = MeantNodes(document)
-        unreliable = (node for node, call in self._meant.calls.items() if integers.is_unreliable(call))
-        self._to_repair = {*self._meant.refused, *(node for node in unreliable if node in rewritten)}
+        self._versions = NodeVersions(document)
+        unreliable = (node for node, call in self._versions.calls.items() if integers.is_unreliable(call))
+        self._to_repair = {*self._versions.refused, *(node for node in unreliable if node in rewritten)}
         self._obstacles: dict[ir.Node, str] = {}  # to the other opsets that were tried
 
     def best_plan(self) -> OpsetPlan:
@@ -89,7 +89,7 @@ class Planner:
     def _other_opsets(self, first: OpsetPlan) -> list[int]:
         """Those at which a node that has no kernel now does better."""
         wanting = first.at(Tier.CASTS) | first.at(Tier.BODY) | first.at(Tier.NONE)
-        kinds = {self._kind_of(node): node for node in self._meant.calls if node in wanting and not node.domain}
+        kinds = {self._kind_of(node): node for node in self._versions.calls if node in wanting and not node.domain}
         useful = set()
         for node in kinds.values():
             nearest: dict[Tier, int] = {}
@@ -101,12 +101,12 @@ class Planner:
         return sorted(useful)
 
     def _kind_of(self, node: ir.Node) -> object:
-        call, types = self._meant.calls[node], [type_of(value) for value in node.inputs]
+        call, types = self._versions.calls[node], [type_of(value) for value in node.inputs]
         return self._document.prober.key(call.to_proto(), types), call.opset
 
     def plan_at(self, opset: int, nodes: Iterable[ir.Node] | None = None) -> OpsetPlan:
-        plan, prober = OpsetPlan(opset, inexpressible=dict(self._meant.unclear)), self._document.prober.at(opset)
-        for node in self._meant.calls if nodes is None else nodes:
+        plan, prober = OpsetPlan(opset, inexpressible=dict(self._versions.unclear)), self._document.prober.at(opset)
+        for node in self._versions.calls if nodes is None else nodes:
             if not self._is_affected(node, opset):
                 continue
             writer = NodeRepair(prober, self._with_own_kernels, keeps_kernel=node not in self._to_repair)
@@ -127,7 +127,7 @@ class Planner:
         return bool(is_changed or is_unknown or own < OLDEST_OPSET)
 
     def _repair(self, node: ir.Node, plan: OpsetPlan, writer: NodeRepair) -> _Replacement:
-        call = self._meant.calls[node]
+        call = self._versions.calls[node]
         if not node.domain and has_subgraph(node):
             if next_upgrade(call, plan.opset):
                 raise Unrepairable(f"it has no equal at opset {plan.opset}")
@@ -157,14 +157,14 @@ class Planner:
         for value, found in plan.types.items():
             set_type(value, found)
         for node, repair in plan.repairs.items():
-            verdict = self._meant.refused.get(node) if repair.tier != Tier.NONE else None
+            verdict = self._versions.refused.get(node) if repair.tier != Tier.NONE else None
             made = [] if repair.body is None else repair.body.replace(node, document)
             if made or verdict:
                 changes.of_node(node, repair.note, verdict, made)
         for node, reason in plan.inexpressible.items():
-            opset = self._meant.calls[node].opset if node in self._meant.calls else None
+            opset = self._versions.calls[node].opset if node in self._versions.calls else None
             changes.stranded[node] = Stranded(
-                opset, reason, self._meant.refused.get(node) or runtime.Verdict("opset", reason)
+                opset, reason, self._versions.refused.get(node) or runtime.Verdict("opset", reason)
             )
         document.remove_replaced()
         if any(made.op_type == "Shape" for made in changes.origins):

@@ -8,11 +8,11 @@ from ort_lite._base.source import Source
 from ort_lite.graphs import _fallback
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._repair.changes import Changes
-from ort_lite.graphs._repair.declarations import mend_shapes
-from ort_lite.graphs._repair.diagnosis import diagnose, report_of_mend
+from ort_lite.graphs._repair.declarations import repair_shapes
+from ort_lite.graphs._repair.diagnosis import diagnose, report_of_fix
 from ort_lite.graphs._repair.reports import NodeReport
 
-_MOST_MENDS_NAMED = 3
+_MOST_FIXES_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def recover(source: Source, fallback: bool) -> Recovery:
         problems = [
             found for found in diagnosis.problems if not document.catalog.is_registered(found.domain, found.op_type)
         ]
-        if unrepaired and document.repeated_values:  # reading the model has already mended those
+        if unrepaired and document.repeated_values:  # reading the model has already repaired those
             raise LoadError(_explain(problems))
         if unrepaired:
             return Recovery(unrepaired, [], "", _explain(problems))
@@ -56,9 +56,9 @@ def recover(source: Source, fallback: bool) -> Recovery:
 def without_stale_shapes(source: Source) -> Recovery:
     with without_collection():
         document, changes = Document.of_session(source), Changes()
-        mend_shapes(document, changes, "the declared ones contradict the nodes")
+        repair_shapes(document, changes, "the declared ones contradict the nodes")
         source = document.to_source()
-    return Recovery(source, [], _warning([*map(report_of_mend, changes.mends)]))
+    return Recovery(source, [], _warning([*map(report_of_fix, changes.fixes)]))
 
 
 def resume(source: Source) -> Recovery:
@@ -80,10 +80,10 @@ def _no_kernel_for(which: str) -> str:
 def _warning(served: list[NodeReport]) -> str:
     counts = Counter(found.op_type for found in served if found.op_type)
     parts = [_no_kernel_for(", ".join(f"{count} {op_type}" for op_type, count in counts.items()))] if counts else []
-    if mends := [f"{found.name}: {found.detail}" for found in served if not found.op_type]:
-        more = [f"{len(mends) - _MOST_MENDS_NAMED} more"] * (len(mends) > _MOST_MENDS_NAMED)
-        listed = "; ".join(mends[:_MOST_MENDS_NAMED] + more)
-        parts.append(f"ort-lite has mended the model in memory ({listed}), as `ort-lite repair` does for good")
+    if fixes := [f"{found.name}: {found.detail}" for found in served if not found.op_type]:
+        more = [f"{len(fixes) - _MOST_FIXES_NAMED} more"] * (len(fixes) > _MOST_FIXES_NAMED)
+        listed = "; ".join(fixes[:_MOST_FIXES_NAMED] + more)
+        parts.append(f"ort-lite has repaired the model in memory ({listed}), as `ort-lite repair` does for good")
     return "; ".join(parts)
 
 

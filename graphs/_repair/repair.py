@@ -10,9 +10,9 @@ from ort_lite.graphs._model.reader import ModelLike
 from ort_lite.graphs._model.values import label_of, nodes_of
 from ort_lite.graphs._repair import trials
 from ort_lite.graphs._repair.changes import Changes
-from ort_lite.graphs._repair.declarations import mend_shapes
+from ort_lite.graphs._repair.declarations import repair_shapes
 from ort_lite.graphs._repair.diagnosis import diagnose
-from ort_lite.graphs._repair.pipeline import mend
+from ort_lite.graphs._repair.pipeline import apply_repairs
 from ort_lite.graphs._repair.reports import NodeReport
 from ort_lite.graphs._repair.standard_forms import use_standard_forms
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
@@ -43,7 +43,7 @@ def repair(model: ModelLike) -> Rewrite:
 def _repaired(document: Document) -> tuple[Rewrite, str]:
     """Also returns why a stock runtime refuses the result, if it does."""
     changes, rewrite = Changes(), Rewrite(document)
-    mend(document, changes, with_own_kernels=False)
+    apply_repairs(document, changes, with_own_kernels=False)
     unlowered = use_standard_forms(document, changes, rewrite)
     refusal = trials.refusal_of(document.to_source())
     if "shape" in refusal.lower():
@@ -60,10 +60,10 @@ def _repaired(document: Document) -> tuple[Rewrite, str]:
 def _try_without_shapes(document: Document, changes: Changes, refusal: str) -> str:
     """They stay if they were not at fault. Returns the new refusal."""
     shapes = {value: value.shape for node in nodes_of(document.model) for value in node.outputs}
-    mend_shapes(document, changes, refusal)
+    repair_shapes(document, changes, refusal)
     remaining = trials.refusal_of(document.to_source())
     if remaining == refusal:
-        changes.mends.pop()
+        changes.fixes.pop()
         for value, shape in shapes.items():
             value.shape = shape
     return remaining
@@ -75,7 +75,7 @@ def _list_changes(changes: Changes, rewrite: Rewrite) -> None:
         rewrite.changed.append(Decision("import of ai.onnx", "import", f"opset {new}, converted from {old}"))
     for node, change in changes.nodes.items():
         rewrite.changed.append(Decision(change.name, node.op_type, ", ".join(change.notes)))
-    rewrite.changed += [found.decision for found in changes.mends]
+    rewrite.changed += [found.decision for found in changes.fixes]
 
 
 def _list_what_is_left(rewrite: Rewrite, unlowered: dict[str, str], refusal: str) -> None:

@@ -1,4 +1,4 @@
-"""Mends faults in how a graph is put together, which are in no one node's types or version."""
+"""Repairs faults in how a graph is put together, which are in no one node's types or version."""
 
 from collections import ChainMap, Counter
 from collections.abc import Iterator
@@ -9,20 +9,20 @@ from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.repeats import give_the_same
 from ort_lite.graphs._model.values import nodes_of, spec_of, standard, subgraphs_of
-from ort_lite.graphs._repair.changes import Changes, Mend
+from ort_lite.graphs._repair.changes import Changes, Fix
 
 _SCALES, _SIZES = 2, 3  # among the inputs of a Resize
 _FIRST_OPSET_WITH_OPTIONAL_SCALES = 13
 _REPEATED = "equal nodes define it more than once"
 
 
-def mend_names(document: Document, changes: Changes) -> None:
+def repair_names(document: Document, changes: Changes) -> None:
     """onnx_ir's ``NameFixPass`` neither says what it renamed, nor asks whether two definitions agree."""
     for name in document.repeated_values:
-        changes.mends.append(Mend(name, "declaration", _REPEATED, "defined once"))
+        changes.fixes.append(Fix(name, "declaration", _REPEATED, "defined once"))
     for value in list(_repeated_in_subgraphs(document.model.graph, ChainMap())):
         name, value.name = value.name or "", document.names.fresh(value.name or "")
-        changes.mends.append(Mend(name, "declaration", _REPEATED, "numbered in the subgraph"))
+        changes.fixes.append(Fix(name, "declaration", _REPEATED, "numbered in the subgraph"))
     for graph in document.model.graphs():
         seen = Counter[str]()
         for node in (node for node in graph if node.name):
@@ -32,7 +32,7 @@ def mend_names(document: Document, changes: Changes) -> None:
         for name, count in seen.items():
             if count > 1:
                 fault = f"{count} nodes have this name"
-                changes.mends.append(Mend(name, "declaration", fault, "numbered in all but the first"))
+                changes.fixes.append(Fix(name, "declaration", fault, "numbered in all but the first"))
 
 
 def _repeated_in_subgraphs(graph: ir.Graph, outer: ChainMap[str, ir.Node]) -> Iterator[ir.Value]:
@@ -49,7 +49,7 @@ def _repeated_in_subgraphs(graph: ir.Graph, outer: ChainMap[str, ir.Node]) -> It
                 scope[value.name] = node
 
 
-def mend_resizes(document: Document, changes: Changes) -> None:
+def repair_resizes(document: Document, changes: Changes) -> None:
     """Beside sizes, a Resize's scales must be empty. The runtime sees that only in a constant."""
     if document.opset < _FIRST_OPSET_WITH_OPTIONAL_SCALES:
         return

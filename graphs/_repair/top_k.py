@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from ort_lite.graphs._model.document import Document
 
-OLDEST_OPSET = 10  # whose Slice takes its bounds as inputs
+_OLDEST_OPSET_FOR_RESHAPE = 10  # whose Slice takes its bounds as inputs
 
 
 def reshape_around(node: ir.Node, document: Document) -> None:

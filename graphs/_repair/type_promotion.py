@@ -127,7 +127,7 @@ class _Promoter:
     def _call_of(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> Call:
         call = Call.of(node, self._document.model.opset_imports.get(node.domain, 1), inputs)
         with contextlib.suppress(Unrepairable):
-            return versions.as_meant(call)
+            return versions.at_fitting_opset(call)
         return call
 
     def _uncast(self, value: ir.Value) -> ir.Value:

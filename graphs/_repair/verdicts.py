@@ -25,7 +25,9 @@ def verdict_on(node: ir.Node, prober: runtime.Prober) -> runtime.Verdict:
     call = Call.of(node, prober.opsets.get(node.domain, 1))
     if problem := misfit(call):
         try:
-            return runtime.Verdict("opset", f"{problem}; it is written for opset {versions.as_meant(call).opset}")
+            return runtime.Verdict(
+                "opset", f"{problem}; it is written for opset {versions.at_fitting_opset(call).opset}"
+            )
         except Unrepairable:
             return runtime.Verdict("invalid", problem)
     if has_subgraph(node) and (node.domain, node.op_type) in runtime.known_operators():
@@ -55,7 +57,7 @@ def _shapes_differ(values: Sequence[ir.Value]) -> bool:
     return len({*map(len, shapes)}) > 1 or any(len(found) > 1 for found in sizes)
 
 
-class MeantNodes:
+class NodeVersions:
     """Each node is in ``calls``, in the model's order, or else in ``unclear`` with the reason."""
 
     def __init__(self, document: Document) -> None:
@@ -76,7 +78,7 @@ class MeantNodes:
             self.unclear[node] = f"opset {call.opset} is newer than the runtime and onnx; upgrade one of them"
             return
         try:
-            self.calls[node] = versions.as_meant(call) if verdict.reason else call
+            self.calls[node] = versions.at_fitting_opset(call) if verdict.reason else call
         except Unrepairable as reason:
             self.unclear[node] = str(reason)
 

@@ -27,7 +27,7 @@ def changes_between(op_type: str, first: int, second: int) -> list[int]:
     return sorted({found for found in (*versions_of(op_type), *UPGRADES.get(op_type, ())) if low < found <= high})
 
 
-def as_meant(call: Call) -> Call:
+def at_fitting_opset(call: Call) -> Call:
     """The call at the nearest opset whose operator it fits. Raises ``Unrepairable`` if there is none."""
     if not (problem := misfit(call)):
         return call

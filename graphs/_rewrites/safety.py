@@ -7,7 +7,7 @@ from ort_lite import ops
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.runtime import RANDOM_OPERATORS
 from ort_lite.graphs._model.values import nodes_of, spec_of, standard, subgraphs_of
-from ort_lite.graphs._rewrites.rules.match import Declined, Match
+from ort_lite.graphs._rewrites.rules.match import Match, NoMatch
 
 
 class Safety:
@@ -18,18 +18,18 @@ class Safety:
         self._scans_need = _values_that_scans_depend_on(nodes)
 
     def check(self, match: Match) -> None:
-        """Raises ``Declined`` if the match is not valid, or not safe."""
+        """Raises ``NoMatch`` if the match is not valid, or not safe."""
         results = match.infer(self._document)
         if _passes_float16(match):
-            raise Declined("the runtime computes float16 together with its neighbours, in float32")
+            raise NoMatch("the runtime computes float16 together with its neighbours, in float32")
         is_in_subgraph = match.nodes[0].graph is not self._document.model.graph
         if is_in_subgraph and match.outputs[0] in self.folded:
             # Runtime 1.24 fails on a large constant that is still in use in a branch which it inlines.
-            raise Declined("it computes on constants or shapes, which the runtime folds")
+            raise NoMatch("it computes on constants or shapes, which the runtime folds")
         if is_in_subgraph and self._may_refuse_an_index_at_load(match):
-            raise Declined("its constant index may be out of range, which in a subgraph is an error only if it runs")
+            raise NoMatch("its constant index may be out of range, which in a subgraph is an error only if it runs")
         if any(spec.dims is None for spec in results) and not self._scans_need.isdisjoint(match.outputs):
-            raise Declined("the rank of its result is not known, and the runtime needs it for a Scan")
+            raise NoMatch("the rank of its result is not known, and the runtime needs it for a Scan")
 
     def unranked_before_scans(self) -> list[ir.Node]:
         """The nodes whose results a Scan needs the rank of, where only the runtime could infer that."""

@@ -18,7 +18,7 @@ from ort_lite.graphs._model.reader import ModelLike
 from ort_lite.graphs._model.values import nodes_of, spec_from, type_name, type_of
 from ort_lite.graphs._repair import trials
 from ort_lite.graphs._repair.declarations import stale_shapes
-from ort_lite.graphs._repair.diagnosis import diagnose, report_of_mend
+from ort_lite.graphs._repair.diagnosis import diagnose, report_of_fix
 from ort_lite.graphs._repair.reports import FusedRegion, ValueReport, custom_report
 from ort_lite.graphs._repair.reports import NodeReport as NodeReport
 
@@ -68,7 +68,7 @@ def _custom_nodes_and_problems(document: Document, source: Source) -> tuple[list
         if reason := _session_refusal(source, fallback=True):
             problems.append(NodeReport("the model", "", "", [], [], {}, None, "invalid", reason, "correct the model"))
         elif not problems:
-            problems.append(report_of_mend(stale_shapes(refusal)))
+            problems.append(report_of_fix(stale_shapes(refusal)))
     return diagnosis.custom_nodes, problems
 
 

@@ -25,7 +25,7 @@ from ort_lite.graphs._model.runtime_optimizer import Fate, fates_of
 from ort_lite.graphs._model.values import assumed_size, label_of, nodes_of, spec_of, standard
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
-from ort_lite.graphs._rewrites.rules.match import Declined, Match
+from ort_lite.graphs._rewrites.rules.match import Match, NoMatch
 from ort_lite.graphs._rewrites.safety import Safety
 
 _SMALLEST_GAIN = 1024  # elements; below this the cost of the call is all there is
@@ -129,29 +129,29 @@ def _collect(
             if match := find(node):
                 safety.check(match)
                 matches.append(match)
-        except Declined as reason:
+        except NoMatch as reason:
             rewrite.left.append(Decision(label_of(node), node.op_type, str(reason)))
     return matches
 
 
 def _refuse_if_folded(node: ir.Node, folded: set[ir.Value]) -> None:
     if node.outputs[0] in folded:
-        raise Declined("it computes on constants or shapes, which the runtime folds")
+        raise NoMatch("it computes on constants or shapes, which the runtime folds")
 
 
 def _refuse_unless_faster(match: Match, fates: Callable[[], dict[ir.Node, Fate]]) -> None:
     specs = match.specs
     if specs[0].dtype.kind == "O":
-        raise Declined("no compiled kernel serves strings")
+        raise NoMatch("no compiled kernel serves strings")
     if specs[0].dtype == np.float16:
-        raise Declined("the runtime computes float16 together with its neighbours, in float32")
+        raise NoMatch("the runtime computes float16 together with its neighbours, in float32")
     result = spec_of(match.outputs[0])
     is_known = result is not None and result.dims is not None and all(isinstance(size, int) for size in result.dims)
     if is_known and _assumed_cost(match) < _SMALLEST_GAIN:
-        raise Declined("it is too small to gain")
+        raise NoMatch("it is too small to gain")
     # What the runtime makes of an unbind is a Split, which Unstack beats too.
     if match.operator is not ops.unstack and (fate := fates().get(match.nodes[0])):
-        raise Declined(fate.description)
+        raise NoMatch(fate.description)
 
 
 def _assumed_cost(match: Match) -> float:

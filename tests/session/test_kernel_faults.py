@@ -237,7 +237,7 @@ def normalizer(attributes):
     return parsed(f'(string[3] x) => (string[] y) {{ y = StringNormalizer<stopwords=["été"], {attributes}>(x) }}')
 
 
-@pytest.mark.filterwarnings("ignore:ort-lite has mended")
+@pytest.mark.filterwarnings("ignore:ort-lite has repaired")
 @pytest.mark.parametrize("locale", ["", ', locale="en_US"', ', locale="de_DE.UTF-8"'])
 def test_case_is_changed_whatever_locales_the_machine_has(locale):
     model, feeds = normalizer(f'case_change_action="LOWER"{locale}'), {"x": np.array(["Red", "ÉTÉ", "ÄΩ"], object)}

@@ -1,6 +1,6 @@
 """The standard patterns that the built-in operators can replace. One family a file.
 
-A rule only matches. It gives a ``Match``, or raises ``Declined`` with the reason.
+A rule only matches. It gives a ``Match``, or raises ``NoMatch`` with the reason.
 """
 
 from ort_lite.graphs._rewrites.rules import gather, log_softmax, power, roi_pooling, unbind

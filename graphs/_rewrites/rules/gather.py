@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_lite import ops
-from ort_lite.graphs._rewrites.rules.match import Declined, Match, dims_after
+from ort_lite.graphs._rewrites.rules.match import Match, NoMatch, dims_after
 
 _LARGEST_SLOW_SLICE = 64  # bytes; the built-in pays a call for each slice, which matters only below this
 
@@ -22,7 +22,7 @@ def where_faster(node: ir.Node, opset: int) -> Match:
     data, axis = match.specs[0](node, "axis", 0)
     trailing = dims_after(data, axis)
     if trailing is None or not all(isinstance(size, int) for size in trailing):
-        raise Declined("the size of its slices is not known, and the built-in copies large ones as fast")
+        raise NoMatch("the size of its slices is not known, and the built-in copies large ones as fast")
     if math.prod(trailing) * data.dtype.itemsize > _LARGEST_SLOW_SLICE:
-        raise Declined("the built-in copies whole rows as fast")
+        raise NoMatch("the built-in copies whole rows as fast")
     return match

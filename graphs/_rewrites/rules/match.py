@@ -12,7 +12,7 @@ from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import AnyOperator, spec_of
 
 
-class Declined(Exception):
+class NoMatch(Exception):
     """The node stays as it is. The message says why."""
 
 
@@ -26,14 +26,14 @@ class Match:
 
     def __post_init__(self) -> None:
         if any(spec is None for spec in self.specs):
-            raise Declined("the type of an input is not known")
+            raise NoMatch("the type of an input is not known")
 
     def infer(self, document: Document) -> list[TensorSpec]:
-        """Raises ``Declined`` if the operator does not take such a node."""
+        """Raises ``NoMatch`` if the operator does not take such a node."""
         try:
             return document.catalog.infer(self.operator, self.specs, self.attributes, len(self.outputs))
         except (TypeError, ValueError) as error:
-            raise Declined(str(error)) from None
+            raise NoMatch(str(error)) from None
 
     @property
     def name(self) -> tuple[str, str]:

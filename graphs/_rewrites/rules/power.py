@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from ort_lite import ops
 from ort_lite.graphs._model.values import constant_of, is_used_only_by, spec_of, standard
-from ort_lite.graphs._rewrites.rules.match import Declined, Match
+from ort_lite.graphs._rewrites.rules.match import Match, NoMatch
 
 _ABSORBS_CONSTANTS = ("Conv", "ConvTranspose", "MatMul", "Gemm", "BatchNormalization")
 
@@ -17,7 +17,7 @@ def convert(node: ir.Node, opset: int) -> Match:
 def where_faster(node: ir.Node, opset: int) -> Match:
     match = convert(node, opset)
     if match.specs[0].dtype.kind != "f":
-        raise Declined("the built-in rounds large integer powers, so exact ones would change the result")
+        raise NoMatch("the built-in rounds large integer powers, so exact ones would change the result")
     for op_type, attribute in (("Add", "shift"), ("Mul", "scale")):
         _absorb(match, op_type, attribute)
     return match
