@@ -6,7 +6,7 @@ A function that takes a model takes a path, bytes or an ``onnx.ModelProto``, and
 from ort_lite._model_tools.inspect import Inspection, inspect
 from ort_lite._model_tools.optimize import move_to_domain, optimize
 from ort_lite.graphs._builder.graph import Graph, one_node_model
-from ort_lite.graphs._repair.declare_types import declare_types
+from ort_lite.graphs._repair.declarations import declare_types
 from ort_lite.graphs._repair.repair import repair
 from ort_lite.graphs._rewrites.lower import lower
 from ort_lite.graphs._rewrites.rewrite import Rewrite

@@ -17,7 +17,7 @@ from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.external import ExternalData
 from ort_lite.graphs._model.inliner import inline_functions
 from ort_lite.graphs._model.names import Names
-from ort_lite.graphs._model.repeats import remove_repeated_nodes
+from ort_lite.graphs._model.normalization import remove_repeated_nodes
 from ort_lite.graphs._model.values import (
     INFERRED,
     nodes_of,

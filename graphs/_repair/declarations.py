@@ -4,10 +4,13 @@ import onnx_ir as ir
 
 from ort_lite import TensorSpec
 from ort_lite._base.element_types import DType, name_of
-from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import nodes_of, spec_of
+from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.reader import ModelLike
+from ort_lite.graphs._model.values import declare, label_of, nodes_of, spec_of
 from ort_lite.graphs._repair.casts import FLOATS, holds
 from ort_lite.graphs._repair.changes import Changes, Fix
+from ort_lite.graphs._repair.imports import repair_imports
+from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
 
 
 def repair_weights(document: Document, changes: Changes) -> None:
@@ -83,3 +86,26 @@ def forget_inner_shapes(document: Document) -> None:
 
 def stale_shapes(error: str) -> Fix:
     return Fix("each inner shape", "declaration", error, "left to inference")
+
+
+def declare_types(model: ModelLike) -> Rewrite:
+    """Declare the types and shapes of custom nodes' outputs, and import their domains.
+
+    onnx's inference, and so a tool such as the runtime's quantizer, then sees past those nodes.
+    """
+    with without_collection():
+        document, changes = Document(model), Changes()
+        repair_imports(document, changes)
+        rewrite = Rewrite(document, [found.decision for found in changes.fixes])
+        for node in document.custom_nodes():
+            specs = {value: spec for value in node.outputs if (spec := spec_of(value))}
+            for value, spec in specs.items():
+                shape = value.shape
+                declare(value, spec)
+                if spec.dims is None:
+                    value.shape = shape
+            if specs:
+                rewrite.changed.append(Decision(label_of(node), node.op_type, "a node with declared outputs"))
+            else:
+                rewrite.left.append(Decision(label_of(node), node.op_type, "its outputs' types are not known"))
+    return rewrite

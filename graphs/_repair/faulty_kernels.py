@@ -1,8 +1,11 @@
 """What a session does to a model that the runtime loads, but would not run rightly."""
 
 from collections.abc import Collection
+from typing import Any
 
+import numpy as np
 import onnx
+import onnx_ir as ir
 
 from ort_lite import LoadError
 from ort_lite._base.kernel_faults import Avoidance
@@ -11,7 +14,6 @@ from ort_lite.graphs import _fallback
 from ort_lite.graphs._fallback import substitution
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.kernel_faults import faults_in
-from ort_lite.graphs._repair import top_k
 from ort_lite.graphs._repair.recovery import Recovery, recover
 
 Functions = Collection[tuple[str, str]]  # those of the model that no kernel of the session takes over
@@ -40,8 +42,8 @@ def with_safe_shapes(source: Source, functions: Functions) -> Recovery | None:
         document = Document.of_session(source, functions)
         nodes, opsets = faults_in(document.model, Avoidance.RESHAPE), document.model.opset_imports
         for node in nodes:
-            if document.opset >= top_k._OLDEST_OPSET_FOR_RESHAPE and len(node.inputs) == 2:
-                top_k.reshape_around(node, document)
+            if document.opset >= _OLDEST_OPSET_FOR_RESHAPE and len(node.inputs) == 2:
+                reshape_around(node, document)
             elif not substitution.why_not(node, opsets):
                 substitution.move_to_reference(node, document, opsets)
         return _written(document) if nodes else None
@@ -68,3 +70,28 @@ def without_names_of_sizes(source: Source) -> Source:
             for dim in declared.type.tensor_type.shape.dim:
                 dim.ClearField("dim_param")
     return source.replaced_by(model)
+
+
+_OLDEST_OPSET_FOR_RESHAPE = 10  # whose Slice takes its bounds as inputs
+
+
+def reshape_around(node: ir.Node, document: Document) -> None:
+    made: list[ir.Node] = []
+
+    def add(op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+        made.append(ir.node(op_type, inputs, attributes))
+        return made[-1].outputs[0]
+
+    x, k = node.inputs
+    shape = add("Shape", x)
+    zeros = add("Sub", shape, shape)
+    at_least_one = add("Add", shape, add("Cast", add("Equal", shape, zeros), to=ir.DataType.INT64.value))
+    the_rest = add("Constant", value=ir.tensor(np.array([-1], np.int64)))
+    safe = add("Reshape", x, add("Concat", at_least_one, the_rest, axis=0))
+    axis = node.attributes.get_int("axis", -1)
+    attributes: dict[str, Any] = {**node.attributes, "axis": axis - 1 if axis < 0 else axis}
+    made.append(top_k := ir.node("TopK", [safe, k], attributes, num_outputs=2))
+    pairs = [(old, new) for old, new in zip(node.outputs, top_k.outputs, strict=False) if old.name]
+    # In Reshape a 0 keeps the size of its axis.
+    results = [add("Reshape", add("Slice", new, zeros, shape), zeros) for _, new in pairs]
+    document.replace([node], made, [old for old, _ in pairs], results)

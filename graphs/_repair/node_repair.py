@@ -9,7 +9,7 @@ from ort_lite.graphs._definitions.calls import Call, Tier, Unrepairable, Values,
 from ort_lite.graphs._definitions.upgrades import next_upgrade
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import type_of
-from ort_lite.graphs._repair import casts, compiled, equivalents, functions, integers, quantization, versions
+from ort_lite.graphs._repair import casts, compiled, equivalents, functions, integers, versions
 from ort_lite.graphs._repair.type_promotion import has_mixed_inputs
 
 Way = Callable[[Writer, Call], Values]
@@ -38,9 +38,9 @@ class NodeRepair(Writer):
             with self.attempt(), self._in_tier(Tier.BODY, "as equivalent nodes"):
                 return equivalent(self, call)
             return self._unserved(call)
-        if not self._keeps_kernel and (precision := quantization.narrow_precision(call)) is not None:
+        if not self._keeps_kernel and (precision := equivalents.narrow_precision(call)) is not None:
             with self.attempt(), self._in_tier(Tier.CASTS, f"with its quotient rounded to {name_of(precision)}"):
-                return quantization.with_rounded_quotient(self, call, precision)
+                return equivalents.with_rounded_quotient(self, call, precision)
             return self._unserved(call)
         with self.attempt():
             return self._on_kernel(call)

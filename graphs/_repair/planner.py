@@ -21,7 +21,7 @@ from ort_lite.graphs._model.values import (
     spec_from,
     type_of,
 )
-from ort_lite.graphs._repair import casts, downgrades, integers, versions
+from ort_lite.graphs._repair import casts, integers, versions
 from ort_lite.graphs._repair.changes import Changes, Stranded
 from ort_lite.graphs._repair.declarations import forget_inner_shapes
 from ort_lite.graphs._repair.node_repair import NodeRepair
@@ -180,7 +180,7 @@ def _opsets_to_try(op_type: str, own: int) -> list[int]:
     changes = versions.changes_between(op_type, 0, NEWEST_OPSET)
     possible = range(max(own + 1, OLDEST_OPSET), runtime.usable_opset("", NEWEST_OPSET) + 1)
     newer = {*changes, OLDEST_OPSET, OLDEST_WRITTEN_OPSET, casts.FIRST_OPSET_WITH_BFLOAT16} & {*possible}
-    older = {version - 1 for version in changes if downgrades.OLDEST_TARGET < version <= own}
+    older = {version - 1 for version in changes if versions.OLDEST_TARGET < version <= own}
     return sorted(newer | older, key=lambda opset: (abs(opset - own), opset))
 
 

@@ -1,16 +1,19 @@
 """What a session does when the runtime refuses its model."""
 
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ort_lite import CustomNode, LoadError
 from ort_lite._base.source import Source
 from ort_lite.graphs import _fallback
 from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.values import label_of
 from ort_lite.graphs._repair.changes import Changes
 from ort_lite.graphs._repair.declarations import repair_shapes
 from ort_lite.graphs._repair.diagnosis import diagnose, report_of_fix
 from ort_lite.graphs._repair.reports import NodeReport
+from ort_lite.graphs._repair.standard_forms import use_runtime_kernels
 
 _MOST_FIXES_NAMED = 3
 
@@ -101,3 +104,13 @@ def _explain(problems: list[NodeReport]) -> str:
     has_nodes = any(found.op_type for found in problems)
     heading = "the model has operators that cannot run:" if has_nodes else "the runtime refuses the model:"
     return "\n".join([heading, *lines]) if lines else ""
+
+
+def lowered(source: Source, names: Collection[tuple[str, str]]) -> tuple[Source, list[CustomNode]]:
+    """The model without the nodes of these domains and names, as far as that is possible, and the nodes that went."""
+    with without_collection():
+        document = Document.of_session(source)
+        nodes = [node for node in document.custom_nodes() if (node.domain, node.op_type) in names]
+        records = {node: CustomNode(label_of(node), node.domain, node.op_type, "repaired") for node in nodes}
+        gone = use_runtime_kernels(document, nodes, Changes())
+        return document.to_source() if gone else source, [records[node] for node in gone]

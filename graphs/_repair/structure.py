@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.repeats import give_the_same
+from ort_lite.graphs._model.normalization import give_the_same
 from ort_lite.graphs._model.values import nodes_of, spec_of, standard, subgraphs_of
 from ort_lite.graphs._repair.changes import Changes, Fix
 

@@ -44,7 +44,7 @@ def _lowered(draft: Draft, operators: list[AnyOperator]) -> Draft:
     names = [(domain, op_type) for domain, op_type in names if _foreign.names_in(domain)[op_type].is_lowered]
     if not names or draft.source.is_in_runtime_format():
         return draft
-    from ort_lite.graphs._repair.foreign_forms import lowered
+    from ort_lite.graphs._repair.recovery import lowered
 
     source, records = lowered(draft.source, names)
     return dataclasses.replace(draft, source=source, repaired=(*draft.repaired, *records))

@@ -15,7 +15,7 @@ from ort_lite import graphs
 from ort_lite.graphs._definitions import upgrades
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._repair import downgrades, versions
+from ort_lite.graphs._repair import versions
 from ort_lite.graphs._repair.changes import Changes
 from ort_lite.graphs._repair.planner import Planner
 from support import f32, normal, stock
@@ -194,4 +194,4 @@ def test_every_version_that_drops_an_attribute_or_changes_a_default_has_an_upgra
         differs = any(key not in after or after[key] != value for key, value in before.items())
         if differs or required - was_required or schema.deprecated:
             assert version in upgrades.UPGRADES.get(name, ()), (name, version)
-    assert all(version > downgrades.OLDEST_TARGET for _, version in downgrades.NEEDS)
+    assert all(version > versions.OLDEST_TARGET for _, version in versions.NEEDS)
