@@ -1,7 +1,6 @@
 """Reduces the several ways in which a model can say one thing to the one that the tools expect."""
 
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -73,9 +72,9 @@ def settle_tensors(model: onnx.ModelProto, external: ExternalData) -> None:
             graph.ClearField("sparse_initializer")
         for node in graph.node:
             _make_string_a_tensor(node)
-        for tensor in _tensors_of(attributes):
-            external.settle(tensor)
         for attribute in attributes:
+            for tensor in [attribute.t] if attribute.HasField("t") else attribute.tensors:
+                external.settle(tensor)
             if attribute.name == "sparse_value" and attribute.HasField("sparse_tensor"):
                 attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor, external)))
 
@@ -86,11 +85,6 @@ def _make_string_a_tensor(node: onnx.NodeProto) -> None:
         if attribute.name == "value" and attribute.type == attribute.STRING:
             text = onnx.helper.make_tensor("", onnx.TensorProto.STRING, [], [attribute.s])
             attribute.CopyFrom(onnx.helper.make_attribute("value", text))
-
-
-def _tensors_of(attributes: Iterable[onnx.AttributeProto]) -> Iterator[onnx.TensorProto]:
-    for attribute in attributes:
-        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
 
 
 def _dense(sparse: onnx.SparseTensorProto, external: ExternalData) -> onnx.TensorProto:
@@ -119,7 +113,10 @@ def restore_map_types(graph: onnx.GraphProto, taken: dict[str, bytes]) -> None:
 
 
 def remove_repeated_nodes(model: onnx.ModelProto) -> list[str]:
-    """Returns the values that they defined. Raises ``LoadError`` if two nodes of a graph may disagree on one."""
+    """Some exporters write a shared weight's node again for each use. Returns the values that such nodes defined.
+
+    Raises ``LoadError`` if two nodes of a graph may disagree on one.
+    """
     return [*dict.fromkeys(name for graph in graphs_in(model) for name in _remove_in(graph))]
 
 

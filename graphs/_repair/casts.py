@@ -1,5 +1,6 @@
 """Computes a node in wider types, which hold every value of its own, and casts the results back."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -14,6 +15,7 @@ from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import spec_from
 
 Widening = Mapping[DType, DType]
+Way = Callable[[Writer, Call], Values]  # adds nodes that compute the call, and returns their results
 
 FIRST_OPSET_WITH_BFLOAT16 = 13
 _FIRST_OPSET_WHERE_MAX_BROADCASTS = 8
@@ -118,8 +120,12 @@ def _is_ever_taken(call: Call, dtype: DType) -> bool:
     return any(runtime.as_in_schemas(dtype) in formal.types for formal in newest.inputs)
 
 
-def around(graph: Writer, call: Call, widening: Widening, write: Callable[[Call], Values]) -> Values:
-    """``write`` adds the call in its wider types."""
+def around(way: Way, widening: Widening) -> Way:
+    """The same way, in the wider types."""
+    return functools.partial(_in_wider_types, way, widening)
+
+
+def _in_wider_types(way: Way, widening: Widening, graph: Writer, call: Call) -> Values:
     inputs = []
     for value, allowed in zip(call.inputs, _types_allowed(call.at(graph.opset)), strict=True):
         dtype = dtype_of(value)
@@ -129,7 +135,7 @@ def around(graph: Writer, call: Call, widening: Widening, write: Callable[[Call]
             value = cast(graph, value, np.dtype(np.int64))
         inputs.append(value)
     named = {name: ir.DataType.from_numpy(widening.get(dtype, dtype)) for name, dtype in _named_dtypes(call).items()}
-    results = write(call.at(call.opset, inputs, **named))
+    results = way(graph, call.at(call.opset, inputs, **named))
     wanted = [spec.dtype if spec else None for spec in map(spec_from, call.output_types())]
     return [_narrowed(graph, call, value, dtype) for value, dtype in zip(results, wanted, strict=True)]
 

@@ -49,6 +49,7 @@ class Changes:
     stranded: dict[ir.Node, Stranded] = field(default_factory=dict)
     obstacles: dict[ir.Node, str] = field(default_factory=dict)  # why a node could not go to another opset
     origins: dict[ir.Node, ir.Node] = field(default_factory=dict)  # of the nodes that were made
+    retyped: set[ir.Node] = field(default_factory=set)  # with inputs of new types, or integers that such a node gave
 
     def of_node(self, node: ir.Node, note: str, verdict: Verdict | None, made: Sequence[ir.Node]) -> None:
         origin = self.origins.get(node, node)

@@ -1,4 +1,4 @@
-"""Repairs declarations that disagree with what the nodes compute."""
+"""Repairs declarations that disagree with what the nodes compute, and adds those that other tools lack."""
 
 import onnx_ir as ir
 

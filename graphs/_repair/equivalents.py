@@ -10,9 +10,10 @@ from ort_lite._base.element_types import DType
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of, rank_of
 from ort_lite.graphs._model.kernel_faults import WINDOWED, fault_of
 from ort_lite.graphs._model.values import constant_of, spec_of, type_of
-from ort_lite.graphs._repair import casts
 from ort_lite.graphs._repair.casts import HALVES, cast
 
+_FLOAT32 = np.dtype(np.float32)
+_FIRST_OPSET_WITH_A_PRECISION = 23
 _FIRST_STATE = 5  # among a recurrent node's inputs
 
 
@@ -36,7 +37,7 @@ def with_safe_inputs(graph: Writer, call: Call) -> Call:
     steps = graph.call(
         "Gather", call.opset, graph.call("Shape", call.opset, x), graph.constant(call.get("time_axis", 0))
     )
-    one_if_any_steps = casts.cast(graph, casts.cast(graph, steps, np.dtype(bool)), np.dtype(np.int64))
+    one_if_any_steps = cast(graph, cast(graph, steps, np.dtype(bool)), np.dtype(np.int64))
     is_zero = graph.call("Equal", call.opset, lengths, graph.constant(0))
     return call.at(call.opset, [x, graph.call("Where", call.opset, is_zero, one_if_any_steps, lengths)])
 
@@ -79,14 +80,10 @@ def _bernoulli(graph: Writer, call: Call) -> Values:
     (chance,) = call.inputs
     if (dtype := dtype_of(chance)) is None:
         raise Unrepairable("the type of its input is not known")
-    wide = chance if dtype not in casts.HALVES else casts.cast(graph, chance, np.dtype(np.float32))
+    wide = chance if dtype not in HALVES else cast(graph, chance, _FLOAT32)
     seed = {"seed": call.get("seed")} if "seed" in call.attributes else {}
     is_drawn = graph.call("Less", call.opset, graph.call("RandomUniformLike", call.opset, wide, **seed), wide)
-    return [casts.cast(graph, is_drawn, ir.DataType(call.get("dtype")).numpy() if call.get("dtype") else dtype)]
-
-
-_FLOAT32 = np.dtype(np.float32)
-_FIRST_OPSET_WITH_A_PRECISION = 23
+    return [cast(graph, is_drawn, ir.DataType(call.get("dtype")).numpy() if call.get("dtype") else dtype)]
 
 
 def narrow_precision(call: Call) -> DType | None:
@@ -102,7 +99,7 @@ def narrow_precision(call: Call) -> DType | None:
 
 
 def with_rounded_quotient(graph: Writer, call: Call, precision: DType) -> Values:
-    """Divides first, and leaves the kernel a scale of 1."""
+    """Divides first, and leaves the kernel a scale of 1. In float32 a quotient near a half would round otherwise."""
 
     def rounded(value: ir.Value) -> ir.Value:
         return cast(graph, value if dtype_of(value) == precision else cast(graph, value, precision), _FLOAT32)

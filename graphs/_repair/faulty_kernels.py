@@ -16,6 +16,8 @@ from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.kernel_faults import faults_in
 from ort_lite.graphs._repair.recovery import Recovery, recover
 
+_FIRST_OPSET_WITH_SLICE_INPUTS = 10
+
 Functions = Collection[tuple[str, str]]  # those of the model that no kernel of the session takes over
 
 
@@ -42,8 +44,8 @@ def with_safe_shapes(source: Source, functions: Functions) -> Recovery | None:
         document = Document.of_session(source, functions)
         nodes, opsets = faults_in(document.model, Avoidance.RESHAPE), document.model.opset_imports
         for node in nodes:
-            if document.opset >= _OLDEST_OPSET_FOR_RESHAPE and len(node.inputs) == 2:
-                reshape_around(node, document)
+            if document.opset >= _FIRST_OPSET_WITH_SLICE_INPUTS and len(node.inputs) == 2:
+                _reshape_around_top_k(node, document)
             elif not substitution.why_not(node, opsets):
                 substitution.move_to_reference(node, document, opsets)
         return _written(document) if nodes else None
@@ -72,10 +74,12 @@ def without_names_of_sizes(source: Source) -> Source:
     return source.replaced_by(model)
 
 
-_OLDEST_OPSET_FOR_RESHAPE = 10  # whose Slice takes its bounds as inputs
+def _reshape_around_top_k(node: ir.Node, document: Document) -> None:
+    """Older runtimes divide by zero on an empty batch, but take a tensor that is empty after its axis.
 
-
-def reshape_around(node: ir.Node, document: Document) -> None:
+    So [0, 5] is reshaped to [1, 5, 0], and [3, 5] to [3, 5, 1], which copies nothing. The results are then cut back to
+    the input's batch, and lose the extra axis.
+    """
     made: list[ir.Node] = []
 
     def add(op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:

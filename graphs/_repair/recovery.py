@@ -75,6 +75,16 @@ def with_small_tensors_inside(source: Source) -> Source:
         return source.replaced_by(Document(source.data, source.folder).to_proto()[0])
 
 
+def lowered(source: Source, names: Collection[tuple[str, str]]) -> tuple[Source, list[CustomNode]]:
+    """The model without the nodes of these domains and names, as far as that is possible, and the nodes that went."""
+    with without_collection():
+        document = Document.of_session(source)
+        nodes = [node for node in document.custom_nodes() if (node.domain, node.op_type) in names]
+        records = {node: CustomNode(label_of(node), node.domain, node.op_type, "repaired") for node in nodes}
+        gone = use_runtime_kernels(document, nodes, Changes())
+        return document.to_source() if gone else source, [records[node] for node in gone]
+
+
 def _no_kernel_for(which: str) -> str:
     lack = f"ONNX Runtime has no kernel for some nodes ({which}), or a faulty one"
     return f"{lack}, so ort-lite serves them; see custom_nodes()"
@@ -104,13 +114,3 @@ def _explain(problems: list[NodeReport]) -> str:
     has_nodes = any(found.op_type for found in problems)
     heading = "the model has operators that cannot run:" if has_nodes else "the runtime refuses the model:"
     return "\n".join([heading, *lines]) if lines else ""
-
-
-def lowered(source: Source, names: Collection[tuple[str, str]]) -> tuple[Source, list[CustomNode]]:
-    """The model without the nodes of these domains and names, as far as that is possible, and the nodes that went."""
-    with without_collection():
-        document = Document.of_session(source)
-        nodes = [node for node in document.custom_nodes() if (node.domain, node.op_type) in names]
-        records = {node: CustomNode(label_of(node), node.domain, node.op_type, "repaired") for node in nodes}
-        gone = use_runtime_kernels(document, nodes, Changes())
-        return document.to_source() if gone else source, [records[node] for node in gone]

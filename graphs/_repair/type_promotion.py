@@ -23,23 +23,21 @@ _LOOPS = ("Loop", "Scan")
 _LAST_OPSET_WITH_ONE_TYPE = 11  # for all the inputs of Pow and of BatchNormalization
 
 
-def promote(document: Document, changes: Changes) -> set[ir.Node]:
-    """Returns the nodes whose inputs now have other types, and those that go on to compute on their integers."""
+def promote_types(document: Document, changes: Changes) -> None:
     before = {node: [*map(dtype_of, node.inputs)] for node in nodes_of(document.model)}
     promoter = _Promoter(document)
     while promoter.promote_once():
         document.infer_again()  # for what a node's type variables do not tell, such as the results of an If
     promoter.finish(changes)
-    affected = promoter.promoted_nodes()
+    affected = changes.retyped
     for node, dtypes in before.items():
         integers = (value for value in node.inputs if value and dtype_of(value) == np.int64)
         if dtypes != [*map(dtype_of, node.inputs)] or any(value.producer() in affected for value in integers):
             affected.add(node)
-    return affected
 
 
 def has_mixed_inputs(call: Call) -> bool:
-    """After ``promote``, such a call has no type to compute in, and so no meaning."""
+    """After ``promote_types``, such a call has no type to compute in, and so no meaning."""
     groups = ({dtype_of(call.inputs[position]) for position in group} - {None} for group in _groups(call))
     return any(len(dtypes) > 1 for dtypes in groups)
 
@@ -114,12 +112,10 @@ class _Promoter:
                 self._promote_carried(loop)
         return self._has_changed
 
-    def promoted_nodes(self) -> set[ir.Node]:
-        return {node for node, _ in self._notes}
-
     def finish(self, changes: Changes) -> None:
         for (node, _), (note, verdict) in self._notes.items():
             changes.of_node(node, note, verdict, [])
+            changes.retyped.add(node)
         for value in self._casts:
             if not (value.uses() or value.is_graph_output()) and (cast := value.producer()) and cast.graph is not None:
                 cast.graph.remove(cast, safe=True)

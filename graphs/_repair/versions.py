@@ -14,6 +14,9 @@ from ort_lite.graphs._definitions.upgrades import MEMORY_HINT, UPGRADES, softmax
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import plain
 
+OLDEST_TARGET = 21  # of a downgrade
+_WITHOUT_INFINITY = (ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2FNUZ)
+
 
 @functools.cache
 def versions_of(op_type: str) -> tuple[int, ...]:
@@ -78,11 +81,6 @@ def _is_default(attribute: ir.Attr, call: Call) -> bool:
     return bool(plain(onnx.helper.get_attribute_value(formal.default_value)) == plain(attribute.value))
 
 
-OLDEST_TARGET = 21
-
-_WITHOUT_INFINITY = (ir.DataType.FLOAT8E4M3FNUZ, ir.DataType.FLOAT8E5M2FNUZ)
-
-
 def _may_start_in_padding(call: Call) -> bool:
     """Such a window is dropped from opset 22, but counts in the shape that is inferred before that."""
     kernel = np.array(call.get("kernel_shape"))
@@ -96,7 +94,8 @@ def _is_floored_on_floats(call: Call) -> bool:
     return not call.get("fmod") and (dtype is None or dtype.kind not in "iu")
 
 
-# For an operator and a version, whether a call needs what that version brought.
+# Since opset 21, most new versions only add types, and attributes whose defaults change nothing. For each of the
+# others, whether a call needs what that version brought.
 NEEDS: dict[tuple[str, int], Callable[[Call], bool]] = {
     ("AveragePool", 22): _may_start_in_padding,
     ("LpPool", 22): _may_start_in_padding,

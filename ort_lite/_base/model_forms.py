@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import warnings
+from typing import NamedTuple
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -17,11 +18,16 @@ _MISTAKEN_FOR_MODELS = (
 )
 
 
-def parse_model(content: bytes, name: str = "the model") -> tuple[onnx.ModelProto, bool]:
-    """The model, whose external data stays on disk, and whether it was text. Raises ``LoadError`` if it is none."""
+class Parsed(NamedTuple):
+    proto: onnx.ModelProto  # whose external data is still on disk
+    was_text: bool
+
+
+def parse_model(content: bytes, name: str = "the model") -> Parsed:
+    """Raises ``LoadError`` if it is no model."""
     with contextlib.suppress(DecodeError):
         if _is_model(proto := onnx.load_model_from_string(content)):
-            return proto, False
+            return Parsed(proto, was_text=False)
     content = _without_byte_order_mark(content)
     if (form := _text_form_of(content)) is None:
         raise LoadError(f"{name} is {_diagnose(content)}")
@@ -33,7 +39,7 @@ def parse_model(content: bytes, name: str = "the model") -> tuple[onnx.ModelProt
         raise LoadError(f"{name} is in onnx's {_TEXT_FORMS[form]} form, but does not parse: {reason}") from None
     if not _is_model(proto):
         raise LoadError(f"{name} is in onnx's {_TEXT_FORMS[form]} form, but has no graph")
-    return proto, True
+    return Parsed(proto, was_text=True)
 
 
 def _is_model(proto: onnx.ModelProto) -> bool:

@@ -18,7 +18,6 @@ from ort_lite._host.options import WEIGHTS_KEY, trial_options
 from ort_lite.graphs._builder.portable import attach_functions, body_or_none, can_share
 from ort_lite.graphs._builder.standard_forms import Bodies, Body
 from ort_lite.graphs._fusion import fused_file
-from ort_lite.graphs._model import writer
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reader import ModelLike
 from ort_lite.graphs._model.runtime_optimizer import Fate, fates_of
@@ -89,7 +88,7 @@ def _ask_the_runtime(document: Document) -> dict[ir.Node, Fate]:
     options.add_session_config_entry(WEIGHTS_KEY, "weights")
     with scratch_folder() as folder:
         options.optimized_model_filepath = str(folder / "optimized.onnx")
-        writer.save(document, folder / "given.onnx")
+        Rewrite(document).save(folder / "given.onnx")
         try:
             with warnings.catch_warnings(action="ignore"):
                 session = InferenceSession(folder / "given.onnx", options, kernels="numpy")

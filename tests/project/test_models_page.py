@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node as node
-from repairing import one_node, parsed
+from repairing import assert_close, one_node, parsed, served
 
 from ort_lite import InferenceSession, graphs
 from support import ROOT, declared, f32, model_of, normal, stock
@@ -32,31 +32,46 @@ def negation(ir_version=10, opsets=(("", 13),), output=None):
 
 
 @pytest.mark.parametrize(
-    ("words", "model"),
+    ("words", "model", "feeds", "expected"),
     [
-        ("Could not find an implementation for", one_node("Add", [X, X], 6)[0]),
-        ("No Op registered for", one_node("Trilu", [X], 11)[0]),
-        ("is deprecated in domain_version", one_node("Upsample", [X], 11, [f32([1, 1, 2, 2])])[0]),
-        ("Unrecognized attribute", one_node("ReduceMax", [X], 18, axes=[0])[0]),
-        ("not in range [min=", one_node("Squeeze", [X], 11, [np.array([0])])[0]),
-        ("bound to different types", one_node("Add", [X, X.astype("e")], 13)[0]),
-        ("of input parameter", one_node("Reshape", [X, np.int32([4])], 13)[0]),
-        ("does not match expected type", negation(output=np.float64)),
-        ("Unsupported model IR version", negation(ir_version=99)),
-        ("under development", negation(opsets=[("", 13), ("ai.onnx.ml", 99)])),
-        ("Missing opset in the model", negation(opsets=[])),
-        ("two nodes with same node name", parsed("(float x) => (float y) { [n] a = Neg(x) [n] y = Neg(a) }")),
-        ("Duplicate definition of name", parsed("(float x) => (float y) { y = Neg(x) y = Neg(x) }")),
-        ("must be provided, but not both", parsed(RESIZE)),
-        ("Can't merge shape info", parsed(BRANCHES, 10)),
+        ("Could not find an implementation for", *one_node("Add", [X, X], 6), X + X),
+        ("No Op registered for", *one_node("Trilu", [X], 11), np.triu(X)),
+        (
+            "is deprecated in domain_version",
+            *one_node("Upsample", [X], 11, [f32([1, 1, 2, 2])]),
+            X.repeat(2, 2).repeat(2, 3),
+        ),
+        ("Unrecognized attribute", *one_node("ReduceMax", [X], 18, axes=[0]), X),
+        ("not in range [min=", *one_node("Squeeze", [X], 11, [np.array([0])]), X[0]),
+        ("bound to different types", *one_node("Add", [X, X.astype("e")], 13), X + X.astype("e")),
+        ("of input parameter", *one_node("Reshape", [X, np.int32([4])], 13), X.ravel()),
+        ("does not match expected type", negation(output=np.float64), {"x": X}, -X.astype(np.float64)),
+        ("Unsupported model IR version", negation(ir_version=99), {"x": X}, -X),
+        ("under development", negation(opsets=[("", 13), ("ai.onnx.ml", 99)]), {"x": X}, -X),
+        ("Missing opset in the model", negation(opsets=[]), {"x": X}, -X),
+        (
+            "two nodes with same node name",
+            parsed("(float x) => (float y) { [n] a = Neg(x) [n] y = Neg(a) }"),
+            {"x": f32(3)},
+            f32(3),
+        ),
+        (
+            "Duplicate definition of name",
+            parsed("(float x) => (float y) { y = Neg(x) y = Neg(x) }"),
+            {"x": f32(3)},
+            f32(-3),
+        ),
+        ("must be provided, but not both", parsed(RESIZE), {"x": f32([1, 2])}, f32([1, 1, 2, 2])),
+        ("Can't merge shape info", parsed(BRANCHES, 10), {"c": np.array(True), "x": f32([1, 2])}, f32([1, 2, 1, 2])),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_table_quotes_the_runtime_and_its_advice_works(words, model):
+def test_the_table_quotes_the_runtime_and_its_advice_works(words, model, feeds, expected):
     assert f"`{words}`" in PAGE
     with pytest.raises(Exception, match=re.escape(words)):
         stock(model)
-    stock(graphs.repair(model).model)
+    assert_close(stock(graphs.repair(model).model).run(None, feeds), [expected])
+    assert_close(served(model).run(None, feeds), [expected])
 
 
 def test_quantizing_around_an_operator_whose_domain_is_not_imported(tmp_path, monkeypatch):

@@ -19,7 +19,7 @@ def convert(node: ir.Node, opset: int) -> Match:
 
 def where_faster(node: ir.Node, opset: int) -> Match:
     match = convert(node, opset)
-    data, axis = match.specs[0](node, "axis", 0)
+    data, axis = match.specs[0], node.attributes.get_int("axis", 0)
     trailing = dims_after(data, axis)
     if trailing is None or not all(isinstance(size, int) for size in trailing):
         raise NoMatch("the size of its slices is not known, and the built-in copies large ones as fast")

@@ -19,7 +19,7 @@ class _Pick(NamedTuple):
 
 def from_split(node: ir.Node) -> Match | None:
     """Each Squeeze needs a part of length 1, so the axis has one position for each output."""
-    x, axis = node.inputs[0](node, "axis", 0)
+    x, axis = node.inputs[0], node.attributes.get_int("axis", 0)
     squeezes = [_squeeze_of(part, axis, _dims(x)) for part in node.outputs]
     if not all(squeezes):
         return None

@@ -12,6 +12,7 @@ from onnx import helper
 from repairing import assert_close, one_node, opset_of
 
 from ort_lite import graphs
+from ort_lite._base.opsets import NEWEST_OPSET
 from ort_lite.graphs._definitions import upgrades
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
@@ -94,7 +95,7 @@ def without_ranks(model):
 
 @pytest.mark.sweep
 def test_upgrades_against_the_runtime_at_the_old_opset():
-    count, newest = 0, runtime.usable_opset("", versions.NEWEST_OPSET)
+    count, newest = 0, runtime.usable_opset("", NEWEST_OPSET)
     for op_type, opset, inputs, constants, outputs, attributes in itertools.chain(*KNOWN_TO_THE_RUNTIME):
         model, feeds = one_node(op_type, inputs, opset, constants, outputs, **attributes)
         expected = stock(model).run(None, feeds)
@@ -188,7 +189,7 @@ def test_every_version_that_drops_an_attribute_or_changes_a_default_has_an_upgra
     for schema in onnx.defs.get_all_schemas_with_history():
         name, version = schema.name, schema.since_version
         older = runtime.standard_schema("", name, {"": version - 1})
-        if schema.domain or older is None or version > versions.NEWEST_OPSET or (name, version) in harmless:
+        if schema.domain or older is None or version > NEWEST_OPSET or (name, version) in harmless:
             continue
         (before, was_required), (after, required) = signature(older), signature(schema)
         differs = any(key not in after or after[key] != value for key, value in before.items())
