@@ -1,10 +1,12 @@
-"""The compiler's front end for ONNX nodes. A node's meaning is a short numpy function, which the tracer reads.
+"""What ONNX's operators compute, for fusion, repair and the fallback alike.
 
-``table`` lists the meanings, ``nodes`` finds the one for a node, and ``regions`` runs a function's nodes in turn.
+A definition is a short numpy function in ``operators``, which ``table`` lists. It knows the newest form of its node,
+to which ``upgrades`` brings older ones. ``evaluation`` runs one node so, or on ``onnx.reference`` if it has no
+definition. ``regions`` runs a function's nodes in turn, on arrays or under the tracer, which compiles them.
 """
 
 from ort_lite.graphs._definitions.limits import MOST_CONSTANT_BYTES, MOST_NODES
-from ort_lite.graphs._definitions.nodes import size_inputs, why_not
+from ort_lite.graphs._definitions.region_nodes import compiles, size_inputs, why_not
 from ort_lite.graphs._definitions.regions import region_operator
 
-__all__ = ["MOST_CONSTANT_BYTES", "MOST_NODES", "region_operator", "size_inputs", "why_not"]
+__all__ = ["MOST_CONSTANT_BYTES", "MOST_NODES", "compiles", "region_operator", "size_inputs", "why_not"]

@@ -1,4 +1,4 @@
-"""What a meaning needs where numpy's protocols do not reach the tracer. All of it works on real arrays too."""
+"""What definitions share. Where numpy's protocols do not reach the tracer, these work on it and on real arrays."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import ort_lite
+from ort_lite._base.element_types import is_bfloat16
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing.array import Array, as_array, call, new
 from ort_lite._compiler.tracing.assumptions import current_assumptions
@@ -83,3 +84,13 @@ def along(axis: int, part: slice) -> tuple[slice, ...]:
 def with_size(shape: Sequence[Size], axis: int, *sizes: Size) -> tuple[Size, ...]:
     """With these sizes in the place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+
+def from_axis(x: Tensor, axis: int, rank: int) -> Tensor:
+    """Shaped so that its first axis lines up with that axis of a tensor of that rank."""
+    return x.reshape(x.shape + (1,) * (rank - axis % max(rank, 1) - x.ndim))
+
+
+def widened(x: Tensor) -> Tensor:
+    """A sum of ones stops at 256 in bfloat16, and at 2,048 in float16. An input that is left out stays None."""
+    return x.astype(np.float32) if x is not None and (x.dtype == np.float16 or is_bfloat16(x.dtype)) else x

@@ -13,13 +13,14 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing.array import Array, is_number_type, new
 from ort_lite._custom_ops.compiled_body import CompiledBody
 from ort_lite._custom_ops.operator import AnyOperator, Operator
-from ort_lite.graphs._definitions import bfloat16
 from ort_lite.graphs._definitions.arrays import is_tracing, require_all, require_shape, tensor
 from ort_lite.graphs._definitions.limits import check_function, check_step
-from ort_lite.graphs._definitions.nodes import Declined, KnownNode, UsersNode, read_node, size_inputs
 from ort_lite.graphs._definitions.operators.reductions import softmax_for_a_product
+from ort_lite.graphs._definitions.region_nodes import DefinedNode, NotCompilable, UsersNode, read_node, size_inputs
 from ort_lite.graphs._definitions.runtime_node import RuntimeNode
 from ort_lite.graphs._definitions.table import Tensor
+
+_QUIET = 0x40  # the bit that keeps a NaN one, whatever is cut from it
 
 
 def region_operator(
@@ -69,7 +70,7 @@ def _slots(role: str, count: int, dtypes: Sequence[DType]) -> tuple[Slot, ...]:
 @dataclass(frozen=True)
 class _Call:
     title: str
-    node: KnownNode | UsersNode
+    node: DefinedNode | UsersNode
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     on_runtime: RuntimeNode
@@ -89,39 +90,41 @@ def _read_calls(function: onnx.FunctionProto, constants: Iterable[str]) -> tuple
             read = _as_used(read_node(node, opsets), node, function)
             calls.append(_Call(title, read, tuple(node.input), tuple(node.output), RuntimeNode(node, opsets)))
             _follow_names(node, holds_data)
-        except Declined as reason:
+        except NotCompilable as reason:
             raise ValueError(f"{title} cannot be in a region: {reason}") from None
     if missing := [name for name in function.output if name not in holds_data]:
         raise ValueError(f"nothing in the region gives its output {missing[0]!r}")
     return tuple(calls)
 
 
-def _as_used(read: KnownNode | UsersNode, node: onnx.NodeProto, function: onnx.FunctionProto) -> KnownNode | UsersNode:
+def _as_used(
+    read: DefinedNode | UsersNode, node: onnx.NodeProto, function: onnx.FunctionProto
+) -> DefinedNode | UsersNode:
     """Attention's weights go only into a product, where those next to 0 count for nothing."""
-    if node.op_type != "Softmax" or not isinstance(read, KnownNode) or set(node.output) & set(function.output):
+    if node.op_type != "Softmax" or not isinstance(read, DefinedNode) or set(node.output) & set(function.output):
         return read
     readers = {other.op_type for other in function.node if set(node.output) & set(other.input)}
     if not readers <= {"MatMul", "FusedMatMul"}:
         return read
-    return replace(read, meaning=replace(read.meaning, function=softmax_for_a_product))
+    return DefinedNode(read.node, replace(read.definition, function=softmax_for_a_product))
 
 
 def _follow_names(node: onnx.NodeProto, holds_data: dict[str, bool]) -> None:
     """Add the node's outputs, with whether each depends on more than the shapes of the region's inputs."""
     if missing := [name for name in node.input if name and name not in holds_data]:
-        raise Declined(f"no earlier node gives its input {missing[0]!r}")
+        raise NotCompilable(f"no earlier node gives its input {missing[0]!r}")
     if from_data := [node.input[at] for at in size_inputs(node) if holds_data[node.input[at]]]:
-        raise Declined(f"its input {from_data[0]!r} must be computed from constants and shapes alone")
+        raise NotCompilable(f"its input {from_data[0]!r} must be computed from constants and shapes alone")
     reads_shape = node.op_type in ("Shape", "Size") and node.domain in ("", "ai.onnx")
     for name in filter(None, node.output):
         if name in holds_data:
-            raise Declined(f"the name {name!r} is already taken")
+            raise NotCompilable(f"the name {name!r} is already taken")
         holds_data[name] = not reads_shape and any(holds_data[source] for source in node.input if source)
 
 
 @dataclass(frozen=True, eq=False)
 class _Region:
-    """It is no function, so the tracer calls it as it is and makes no copies of the meanings."""
+    """It is no function, so the tracer calls it as it is and makes no copies of the definitions."""
 
     inputs: tuple[str, ...]
     calls: tuple[_Call, ...]
@@ -133,7 +136,7 @@ class _Region:
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = zip(self.inputs, inputs, self.input_dtypes, strict=True)
-        values = {name: bfloat16.widened(x) if is_bfloat16(dtype) else x for name, x, dtype in given}
+        values = {name: _from_bfloat16(x) if is_bfloat16(dtype) else x for name, x, dtype in given}
         for name, constant in self.constants.items():
             if self.checks_constants:
                 _require_constant(values[name], constant)
@@ -147,7 +150,7 @@ class _Region:
                         values[name] = _settled(result, folded) if isinstance(result, Array) else np.asarray(result)
         wanted = zip(self.outputs, self.output_dtypes, strict=True)
         return tuple(
-            bfloat16.rounded(values[name], dtype) if is_bfloat16(dtype) else values[name] for name, dtype in wanted
+            _to_bfloat16(values[name], dtype) if is_bfloat16(dtype) else values[name] for name, dtype in wanted
         )
 
 
@@ -160,10 +163,12 @@ def _require_constant(x: Tensor, constant: Tensor) -> None:
 def _run(call: _Call, inputs: list[Tensor]) -> list[Tensor]:
     try:
         call.node.check([None if x is None else x.dtype for x in inputs])
-    except Declined as reason:
+    except NotCompilable as reason:
         raise TypeError(f"{call.title} cannot be in a region: {reason}") from None
     try:
         results = call.node.run(inputs)
+    except OverflowError:  # numpy holds sizes in 64 bits
+        raise ValueError(f"the result of {call.title} is too large") from None
     except (ValueError, IndexError):
         served = None if is_tracing() or isinstance(call.node, UsersNode) else call.on_runtime.results(inputs)
         if served is None:
@@ -178,3 +183,19 @@ def _settled(x: Array, folded: set[steps.Step]) -> Array:
     """Without its chain of views, which every later use would walk."""
     check_step(x.step, folded)
     return new(x.step, is_in_order=True)
+
+
+def _from_bfloat16(x: Tensor) -> Tensor:
+    """bfloat16 is the upper half of a float32. A compiled program holds its bits as uint16."""
+    return (x.view(np.uint16).astype(np.uint32) << 16).view(np.float32) if is_tracing() else x.astype(np.float32)
+
+
+def _to_bfloat16(x: Tensor, dtype: DType) -> Tensor:
+    """From float32 to the nearest bfloat16, and from a tie to the even one."""
+    if x.dtype != np.float32:
+        raise TypeError(f"a bfloat16 output must be computed in float32, but is {x.dtype}")
+    if not is_tracing():
+        return x.astype(dtype)
+    bits = x.view(np.uint32)
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(x), (bits >> 16) | _QUIET, nearest).astype(np.uint16)

@@ -1,4 +1,4 @@
-"""One node on the runtime's own kernel, for inputs that its meaning rejects.
+"""One node on the runtime's own kernel, for inputs that its definition rejects.
 
 The runtime accepts more than ONNX does: Concat skips an empty input of any shape, and GatherND shares data whose
 batch size is 1. Models rely on that, as a decoder does with its first, empty cache.

@@ -43,10 +43,10 @@ class _Rounded:
 def numbers_in(x: Tensor) -> list[Any]:
     if x.ndim > 1:
         raise ValueError(f"a list of sizes, axes or scales has rank {x.ndim}, but must have rank 0 or 1")
-    if int(x.size) > LONGEST_LIST:
-        raise ValueError(f"a list of sizes, axes or scales has {int(x.size)} items; the limit is {LONGEST_LIST}")
     if not isinstance(x, Array):
         return list(x.ravel().tolist())
+    if int(x.size) > LONGEST_LIST:
+        raise ValueError(f"a list of sizes, axes or scales has {int(x.size)} items; the limit is {LONGEST_LIST}")
     if not x.step.is_known:
         try:
             return _open_numbers(x.step)

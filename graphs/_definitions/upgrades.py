@@ -21,6 +21,9 @@ from ort_lite.graphs._model.values import constant_of, spec_of
 
 Upgrade = Callable[[Writer, Call], Values]
 
+OLDEST_OPSET = 7  # for which the runtime has every kernel
+NEWEST_OPSET = 29  # whose changes the upgrades, the downgrades and the definitions account for
+
 UPGRADES: dict[str, dict[int, Upgrade]] = {}  # by operator and version
 MEMORY_HINT = "consumed_inputs"  # an attribute before opset 6, which never affected a result
 

@@ -1,10 +1,9 @@
-"""The last resort for a standard node: ``onnx.reference``, where it has been checked against the runtime.
+"""The last resort for a standard node: its definition in numpy, or ``onnx.reference`` where that has been checked.
 
-``coverage`` says which nodes it serves, ``corrections`` computes those that it gets wrong, ``evaluation`` runs a
-node, and ``stand_ins`` makes that an operator which a session can load.
+``coverage`` says which nodes it serves, ``stand_ins`` makes operators of them which a session can load, and
+``substitution`` puts those in a model.
 """
 
-from ort_lite.graphs._fallback.coverage import why_not
 from ort_lite.graphs._fallback.stand_ins import DOMAIN, Reference, named_in, stand_in_for
 
-__all__ = ["DOMAIN", "Reference", "named_in", "stand_in_for", "why_not"]
+__all__ = ["DOMAIN", "Reference", "named_in", "stand_in_for"]

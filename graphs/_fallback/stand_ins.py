@@ -1,4 +1,4 @@
-"""Standard nodes as operators whose body is ``onnx.reference``."""
+"""Standard nodes as operators whose body runs the node in numpy."""
 
 import base64
 import contextlib
@@ -12,12 +12,12 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import Operator
-from ort_lite._base.element_types import ALL_CODES, from_code
+from ort_lite._base.element_types import ALL_CODES, STRING, DType, from_code
 from ort_lite._base.schema import Attribute, Schema, Slot
 from ort_lite._base.source import REFERENCE_DOMAIN, Source, tensors_in
+from ort_lite.graphs._definitions.evaluation import Evaluator
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._fallback.coverage import objection_to
-from ort_lite.graphs._fallback.evaluation import as_output, evaluate
-from ort_lite.graphs._fallback.node import Node
 
 DOMAIN = re.compile(re.escape(REFERENCE_DOMAIN) + r"(?P<name>[\w.]+)\[(?P<inputs>[\d,]*)->(?P<outputs>[\d,]+)\]")
 
@@ -88,13 +88,19 @@ class Reference:
         node = Node(proto, {found.domain: found.version for found in holder.opset_import})
         if reason := objection_to(node, _with_gaps(proto.input, [*map(from_code, self._input_codes)])):
             raise ValueError(reason)  # a saved model may hold any node
+        evaluator = Evaluator(node)
 
         def run(*arrays: Any) -> list[Any]:
-            results = evaluate(node, _with_gaps(proto.input, arrays))
+            results = evaluator.run(_with_gaps(proto.input, arrays))
             named = [result for result, name in zip(results, proto.output, strict=False) if name]
-            return [as_output(*pair) for pair in zip(named, self._output_dtypes, strict=True)]
+            return [_as_output(*pair) for pair in zip(named, self._output_dtypes, strict=True)]
 
         return run
+
+
+def _as_output(result: Any, dtype: DType) -> Any:
+    result = np.asarray(result).astype(dtype, copy=False)
+    return np.where(result == 0, "", result) if dtype == STRING else result  # numpy pads strings with the number 0
 
 
 def _with_gaps(names: Sequence[str], present: Sequence[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Moves the standard nodes that no repair serves to ``onnx.reference``."""
+"""Moves the standard nodes that no repair serves to the fallback."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import onnx_ir as ir
 
 from ort_lite import TensorSpec, ops
-from ort_lite.graphs import _fallback
+from ort_lite.graphs._definitions.node import Node
+from ort_lite.graphs._fallback.coverage import objection_to
+from ort_lite.graphs._fallback.stand_ins import stand_in_for
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import declare, spec_from, type_of
 
@@ -20,7 +22,7 @@ def why_not(node: ir.Node, opsets: Mapping[str, int]) -> str | None:
     if not all(spec and any_type.allows(spec.dtype) for spec in _specs([*node.inputs, *node.outputs])):
         return "the fallback needs tensors of known, whole-byte types"
     dtypes = [spec.dtype if spec else None for spec in map(spec_from, map(type_of, node.inputs))]
-    return _fallback.why_not(node, dtypes, opsets)
+    return objection_to(Node(ir.serde.serialize_node(node), opsets), dtypes)
 
 
 def move_to_reference(node: ir.Node, document: Document, opsets: Mapping[str, int]) -> None:
@@ -30,6 +32,6 @@ def move_to_reference(node: ir.Node, document: Document, opsets: Mapping[str, in
     dtypes, original = [spec.dtype for spec in specs], ir.serde.serialize_node(node)
     for attribute in original.attribute:
         document.external.bring_in(attribute.t)
-    domain, holder = _fallback.stand_in_for(original, dtypes[: len(inputs)], dtypes[len(inputs) :], opsets)
+    domain, holder = stand_in_for(original, dtypes[: len(inputs)], dtypes[len(inputs) :], opsets)
     twin = ir.Node(domain, node.op_type, inputs, [holder], num_outputs=len(outputs))
     document.replace([node], [twin], outputs, list(map(declare, twin.outputs, specs[len(inputs) :])))

@@ -11,8 +11,8 @@ from onnx_cases import MARKS, as_array, onnx_cases
 from ort_lite import InferenceSession, LoadError
 from ort_lite._base.element_types import canonical, code_of
 from ort_lite.graphs import _fallback
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._fallback.coverage import CHECKED, objection_to
-from ort_lite.graphs._fallback.node import Node
 from support import RUNTIME, quiet_options
 
 pytestmark = MARKS
@@ -116,4 +116,4 @@ def test_every_single_node_passes_on_the_fallback_alone():
     assert names["wrong"] == {DISPUTED}
     assert all("bf16" in name or "fp16" in name for name in names["rounding"])  # those cases round at every step
     assert len(names["passes"]) >= 1452
-    assert names["refused"] & set().union(*CHECKED.values()) == {"FlexAttention"}  # with subgraphs
+    assert names["refused"] & {op_type for _, op_type in CHECKED} == {"FlexAttention"}  # with subgraphs

@@ -1,29 +1,24 @@
-"""The meanings, one family a module. Importing a module adds its meanings to the table."""
+"""The definitions, one family a module. Importing a module adds its definitions to the table."""
 
-from ort_lite.graphs._definitions.operators import (
+from ort_lite.graphs._definitions.operators import (  # noqa: F401
     activations,
     arithmetic,
     blocked,
+    classical,
     creation,
     gathers,
     layout,
     normalizations,
     products,
+    quantized,
+    recurrent,
     reductions,
     resizing,
+    sampling,
+    windows,
 )
-from ort_lite.graphs._definitions.table import MEANINGS
+from ort_lite.graphs._definitions.table import DEFINITIONS
 
-__all__ = [
-    "MEANINGS",
-    "activations",
-    "arithmetic",
-    "blocked",
-    "creation",
-    "gathers",
-    "layout",
-    "normalizations",
-    "products",
-    "reductions",
-    "resizing",
-]
+MEANINGS = {key for key, found in DEFINITIONS.items() if found.compiles}
+
+__all__ = ["DEFINITIONS", "MEANINGS"]

@@ -1,15 +1,23 @@
 """Arithmetic, comparisons, logic and casts."""
 
 import functools
-from collections.abc import Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 
 from ort_lite import erf
 from ort_lite._base.element_types import NUMPY_CODES, DType
-from ort_lite.graphs._definitions.arrays import constant_in, require, require_all, tensor
-from ort_lite.graphs._definitions.table import Tensor, means, one_of
+from ort_lite.graphs._definitions.arrays import (
+    constant_in,
+    require,
+    require_all,
+    tensor,
+)
+from ort_lite.graphs._definitions.calls import DTypes
+from ort_lite.graphs._definitions.node import Node
+from ort_lite.graphs._definitions.table import Tensor, any_of, defines, not_on, one_of, only_floats
 
 _UNARY: dict[str, Any] = {
     "Abs": np.absolute, "Neg": np.negative, "Sign": np.sign, "Reciprocal": np.reciprocal, "Sqrt": np.sqrt,
@@ -26,29 +34,24 @@ _BINARY: dict[str, Any] = {
     "And": np.logical_and, "Or": np.logical_or, "Xor": np.logical_xor,
     "BitwiseAnd": np.bitwise_and, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor,
 }  # fmt: skip
-_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 _CAST_TYPES = {code: dtype for dtype, code in NUMPY_CODES.items() if dtype.kind in "biuf"}
 
 for _name, _function in _UNARY.items():
-    means(_name)(functools.partial(lambda function, x: function(x), _function))
+    defines(_name)(functools.partial(lambda function, x: function(x), _function))
 for _name, _function in _BINARY.items():
-    means(_name)(functools.partial(lambda function, a, b: function(a, b), _function))
+    defines(_name)(functools.partial(lambda function, a, b: function(a, b), _function))
 
-means("Sum")(lambda first, *others: functools.reduce(np.add, others, first))
-means("Min")(lambda first, *others: functools.reduce(np.minimum, others, first))
-means("Max")(lambda first, *others: functools.reduce(np.maximum, others, first))
-means("Mean")(lambda first, *others: functools.reduce(np.add, others, first) / (1 + len(others)))
-means("Where", widens=False)(lambda condition, x, y: np.where(condition, x, y))
-
-
-def only_floats(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> str | None:
-    return None if np.dtype(dtypes[0]).kind == "f" else "it fuses only for floats"
+defines("Sum")(lambda first, *others: functools.reduce(np.add, others, first))
+defines("Min")(lambda first, *others: functools.reduce(np.minimum, others, first))
+defines("Max")(lambda first, *others: functools.reduce(np.maximum, others, first))
+defines("Mean")(lambda first, *others: functools.reduce(np.add, others, first) / (1 + len(others)))
+defines("Where", widens=False)(lambda condition, x, y: np.where(condition, x, y))
 
 
-means("Erf", unless=only_floats)(lambda x: erf(x))
+defines("Erf", unless=only_floats)(lambda x: erf(x))
 
 
-@means("Div")
+@defines("Div")
 def divide(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype.kind == "f":
         return a / b
@@ -56,24 +59,24 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return a // b if a.dtype.kind == "u" else (a - np.fmod(a, b)) // b
 
 
-def _floored_floats(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> str | None:
-    is_floored = np.dtype(dtypes[0]).kind == "f" and not attributes.get("fmod") and attributes["opset"] < 28
-    return "floats need fmod=1" if is_floored else one_of("fmod", 0, 1)(dtypes, attributes)
+def _floored_floats(node: Node, dtypes: DTypes) -> str | None:
+    is_floored = np.dtype(dtypes[0]).kind == "f" and not node["fmod"] and node.version < 28
+    return "floats need fmod=1" if is_floored else None
 
 
-@means("Mod", unless=_floored_floats)
-def _mod(a: Tensor, b: Tensor, *, fmod: int = 0, opset: int) -> Tensor:
+@defines("Mod", unless=any_of(_floored_floats, one_of("fmod", 0, 1)))
+def _mod(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     if a.dtype.kind != "f":
         require_all(b != 0, "an integer is divided by zero")
     return np.fmod(a, b) if fmod else np.remainder(a, b)
 
 
-def _inexact_power(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> str | None:
+def _inexact_power(node: Node, dtypes: DTypes) -> str | None:
     is_inexact = np.dtype(dtypes[0]).kind != "f" and dtypes[1] == np.float64
     return "rounding could change an integer to the power of a float64 by 1" if is_inexact else None
 
 
-@means("Pow", unless=_inexact_power)
+@defines("Pow", compiles_unless=_inexact_power)
 def _pow(x: Tensor, y: Tensor) -> Tensor:
     exponent = constant_in(y)
     if exponent in (2, 3):
@@ -81,7 +84,8 @@ def _pow(x: Tensor, y: Tensor) -> Tensor:
         return x * x if exponent == 2 else x * x * x
     if x.dtype.kind != "f" and y.dtype.kind != "f":
         # To a negative power, only 1 and -1 give anything but 0.
-        power = np.power(x.astype(np.int64), np.where(y < 0, y & 1, y).astype(np.int64))
+        wide = np.uint64 if y.dtype == np.uint64 else np.int64  # either wraps as the base's own type does
+        power = np.power(x.astype(wide), np.where(y < 0, y & 1, y).astype(wide))
         return np.where((y < 0) & (abs(x) != 1), 0, power).astype(x.dtype)
     if x.dtype == y.dtype or (
         x.dtype.kind == "f" and exponent is not None and abs(exponent) < 2**24 and exponent % 1 == 0
@@ -93,33 +97,20 @@ def _pow(x: Tensor, y: Tensor) -> Tensor:
     return converted(power, x.dtype)
 
 
-@means("BitShift", unless=one_of("direction", "LEFT", "RIGHT"))
+@defines("BitShift", unless=one_of("direction", "LEFT", "RIGHT"))
 def _bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Tensor:
     return x << y if direction == "LEFT" else x >> y
 
 
-@means("IsInf")
+@defines("IsInf")
 def _is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
     return np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive))
 
 
-@means("Clip", widens=False)
-def _clip(
-    x: Tensor,
-    low: Tensor = None,
-    high: Tensor = None,
-    *,
-    min: float = -_LARGEST_FLOAT32,
-    max: float = _LARGEST_FLOAT32,
-    opset: int,
-) -> Tensor:
-    """A bound that is left out is the type's last finite value, and one that is NaN does not bind.
-
-    Before opset 11 the bounds are attributes.
-    """
-    if opset < 11:
-        low, high = tensor(min, x.dtype), tensor(max, x.dtype)
-    limits: Any = np.finfo(x.dtype) if x.dtype.kind == "f" else None
+@defines("Clip", widens=False)
+def _clip(x: Tensor, low: Tensor = None, high: Tensor = None) -> Tensor:
+    """A bound that is left out is the type's last finite value, and one that is NaN does not bind."""
+    limits: Any = None if x.dtype.kind in "iu" else ml_dtypes.finfo(x.dtype)
     if low is not None or limits:
         low = tensor(limits.min) if low is None else scalar(low, "min")
         x = np.where(x < low, low, x)
@@ -145,11 +136,17 @@ def converted(x: Tensor, dtype: DType) -> Tensor:
     return np.where(x >= 2.0**63, x.astype(dtype), whole) if dtype == np.uint64 else whole
 
 
-@means("Cast", widens=False, unless=one_of("to", *_CAST_TYPES))
-def _cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return converted(x, _CAST_TYPES[to])
+def _writes_strings(node: Node, dtypes: DTypes) -> str | None:
+    return "it writes strings, whose form ONNX leaves open" if node["to"] == TensorProto.STRING else None
 
 
-@means("CastLike", widens=False)
-def _cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return converted(x, like.dtype)
+@defines(
+    "Cast", widens=False, unless=any_of(not_on("string"), _writes_strings), compiles_unless=one_of("to", *_CAST_TYPES)
+)
+@defines("CastLike", widens=False, unless=not_on("string"))
+def _cast(x: Tensor, like: Tensor = None, *, node: Node) -> Tensor:
+    """onnx's own saturates and rounds the types that numpy lacks."""
+    dtype = _CAST_TYPES.get(node["to"]) if like is None else like.dtype
+    if all(found is not None and found in _CAST_TYPES.values() for found in (x.dtype, dtype)):
+        return converted(x, np.dtype(dtype))
+    return node.on_reference(x) if like is None else node.on_reference(x, like)

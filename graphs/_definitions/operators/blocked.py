@@ -4,18 +4,18 @@ The block belongs to the processor, and C is padded to a multiple of it.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
-from ort_lite._base.element_types import DType
 from ort_lite.graphs._definitions.arrays import require, require_rank
+from ort_lite.graphs._definitions.calls import DTypes
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.reductions import mean
 from ort_lite.graphs._definitions.operators.resizing import Sampling
-from ort_lite.graphs._definitions.table import BLOCKED, Tensor, means
+from ort_lite.graphs._definitions.table import BLOCKED, Tensor, defines
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def block_size() -> int:
     return int(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1])
 
 
-def _has_no_blocks(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> str | None:
+def _has_no_blocks(node: Node, dtypes: DTypes) -> str | None:
     return None if dtypes[0] == np.float32 and block_size() else "there is no blocked layout for it on this processor"
 
 
@@ -51,7 +51,7 @@ def _as_declared(stored: Tensor) -> Tensor:
     return stored.reshape(batch, blocks * block, height, width)
 
 
-@means("ReorderInput", BLOCKED, unless=_has_no_blocks)
+@defines("ReorderInput", BLOCKED, unless=_has_no_blocks)
 def _reorder_input(x: Tensor, *, channels_last: int = 0) -> Tensor:
     require_rank(x, 4, 4)
     x = x.transpose(0, 3, 1, 2) if channels_last else x
@@ -62,7 +62,7 @@ def _reorder_input(x: Tensor, *, channels_last: int = 0) -> Tensor:
     return _as_declared(padded.reshape(batch, blocks, block, height, width).transpose(0, 1, 3, 4, 2))
 
 
-@means("ReorderOutput", BLOCKED, unless=_has_no_blocks)
+@defines("ReorderOutput", BLOCKED, unless=_has_no_blocks)
 def _reorder_output(x: Tensor, *, channels: int = 0, channels_last: int = 0) -> Tensor:
     plain = _as_stored(x).transpose(0, 1, 4, 2, 3).reshape(x.shape)
     spare = x.shape[1] - channels
@@ -71,13 +71,13 @@ def _reorder_output(x: Tensor, *, channels: int = 0, channels_last: int = 0) -> 
     return plain[:, :channels].transpose(0, 2, 3, 1) if channels_last else plain[:, :channels]
 
 
-means("GlobalAveragePool", BLOCKED, unless=_has_no_blocks)(lambda x: _as_declared(mean(_as_stored(x), (2, 3))))
-means("GlobalMaxPool", BLOCKED, unless=_has_no_blocks)(
+defines("GlobalAveragePool", BLOCKED, unless=_has_no_blocks)(lambda x: _as_declared(mean(_as_stored(x), (2, 3))))
+defines("GlobalMaxPool", BLOCKED, unless=_has_no_blocks)(
     lambda x: _as_declared(np.max(_as_stored(x), (2, 3), keepdims=True))
 )
 
 
-@means("Upsample", BLOCKED, unless=_has_no_blocks)
+@defines("Upsample", BLOCKED, unless=_has_no_blocks)
 def _upsample(
     x: Tensor, *, scales: Sequence[int] = (), mode: str = "nearest", coordinate_transformation_mode: str = "asymmetric"
 ) -> Tensor:
@@ -86,7 +86,7 @@ def _upsample(
     transforms = {"nearest": ["asymmetric"], "linear": ["asymmetric", "half_pixel", "align_corners"]}
     if coordinate_transformation_mode not in transforms.get(mode, ()):
         raise ValueError(f"the mode {mode!r} cannot go with {coordinate_transformation_mode!r}")
-    sampling, stored = Sampling(mode == "linear", coordinate_transformation_mode, "floor"), _as_stored(x)
+    sampling, stored = Sampling(mode, coordinate_transformation_mode, "floor"), _as_stored(x)
     for axis in (3, 2):
         stored = sampling.resized(stored, axis, stored.shape[axis] * scales[axis], scales[axis])
     return _as_declared(stored)

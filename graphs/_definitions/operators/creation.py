@@ -1,4 +1,4 @@
-"""Tensors that are made from attributes and sizes."""
+"""Tensors that are made from attributes and sizes, or drawn at random."""
 
 import math
 from collections.abc import Sequence
@@ -6,15 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from ort_lite.graphs._definitions.arrays import arange, require, tensor
+from ort_lite.graphs._definitions.calls import DTypes
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.arithmetic import scalar
+from ort_lite.graphs._definitions.operators.normalizations import trains_in_an_old_version
 from ort_lite.graphs._definitions.sizes import larger, numbers_in
-from ort_lite.graphs._definitions.table import Size, Tensor, means
+from ort_lite.graphs._definitions.table import Size, Tensor, defines
 
-means("Shape", widens=False)(lambda x, *, start=0, end=None: tensor(list(x.shape[start:end]), np.int64))
-means("Size", widens=False)(lambda x: tensor(x.size, np.int64))
+defines("Shape", widens=False)(lambda x, *, start=0, end=None: tensor(list(x.shape[start:end]), np.int64))
+defines("Size", widens=False)(lambda x: tensor(x.size, np.int64))
 
 
-@means("Constant")
+def _holds_no_numbers(node: Node, dtypes: DTypes) -> str | None:
+    return next((f"it has a {name}" for name in node.given if name.startswith(("value_string", "sparse"))), None)
+
+
+@defines("Constant", unless=_holds_no_numbers)
 def _constant(
     *,
     value: Tensor = None,
@@ -30,13 +37,13 @@ def _constant(
     return tensor(given[0])
 
 
-@means("ConstantOfShape", sizes=(0,))
+@defines("ConstantOfShape", sizes=(0,))
 def _constant_of_shape(shape: list[Size], *, value: Tensor = None) -> Tensor:
     return np.broadcast_to(scalar(tensor(np.float32(0) if value is None else value), "the value"), shape)
 
 
-@means("Range", sizes=(0, 1, 2), lists_sizes=False)
-def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+@defines("Range", sizes=(0, 1, 2), lists_sizes=False)
+def _range(start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     start, limit, delta = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
     first, last, step = (_whole_if_it_is(numbers_in(x)[0]) for x in (start, limit, delta))
     require(step != 0, "the delta of a Range is 0")
@@ -49,3 +56,30 @@ def _range(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 
 def _whole_if_it_is(number: Size) -> Size:
     return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+# With a seed, onnx's own random operators give the same numbers in every run.
+
+
+@defines("RandomNormal", compiles=False)
+@defines("RandomNormalLike", compiles=False)
+def _normal(like: Tensor = None, *, mean: float, scale: float, node: Node) -> Tensor:
+    return node.random.standard_normal(node["shape"] if like is None else like.shape) * scale + mean
+
+
+@defines("RandomUniform", compiles=False)
+@defines("RandomUniformLike", compiles=False)
+def _uniform(like: Tensor = None, *, low: float, high: float, node: Node) -> Tensor:
+    return node.random.uniform(low, high, node["shape"] if like is None else like.shape)
+
+
+defines("Bernoulli", compiles=False)(lambda chances, *, node: node.random.binomial(1, chances))
+
+
+@defines("Dropout", compiles=False, unless=trains_in_an_old_version)
+def _dropout(x: Tensor, ratio: Tensor = None, training: Tensor = None, *, node: Node) -> tuple[Tensor, Tensor]:
+    if not training:
+        return x, np.ones(x.shape, bool)
+    dropped = 0.5 if ratio is None else ratio.item()
+    kept = node.random.uniform(0, 1, x.shape) >= dropped
+    return x * kept / (1 - dropped), kept

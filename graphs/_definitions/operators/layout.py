@@ -10,28 +10,29 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ort_lite.graphs._definitions.arrays import along, arange, require, require_rank, tensor
 from ort_lite.graphs._definitions.limits import LONGEST_LIST
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.arithmetic import scalar
 from ort_lite.graphs._definitions.sizes import larger
-from ort_lite.graphs._definitions.table import Size, Tensor, means, one_of
+from ort_lite.graphs._definitions.table import Size, Tensor, defines, one_of
 
 _BEYOND_ANY_SIZE = 2**62
 
-means("Identity", widens=False)(lambda x: x)
-means("Concat", widens=False)(lambda first, *others, axis: np.concatenate([first, *others], axis))
+defines("Identity", widens=False)(lambda x: x)
+defines("Concat", widens=False)(lambda first, *others, axis: np.concatenate([first, *others], axis))
 
 
 def axes_of(listed: Sequence[Size], rank: int) -> tuple[int, ...]:
     return normalize_axis_tuple(tuple(map(operator.index, listed)), rank)
 
 
-@means("Transpose", widens=False)
+@defines("Transpose", widens=False)
 def _transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     if perm is not None and sorted(perm) != list(range(x.ndim)):
         raise ValueError(f"{perm} is no order of {x.ndim} axes")
     return np.transpose(x, perm)
 
 
-@means("Reshape", sizes=(1,), widens=False)
+@defines("Reshape", sizes=(1,), widens=False)
 def _reshape(x: Tensor, shape: list[Size], *, allowzero: int = 0) -> Tensor:
     sizes = []
     for axis, size in enumerate(shape):
@@ -44,52 +45,39 @@ def _reshape(x: Tensor, shape: list[Size], *, allowzero: int = 0) -> Tensor:
     return x.reshape(sizes)
 
 
-@means("Flatten", widens=False)
+@defines("Flatten", widens=False)
 def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.ndim else normalize_axis_index(axis, x.ndim)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
-@means("Squeeze", sizes=(1,), widens=False)
-def _squeeze(x: Tensor, listed: list[Size] | None = None, *, axes: Sequence[int] = ()) -> Tensor:
-    chosen = {normalize_axis_index(operator.index(axis), x.ndim) for axis in listed or axes}
+@defines("Squeeze", sizes=(1,), widens=False)
+def _squeeze(x: Tensor, axes: list[Size] | None = None) -> Tensor:
+    chosen = {normalize_axis_index(operator.index(axis), x.ndim) for axis in axes or ()}
     return np.squeeze(x, tuple(chosen) or None)
 
 
-@means("Unsqueeze", sizes=(1,), widens=False)
-def _unsqueeze(x: Tensor, listed: list[Size] | None = None, *, axes: Sequence[int] = ()) -> Tensor:
-    return np.expand_dims(x, tuple(map(operator.index, listed or axes)))
+@defines("Unsqueeze", sizes=(1,), widens=False)
+def _unsqueeze(x: Tensor, axes: list[Size]) -> Tensor:
+    return np.expand_dims(x, tuple(map(operator.index, axes)))
 
 
-@means("Expand", sizes=(1,), widens=False)
+@defines("Expand", sizes=(1,), widens=False)
 def _expand(x: Tensor, shape: list[Size]) -> Tensor:
     return np.broadcast_arrays(x, np.broadcast_to(tensor(False), shape))[0]
 
 
-@means("Tile", sizes=(1,), widens=False)
+@defines("Tile", sizes=(1,), widens=False)
 def _tile(x: Tensor, repeats: list[Size]) -> Tensor:
     if len(repeats) != x.ndim:
         raise ValueError(f"there are {len(repeats)} repeats for {x.ndim} axes")
     return np.tile(x, repeats)
 
 
-@means("Slice", sizes=(1, 2, 3, 4), widens=False)
+@defines("Slice", sizes=(1, 2, 3, 4), widens=False)
 def _slice(
-    x: Tensor,
-    listed_starts: list[Size] | None = None,
-    listed_ends: list[Size] | None = None,
-    listed_axes: list[Size] | None = None,
-    strides: list[Size] | None = None,
-    *,
-    starts: Sequence[Size] | None = None,
-    ends: Sequence[Size] | None = None,
-    axes: Sequence[Size] | None = None,
+    x: Tensor, starts: list[Size], ends: list[Size], axes: list[Size] | None = None, strides: list[Size] | None = None
 ) -> Tensor:
-    """Before opset 10 the bounds are attributes."""
-    if starts is None:
-        starts, ends, axes = listed_starts, listed_ends, listed_axes
-    if starts is None or ends is None:
-        raise ValueError("a Slice needs starts and ends")
     chosen = axes_of(range(len(starts)) if axes is None else axes, x.ndim)
     strides = [1] * len(starts) if strides is None else strides
     if not len(starts) == len(ends) == len(chosen) == len(strides):
@@ -111,18 +99,13 @@ def _as_python_slice(start: Size, end: Size, stride: int, size: Size) -> slice:
     return slice(larger(start, -size) if stride < 0 else start, end, stride)
 
 
-@means("Split", sizes=(1,), widens=False, outputs=range(LONGEST_LIST))
+@defines("Split", since=13, sizes=(1,), widens=False, outputs=range(LONGEST_LIST))
 def _split(
-    x: Tensor,
-    listed: list[Size] | None = None,
-    *,
-    axis: int = 0,
-    split: Sequence[int] = (),
-    num_outputs: int | None = None,
-    output_count: int,
+    x: Tensor, parts: list[Size] | None = None, *, axis: int, num_outputs: int | None = None, node: Node
 ) -> list[Tensor]:
+    """Without sizes or ``num_outputs`` the parts must be equal, which the upgrade to opset 18 would not check."""
     axis = normalize_axis_index(axis, x.ndim)
-    size, parts = x.shape[axis], listed or list(split)
+    size, output_count = x.shape[axis], node.output_count
     if num_outputs is not None and (parts or num_outputs != output_count):
         raise ValueError("num_outputs must be the number of outputs, and cannot go with a list of sizes")
     if num_outputs is not None:
@@ -138,22 +121,9 @@ def _split(
     return [x[along(axis, slice(start, end))] for start, end in edges]
 
 
-@means("Pad", sizes=(1, 3), widens=False, unless=one_of("mode", "constant", "edge", "reflect", "wrap"))
-def _pad(
-    x: Tensor,
-    listed: list[Size] | None = None,
-    constant: Tensor = None,
-    axes: list[Size] | None = None,
-    *,
-    mode: str = "constant",
-    pads: Sequence[Size] = (),
-    value: float = 0,
-) -> Tensor:
-    """A negative pad crops. With a constant it may also crop what the other side adds.
-
-    Before opset 11 the pads and the constant are attributes.
-    """
-    pads = pads if listed is None else listed
+@defines("Pad", sizes=(1, 3), widens=False, unless=one_of("mode", "constant", "edge", "reflect", "wrap"))
+def _pad(x: Tensor, pads: list[Size], constant: Tensor = None, axes: list[Size] | None = None, *, mode: str) -> Tensor:
+    """A negative pad crops. With a constant it may also crop what the other side adds."""
     chosen = axes_of(range(x.ndim) if axes is None else axes, x.ndim)
     if len(pads) != 2 * len(chosen):
         raise ValueError(f"there are {len(pads)} pads for {len(chosen)} axes")
@@ -161,7 +131,7 @@ def _pad(
         added, removed = (larger(before, 0), larger(after, 0)), (larger(-before, 0), larger(-after, 0))
         widths = [added if at == axis else (0, 0) for at in range(x.ndim)]
         if mode == "constant":
-            x = np.pad(x, widths, constant_values=value if constant is None else scalar(constant, "constant_value"))
+            x = np.pad(x, widths, constant_values=0 if constant is None else scalar(constant, "constant_value"))
         require(sum(removed) <= x.shape[axis], f"the pads {{}} crop more than axis {axis} holds", tuple(pads))
         x = x[along(axis, slice(removed[0], x.shape[axis] - removed[1]))]
         if mode != "constant":
@@ -169,7 +139,7 @@ def _pad(
     return x
 
 
-@means("Trilu", widens=False)
+@defines("Trilu", widens=False)
 def _trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
     require_rank(x, 2)
     above = arange(x.shape[-1]) - arange(x.shape[-2])[:, None]
@@ -177,7 +147,7 @@ def _trilu(x: Tensor, k: Tensor = None, *, upper: int = 1) -> Tensor:
     return np.where(above >= diagonal if upper else above <= diagonal, x, x.dtype.type(0))
 
 
-@means("DepthToSpace", widens=False, unless=one_of("mode", "DCR", "CRD"))
+@defines("DepthToSpace", widens=False, unless=one_of("mode", "DCR", "CRD"))
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require_rank(x, 4, 4)
     batch, depth, height, width = x.shape
@@ -190,7 +160,7 @@ def _depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return blocks.reshape(batch, channels, height * blocksize, width * blocksize)
 
 
-@means("SpaceToDepth", widens=False, unless=one_of("mode", "DCR", "CRD"))
+@defines("SpaceToDepth", widens=False, unless=one_of("mode", "DCR", "CRD"))
 def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     require_rank(x, 4, 4)
     batch, channels, height, width = x.shape

@@ -1,15 +1,22 @@
 """Normalizations, ONNX's and the runtime's."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from onnx import TensorProto
 
-from ort_lite._base.element_types import DType
-from ort_lite.graphs._definitions.arrays import require, require_rank, require_shape
+from ort_lite.graphs._definitions.arrays import from_axis, require, require_rank, require_shape, widened
+from ort_lite.graphs._definitions.calls import DTypes
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.reductions import Axes, mean, spatial_axes, total
-from ort_lite.graphs._definitions.table import MICROSOFT, Tensor, means, one_of
+from ort_lite.graphs._definitions.table import (
+    MICROSOFT,
+    Tensor,
+    any_of,
+    defines,
+    one_of,
+)
 
 _STASHES_FLOAT32 = one_of("stash_type", 1)
 
@@ -42,25 +49,19 @@ def _affine(x: Tensor, scale: Tensor, bias: Tensor = None) -> Tensor:
 
 def _by_channel(parameter: Tensor, x: Tensor, name: str) -> Tensor:
     require_shape(parameter, x.shape[1:2] or (1,), name)
-    return parameter.reshape(parameter.shape + (1,) * (x.ndim - 2)).astype(x.dtype)
+    return from_axis(parameter, 1, max(x.ndim, 2)).astype(x.dtype)
 
 
-@means("LayerNormalization", widens=False, outputs=(0, 1, 2), unless=_STASHES_FLOAT32)
-def _layer(
-    x: Tensor, scale: Tensor, bias: Tensor = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> tuple[Tensor, ...]:
-    y, centre, inverse = _standardized(_widened(x), _trailing_axes(x, axis), epsilon)
+@defines("LayerNormalization", widens=False, outputs=(0, 1, 2), unless=_STASHES_FLOAT32)
+def _layer(x: Tensor, scale: Tensor, bias: Tensor = None, *, axis: int, epsilon: float) -> tuple[Tensor, ...]:
+    y, centre, inverse = _standardized(widened(x), _trailing_axes(x, axis), epsilon)
     return _affine(y, scale, bias).astype(x.dtype), centre.astype(np.float32), inverse.astype(np.float32)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.astype(np.float32) if x.dtype == np.float16 else x
-
-
-@means("RMSNormalization", widens=False, unless=_STASHES_FLOAT32)
-@means("SimplifiedLayerNormalization", widens=False, unless=_STASHES_FLOAT32)
+@defines("RMSNormalization", widens=False, unless=_STASHES_FLOAT32)
+@defines("SimplifiedLayerNormalization", widens=False, unless=_STASHES_FLOAT32)
 def _rms(x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Tensor:
-    return _affine(_over_rms(_widened(x), _trailing_axes(x, axis), epsilon)[0], scale).astype(scale.dtype)
+    return _affine(_over_rms(widened(x), _trailing_axes(x, axis), epsilon)[0], scale).astype(scale.dtype)
 
 
 def _with_skip(x: Tensor, skip: Tensor, bias: Tensor, *parameters: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ def _with_skip(x: Tensor, skip: Tensor, bias: Tensor, *parameters: Tensor) -> Te
     return x + skip if bias is None else x + skip + bias
 
 
-@means("SkipLayerNormalization", MICROSOFT, outputs=(0, 3))
+@defines("SkipLayerNormalization", MICROSOFT, outputs=(0, 3))
 def _skip_layer(
     x: Tensor, skip: Tensor, gamma: Tensor, beta: Tensor = None, bias: Tensor = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
@@ -85,7 +86,7 @@ def _skip_layer(
     return _affine(_standardized(joined, (x.ndim - 1,), epsilon)[0], gamma, beta), None, None, joined
 
 
-@means("SkipSimplifiedLayerNormalization", MICROSOFT, outputs=(0, 3))
+@defines("SkipSimplifiedLayerNormalization", MICROSOFT, outputs=(0, 3))
 def _skip_rms(
     x: Tensor, skip: Tensor, gamma: Tensor, bias: Tensor = None, *, epsilon: float = 1e-12
 ) -> tuple[Tensor, ...]:
@@ -93,17 +94,15 @@ def _skip_rms(
     return _over_rms(joined, (x.ndim - 1,), epsilon)[0] * gamma, None, None, joined
 
 
-@means("InstanceNormalization")
+@defines("InstanceNormalization")
 def _instance(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
     y = _standardized(x, spatial_axes(x), epsilon)[0]
     return y * _by_channel(scale, x, "the scale") + _by_channel(bias, x, "the bias")
 
 
-@means("GroupNormalization", unless=_STASHES_FLOAT32)
-def _group(
-    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
-) -> Tensor:
-    """Before opset 21, the scale and the bias have one element for each group."""
+@defines("GroupNormalization", compiles_unless=_STASHES_FLOAT32)
+def _group(x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float, stash_type: int) -> Tensor:
+    x = x.astype(np.float64) if stash_type == TensorProto.DOUBLE else x
     require_rank(x, 2)
     require(
         num_groups > 0 and x.shape[1] % num_groups == 0, f"{{}} channels do not make {num_groups} groups", x.shape[1]
@@ -111,43 +110,43 @@ def _group(
     groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
     y = _standardized(groups, spatial_axes(groups), epsilon)[0]
     scale, bias = (
-        _by_channel(parameter, groups, name)
-        if opset < 21
-        else _by_channel(parameter, x, name).reshape(groups.shape[1:3] + (1,) * (x.ndim - 2))
+        _by_channel(parameter, x, name).reshape(groups.shape[1:3] + (1,) * (x.ndim - 2))
         for parameter, name in ((scale, "the scale"), (bias, "the bias"))
     )
     return (y * scale + bias).reshape(x.shape)
 
 
-def _is_training(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> str | None:
-    return "it is in training mode" if attributes.get("training_mode") else None
+def trains_in_an_old_version(node: Node, dtypes: DTypes) -> str | None:
+    has_statistics = node.op_type == "BatchNormalization" and node.version < 14 and any(node.proto.output[1:])
+    return f"it is in training mode at version {node.version}" if has_statistics or not node.get("is_test", 1) else None
 
 
-@means("BatchNormalization", unless=_is_training)
-def _batch(
-    x: Tensor,
-    scale: Tensor,
-    bias: Tensor,
-    centre: Tensor,
-    variance: Tensor,
-    *,
-    epsilon: float = 1e-5,
-    momentum: float = 0.9,
-    training_mode: int = 0,
-) -> Tensor:
+@defines(
+    "BatchNormalization",
+    since=7,  # no upgrade holds statistics for each position
+    unless=trains_in_an_old_version,
+    compiles_unless=any_of(one_of("training_mode", 0), one_of("spatial", 1)),
+)
+def _batch(x: Tensor, scale: Tensor, bias: Tensor, centre: Tensor, variance: Tensor, *, node: Node) -> Tensor:
+    if node.get("training_mode"):
+        return node.on_reference(x, scale, bias, centre, variance)
+
+    def aligned(parameter: Tensor, name: str) -> Tensor:
+        return _by_channel(parameter, x, name) if node.get("spatial", 1) else from_axis(parameter, 1, x.ndim)
+
     require_rank(x, 1)
-    factor = _by_channel(scale, x, "the scale") / np.sqrt(_by_channel(variance, x, "the variance") + epsilon)
-    return (x - _by_channel(centre, x, "the mean")) * factor + _by_channel(bias, x, "the bias")
+    factor = aligned(scale, "the scale") / np.sqrt(aligned(variance, "the variance") + node["epsilon"])
+    return (x - aligned(centre, "the mean")) * factor + aligned(bias, "the bias")
 
 
-@means("LpNormalization", unless=one_of("p", 1, 2))
+@defines("LpNormalization", unless=one_of("p", 1, 2))
 def _lp(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     axes = (normalize_axis_index(axis, x.ndim),)
     norm = total(abs(x), axes) if p == 1 else np.sqrt(total(x * x, axes))
     return np.where(norm == 0, 0, x / norm)
 
 
-@means("MeanVarianceNormalization")
+@defines("MeanVarianceNormalization")
 def _mean_variance(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     chosen = normalize_axis_tuple(tuple(axes or range(x.ndim)), x.ndim)
     deviation = x - mean(x, chosen)

@@ -1,14 +1,23 @@
-"""Matrix products, for attention."""
+"""Matrix products and attention."""
+
+from typing import Any
 
 import numpy as np
 
 from ort_lite.graphs._definitions.arrays import require_rank
-from ort_lite.graphs._definitions.table import MICROSOFT, Tensor, means
+from ort_lite.graphs._definitions.calls import DTypes
+from ort_lite.graphs._definitions.node import Node
+from ort_lite.graphs._definitions.table import (
+    MICROSOFT,
+    Tensor,
+    defines,
+    only_floats,
+)
 
-means("MatMul")(lambda a, b: np.matmul(a, b))
+defines("MatMul")(lambda a, b: np.matmul(a, b))
 
 
-@means("FusedMatMul", MICROSOFT)
+@defines("FusedMatMul", MICROSOFT)
 def _fused_mat_mul(
     a: Tensor,
     b: Tensor,
@@ -29,3 +38,30 @@ def _fused_mat_mul(
 def _arranged(x: Tensor, transposes: int, has_rows_first: int) -> Tensor:
     x = np.moveaxis(x, 0, -2) if has_rows_first else x
     return np.swapaxes(x, -1, -2) if transposes and x.ndim > 1 else x
+
+
+def _scales_integers(node: Node, dtypes: DTypes) -> str | None:
+    if (node["alpha"].is_integer() and node["beta"].is_integer()) or not (reason := only_floats(node, dtypes)):
+        return None
+    return f"with a fractional alpha or beta {reason}"
+
+
+@defines("Gemm", compiles=False, unless=_scales_integers)
+def _gemm(a: Tensor, b: Tensor, c: Tensor = None, *, alpha: Any, beta: Any, transA: int, transB: int) -> Tensor:
+    """onnx's own takes integers through floats."""
+    if a.dtype.kind in "iu":
+        alpha, beta = (np.array(int(factor)).astype(a.dtype) for factor in (alpha, beta))
+    product = _fused_mat_mul(a, b, alpha=alpha, transA=transA, transB=transB)
+    return product if c is None or beta == 0 else product + beta * np.broadcast_to(c, product.shape)
+
+
+@defines("Attention", compiles=False)
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor = None, *cache: Tensor, node: Node) -> Tensor:
+    """onnx's own takes the causal mask's rows from ``mask``, and applies ``softcap`` to the raw products it gives."""
+    if mask is not None:
+        mask = np.broadcast_to(mask, (*mask.shape[:-2], query.shape[-2], mask.shape[-1]))
+    results = node.on_reference(query, key, value, mask, *cache)
+    if node.output_count == 4 and node["softcap"] and node["qk_matmul_output_mode"] == 0:
+        uncapped = node.as_another(node.op_type, node.version, **node.attributes | {"softcap": 0.0})
+        results[3] = uncapped.on_reference(query, key, value, mask, *cache)[3]
+    return results

@@ -3,17 +3,29 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ort_lite._base.element_types import DType
-from ort_lite.graphs._definitions.arrays import along, require, require_rank, tensor, with_size
-from ort_lite.graphs._definitions.operators.arithmetic import only_floats
+from ort_lite.graphs._definitions.arrays import (
+    along,
+    require,
+    require_rank,
+    tensor,
+    with_size,
+)
+from ort_lite.graphs._definitions.calls import DTypes
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.sizes import is_assumed, larger, smaller
-from ort_lite.graphs._definitions.table import Objection, Size, Tensor, means
+from ort_lite.graphs._definitions.table import (
+    Size,
+    Tensor,
+    defines,
+    only_floats,
+)
 
 Axes = tuple[int, ...]
 
@@ -27,6 +39,9 @@ def mean(x: Tensor, axes: Axes) -> Tensor:
     count = larger(math.prod(x.shape[axis] for axis in axes), 1)
     if x.dtype.kind == "f":
         return total(x, axes) / count
+    if x.dtype.itemsize == 8:  # only Python's integers hold the sum
+        exact = total(x.astype(object), axes)
+        return np.asarray(np.frompyfunc(lambda whole: int(Fraction(whole, count)), 1, 1)(exact), x.dtype)
     wide = total(x.astype(np.int64), axes)
     return ((wide - np.fmod(wide, count)) // count).astype(x.dtype)
 
@@ -39,6 +54,12 @@ def _extreme(function: np.ufunc, x: Tensor, axes: Axes) -> Tensor:
     return function.reduce(x, axes, keepdims=True, initial=lowest if function is np.maximum else highest)
 
 
+def _norm(x: Tensor, axes: Axes) -> Tensor:
+    """The squares of integers may overflow where their root does not."""
+    x = x if x.dtype.kind == "f" else x.astype(np.float64)
+    return np.sqrt(total(x * x, axes))
+
+
 def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
     peak = _extreme(np.maximum, x, axes)
     peak = np.where(np.isfinite(peak), peak, 0)
@@ -48,36 +69,35 @@ def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
 def _reduce(
     reduction: Callable[[Tensor, Axes], Tensor],
     x: Tensor,
-    listed: list[Size] | None = None,
+    axes: Sequence[Size] | None = None,
     *,
-    axes: Sequence[int] = (),
     keepdims: int = 1,
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
-    given = listed or axes or (() if noop_with_empty_axes else range(x.ndim))
+    given = axes or (() if noop_with_empty_axes else range(x.ndim))
     chosen = tuple(sorted({normalize_axis_index(operator.index(axis), x.ndim) for axis in given}))
     reduced = reduction(x, chosen)
     return reduced if keepdims else np.squeeze(reduced, chosen)
 
 
-def _wide_integers(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> str | None:
+def _wide_integers(node: Node, dtypes: DTypes) -> str | None:
     return "its sum could overflow" if dtypes[0] in (np.dtype(np.int64), np.dtype(np.uint64)) else None
 
 
-_REDUCTIONS: list[tuple[str, Callable[[Tensor, Axes], Tensor], Objection | None]] = [
-    ("ReduceSum", total, None),
-    ("ReduceMean", mean, _wide_integers),
-    ("ReduceProd", lambda x, axes: np.prod(x, axes, x.dtype, keepdims=True), None),
-    ("ReduceMax", functools.partial(_extreme, np.maximum), None),
-    ("ReduceMin", functools.partial(_extreme, np.minimum), None),
-    ("ReduceL1", lambda x, axes: total(abs(x), axes), None),
-    ("ReduceSumSquare", lambda x, axes: total(x * x, axes), None),
-    ("ReduceL2", lambda x, axes: np.sqrt(total(x * x, axes)), only_floats),
-    ("ReduceLogSum", lambda x, axes: np.log(total(x, axes)), only_floats),
-    ("ReduceLogSumExp", _log_sum_exp, only_floats),
-]
-for _name, _reduction, _objection in _REDUCTIONS:
-    means(_name, sizes=(1,), unless=_objection)(functools.partial(_reduce, _reduction))
+def _define_reduction(op_type: str, reduction: Callable[[Tensor, Axes], Tensor], **fields: Any) -> None:
+    defines(op_type, sizes=(1,), **fields)(functools.partial(_reduce, reduction))
+
+
+_define_reduction("ReduceSum", total)
+_define_reduction("ReduceMean", mean, compiles_unless=_wide_integers)
+_define_reduction("ReduceProd", lambda x, axes: np.prod(x, axes, x.dtype, keepdims=True))
+_define_reduction("ReduceMax", functools.partial(_extreme, np.maximum))
+_define_reduction("ReduceMin", functools.partial(_extreme, np.minimum))
+_define_reduction("ReduceL1", lambda x, axes: total(abs(x), axes))
+_define_reduction("ReduceSumSquare", lambda x, axes: total(x * x, axes))
+_define_reduction("ReduceL2", _norm, compiles_unless=only_floats)
+_define_reduction("ReduceLogSum", lambda x, axes: np.log(total(x, axes)), unless=only_floats)
+_define_reduction("ReduceLogSumExp", _log_sum_exp, unless=only_floats)
 
 
 def _position(find: Any, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
@@ -87,8 +107,8 @@ def _position(find: Any, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_
     return find(x, axis, keepdims=bool(keepdims))
 
 
-means("ArgMax")(functools.partial(_position, np.argmax))
-means("ArgMin")(functools.partial(_position, np.argmin))
+defines("ArgMax")(functools.partial(_position, np.argmax))
+defines("ArgMin")(functools.partial(_position, np.argmin))
 
 
 def _running(function: np.ufunc, x: Tensor, axes: list[Size], *, exclusive: int = 0, reverse: int = 0) -> Tensor:
@@ -102,8 +122,8 @@ def _running(function: np.ufunc, x: Tensor, axes: list[Size], *, exclusive: int 
     return np.flip(totals, axis) if reverse else totals
 
 
-means("CumSum", sizes=(1,))(functools.partial(_running, np.add))
-means("CumProd", sizes=(1,))(functools.partial(_running, np.multiply))
+defines("CumSum", sizes=(1,))(functools.partial(_running, np.add))
+defines("CumProd", sizes=(1,))(functools.partial(_running, np.multiply))
 
 
 def spatial_axes(x: Tensor) -> Axes:
@@ -117,35 +137,30 @@ def _pooled_axes(x: Tensor) -> Axes:
     return spatial_axes(x)
 
 
-means("GlobalAveragePool")(lambda x: mean(x, _pooled_axes(x)))
-means("GlobalMaxPool")(lambda x: _extreme(np.maximum, x, _pooled_axes(x)))
-means("GlobalLpPool")(lambda x, *, p=2: total(abs(x) ** float(p), _pooled_axes(x)) ** (1 / p))
+defines("GlobalAveragePool")(lambda x: mean(x, _pooled_axes(x)))
+defines("GlobalMaxPool")(lambda x: _extreme(np.maximum, x, _pooled_axes(x)))
+# No upgrade holds the first version's fractional p.
+defines("GlobalLpPool", since=1)(lambda x, *, p: total(abs(x) ** float(p), _pooled_axes(x)) ** (1 / p))
 
 
-def _softmax_axes(x: Tensor, axis: int | None, opset: int) -> Axes:
-    """Before opset 13, all axes from the given one on count as one."""
-    first = normalize_axis_index((1 if opset < 13 else -1) if axis is None else axis, x.ndim)
-    return tuple(range(first, x.ndim)) if opset < 13 else (first,)
-
-
-@means("Softmax")
-def _softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    axes = _softmax_axes(x, axis, opset)
+@defines("Softmax")
+def _softmax(x: Tensor, *, axis: int) -> Tensor:
+    axes = (normalize_axis_index(axis, x.ndim),)
     weights = np.exp(x - _extreme(np.maximum, x, axes))
     return weights * (1 / total(weights, axes))
 
 
-def softmax_for_a_product(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
+def softmax_for_a_product(x: Tensor, *, axis: int) -> Tensor:
     """Weights under 1e-30 become 0. A mask of -100 would give subnormal ones, which slow a product a hundredfold."""
-    axes = _softmax_axes(x, axis, opset)
+    axes = (normalize_axis_index(axis, x.ndim),)
     shifted = x - _extreme(np.maximum, x, axes)
     weights = np.exp(np.where(shifted < -70, -np.inf, shifted) if x.dtype == np.float32 else shifted)
     return weights * (1 / total(weights, axes))
 
 
-@means("LogSoftmax")
-def _log_softmax(x: Tensor, *, axis: int | None = None, opset: int) -> Tensor:
-    axes = _softmax_axes(x, axis, opset)
+@defines("LogSoftmax")
+def _log_softmax(x: Tensor, *, axis: int) -> Tensor:
+    axes = (normalize_axis_index(axis, x.ndim),)
     shifted = x - _extreme(np.maximum, x, axes)
     # The peak's own 1 stays out of the sum, where it would swallow small terms.
     is_peak = shifted == 0

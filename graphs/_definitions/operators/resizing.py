@@ -1,71 +1,79 @@
-"""Nearest and linear Resize, one axis at a time."""
+"""Resize, one axis at a time. onnx's own rounds sizes and coordinates unlike the runtime."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from ort_lite._base.element_types import DType
-from ort_lite.graphs._definitions.arrays import arange, order_in_memory, require, take_clipped, tensor
+from ort_lite.graphs._definitions.arrays import (
+    arange,
+    from_axis,
+    order_in_memory,
+    require,
+    take_clipped,
+    tensor,
+)
+from ort_lite.graphs._definitions.calls import DTypes
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.layout import axes_of
 from ort_lite.graphs._definitions.sizes import numbers_in, whole_ratio
-from ort_lite.graphs._definitions.table import Size, Tensor, means, one_of
+from ort_lite.graphs._definitions.table import Size, Tensor, any_of, defines, not_on, one_of, only_floats
+
+Crop = tuple[float, ...]  # the start and the end, as fractions of an axis
 
 _LARGEST_FACTOR = 8  # that open sizes are tested for, since each needs a kernel of its own
 _TIE = 1e-6  # a coordinate this near to a half is taken to be one, as in the runtime
 _TRANSFORMS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
 )  # fmt: skip
-_OBJECTIONS = (
-    one_of("mode", "nearest", "linear"),
-    one_of("coordinate_transformation_mode", *_TRANSFORMS),
-    one_of("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
-    one_of("keep_aspect_ratio_policy", "stretch"),
-    one_of("antialias", 0),
-    one_of("exclude_outside", 0),
-)
+_WHOLE = (0.0, 1.0)  # an axis that is not cropped
+_POLICIES = {"not_larger": min, "not_smaller": max}
 
 
 @dataclass(frozen=True)
 class Sampling:
-    is_linear: bool
+    mode: str
     transform: str
     rounding: str
+    antialiases: bool = False
+    excludes_outside: bool = False
+    cubic_a: float = -0.75
 
-    def resized(self, x: Tensor, axis: int, count: Size, scale: float | None = None) -> Tensor:
+    def resized(self, x: Tensor, axis: int, count: Size, scale: float | None = None, crop: Crop = _WHOLE) -> Tensor:
         """Without a scale, the sizes give it."""
-        size = x.shape[axis]
+        size, is_nearest = x.shape[axis], self.mode == "nearest"
         if scale is None:
-            factor = whole_ratio(count, size, largest=1 if self.is_linear else _LARGEST_FACTOR)
+            factor = whole_ratio(count, size, largest=_LARGEST_FACTOR if is_nearest else 1)
         else:
             factor = int(scale) if scale % 1 == 0 else None
-        if factor == 1:
+        if factor == 1 and crop == _WHOLE:
             return x
         require((size > 0) | (count == 0), f"the empty axis {axis} cannot be resized to {{}}", count)
-        if factor and not self.is_linear and self._only_repeats(factor):
+        if factor and is_nearest and self._only_repeats(factor):
             return np.repeat(x, factor, axis)
-        return self._by_gathering(x, axis, count, scale)
+        if is_nearest:
+            return take_clipped(x, self._nearest(self.coordinates(np.float32, size, count, scale, crop)), axis)
+        if self.mode == "linear" and x.dtype == np.float32 and not (self.antialiases or self.excludes_outside):
+            return _between_neighbours(x, axis, self.coordinates(np.float32, size, count, scale, crop))
+        narrowing = min(count / size if scale is None else scale, 1) if self.antialiases and count else 1
+        return self._filtered(x, axis, self.coordinates(np.float64, size, count, scale, crop), narrowing)
 
     def _only_repeats(self, factor: int) -> bool:
         """Whether the first and the last of an element's results are both nearest to it."""
-        ends = self._coordinates(np.array([0, factor - 1], np.float32), np.float32(factor), 1, factor)
-        return self.transform != "align_corners" and not self._nearest(ends).any()
+        ends = self._transformed(np.array([0, factor - 1], np.float32), np.float32(factor), 1, factor, _WHOLE)
+        return self.transform not in ("align_corners", "tf_crop_and_resize") and not self._nearest(ends).any()
 
-    def _by_gathering(self, x: Tensor, axis: int, count: Size, scale: float | None) -> Tensor:
-        old, new = tensor(x.shape[axis], np.float32), tensor(count, np.float32)
-        ratio = new / old if scale is None else tensor(scale, np.float32)
-        places = arange(count).astype(np.float32)
-        coordinates = np.where(ratio == 1, places, self._coordinates(places, ratio, old, new))
-        if not self.is_linear:
-            return take_clipped(x, self._nearest(coordinates), axis)
-        coordinates = np.clip(coordinates, 0, old - 1)
-        lower = np.floor(coordinates)
-        share = (coordinates - lower).reshape(count, *[1] * (x.ndim - 1 - axis))
-        return take_clipped(x, lower, axis) * (1 - share) + take_clipped(x, lower + 1, axis) * share
+    def coordinates(self, real: DTypeLike, size: Size, count: Size, scale: float | None, crop: Crop) -> Tensor:
+        """Where each result lies in the input. float32 rounds as the runtime does, which can pick an element."""
+        old, new = tensor(size, real), tensor(count, real)
+        ratio = new / old if scale is None else tensor(scale, real)
+        places = arange(count).astype(real)
+        transformed = self._transformed(places, ratio, old, new, crop)
+        return np.where(ratio == 1, places, transformed) if crop == _WHOLE else transformed
 
-    def _coordinates(self, places: Tensor, scale: Tensor, old: Tensor, new: Tensor) -> Tensor:
-        """Where each result lies in the input. They are float32, since the runtime's rounding can pick an element."""
+    def _transformed(self, places: Tensor, scale: Tensor, old: Tensor, new: Tensor, crop: Crop) -> Tensor:
         match self.transform:
             case "asymmetric":
                 return places / scale
@@ -77,7 +85,12 @@ class Sampling:
                 return np.where(new > 1, (places + 0.5) / scale - 0.5, 0)
             case "half_pixel_symmetric":
                 offset = old / 2 * (1 - new / (scale * old))
-                return (offset + (places.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
+                return (offset + (places.astype(np.float64) + 0.5) / scale - 0.5).astype(places.dtype)
+            case "tf_crop_and_resize":
+                start, end = map(places.dtype.type, crop)
+                if new == 1:
+                    return places + (start + end) / 2 * (old - 1)
+                return start * (old - 1) + places * (end - start) * (old - 1) / (new - 1)
         return (places + 0.5) / scale - 0.5
 
     def _nearest(self, coordinates: Tensor) -> Tensor:
@@ -89,23 +102,68 @@ class Sampling:
         past_half = coordinates - lower - 0.5
         return lower + (past_half > _TIE if self.rounding == "round_prefer_floor" else past_half >= -_TIE)
 
+    def _filtered(self, x: Tensor, axis: int, coordinates: Tensor, narrowing: float) -> Tensor:
+        """A weighted sum of the elements in reach. To antialias, distances count for less, so more are in reach."""
+        reach = math.ceil((2 if self.mode == "cubic" else 1) / narrowing)
+        y = total = 0
+        for offset in range(1 - reach, reach + 1):
+            places = np.floor(coordinates) + offset
+            distance = abs(places - coordinates) * narrowing
+            weights = cubic(distance, self.cubic_a) if self.mode == "cubic" else np.maximum(1 - distance, 0)
+            if self.excludes_outside:
+                weights = np.where((places >= 0) & (places < x.shape[axis]), weights, 0)
+            weights = from_axis(weights, axis, x.ndim)
+            y = y + np.where(weights == 0, 0, take_clipped(x, places, axis) * weights)  # infinity times 0 is no number
+            total = total + weights
+        return y / np.where(total == 0, 1, total)
 
-def _objection(dtypes: Sequence[DType | None], attributes: Mapping[str, Any]) -> str | None:
-    if attributes.get("mode") == "linear" and np.dtype(dtypes[0]).kind != "f":
-        return "it is linear, and fuses so only for floats"
-    return next(filter(None, (objection(dtypes, attributes) for objection in _OBJECTIONS)), None)
+
+def _between_neighbours(x: Tensor, axis: int, coordinates: Tensor) -> Tensor:
+    """Linear, in the very steps of the runtime's kernel for float32."""
+    coordinates = np.clip(coordinates, 0, tensor(x.shape[axis], np.float32) - 1)
+    lower = np.floor(coordinates)
+    share = from_axis(coordinates - lower, axis, x.ndim)
+    return take_clipped(x, lower, axis) * (1 - share) + take_clipped(x, lower + 1, axis) * share
 
 
-@means("Resize", sizes=(2, 3), unless=_objection)
+def cubic(distance: Tensor, a: float) -> Tensor:
+    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (distance - 1) * (distance - 2) ** 2
+    return np.select([distance < 1, distance < 2], [near, far])
+
+
+def interpolates_no_floats(node: Node, dtypes: DTypes) -> str | None:
+    if node["mode"] == "nearest" or not (reason := only_floats(node, dtypes)):
+        return None
+    return f"in {node['mode']} mode {reason}"
+
+
+_IS_UNDEFINED = any_of(
+    interpolates_no_floats,
+    not_on("string"),
+    one_of("mode", "nearest", "linear", "cubic"),
+    one_of("coordinate_transformation_mode", *_TRANSFORMS, "tf_crop_and_resize"),
+    one_of("nearest_mode", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"),
+    one_of("keep_aspect_ratio_policy", "stretch", *_POLICIES),
+)
+_NEEDS_NUMPY = any_of(
+    one_of("mode", "nearest", "linear"),
+    one_of("coordinate_transformation_mode", *_TRANSFORMS),
+    one_of("keep_aspect_ratio_policy", "stretch"),
+    one_of("antialias", 0),
+    one_of("exclude_outside", 0),
+)
+
+
+@defines("Resize", sizes=(2, 3), unless=_IS_UNDEFINED, compiles_unless=_NEEDS_NUMPY)
 def _resize(
     x: Tensor,
     roi: Tensor = None,
     scales: list[Size] | None = None,
     sizes: list[Size] | None = None,
     *,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
+    mode: str,
+    coordinate_transformation_mode: str,
+    nearest_mode: str,
     axes: Sequence[int] = (),
     keep_aspect_ratio_policy: str = "stretch",
     antialias: int = 0,
@@ -114,38 +172,56 @@ def _resize(
     extrapolation_value: float = 0.0,
 ) -> Tensor:
     chosen = axes_of(axes or range(x.ndim), x.ndim)
-    if bool(scales) == bool(sizes) or len(scales or sizes or ()) != len(chosen):
-        raise ValueError(f"a Resize needs scales or sizes, not both, with one for each of its {len(chosen)} axes")
-    targets: dict[int, tuple[Size, float | None]]
-    if sizes:
-        for axis, size in zip(chosen, sizes, strict=True):
-            require((size > 0) | (size == x.shape[axis]), "the sizes {} must be positive", tuple(sizes))
-        targets = {axis: (size, None) for axis, size in zip(chosen, sizes, strict=True)}
-    else:
-        factors = dict(zip(chosen, map(float, scales or ()), strict=True))
-        targets = {axis: (_scaled_size(x.shape[axis], factor), factor) for axis, factor in factors.items()}
-        may_keep_shape = all(1 <= factor < 2 for factor in factors.values())
-        if may_keep_shape and all(count == x.shape[axis] for axis, (count, _) in targets.items()):
-            return x  # as the runtime does, whatever the scales are
-    sampling = Sampling(mode == "linear", coordinate_transformation_mode, nearest_mode)
+    targets = _targets(x, chosen, scales or [], sizes or [], keep_aspect_ratio_policy)
+    crops, is_cropped = dict.fromkeys(chosen, _WHOLE), coordinate_transformation_mode == "tf_crop_and_resize"
+    if is_cropped and roi is not None and roi.size:
+        crops = dict(zip(chosen, map(tuple, roi.reshape(2, -1).T.tolist()), strict=True))
+    least = 1 if scales else 0.5  # a policy rounds sizes, where scales truncate them
+    may_keep_shape = not is_cropped and all(scale and least <= scale < 2 for _, scale in targets.values())
+    if may_keep_shape and all(count == x.shape[axis] for axis, (count, _) in targets.items()):
+        return x  # as the runtime does, whatever the scales are
+    sampling = Sampling(
+        mode, coordinate_transformation_mode, nearest_mode, bool(antialias), bool(exclude_outside), cubic_coeff_a
+    )
     # Partial results stay in the input's layout. Its last axis is the slowest, so that goes while they are smallest.
     order = order_in_memory(x)
     stored = np.transpose(x, order)
     for position, axis in reversed(list(enumerate(order))):
         if axis in targets:
-            stored = sampling.resized(stored, position, *targets[axis])
-    return np.transpose(stored, np.argsort(order).tolist())
+            stored = sampling.resized(stored, position, *targets[axis], crops[axis])
+    y = np.transpose(stored, np.argsort(order).tolist())
+    for axis in chosen if is_cropped else ():
+        coordinates = sampling.coordinates(np.float32, x.shape[axis], *targets[axis], crops[axis])
+        is_outside = from_axis((coordinates < 0) | (coordinates > x.shape[axis] - 1), axis, x.ndim)
+        y = np.where(is_outside, np.array(extrapolation_value).astype(y.dtype), y)
+    return y
 
 
-@means("Upsample", sizes=(1,), unless=_objection)
-def _upsample(
-    x: Tensor, listed: list[Size] | None = None, *, scales: Sequence[float] = (), mode: str = "nearest"
-) -> Tensor:
-    """Before opset 9 the scales are an attribute."""
-    factors = list(listed or scales)
-    if min(map(float, factors), default=1) < 1:
-        raise ValueError(f"the scales {factors} must be at least 1")
-    return _resize(x, None, factors, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+def _targets(
+    x: Tensor, axes: Sequence[int], scales: list[Size], sizes: list[Size], policy: str
+) -> dict[int, tuple[Size, float | None]]:
+    """For each axis its new size, and its scale unless the sizes give that."""
+    if bool(scales) == bool(sizes) or len(scales or sizes) != len(axes):
+        raise ValueError(f"a Resize needs scales or sizes, not both, with one for each of its {len(axes)} axes")
+    if scales:
+        return {
+            axis: (_scaled_size(x.shape[axis], scale), scale)
+            for axis, scale in zip(axes, map(float, scales), strict=True)
+        }
+    wanted = dict(zip(axes, sizes, strict=True))
+    for axis, size in wanted.items():
+        require((size > 0) | (size == x.shape[axis]), "the sizes {} must be positive", tuple(sizes))
+    if policy == "stretch":
+        return {axis: (size, None) for axis, size in wanted.items()}
+    scale = _POLICIES[policy](size / x.shape[axis] for axis, size in wanted.items())
+    return {axis: (int(np.float32(x.shape[axis]) * np.float32(scale) + 0.5), scale) for axis in axes}
+
+
+@defines("Upsample", since=9, sizes=(1,), unless=any_of(interpolates_no_floats, one_of("mode", "nearest", "linear")))
+def _upsample(x: Tensor, scales: list[Size], *, mode: str) -> Tensor:
+    if min(map(float, scales), default=1) < 1:
+        raise ValueError(f"the scales {scales} must be at least 1")
+    return _resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 def _scaled_size(size: Size, scale: float) -> Size:

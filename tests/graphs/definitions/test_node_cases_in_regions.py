@@ -12,11 +12,12 @@ from onnx import helper
 from onnx_cases import MARKS, as_array, onnx_cases
 from regions import constant, operator_of, session_of
 
-from ort_lite.graphs._definitions import size_inputs, why_not
-from ort_lite.graphs._definitions.operators import MEANINGS
+from ort_lite.graphs._definitions import compiles, size_inputs, why_not
+from ort_lite.graphs._definitions.operators import DEFINITIONS
 
 pytestmark = MARKS
 
+COMPILED = {key for key in DEFINITIONS if compiles(*key)}
 CASES_IN_A_KERNEL = 8
 DECLINED = {
     "BatchNormalization": ("its output 1 is used",),
@@ -66,7 +67,7 @@ def in_a_region(case):
 @functools.cache
 def all_cases():
     found = [case for case in onnx_cases() if len(case.model.graph.node) == 1]
-    ours = [case for case in found if (case.model.graph.node[0].domain, case.model.graph.node[0].op_type) in MEANINGS]
+    ours = [case for case in found if (case.model.graph.node[0].domain, case.model.graph.node[0].op_type) in COMPILED]
     return [*filter(None, map(in_a_region, ours))]
 
 
@@ -94,8 +95,8 @@ def check_compiled(cases, shapes):
             check(alike[start : start + CASES_IN_A_KERNEL], shapes)
 
 
-def test_every_standard_operator_with_a_meaning_has_cases():
-    standard = {op_type for domain, op_type in MEANINGS if not domain and onnx.defs.has(op_type)}
+def test_every_standard_operator_that_compiles_has_cases():
+    standard = {op_type for domain, op_type in COMPILED if not domain and onnx.defs.has(op_type)}
     assert {case.nodes[-1].op_type for case in all_cases()} == standard
     assert len(all_cases()) >= 753
 

@@ -20,7 +20,7 @@ from reference_cases.running import (
     on_the_runtime,
 )
 
-from ort_lite.graphs._fallback.corrections import CORRECTIONS
+from ort_lite.graphs._definitions.operators import DEFINITIONS
 from ort_lite.graphs._fallback.coverage import CHECKED
 from support import IS_SOAK, RUNTIME
 
@@ -69,9 +69,8 @@ def types_of(schema):
 
 
 def test_every_operator_that_is_served_has_a_check():
-    served = set().union(*CHECKED.values())
-    assert served == RECIPES.keys() | BY_NODE_CASES | RANDOM
-    assert served >= CORRECTIONS.keys()
+    served = {op_type for _, op_type in CHECKED}
+    assert served == RECIPES.keys() | BY_NODE_CASES | RANDOM | {"Constant"}  # which the runtime never refuses
 
 
 @pytest.mark.sweep
@@ -83,7 +82,7 @@ def test_it_agrees_with_the_runtime(op_type):
     for schema in filter(types_of, VERSIONS[op_type]):
         first, *others = types_of(schema)
         draws = dict.fromkeys(others, 4 if IS_SOAK else int(schema is VERSIONS[op_type][-1]))
-        draws[first] = (6 if op_type in CORRECTIONS else 2) * (10 if IS_SOAK else 1)
+        draws[first] = (6 if (schema.domain, op_type) in DEFINITIONS else 2) * (10 if IS_SOAK else 1)
         found = collections.Counter(compare(schema, dtype, seed) for dtype in draws for seed in range(draws[dtype]))
         assert found["agrees"] or set(found) == {"refused"}, found
         outcomes += found

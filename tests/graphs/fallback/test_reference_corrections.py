@@ -208,10 +208,10 @@ def test_a_random_operator(op_type, inputs, attributes, mean, deviation):
     ("op_type", "inputs", "attributes", "reason"),
     [
         ("Multinomial", [np.ones((1, 2))], {}, "has no checked Multinomial"),
-        ("GridSample", [np.ones((1, 1, 2, 2), np.int32), f32([[[[0, 0]]]])], {}, "in linear mode on int32, since"),
-        ("Resize", [np.uint64([[1, 2]]), None, f32([1, 2])], {"mode": "linear"}, "in linear mode on uint64, since"),
-        ("Gemm", [np.uint64([[1]])] * 2, {"alpha": 0.5}, "with a fractional alpha or beta on uint64"),
-        ("ReduceLogSum", [np.uint64([1])], {}, "does not compute ReduceLogSum on uint64"),
+        ("GridSample", [np.ones((1, 1, 2, 2), np.int32), f32([[[[0, 0]]]])], {}, "in linear mode it gives int32, and"),
+        ("Resize", [np.uint64([[1, 2]]), None, f32([1, 2])], {"mode": "linear"}, "in linear mode it gives uint64, and"),
+        ("Gemm", [np.uint64([[1]])] * 2, {"alpha": 0.5}, "with a fractional alpha or beta it gives uint64"),
+        ("ReduceLogSum", [np.uint64([1])], {}, "does not compute this ReduceLogSum: it gives uint64"),
     ],
 )
 def test_what_is_not_checked_is_refused(op_type, inputs, attributes, reason):
@@ -227,11 +227,11 @@ def test_what_is_not_checked_is_refused(op_type, inputs, attributes, reason):
     [
         ("NonMaxSuppression", [f32([1])], {}, "has no checked NonMaxSuppression"),
         ("Tile", [f32([1])] * 3, {"opset": 1}, "has not been checked for version 1 of Tile"),
-        ("Sqrt", [np.int32([1])], {}, "with int32 as input 0, which its version 13 does not take"),
-        ("Sqrt", [f32([1])] * 2, {}, "with 2 inputs"),
-        ("AveragePool", [f32([[[1]]])], {}, "without the attribute kernel_shape"),
-        ("LpPool", [f32([[[1]]])], {"opset": 11, "kernel_shape": [1], "ceil_mode": 1}, "with the attribute ceil_mode"),
-        ("Gemm", [f32([[1]])] * 2, {"alpha": 2}, "alpha that is not of the type float"),
+        ("Sqrt", [np.int32([1])], {}, "at opset 21 its input X cannot be int32"),
+        ("Sqrt", [f32([1])] * 2, {}, "it does not take 2 inputs"),
+        ("AveragePool", [f32([[[1]]])], {}, "it needs the attribute kernel_shape"),
+        ("LpPool", [f32([[[1]]])], {"opset": 11, "kernel_shape": [1], "ceil_mode": 1}, "it has no attribute ceil_mode"),
+        ("Gemm", [f32([[1]])] * 2, {"alpha": 2}, "alpha must be of kind float"),
         ("Dropout", [f32([1])], {"opset": 6}, "in training mode at version 6"),
     ],
 )
@@ -244,5 +244,5 @@ def test_a_subgraph_is_refused():
     ends = ([declared(name, np.float32)] for name in ("scores", "changed"))
     change = helper.make_graph([helper.make_node("Add", ["scores", "x0"], ["changed"])], "reads outside", *ends)
     model, _ = node_model("ai.onnx.preview::FlexAttention", [normal(1, 1, 2, 2)] * 3, score_mod=change)
-    with pytest.raises(LoadError, match="FlexAttention with a subgraph"):
+    with pytest.raises(LoadError, match="FlexAttention: it has a subgraph"):
         InferenceSession(model)

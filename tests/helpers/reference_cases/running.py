@@ -12,8 +12,8 @@ from onnx import helper
 
 from ort_lite._base.element_types import ALL_CODES
 from ort_lite.graphs import _fallback
+from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._fallback.coverage import NEWEST_CHECKED, objection_to
-from ort_lite.graphs._fallback.node import Node
 from ort_lite.graphs._model.runtime import open_unoptimized, usable_ir_version, usable_opset
 from support import declared
 

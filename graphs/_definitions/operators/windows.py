@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite.graphs._fallback.corrections.arithmetic import from_axis
-from ort_lite.graphs._fallback.corrections.table import corrects
-from ort_lite.graphs._fallback.node import Array, Node
+from ort_lite.graphs._definitions.arrays import from_axis
+from ort_lite.graphs._definitions.node import Node
+from ort_lite.graphs._definitions.table import Tensor, defines
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Axis:
         return dataclasses.replace(self, before=before, after=total - before)
 
 
-def _axes(node: Node, x: Array, kernel: Sequence[int]) -> list[Axis]:
+def _axes(node: Node, x: Tensor, kernel: Sequence[int]) -> list[Axis]:
     rank = x.ndim - 2
     strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
     pads = (node.get("pads") if node["auto_pad"] in ("NOTSET", "") else None) or [0] * 2 * rank
@@ -43,7 +43,7 @@ def _axes(node: Node, x: Array, kernel: Sequence[int]) -> list[Axis]:
     ]
 
 
-def _pool_axes(node: Node, x: Array) -> list[Axis]:
+def _pool_axes(node: Node, x: Tensor) -> list[Axis]:
     axes = _axes(node, x, node["kernel_shape"])
     if not node["auto_pad"].startswith("SAME"):
         return axes
@@ -53,7 +53,7 @@ def _pool_axes(node: Node, x: Array) -> list[Axis]:
     ]
 
 
-def _places(node: Node, axis: Axis) -> Array:
+def _places(node: Node, axis: Axis) -> Tensor:
     """For each tap and each window, its place in the unpadded input."""
     room = axis.before + axis.size + axis.after - axis.span
     count = room // axis.stride + 1
@@ -64,7 +64,7 @@ def _places(node: Node, axis: Axis) -> Array:
     return np.add.outer(np.arange(axis.taps) * axis.dilation, np.arange(count) * axis.stride) - axis.before
 
 
-def _taps(node: Node, x: Array) -> Iterator[tuple[Array, Array, tuple[Array, ...]]]:
+def _taps(node: Node, x: Tensor) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, ...]]]:
     """For each tap of the kernel: its element in each window, whether that is inside the input, and where it is."""
     for places in itertools.product(*(_places(node, axis) for axis in _pool_axes(node, x))):
         grids = np.ix_(*places)
@@ -72,12 +72,12 @@ def _taps(node: Node, x: Array) -> Iterator[tuple[Array, Array, tuple[Array, ...
         yield x[..., *clipped], functools.reduce(np.logical_and, map(np.equal, grids, clipped)), clipped
 
 
-def _window_sums(node: Node, x: Array) -> Array:
+def _window_sums(node: Node, x: Tensor) -> Tensor:
     return functools.reduce(np.add, (np.where(is_inside, values, 0) for values, is_inside, _ in _taps(node, x)))
 
 
-@corrects("AveragePool")
-def _average_pool(node: Node, x: Array) -> Array:
+@defines("AveragePool", compiles=False)
+def _average_pool(x: Tensor, *, node: Node) -> Tensor:
     counts = []
     for axis in _pool_axes(node, x):
         low, high = (-axis.before, axis.size + axis.after) if node.get("count_include_pad") else (0, axis.size)
@@ -86,13 +86,13 @@ def _average_pool(node: Node, x: Array) -> Array:
     return _window_sums(node, x) / np.maximum(functools.reduce(np.multiply.outer, counts), 1)
 
 
-@corrects("LpPool")
-def _lp_pool(node: Node, x: Array) -> Array:
+@defines("LpPool", compiles=False, since=1)  # no upgrade holds a fractional p
+def _lp_pool(x: Tensor, *, node: Node) -> Tensor:
     return _window_sums(node, abs(x) ** node["p"]) ** (1 / node["p"])
 
 
-@corrects("MaxPool")
-def _max_pool(node: Node, x: Array) -> tuple[Array, Array]:
+@defines("MaxPool", compiles=False)
+def _max_pool(x: Tensor, *, node: Node) -> tuple[Tensor, Tensor]:
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     largest, found_at = np.array(limits.min, x.dtype), np.array(-1)
     for values, is_inside, places in _taps(node, x):
@@ -103,8 +103,8 @@ def _max_pool(node: Node, x: Array) -> tuple[Array, Array]:
     return largest, found_at + from_axis(planes, 0, x.ndim)
 
 
-@corrects("ConvTranspose")
-def _transposed_convolution(node: Node, x: Array, weights: Array, bias: Array | None = None) -> Array:
+@defines("ConvTranspose", compiles=False)
+def _transposed_convolution(x: Tensor, weights: Tensor, bias: Tensor = None, *, node: Node) -> Tensor:
     axes, groups = _axes(node, x, weights.shape[2:]), node["group"]
     extras = node.get("output_padding") or [0] * len(axes)
     sizes = [(axis.size - 1) * axis.stride + axis.span + extra for axis, extra in zip(axes, extras, strict=True)]

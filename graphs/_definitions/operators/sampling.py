@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ort_lite.graphs._fallback.corrections.arithmetic import from_axis
-from ort_lite.graphs._fallback.corrections.resizing import cubic
-from ort_lite.graphs._fallback.corrections.table import corrects
-from ort_lite.graphs._fallback.node import Array, Node
+from ort_lite.graphs._definitions.arrays import from_axis
+from ort_lite.graphs._definitions.node import Node
+from ort_lite.graphs._definitions.operators.resizing import cubic, interpolates_no_floats
+from ort_lite.graphs._definitions.table import Tensor, defines
 
-Tap = tuple[Array, Array]  # places along one axis, and their weights
+Tap = tuple[Tensor, Tensor]  # places along one axis, and their weights
 
 _FAR = 2.0**40  # outside any image, and still an index
 
 
-def _taps(coordinates: Array, mode: str) -> list[Tap]:
+def _taps(coordinates: Tensor, mode: str) -> list[Tap]:
     coordinates = np.clip(np.nan_to_num(coordinates, nan=-_FAR), -_FAR, _FAR)
     if mode == "nearest":
         return [(np.rint(coordinates).astype(np.int64), np.ones(coordinates.shape, bool))]
@@ -29,12 +29,12 @@ def _taps(coordinates: Array, mode: str) -> list[Tap]:
     raise ValueError(f"ONNX has no mode {mode!r}")
 
 
-def _sampled(images: Array, taps: Sequence[Sequence[Tap]]) -> Array:
+def _sampled(images: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
     """Each axis has its taps, of the shape (batch, ...). Gives (batch, channels, ...), with 0 outside the images."""
     return functools.reduce(np.add, (_weighted(images, corner) for corner in itertools.product(*taps)))
 
 
-def _weighted(images: Array, corner: Sequence[Tap]) -> Array:
+def _weighted(images: Tensor, corner: Sequence[Tap]) -> Tensor:
     places, weight = [from_axis(np.arange(len(images)), 0, corner[0][0].ndim)], np.array(True)
     for (place, share), size in zip(corner, images.shape[2:], strict=True):
         places.append(place.clip(0, size - 1))
@@ -43,7 +43,7 @@ def _weighted(images: Array, corner: Sequence[Tap]) -> Array:
     return np.where(weight[:, None] == 0, 0, values * weight[:, None])  # infinity times 0 is no number
 
 
-def _padded(places: Array, size: int, node: Node) -> Array:
+def _padded(places: Tensor, size: int, node: Node) -> Tensor:
     match node["padding_mode"]:
         case "zeros":
             return places
@@ -56,21 +56,21 @@ def _padded(places: Array, size: int, node: Node) -> Array:
     raise ValueError(f"ONNX has no padding_mode {node['padding_mode']!r}")
 
 
-@corrects("GridSample")
-def _grid_sample(node: Node, x: Array, grid: Array) -> Array:
-    """onnx's own moves a cubic sample to the border before it finds the neighbours, and lacks version 16."""
+@defines("GridSample", compiles=False, unless=interpolates_no_floats)
+def _grid_sample(x: Tensor, grid: Tensor, *, node: Node) -> Tensor:
+    """onnx's own moves a cubic sample to the border before it finds the neighbours."""
     taps = []
     for size, share in zip(x.shape[2:], np.moveaxis(grid[..., ::-1], -1, 0), strict=True):
         coordinates = (share + 1) / 2 * (size - 1) if node["align_corners"] else ((share + 1) * size - 1) / 2
-        found = _taps(coordinates, node["mode"].removeprefix("bi"))
+        found = _taps(coordinates, node["mode"])
         taps.append([(_padded(places, size, node), weights) for places, weights in found])
     return _sampled(x, taps)
 
 
-@corrects("DeformConv")
+@defines("DeformConv", compiles=False)
 def _deformable_convolution(
-    node: Node, x: Array, weights: Array, offsets: Array, bias: Array | None = None, mask: Array | None = None
-) -> Array:
+    x: Tensor, weights: Tensor, offsets: Tensor, bias: Tensor = None, mask: Tensor = None, *, node: Node
+) -> Tensor:
     """onnx's own fails on an axis of one pixel."""
     kernel, windows, rank = weights.shape[2:], offsets.shape[2:], x.ndim - 2
     strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
@@ -92,16 +92,9 @@ def _deformable_convolution(
     return y if bias is None else y + from_axis(bias, 1, y.ndim)
 
 
-@corrects("AffineGrid")
-def _affine_grid(node: Node, theta: Array, size: Array) -> Array:
+@defines("AffineGrid", compiles=False)
+def _affine_grid(theta: Tensor, size: Tensor, *, node: Node) -> Tensor:
     """onnx's own counts its steps in floats, and so gives long axes too many."""
     ticks = [(2 * np.arange(n) + 1 - n) / (max(n - 1, 1) if node["align_corners"] else n) for n in size[2:]]
     points = np.stack([*np.meshgrid(*ticks, indexing="ij")[::-1], np.ones(size[2:])], -1)
     return np.einsum("...j,nij->n...i", points, theta)
-
-
-@corrects("RoiAlign")
-def _roi_align(node: Node, *inputs: Array) -> list[Array]:
-    """Version 10 does not shift by half a pixel, and onnx's own does."""
-    attributes = {"coordinate_transformation_mode": "output_half_pixel"} | node.attributes
-    return node.as_newer(16, **attributes).on_reference(*inputs)

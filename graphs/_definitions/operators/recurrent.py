@@ -6,24 +6,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ort_lite.graphs._fallback.corrections.table import corrects
-from ort_lite.graphs._fallback.node import Array, Node
+from ort_lite.graphs._definitions.node import Node
+from ort_lite.graphs._definitions.operators import activations
+from ort_lite.graphs._definitions.table import Tensor, defines
 
-Activation = Callable[[Array], Array]
+Activation = Callable[[Tensor], Tensor]
 
 # Each with the defaults of its alpha and its beta, as far as it takes them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: alpha * x + beta, (1, 0)),
-    "elu": (lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), (1,)),
-    "hardsigmoid": (lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), (0.2, 0.5)),
-    "leakyrelu": (lambda x, alpha: np.where(x < 0, alpha * x, x), (0.01,)),
-    "relu": (lambda x: np.maximum(x, 0), ()),
+    "elu": (activations.elu, (1,)),
+    "hardsigmoid": (activations.hard_sigmoid, (0.2, 0.5)),
+    "leakyrelu": (activations.leaky_relu, (0.01,)),
+    "relu": (activations.relu, ()),
     "scaledtanh": (lambda x, alpha, beta: alpha * np.tanh(beta * x), (1, 1)),
-    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), ()),
-    "softplus": (lambda x: np.logaddexp(x, 0), ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
+    "sigmoid": (activations.sigmoid, ()),
+    "softplus": (activations.softplus, ()),
+    "softsign": (activations.softsign, ()),
     "tanh": (np.tanh, ()),
-    "thresholdedrelu": (lambda x, alpha: np.where(x > alpha, x, 0), (1,)),
+    "thresholdedrelu": (activations.thresholded_relu, (1,)),
 }
 _DEFAULTS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 
@@ -33,19 +34,19 @@ class Cell:
     """One direction. A step takes the weighted input with its bias, then the states, and gives new states."""
 
     node: Node
-    recurrence: Array
-    bias: Array
-    peepholes: Array | None
+    recurrence: Tensor
+    bias: Tensor
+    peepholes: Tensor
     activations: list[Activation]
 
-    def clip(self, x: Array) -> Array:
+    def clip(self, x: Tensor) -> Tensor:
         limit = self.node.get("clip", np.inf)
         return np.clip(x, -limit, limit)
 
-    def rnn(self, fed: Array, hidden: Array) -> list[Array]:
+    def rnn(self, fed: Tensor, hidden: Tensor) -> list[Tensor]:
         return [self.activations[0](self.clip(fed + hidden @ self.recurrence.T + self.bias))]
 
-    def gru(self, fed: Array, hidden: Array) -> list[Array]:
+    def gru(self, fed: Tensor, hidden: Tensor) -> list[Tensor]:
         gate, squash = self.activations
         fed_update, fed_reset, fed_new = np.split(fed, 3, 1)
         kept_update, kept_reset, kept_new = np.split(hidden @ self.recurrence.T + self.bias, 3, 1)
@@ -56,7 +57,7 @@ class Cell:
             kept_new = (reset * hidden) @ np.split(self.recurrence, 3)[2].T + np.split(self.bias, 3)[2]
         return [(1 - update) * squash(self.clip(fed_new + kept_new)) + update * hidden]
 
-    def lstm(self, fed: Array, hidden: Array, cell: Array) -> list[Array]:
+    def lstm(self, fed: Tensor, hidden: Tensor, cell: Tensor) -> list[Tensor]:
         gate, squash_input, squash_cell = self.activations
         entry, exit_, forget, new = np.split(fed + hidden @ self.recurrence.T + self.bias, 4, 1)
         peep_entry, peep_exit, peep_forget = (0, 0, 0) if self.peepholes is None else np.split(self.peepholes, 3)
@@ -77,19 +78,22 @@ def _activations(node: Node, directions: int) -> Iterator[Activation]:
         yield functools.partial(function, **dict(zip(("alpha", "beta"), values, strict=False)))
 
 
-@corrects("RNN", "GRU", "LSTM")
+@defines("RNN", compiles=False)
+@defines("GRU", compiles=False)
+@defines("LSTM", compiles=False)
 def _recurrent(
+    x: Tensor,
+    weights: Tensor,
+    recurrence: Tensor,
+    biases: Tensor = None,
+    lengths: Tensor = None,
+    hidden: Tensor = None,
+    cell: Tensor = None,
+    peepholes: Tensor = None,
+    *,
     node: Node,
-    x: Array,
-    weights: Array,
-    recurrence: Array,
-    biases: Array | None = None,
-    lengths: Array | None = None,
-    hidden: Array | None = None,
-    cell: Array | None = None,
-    peepholes: Array | None = None,
-) -> list[Array]:
-    def time_first(tensor: Array) -> Array:
+) -> list[Tensor]:
+    def time_first(tensor: Tensor) -> Tensor:
         return tensor.swapaxes(0, 1) if node.get("layout") else tensor
 
     x = time_first(x)
@@ -100,10 +104,10 @@ def _recurrent(
     biases = np.zeros((directions, 2 * gates), x.dtype) if biases is None else biases
     initial = [hidden, cell] if node.op_type == "LSTM" else [hidden]
     states = np.stack([np.zeros((directions, batch, width), x.dtype) if s is None else time_first(s) for s in initial])
-    y, activations = np.zeros((steps, directions, batch, width), x.dtype), _activations(node, directions)
+    y, functions = np.zeros((steps, directions, batch, width), x.dtype), _activations(node, directions)
     for direction in range(directions):
         input_bias, bias = np.split(biases[direction], 2)
-        chosen = [next(activations) for _ in _DEFAULTS[node.op_type]]
+        chosen = [next(functions) for _ in _DEFAULTS[node.op_type]]
         unit = Cell(node, recurrence[direction], bias, None if peepholes is None else peepholes[direction], chosen)
         step = {"RNN": unit.rnn, "GRU": unit.gru, "LSTM": unit.lstm}[node.op_type]
         fed = x @ weights[direction].T + input_bias
