@@ -75,15 +75,19 @@ def has_handler(code: CodeType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def names_in_expression(code: CodeType, offset: int) -> frozenset[str]:
-    """The names in the expression that this instruction completes. A ``raise`` completes none."""
-    *earlier, last = (found for found in dis.get_instructions(code) if found.offset <= offset)
-    if last.opname in ("RAISE_VARARGS", "RERAISE"):
+def names_in_expression(code: CodeType, offset: int, ignored_attributes: frozenset[str]) -> frozenset[str]:
+    """The variables in the expression that this instruction completes, but for those that only give such attributes."""
+    instructions = [found for found in dis.get_instructions(code) if found.offset <= offset]
+    if instructions[-1].opname in ("RAISE_VARARGS", "RERAISE"):
         return frozenset()
-    start, end = _span_of(last)
-    loads = (found for found in earlier if "LOAD_" in found.opname and found.opname != "LOAD_CONST")
-    inside = (found.argval for found in loads if start <= _span_of(found)[0] <= end)
-    return frozenset(name for loaded in inside for name in (loaded if isinstance(loaded, tuple) else [loaded]))
+    start, end = _span_of(instructions[-1])
+    names: set[str] = set()
+    for load, following in itertools.pairwise(instructions):
+        if ("LOAD_FAST" in load.opname or load.opname == "LOAD_DEREF") and start <= _span_of(load)[0] <= end:
+            loaded = load.argval if isinstance(load.argval, tuple) else (load.argval,)  # Python 3.13 loads two at once
+            is_ignored = following.opname == "LOAD_ATTR" and following.argval in ignored_attributes
+            names.update(loaded[:-1] if is_ignored else loaded)
+    return frozenset(names)
 
 
 def _span_of(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:

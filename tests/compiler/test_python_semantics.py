@@ -221,6 +221,10 @@ def catches_its_own_type_error(x, window=3):
         height, _ = window
     except TypeError:
         height = window
+    with contextlib.suppress(ValueError):
+        height = x.shape.index(20)
+    with contextlib.suppress(TypeError):
+        x = Tables().kept(x, dtype=np.float32)
     return x * height * Window.unit
 
 

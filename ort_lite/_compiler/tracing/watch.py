@@ -10,6 +10,7 @@ stand-in, with an error that the body may catch:
 
 import gc
 import itertools
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
@@ -24,12 +25,16 @@ from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.recorded import Recorded
 
 _NOT_ABOUT_TYPES = (LookupError, ArithmeticError, ImportError, NameError, OSError, StopIteration, GeneratorExit)
+_WRONG_SIGNATURE = re.compile("unexpected keyword argument|positional argument")  # Python has no class for these
+_NEVER_STAND_INS = frozenset({"ndim", "dtype", "itemsize"})  # among an array's attributes
 _MOST_SEEN = 5000  # objects
 
 
 def watched(run_body: Callable[[], list[Step]], inputs: Iterable[Array | None]) -> list[Step]:
     """A body that fails keeps its own error."""
     earlier, misled, caught = sys.gettrace(), list[str](), list[str]()
+    open_sizes = [size for x in inputs if x is not None for size in x.sizes if not isinstance(size, int)]
+    real_attributes = _NEVER_STAND_INS if open_sizes else _NEVER_STAND_INS | {"shape", "size"}
 
     def on_call(frame: FrameType, event: Any, argument: Any) -> Any:
         inner = pass_on(earlier, frame, event, argument)  # a debugger, or a measure of coverage
@@ -39,7 +44,7 @@ def watched(run_body: Callable[[], list[Step]], inputs: Iterable[Array | None]) 
             misled.append(f"type() in {frame.f_code.co_qualname}{assumptions().place()}")
 
         def on_event(frame: FrameType, event: Any, argument: Any) -> Any:
-            if event == "exception" and _may_reject_stand_in(*argument[1:]):
+            if event == "exception" and _may_reject_stand_in(argument[1], argument[2], real_attributes):
                 caught.append(f"{argument[0].__name__}{assumptions().place()}")
             pass_on(inner, frame, event, argument)
             return on_event
@@ -61,17 +66,11 @@ def watched(run_body: Callable[[], list[Step]], inputs: Iterable[Array | None]) 
         sys.settrace(earlier)
     if misled:
         refuse(misled[0], "use isinstance")
-    if caught and not _force_open_sizes(inputs):
+    for size in open_sizes if caught else ():  # the next pass then has Python's own numbers
+        assumptions().forced(size)
+    if caught and not assumptions().has_learnt:
         refuse(f"catching the {caught[0]} of code that may need a real array", "remove the try, or the call")
     return outputs
-
-
-def _force_open_sizes(inputs: Iterable[Array | None]) -> bool:
-    """Whether there were any. The next pass then has Python's own numbers for them."""
-    open_sizes = [size for x in inputs if x is not None for size in x.sizes if not isinstance(size, int)]
-    for size in open_sizes:
-        assumptions().forced(size)
-    return bool(open_sizes) and assumptions().has_learnt
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -86,16 +85,16 @@ def _has_real_type(frame: FrameType) -> bool:
     return bytecode.asks_for_type(frame.f_code) and any(isinstance(value, Recorded) for value in values)
 
 
-def _may_reject_stand_in(error: BaseException, trace: TracebackType | None) -> bool:
+def _may_reject_stand_in(error: BaseException, trace: TracebackType | None, real_attributes: frozenset[str]) -> bool:
     """Whether the error arose in this frame's own expression, which has a stand-in. The compiler's are numpy's."""
-    if trace is None or isinstance(error, _NOT_ABOUT_TYPES):
+    if trace is None or isinstance(error, _NOT_ABOUT_TYPES) or _WRONG_SIGNATURE.search(str(error)):
         return False
     if isinstance(error, AttributeError):
         return isinstance(error.obj, Recorded) and hasattr(error.obj.real_type, error.name or "")
     frames = (frame for frame, _ in traceback.walk_tb(trace.tb_next))
     if any(_is_users(frame) or is_compilers(frame.f_globals.get("__name__")) for frame in frames):
         return False
-    names = bytecode.names_in_expression(trace.tb_frame.f_code, trace.tb_lasti)
+    names = bytecode.names_in_expression(trace.tb_frame.f_code, trace.tb_lasti, real_attributes)
     return _holds_stand_in([value for name, value in trace.tb_frame.f_locals.items() if name in names])
 
 
