@@ -151,10 +151,10 @@ def _softmax(x: Tensor, *, axis: int) -> Tensor:
 
 
 def softmax_for_a_product(x: Tensor, *, axis: int) -> Tensor:
-    """Weights under 1e-30 become 0. A mask of -100 would give subnormal ones, which slow a product a hundredfold."""
+    """Subnormal weights, as from a mask of -100, can slow a product a hundredfold. The runtime too makes them 0."""
     axes = (normalize_axis_index(axis, x.ndim),)
     shifted = x - _extreme(np.maximum, x, axes)
-    weights = np.exp(np.where(shifted < -70, -np.inf, shifted) if x.dtype == np.float32 else shifted)
+    weights = np.exp(np.where(shifted < -87.34, -np.inf, shifted) if x.dtype == np.float32 else shifted)
     return weights * (1 / total(weights, axes))
 
 

@@ -294,7 +294,7 @@ def test_activations_between_convolutions_fuse_with_the_runtimes_reorders():
     assert_like_stock(session, model, {"x": normal(1, 32, 40, 40)})
 
 
-def test_tiny_weights_survive_a_softmax_unless_they_go_only_into_a_product():
+def test_tiny_weights_survive_a_softmax():
     model = onnx.parser.parse_model("""
         <ir_version: 9, opset_import: ["": 18]>
         both (float[8, 64, 64] x, float[8, 64, 64] v) => (float[8, 64, 64] logs, float[8, 64, 64] mixed) {
@@ -312,6 +312,9 @@ def test_tiny_weights_survive_a_softmax_unless_they_go_only_into_a_product():
     single, double = (np.exp(x.astype(np.float64) * times) for times in (1, 2))
     np.testing.assert_allclose(logs, np.log(single / single.sum(-1, keepdims=True)), rtol=1e-3)
     np.testing.assert_allclose(mixed, double / double.sum(-1, keepdims=True) @ v, atol=1e-5)
+    x[:], x[..., 0], v[:], v[:, 0, 0], v[:, 0, 1] = 0, -40, 0, np.inf, 1e38
+    mixed = session.run(None, {"x": x, "v": v})[1]
+    np.testing.assert_allclose(mixed[0, 0, :2], [np.inf, 1e38 * np.exp(-80) / 63], rtol=1e-4)
 
 
 SNAKE = "s = Sin(p) q = Mul(s, s) y = Add(q, p)"
