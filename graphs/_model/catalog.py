@@ -47,6 +47,10 @@ class Catalog:
             return True
         return (domain, op_type) in self.by_name and _foreign.names_in(domain)[op_type].only_without is None
 
+    def is_lowered(self, domain: str, op_type: str) -> bool:
+        """Whether a session puts the standard form of this operator, which the catalog has, in its place."""
+        return (domain, op_type) not in self._defined and _foreign.names_in(domain)[op_type].is_lowered
+
     def find(self, node: Any, specs: list[TensorSpec | None]) -> AnyOperator:
         """Among several of one name, the one that takes these types."""
         candidates = self.by_name[node.domain, node.op_type]

@@ -54,6 +54,8 @@ def diagnose(document: Document) -> Diagnosis:
             report = custom_report(node, document)
             if report.reason:
                 findings[node] = {"reason": report.reason, "detail": report.detail, "remedy": report.remedy}
+            elif document.catalog.is_lowered(node.domain, node.op_type):
+                custom.append(dataclasses.replace(report, path="repaired"))
             else:
                 custom.append(report)
         elif found := examiner.serve(node):

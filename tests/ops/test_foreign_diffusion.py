@@ -274,6 +274,11 @@ def test_a_block_among_the_runtimes_own_operators(settings, tmp_path):
         check_block(opened, 1, 5, 2)
 
 
+def test_inspect_gives_a_convolution_the_path_that_a_session_does():
+    paths = {node.op_type: node.path for node in graphs.inspect(block_model()).custom_nodes}
+    assert (paths["NhwcConv"], paths["BiasAdd"]) == ("repaired", "compiled")
+
+
 def test_options_serve_one_model_after_another_and_what_they_save_loads(tmp_path):
     options, (x, skip), bias = quiet_options(), normal(2, 1, 2, 4), normal(4, seed=1)
     options.optimized_model_filepath = str(tmp_path / "saved.onnx")
