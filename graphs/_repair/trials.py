@@ -1,15 +1,12 @@
 """Opens a whole model, which is the only proof that it loads."""
 
-import re
 from collections.abc import Callable
 
 import onnxruntime
 
-from ort_lite._base.errors import message_of
+from ort_lite._base.runtime_errors import reason_for_refusal
 from ort_lite._base.source import Source
 from ort_lite._host.options import trial_options
-
-_PREFIX = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?")
 
 
 def refusal_of(source: Source, new_session: Callable[..., object] = onnxruntime.InferenceSession) -> str:
@@ -17,5 +14,5 @@ def refusal_of(source: Source, new_session: Callable[..., object] = onnxruntime.
     try:
         new_session(source.data, trial_options(source.folder_to_name), ["CPUExecutionProvider"], enable_fallback=0)
     except Exception as error:
-        return " ".join(_PREFIX.sub("", message_of(error)).split()) or type(error).__name__
+        return reason_for_refusal(error)
     return ""

@@ -16,6 +16,10 @@ class LoadError(RuntimeError):
     """A model cannot be opened. The message names the cause."""
 
 
+class InvalidNode(LoadError):
+    """A node is at fault in a way that no remedy can mend, so a session tries none."""
+
+
 def _is_users(frame: FrameType) -> bool:
     """The built-in operators count as the user's code, since they are written as a user would write them."""
     module = str(frame.f_globals.get("__name__")).split(".")

@@ -107,6 +107,11 @@ class Schema:
     shown_domain: str | None = None  # for messages, where ``domain`` is a private one
 
     @property
+    def key(self) -> tuple[str, str]:
+        """What a node names it by."""
+        return self.domain, self.op_type
+
+    @property
     def title(self) -> str:
         return f"{self.domain if self.shown_domain is None else self.shown_domain}::{self.op_type}"
 

@@ -5,7 +5,6 @@ import contextlib
 import importlib
 import importlib.metadata
 import os
-import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -14,14 +13,10 @@ import onnxruntime
 
 from ort_lite._base.dependencies import check_runtime_version
 from ort_lite._base.protected_files import protect_modules
+from ort_lite._base.runtime_errors import plain_message
 from ort_lite._base.signals import interruptible_command
 from ort_lite._cli.display import printable
 from ort_lite._cli.user_operators import load_operators
-
-_RUNTIME_PREFIX = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: "
-    r"|Non-zero status code .*? Status Message: (?=node ')"
-)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -107,8 +102,7 @@ def _is_standard_output(path: str | None) -> bool:
 def _message(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return printable(f"{error.filename}: {error.strerror}")
-    lines = _RUNTIME_PREFIX.sub("", str(error) or type(error).__name__).strip().splitlines()
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, plain_message(error).splitlines()))
 
 
 def _run_command(options: argparse.Namespace) -> None:

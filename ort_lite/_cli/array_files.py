@@ -1,4 +1,4 @@
-"""Reads .npy, .npz and .pb files, says what any other file is, and writes .npz files."""
+"""Reads .npy, .npz and .pb files, and writes .npz files."""
 
 import io
 import os
@@ -12,20 +12,8 @@ from numpy.typing import NDArray
 from ort_lite._base.files import replacing
 from ort_lite._base.protected_files import protect
 
-_NPY, _ZIP = b"\x93NUMPY", b"PK"
+_NPY, _ZIP = np.lib.format.MAGIC_PREFIX, b"PK"
 _SAVE_IT = "load it in Python, and write its arrays with np.save"
-_PYTORCH = "a PyTorch file; write the tensor with np.save(path, tensor.numpy())"
-_PICKLE = "a pickle, and pickles are refused, since loading one runs code"
-_OTHER_FORMATS = (  # offset, signature, description
-    (0, b"version https://git-lfs", "a Git LFS pointer; fetch the file itself with `git lfs pull`"),
-    (0, b"\x80\x02\x8a\x0a", _PYTORCH),
-    (0, b"\x89HDF", f"an HDF5 file; {_SAVE_IT}"),
-    (0, b"\x89PNG", f"a PNG image; {_SAVE_IT}"),
-    (0, b"\xff\xd8\xff", f"a JPEG image; {_SAVE_IT}"),
-    (0, b"\x1f\x8b", "compressed with gzip; unpack it first"),
-    (8, b'{"', f"a safetensors file; {_SAVE_IT}"),
-    *((0, bytes([0x80, protocol]), _PICKLE) for protocol in range(2, 6)),
-)
 
 
 def read_numpy(path: str) -> NDArray[Any] | dict[str, NDArray[Any]]:
@@ -33,7 +21,7 @@ def read_numpy(path: str) -> NDArray[Any] | dict[str, NDArray[Any]]:
         file: IO[bytes] = opened if opened.seekable() else io.BytesIO(opened.read())
         start = file.read(256)
         if not start.startswith((_NPY, _ZIP)):
-            raise ValueError(f"{path} is {_describe(start) or 'not a .npy, .npz or .pb file'}")
+            raise ValueError(f"{path} is {_why_no_data(start) or f'not a .npy, .npz or .pb file; {_SAVE_IT}'}")
         file.seek(0)
         try:
             loaded = np.load(file, allow_pickle=False)
@@ -47,23 +35,15 @@ def read_numpy(path: str) -> NDArray[Any] | dict[str, NDArray[Any]]:
                     "convert the array with .astype(str) or to numbers before saving it"
                 ) from None
             raise ValueError(f"{path} is damaged or truncated: {error}") from None
-    others = [name for name, member in members.items() if not isinstance(member, np.ndarray)]
-    if not others:
-        return members
-    if any(name.endswith("data.pkl") for name in others):
-        raise ValueError(f"{path} is {_PYTORCH}")
-    raise ValueError(f"{path} is a zip archive but no .npz file, since it holds {others[0]!r}")
+    if others := [name for name, member in members.items() if not isinstance(member, np.ndarray)]:
+        raise ValueError(f"{path} is a zip archive but no .npz file, since it holds {others[0]!r}; {_SAVE_IT}")
+    return members
 
 
-def _describe(start: bytes) -> str | None:
-    if not start:
-        return "empty"
-    for offset, signature, description in _OTHER_FORMATS:
-        if start.startswith(signature, offset):
-            return description
-    if start.startswith((b"\xff\xfe", b"\xfe\xff")) or all(byte >= 0x20 or byte in b"\t\r\n" for byte in start):
-        return f"text, such as CSV or JSON; {_SAVE_IT}"
-    return None
+def _why_no_data(content: bytes) -> str | None:
+    if content.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer; fetch the file itself with `git lfs pull`"
+    return None if content else "empty"
 
 
 def name_in_proto(path: str) -> str:
@@ -100,7 +80,7 @@ def read_proto(path: str, declared_type: str, output: str | None) -> Any:
             tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor, folder)))
         value = to_numpy(proto)
     except Exception as error:  # protobuf's, numpy's or onnx's, by where the damage is
-        description = _describe(content[:256]) or f"no ONNX {declared_type}, or is damaged: {error}"
+        description = _why_no_data(content) or f"no ONNX {declared_type}, or is damaged: {error}"
         raise ValueError(f"{path} is {description}") from None
     if output:
         protect(output, data_files, "an input's external data")

@@ -19,6 +19,7 @@ from ort_lite._cli.bench import print_times, quiet_options, time_in_turn
 from ort_lite._cli.display import abridged, print_table, printable, shape_text
 from ort_lite._cli.inner_tensors import Probe
 from ort_lite._cli.run import outputs_of
+from ort_lite._host.options import WEIGHTS_KEY
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -76,10 +77,7 @@ def _saving_to(path: str) -> onnxruntime.SessionOptions:
     settings = quiet_options()
     if path:
         settings.optimized_model_filepath = path
-        # Or a model over 2 GB could not be saved.
-        settings.add_session_config_entry(
-            "session.optimized_model_external_initializers_file_name", f"{Path(path).name}.data"
-        )
+        settings.add_session_config_entry(WEIGHTS_KEY, f"{Path(path).name}.data")  # for a model over 2 GB
     return settings
 
 

@@ -96,7 +96,7 @@ def are_overloads(first: AnyOperator, second: AnyOperator) -> bool:
     )
 
 
-def foreign_operators() -> list[AnyOperator]:
+def extensions_operators() -> list[AnyOperator]:
     """Those declared with onnxruntime-extensions' own decorator, if the program has imported it."""
     opdef = getattr(sys.modules.get("onnxruntime_extensions._ocos"), "Opdef", None)
     # Another thread may be filling a declaration in, so its contents are part of the key.

@@ -23,7 +23,7 @@ def add(operator: AnyOperator) -> None:
 
 
 def _add_to(registry: Registry, operator: AnyOperator) -> None:
-    key = operator.schema.domain, operator.schema.op_type
+    key = operator.schema.key
     siblings = [other for other in registry.get(key, ()) if declarations.are_overloads(operator, other)]
     registry[key] = (*siblings, operator)
 
@@ -45,7 +45,7 @@ def operators() -> list[AnyOperator]:
     """
     _load_entry_points()
     merged: Registry = {}
-    for operator in declarations.foreign_operators():
+    for operator in declarations.extensions_operators():
         _add_to(merged, operator)
     with _lock:
         merged.update(_registry)

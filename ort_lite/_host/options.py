@@ -1,10 +1,11 @@
 """Reads and changes SessionOptions, which may belong to the caller."""
 
 import contextlib
+import functools
 import re
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi import _pybind_state
 
+KERNELS_KEY = "ort_lite.kernels"
 _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 _DISABLED_KEY = "optimization.disable_specified_optimizers"
 WEIGHTS_KEY = "session.optimized_model_external_initializers_file_name"
@@ -51,18 +53,14 @@ def disable_optimizer(options: onnxruntime.SessionOptions, name: str) -> None:
 
 def kernels_for(asked: str, options: onnxruntime.SessionOptions | None) -> str:
     """``register`` may have left a choice in the options."""
-    return (_entry(options, "ort_lite.kernels") or "auto") if asked == "auto" else asked
-
-
-def name_data_folder(options: onnxruntime.SessionOptions, folder: str) -> None:
-    options.add_session_config_entry(_FOLDER_KEY, folder)
+    return (_entry(options, KERNELS_KEY) or "auto") if asked == "auto" else asked
 
 
 def new_options(data_folder: str | None) -> onnxruntime.SessionOptions:
     """These keep the folder for good, since the runtime logs each change to an entry."""
     options = onnxruntime.SessionOptions()
     if data_folder:
-        name_data_folder(options, data_folder)
+        options.add_session_config_entry(_FOLDER_KEY, data_folder)
     return options
 
 
@@ -85,33 +83,24 @@ def register_libraries(options: onnxruntime.SessionOptions, paths: Iterable[str]
 
 
 @contextlib.contextmanager
-def lent(options: onnxruntime.SessionOptions, threads: int | None, data_folder: str | None) -> Iterator[None]:
+def changed(options: onnxruntime.SessionOptions, settings: Mapping[str, Any]) -> Iterator[None]:
+    """Sets attributes, or entries if their names have a dot, for a while. Other threads wait meanwhile."""
+    with _lock_of(options), contextlib.ExitStack() as restore:
+        for name, value in settings.items():
+            own = _entry(options, name) if "." in name else getattr(options, name)
+            assign = options.add_session_config_entry if "." in name else functools.partial(setattr, options)
+            if value != own:  # the runtime logs each change to an entry
+                restore.callback(assign, name, own)
+                assign(name, value)
+        yield
+
+
+def lent(
+    options: onnxruntime.SessionOptions, threads: int | None, data_folder: str | None
+) -> contextlib.AbstractContextManager[None]:
     """Give them one session's settings for a while. A folder left behind would give the next model wrong weights."""
-    with _lock_of(options):
-        own_threads, own_folder = options.intra_op_num_threads, data_folder_in(options)
-        options.intra_op_num_threads = threads or own_threads
-        changes_folder = data_folder not in (None, own_folder)
-        if changes_folder:
-            name_data_folder(options, data_folder or "")
-        try:
-            yield
-        finally:
-            options.intra_op_num_threads = own_threads
-            if changes_folder:
-                name_data_folder(options, own_folder)
-
-
-@contextlib.contextmanager
-def changed(options: onnxruntime.SessionOptions, **attributes: Any) -> Iterator[None]:
-    with _lock_of(options):
-        own = {name: getattr(options, name) for name in attributes}
-        try:
-            for name, value in attributes.items():
-                setattr(options, name, value)
-            yield
-        finally:
-            for name, value in own.items():
-                setattr(options, name, value)
+    settings = {"intra_op_num_threads": threads, _FOLDER_KEY: data_folder}
+    return changed(options, {name: value for name, value in settings.items() if value is not None})
 
 
 @contextlib.contextmanager
@@ -126,23 +115,17 @@ def saving_to(options: onnxruntime.SessionOptions, path: Path, may_add_entries: 
             options.add_session_config_entry(_PACKING_KEY, "1")
         if may_add_entries and not options.optimized_model_filepath and not _entry(options, WEIGHTS_KEY):
             options.add_session_config_entry(WEIGHTS_KEY, f"{path.name}.data")
-        is_ort_format = _entry(options, _FORMAT_KEY) == "ORT"
         quiet = {"enable_profiling": False, "log_severity_level": max(options.log_severity_level, 3)}
-        with changed(options, optimized_model_filepath=str(path), intra_op_num_threads=1, **quiet):
-            if is_ort_format:
-                options.add_session_config_entry(_FORMAT_KEY, "ONNX")
-            try:
-                yield bool(_entry(options, WEIGHTS_KEY))
-            finally:
-                if is_ort_format:
-                    options.add_session_config_entry(_FORMAT_KEY, "ORT")
+        as_onnx = {_FORMAT_KEY: "ONNX"} if _entry(options, _FORMAT_KEY) == "ORT" else {}
+        with changed(options, {"optimized_model_filepath": str(path), "intra_op_num_threads": 1, **quiet, **as_onnx}):
+            yield bool(_entry(options, WEIGHTS_KEY))
 
 
 def read_with(options: onnxruntime.SessionOptions, model: bytes) -> onnxruntime.SessionOptions:
     """Has the runtime check the model, and make no kernels. Returns the copy of the options that it takes."""
     brief = {"enable_profiling": False, "intra_op_num_threads": 1, "inter_op_num_threads": 1, "log_severity_level": 4}
     with _lock_of(options):
-        with changed(options, **brief):
+        with changed(options, brief):
             copy = _pybind_state.InferenceSession(options, model, False, False).session_options
         for name in brief:
             setattr(copy, name, getattr(options, name))
@@ -153,7 +136,7 @@ def copy_of(options: onnxruntime.SessionOptions, data_folder: str | None = None)
     """It has all but their libraries and providers. ``data_folder`` counts if they name none."""
     copy = read_with(options, _EMPTY_MODEL)
     if data_folder and not data_folder_in(copy):
-        name_data_folder(copy, data_folder)
+        copy.add_session_config_entry(_FOLDER_KEY, data_folder)
     return copy
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ort_lite._base.errors import LoadError, describe_exception
+from ort_lite._base.errors import InvalidNode, describe_exception
 from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.program.program import Guard, Program
@@ -21,7 +21,7 @@ from ort_lite._host.numpy_node import NumpyNode
 _MOST_VARIANTS = 32  # compiled during runs, for each region; its numpy body serves any further shapes
 
 
-class DamagedRegion(LoadError):
+class DamagedRegion(InvalidNode):
     """A saved model holds a region that nothing can run."""
 
 

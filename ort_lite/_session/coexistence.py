@@ -8,7 +8,7 @@ import dataclasses
 
 from ort_lite._base.dependencies import extensions_library
 from ort_lite._base.source import Source, graphs_in
-from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, foreign_operators
+from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, extensions_operators
 from ort_lite._session.draft import Draft
 
 LIBRARY_DOMAINS = frozenset({CONTRIB_DOMAIN, "com.microsoft.extensions"})
@@ -19,7 +19,7 @@ def add_library(draft: Draft) -> Draft:
 
 
 def _contested_domains() -> frozenset[str]:
-    return LIBRARY_DOMAINS | {operator.schema.domain for operator in foreign_operators()}
+    return LIBRARY_DOMAINS | {operator.schema.domain for operator in extensions_operators()}
 
 
 def keep_domains(draft: Draft) -> Draft:
@@ -30,8 +30,7 @@ def keep_domains(draft: Draft) -> Draft:
 def move_contested_nodes(draft: Draft) -> Draft:
     # Models that the runtime saved hold these aliases, so they must not change.
     aliases = {domain: f"ort_lite.moved.{domain}" for domain in _contested_domains()} | dict(draft.aliases)
-    schemas = (operator.schema for operator in draft.operators)
-    moving = {(schema.domain, schema.op_type) for schema in schemas if schema.domain in aliases}
+    moving = {operator.schema.key for operator in draft.operators if operator.schema.domain in aliases}
     source = draft.source
     if moving and not source.is_in_runtime_format() and source.mentions({op_type for _, op_type in moving}):
         source = _moved(source, moving, aliases)

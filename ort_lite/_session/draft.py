@@ -10,7 +10,7 @@ from ort_lite._host.host import HostedModel
 from ort_lite._host.loading import BoundNode, CustomNode, Path
 
 
-class StandIn(NamedTuple):
+class ShownAs(NamedTuple):
     """How ``custom_nodes()`` shows the nodes of an operator that a step has put in place of others."""
 
     domain: str
@@ -25,7 +25,7 @@ class Draft(HostedModel):
     may_have_regions: bool = True  # False spares a search of the whole file
     is_optimized: bool = False  # already, by the runtime
     copies_options: bool = False  # so that its regions leave no trace in the caller's
-    stand_ins: Mapping[AnyOperator, StandIn] = field(default_factory=dict)
+    shown_as: Mapping[AnyOperator, ShownAs] = field(default_factory=dict)
     repaired: tuple[CustomNode, ...] = ()
     parts_of_repairs: frozenset[str] = frozenset()  # the names of nodes that ``repaired`` already accounts for
     warning: str = ""  # for the user, if it opens
@@ -38,7 +38,7 @@ class Draft(HostedModel):
     def _record_of(self, node: BoundNode) -> CustomNode:
         if node.record.domain.startswith(REGION_DOMAIN) and (report := self.fusion.reports.get(node.record.name)):
             return replace(node.record, replaced=report.replaced, left_out=report.left_out)
-        stand_in = self.stand_ins.get(node.operator)
-        if stand_in is None:
+        shown = self.shown_as.get(node.operator)
+        if shown is None:
             return node.record
-        return CustomNode(node.record.name, stand_in.domain, node.record.op_type, stand_in.path)
+        return CustomNode(node.record.name, shown.domain, node.record.op_type, shown.path)

@@ -117,8 +117,8 @@ class _Screening:
                 codes.add(_CODES["string"])
         others = {name for name in outline.nodes if name[0] not in _DOMAINS_OF_NUMBERS} - outline.functions
         for schema in (operator.schema for operator in self._operators):
-            if (schema.domain, schema.op_type) in outline.nodes:
-                others.discard((schema.domain, schema.op_type))
+            if schema.key in outline.nodes:
+                others.discard(schema.key)
                 codes.update(code for slot in schema.outputs if not slot.variable for code in slot.codes)
         return codes | everything if others else codes
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import onnxruntime
 
-from ort_lite._base.errors import LoadError
-from ort_lite._base.source import Source, graphs_in
+from ort_lite._base import runtime_errors
+from ort_lite._base.source import Source
 from ort_lite._custom_ops.operator import AnyOperator
-from ort_lite._host import failures
 from ort_lite._host.bridge import library
 from ort_lite._session.draft import Draft
+from ort_lite._session.outline import Outline
 
 _ALIAS = re.compile(r"ort_lite\.(?:moved|foreign\.\w+)\.(.*)")  # as a model that the runtime saved may have it
 
@@ -40,8 +40,8 @@ def _lowered(draft: Draft, operators: list[AnyOperator]) -> Draft:
     """Nodes that are fastest as their standard forms become those. Any that cannot will run its body."""
     from ort_lite.ops import _foreign
 
-    names = [(operator.schema.domain, operator.schema.op_type) for operator in operators]
-    names = [(domain, op_type) for domain, op_type in names if _foreign.names_in(domain)[op_type].is_lowered]
+    schemas = (operator.schema for operator in operators)
+    names = [schema.key for schema in schemas if _foreign.names_in(schema.domain)[schema.op_type].is_lowered]
     if not names or draft.source.is_in_runtime_format():
         return draft
     from ort_lite.graphs._repair.recovery import lowered
@@ -53,13 +53,13 @@ def _lowered(draft: Draft, operators: list[AnyOperator]) -> Draft:
 def _domain_lacking_one(error: Exception) -> str | None:
     from ort_lite.ops import _foreign
 
-    if missing := failures.unregistered_operator(error):
+    if missing := runtime_errors.unregistered_operator(error):
         domain, op_type = missing
         return domain if op_type in _foreign.names_in(domain) or _ALIAS.fullmatch(domain) else None
-    if any(f"{op_type}(1)" in str(error) for op_type in _foreign.names_in(_foreign.MICROSOFT)):
-        return _foreign.MICROSOFT  # the runtime has the schema, and lacks the kernel
+    if any(runtime_errors.lacks_a_kernel_for(error, op_type) for op_type in _foreign.names_in(_foreign.MICROSOFT)):
+        return _foreign.MICROSOFT
     # The default domain has other errors, since the runtime checks it against schemas, and has one for a name here.
-    return "" if any(op_type in str(error) for op_type in _foreign.names_in("")) else None
+    return "" if any(runtime_errors.may_be_about(error, op_type) for op_type in _foreign.names_in("")) else None
 
 
 def _mentioned(source: Source, domain: str, defined: Iterable[AnyOperator]) -> list[AnyOperator]:
@@ -79,16 +79,8 @@ def _mentioned(source: Source, domain: str, defined: Iterable[AnyOperator]) -> l
     return found
 
 
-def needed_by(source: Source, defined: list[AnyOperator]) -> list[AnyOperator]:
+def needed_by(source: Source, outline: Outline, defined: list[AnyOperator]) -> list[AnyOperator]:
     """For options that serve a model which other code opens."""
-    from google.protobuf.message import DecodeError
-
-    try:
-        model = source.parse()
-    except DecodeError as error:
-        raise LoadError(f"register reads only models in ONNX's binary format, and this is none: {error}") from None
-    own = {(function.domain, function.name) for function in model.functions}
-    nodes = (node for graph in graphs_in(model) for node in graph.node)
-    used = {("" if node.domain == "ai.onnx" else node.domain, node.op_type) for node in nodes} - own
+    used = outline.nodes.keys() - outline.functions
     found = (operator for domain in {domain for domain, _ in used} for operator in _mentioned(source, domain, defined))
-    return [operator for operator in found if (operator.schema.domain, operator.schema.op_type) in used]
+    return [operator for operator in found if operator.schema.key in used]

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import onnxruntime
 
+from ort_lite._base import runtime_errors
 from ort_lite._base.dependencies import RUNTIME_VERSION
-from ort_lite._base.errors import LoadError, describe_exception, message_of
+from ort_lite._base.errors import InvalidNode, LoadError, describe_exception, message_of
 from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import REGION_DOMAIN, Source
 from ort_lite._custom_ops.compiled_node import FrozenBodies, sharing_globals
 from ort_lite._host import failures, options
 from ort_lite._host.host import Host
 from ort_lite._host.loading import BoundNode, CustomNode, Kernels
-from ort_lite._host.region_code import DamagedRegion, Fusion
+from ort_lite._host.region_code import Fusion
 from ort_lite._session import coexistence, foreign, fusion, output_types, remedies, shared_initializers
 from ort_lite._session.draft import Draft
 from ort_lite._session.fault_screen import Risks, risks_in
@@ -92,7 +93,7 @@ class Opening:
             self._attempt(draft, open_model)
         except Exception as error:
             failures.reraise_interrupt(error)
-            if isinstance(error, DamagedRegion | MisspeltAttribute) or failures.is_from_a_node(error):
+            if isinstance(error, InvalidNode | MisspeltAttribute) or failures.is_from_a_node(error):
                 raise
             return error
         return None
@@ -109,8 +110,7 @@ class Opening:
 
     def _screen(self, draft: Draft) -> Draft:
         """Looks for what the runtime would accept in silence."""
-        served = {(operator.schema.domain, operator.schema.op_type) for operator in draft.operators}
-        outline = Outline(draft.source, served)
+        outline = Outline(draft.source, served={operator.schema.key for operator in draft.operators})
         check_attributes(outline, draft.operators)
         if outline.nodes and not any(domain.startswith(REGION_DOMAIN) for domain, _ in outline.nodes):
             draft = dataclasses.replace(draft, may_have_regions=False)
@@ -148,7 +148,7 @@ class Opening:
             draft = dataclasses.replace(draft, source=draft.source.as_bytes())  # the options name another folder
         session_options = self._options_for(draft)
         level = _NO_OPTIMIZATION if draft.is_optimized else session_options.graph_optimization_level
-        with options.changed(session_options, graph_optimization_level=level):
+        with options.changed(session_options, {"graph_optimization_level": level}):
             nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
         self.records, self.fusion = draft.records_of(nodes), draft.fusion
 
@@ -164,12 +164,12 @@ class Opening:
     def _explained(self, error: Exception, draft: Draft) -> Exception:
         if draft.explanation:
             return LoadError(draft.explanation)
-        if self._given_options and failures.is_library_conflict(error):
+        if self._given_options and runtime_errors.is_library_conflict(error):
             return LoadError(f"the session registers a library that these SessionOptions have; leave it out ({error})")
-        if self._given_options and failures.is_domain_conflict(error):
+        if self._given_options and runtime_errors.is_domain_conflict(error):
             reason = "a library in these SessionOptions has a domain that ort-lite needs, and two cannot share one"
             return LoadError(f"{reason}; make new options without that library ({error})")
-        missing = failures.unregistered_operator(error)
+        missing = runtime_errors.unregistered_operator(error)
         if self._given_options and missing and missing[1] in {operator.schema.op_type for operator in draft.operators}:
             return LoadError(f"these SessionOptions were used before an operator was defined; make new ones ({error})")
         return error
@@ -178,7 +178,7 @@ class Opening:
 def _remedied(draft: Draft, remedy: remedies.Remedy, error: Exception) -> Draft:
     """A damaged model can trip a remedy anywhere, and then the first error says more."""
     try:
-        return remedy.step(draft)
+        return remedy.apply(draft)
     except Exception as failure:
         if isinstance(failure, LoadError | ImportError | OSError | MemoryError) or failures.is_interruption(failure):
             raise

@@ -3,9 +3,10 @@
 Each message is a dictionary, with the keys that onnx.proto gives its fields. A field that is unset has no key.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -91,18 +92,18 @@ class Scope:
 
 
 class Outline:
-    """It is empty for a model that is not in ONNX's binary format.
+    """It is empty unless the model ``is_binary``: in ONNX's binary format.
 
     ``nodes`` has those of the graph, of the functions and of all their subgraphs, by domain and ``op_type``. A function
     in ``served`` is left out, since a kernel takes its place.
     """
 
-    def __init__(self, source: Source, served: set[tuple[str, str]]) -> None:
-        try:
-            with source.content() as content:
-                model = {} if source.is_in_runtime_format() else _bridge.read_message(content, _MODEL)
-        except ValueError:
-            model = {}
+    def __init__(self, source: Source, served: Iterable[tuple[str, str]] = ()) -> None:
+        model: Message = {}
+        self.is_binary = False
+        if not source.is_in_runtime_format():
+            with contextlib.suppress(ValueError), source.content() as content:
+                model, self.is_binary = _bridge.read_message(content, _MODEL), True
         functions = {(domain_of(found), found.get("name", "")): found for found in model.get("functions", ())}
         self.functions = functions.keys() - served
         self.scopes = [Scope(model.get("graph", {})), *(Scope(functions[name]) for name in self.functions)]

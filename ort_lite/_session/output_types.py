@@ -6,10 +6,11 @@ from collections.abc import Iterator
 
 from ort_lite._base.errors import LoadError
 from ort_lite._base.node_signature import ANY_NAME, PATTERN, NodeSignature
-from ort_lite._base.source import Source, graphs_in
+from ort_lite._base.source import Source
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._custom_ops.output_types import NEEDS_A_SESSION, PerNodeOperator
-from ort_lite._session.draft import Draft, StandIn
+from ort_lite._session.draft import Draft, ShownAs
+from ort_lite._session.outline import Outline
 
 
 def fix_slots(draft: Draft) -> Draft:
@@ -23,17 +24,15 @@ def fix_slots(draft: Draft) -> Draft:
         source = move_to_signatures(source)
     added = dict(_with_fixed_slots(source, operators))
     return dataclasses.replace(
-        draft, source=source, operators=(*draft.operators, *added), stand_ins={**draft.stand_ins, **added}
+        draft, source=source, operators=(*draft.operators, *added), shown_as={**draft.shown_as, **added}
     )
 
 
-def refuse_for_other_sessions(source: Source, defined: list[AnyOperator]) -> None:
+def refuse_for_other_sessions(outline: Outline, defined: list[AnyOperator]) -> None:
     """``register`` cannot change the model. Without one, the refusal comes when the runtime meets the node."""
-    operators = [found for found in defined if isinstance(found, PerNodeOperator) and _may_occur(found, source)]
-    for graph in graphs_in(source.parse()) if operators else ():
-        for node in graph.node:
-            if any(operator.serves(node.domain, node.op_type) for operator in operators):
-                raise LoadError(f"{node.domain}::{node.op_type}: {NEEDS_A_SESSION}")
+    for domain, op_type in outline.nodes:
+        if any(isinstance(operator, PerNodeOperator) and operator.serves(domain, op_type) for operator in defined):
+            raise LoadError(f"{domain}::{op_type}: {NEEDS_A_SESSION}")
 
 
 def _may_occur(operator: PerNodeOperator, source: Source) -> bool:
@@ -41,7 +40,7 @@ def _may_occur(operator: PerNodeOperator, source: Source) -> bool:
     return all(source.mentions([word]) for word in words)
 
 
-def _with_fixed_slots(source: Source, operators: list[PerNodeOperator]) -> Iterator[tuple[AnyOperator, StandIn]]:
+def _with_fixed_slots(source: Source, operators: list[PerNodeOperator]) -> Iterator[tuple[AnyOperator, ShownAs]]:
     """A model that the runtime saved imports every domain that its process had, so some may fit no operator."""
     named_first = sorted(operators, key=lambda operator: operator.schema.op_type == ANY_NAME)
     for domain in sorted(source.find_all(PATTERN)):
@@ -49,4 +48,4 @@ def _with_fixed_slots(source: Source, operators: list[PerNodeOperator]) -> Itera
             signature = NodeSignature.from_domain(domain)
             serving = [operator for operator in named_first if operator.serves(signature.domain, signature.op_type)]
             if serving:
-                yield serving[0].with_fixed_slots(signature), StandIn(signature.domain, "numpy")
+                yield serving[0].with_fixed_slots(signature), ShownAs(signature.domain, "numpy")

@@ -1,4 +1,4 @@
-"""Steps that a session takes only for a model that needs them, since they import onnx.
+"""Changes that a session makes only to a model that needs them, since they import onnx.
 
 Of ``REMEDIES``, the first that suits the runtime's refusal is taken, and then the runtime is asked again. Each is taken
 at most once. The others are for a model that the runtime loads, and would not run rightly.
@@ -8,13 +8,13 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from ort_lite._base import runtime_errors
 from ort_lite._base.dependencies import has_extensions
 from ort_lite._base.errors import LoadError
 from ort_lite._base.kernel_faults import Avoidance
 from ort_lite._base.source import REFERENCE_DOMAIN
-from ort_lite._host import failures
 from ort_lite._session import coexistence
-from ort_lite._session.draft import Draft, StandIn
+from ort_lite._session.draft import Draft, ShownAs
 from ort_lite._session.fault_screen import Risks
 
 if TYPE_CHECKING:
@@ -23,21 +23,21 @@ if TYPE_CHECKING:
 
 class Remedy(NamedTuple):
     suits: Callable[[Exception, Draft], bool]
-    step: Callable[[Draft], Draft]
+    apply: Callable[[Draft], Draft]
 
 
 def _has_unmoved_nodes(error: Exception, draft: Draft) -> bool:
-    ours = {(operator.schema.domain, operator.schema.op_type) for operator in draft.operators}
-    return draft.source.is_in_runtime_format() and failures.unregistered_operator(error) in ours
+    ours = {operator.schema.key for operator in draft.operators}
+    return draft.source.is_in_runtime_format() and runtime_errors.unregistered_operator(error) in ours
 
 
 def _lacks_an_extension(error: Exception, draft: Draft) -> bool:
-    missing = failures.unregistered_operator(error)
+    missing = runtime_errors.unregistered_operator(error)
     return missing is not None and missing[0] in coexistence.LIBRARY_DOMAINS and has_extensions()
 
 
 def _lacks_a_reference(error: Exception, draft: Draft) -> bool:
-    missing = failures.unregistered_operator(error)
+    missing = runtime_errors.unregistered_operator(error)
     return missing is not None and missing[0].startswith(REFERENCE_DOMAIN)
 
 
@@ -62,7 +62,10 @@ def _rewrite(draft: Draft) -> Draft:
 
 def _may_have_stale_shapes(error: Exception, draft: Draft) -> bool:
     return (
-        draft.fallback and not draft.explanation and failures.is_about_shapes(error) and _can_be_rewritten(error, draft)
+        draft.fallback
+        and not draft.explanation
+        and runtime_errors.is_about_shapes(error)
+        and _can_be_rewritten(error, draft)
     )
 
 
@@ -73,9 +76,9 @@ def _forget_shapes(draft: Draft) -> Draft:
 
 
 def _recovered(draft: Draft, recovery: "Recovery") -> Draft:
-    known = {operator.schema.domain for operator in draft.stand_ins}
+    known = {operator.schema.domain for operator in draft.shown_as}
     added = {
-        reference.operator: StandIn(reference.original_domain, "reference")
+        reference.operator: ShownAs(reference.original_domain, "reference")
         for reference in recovery.references
         if reference.operator.schema.domain not in known
     }
@@ -84,7 +87,7 @@ def _recovered(draft: Draft, recovery: "Recovery") -> Draft:
         source=recovery.source,
         may_have_regions=True,
         operators=(*draft.operators, *added),
-        stand_ins={**draft.stand_ins, **added},
+        shown_as={**draft.shown_as, **added},
         repaired=(*draft.repaired, *recovery.repaired),
         parts_of_repairs=draft.parts_of_repairs | recovery.parts_of_repairs,
         warning="; ".join(filter(None, [draft.warning, recovery.warning])),
@@ -98,7 +101,7 @@ def _has_a_folder(draft: Draft) -> bool:
 
 
 def _needs_small_tensors(error: Exception, draft: Draft) -> bool:
-    return failures.is_inference_on_external_data(error) and _has_a_folder(draft)
+    return runtime_errors.is_inference_on_external_data(error) and _has_a_folder(draft)
 
 
 def _read_small_tensors(draft: Draft) -> Draft:
@@ -108,7 +111,7 @@ def _read_small_tensors(draft: Draft) -> Draft:
 
 
 def _fails_on_external_data(error: Exception, draft: Draft) -> bool:
-    return failures.is_about_external_data(error) and _has_a_folder(draft)
+    return runtime_errors.is_about_external_data(error) and _has_a_folder(draft)
 
 
 def _check_external_data(draft: Draft) -> Draft:
@@ -122,8 +125,8 @@ def avoid_faults(draft: Draft, risks: Risks) -> Draft:
         return draft
     from ort_lite.graphs._repair.faulty_kernels import off_faulty_kernels, with_safe_shapes
 
-    for avoidance, step in ((Avoidance.REPAIR, off_faulty_kernels), (Avoidance.RESHAPE, with_safe_shapes)):
-        if risks.suspects[avoidance] and (recovery := step(draft.source, risks.functions)):
+    for avoidance, avoid in ((Avoidance.REPAIR, off_faulty_kernels), (Avoidance.RESHAPE, with_safe_shapes)):
+        if risks.suspects[avoidance] and (recovery := avoid(draft.source, risks.functions)):
             draft = _recovered(draft, recovery)
     return draft
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 import onnxruntime
 
 from ort_lite._base.dependencies import check_runtime_version
+from ort_lite._base.errors import LoadError
 from ort_lite._base.source import Source
 from ort_lite._custom_ops import declarations, registry
 from ort_lite._custom_ops.compiled_node import FrozenBodies
@@ -19,7 +20,7 @@ from ort_lite._host.bridge import library
 from ort_lite._host.bridge.host import BridgeHost
 from ort_lite._host.host import Host
 from ort_lite._host.loading import CustomNode, Kernels
-from ort_lite._host.options import changed, disable_optimizer, disabled_optimizers_in
+from ort_lite._host.options import KERNELS_KEY, changed, disable_optimizer, disabled_optimizers_in
 from ort_lite._session import foreign, fusion, output_types
 from ort_lite._session.draft import Draft
 from ort_lite._session.misspellings import check_attributes
@@ -69,19 +70,22 @@ def register(
     Other projects' operators are added only if ``model`` uses them, since their own libraries need the same domains.
     """
     _check_settings(threads, kernels or "auto")
-    defined, of_extensions = registry.operators(), declarations.foreign_operators()
+    defined, of_extensions = registry.operators(), declarations.extensions_operators()
+    needed = []
     if model is not None:
-        output_types.refuse_for_other_sessions(Source.of(model), defined)
-    needed = [] if model is None else foreign.needed_by(Source.of(model), defined)
-    if model is not None:
-        check_attributes(Outline(Source.of(model), set()), defined + needed)
+        source = Source.of(model)
+        if not (outline := Outline(source)).is_binary:
+            raise LoadError("register reads only models in ONNX's binary format, and this is none")
+        output_types.refuse_for_other_sessions(outline, defined)
+        needed = foreign.needed_by(source, outline, defined)
+        check_attributes(outline, defined + needed)
     if any(not operator.schema.domain for operator in defined):  # the runtime would merge two random draws there
         disable_optimizer(options, "CommonSubexpressionElimination")
     library.register(options, [operator for operator in defined + needed if operator not in of_extensions], {})
     if threads is not None:
         options.intra_op_num_threads = threads
     if kernels is not None:
-        options.add_session_config_entry("ort_lite.kernels", kernels)
+        options.add_session_config_entry(KERNELS_KEY, kernels)
     return options
 
 
@@ -192,7 +196,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             sessions.append(onnxruntime.InferenceSession(data, options, providers, provider_options, **self._keywords))
 
         given = self._given_options
-        with changed(given, optimized_model_filepath="") if given else contextlib.nullcontext():
+        with changed(given, {"optimized_model_filepath": ""}) if given else contextlib.nullcontext():
             opening.open(draft, open_model)
         return Opened(sessions[-1], opening.records, host)
 

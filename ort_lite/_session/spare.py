@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import onnxruntime
 
+from ort_lite._base import runtime_errors
 from ort_lite._base.kernel_faults import Avoidance
 from ort_lite._host import failures
 from ort_lite._host.host import Host
@@ -84,7 +85,9 @@ class Spare:
                 failures.reraise_interrupt(failure)
                 if error is None or failures.is_interruption(failure):
                     raise
-                if feeds is not None and not failures.is_about_a_reused_buffer(error):  # which is never their fault
+                if feeds is not None and not runtime_errors.is_about_a_reused_buffer(
+                    error
+                ):  # which is never their fault
                     self._hopeless.append(case)
                 if failure is error:
                     raise
@@ -118,13 +121,13 @@ class Spare:
 
     def _is_about_names(self, error: Exception, feeds: Any) -> bool:
         """The runtime reuses memory by names, and its optimizer makes nodes that need their sizes to be equal."""
-        if self._risks is None or (op_type := failures.failed_op_type(error)) is None:
+        if self._risks is None or (op_type := runtime_errors.failed_op_type(error)) is None:
             return False
         is_the_optimizers = op_type not in self._risks.op_types
-        return failures.is_about_a_reused_buffer(error) or (is_the_optimizers and self.breaks_a_name(feeds))
+        return runtime_errors.is_about_a_reused_buffer(error) or (is_the_optimizers and self.breaks_a_name(feeds))
 
     def _failed_kernel(self, error: Exception) -> str | None:
-        op_type = failures.failed_op_type(error)
+        op_type = runtime_errors.failed_op_type(error)
         return op_type if self._risks and op_type in self._risks.suspects[Avoidance.RETRY] else None
 
 

@@ -6,7 +6,6 @@ an error in one call, or its rounding, is not blamed on those that follow.
 
 import functools
 import operator
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,13 +19,12 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from ort_lite import InferenceSession
+from ort_lite._base.runtime_errors import failed_node_name
 from ort_lite.pytorch._runners import Arrays, Nudge, as_passed
 from ort_lite.pytorch._tensors import as_tensor
 from ort_lite.pytorch._tolerance import Expectation
 
 Outputs = Mapping[Node, Sequence[ir.Value]]
-
-_FAILED_NODE = re.compile(r"Name:'(.*?)'")
 
 
 def sources_of(model: ir.Model) -> dict[str, Node]:
@@ -37,8 +35,8 @@ def sources_of(model: ir.Model) -> dict[str, Node]:
 
 def failing_calls(model: ir.Model, error: Exception) -> list[Node]:
     """The runtime's error names the node."""
-    sources = sources_of(model)
-    return [sources[name] for name in _FAILED_NODE.findall(str(error))[-1:] if name in sources]
+    sources, name = sources_of(model), failed_node_name(error)
+    return [sources[name]] if name in sources else []
 
 
 def exposing_session(model: ir.Model, outputs: Outputs, path: Path) -> InferenceSession:

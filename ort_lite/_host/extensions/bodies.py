@@ -20,9 +20,10 @@ import numpy as np
 import onnx
 
 from ort_lite import _bridge
+from ort_lite._base import runtime_errors
 from ort_lite._base.dependencies import import_extensions
 from ort_lite._base.element_types import STRING, code_of, name_of
-from ort_lite._base.errors import LoadError
+from ort_lite._base.errors import InvalidNode
 from ort_lite._custom_ops.declarations import HOSTED_DOMAIN
 from ort_lite._host import failures, lifecycle
 from ort_lite._host.extensions.strings import as_text
@@ -48,7 +49,7 @@ atexit.register(lifecycle.close, gate)
 
 class HostedBody:
     def __init__(self, bound: BoundNode) -> None:
-        self._label = f"node '{bound.record.name}' ({bound.operator.schema.title})"
+        self._label = failures.node_label(bound.record.name, bound.operator.schema.title)
         self._run = NumpyNode(bound.operator, bound.dtypes, bound.attributes, bound.output_count)
         self._present = [dtype is not None for dtype in bound.dtypes]
         self._is_writable = bound.operator._copy_inputs
@@ -57,7 +58,7 @@ class HostedBody:
         self.takes_strings = STRING in self._input_dtypes
         for dtype in self._input_dtypes + self._output_dtypes:
             if dtype == np.float16 or dtype.isbuiltin != 1:
-                raise LoadError(f"{self._label}: onnxruntime-extensions has no {name_of(dtype)}; use host='bridge'")
+                raise InvalidNode(f"{self._label}: onnxruntime-extensions has no {name_of(dtype)}; use host='bridge'")
         self._number = next(_numbers)
         _bodies[self._number] = self
 
@@ -94,7 +95,7 @@ class HostedBody:
 
 def reraise(error: Exception) -> None:
     """Raise the body's failure in place of that of the Reshape which carried its ticket."""
-    for ticket in failures.numbers_in(error):
+    for ticket in runtime_errors.numbers_in(error):
         if message := _failures.pop(ticket, None):
             failures.reraise_interrupt(failure := type(error)(message))
             raise failure from None

@@ -51,9 +51,8 @@ class ExtensionsHost:
     def _bind(self, hosted: HostedModel, model: onnx.ModelProto) -> list[BoundNode]:
         """Open the model on the bridge, which checks its nodes and finds their types."""
         source = hosted.source.replaced_by(_without_external_weights(model))
-        trial = options.new_options(source.folder_to_name)
+        trial = options.trial_options(source.folder_to_name)
         trial.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        trial.intra_op_num_threads = 1
         self._bridge.register(hosted, trial)
         options.register_libraries(trial, hosted.libraries)
         return self._bridge.load(lambda: onnxruntime.InferenceSession(source.data, trial, ["CPUExecutionProvider"]))

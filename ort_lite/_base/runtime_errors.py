@@ -1,0 +1,79 @@
+"""What ONNX Runtime's errors mean. They differ only in their text, and no other module reads that."""
+
+import re
+
+from ort_lite._base.errors import message_of
+
+_BOILERPLATE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Exception during initialization: "
+    r"|Non-zero status code .*? Status Message: (?=node ')"
+)
+_MODELS_PATH = re.compile(r"^Load model from .*? failed:")
+_UNREGISTERED = re.compile(r"Fatal error: (\S*):(\S+?)\(-?\d+\) is not a registered function/op")
+_EXTERNAL_DATA = re.compile(r"external (data|initializer|tensor)|cannot get file size", re.IGNORECASE)
+_FAILED_OP_TYPE = re.compile(r"while running (\S+) node")
+_FAILED_NAME = re.compile(r"Name:'(.*?)'")
+
+
+def plain_message(error: Exception) -> str:
+    """Without the runtime's codes."""
+    return _BOILERPLATE.sub("", message_of(error)).strip() or type(error).__name__
+
+
+def reason_for_refusal(error: Exception) -> str:
+    """On one line, and without the model's path."""
+    return " ".join(_MODELS_PATH.sub("", plain_message(error)).split())
+
+
+def unregistered_operator(error: Exception) -> tuple[str, str] | None:
+    """The domain and the name of the operator that the runtime lacks, if that is the error."""
+    found = _UNREGISTERED.search(str(error))
+    return (found[1], found[2]) if found else None
+
+
+def lacks_a_kernel_for(error: Exception, op_type: str) -> bool:
+    """For an operator of version 1 whose schema the runtime has."""
+    return f"{op_type}(1)" in str(error)
+
+
+def may_be_about(error: Exception, op_type: str) -> bool:
+    return op_type in str(error)
+
+
+def failed_node_name(error: Exception) -> str | None:
+    """That of the node at which a run failed. In a subgraph it is the innermost."""
+    return next(reversed(_FAILED_NAME.findall(str(error))), None)
+
+
+def failed_op_type(error: Exception) -> str | None:
+    """Of the same node."""
+    return next(reversed(_FAILED_OP_TYPE.findall(str(error))), None)
+
+
+def is_about_a_reused_buffer(error: Exception) -> bool:
+    return "Shape mismatch attempting to re-use buffer" in str(error)
+
+
+def is_about_shapes(error: Exception) -> bool:
+    return bool(re.search("ShapeInferenceError|merge shape info|Inferred shape and existing", str(error)))
+
+
+def is_library_conflict(error: Exception) -> bool:
+    return "Conflicting with a registered kernel" in str(error)
+
+
+def is_domain_conflict(error: Exception) -> bool:
+    return "Domain already set in registry" in str(error)
+
+
+def is_about_external_data(error: Exception) -> bool:
+    return bool(_EXTERNAL_DATA.search(str(error)))
+
+
+def is_inference_on_external_data(error: Exception) -> bool:
+    return "Cannot parse data from external tensors" in str(error)
+
+
+def numbers_in(error: Exception) -> list[int]:
+    """Those that fit an int64, as the sizes in a shape do."""
+    return [int(digits) for digits in re.findall(r"\b\d{1,18}\b", str(error))]
