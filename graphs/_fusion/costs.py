@@ -47,7 +47,7 @@ def in_the_runtime(facts: Facts, node: ir.Node, op_type: str = "") -> float:
         return _CALL
 
     def count(value: ir.Value | None) -> int:
-        return math.prod(facts.likely_shape(facts.specs[value].dims)) if value in facts.specs else 0
+        return math.prod(facts.usual_shape(facts.specs[value].shape)) if value in facts.specs else 0
 
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value in facts.specs]
     written = sum(map(count, node.outputs))
@@ -55,7 +55,7 @@ def in_the_runtime(facts: Facts, node: ir.Node, op_type: str = "") -> float:
     most = written if node.op_type.startswith(("Gather", "Slice")) else math.inf
     memory = sum(min(count(value), most) * facts.specs[value].dtype.itemsize for value in values) * _BYTE
     if facts.roles.get(node) is Role.PRODUCT:
-        rows, columns = (facts.likely_shape(facts.specs[value].dims)[-2:] for value in (values[0], values[-1]))
+        rows, columns = (facts.usual_shape(facts.specs[value].shape)[-2:] for value in (values[0], values[-1]))
         terms = math.prod(rows) / max(columns[0], 1) if columns else 1
         return _CALL + memory + written * terms * _RUNTIME_MULTIPLY_ADD
     return _CALL + memory + min(max(map(count, values), default=0), most) * _per_element(node, op_type or node.op_type)

@@ -5,7 +5,7 @@ The originals stay for as long as anything else uses them.
 """
 
 import enum
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from onnx import helper, numpy_helper
 from ort_lite import TensorSpec
 from ort_lite.graphs._definitions import size_inputs
 from ort_lite.graphs._fusion.function_format import Signature, name_by_content
+from ort_lite.graphs._model.shape_rules import Sizes
+from ort_lite.graphs._model.shapes import Inferred
 from ort_lite.graphs._model.values import constant_of, standard
 
 _LONGEST_INNER_INTEGERS = 8  # a longer constant is an input, so that regions with different weights share a kernel
@@ -37,8 +39,8 @@ class Facts:
     """What is known of a model's nodes. One that has no role cannot be in a region, and has a reason."""
 
     opsets: Mapping[str, int]
-    specs: dict[ir.Value, TensorSpec] = field(default_factory=dict)  # every open size has a name
-    guesses: dict[str, int] = field(default_factory=dict)  # a likely number for each name
+    specs: Mapping[ir.Value, Inferred]  # of the tensors, in the usual case
+    usual_shape: Callable[[Sizes | None], list[int]]
     roles: dict[ir.Node, Role] = field(default_factory=dict)
     reasons: dict[ir.Node, str] = field(default_factory=dict)
     protos: dict[ir.Node, onnx.NodeProto] = field(default_factory=dict)  # with no name and no metadata
@@ -53,9 +55,6 @@ class Facts:
         producer = value.producer()
         return constant_of(value) is not None or (producer is not None and self.roles.get(producer) is Role.SIZE)
 
-    def likely_shape(self, dims: Sequence[int | str | None] | None) -> list[int]:
-        return [size if isinstance(size, int) else self.guesses[size or ""] for size in dims or ()]
-
 
 class Input(NamedTuple):
     """With ``is_carried`` the value is a shape, and the region gets an empty tensor of the shape ``[0, *value]``."""
@@ -68,7 +67,7 @@ class Input(NamedTuple):
 class Outline:
     function: onnx.FunctionProto
     inputs: list[Input]
-    specs: list[TensorSpec]  # of the inputs, with the model's names for sizes
+    specs: list[Inferred]  # of the inputs
     outputs: list[ir.Value]
 
 
@@ -123,7 +122,7 @@ class _Writer:
         self._function = onnx.FunctionProto()
         self._names: dict[ir.Value, str] = {}
         self._inputs: list[Input] = []
-        self._specs: list[TensorSpec] = []
+        self._specs: list[Inferred] = []
 
     def add(self, node: ir.Node) -> None:
         proto, inputs = self._facts.protos[node], [self._name_of(value) for value in node.inputs]
@@ -139,8 +138,8 @@ class _Writer:
         operand, result = node.inputs[0], node.outputs[0]
         assert operand is not None
         start, end = (node.attributes.get_int(name) for name in ("start", "end"))
-        dims = (self._facts.specs[operand].dims or ())[start:end]
-        carrier = self._add_input(Input(result, True), TensorSpec(np.dtype(np.float32), (0, *dims)))
+        dims = (self._facts.specs[operand].shape or ())[start:end]
+        carrier = self._add_input(Input(result, True), Inferred(np.dtype(np.float32), (0, *dims)))
         shape = self._add_node("Shape", [carrier])
         if self._facts.opsets[""] < _FIRST_OPSET_WITH_BOUNDS_AS_INPUTS:
             self._names[result] = self._add_node("Slice", [shape], starts=[1], ends=[_LAST])
@@ -154,10 +153,10 @@ class _Writer:
         for domain in sorted({"", *(node.domain for node in function.node)}):
             function.opset_import.add(domain=domain, version=self._facts.opsets.get(domain, 1))
 
-        def renamed(size: int | str | None) -> int | str:
+        def renamed(size: object) -> int | str:
             return size if isinstance(size, int) else f"n{numbers.setdefault(size, len(numbers))}"
 
-        inputs = [TensorSpec(spec.dtype, tuple(map(renamed, spec.dims or ())), spec.value) for spec in self._specs]
+        inputs = [TensorSpec(spec.dtype, tuple(map(renamed, spec.shape or ())), spec.contents) for spec in self._specs]
         function.doc_string = Signature(inputs, [self._facts.specs[value].dtype for value in outputs]).text()
         name_by_content(function)
         return Outline(function, self._inputs, self._specs, list(outputs))
@@ -168,14 +167,14 @@ class _Writer:
         if value not in self._names:
             array = constant_of(value)
             if array is None or not (value in self._sizes or _is_a_setting(array)):
-                self._names[value] = self._add_input(Input(value), self._facts.specs[value])
+                self._names[value] = self._add_input(Input(value), self._facts.specs[value]._replace(contents=None))
             elif self._facts.keeps_initializers and value.is_initializer():
-                self._names[value] = self._add_input(Input(value), TensorSpec(array.dtype, array.shape, array))
+                self._names[value] = self._add_input(Input(value), Inferred(array.dtype, array.shape, array))
             else:
                 self._names[value] = self._add_constant(array)
         return self._names[value]
 
-    def _add_input(self, given: Input, spec: TensorSpec) -> str:
+    def _add_input(self, given: Input, spec: Inferred) -> str:
         self._function.input.append(f"x{len(self._inputs)}")
         self._inputs.append(given)
         self._specs.append(spec)

@@ -149,7 +149,7 @@ class _Planner:
         if function.domain not in self._verdicts:
             try:
                 code = code_for(function, checks_values=False)
-                cost = costs.compiled(code.program, [self._facts.likely_shape(spec.dims) for spec in specs])
+                cost = costs.compiled(code.program, [self._facts.usual_shape(spec.shape) for spec in specs])
                 self._verdicts[function.domain] = code, cost
             except Exception as error:  # whatever went wrong, the runtime still has the nodes
                 self._verdicts[function.domain] = f"in its region, {Unfit.because_of(error)}"

@@ -106,7 +106,7 @@ class _Carriers:
         shape = self._add(anchor, "Concat", [zero, sizes], axis=0)
         if self._document.opset >= _FIRST_OPSET_WITH_CONSTANT_OF_SHAPE:
             return self._add(anchor, "ConstantOfShape", [shape])
-        (rank,) = self._facts.likely_shape(self._facts.specs[sizes].dims)
+        (rank,) = self._facts.usual_shape(self._facts.specs[sizes].shape)
         one = self._add(anchor, "Constant", [], value=ir.tensor(np.zeros((1,) * (1 + rank), np.float32)))
         return self._add(anchor, "Tile", [one, shape])
 

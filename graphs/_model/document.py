@@ -12,7 +12,7 @@ import onnx_ir as ir
 from ort_lite import LoadError
 from ort_lite._base.element_types import DType, name_of
 from ort_lite._base.source import REGION_DOMAIN, Source, graphs_in
-from ort_lite.graphs._model import inference, normalization, reader, runtime
+from ort_lite.graphs._model import normalization, reader, runtime, shapes
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.external import ExternalData
 from ort_lite.graphs._model.inliner import inline_functions
@@ -84,12 +84,11 @@ class Document:
             self.model = ir.serde.deserialize_model(proto)
             if not _is_sorted(self.model.graph, set()):
                 self.model.graph.sort()
-                proto = ir.serde.serialize_model(self.model)
         except (ValueError, RuntimeError) as error:
             raise LoadError(f"the model is not valid: {str(error.__cause__ or error)[:300]}") from error
         self.opset = self.model.opset_imports.get("", 0)
         self.prober = runtime.Prober(self.model.opset_imports)
-        inference.annotate(self.model, proto, self.catalog, self.prober)
+        shapes.annotate(self.model, self.catalog, self.prober)
         self._replaced: list[ir.Node] = []
         self._output_positions: dict[ir.Value, list[int]] = {}
 
@@ -106,7 +105,7 @@ class Document:
         for node in nodes_of(self.model):
             for value in node.outputs:
                 set_type(value, None)
-        inference.annotate(self.model, ir.serde.serialize_model(self.model), self.catalog, self.prober)
+        shapes.annotate(self.model, self.catalog, self.prober)
 
     def set_opset(self, domain: str, version: int) -> None:
         self.model.opset_imports[domain] = version

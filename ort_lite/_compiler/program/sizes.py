@@ -33,7 +33,7 @@ from ort_lite._compiler.program.expressions import (
 
 Shape = tuple[Size, ...]
 
-_USUAL = 256
+USUAL_SIZE = 256  # what an open size is taken for, in every estimate of cost
 _MOST_ATOMS_IN_A_PROOF = 16
 
 
@@ -174,12 +174,12 @@ def value_of(size: Size, given: Mapping[str, int]) -> int:
 
 def usual_value(size: Size) -> int:
     """With every open size at a usual value. Only speed may depend on it."""
-    return _evaluated(size, lambda symbol: max(_USUAL, symbol.least))
+    return _evaluated(size, lambda symbol: max(USUAL_SIZE, symbol.least))
 
 
 def guess(extent: Size) -> int:
     """The same for a count of elements, which is not taken to be small unless it is known to be."""
-    return extent if isinstance(extent, int) else max(usual_value(extent), _USUAL // 16)
+    return extent if isinstance(extent, int) else max(usual_value(extent), USUAL_SIZE // 16)
 
 
 def _evaluated(size: Size, meaning: Callable[[Symbol], Size]) -> int:
