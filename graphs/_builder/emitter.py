@@ -15,6 +15,7 @@ from ort_lite.graphs._builder import conventions
 from ort_lite.graphs._builder.literals import as_attribute, as_tensor, operator_attribute, other_attribute
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
+from ort_lite.graphs._model.inference import infer_node
 from ort_lite.graphs._model.values import AnyOperator, constant_of, declare, spec_of, type_of
 
 _HINT_ON_TYPES = "; an array keeps its type, and a Python number takes its neighbour's"
@@ -180,18 +181,7 @@ class Emitter:
         required = sum(slot.option == _SINGLE for slot in schema.outputs)
         outputs = count or attributes.get("num_outputs") or max(1, required)
         node = self._add(schema.domain, schema.name, values, written, outputs, name)
-        types: dict[str, Any] = {value.name or "": type_of(value) for value in values if value}
-        if all(found is not None for found in types.values()):
-            constants = {
-                value.name or "": onnx.numpy_helper.from_array(array)
-                for value in values
-                if value and (array := constant_of(value)) is not None
-            }
-            imports = [onnx.helper.make_opsetid(*pair) for pair in self._opsets(schema.domain).items()]
-            inferred = onnx.shape_inference.infer_node_outputs(
-                schema, ir.serde.serialize_node(node), types, constants, opset_imports=imports
-            )
-            _adopt_types(node, inferred)
+        self._infer(node)
         return list(node.outputs) if count or outputs > 1 else node.outputs[0]
 
     def _call_foreign(self, domain: str, op_type: str, inputs: list[Any], attributes: dict[str, Any]) -> Any:
@@ -199,17 +189,14 @@ class Emitter:
         name, count = attributes.pop("name", None), attributes.pop("outputs", None)
         values = self._as_values(inputs, [None] * len(inputs), [None] * len(inputs))
         node = self._add(domain, op_type, values, ir.convenience.convert_attributes(attributes), count or 1, name)
-        verdict = runtime.Prober(self._opsets(domain)).probe(ir.serde.serialize_node(node), [*map(type_of, values)])
-        if verdict.reason:
-            raise ValueError(verdict.detail)
-        for value, type_name in zip(node.outputs, verdict.output_types, strict=False):
-            if type_name.startswith("tensor("):
-                value.dtype = ir.DataType[type_name.removeprefix("tensor(").removesuffix(")").upper()]
+        self._infer(node)
         return list(node.outputs) if count else node.outputs[0]
 
-
-def _adopt_types(node: ir.Node, inferred: Mapping[str, onnx.TypeProto]) -> None:
-    for value in node.outputs:
-        if found := inferred.get(value.name or ""):
-            value.type = ir.serde.deserialize_type_proto_for_type(found)
-            value.shape = ir.serde.deserialize_type_proto_for_shape(found)
+    def _infer(self, node: ir.Node) -> None:
+        types, constants = [*map(type_of, node.inputs)], [*map(constant_of, node.inputs)]
+        prober = runtime.Prober(self._opsets(node.domain))
+        inferred = infer_node(ir.serde.serialize_node(node), types, constants, prober, strict=True)
+        for value, found in zip(node.outputs, inferred, strict=True):
+            if found:
+                value.type = ir.serde.deserialize_type_proto_for_type(found)
+                value.shape = ir.serde.deserialize_type_proto_for_shape(found)

@@ -103,8 +103,8 @@ def _reshape(given: Operands) -> Sizes:
     new = [None if size == -1 else meant(axis, size) for axis, size in enumerate(wanted)]
     if old is not None and new.count(None) == 1:
         count, others = math.prod(old), math.prod(size for size in new if size is not None)
-        if isinstance(others, int) or given.speculates:
-            new[new.index(None)] = quotient(count, others)
+        if given.speculates or is_nonnegative(others - 1):
+            new[new.index(None)] = given.divided(count, others)
         elif -1 in wanted:
             new[new.index(None)] = exact_quotient(count, others)
     return new
@@ -122,9 +122,12 @@ def _squeeze(given: Operands) -> Sizes:
 
 
 def _concat(given: Operands) -> Sizes:
-    shapes = [given.shape(position) for position in range(len(given.shapes))]
-    shapes[0][given.get("axis")] = sum(shape[given.get("axis")] for shape in shapes)
-    return shapes[0]
+    """The runtime lets an empty input differ on the other axes."""
+    columns = zip(*map(given.shape, range(len(given.shapes))), strict=True)
+    along = given.get("axis") % len(given.shape())
+    return [
+        sum(sizes) if axis == along else functools.reduce(given.broadcast, sizes) for axis, sizes in enumerate(columns)
+    ]
 
 
 def _slices(given: Operands) -> list[tuple[Any, ...]]:

@@ -217,7 +217,9 @@ class ShapeAnalysis:
                 )  # type: ignore[assignment]
             self._answers[key] = [*outputs, *(value.type for graph in subgraphs_in(node) for value in graph.input)]
         named = {name: size for size, name in names.items()}
-        return [Inferred.of(found, named) for found in self._answers[key]]
+        answers = [Inferred.of(found, named) for found in self._answers[key]]
+        is_any_empty = any(0 in (found.shape or ()) for found in (*given, *results))
+        return answers if is_any_empty or not names else list(map(_without_zeros, answers))
 
     def _through_subgraphs(self, node: ir.Node, given: list[Inferred]) -> list[Inferred]:
         """onnx sees only the inputs and outputs of each subgraph. It relates those to the node's own."""
@@ -365,6 +367,11 @@ def _if_simple(size: Any) -> Size | None:
 @functools.lru_cache(maxsize=1024)
 def _atoms_in(size: Size) -> frozenset[Atom]:
     return frozenset(nested_atoms(size))
+
+
+def _without_zeros(found: Inferred) -> Inferred:
+    """For some operators, such as Attention, onnx computes with 0 in place of an open size."""
+    return found._replace(shape=found.shape and tuple(size or None for size in found.shape))
 
 
 def _common(one: Inferred, other: Inferred) -> Inferred:
