@@ -17,8 +17,7 @@ from onnx import helper, numpy_helper
 from ort_lite import TensorSpec
 from ort_lite.graphs._definitions import size_inputs
 from ort_lite.graphs._fusion.function_format import Signature, name_by_content
-from ort_lite.graphs._model.shape_rules import Sizes
-from ort_lite.graphs._model.shapes import Inferred
+from ort_lite.graphs._model.inference import Inferred, Sizes
 from ort_lite.graphs._model.values import constant_of, standard
 
 _LONGEST_INNER_INTEGERS = 8  # a longer constant is an input, so that regions with different weights share a kernel

@@ -16,7 +16,8 @@ from ort_lite.graphs._definitions import size_inputs, why_not
 from ort_lite.graphs._fusion.function_format import code_for
 from ort_lite.graphs._fusion.outliner import Facts, Role, outline, reads_only_a_shape
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.shapes import Inferred, ShapeAnalysis, bare_proto
+from ort_lite.graphs._model.inference import Inferred
+from ort_lite.graphs._model.shapes import ShapeAnalysis, bare_proto
 from ort_lite.graphs._model.values import constant_of, standard, subgraphs_of
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")

@@ -2,20 +2,63 @@
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from ort_lite import TensorSpec
+from ort_lite._compiler.program.expressions import Size
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.values import plain, spec_from, type_from
 
 FIRST_OPSET_WITH_UNLIKE_BRANCHES = 11
 
+Sizes = Sequence[Any]  # each is a Size, or None where it is not known
 Types = Sequence[onnx.TypeProto | None]
 Constants = Sequence[NDArray[Any] | None]
+
+
+class Inferred(NamedTuple):
+    """What is known of a value. ``shape`` is None where the rank is not."""
+
+    dtype: Any = None  # None unless it is a tensor of a known type
+    shape: Sizes | None = None
+    contents: NDArray[Any] | None = None  # a small constant's array, or an array of sizes and None
+    other_type: bytes = b""  # the TypeProto of what is no tensor
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.shape is not None and all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def constant(self) -> NDArray[Any] | None:
+        if self.contents is None or self.contents.dtype != object or self.dtype == object:
+            return self.contents
+        return self.contents.astype(self.dtype) if all(isinstance(n, int) for n in self.contents.flat) else None
+
+    def as_type(self, names: dict[Size, str]) -> onnx.TypeProto | None:
+        if self.dtype is None:
+            return onnx.TypeProto.FromString(self.other_type) if self.other_type else None
+        dims = self.shape and [size if isinstance(size, int) else names.get(size) for size in self.shape]
+        return type_from(TensorSpec(self.dtype, dims))
+
+    @staticmethod
+    def of(found: onnx.TypeProto | None, sizes: dict[str, Size]) -> "Inferred":
+        """The inverse of ``as_type``."""
+        if spec := spec_from(found):
+            shape = spec.dims and tuple(sizes.get(size) if isinstance(size, str) else size for size in spec.dims)
+            return Inferred(spec.dtype, shape)
+        if found is None or found.WhichOneof("value") in (None, "tensor_type"):
+            return Inferred()
+        inner = nameless = onnx.TypeProto.FromString(found.SerializeToString())
+        while (kind := inner.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            inner = getattr(inner, kind).elem_type
+        for dim in inner.tensor_type.shape.dim:
+            dim.ClearField("dim_param")
+        return Inferred(other_type=nameless.SerializeToString())
 
 
 def infer_node(

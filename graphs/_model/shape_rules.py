@@ -4,6 +4,7 @@ A shape rule gives the shape of a node's first output. A contents rule gives the
 integers, which is how a model computes a shape. In both, None is a size that is not known.
 """
 
+import contextlib
 import functools
 import itertools
 import math
@@ -16,25 +17,31 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ort_lite._compiler.program.expressions import Size, exact_quotient
+from ort_lite._compiler.program.expressions import Expression, Size, exact_quotient
 from ort_lite._compiler.program.sizes import ceiling, is_nonnegative, maximum, minimum, quotient, usual_value
+from ort_lite.graphs._model.inference import Inferred, Sizes
 from ort_lite.graphs._model.values import plain
 
-Sizes = Sequence[Any]  # each is a Size or None
-
+_LONGEST_CONTENTS = 64
+_MOST_TERMS, _MOST_FACTORS, _DEEPEST, _LARGEST_FACTOR = 16, 8, 8, 2**31  # a more intricate size counts as not known
 _FAR = 2**62  # as a bound of a slice, it is past the end of any axis
 _FIXED_RANKS = {"GRU": 4, "Gemm": 2, "LSTM": 4, "NonZero": 2, "RNN": 4, "RoiAlign": 4, "STFT": 4}
 
 
-class NotKnown(Exception):
+class _NotKnown(Exception):
     """A rule lacks a rank or an input's contents."""
+
+
+# A size that is None, or an attribute of a faulty node, ends a rule with one of Python's own errors.
+_RULE_DOES_NOT_APPLY = _NotKnown, ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 
 
 @dataclass(frozen=True)
 class Operands:
+    """What a rule sees of a node."""
+
     node: ir.Node
-    shapes: Sequence[Sizes | None]
-    arrays: Sequence[NDArray[Any] | None]
+    inputs: Sequence[Inferred]
     speculates: bool
     broadcast: Callable[[Any, Any], Size | None]
 
@@ -42,14 +49,23 @@ class Operands:
         return plain(self.node.attributes[name].value) if name in self.node.attributes else default
 
     def shape(self, position: int = 0) -> list[Any]:
-        if (shape := self.shapes[position]) is None:
-            raise NotKnown
+        if (shape := self.inputs[position].shape) is None:
+            raise _NotKnown
         return list(shape)
 
     def contents(self, position: int = 0) -> NDArray[Any]:
-        if (array := self.arrays[position]) is None:
-            raise NotKnown
-        return array.astype(object)
+        found = self.inputs[position]
+        if found.contents is not None:
+            return found.contents.astype(object)
+        if not _holds_sizes(found):
+            raise _NotKnown
+        return np.full(self.shape(position), None)
+
+    def shapes(self) -> list[list[Any]]:
+        return [self.shape(position) for position in range(len(self.inputs))]
+
+    def arrays(self) -> list[NDArray[Any]]:
+        return [self.contents(position) for position in range(len(self.inputs))]
 
     def listed(self, position: int, name: str = "", default: Sizes = ()) -> list[Any]:
         """A list that is an input, or at older opsets the attribute ``name``."""
@@ -72,13 +88,60 @@ class Operands:
         return one + other - self.smaller(one, other)
 
 
+def refined(found: Inferred, operands: Operands) -> Inferred:
+    """A node's first output, with what the rules add to it."""
+    return _with_contents(_with_formulas(found, operands), operands)
+
+
+def _holds_sizes(found: Inferred) -> bool:
+    is_whole = found.dtype is not None and found.dtype.kind in "ib"
+    return is_whole and found.is_fixed and math.prod(found.shape or ()) <= _LONGEST_CONTENTS
+
+
+def _with_formulas(found: Inferred, operands: Operands) -> Inferred:
+    rule = _SHAPE_RULES.get(operands.node.op_type)
+    if rule is None or found.is_fixed:
+        return found
+    with contextlib.suppress(*_RULE_DOES_NOT_APPLY):
+        formulas = [None if isinstance(size, int) and size < 0 else _if_simple(size) for size in rule(operands)]
+        pairs = zip([None] * len(formulas) if found.shape is None else found.shape, formulas, strict=True)
+        return found._replace(shape=tuple(n if isinstance(n, int) or size is None else size for n, size in pairs))
+    return found
+
+
+def _with_contents(found: Inferred, operands: Operands) -> Inferred:
+    rule = None if operands.node.domain else _CONTENTS_RULES.get(operands.node.op_type)
+    if rule is None or not _holds_sizes(found):
+        return found
+    least, most = (0, 1) if found.dtype.kind == "b" else (np.iinfo(found.dtype).min, np.iinfo(found.dtype).max)
+    holds_any_size = found.dtype == np.int64 or (operands.speculates and found.dtype == np.int32)
+
+    def held(size: Any) -> Size | None:
+        if isinstance(size, int):
+            return int(size) if least <= size <= most else None
+        return _if_simple(size) if holds_any_size else None
+
+    with contextlib.suppress(*_RULE_DOES_NOT_APPLY):
+        items = [held(size) for size in np.array(rule(operands), object).flat]
+        return found._replace(contents=np.array(items, object).reshape(found.shape or ()))
+    return found
+
+
+def _if_simple(size: Any) -> Size | None:
+    if not isinstance(size, Expression):
+        return size if isinstance(size, int) else None
+    is_simple = len(size.terms) <= _MOST_TERMS and all(atom.depth <= _DEEPEST for atom in size.atoms)
+    has_small_terms = all(len(term) <= _MOST_FACTORS and abs(n) < _LARGEST_FACTOR for term, n in size.terms.items())
+    return size if is_simple and has_small_terms else None
+
+
 def _broadcast(given: Operands, shapes: Sequence[Sizes]) -> Sizes:
     columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
     return [functools.reduce(given.broadcast, sizes) for sizes in columns][::-1]
 
 
 def _elementwise(given: Operands) -> Sizes:
-    return _broadcast(given, [given.shape(position) for position in range(len(given.shapes))])
+    return _broadcast(given, given.shapes())
 
 
 def _matmul(given: Operands) -> Sizes:
@@ -88,7 +151,7 @@ def _matmul(given: Operands) -> Sizes:
 
 
 def _reshape(given: Operands) -> Sizes:
-    old, wanted = given.shapes[0], given.listed(1)
+    old, wanted = given.inputs[0].shape, given.listed(1)
 
     def meant(axis: int, size: Any) -> Any:
         """A 0 copies the input's size, so a formula stands only if that is 0 wherever the formula is."""
@@ -117,13 +180,13 @@ def _flatten(given: Operands) -> Sizes:
 
 def _squeeze(given: Operands) -> Sizes:
     if given.listed(1, "axes") or not given.speculates:
-        raise NotKnown
+        raise _NotKnown
     return [size for size in given.shape() if size != 1]
 
 
 def _concat(given: Operands) -> Sizes:
     """The runtime lets an empty input differ on the other axes."""
-    columns = zip(*map(given.shape, range(len(given.shapes))), strict=True)
+    columns = zip(*given.shapes(), strict=True)
     along = given.get("axis") % len(given.shape())
     return [
         sum(sizes) if axis == along else functools.reduce(given.broadcast, sizes) for axis, sizes in enumerate(columns)
@@ -182,10 +245,10 @@ def _tile(given: Operands) -> Sizes:
 def _resize(given: Operands) -> Sizes:
     crops = given.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     if crops or given.get("axes") or given.get("keep_aspect_ratio_policy", "stretch") != "stretch":
-        raise NotKnown
+        raise _NotKnown
     if sizes := given.listed(3):
         return sizes
-    pairs = zip(given.shape(), given.listed(min(2, len(given.shapes) - 1)), strict=True)
+    pairs = zip(given.shape(), given.listed(min(2, len(given.inputs) - 1)), strict=True)
     # The runtime multiplies in float32, which rounds a large size.
     return [size * int(scale) if given.speculates and scale % 1 == 0 else None for size, scale in pairs]
 
@@ -196,7 +259,7 @@ def _windows(given: Operands) -> Sizes:
     rank, is_transposed = len(kernel), given.node.op_type == "ConvTranspose"
     is_plain = given.get("auto_pad", "NOTSET") == "NOTSET" and not (given.get("ceil_mode") or given.get("output_shape"))
     shape: list[Any] = [None] * (2 + rank)
-    for axis, size in enumerate(given.shape()[2:] if is_plain and given.shapes[0] else ()):
+    for axis, size in enumerate(given.shape()[2:] if is_plain and given.inputs[0].shape else ()):
         stride, dilation = (given.get(name, [1] * rank)[axis] for name in ("strides", "dilations"))
         margin = (kernel[axis] - 1) * dilation + 1 - sum(given.get("pads", [])[axis::rank])
         if is_transposed:
@@ -210,7 +273,7 @@ def _by_name(rules: dict[str, Callable[[Operands], Any]]) -> dict[str, Callable[
     return {op_type: rule for op_types, rule in rules.items() for op_type in op_types.split()}
 
 
-SHAPE_RULES = _by_name(
+_SHAPE_RULES = _by_name(
     {
         "Add Sub Mul Div Mod Pow Min Max Sum Mean Where And Or Xor": _elementwise,
         "Equal Less LessOrEqual Greater GreaterOrEqual BitShift BitwiseAnd BitwiseOr BitwiseXor": _elementwise,
@@ -237,7 +300,7 @@ def _each(function: Callable[..., Any]) -> Callable[[Operands], Any]:
     """The rule of an elementwise node. ``function`` takes the operands, and then one element of each input."""
 
     def rule(given: Operands) -> Any:
-        inputs = np.broadcast(*map(given.contents, range(len(given.arrays))))
+        inputs = np.broadcast(*given.arrays())
         return [None if None in items else function(given, *items) for items in inputs]
 
     return rule
@@ -261,12 +324,12 @@ def _sliced(given: Operands) -> Any:
     return given.contents()[tuple(index)]
 
 
-CONTENTS_RULES = _by_name(
+_CONTENTS_RULES = _by_name(
     {
         "Shape": lambda given: given.shape()[given.get("start") : given.get("end")],
         "Size": lambda given: math.prod(given.shape()),
         "Cast Flatten Identity Reshape Squeeze Unsqueeze": Operands.contents,
-        "Concat": lambda given: np.concatenate([*map(given.contents, range(len(given.arrays)))], given.get("axis")),
+        "Concat": lambda given: np.concatenate(given.arrays(), given.get("axis")),
         "ConstantOfShape": lambda given: np.full(given.listed(0), given.get("value").item(), object),
         "Gather": lambda given: given.contents().take(given.contents(1).astype(np.int64), given.get("axis", 0)),
         "ReduceProd": lambda given: math.prod(given.contents().flat),
