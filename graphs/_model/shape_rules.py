@@ -164,6 +164,10 @@ def _reshape(given: Operands) -> Sizes:
         return size if size == copied or (keeps_zero and is_nonnegative(size)) else None
 
     new = [None if size == -1 else meant(axis, size) for axis, size in enumerate(wanted)]
+    open_axes = [axis for axis, size in enumerate(new) if isinstance(size, Expression)]
+    is_comparable = given.speculates and open_axes and old is not None and None not in new
+    if is_comparable and usual_value(math.prod(new)) != usual_value(math.prod(old or ())):
+        new[open_axes[-1]] = None  # so that estimates of cost count as many elements after it as before
     if old is not None and new.count(None) == 1:
         count, others = math.prod(old), math.prod(size for size in new if size is not None)
         if given.speculates or is_nonnegative(others - 1):

@@ -17,8 +17,9 @@ from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.shapes import ShapeAnalysis
 from support import quiet_options
 
-CONSTANTS = """<int64 i0 = {0}, int64 i1 = {1}, int64 i2 = {2}, int64 minus = {-1}, int64[1] v0 = {0}, int64[1] v1 = {1},
-    int64[1] v2 = {2}, int64[1] v4 = {4}, int64[1] rest = {-1}, int64[1] end = {9223372036854775807}, bool go = {1}>"""
+CONSTANTS = """<int64 i0 = {0}, int64 i1 = {1}, int64 i2 = {2}, int64 minus = {-1}, bool go = {1},
+    int64[1] v0 = {0}, int64[1] v1 = {1}, int64[1] v2 = {2}, int64[1] v4 = {4}, int64[1] rest = {-1},
+    int64[1] end = {9223372036854775807}>"""
 
 # The TorchScript exporter takes a size with Gather and Unsqueeze, and the dynamo exporter with Shape and Squeeze.
 MODELS = {
@@ -179,9 +180,10 @@ def generated(seed):
         sizes += [f"s{at}"] * 2
     for source, result in [("x", "w"), ("w", "y")]:
         one, other, listed = choose(sizes), choose(sizes), f"{result}_sizes"
+        last = choose([other, "rest"])
         forms = [
             f"{result} = Slice({source}, {one}, {choose([other, 'end'])}, v1, {choose(['v1', 'v2', 'rest'])})",
-            f"{listed} = Concat <axis = 0> ({one}, {choose([other, 'rest'])}, v4)  {result} = Reshape({source}, {listed})",
+            f"{listed} = Concat <axis = 0> ({one}, {last}, v4)  {result} = Reshape({source}, {listed})",
             f"{listed} = Concat <axis = 0> (b, {one}, rest)  {result} = Reshape({source}, {listed})",
             f"{listed} = Concat <axis = 0> ({one}, {other}, v1)  {result} = Expand({source}, {listed})",
             f"{listed} = Concat <axis = 0> (v0, {one}, v0, v0, {other}, v0)  {result} = Pad({source}, {listed})",
