@@ -1,7 +1,6 @@
 """Asks the installed runtime what it can run, by opening models of one node."""
 
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -11,8 +10,10 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as internals
 
-from ort_lite._base.dependencies import EXTENSIONS_REMEDY, has_extensions
+from ort_lite._base.dependencies import EXTENSIONS_REMEDY, extensions_library, has_extensions
 from ort_lite._base.element_types import DType
+from ort_lite._base.runtime_errors import Complaint, unknown_attribute
+from ort_lite._host.options import trial_options
 from ort_lite.graphs._model.kernel_faults import fault_of
 from ort_lite.graphs._model.values import type_name
 
@@ -32,16 +33,14 @@ class Verdict:
     reason: Reason | None = None  # None if it runs
     detail: str = ""
     output_types: tuple[str, ...] = ()
+    is_too_new: bool = False  # for this runtime, so a later one may run it
 
 
 def open_unoptimized(model: onnx.ModelProto, with_extensions: bool = False) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options = trial_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if with_extensions:
-        import onnxruntime_extensions
-
-        options.register_custom_ops_library(onnxruntime_extensions.get_library_path())
+        options.register_custom_ops_library(extensions_library())
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0)
 
 
@@ -197,9 +196,9 @@ class Prober:
         opset = self.opsets.get(node.domain, 1)
         is_known = (node.domain, node.op_type) in known_operators()
         if schema and not is_known:
-            return Verdict("opset", "the runtime does not have this operator")
+            return _too_new("the runtime does not have this operator")
         if schema and schema.since_version > usable_opset(node.domain, opset):
-            return Verdict("opset", f"its version {schema.since_version} is newer than the runtime")
+            return _too_new(f"its version {schema.since_version} is newer than the runtime")
         if not is_known and node.domain not in EXTENSION_DOMAINS:
             return Verdict("unknown operator", "neither the runtime nor ort-lite has it")
         if node.domain in EXTENSION_DOMAINS and not has_extensions():
@@ -219,10 +218,10 @@ class Prober:
             if lacks_kernels:
                 return Verdict("unknown operator", "the runtime knows it, but has no kernel for it on the CPU")
             if may_lack_version and not (schema.has_function or schema.has_context_dependent_function):
-                return Verdict("opset", f"the runtime has no kernel for it at opset {opset}")
+                return _too_new(f"the runtime has no kernel for it at opset {opset}")
             return Verdict("type", f"the runtime has no kernel for {_listed(node, types)}") if is_typed else Verdict()
         except Exception as error:
-            return _explain(str(error), _listed(node, types) if is_typed else None, opset)
+            return _explain(error, _listed(node, types) if is_typed else None, opset)
         return Verdict(output_types=tuple(output.type for output in session.get_outputs()))
 
     def _one_node_model(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> onnx.ModelProto:
@@ -254,19 +253,23 @@ def _listed(node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> str
     return " and ".join(parts) or "this node"
 
 
-def _explain(message: str, types: str | None, opset: int) -> Verdict:
-    if "is not a registered function/op" in message or "No Op registered" in message:
+def _too_new(detail: str) -> Verdict:
+    return Verdict("opset", detail, is_too_new=True)
+
+
+def _explain(error: Exception, types: str | None, opset: int) -> Verdict:
+    if Complaint.UNKNOWN_OPERATOR.is_in(error):
         return Verdict("unknown operator", "neither the runtime nor ort-lite has it at this opset")
-    if "(layout == 1) are not supported" in message:
+    if Complaint.BATCH_FIRST_LAYOUT.is_in(error):
         return Verdict("type", "the runtime's kernel does not take layout=1")
-    if "Pad should be smaller than kernel" in message:
+    if Complaint.WIDE_PADS.is_in(error):
         return Verdict("type", "the runtime's kernel takes only pads that are smaller than the window")
-    if "is_onesided and inverse" in message:
-        return Verdict("opset", "the runtime has no inverse of a one-sided transform")
-    if unknown := re.search(r"Unrecognized attribute: (\w+)", message):
-        return Verdict("opset", f"the runtime's version of it has no attribute {unknown[1]}")
-    if "InsertedPrecisionFreeCast" in message and opset < 6:
+    if Complaint.INVERSE_OF_ONE_SIDE.is_in(error):
+        return _too_new("the runtime has no inverse of a one-sided transform")
+    if name := unknown_attribute(error):
+        return _too_new(f"the runtime's version of it has no attribute {name}")
+    if Complaint.FLOAT16_CAST.is_in(error) and opset < 6:
         return Verdict("opset", f"the runtime cannot compute float16 at opset {opset}")
-    if types and "Type Error" in message:
+    if types and Complaint.WRONG_TYPE.is_in(error):
         return Verdict("invalid", f"at opset {opset} it does not take {types}")
     return Verdict()  # a lone node with no shapes can fail for reasons that the whole model does not have

@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ort_lite._base.node_signature import TYPED_DOMAIN
+from ort_lite._base.node_signature import TYPED_DOMAIN, signature_in
 from ort_lite._base.source import REGION_DOMAIN
 from ort_lite.graphs import _fallback
 from ort_lite.graphs._fallback import substitution
@@ -16,11 +16,12 @@ from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import label_of, nodes_of, type_of
 from ort_lite.graphs._repair.changes import Changes, Fix
 from ort_lite.graphs._repair.pipeline import apply_repairs
-from ort_lite.graphs._repair.reports import WRITE_IT, NodeReport, custom_report, report_of
+from ort_lite.graphs._repair.reports import NodeReport, custom_report, report_of
 from ort_lite.graphs._repair.standard_forms import use_runtime_kernels
 from ort_lite.graphs._repair.verdicts import verdict_on
 
 _IN_A_SESSION = "ort_lite.InferenceSession runs it"
+_WRITE_IT = "import its definition (--ops), or write it with onnx_op, starting from --stubs"
 _IMPORT_PYTORCH = "it calls torch, so import ort_lite.pytorch first, or pass --ops ort_lite.pytorch"
 
 
@@ -40,8 +41,8 @@ def diagnose(document: Document) -> Diagnosis:
     nodes = [node for node in document.custom_nodes() if not document.catalog.is_registered(node.domain, node.op_type)]
     use_runtime_kernels(document, nodes, changes)
     findings: dict[ir.Node, dict[str, Any]] = {
-        node: {"reason": change.verdict.reason, "detail": change.verdict.detail, "path": "repaired"}
-        | {"remedy": f"{_IN_A_SESSION} {', '.join(change.notes)}"}
+        node: _findings_of(change.verdict)
+        | {"path": "repaired", "remedy": f"{_IN_A_SESSION} {', '.join(change.notes)}"}
         for node, change in changes.nodes.items()
         if change.verdict
     }
@@ -65,6 +66,10 @@ def diagnose(document: Document) -> Diagnosis:
     problems = [dataclasses.replace(report, **findings[node]) for node, report in given.items() if node in findings]
     has_lost = changes.opsets is not None and not all(findings[node].get("path") for node in changes.stranded)
     return Diagnosis(custom, problems + _fixes_in(changes), frozenset(parts), has_lost)
+
+
+def _findings_of(verdict: runtime.Verdict) -> dict[str, Any]:
+    return {"reason": verdict.reason, "detail": verdict.detail, "is_too_new": verdict.is_too_new}
 
 
 def _fixes_in(changes: Changes) -> list[NodeReport]:
@@ -97,16 +102,18 @@ class _Examiner:
         verdict = stranded.verdict if stranded else verdict_on(node, self._document.prober)
         if not verdict.reason:
             return None
-        findings = {"reason": verdict.reason, "detail": verdict.detail}
+        findings = _findings_of(verdict)
         opsets = self._opsets | ({node.domain: stranded.opset} if stranded and stranded.opset else {})
+        if verdict.reason == "unknown operator" and _calls_torch(node):
+            return findings | {"remedy": _IMPORT_PYTORCH}
         if verdict.reason == "unknown operator":
-            return findings | {"remedy": _IMPORT_PYTORCH if _calls_torch(node) else WRITE_IT + self._suggestion(node)}
+            return findings | {"remedy": _WRITE_IT + self._suggestion(node), "has_stub": True}
         if stranded and not stranded.opset:
             return findings | {"remedy": "correct the node" if verdict.reason == "invalid" else stranded.reason}
         if verdict.reason == "invalid":
             return findings | {"remedy": "correct the model, for instance with a Cast"}
         if not onnx.defs.has(node.op_type, node.domain):
-            return findings | {"remedy": WRITE_IT}
+            return findings | {"remedy": _WRITE_IT, "has_stub": True}
         if reason := substitution.why_not(node, opsets):
             obstacle = stranded.reason if stranded else self._obstacles.get(node)
             return findings | {"remedy": "none: " + ", and ".join(filter(None, [obstacle, reason]))}
@@ -137,5 +144,5 @@ class _Examiner:
 
 
 def _calls_torch(node: ir.Node) -> bool:
-    domain = node.domain.removeprefix(TYPED_DOMAIN).partition("/")[0]  # as in a model that the runtime saved
+    domain = (signature_in(node.domain, TYPED_DOMAIN) or node).domain  # as in a model that the runtime saved
     return domain in ("ort_lite.pytorch", "org.pytorch.aten") or (domain, node.op_type) == ("", "ATen")

@@ -3,6 +3,7 @@
 import onnxruntime
 
 from ort_lite._base.opsets import OLDEST_OPSET
+from ort_lite._base.runtime_errors import Complaint
 from ort_lite._base.source import Source
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.kernel_faults import faults_in
@@ -46,7 +47,7 @@ def _repaired(document: Document) -> tuple[Rewrite, str]:
     apply_repairs(document, changes, with_own_kernels=False)
     unlowered = use_standard_forms(document, changes, rewrite)
     refusal = trials.refusal_of(document.to_source())
-    if "shape" in refusal.lower():
+    if Complaint.ANY_SHAPE.is_in(refusal):
         refusal = _try_without_shapes(document, changes, refusal)
     _list_changes(changes, rewrite)
     if refusal or faults_in(document.model):
@@ -98,7 +99,7 @@ def _list_what_is_left(rewrite: Rewrite, unlowered: dict[str, str], refusal: str
 def _what_it_needs(problem: NodeReport, opset: int) -> str:
     if not problem.path:
         return f"nothing runs it: {problem.detail}; {problem.remedy}"
-    is_new = problem.reason in ("opset", "import") and "runtime" in problem.detail and opset >= OLDEST_OPSET
+    is_new = (problem.is_too_new or problem.reason == "import") and opset >= OLDEST_OPSET
     newer = f", or a runtime newer than {onnxruntime.__version__}" if is_new else ""
     return f"it needs ort-lite{newer}: {problem.detail}"
 

@@ -1,14 +1,12 @@
 """What ``inspect`` says of a value and of a node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
 
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import attributes_of, label_of, own_attributes, spec_of, type_name, type_of
-
-WRITE_IT = "import its definition (--ops), or write it with onnx_op, starting from --stubs"
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,8 @@ class NodeReport:
     reason: str | None = None
     detail: str = ""
     remedy: str = ""
-
-    @property
-    def has_stub(self) -> bool:
-        """Whether it needs a definition, which ``onnx_op`` can give."""
-        return self.remedy.startswith(WRITE_IT)
+    has_stub: bool = field(default=False, repr=False)  # it needs a definition, which onnx_op can give
+    is_too_new: bool = field(default=False, repr=False)  # for this runtime
 
 
 @dataclass(frozen=True)

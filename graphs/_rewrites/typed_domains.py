@@ -4,9 +4,10 @@ import onnx_ir as ir
 
 from ort_lite import LoadError, TensorSpec
 from ort_lite._base.element_types import code_of
-from ort_lite._base.errors import describe_exception
+from ort_lite._base.errors import InvalidNode, describe_exception
 from ort_lite._base.node_signature import ABSENT, ATTRIBUTE_KINDS, NodeSignature
 from ort_lite._base.source import Source
+from ort_lite._host.failures import node_label
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.values import AnyOperator, attributes_of, label_of, own_attributes, spec_of
 
@@ -30,7 +31,7 @@ def _signature_of(node: ir.Node, operator: AnyOperator, document: Document) -> N
         if not outputs:
             raise ValueError("the node has no outputs")
     except Exception as error:  # the rule is the user's code
-        raise LoadError(f"node '{label_of(node)}' ({operator.schema.title}): {describe_exception(error)}") from None
+        raise InvalidNode(f"{node_label(label_of(node), operator.schema.title)}: {describe_exception(error)}") from None
     input_codes = tuple(ABSENT if spec is None else code_of(spec.dtype) for spec in inputs)
     return NodeSignature(node.domain, node.op_type, input_codes, tuple(code_of(spec.dtype) for spec in outputs), others)
 
@@ -39,7 +40,7 @@ def _input_specs(node: ir.Node) -> list[TensorSpec | None]:
     specs = [spec_of(value) for value in node.inputs]
     for value, spec in zip(node.inputs, specs, strict=True):
         if value is not None and not (spec and code_of(spec.dtype)):
-            # Not in the form of a node's own fault, so that the session looks for the cause in earlier nodes.
+            # No InvalidNode, so that the session looks for the cause in earlier nodes.
             raise LoadError(
                 f"{label_of(node)!r} is a node of {node.domain}::{node.op_type}, whose inputs must be tensors, but "
                 f"{value.name!r} is a sequence, or has a type that is unknown or that no operator can take"

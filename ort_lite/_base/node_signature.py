@@ -1,12 +1,25 @@
-"""The types of one node, spelt as a domain. A model that the runtime saves thus has all that is needed to reopen it."""
+"""The domains that a session makes up, and how each is written and read.
 
+They say all that is needed to serve their nodes, so a model that the runtime saves can be opened again. Stored models
+hold them, so their spelling must not change. The numbers are ONNX's codes of the inputs' and outputs' types::
+
+    ort_lite.typed.my.domain/Split[1->1,7](axis=INT;)    a node of an operator with ``output_types``
+    ort_lite.reference.Hardmax[11->11]                   a standard node on the fallback
+    ort_lite.moved.ai.onnx.contrib                       an alias, where onnxruntime-extensions claims the domain
+    ort_lite.foreign.5f0a3c21.mmdeploy                   an alias, where the options already have the domain
+"""
+
+import contextlib
 import re
+import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
 import numpy as np
 
 from ort_lite._base.element_types import ALL_CODES
+from ort_lite._base.source import REFERENCE_DOMAIN, Source
 
 TYPED_DOMAIN = "ort_lite.typed."
 ABSENT = 0  # in place of a type's code, for an input that a node skips
@@ -24,11 +37,15 @@ ATTRIBUTE_KINDS: dict[str, tuple[type, bool]] = {
 }
 
 _NAME = r"[\w.%~-]*"
-PATTERN = re.compile(
-    re.escape(TYPED_DOMAIN)
-    + rf"(?P<domain>{_NAME})/(?P<op_type>{_NAME})\[(?P<inputs>[\d,]*)->(?P<outputs>[\d,]+)\]"
-    + rf"\((?P<attributes>(?:{_NAME}=(?:{'|'.join(ATTRIBUTE_KINDS)});)*)\)"
-)
+_TYPES = r"\[(?P<inputs>[\d,]*)->(?P<outputs>[\d,]+)\]"
+_ATTRIBUTES = rf"\((?P<attributes>(?:{_NAME}=(?:{'|'.join(ATTRIBUTE_KINDS)});)*)\)"
+_PATTERNS = {
+    TYPED_DOMAIN: re.compile(
+        rf"{re.escape(TYPED_DOMAIN)}(?P<domain>{_NAME})/(?P<op_type>{_NAME}){_TYPES}{_ATTRIBUTES}"
+    ),
+    REFERENCE_DOMAIN: re.compile(rf"{re.escape(REFERENCE_DOMAIN)}(?:(?P<domain>[\w.]+)\.)?(?P<op_type>\w+){_TYPES}"),
+}
+_ALIAS = re.compile(r"ort_lite\.(?:moved|foreign\.\w+)\.(.*)")
 
 
 @dataclass(frozen=True)
@@ -39,23 +56,49 @@ class NodeSignature:
     op_type: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
-    attributes: tuple[tuple[str, str], ...]
+    attributes: tuple[tuple[str, str], ...] = ()
 
-    def as_domain(self) -> str:
+    def as_domain(self, prefix: str = TYPED_DOMAIN) -> str:
         inputs, outputs = (",".join(map(str, codes)) for codes in (self.inputs, self.outputs))
+        if prefix == REFERENCE_DOMAIN:
+            return f"{prefix}{'.'.join(filter(None, [self.domain, self.op_type]))}[{inputs}->{outputs}]"
         attributes = "".join(f"{quote(name, safe='')}={kind};" for name, kind in self.attributes)
         title = f"{quote(self.domain, safe='')}/{quote(self.op_type, safe='')}"
-        return f"{TYPED_DOMAIN}{title}[{inputs}->{outputs}]({attributes})"
+        return f"{prefix}{title}[{inputs}->{outputs}]({attributes})"
 
-    @staticmethod
-    def from_domain(text: str) -> "NodeSignature":
-        """Raises ``ValueError`` for text that only looks like one."""
-        if not (parts := PATTERN.fullmatch(text)):
-            raise ValueError(f"{text!r} is no signature")
+
+def signature_in(domain: str, prefix: str) -> NodeSignature | None:
+    """None for any other domain, and for text that only looks like one."""
+    if not (found := _PATTERNS[prefix].fullmatch(domain)):
+        return None
+    parts = found.groupdict("")
+    with contextlib.suppress(ValueError):
         inputs = tuple(map(int, parts["inputs"].split(","))) if parts["inputs"] else ()
         outputs = tuple(map(int, parts["outputs"].split(",")))
-        if not (set(inputs) <= {ABSENT, *ALL_CODES} and set(outputs) <= set(ALL_CODES)):
-            raise ValueError(f"{text!r} names a type that no operator can have")
-        pairs = (entry.split("=") for entry in parts["attributes"].split(";") if entry)
+        pairs = (entry.split("=") for entry in parts.get("attributes", "").split(";") if entry)
         attributes = tuple((unquote(name), kind) for name, kind in pairs)
-        return NodeSignature(unquote(parts["domain"]), unquote(parts["op_type"]), inputs, outputs, attributes)
+        given = set(inputs) - {ABSENT} if prefix == TYPED_DOMAIN else set(inputs)
+        if given.union(outputs) <= set(ALL_CODES):
+            return NodeSignature(unquote(parts["domain"]), unquote(parts["op_type"]), inputs, outputs, attributes)
+    return None
+
+
+def signatures_in(source: Source, prefix: str) -> list[NodeSignature]:
+    """In a model of any format."""
+    found = (signature_in(domain, prefix) for domain in sorted(source.find_all(_PATTERNS[prefix])))
+    return [signature for signature in found if signature]
+
+
+def moved(domain: str) -> str:
+    return f"ort_lite.moved.{domain}"
+
+
+def alias_for(domain: str, op_types: Iterable[str]) -> str:
+    """Other operators give another alias."""
+    return f"ort_lite.foreign.{zlib.crc32(repr(sorted(op_types)).encode()):x}.{domain}"
+
+
+def aliased_by(alias: str) -> str | None:
+    """The domain that it stands for, if it is an alias."""
+    found = _ALIAS.fullmatch(alias)
+    return found[1] if found else None

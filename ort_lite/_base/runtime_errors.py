@@ -1,5 +1,6 @@
 """What ONNX Runtime's errors mean. They differ only in their text, and no other module reads that."""
 
+import enum
 import re
 
 from ort_lite._base.errors import message_of
@@ -13,6 +14,27 @@ _UNREGISTERED = re.compile(r"Fatal error: (\S*):(\S+?)\(-?\d+\) is not a registe
 _EXTERNAL_DATA = re.compile(r"external (data|initializer|tensor)|cannot get file size", re.IGNORECASE)
 _FAILED_OP_TYPE = re.compile(r"while running (\S+) node")
 _FAILED_NAME = re.compile(r"Name:'(.*?)'")
+
+
+class Complaint(enum.Enum):
+    """A value is the pattern of the runtime's words for it."""
+
+    ANY_SHAPE = "(?i)shape"
+    CONFLICTING_SHAPES = "ShapeInferenceError|merge shape info|Inferred shape and existing"
+    REUSED_BUFFER = "Shape mismatch attempting to re-use buffer"
+    LIBRARY_TWICE = "Conflicting with a registered kernel"
+    DOMAIN_TWICE = "Domain already set in registry"
+    EXTERNAL_DATA = "(?i)external (data|initializer|tensor)|cannot get file size"
+    INFERENCE_ON_EXTERNAL_DATA = "Cannot parse data from external tensors"
+    UNKNOWN_OPERATOR = "is not a registered function/op|No Op registered"
+    WRONG_TYPE = "Type Error"
+    FLOAT16_CAST = "InsertedPrecisionFreeCast"
+    BATCH_FIRST_LAYOUT = r"\(layout == 1\) are not supported"
+    WIDE_PADS = "Pad should be smaller than kernel"
+    INVERSE_OF_ONE_SIDE = "is_onesided and inverse"
+
+    def is_in(self, error: Exception | str) -> bool:
+        return bool(re.search(self.value, str(error)))
 
 
 def plain_message(error: Exception) -> str:
@@ -72,6 +94,11 @@ def is_about_external_data(error: Exception) -> bool:
 
 def is_inference_on_external_data(error: Exception) -> bool:
     return "Cannot parse data from external tensors" in str(error)
+
+
+def unknown_attribute(error: Exception) -> str | None:
+    found = re.search(r"Unrecognized attribute: (\w+)", str(error))
+    return found[1] if found else None
 
 
 def numbers_in(error: Exception) -> list[int]:

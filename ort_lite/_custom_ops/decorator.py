@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from ort_lite._base.node_signature import ANY_NAME
+from ort_lite._base.opsets import canonical_domain
 from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.body_types import with_compiled_types
 from ort_lite._custom_ops.compiled_body import CompiledBody
@@ -104,7 +105,7 @@ def _compile_body(operator: AnyOperator, is_elementwise: bool, has_standard_form
 
 def _split_title(title: str) -> tuple[str, str]:
     domain, separator, op_type = title.rpartition("::")
-    domain = CONTRIB_DOMAIN if not separator else "" if domain == "ai.onnx" else domain
+    domain = canonical_domain(domain) if separator else CONTRIB_DOMAIN
     if not op_type or "\0" in title:
         raise ValueError(f"{title!r} is not an operator's name; write 'my.domain::Name'")
     if domain in ("", "ai.onnx.ml"):

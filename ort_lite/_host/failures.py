@@ -5,7 +5,7 @@ import signal
 import threading
 import traceback
 
-from ort_lite._base.errors import describe_exception, message_of, places_of
+from ort_lite._base.errors import InvalidNode, LoadError, describe_exception, message_of, places_of
 
 _FROM_A_NODE = re.compile(r"node '.*?' \(.*?::.*?\): (\w+)", re.DOTALL)  # the bridge names a node as node_label does
 _NUMPY_ON_READ_ONLY = re.compile("read-only|WRITEABLE")  # numpy has no type for this error
@@ -71,4 +71,5 @@ def reraise_interrupt(error: Exception) -> None:
 
 
 def is_from_a_node(error: Exception) -> bool:
-    return bool(_FROM_A_NODE.search(str(error)))
+    """Whether a node's own fault is the cause. Only for one that has crossed the runtime does the text count."""
+    return isinstance(error, InvalidNode) if isinstance(error, LoadError) else bool(_FROM_A_NODE.search(str(error)))

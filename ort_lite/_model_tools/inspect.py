@@ -39,7 +39,8 @@ class Inspection:
 
     def as_data(self) -> dict[str, Any]:
         """Plain lists and dictionaries, ready for JSON."""
-        return dataclasses.asdict(self)
+        hidden = {found.name for found in dataclasses.fields(NodeReport) if not found.repr}
+        return dataclasses.asdict(self, dict_factory=lambda pairs: {key: x for key, x in pairs if key not in hidden})
 
     def stubs(self) -> str:
         """Python source with a typed ``onnx_op`` skeleton for each operator that needs a definition."""

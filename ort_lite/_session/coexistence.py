@@ -7,6 +7,7 @@ declarations. So the nodes that the bridge serves there move to an alias, in mem
 import dataclasses
 
 from ort_lite._base.dependencies import extensions_library
+from ort_lite._base.node_signature import moved
 from ort_lite._base.source import Source, graphs_in
 from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, extensions_operators
 from ort_lite._session.draft import Draft
@@ -28,16 +29,15 @@ def keep_domains(draft: Draft) -> Draft:
 
 
 def move_contested_nodes(draft: Draft) -> Draft:
-    # Models that the runtime saved hold these aliases, so they must not change.
-    aliases = {domain: f"ort_lite.moved.{domain}" for domain in _contested_domains()} | dict(draft.aliases)
+    aliases = {domain: moved(domain) for domain in _contested_domains()} | dict(draft.aliases)
     moving = {operator.schema.key for operator in draft.operators if operator.schema.domain in aliases}
     source = draft.source
     if moving and not source.is_in_runtime_format() and source.mentions({op_type for _, op_type in moving}):
-        source = _moved(source, moving, aliases)
+        source = _with_nodes_moved(source, moving, aliases)
     return dataclasses.replace(draft, source=source, aliases=aliases)
 
 
-def _moved(source: Source, moving: set[tuple[str, str]], aliases: dict[str, str]) -> Source:
+def _with_nodes_moved(source: Source, moving: set[tuple[str, str]], aliases: dict[str, str]) -> Source:
     model = source.parse()
     nodes = [node for graph in graphs_in(model) for node in graph.node if (node.domain, node.op_type) in moving]
     for alias in {aliases[node.domain] for node in nodes}:

@@ -1,38 +1,34 @@
 """Adds other projects' operators to a session whose model the runtime has refused for want of one."""
 
 import dataclasses
-import re
-import zlib
 from collections.abc import Iterable
 
 import onnxruntime
 
 from ort_lite._base import runtime_errors
+from ort_lite._base.node_signature import alias_for, aliased_by, moved
 from ort_lite._base.source import Source
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.bridge import library
 from ort_lite._session.draft import Draft
 from ort_lite._session.outline import Outline
 
-_ALIAS = re.compile(r"ort_lite\.(?:moved|foreign\.\w+)\.(.*)")  # as a model that the runtime saved may have it
-
 
 def extended(error: Exception, draft: Draft, options: onnxruntime.SessionOptions | None) -> Draft | None:
     """The draft with the model's operators of the domain that the error is about, or None if that adds nothing."""
     if (registered_as := _domain_lacking_one(error)) is None:
         return None
-    alias = _ALIAS.fullmatch(registered_as)
-    domain = alias[1] if alias else registered_as
+    original = aliased_by(registered_as)  # in a model that the runtime saved
+    domain = registered_as if original is None else original
     if not (added := _mentioned(draft.source, domain, draft.operators)):
         return None
     draft = _lowered(draft, added)
     aliases = dict(draft.aliases)
-    if alias:
-        aliases[domain] = alias[0]
-    elif options and library.has_any(options, [domain, f"ort_lite.moved.{domain}"]):
+    if original is not None:
+        aliases[domain] = registered_as
+    elif options and library.has_any(options, [domain, moved(domain)]):
         # Options cannot add to a domain that they have, so the nodes move to one that is named for its operators.
-        op_types = sorted(operator.schema.op_type for operator in (*draft.operators, *added))
-        aliases[domain] = f"ort_lite.foreign.{zlib.crc32(repr(op_types).encode()):x}.{domain}"
+        aliases[domain] = alias_for(domain, (operator.schema.op_type for operator in (*draft.operators, *added)))
     return dataclasses.replace(draft, operators=(*draft.operators, *added), aliases=aliases)
 
 
@@ -55,7 +51,7 @@ def _domain_lacking_one(error: Exception) -> str | None:
 
     if missing := runtime_errors.unregistered_operator(error):
         domain, op_type = missing
-        return domain if op_type in _foreign.names_in(domain) or _ALIAS.fullmatch(domain) else None
+        return domain if op_type in _foreign.names_in(domain) or aliased_by(domain) is not None else None
     if any(runtime_errors.lacks_a_kernel_for(error, op_type) for op_type in _foreign.names_in(_foreign.MICROSOFT)):
         return _foreign.MICROSOFT
     # The default domain has other errors, since the runtime checks it against schemas, and has one for a name here.

@@ -10,7 +10,8 @@ import onnxruntime
 
 from ort_lite._base import runtime_errors
 from ort_lite._base.dependencies import RUNTIME_VERSION
-from ort_lite._base.errors import InvalidNode, LoadError, describe_exception, message_of
+from ort_lite._base.errors import LoadError, describe_exception, message_of
+from ort_lite._base.runtime_errors import Complaint
 from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import REGION_DOMAIN, Source
 from ort_lite._custom_ops.compiled_node import FrozenBodies, sharing_globals
@@ -93,7 +94,7 @@ class Opening:
             self._attempt(draft, open_model)
         except Exception as error:
             failures.reraise_interrupt(error)
-            if isinstance(error, InvalidNode | MisspeltAttribute) or failures.is_from_a_node(error):
+            if isinstance(error, MisspeltAttribute) or failures.is_from_a_node(error):
                 raise
             return error
         return None
@@ -164,9 +165,9 @@ class Opening:
     def _explained(self, error: Exception, draft: Draft) -> Exception:
         if draft.explanation:
             return LoadError(draft.explanation)
-        if self._given_options and runtime_errors.is_library_conflict(error):
+        if self._given_options and Complaint.LIBRARY_TWICE.is_in(error):
             return LoadError(f"the session registers a library that these SessionOptions have; leave it out ({error})")
-        if self._given_options and runtime_errors.is_domain_conflict(error):
+        if self._given_options and Complaint.DOMAIN_TWICE.is_in(error):
             reason = "a library in these SessionOptions has a domain that ort-lite needs, and two cannot share one"
             return LoadError(f"{reason}; make new options without that library ({error})")
         missing = runtime_errors.unregistered_operator(error)

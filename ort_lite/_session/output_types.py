@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from ort_lite._base.errors import LoadError
-from ort_lite._base.node_signature import ANY_NAME, PATTERN, NodeSignature
+from ort_lite._base.node_signature import ANY_NAME, TYPED_DOMAIN, signatures_in
 from ort_lite._base.source import Source
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._custom_ops.output_types import NEEDS_A_SESSION, PerNodeOperator
@@ -43,9 +43,7 @@ def _may_occur(operator: PerNodeOperator, source: Source) -> bool:
 def _with_fixed_slots(source: Source, operators: list[PerNodeOperator]) -> Iterator[tuple[AnyOperator, ShownAs]]:
     """A model that the runtime saved imports every domain that its process had, so some may fit no operator."""
     named_first = sorted(operators, key=lambda operator: operator.schema.op_type == ANY_NAME)
-    for domain in sorted(source.find_all(PATTERN)):
-        with contextlib.suppress(TypeError, ValueError):
-            signature = NodeSignature.from_domain(domain)
-            serving = [operator for operator in named_first if operator.serves(signature.domain, signature.op_type)]
-            if serving:
+    for signature in signatures_in(source, TYPED_DOMAIN):
+        if serving := [operator for operator in named_first if operator.serves(signature.domain, signature.op_type)]:
+            with contextlib.suppress(TypeError, ValueError):
                 yield serving[0].with_fixed_slots(signature), ShownAs(signature.domain, "numpy")

@@ -10,6 +10,7 @@ import onnxruntime
 
 from ort_lite._base.dependencies import extensions_library
 from ort_lite._base.errors import LoadError
+from ort_lite._base.opsets import canonical_domain
 from ort_lite._base.source import Source, graphs_under
 from ort_lite._host import options
 from ort_lite._host.bridge.host import BridgeHost
@@ -72,19 +73,17 @@ def _nodes_in(roots: Iterable[Any]) -> list[onnx.NodeProto]:
     return [node for graph in graphs_under(roots) for node in graph.node]
 
 
-def _domain(spelling: str) -> str:
-    return "" if spelling == "ai.onnx" else spelling
-
-
 def _operator_of(node: onnx.NodeProto) -> tuple[str, str]:
-    return _domain(node.domain), node.op_type
+    return canonical_domain(node.domain), node.op_type
 
 
 def _drop_served_functions(model: onnx.ModelProto, served: Served) -> None:
     """An operator wins over a function of its name."""
-    kept = [function for function in model.functions if (_domain(function.domain), function.name) not in served]
+    kept = [
+        function for function in model.functions if (canonical_domain(function.domain), function.name) not in served
+    ]
     called = set(map(_operator_of, _nodes_in([model.graph])))
-    calls_one = any((_domain(function.domain), function.name) in called for function in kept)
+    calls_one = any((canonical_domain(function.domain), function.name) in called for function in kept)
     if calls_one and served & set(map(_operator_of, _nodes_in(kept))):
         # Each call needs a body of its own. A remedy inlines the functions, and then this is tried again.
         raise LoadError("host='extensions' cannot serve an operator inside a function that cannot be inlined")
@@ -122,8 +121,8 @@ def _call_bodies(model: onnx.ModelProto, by_name: Mapping[str, bodies.HostedBody
         nodes: list[onnx.NodeProto] = []
         for node in graph.node:
             nodes += by_name[node.name].nodes_for(node) if node.name in by_name else [node]
-        domains |= {_domain(node.domain) for node in nodes}
+        domains |= {canonical_domain(node.domain) for node in nodes}
         graph.ClearField("node")
         graph.node.extend(nodes)
-    for domain in domains - {_domain(found.domain) for found in model.opset_import}:
+    for domain in domains - {canonical_domain(found.domain) for found in model.opset_import}:
         model.opset_import.add(domain=domain, version=1 if domain else 13)
