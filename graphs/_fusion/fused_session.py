@@ -1,24 +1,108 @@
-"""What a session asks for: to fuse the graph that the runtime optimized, or to compile the regions that a model has."""
+"""What a session asks for: to fuse the graph that the runtime optimized, or to compile the regions that a model has.
+
+A fused graph is cached without its weights, since finding regions takes longer than opening a model.
+"""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnx_ir as ir
+import onnxruntime
 from numpy.typing import NDArray
+from onnx import helper
 
 from ort_lite import TensorSpec
 from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in, tensors_in
-from ort_lite._host.region_code import DamagedRegion, Fusion, RegionCode, Unfit, compile_all
-from ort_lite.graphs._fusion import function_format, graph_cache, planner, replacement
-from ort_lite.graphs._fusion.supplied import Among, Supplied
+from ort_lite._compiler.machine import cache
+from ort_lite._compiler.machine.fingerprint import fingerprint, toolchain_is_as_imported
+from ort_lite._compiler.vectors.target import session_target
+from ort_lite._host.region_code import DamagedRegion, Fusion, RegionCode, RegionReport, Unfit, compile_all
+from ort_lite.graphs._fusion import function_format, planner, replacement
 from ort_lite.graphs._fusion.survey import survey
 from ort_lite.graphs._model.document import Document, without_collection
+from ort_lite.graphs._model.names import Names
 from ort_lite.graphs._model.values import SUPPLIED, label_of, nodes_of
 
 _PLACE_KEYS = ("location", "offset", "length")
+_LARGEST_CACHED = 1 << 24  # bytes
+Among = Callable[[Iterable[str]], frozenset[str]]  # gives those of some names that the options have
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """Initializers that a session's options supply. The runtime applies both kinds by name, whenever it opens a model.
+
+    ``add_initializer`` shares a value, which replaces the model's after the optimizer has run. So no kernel may hold
+    the model's. ``add_external_initializers`` injects one before it runs. So the optimized graph has that value
+    already, perhaps transposed or merged into another, and must not get it again.
+    """
+
+    injected: Sequence[onnx.TensorProto] = ()  # each has only a name, a type and a shape
+    shared_among: Among = lambda names: frozenset()
+
+    @staticmethod
+    def to(model: onnx.ModelProto, injected_among: Among, shared_among: Among) -> "Supplied":
+        names = injected_among(tensor.name for tensor in model.graph.initializer)
+        return Supplied([_placeholder(found) for found in model.graph.initializer if found.name in names], shared_among)
+
+    def shared_in(self, model: onnx.ModelProto) -> frozenset[str]:
+        graphs = graphs_in(model)
+        return self.shared_among(tensor.name for graph in graphs for tensor in getattr(graph, "initializer", ()))
+
+    def rename_injected(self, document: Document, shared: frozenset[str]) -> None:
+        """One whose name has another use keeps it, and so gets its value again."""
+        for tensor in self.injected:
+            value = document.model.graph.initializers.get(tensor.name)
+            if value is not None and not (value.is_graph_input() or value.is_graph_output() or tensor.name in shared):
+                value.name = document.names.fresh(f"{tensor.name}/optimized")
+
+    def add_placeholders(self, graph: onnx.GraphProto, names: Names) -> None:
+        """The runtime wants an external initializer for each injected value, and first drops those that no node reads.
+
+        So they are read in a branch that is never taken.
+        """
+        if not self.injected:
+            return
+        injected = {tensor.name for tensor in self.injected}
+        for position in reversed(range(len(graph.initializer))):
+            if graph.initializer[position].name in injected:
+                del graph.initializer[position]
+        graph.initializer.extend(self.injected)
+        never = helper.make_tensor(names.fresh("supplied/never"), onnx.TensorProto.BOOL, [], [False])
+        graph.initializer.append(never)
+
+        def branch(read: Iterable[str]) -> onnx.GraphProto:
+            nodes = [helper.make_node("Size", [name], [names.fresh(f"{name}/size")]) for name in read]
+            result = helper.make_tensor_value_info(nodes[0].output[0], onnx.TensorProto.INT64, [])
+            return helper.make_graph(nodes, "supplied", [], [result])
+
+        name = names.fresh("supplied/If")
+        branches = {"then_branch": branch(sorted(injected)), "else_branch": branch([never.name])}
+        graph.node.append(helper.make_node("If", [never.name], [name], name, **branches))
+
+
+def _placeholder(tensor: onnx.TensorProto) -> onnx.TensorProto:
+    made = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+    made.data_location = made.EXTERNAL
+    made.external_data.add(key="location", value="supplied")
+    return made
+
+
+def faulty_model(domain: str, op_type: str, imports: Iterable[onnx.OperatorSetIdProto]) -> bytes:
+    """The runtime objects to its one node in words from the node's schema.
+
+    No operator takes the input's type, so it does so before inference, which some runtimes abort for want of an output.
+    """
+    nested = helper.make_sequence_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, []))
+    x = helper.make_value_info("x", helper.make_sequence_type_proto(nested))
+    graph = helper.make_graph([helper.make_node(op_type, ["x"], [], domain=domain)], "trial", [x], [])
+    return helper.make_model(graph, opset_imports=list(imports), ir_version=8).SerializeToString()
 
 
 def fuse(optimized: Path, data_folder: str, checked: bool, supplied: Supplied) -> tuple[Source, Fusion]:
@@ -30,8 +114,8 @@ def fuse(optimized: Path, data_folder: str, checked: bool, supplied: Supplied) -
     if data_folder != str(optimized.parent):
         model, fusion = fuse_anew(None)
         return Source(model, data_folder), fusion
-    key = graph_cache.key_for(optimized.parent, (sorted(shared), [*map(str, supplied.injected)]))
-    known = graph_cache.recall(key)
+    key = _cache_key(optimized.parent, (sorted(shared), [*map(str, supplied.injected)]))
+    known = _read_cache(key)
     if known is None or compile_all(known[1].codes, checked):
         known = fuse_anew(key)
     model, fusion = known
@@ -76,7 +160,7 @@ def _fuse_anew(
         model = proto.SerializeToString()
     fusion = Fusion(tuple(bodies), dict(zip(map(label_of, calls), reports, strict=True)), declined)
     if key and not failures and not may_change:
-        graph_cache.remember(key, model, fusion)
+        _write_cache(key, model, fusion)
     return model, fusion
 
 
@@ -186,3 +270,36 @@ def _use_opsets(function: onnx.FunctionProto, imports: Iterable[onnx.OperatorSet
     versions = {found.domain.removeprefix("ai.onnx"): found.version for found in imports}
     for found in function.opset_import:
         found.version = versions.get(found.domain.removeprefix("ai.onnx"), found.version)
+
+
+def _cache_key(folder: Path, supplied: object) -> str:
+    """``folder`` has the runtime's optimized graph, and all of its weights, since the small ones enter regions.
+
+    ``supplied`` describes those that the options replace.
+    """
+    digests = []
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    limits = planner.LEAST_GAIN, planner.LEAST_SHARE
+    return "fused_" + fingerprint(*digests, *limits, supplied, onnxruntime.__version__, session_target())
+
+
+def _write_cache(key: str, model: bytes, fusion: Fusion) -> None:
+    if len(model) <= _LARGEST_CACHED and toolchain_is_as_imported():
+        cache.write(key, json.dumps([fusion.reports, fusion.declined]).encode() + b"\n" + model)
+
+
+def _read_cache(key: str) -> tuple[bytes, Fusion] | None:
+    entry = cache.read(key)
+    if entry is None:
+        return None
+    header, _, model = entry.partition(b"\n")
+    written, declined = json.loads(header)
+    reports = {name: RegionReport(tuple(replaced), _pairs(left_out)) for name, (replaced, left_out) in written.items()}
+    codes = tuple(map(function_format.code_for, function_format.saved_functions(Source(model))))
+    return model, Fusion(codes, reports, _pairs(declined))
+
+
+def _pairs(lists: list[list[str]]) -> tuple[tuple[str, str], ...]:
+    return tuple((name, reason) for name, reason in lists)

@@ -77,14 +77,13 @@ def fuse(
     Its last argument says whether it may add entries to the options, such as a file for the weights.
     """
     from ort_lite.graphs._fusion import fused_session
-    from ort_lite.graphs._fusion.supplied import Supplied
 
-    supplied, may_add_entries = Supplied(), True
+    supplied, may_add_entries = fused_session.Supplied(), True
     if given is not None:
         model = draft.source.parse()
         draft = dataclasses.replace(draft, copies_options=_a_copy_serves(given, model, draft))
         injected_among = functools.partial(options.injected_among, given)
-        supplied = Supplied.to(model, injected_among, functools.partial(options.shared_among, given))
+        supplied = fused_session.Supplied.to(model, injected_among, functools.partial(options.shared_among, given))
         files = [entry.value for found in tensors_in(model) for entry in found.external_data if entry.key == "location"]
         # With files in memory, the runtime looks for every file there.
         may_add_entries = draft.copies_options and not options.in_memory_among(given, files)
@@ -99,7 +98,7 @@ def _a_copy_serves(given: onnxruntime.SessionOptions | None, model: "onnx.ModelP
     """A copy lacks the options' libraries. One has an operator if the runtime then judges its node differently."""
     if given is None:
         return False
-    from ort_lite.graphs._fusion.supplied import faulty_model
+    from ort_lite.graphs._fusion.fused_session import faulty_model
 
     def complaint(session_options: onnxruntime.SessionOptions, trial: bytes) -> str:
         try:

@@ -9,7 +9,7 @@ from onnxruntime import OrtValue
 from ort_lite import InferenceSession, graphs
 from ort_lite._host.options import read_with
 from ort_lite.export import export_library
-from ort_lite.graphs._fusion.supplied import faulty_model
+from ort_lite.graphs._fusion.fused_session import faulty_model
 from support import f32, normal, quiet_options, stock
 
 pytestmark = pytest.mark.filterwarnings("error")
