@@ -1,6 +1,13 @@
 """Replaces regions of standard nodes with compiled kernels. docs/fusion.md is the guide.
 
-``survey`` learns each value's shape and each node's role, ``grouping`` finds the candidates, ``outlining`` writes one
-as a function, ``costs`` judges it, and ``planning`` chooses and replaces. ``regions`` is what a function means as an
-operator. ``sessions`` and ``files`` are the two ways in.
+For ``p = MatMul(x, w)  s = Sin(p)  y = Mul(s, s)``:
+
+    legality      finds from the shapes that Sin and Mul can be in a region, and that MatMul is the runtime's
+    partition     groups those two, which makes no cycle
+    outliner      writes them as a function of p
+    costs         estimates their time in the runtime, and that of the function's loops
+    planner       keeps the region if it gains enough
+    replacement   puts one node in its place: y = Fused(p)
+
+``function_format`` is how such a function is stored. ``fused_session`` and ``fused_file`` are the two ways in.
 """

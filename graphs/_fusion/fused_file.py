@@ -12,7 +12,7 @@ from ort_lite._host.region_code import RegionReport, compile_all
 from ort_lite.graphs._definitions.operators import MEANINGS
 from ort_lite.graphs._definitions.table import BLOCKED
 from ort_lite.graphs._fusion import costs, function_format, planner, replacement
-from ort_lite.graphs._fusion.survey import survey
+from ort_lite.graphs._fusion.legality import classify_nodes
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.runtime import standard_schema
 from ort_lite.graphs._model.runtime_optimizer import Fate
@@ -22,14 +22,14 @@ _FIRST_IR_WITH_FUNCTIONS = 8
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FusedFile:
     fused: list[tuple[ir.Node, list[ir.Node], RegionReport]]  # each region's node, with those that it replaced
     left: dict[ir.Node, str]  # the regions' neighbours, and the nodes of regions that were declined
 
 
-def fuse(document: Document, fates: Mapping[ir.Node, Fate], barred: Mapping[ir.Node, str]) -> Outcome:
+def fuse(document: Document, fates: Mapping[ir.Node, Fate], barred: Mapping[ir.Node, str]) -> FusedFile:
     model = document.model
-    facts = survey(document, {**dict(_barred_from_files(document, fates)), **barred})
+    facts = classify_nodes(document, {**dict(_barred_from_files(document, fates)), **barred})
     facts.keeps_initializers = True
     merged = {
         node: costs.in_the_runtime(facts, node, fate.op_type) if _is_work(fate) else 0.0
@@ -50,7 +50,7 @@ def fuse(document: Document, fates: Mapping[ir.Node, Fate], barred: Mapping[ir.N
             if (spec := spec_of(value)) and not (value.is_graph_output() and call.graph is model.graph):
                 declare(value, spec)
     work = [region.candidate.work for region in plan.regions]
-    return Outcome(list(zip(calls, work, reports, strict=True)), left)
+    return FusedFile(list(zip(calls, work, reports, strict=True)), left)
 
 
 def _barred_from_files(document: Document, fates: Mapping[ir.Node, Fate]) -> Iterator[tuple[ir.Node, str]]:

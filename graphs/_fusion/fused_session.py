@@ -24,7 +24,7 @@ from ort_lite._compiler.machine.fingerprint import fingerprint, toolchain_is_as_
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._host.region_code import DamagedRegion, Fusion, RegionCode, RegionReport, Unfit, compile_all
 from ort_lite.graphs._fusion import function_format, planner, replacement
-from ort_lite.graphs._fusion.survey import survey
+from ort_lite.graphs._fusion.legality import classify_nodes
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.names import Names
 from ort_lite.graphs._model.values import SUPPLIED, label_of, nodes_of
@@ -146,7 +146,7 @@ def _fuse_anew(
                 graph.initializers[name].meta[SUPPLIED] = True
         supplied.rename_injected(document, shared)
         may_change = any(node in document.catalog for node in nodes_of(document.model))  # with the user's operators
-        plan = planner.plan(document.model, survey(document, {}), {})
+        plan = planner.plan(document.model, classify_nodes(document, {}), {})
         failures = compile_all([region.code for region in plan.regions], checked)
         plan.keep(lambda region: failures.get(region.code))
         declined = tuple((label_of(node), reason) for node, reason in plan.declined.items())

@@ -55,7 +55,7 @@ class Facts:
         return constant_of(value) is not None or (producer is not None and self.roles.get(producer) is Role.SIZE)
 
 
-class Input(NamedTuple):
+class RegionInput(NamedTuple):
     """With ``is_carried`` the value is a shape, and the region gets an empty tensor of the shape ``[0, *value]``."""
 
     value: ir.Value
@@ -63,9 +63,9 @@ class Input(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outline:
+class OutlinedFunction:
     function: onnx.FunctionProto
-    inputs: list[Input]
+    inputs: list[RegionInput]
     specs: list[Inferred]  # of the inputs
     outputs: list[ir.Value]
 
@@ -76,7 +76,7 @@ def reads_only_a_shape(node: ir.Node) -> bool:
 
 def outline(
     facts: Facts, nodes: Collection[ir.Node], outputs: Sequence[ir.Value], derived: Collection[ir.Node] = ()
-) -> Outline:
+) -> OutlinedFunction:
     """``derived`` has the free nodes that depend on ``nodes``, and whose results therefore cannot be inputs."""
     included, sizes = _with_free_nodes(facts, nodes, derived)
     present = {value for node in included if not standard(node, "Shape") for value in (*node.inputs, *node.outputs)}
@@ -120,7 +120,7 @@ class _Writer:
         self._facts, self._sizes = facts, sizes
         self._function = onnx.FunctionProto()
         self._names: dict[ir.Value, str] = {}
-        self._inputs: list[Input] = []
+        self._inputs: list[RegionInput] = []
         self._specs: list[Inferred] = []
 
     def add(self, node: ir.Node) -> None:
@@ -138,7 +138,7 @@ class _Writer:
         assert operand is not None
         start, end = (node.attributes.get_int(name) for name in ("start", "end"))
         dims = (self._facts.specs[operand].shape or ())[start:end]
-        carrier = self._add_input(Input(result, True), Inferred(np.dtype(np.float32), (0, *dims)))
+        carrier = self._add_input(RegionInput(result, True), Inferred(np.dtype(np.float32), (0, *dims)))
         shape = self._add_node("Shape", [carrier])
         if self._facts.opsets[""] < _FIRST_OPSET_WITH_BOUNDS_AS_INPUTS:
             self._names[result] = self._add_node("Slice", [shape], starts=[1], ends=[_LAST])
@@ -146,7 +146,7 @@ class _Writer:
         bounds = [self._add_constant(np.array([bound], np.int64)) for bound in (1, _LAST)]
         self._names[result] = self._add_node("Slice", [shape, *bounds])
 
-    def finish(self, outputs: Sequence[ir.Value]) -> Outline:
+    def finish(self, outputs: Sequence[ir.Value]) -> OutlinedFunction:
         function, numbers = self._function, dict[object, int]()
         function.output.extend(self._names[value] for value in outputs)
         for domain in sorted({"", *(node.domain for node in function.node)}):
@@ -158,7 +158,7 @@ class _Writer:
         inputs = [TensorSpec(spec.dtype, tuple(map(renamed, spec.shape or ())), spec.contents) for spec in self._specs]
         function.doc_string = Signature(inputs, [self._facts.specs[value].dtype for value in outputs]).text()
         name_by_content(function)
-        return Outline(function, self._inputs, self._specs, list(outputs))
+        return OutlinedFunction(function, self._inputs, self._specs, list(outputs))
 
     def _name_of(self, value: ir.Value | None) -> str:
         if value is None:
@@ -166,14 +166,16 @@ class _Writer:
         if value not in self._names:
             array = constant_of(value)
             if array is None or not (value in self._sizes or _is_a_setting(array)):
-                self._names[value] = self._add_input(Input(value), self._facts.specs[value]._replace(contents=None))
+                self._names[value] = self._add_input(
+                    RegionInput(value), self._facts.specs[value]._replace(contents=None)
+                )
             elif self._facts.keeps_initializers and value.is_initializer():
-                self._names[value] = self._add_input(Input(value), Inferred(array.dtype, array.shape, array))
+                self._names[value] = self._add_input(RegionInput(value), Inferred(array.dtype, array.shape, array))
             else:
                 self._names[value] = self._add_constant(array)
         return self._names[value]
 
-    def _add_input(self, given: Input, spec: Inferred) -> str:
+    def _add_input(self, given: RegionInput, spec: Inferred) -> str:
         self._function.input.append(f"x{len(self._inputs)}")
         self._inputs.append(given)
         self._specs.append(spec)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from ort_lite.graphs._fusion.outliner import Facts, Outline, outline
+from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, outline
 from ort_lite.graphs._model.values import standard, subgraphs_of
 
 _MOST_WORK = 64  # nodes in a region, besides the free ones; a larger one is slow to compile and seldom repeats
@@ -15,7 +15,7 @@ _MOST_WORK = 64  # nodes in a region, besides the free ones; a larger one is slo
 @dataclass(frozen=True)
 class Candidate:
     work: list[ir.Node]  # the nodes that it replaces
-    outline: Outline
+    outline: OutlinedFunction
 
 
 def groups(facts: Facts, nodes: Sequence[ir.Node], fusing: Collection[ir.Node]) -> list[list[ir.Node]]:
@@ -57,13 +57,13 @@ def _connected(nodes: Sequence[ir.Node], stages: dict[ir.Node, int]) -> list[lis
 
 def _joined_to_their_readers(found: list[list[ir.Node]]) -> list[list[ir.Node]]:
     """A group that only one other reads can wait for it, as the branches before a Concat can."""
-    homes = {node: position for position, group in enumerate(found) for node in group}
+    group_of = {node: position for position, group in enumerate(found) for node in group}
     for position in reversed(range(len(found))):
         group = found[position]
-        readers = {homes.get(reader) for node in group for reader in node.successors()} - {position}
+        readers = {group_of.get(reader) for node in group for reader in node.successors()} - {position}
         is_output = any(value.is_graph_output() for node in group for value in node.outputs)
         if len(readers) == 1 and not is_output and (reader := readers.pop()) is not None:
-            homes.update(dict.fromkeys(group, reader))
+            group_of.update(dict.fromkeys(group, reader))
             found[reader], found[position] = found[reader] + group, []
     return [group for group in found if group]
 

@@ -33,7 +33,7 @@ class Region:
 
 
 @dataclass
-class Plan:
+class FusionPlan:
     facts: Facts
     regions: list[Region] = field(default_factory=list)
     declined: dict[ir.Node, str] = field(default_factory=dict)  # nodes that could be in a region, but are not
@@ -76,12 +76,12 @@ class Plan:
         return sorted((node for node in found if not standard(node, "Constant")), key=self.facts.positions.__getitem__)
 
 
-def plan(model: ir.Model, facts: Facts, runtime_costs: Mapping[ir.Node, float]) -> Plan:
+def plan(model: ir.Model, facts: Facts, runtime_costs: Mapping[ir.Node, float]) -> FusionPlan:
     """``runtime_costs`` corrects the estimates, for nodes that the runtime would merge."""
     planner = _Planner(facts, runtime_costs)
     regions = [region for graph in model.graphs() for region in planner.regions_of(list(graph))]
     chosen = {node for region in regions for node in region.candidate.work}
-    result = Plan(facts, regions, {node: why for node, why in planner.declined.items() if node not in chosen})
+    result = FusionPlan(facts, regions, {node: why for node, why in planner.declined.items() if node not in chosen})
     gains = Counter[RegionCode]()
     for region in regions:
         gains[region.code] += int(region.gain)
@@ -106,7 +106,7 @@ class _Planner:
             yield from self._best_of(group)
 
     def _best_of(self, group: Sequence[ir.Node]) -> list[Region]:
-        whole = self._judged(group)
+        whole = self._if_profitable(group)
         doubtful = [node for node in group if self._facts.roles[node] is Role.PRODUCT]
         if not doubtful and not whole:
             doubtful = [node for node in group if node.op_type in _RISKY and not self._facts.is_free(node)]
@@ -119,7 +119,7 @@ class _Planner:
             self.declined.setdefault(node, "its neighbours gain more without it")
         return max(whole, apart, key=lambda regions: (bool(regions), sum(region.gain for region in regions)))
 
-    def _judged(self, group: Sequence[ir.Node]) -> list[Region]:
+    def _if_profitable(self, group: Sequence[ir.Node]) -> list[Region]:
         """The group as a region, unless it would not gain."""
         candidate = partition.candidate_for(self._facts, group)
         if candidate is None:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from ort_lite.graphs._fusion.outliner import Facts, Input
-from ort_lite.graphs._fusion.planner import Plan
+from ort_lite.graphs._fusion.outliner import Facts, RegionInput
+from ort_lite.graphs._fusion.planner import FusionPlan
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import INFERRED, nodes_of, spec_of, standard, subgraphs_of
 
 _FIRST_OPSET_WITH_CONSTANT_OF_SHAPE = 9
 
 
-def replace(document: Document, plan: Plan) -> list[ir.Node]:
+def replace(document: Document, plan: FusionPlan) -> list[ir.Node]:
     """Returns each region's node. Nodes and weights that only the regions used are removed."""
     if plan.regions:
         _loosen_stale_shapes(document.model)
@@ -92,7 +92,7 @@ class _Carriers:
         self._document, self._facts = document, facts
         self._made: dict[tuple[ir.Value, ir.Graph | None], ir.Value] = {}
 
-    def value_for(self, given: Input, anchor: ir.Node) -> ir.Value:
+    def value_for(self, given: RegionInput, anchor: ir.Node) -> ir.Value:
         if not given.is_carried:
             return given.value
         key = given.value, anchor.graph

@@ -26,20 +26,20 @@ _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FARTHEST_FROM_SOFTMAX = 8
 
 
-def survey(document: Document, barred: Mapping[ir.Node, str]) -> Facts:
+def classify_nodes(document: Document, barred: Mapping[ir.Node, str]) -> Facts:
     """``barred`` has the nodes that must stay out of regions, with the reasons."""
-    surveyor = _Surveyor(document, barred)
-    surveyor.visit(document.model.graph)
-    roles = surveyor.facts.roles
+    classifier = _Classifier(document, barred)
+    classifier.visit(document.model.graph)
+    roles = classifier.facts.roles
     for node in roles:
         readers = node.successors()
         is_shared = len(readers) > 1 and all(roles.get(reader) is Role.WORK for reader in readers)
         if node.op_type == "ReorderOutput" and is_shared and not node.outputs[0].is_graph_output():
             roles[node] = Role.REORDER
-    return surveyor.facts
+    return classifier.facts
 
 
-class _Surveyor:
+class _Classifier:
     def __init__(self, document: Document, barred: Mapping[ir.Node, str]) -> None:
         shapes = ShapeAnalysis(document.model, document.catalog, document.prober, speculates=True)
         tensors = {value: found for value, found in shapes.values.items() if found.dtype is not None}
@@ -63,7 +63,7 @@ class _Surveyor:
 
     def _role_of(self, node: ir.Node) -> Role:
         facts = self.facts
-        self._require_a_meaning(node)
+        self._require_a_definition(node)
         inputs = [value for value in node.inputs if value is not None]
         if any(not facts.is_size(value) for value in _size_operands(node, facts)):
             raise Unfit("one of its sizes or settings comes from data, and not from shapes and constants")
@@ -78,7 +78,7 @@ class _Surveyor:
             raise Unfit(self._barred[node])
         return Role.VIEW if standard(node, *_VIEWS) else Role.PRODUCT if node.op_type in _PRODUCTS else Role.WORK
 
-    def _require_a_meaning(self, node: ir.Node) -> None:
+    def _require_a_definition(self, node: ir.Node) -> None:
         facts = self.facts
         if node not in facts.protos:
             raise Unfit("it has a subgraph")
