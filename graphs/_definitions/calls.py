@@ -15,6 +15,7 @@ from numpy.typing import DTypeLike
 
 from ort_lite._base.element_types import DType, name_of
 from ort_lite.graphs._model import runtime
+from ort_lite.graphs._model.inference import Types, infer_node
 from ort_lite.graphs._model.values import INFERRED, constant_of, plain, spec_of, type_of
 
 Values = list[ir.Value]
@@ -79,17 +80,14 @@ class Call:
 
     def output_types(self) -> list[onnx.TypeProto | None]:
         """Where inference fails, as it does for a type that the operator lacks, an output follows its inputs."""
-        node, inferred = self.to_proto(), {}
-        given = {name: value for name, value in zip(node.input, self.inputs, strict=True) if name}
-        types: dict[str, Any] = {name: type_of(value) for name, value in given.items()}
-        if self.schema and all(found is not None for found in types.values()):
-            arrays = {name: constant_of(value) for name, value in given.items()}
-            constants = {name: onnx.numpy_helper.from_array(x) for name, x in arrays.items() if x is not None}
-            imports = [onnx.helper.make_opsetid(self.domain, self.opset)]
+        inferred: Types = [None] * self.output_count
+        if self.schema:
+            types, constants = [*map(type_of, self.inputs)], [*map(constant_of, self.inputs)]
+            prober = runtime.Prober({self.domain: self.opset})
             with contextlib.suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
-                inferred = onnx.shape_inference.infer_node_outputs(self.schema, node, types, constants, None, imports)
+                inferred = infer_node(self.to_proto(), types, constants, prober, strict=True)
         followed = [None if dtype is None else _tensor_of(dtype) for dtype in self.dtypes_from_inputs()]
-        return [inferred.get(name, other) for name, other in zip(node.output, followed, strict=True)]
+        return [found or other for found, other in zip(inferred, followed, strict=True)]
 
     def dtypes_from_inputs(self) -> list[DType | None]:
         """For each output, the type of the first input that must have the same one."""

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import tempfile
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from onnx.helper import make_node as node
 
 from ort_lite import InferenceSession, LoadError, graphs, onnx_op
 from ort_lite.export import export_library
+from ort_lite.graphs._fusion import planner
 from support import f32, model_of, normal, quiet_options, stock
 
 
@@ -64,6 +66,17 @@ def test_the_cache_gives_the_same_regions_and_never_another_models_constants():
     assert sessions[0].custom_nodes() == sessions[1].custom_nodes() != []
     for session, model in zip(sessions, models, strict=True):
         assert_like_stock(session, model, {"x": normal(32, 512)})
+
+
+def test_a_second_opening_takes_the_fused_model_from_the_cache(monkeypatch):
+    plans, plan = [], planner.plan
+    monkeypatch.setattr(planner, "plan", lambda *arguments: plans.append(arguments) or plan(*arguments))
+    model = block()
+    model.graph.node[1].name = uuid.uuid4().hex  # so that no earlier run has cached it
+    first, second = (InferenceSession(model, fuse=True) for _ in range(2))
+    assert len(plans) == 1
+    assert first.custom_nodes() == second.custom_nodes() != []
+    assert_like_stock(second, model)
 
 
 def test_a_region_that_would_not_gain_stays_and_says_so():
