@@ -109,12 +109,13 @@ def fuse(optimized: Path, data_folder: str, checked: bool, supplied: Supplied) -
     """The fused model takes the place of the file ``optimized``, if its weights lie beside that."""
     proto = Source(str(optimized)).parse()
     _drop_packed_weights(proto)
+    _drop_unused_imports(proto)
     shared = supplied.shared_in(proto)
     fuse_anew = functools.partial(_fuse_anew, proto, data_folder, checked, supplied, shared)
     if data_folder != str(optimized.parent):
         model, fusion = fuse_anew(None)
         return Source(model, data_folder), fusion
-    key = _cache_key(optimized.parent, (sorted(shared), [*map(str, supplied.injected)]))
+    key = _cache_key(proto, optimized, (sorted(shared), [*map(str, supplied.injected)]))
     known = _read_cache(key)
     if known is None or compile_all(known[1].codes, checked):
         known = fuse_anew(key)
@@ -129,6 +130,14 @@ def _drop_packed_weights(model: onnx.ModelProto) -> None:
         for position in reversed(range(len(tensor.external_data))):
             if tensor.external_data[position].key not in _PLACE_KEYS:
                 del tensor.external_data[position]
+
+
+def _drop_unused_imports(model: onnx.ModelProto) -> None:
+    """The runtime lists every domain that this process has registered so far, which would change the cache's key."""
+    used = {"", "ai.onnx", *(node.domain for graph in graphs_in(model) for node in graph.node)}
+    versions = {found.domain: found.version for found in model.opset_import if found.domain in used}
+    model.ClearField("opset_import")
+    model.opset_import.extend(helper.make_opsetid(*pair) for pair in sorted(versions.items()))
 
 
 def _fuse_anew(
@@ -272,13 +281,13 @@ def _use_opsets(function: onnx.FunctionProto, imports: Iterable[onnx.OperatorSet
         found.version = versions.get(found.domain.removeprefix("ai.onnx"), found.version)
 
 
-def _cache_key(folder: Path, supplied: object) -> str:
-    """``folder`` has the runtime's optimized graph, and all of its weights, since the small ones enter regions.
+def _cache_key(model: onnx.ModelProto, optimized: Path, supplied: object) -> str:
+    """All the weights beside the file ``optimized`` count, since the small ones enter regions.
 
     ``supplied`` describes those that the options replace.
     """
-    digests = []
-    for path in sorted(folder.iterdir()):
+    digests = [hashlib.sha256(model.SerializeToString(deterministic=True)).hexdigest()]
+    for path in sorted(set(optimized.parent.iterdir()) - {optimized}):
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     limits = planner.LEAST_GAIN, planner.LEAST_SHARE
