@@ -11,6 +11,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 import ort_lite
 from ort_lite._base.element_types import NUMPY_CODES, name_of
+from ort_lite._base.opsets import NEWEST_OPSET, OLDEST_OPSET, canonical_domain
 from ort_lite._compiler.tracing.array import Array, new
 from ort_lite._compiler.tracing.storage import Storage
 from ort_lite._custom_ops.compiled_body import CompiledBody
@@ -22,7 +23,6 @@ from ort_lite.graphs._definitions.limits import MOST_CONSTANT_BYTES
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators import DEFINITIONS
 from ort_lite.graphs._definitions.table import Definition, Tensor, any_of
-from ort_lite.graphs._definitions.upgrades import NEWEST_OPSET, OLDEST_OPSET
 from ort_lite.graphs._model.values import plain
 
 _PLAIN_ATTRIBUTES = {
@@ -159,7 +159,7 @@ def read_node(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> DefinedNode |
 
 
 def _key(node: onnx.NodeProto) -> tuple[str, str]:
-    return "" if node.domain == "ai.onnx" else node.domain, node.op_type
+    return canonical_domain(node.domain), node.op_type
 
 
 def _registered(key: tuple[str, str]) -> AnyOperator | None:
@@ -167,7 +167,7 @@ def _registered(key: tuple[str, str]) -> AnyOperator | None:
 
 
 def _standard_opset(op_type: str, opsets: Mapping[str, int]) -> int:
-    opset = opsets.get("", opsets.get("ai.onnx", 0))
+    opset = {canonical_domain(domain): version for domain, version in opsets.items()}.get("", 0)
     if opset < OLDEST_OPSET:
         raise NotCompilable(f"opset {opset} is older than {OLDEST_OPSET}")
     if opset > onnx.defs.onnx_opset_version() and onnx.defs.has(op_type):

@@ -8,6 +8,7 @@ import onnx
 from numpy.typing import DTypeLike
 
 from ort_lite._base.element_types import DType, code_of, held_as, is_bfloat16, name_of
+from ort_lite._base.opsets import canonical_domain
 from ort_lite._base.schema import Schema, Slot
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing.array import Array, is_number_type, new
@@ -115,7 +116,7 @@ def _follow_names(node: onnx.NodeProto, holds_data: dict[str, bool]) -> None:
         raise NotCompilable(f"no earlier node gives its input {missing[0]!r}")
     if from_data := [node.input[at] for at in size_inputs(node) if holds_data[node.input[at]]]:
         raise NotCompilable(f"its input {from_data[0]!r} must be computed from constants and shapes alone")
-    reads_shape = node.op_type in ("Shape", "Size") and node.domain in ("", "ai.onnx")
+    reads_shape = node.op_type in ("Shape", "Size") and not canonical_domain(node.domain)
     for name in filter(None, node.output):
         if name in holds_data:
             raise NotCompilable(f"the name {name!r} is already taken")

@@ -21,9 +21,6 @@ from ort_lite.graphs._model.values import constant_of, spec_of
 
 Upgrade = Callable[[Writer, Call], Values]
 
-OLDEST_OPSET = 7  # for which the runtime has every kernel
-NEWEST_OPSET = 29  # whose changes the upgrades, the downgrades and the definitions account for
-
 UPGRADES: dict[str, dict[int, Upgrade]] = {}  # by operator and version
 MEMORY_HINT = "consumed_inputs"  # an attribute before opset 6, which never affected a result
 
@@ -240,16 +237,19 @@ def _scale_for_each_channel(graph: Writer, call: Call) -> Values:
     return graph.write(call.at(21, [x, *map(repeated, parameters)], stash_type=stash_type))
 
 
-def softmax_axis(call: Call) -> int | None:
-    """None if it may act on several. Before opset 13 it acts on all the axes from ``axis`` on, together."""
-    axis = call.get("axis", 1 if call.opset < 13 else -1)
-    return axis if call.opset >= 13 or axis == -1 or axis + 1 == rank_of(call.inputs[0]) else None
+def softmax_axis(call: Call) -> int:
+    return call.get("axis", 1 if call.opset < 13 else -1)
+
+
+def may_take_later_axes(call: Call) -> bool:
+    """Before opset 13, Softmax and its kin act on all the axes from their own on, together."""
+    return call.opset < 13 and softmax_axis(call) != -1 and softmax_axis(call) + 1 != rank_of(call.inputs[0])
 
 
 @_upgrade(13, "Softmax", "LogSoftmax", "Hardmax")
 def _along_one_axis(graph: Writer, call: Call) -> Values:
-    (x,), axis = call.inputs, call.get("axis", 1)
-    if softmax_axis(call) is not None:
+    (x,), axis = call.inputs, softmax_axis(call)
+    if not may_take_later_axes(call):
         return graph.write(call.at(13, axis=axis))
     (rows,) = graph.write(call.at(13, [graph.call("Flatten", 11, x, axis=axis)], axis=1))
     shape = graph.call("Shape", 13, x)

@@ -2,11 +2,11 @@
 
 import onnx
 
+from ort_lite._base.opsets import NEWEST_OPSET
 from ort_lite.graphs._definitions.calls import DTypes, misfit
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators import DEFINITIONS
 from ort_lite.graphs._definitions.table import CLASSICAL, Objection, not_on
-from ort_lite.graphs._definitions.upgrades import NEWEST_OPSET
 
 # The operators that need no definition, because ``onnx.reference`` computes them rightly.
 _ON_REFERENCE = {

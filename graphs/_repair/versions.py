@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from ort_lite._base.opsets import NEWEST_OPSET
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, dtype_of, misfit, rank_of
-from ort_lite.graphs._definitions.upgrades import MEMORY_HINT, UPGRADES, softmax_axis
+from ort_lite.graphs._definitions.upgrades import MEMORY_HINT, UPGRADES, may_take_later_axes
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import plain
 
@@ -49,7 +49,7 @@ def is_ambiguous(call: Call, other: int) -> bool:
         return False
     crossed = changes_between(call.op_type, call.opset, other)
     if call.op_type in ("Softmax", "LogSoftmax", "Hardmax") and 13 in crossed:
-        return softmax_axis(call.at(min(call.opset, other))) is None
+        return may_take_later_axes(call.at(min(call.opset, other)))
     return any((call.op_type, found) in (("RoiAlign", 16), ("DFT", 20), ("HammingWindow", 29)) for found in crossed)
 
 

@@ -1,15 +1,18 @@
-"""What nodes mean in a region, against the stock runtime. ONNX's own cases are in test_node_cases_in_regions.py."""
+"""The definitions in a region, against the stock runtime. ONNX's own cases are in test_node_cases_in_regions.py."""
 
 import itertools
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from compiling import assert_like_numpy, run_on
 from regions import check, function_of, integers, on_stock, operator_of, session_of
 
 from ort_lite import TensorSpec
+from ort_lite.graphs._definitions.operators import DEFINITIONS
 from ort_lite.graphs._definitions.operators.blocked import block_size
+from ort_lite.graphs._definitions.upgrades import MEMORY_HINT, UPGRADES
 
 BLOCKED = "com.microsoft.nchwc"
 SPECIAL = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1e10, -1e10, 300.7, -200.5, 3e9, -1.5, 70000, 100])
@@ -160,6 +163,44 @@ def test_every_mode_of_resize(transform):
     for mode, target in itertools.product(modes, targets):
         text, inputs, _ = resize(f'{mode}, coordinate_transformation_mode = "{transform}"', **target).values
         check(text, *inputs, shapes=())
+
+
+def test_a_definition_takes_every_attribute_that_an_upgrade_leaves():
+    """A stash_type is harmless in Range, whose 16-bit floats are widened, and LayerNormalization objects to others."""
+    ignored = set()
+    for schema in onnx.defs.get_all_schemas_with_history():
+        definition = DEFINITIONS.get((schema.domain, schema.name))
+        if definition is None or "node" in definition.keywords or schema.name == "Constant":
+            continue
+        if not any(schema.since_version < version <= definition.since for version in UPGRADES.get(schema.name, ())):
+            ignored |= {(schema.name, name) for name in schema.attributes.keys() - definition.keywords - {MEMORY_HINT}}
+    assert ignored <= {("LayerNormalization", "stash_type"), ("Range", "stash_type")}
+
+
+@pytest.mark.parametrize(
+    ("text", "inputs", "opset", "expected"),
+    [
+        (
+            "y = GroupNormalization<num_groups = 2, epsilon = 0.0>(x0, x1, x2)",
+            [np.float32([[[1], [3], [7], [5]]]), np.float32([2, 3]), np.float32([10, 20])],
+            18,
+            np.float32([[[8], [12], [23], [17]]]),
+        ),
+        (
+            integers(s=[4])
+            + 'y = Resize<mode = "linear", coordinate_transformation_mode = "align_corners">(x0, "", "", s)',
+            [np.array([0.0, 1])],
+            21,
+            np.array([0, 1 / 3, 2 / 3, 1]),
+        ),
+        ("y = Pow(x0, x1)", [np.int64([-3, -1]), np.uint64([39, 2**64 - 1])], 21, np.int64([-(3**39), -1])),
+    ],
+    ids=["a scale for each group", "float64 coordinates", "a uint64 exponent"],
+)
+def test_what_the_runtime_has_no_exact_kernel_for(text, inputs, opset, expected):
+    operator = operator_of(function_of(text, len(inputs), opset), inputs, [expected])
+    for (found,) in (operator(*inputs), run_on(session_of(operator, *inputs, shapes="dynamic"), *inputs)):
+        assert_like_numpy([found], [expected], tolerance=0 if expected.dtype.kind == "i" else 1)
 
 
 def test_float16_is_rounded_after_each_node():

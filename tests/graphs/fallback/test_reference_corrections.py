@@ -165,6 +165,19 @@ def test_a_backward_slice_from_before_the_start_has_the_first_element():
     assert forced("Slice", [5, 6, 7], [-9], [-9], [0], [-1])().tolist() == [5]
 
 
+def test_a_bound_that_is_nan_does_not_bind():
+    assert forced("Clip", [-2.0, 0.5, 3], np.nan, 1.0)().tolist() == [-2, 0.5, 1]
+
+
+def test_what_no_upgrade_expresses_is_still_computed():
+    x, ones = np.array([[[3.0, 4.0]]]), np.ones((1, 2))
+    centre, variance = np.array([[1.0, 2.0]]), np.array([[4.0, 16.0]])
+    run = forced("BatchNormalization", x, ones, ones, centre, variance, opset=7, spatial=0, epsilon=0.0)
+    assert run().ravel().tolist() == [2, 1.5]
+    assert forced("GlobalLpPool", x, opset=1, p=0.5)().item() == pytest.approx((math.sqrt(3) + 2) ** 2)
+    assert forced("LpPool", x, opset=1, p=0.5, kernel_shape=[2])().item() == pytest.approx((math.sqrt(3) + 2) ** 2)
+
+
 def test_the_first_concat_has_a_default_axis():
     assert forced("Concat", [[1.0]], [[2.0]], opset=1)().tolist() == [[1, 2]]
 
