@@ -1,4 +1,4 @@
-"""Reads one node of a region, or says why it cannot be compiled."""
+"""The nodes of a region: how each is read and run, or why it cannot be compiled."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ import onnxruntime
 from onnx import AttributeProto, helper, numpy_helper
 
 import ort_lite
-from ort_lite._base.element_types import NUMPY_CODES, name_of
+from ort_lite._base.element_types import NUMPY_CODES, DType, name_of
 from ort_lite._base.opsets import NEWEST_OPSET, OLDEST_OPSET, canonical_domain
 from ort_lite._compiler.tracing.array import Array, new
 from ort_lite._compiler.tracing.storage import Storage
@@ -71,12 +71,16 @@ class DefinedNode:
     def __init__(self, node: Node, definition: Definition) -> None:
         self.node, self.definition = node, definition
         self._evaluator = Evaluator(node, definition)
+        self._fitting: set[tuple[DType | None, ...]] = set()
 
     def check(self, dtypes: DTypes) -> None:
+        if tuple(dtypes) in self._fitting:
+            return
         _check_are_numbers(dtypes)
-        fits = _misfit if self.node.schema else _has_mixed_types
-        if reason := any_of(fits, self.definition.compiles_unless, self.definition.unless)(self.node, dtypes):
+        problem = misfit(self.node.call, dtypes) if self.node.schema else _mixed_types(dtypes)
+        if reason := problem or any_of(self.definition.compiles_unless, self.definition.unless)(self.node, dtypes):
             raise NotCompilable(reason)
+        self._fitting.add(tuple(dtypes))
 
     def run(self, inputs: list[Tensor]) -> list[Tensor]:
         is_half = self.definition.widens and bool(inputs) and inputs[0].dtype == np.float16
@@ -84,11 +88,7 @@ class DefinedNode:
         return [x.astype(np.float16) if is_half and x is not None and x.dtype == np.float32 else x for x in results]
 
 
-def _misfit(node: Node, dtypes: DTypes) -> str:
-    return misfit(node.call, dtypes)
-
-
-def _has_mixed_types(node: Node, dtypes: DTypes) -> str | None:
+def _mixed_types(dtypes: DTypes) -> str | None:
     kinds = {dtype for dtype in dtypes if dtype is not None}
     return "its inputs are not all of one floating type" if len(kinds) > 1 or kinds.pop().kind != "f" else None
 
@@ -142,17 +142,24 @@ def read_node(proto: onnx.NodeProto, opsets: Mapping[str, int]) -> DefinedNode |
             raise NotCompilable(str(error)) from None
     if not compiles(*key) or proto.overload:
         raise NotCompilable(f"{op_type} does not fuse")
-    definition = DEFINITIONS[key]
-    _attributes(proto)  # each must be whole, and in the node
+    inputs, outputs = ([name and "x" for name in names] for names in (proto.input, proto.output))
+    unnamed = onnx.NodeProto(domain=domain, op_type=op_type, input=inputs, output=outputs, attribute=proto.attribute)
+    read = _defined_node if op_type != "Constant" else _defined_node.__wrapped__  # no cache should hold its tensor
+    return read(unnamed.SerializeToString(), 1 if domain else _standard_opset(op_type, opsets))
+
+
+@functools.lru_cache(maxsize=1024)
+def _defined_node(serialized: bytes, opset: int) -> DefinedNode:
+    """A model has many nodes that differ only in their names."""
+    proto = onnx.NodeProto.FromString(serialized)
+    node, definition = Node(proto, {proto.domain: opset}), DEFINITIONS[proto.domain, proto.op_type]
     if others := [at for at, name in enumerate(proto.output) if name and at not in definition.outputs]:
         raise NotCompilable(f"its output {others[0]} is used")
-    own = helper.make_node(op_type, proto.input, proto.output, domain=domain)
-    own.attribute.extend(proto.attribute)
-    node = Node(own, {domain: 1} if domain else {"": _standard_opset(op_type, opsets)})
-    if not is_standard:
+    _attributes(proto)  # each must be whole, and in the node
+    if proto.domain or not onnx.defs.has(proto.op_type):
         _check_arguments(definition, proto)
     elif node.schema is None:
-        raise NotCompilable(f"opset {node.opsets['']} has no {op_type}")
+        raise NotCompilable(f"opset {opset} has no {proto.op_type}")
     elif node.version > NEWEST_OPSET:
         raise NotCompilable(f"its version {node.version} is newer than ort-lite")
     elif problem := misfit(node.call):
