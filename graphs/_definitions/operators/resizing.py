@@ -105,7 +105,8 @@ class Sampling:
     def _filtered(self, x: Tensor, axis: int, coordinates: Tensor, narrowing: float) -> Tensor:
         """A weighted sum of the elements in reach. To antialias, distances count for less, so more are in reach."""
         reach = math.ceil((2 if self.mode == "cubic" else 1) / narrowing)
-        y = total = 0
+        y: Tensor = 0
+        total: Tensor = 0
         for offset in range(1 - reach, reach + 1):
             places = np.floor(coordinates) + offset
             distance = abs(places - coordinates) * narrowing
