@@ -48,6 +48,8 @@ def test_the_kernels_are_right_at_the_width_of_avx512(monkeypatch, operator, inp
     """LLVM splits such vectors for this processor, so the same loops and tails run here."""
     wide = dataclasses.replace(target.native_target(), vector_bytes=64)
     monkeypatch.setattr(loader, "session_target", lambda: wide)
-    monkeypatch.setattr(polynomials, "in_step", lambda x: x)  # it names registers, which are not that wide here
+    monkeypatch.setattr(
+        polynomials, "scheduling_barrier", lambda x: x
+    )  # it names registers, which are not that wide here
     monkeypatch.setattr(operator.schema.__class__, "type_combinations", lambda schema: iter(()))
     check_op(operator, *inputs, threads=[2], **attributes)

@@ -66,8 +66,8 @@ def expand(buffer: Any, x: Any, layout: Any, start: int, count: int) -> None:
         rest, row = divmod(rest, rows)
         source = row * row_stride
         for axis in range(4, layout.size, 2):
-            rest, step = divmod(rest, layout[axis])
-            source += step * layout[axis + 1]
+            rest, along = divmod(rest, layout[axis])
+            source += along * layout[axis + 1]
         while row < rows and filled < count:
             length = min(run - column, count - filled)
             if advances:

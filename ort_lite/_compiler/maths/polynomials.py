@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from decimal import Decimal
 from typing import Any
 
-from ort_lite._compiler.vectors.lanes import in_step
+from ort_lite._compiler.vectors.lanes import scheduling_barrier
 from ort_lite._compiler.vectors.vector import FLOAT32, Vector, convert, fma
 
 PRECISE = decimal.Context(prec=40)
@@ -18,7 +18,7 @@ def horner(x: Vector, coefficients: Sequence[Any]) -> Vector:
     """Coefficients from the constant term up."""
     partial = convert(coefficients[-1], x.dtype, x.lanes)
     for coefficient in coefficients[-2::-1]:
-        partial = in_step(fma(partial, x, coefficient))
+        partial = scheduling_barrier(fma(partial, x, coefficient))
     return partial
 
 

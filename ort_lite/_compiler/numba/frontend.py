@@ -73,7 +73,7 @@ class _Pipeline(compiler.CompilerBase):
 
     def define_pipelines(self) -> list[Any]:
         passes = PassManager("kernel")
-        for step in (
+        for compiler_pass in (
             untyped_passes.TranslateByteCode,
             untyped_passes.FixupArgs,
             untyped_passes.IRProcessing,
@@ -85,7 +85,7 @@ class _Pipeline(compiler.CompilerBase):
             typed_passes.PreLowerStripPhis,
             _Lower,
         ):
-            passes.add_pass(step, step.name())
+            passes.add_pass(compiler_pass, compiler_pass.name())
         passes.finalize()
         return [passes]
 

@@ -20,7 +20,7 @@ _lesser = functools.lru_cache(maxsize=1 << 12)(minimum)
 
 @dataclass(frozen=True)
 class Claim:
-    """``margin >= 0``. The other fields are sizes that are then 0, and those that are 0 if it is false."""
+    """``margin >= 0``. If it is true, each of ``zeros`` is 0. If it is false, each of ``zeros_otherwise`` is."""
 
     margin: Size
     zeros: tuple[Size, ...] = ()
@@ -51,7 +51,7 @@ def divisible(size: Size, divisor: Size) -> Claim:
 
 
 def solution(zero: Size) -> tuple[Symbol, Size] | None:
-    """A symbol, and what it must be for this size to be 0. That never holds the symbol, or replacing would not end."""
+    """Solves ``zero == 0`` for one symbol. The value never contains that symbol, so substitution ends."""
     for atom in atoms_of(zero):
         if isinstance(atom, Quotient) and isinstance(symbol := as_atom(atom.dividend), Symbol):
             rest = remainder(atom.dividend, atom.divisor)

@@ -44,7 +44,7 @@ def positions(indices: Array, axis: int, size: Size, uses: Size | None = None) -
     else:
         is_unused = equal(uses, 0)
         known.require(at_least(size, 1) | is_unused, IndexError, f"axis {axis} is empty, so no index is in bounds")
-        # An index and its complement are equally far out. So one maximum finds the worst, and keeps its sign below.
+        # i and ~i are in range together. So one maximum finds the worst index, with its sign in the lowest bit.
         signs = wide >> 63
         worst = (((wide ^ signs) << 1) - signs).astype(np.uint64).max(initial=0)
         distance, is_negative = (worst >> 1).astype(INT64), (worst & 1).astype(INT64)

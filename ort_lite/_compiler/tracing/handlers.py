@@ -57,7 +57,7 @@ class Tracing(Assumptions):
         self._need: SizeNeeded | None = None
 
     def end(self, error: BaseException | None) -> bool:
-        """Whether the pass counts. Raises what the body may have caught, but had no right to."""
+        """Whether the pass counts. It also raises a refusal that the body has caught."""
         if error is not None and not isinstance(error, Exception | SizeNeeded):
             return True
         if trial := self._trial:

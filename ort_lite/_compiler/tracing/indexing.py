@@ -127,7 +127,7 @@ def _getitem(x: Array, key: Any) -> Any:
 
 
 def _looked_up(table: Array, indices: Selection) -> Selection:
-    """``table[i[mask]]``. Where the mask is false it reads the first row, which an empty table is lent."""
+    """``table[i[mask]]``. Where the mask is false it reads the first row, so an empty table is padded with one."""
     if indices.dtype.kind not in "iu" or not table.sizes:
         refuse_selection()
     if not assumptions().assumes(has_rows := at_least(table.sizes[0], 1)):

@@ -74,7 +74,7 @@ def _broadcast_size(one: Size, other: Size, *shapes: Shape) -> Size:
 
 
 def lined_up(step: Step, shape: Shape) -> Step:
-    """With each size that is sure to equal its partner in ``shape`` also spelt like it, so that loops see that."""
+    """Where a size provably equals the one in ``shape``, it takes that expression, so that loops can be shared."""
     for axis in range(-min(len(step.shape), len(shape)), 0):
         if step.shape[axis] not in (1, shape[axis]) and assumptions().known(equal(step.shape[axis], shape[axis])):
             step = steps.slice_of(step, axis % len(step.shape), 0, shape[axis])

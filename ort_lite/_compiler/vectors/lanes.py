@@ -135,7 +135,7 @@ def first_of(mask: Vector) -> Number:
     return index(lane(fold(positions, np.minimum), 0))
 
 
-def in_step(x: Vector) -> Vector:
+def scheduling_barrier(x: Vector) -> Vector:
     """``x`` itself, with all its registers tied to this point of the code.
 
     LLVM would finish one register's chain of dependent instructions before it starts the next, and a
