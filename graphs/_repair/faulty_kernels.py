@@ -8,13 +8,19 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import LoadError
-from ort_lite._base.kernel_faults import Avoidance
+from ort_lite._base.kernel_faults import WRONG_ON_LARGE_INT64, Avoidance
 from ort_lite._base.source import Source, graphs_in
 from ort_lite.graphs import _fallback
+from ort_lite.graphs._definitions.calls import Call, Tier
 from ort_lite.graphs._fallback import substitution
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.kernel_faults import faults_in
+from ort_lite.graphs._model.values import nodes_of, standard
+from ort_lite.graphs._repair import integers
+from ort_lite.graphs._repair.changes import Changes
+from ort_lite.graphs._repair.planner import Planner
 from ort_lite.graphs._repair.recovery import Recovery, recover
+from ort_lite.graphs._repair.verdicts import verdict_on
 
 _FIRST_OPSET_WITH_SLICE_INPUTS = 10
 
@@ -49,6 +55,26 @@ def with_safe_shapes(source: Source, functions: Functions) -> Recovery | None:
             elif not substitution.why_not(node, opsets):
                 substitution.move_to_reference(node, document, opsets)
         return _written(document) if nodes else None
+
+
+def with_exact_integers(source: Source, functions: Functions) -> Recovery | None:
+    """None if no node needs it. A node that the runtime refuses is left to ``recover``."""
+    with without_collection():
+        document = Document.of_session(source, functions)
+        opset, opsets = document.opset, document.model.opset_imports
+        nodes = [node for node in nodes_of(document.model) if standard(node, *WRONG_ON_LARGE_INT64)]
+        nodes = [node for node in nodes if integers.exact_body(Call.of(node, opset))]
+        nodes = [node for node in nodes if not verdict_on(node, document.prober).reason]
+        if not nodes:
+            return None
+        planner = Planner(document, with_own_kernels=False, rewritten=nodes)
+        plan = planner.plan_at(opset, nodes)
+        planner.carry_out(plan, Changes())
+        for node in (node for node in nodes if plan.tier_of(node) == Tier.NONE):  # an old opset lacks the body's nodes
+            if reason := substitution.why_not(node, opsets):
+                raise LoadError(f"the runtime's {node.op_type} is wrong on large integers, and {reason}")
+            substitution.move_to_reference(node, document, opsets)
+        return _written(document)
 
 
 def off_a_failed_kernel(source: Source, op_type: str) -> Recovery | None:

@@ -15,6 +15,13 @@ from ort_lite._base.dependencies import RUNTIME_VERSION
 WINDOWED = ("AveragePool", "Conv", "LpPool", "MaxPool")
 _MENDED_IN = (1, 32)  # what is wrong in 1.24 and right in this version counts as wrong in between
 
+# Some order int64 values by halves, and misplace 3,000,000,000 against 1. The others compute in float64.
+WRONG_ON_LARGE_INT64 = (
+    "Pow",
+    *(("Clip", "Max", "Min", "Mod", "ReduceMax", "ReduceMin", "Relu", "Sign") if RUNTIME_VERSION < _MENDED_IN else ()),
+    *(("ReduceL1", "ReduceSum", "ReduceSumSquare") if RUNTIME_VERSION >= (1, 25) else ()),
+)
+
 Dims = Sequence[int | str | None]
 
 

@@ -1,42 +1,52 @@
 """Finds in a model's outline the nodes that may meet a fault of the runtime, so that only such a model needs onnx."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from ort_lite._base.kernel_faults import Avoidance, Dims, Rule, rule_for
+from ort_lite._base.kernel_faults import WRONG_ON_LARGE_INT64, Avoidance, Dims, Rule, rule_for
+from ort_lite._base.schema import Schema
+from ort_lite._base.source import REGION_DOMAIN
 from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite._session.magnitudes import Limits, input_limits
 from ort_lite._session.outline import (
     Message,
     Outline,
     Scope,
+    Value,
     array_in,
     attribute_of,
     code_in,
     dims_in,
     domain_of,
     input_of,
+    inputs_of,
 )
 
-_UNKNOWN: Message = {}
+_INT64 = 7
 _CODES = {"string": 8, "bool": 9, "float16": 10, "float64": 11, "bfloat16": 16}
 _FIELDS = {int: "i", float: "f", str: "s", list: "ints"}
 _DOMAINS_OF_NUMBERS = ("", "com.microsoft", "com.microsoft.nchwc")
 _ATTRIBUTES_OF_STRINGS = ("value_string", "value_strings")
 
-# Each output of these has the type of the first input (for Where, the second), or one that no rule asks about.
+# Each output of these has the type of the first input (for CastLike and Where, the second), or is listed below.
 _TYPED_AS_THEIR_INPUT = """
-    Abs Add AveragePool BatchNormalization Ceil Clip Compress Concat Conv ConvTranspose Cos CumSum DepthToSpace Div
-    Einsum Elu Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GridSample GRU
-    HardSigmoid HardSwish Identity InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax LSTM MatMul Max
-    MaxPool Min Mod Mul Neg Pad Pow PRelu Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
-    Relu Reshape Resize RNN Round ScatterElements ScatterND Sigmoid Sin Slice Softmax Softplus Split Sqrt Squeeze Sub
-    Sum Tanh Tile TopK Transpose Trilu Unsqueeze Where
+    Abs Add Atan Attention AveragePool BatchNormalization CastLike Ceil Celu Clip Compress Concat Conv ConvTranspose Cos
+    CumSum DepthToSpace DFT Div Dropout Einsum Elu Erf Exp Expand Flatten Floor Gather GatherElements GatherND Gelu Gemm
+    GlobalAveragePool GlobalMaxPool GridSample GroupNormalization GRU HardSigmoid HardSwish Identity
+    InstanceNormalization LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LRN LSTM MatMul Max MaxPool Mean
+    Min Mish Mod Mul Neg Pad Pow PRelu Range Reciprocal ReduceL1 ReduceL2 ReduceLogSumExp ReduceMax ReduceMean ReduceMin
+    ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize RMSNormalization RNN RoiAlign RotaryEmbedding Round
+    ScatterElements ScatterND Selu Sigmoid Sign Sin Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze STFT
+    Sub Sum Tanh Tile TopK Transpose Trilu Unsqueeze Upsample Where
 """
 _KEEPS_ITS_TYPE = frozenset(_TYPED_AS_THEIR_INPUT.split())
+_SECOND_OUTPUTS = {"Dropout": _CODES["bool"], "MaxPool": _INT64, "TopK": _INT64}
 _GIVES_INDICES = ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "Shape", "Size")
+_GIVES_FLOATS = ("DequantizeLinear", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_MOVES_DATA = ("ExpandDims", "GatherND", "Pad", "Range", "SampleOp", "Trilu", "Unique")  # in com.microsoft
 
 # For a node whose result has a 0 only if one of these inputs has, their positions.
 _SOURCES_OF_ZEROS = {
@@ -56,18 +66,24 @@ class Risks(NamedTuple):
     harmful_optimizers: set[str]
     op_types: set[str]  # all that the model has
     functions: set[tuple[str, str]]  # the model's own, in which suspects may lie
+    input_limits: Limits | None  # within which its int64 kernels are right; None if they may be wrong on any input
 
 
 def risks_in(outline: Outline, operators: Iterable[AnyOperator]) -> Risks:
     screening = _Screening(outline, operators)
     harmful = {"ExpandElimination"} if screening.may_expand_to_nothing() else set()
-    return Risks(screening.suspects(), harmful, {op_type for _, op_type in outline.nodes}, outline.functions)
+    op_types, limits = {op_type for _, op_type in outline.nodes}, input_limits(outline, screening.int64_nodes())
+    return Risks(screening.suspects(), harmful, op_types, outline.functions, limits)
 
 
 class _Screening:
     def __init__(self, outline: Outline, operators: Iterable[AnyOperator]) -> None:
-        self._outline, self._operators = outline, operators
-        self._traced: dict[tuple[int, int], bool] = {}  # by a node's id and a type
+        self._outline = outline
+        self._schemas: dict[tuple[str, str], list[Schema]] = {}  # of the custom operators that the model uses
+        for schema in (operator.schema for operator in operators):
+            if schema.key in outline.nodes:
+                self._schemas.setdefault(schema.key, []).append(schema)
+        self._traced: dict[tuple[Value, int], bool] = {}  # by a value and a type
 
     def suspects(self) -> dict[Avoidance, set[str]]:
         found: dict[Avoidance, set[str]] = {avoidance: set() for avoidance in Avoidance}
@@ -88,19 +104,53 @@ class _Screening:
             return Avoidance.REPAIR, Avoidance.RETRY
         return [fault.avoidance] if fault else ()
 
-    def may_have_type(self, name: str, scope: Scope, code: int) -> bool:
+    def int64_nodes(self) -> Iterator[tuple[str, list[Value]]]:
+        """Each whose kernel may be wrong on large integers, with its inputs. Those of a region are compiled."""
+        for op_type in WRONG_ON_LARGE_INT64:
+            for node, scope in self._outline.nodes.get(("", op_type), ()):
+                is_spared = op_type == "Mod" and not any(map(attribute_of(node, "fmod").get, ("i", "ref_attr_name")))
+                inputs = [value for value in inputs_of(node, scope) if value.name]
+                if is_spared or not inputs or domain_of(scope.root.graph).startswith(REGION_DOMAIN):
+                    continue
+                if self.may_have_type(inputs[0], _INT64):
+                    yield op_type, inputs[:1] if op_type.startswith("Reduce") else inputs
+
+    def may_have_type(self, value: Value, code: int) -> bool:
         """Follows the value back to where its type is stated."""
-        if code not in self._possible_codes:
+        if code != _INT64 and code not in self._possible_codes:
             return False
-        passed, verdict = [], None
-        while verdict is None:
-            definition = scope.definition(name) or _UNKNOWN
-            passed.append(key := (id(definition), code))
-            verdict = self._traced.get(key, _has_type(definition, code))
-            self._traced[key] = True  # which ends a cycle
-            name = input_of(definition, 1 if definition.get("op_type") == "Where" else 0)
-        self._traced.update(dict.fromkeys(passed, verdict))
+        pending, seen, verdict = [value], set(), False
+        while pending and not verdict:
+            key = pending.pop(), code
+            if key in self._traced:
+                verdict = self._traced[key]
+            elif key not in seen:
+                seen.add(key)
+                found = self._has_type(*key)
+                verdict = found is True
+                pending += found if isinstance(found, list) else []
+        self._traced.update({(value, code): True} if verdict else dict.fromkeys(seen, False))
         return verdict
+
+    def _has_type(self, value: Value, code: int) -> bool | list[Value]:
+        """True also where that is not known. A list has the values whose type it takes."""
+        definition = value.definition
+        domain, op_type = domain_of(definition), definition.get("op_type", "")
+        is_first = definition.get("output", [value.name])[0] == value.name
+        if (domain, op_type) in self._schemas:
+            return _output_has_type(self._schemas[domain, op_type], value, code)
+        if not domain and op_type in _SECOND_OUTPUTS and not is_first:
+            return code == _SECOND_OUTPUTS[op_type]
+        if not domain and op_type in _KEEPS_ITS_TYPE:
+            return [Value(input_of(definition, int(op_type in ("CastLike", "Where"))), value.scope)]
+        if not domain and op_type in _GIVES_INDICES:
+            return code == _INT64
+        if code == _INT64 and (op_type in _GIVES_FLOATS or (domain == "com.microsoft" and op_type not in _MOVES_DATA)):
+            return False
+        if op_type == "ConstantOfShape":
+            definition = attribute_of(definition, "value").get("t", {})
+        stated = attribute_of(definition, "to").get("i") if (domain, op_type) == ("", "Cast") else code_in(definition)
+        return self._outline.sources_of(value) or stated in (None, code)
 
     @functools.cached_property
     def _possible_codes(self) -> set[int | None]:
@@ -116,11 +166,9 @@ class _Screening:
             elif name in _ATTRIBUTES_OF_STRINGS:
                 codes.add(_CODES["string"])
         others = {name for name in outline.nodes if name[0] not in _DOMAINS_OF_NUMBERS} - outline.functions
-        for schema in (operator.schema for operator in self._operators):
-            if schema.key in outline.nodes:
-                others.discard(schema.key)
-                codes.update(code for slot in schema.outputs if not slot.variable for code in slot.codes)
-        return codes | everything if others else codes
+        slots = (slot for schemas in self._schemas.values() for schema in schemas for slot in schema.outputs)
+        codes.update(code for slot in slots if not slot.variable for code in slot.codes)
+        return codes | everything if others - self._schemas.keys() else codes
 
     def may_expand_to_nothing(self) -> bool:
         """The runtime's ``ExpandElimination`` removes an Expand from 1 to 0, if it can work out the shape."""
@@ -156,15 +204,18 @@ class _Screening:
         return any(0 in (dims_in(given) or ()) for given in self._outline.given_values())
 
 
-def _has_type(definition: Message, code: int) -> bool | None:
-    """True also where that is not known, and None for a node that has its input's type."""
-    op_type = "" if domain_of(definition) else definition.get("op_type")
-    if op_type in _KEEPS_ITS_TYPE:
-        return None
-    if op_type in _GIVES_INDICES:
-        return False
-    stated = attribute_of(definition, "to").get("i") if op_type == "Cast" else code_in(definition)
-    return stated in (None, code)
+def _output_has_type(schemas: list[Schema], value: Value, code: int) -> bool | list[Value]:
+    """For a node of a custom operator."""
+    node, followed = value.definition, []
+    for schema in schemas:
+        slot = schema.outputs[min(node["output"].index(value.name), len(schema.outputs) - 1)]
+        if code not in slot.codes:
+            continue
+        variables = [found.variable for found in schema.inputs]
+        if not slot.variable or slot.variable not in variables:
+            return True
+        followed.append(Value(input_of(node, variables.index(slot.variable)), value.scope))
+    return followed
 
 
 class _OutlinedNode:
@@ -188,7 +239,7 @@ class _OutlinedNode:
         return any(self._node.get("output", ())[position : position + 1])
 
     def may_take(self, type_name: str) -> bool:
-        return self._screening.may_have_type(input_of(self._node, 0), self._scope, _CODES[type_name])
+        return self._screening.may_have_type(Value(input_of(self._node, 0), self._scope), _CODES[type_name])
 
     def dims(self, position: int) -> Dims | None:
         return dims_in(self._definition(position))
@@ -197,4 +248,4 @@ class _OutlinedNode:
         return array_in(self._definition(position))
 
     def _definition(self, position: int) -> Message:
-        return self._scope.definition(input_of(self._node, position)) or _UNKNOWN
+        return Value(input_of(self._node, position), self._scope).definition

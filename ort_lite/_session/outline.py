@@ -7,13 +7,14 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import _bridge
 from ort_lite._base.kernel_faults import Dims
+from ort_lite._base.opsets import canonical_domain
 from ort_lite._base.source import Source
 
 Message = dict[str, Any]
@@ -38,6 +39,7 @@ _VALUE_INFO: Layout = {1: ("name", str, False), 2: ("type", {1: ("tensor_type", 
 _GRAPH: Layout = {
     5: ("initializer", _TENSOR, True),
     11: ("input", _VALUE_INFO, True),
+    12: ("output", {1: ("name", str, False)}, True),
     15: ("sparse_initializer", _SPARSE_TENSOR, True),
 }
 _ATTRIBUTE: Layout = {
@@ -62,6 +64,8 @@ _NODE: Layout = {
 _GRAPH[1] = ("node", _NODE, True)
 _FUNCTION: Layout = {
     1: ("name", str, False),
+    4: ("parameters", str, True),  # the field input
+    5: ("results", str, True),  # the field output
     7: ("node", _NODE, True),
     10: ("domain", str, False),
     11: ("attribute_proto", _ATTRIBUTE, True),
@@ -74,6 +78,7 @@ class Scope:
 
     def __init__(self, graph: Message, outer: "Scope | None" = None) -> None:
         self.graph, self._outer = graph, outer
+        self.root: Scope = outer.root if outer else self
         self.nodes: list[Message] = graph.get("node", [])
 
     @functools.cached_property
@@ -91,6 +96,15 @@ class Scope:
         return _tensor_of_constant(found) if found.get("op_type") == "Constant" else found
 
 
+class Value(NamedTuple):
+    name: str  # empty for an absent input
+    scope: Scope
+
+    @property
+    def definition(self) -> Message:
+        return self.scope.definition(self.name) or {}
+
+
 class Outline:
     """It is empty unless the model ``is_binary``: in ONNX's binary format.
 
@@ -106,7 +120,8 @@ class Outline:
                 model, self.is_binary = _bridge.read_message(content, _MODEL), True
         functions = {(domain_of(found), found.get("name", "")): found for found in model.get("functions", ())}
         self.functions = functions.keys() - served
-        self.scopes = [Scope(model.get("graph", {})), *(Scope(functions[name]) for name in self.functions)]
+        self._bodies = {name: Scope(functions[name]) for name in self.functions}
+        self.scopes = [Scope(model.get("graph", {})), *self._bodies.values()]
         self.nodes: dict[tuple[str, str], list[tuple[Message, Scope]]] = {}
         self.attributes: list[Message] = []
         for scope in self.scopes:  # which grows
@@ -117,6 +132,24 @@ class Outline:
                     self.attributes.append(attribute)
                     if "graphs" in attribute:
                         self.scopes += [Scope(graph, scope) for graph in attribute["graphs"]]
+        self._scope_of = {id(scope.graph): scope for scope in self.scopes}
+
+    def sources_of(self, value: Value) -> list[Value]:
+        """The values that it may be, if it only passes into or out of a function, or out of an If."""
+        node, root = value.definition, value.scope.root
+        if not node and value.name in (parameters := root.graph.get("parameters", ())):
+            calls = self.nodes.get((domain_of(root.graph), root.graph.get("name", "")), ())
+            return [Value(input_of(call, parameters.index(value.name)), scope) for call, scope in calls]
+        name = domain_of(node), node.get("op_type", "")
+        if name in self._bodies:
+            results = [(self._bodies[name], self._bodies[name].graph.get("results", []))]
+        elif name == ("", "If"):
+            branches = (graph for found in node.get("attribute", ()) for graph in found.get("graphs", ()))
+            results = [(self._scope_of[id(g)], [x.get("name", "") for x in g.get("output", ())]) for g in branches]
+        else:
+            return []
+        position = node["output"].index(value.name)
+        return [Value(names[position], scope) for scope, names in results if position < len(names)]
 
     @property
     def inputs(self) -> list[Message]:
@@ -133,8 +166,7 @@ class Outline:
 
 
 def domain_of(message: Message) -> str:
-    domain = message.get("domain", "")
-    return "" if domain == "ai.onnx" else domain
+    return canonical_domain(message.get("domain", ""))
 
 
 def attribute_of(node: Message, name: str) -> Message:
@@ -149,6 +181,10 @@ def input_of(node: Message, position: int) -> str:
     return names[position] if position < len(names) else ""
 
 
+def inputs_of(node: Message, scope: Scope) -> list[Value]:
+    return [Value(name, scope) for name in node.get("input", ())]
+
+
 def _tensor_of_constant(node: Message) -> Message:
     """The node itself if its value has a rare form."""
     for attribute in node.get("attribute", ()):
@@ -156,6 +192,8 @@ def _tensor_of_constant(node: Message) -> Message:
             return attribute["t"]
         if "ints" in attribute:
             return {"data_type": _INT64, "dims": [len(attribute["ints"])], "int64_data": attribute["ints"]}
+        if "f" in attribute:
+            return {"data_type": _FLOAT32, "float_data": np.float32(attribute["f"]).tobytes()}
         if "i" in attribute:
             return {"data_type": _INT64, "int64_data": [attribute["i"]]}
     return node

@@ -121,6 +121,8 @@ def _check_external_data(draft: Draft) -> Draft:
 
 
 def avoid_faults(draft: Draft, risks: Risks) -> Draft:
+    if risks.input_limits is None:
+        draft = make_integers_exact(draft, risks)
     if not (risks.suspects[Avoidance.REPAIR] or risks.suspects[Avoidance.RESHAPE]):
         return draft
     from ort_lite.graphs._repair.faulty_kernels import off_faulty_kernels, with_safe_shapes
@@ -129,6 +131,13 @@ def avoid_faults(draft: Draft, risks: Risks) -> Draft:
         if risks.suspects[avoidance] and (recovery := avoid(draft.source, risks.functions)):
             draft = _recovered(draft, recovery)
     return draft
+
+
+def make_integers_exact(draft: Draft, risks: Risks) -> Draft:
+    from ort_lite.graphs._repair.faulty_kernels import with_exact_integers
+
+    recovery = with_exact_integers(draft.source, risks.functions)
+    return _recovered(draft, recovery) if recovery else draft
 
 
 def leave_failed_kernel(draft: Draft, op_type: str) -> Draft | None:

@@ -23,6 +23,7 @@ from ort_lite._host.loading import CustomNode, Kernels
 from ort_lite._host.options import KERNELS_KEY, changed, disable_optimizer, disabled_optimizers_in
 from ort_lite._session import foreign, fusion, output_types
 from ort_lite._session.draft import Draft
+from ort_lite._session.feeds import Binding
 from ort_lite._session.misspellings import check_attributes
 from ort_lite._session.opener import Opening
 from ort_lite._session.outline import Outline
@@ -184,7 +185,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._spare = Spare(draft, self._opening.risks, self.get_inputs(), has_regions)
         # A region may rely on the names of sizes with no error to show it, so its feeds are checked first.
         self._checks_names = has_regions and self._spare.has_a_shared_name()
-        self._may_divert = self._checks_names
+        self._may_divert = self._checks_names or self._spare.has_limits()
 
     def _open_spare(self, draft: Draft) -> Opened:
         self._opening.origin.require_unchanged(self._sess_options)
@@ -203,7 +204,7 @@ class InferenceSession(onnxruntime.InferenceSession):
     def _run_or_repeat(self, run: Run, feeds: Any = None) -> Any:
         """Runs on the first session or on the spare, whichever is due, and on a new spare if that helps."""
         spare = self._spare
-        if self._checks_names and spare.breaks_a_name(feeds):
+        if (self._checks_names and spare.breaks_a_name(feeds)) or spare.exceeds_a_limit(feeds):
             return self._repeat(None, run, feeds)
         opened = spare.opened  # which must outlive the run, though another thread replaces it
         try:
@@ -247,6 +248,10 @@ class InferenceSession(onnxruntime.InferenceSession):
             self._translate(error)
             raise
 
+    def io_binding(self) -> onnxruntime.IOBinding:
+        """As in ``onnxruntime.InferenceSession``."""
+        return Binding(self) if self._spare.has_limits() else super().io_binding()
+
     @_guarded
     @functools.wraps(onnxruntime.InferenceSession.run_with_iobinding)
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
@@ -256,7 +261,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             else:  # the public method takes only a binding that the spare itself has made
                 session._sess.run_with_iobinding(iobinding._iobinding, run_options)
 
-        self._run_or_repeat(run)
+        self._run_or_repeat(run, iobinding.feeds if isinstance(iobinding, Binding) else None)
 
     @_guarded
     @functools.wraps(onnxruntime.InferenceSession.run_with_ort_values)

@@ -1,7 +1,8 @@
 """The session that takes over when a run shows what the model could not: that the first is unable to serve it.
 
-That is so if one name stands for two sizes, or if a kernel fails on these sizes only. The model is then opened again
-with a change, and the run is repeated. The spare stays only if that succeeds, so a bad input changes nothing.
+That is so if one name stands for two sizes, if a kernel fails on these sizes only, or if an input has integers that are
+too large for a kernel. The model is then opened again with a change, and the run is repeated. The spare stays only if
+that succeeds, so a bad input changes nothing.
 """
 
 import dataclasses
@@ -21,6 +22,8 @@ from ort_lite._host.loading import CustomNode
 from ort_lite._session import remedies
 from ort_lite._session.draft import Draft
 from ort_lite._session.fault_screen import Risks
+from ort_lite._session.feeds import exceeds, shape_of, shapes_in
+from ort_lite._session.magnitudes import Limits
 
 Run = Callable[[onnxruntime.InferenceSession], Any]
 
@@ -36,6 +39,7 @@ class Opened(NamedTuple):
 class _Model(NamedTuple):
     draft: Draft
     has_names: bool  # of sizes
+    limits: Limits  # of the inputs
 
 
 class Spare:
@@ -43,7 +47,8 @@ class Spare:
 
     def __init__(self, draft: Draft, risks: Risks | None, inputs: list[Any], has_regions: bool) -> None:
         self.opened: Opened | None = None
-        self._model, self._inputs, self._has_regions = _Model(draft, has_names=True), inputs, has_regions
+        self._model = _Model(draft, has_names=True, limits=(risks and risks.input_limits) or {})
+        self._inputs, self._has_regions = inputs, has_regions
         self._risks = risks if risks and risks.op_types else None  # it has none in the runtime's own format
         self._hopeless: deque[object] = deque(maxlen=_MOST_REMEMBERED)  # runs with which a spare has not helped
         self._lock = threading.RLock()
@@ -64,19 +69,25 @@ class Spare:
     def breaks_a_name(self, feeds: Any) -> bool:
         """Whether the feeds give two sizes to one name that the model still has."""
         for axes in self._shared_axes if self._model.has_names and isinstance(feeds, dict) else ():
-            if len({size for name, axis in axes for size in _shape_of(feeds.get(name))[axis : axis + 1]}) > 1:
+            if len({size for name, axis in axes for size in shape_of(feeds.get(name))[axis : axis + 1]}) > 1:
                 return True
         return False
+
+    def has_limits(self) -> bool:
+        return bool(self._model.limits)
+
+    def exceeds_a_limit(self, feeds: Any) -> bool:
+        return exceeds(self._model.limits, feeds)
 
     def repeat(self, error: Exception | None, feeds: Any, reopen: Callable[[Draft], Opened], run: Run) -> Any:
         """The result of a run that has failed with ``error``, which is raised if no spare does better.
 
-        With no error, the run has not been tried because the feeds break a name.
+        With no error, the run has not been tried because the feeds break a name or exceed a limit.
         """
         if error and not (self._is_about_names(error, feeds) or self._failed_kernel(error)):
             raise error
         with self._lock:
-            case = str(error), _shapes_in(feeds)
+            case = str(error), shapes_in(feeds)
             if error and case in self._hopeless:
                 raise error
             try:
@@ -95,7 +106,7 @@ class Spare:
 
     def _on_a_spare(self, error: Exception | None, feeds: Any, reopen: Callable[[Draft], Opened], run: Run) -> Any:
         model, opened = self._model, self.opened  # another thread may have made one meanwhile
-        if error is None and model.has_names:
+        if error is None and (exceeds(model.limits, feeds) or (model.has_names and self.breaks_a_name(feeds))):
             opened = None
         while True:
             if opened:
@@ -113,10 +124,14 @@ class Spare:
         return result
 
     def _changed(self, model: _Model, error: Exception | None, feeds: Any) -> _Model:
+        if error is None and self._risks and exceeds(model.limits, feeds):
+            model = model._replace(draft=remedies.make_integers_exact(model.draft, self._risks), limits={})
+            if not self.breaks_a_name(feeds):
+                return model
         if error is None or (model.has_names and self._is_about_names(error, feeds)):
-            return _Model(remedies.forget_names_of_sizes(model.draft), has_names=False)
+            return model._replace(draft=remedies.forget_names_of_sizes(model.draft), has_names=False)
         if (op_type := self._failed_kernel(error)) and (draft := remedies.leave_failed_kernel(model.draft, op_type)):
-            return _Model(draft, model.has_names)
+            return model._replace(draft=draft)
         raise error
 
     def _is_about_names(self, error: Exception, feeds: Any) -> bool:
@@ -129,15 +144,3 @@ class Spare:
     def _failed_kernel(self, error: Exception) -> str | None:
         op_type = runtime_errors.failed_op_type(error)
         return op_type if self._risks and op_type in self._risks.suspects[Avoidance.RETRY] else None
-
-
-def _shapes_in(feeds: Any) -> dict[str, tuple[int, ...]]:
-    return {name: _shape_of(feed) for name, feed in feeds.items()} if isinstance(feeds, dict) else {}
-
-
-def _shape_of(feed: Any) -> tuple[int, ...]:
-    shape = getattr(feed, "shape", ())
-    shape = shape() if callable(shape) else shape  # an OrtValue
-    while isinstance(feed, list | tuple):
-        shape, feed = (*shape, len(feed)), feed[0] if feed else None
-    return tuple(shape)
