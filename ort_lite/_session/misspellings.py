@@ -1,5 +1,7 @@
 """Refuses an attribute whose name is a near miss of one that its node leaves unset, and so at its default.
 
+A list of strings that the runtime would cut short is refused too.
+
 The bridge asks the runtime for the likeliest misspellings, under any host. Here all of a node's attributes are known.
 """
 
@@ -30,10 +32,15 @@ def check_attributes(outline: Outline, operators: Iterable[AnyOperator]) -> None
 
 
 def _check_node(node: Message, title: str, known: set[str]) -> None:
-    given = {attribute.get("name", "") for attribute in node.get("attribute", ())}
-    for name in sorted(given - known):
-        if meant := next((unset for unset in sorted(known - given) if _is_near_miss(name, unset)), None):
-            label = node.get("name") or next(iter(node.get("output", ())), "")
+    label = node.get("name") or next(iter(node.get("output", ())), "")
+    given = {attribute.get("name", ""): attribute for attribute in node.get("attribute", ())}
+    for name in sorted(given.keys() & known):
+        if any("\0" in text for text in given[name].get("strings", ())):
+            raise MisspeltAttribute(
+                f"node {label!r} ({title}): attribute {name!r} has a string with a NUL, where the runtime would cut it"
+            )
+    for name in sorted(given.keys() - known):
+        if meant := next((unset for unset in sorted(known - given.keys()) if _is_near_miss(name, unset)), None):
             raise MisspeltAttribute(
                 f"node {label!r} ({title}): there is no attribute {name!r}; did you mean {meant!r}?"
             )

@@ -50,6 +50,7 @@ _ATTRIBUTE: Layout = {
     5: ("t", _TENSOR, False),
     6: ("graphs", _GRAPH, True),  # the field g
     8: ("ints", int, True),
+    9: ("strings", str, True),
     11: ("graphs", _GRAPH, True),
     21: ("ref_attr_name", str, False),
 }

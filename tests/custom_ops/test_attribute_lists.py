@@ -5,7 +5,7 @@ from typing import Literal
 import pytest
 from authoring import F32
 
-from ort_lite import InferenceSession, graphs, onnx_op
+from ort_lite import InferenceSession, LoadError, graphs, onnx_op
 from ort_lite.export import export_library
 from support import RUNTIME, assert_same, f32, node_model, stock
 
@@ -75,3 +75,13 @@ def test_strings(text):
     model, feeds = node_model(texts.schema.title, [X], one=[text], many=text)
     InferenceSession(model).run(None, feeds)
     assert seen == [(text, [text])]
+
+
+def test_a_listed_string_with_a_nul_is_refused():
+    @onnx_op("test::Texts")
+    def texts(x: F32, *, many: list[str]) -> F32:
+        return x
+
+    model, _ = node_model(texts.schema.title, [X], many=["whole", "cut\0short"])
+    with pytest.raises(LoadError, match="attribute 'many' has a string with a NUL"):
+        InferenceSession(model)
