@@ -26,6 +26,7 @@ class Guard:
     message: str | None = None
     details: tuple[Size | Shape | str, ...] = ()
     error: type[Exception] | None = None
+    bounds_an_index: bool = False
 
     @property
     def condition(self) -> str:

@@ -144,7 +144,7 @@ class _Translation:
 
 
 def _is_enforced(guard: Guard) -> bool:
-    return guard.error is OverflowError or (guard.message or "").startswith("IndexError: index")
+    return guard.error is OverflowError or guard.bounds_an_index
 
 
 def _unchecked(positions: Step, length: Size) -> Step:

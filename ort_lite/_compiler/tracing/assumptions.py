@@ -118,13 +118,16 @@ class Assumptions:
             return truth
         return self.assumes(claim, usually=usual_value(self.simplified(claim.margin)) >= 0)
 
-    def require(self, claim: Claim, error: type[Exception], message: str, *details: Any) -> None:
+    def require(
+        self, claim: Claim, error: type[Exception], message: str, *details: Any, bounds_an_index: bool = False
+    ) -> None:
         """Unless it holds, a run fails with this error. A detail is a size, a shape or text."""
         truth = self.known(claim)
         if truth is False or (self.actual is not None and self.number(claim.margin) < 0):
             self.fail(error, message, *details)
         if truth is None:
-            self._learn(claim, Guard(self.simplified(claim.margin), self._worded(error, message), details, error))
+            margin = self.simplified(claim.margin)
+            self._learn(claim, Guard(margin, self._worded(error, message), details, error, bounds_an_index))
 
     def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
         """The same for a claim about the data, whose details may also be steps."""

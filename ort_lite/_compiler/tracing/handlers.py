@@ -67,10 +67,12 @@ class Tracing(Assumptions):
             raise self.refusal or self._need from None  # type: ignore[misc]
         return trial is None
 
-    def require(self, claim: Claim, error: type[Exception], message: str, *details: Any) -> None:
+    def require(
+        self, claim: Claim, error: type[Exception], message: str, *details: Any, bounds_an_index: bool = False
+    ) -> None:
         if self.known(claim) is None and self._is_caught(error, message):
             self.decides(claim)
-        super().require(claim, error, message, *details)
+        super().require(claim, error, message, *details, bounds_an_index=bounds_an_index)
 
     def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
         if holds.is_known and constant_folding.array_of(holds):

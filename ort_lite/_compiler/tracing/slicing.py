@@ -49,7 +49,7 @@ class Span:
     def of_position(axis: int, position: Size, size: Size) -> "Span":
         message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
         for inside in (at_least(position, -size), at_least(size - 1, position)):
-            assumptions().require(inside, IndexError, message, position, size)
+            assumptions().require(inside, IndexError, message, position, size, bounds_an_index=True)
         return Span(axis, _from_start(position, size), 1)
 
     @property
