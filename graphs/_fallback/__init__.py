@@ -4,6 +4,6 @@
 ``substitution`` puts those in a model.
 """
 
-from ort_lite.graphs._fallback.stand_ins import DOMAIN, Reference, named_in, stand_in_for
+from ort_lite.graphs._fallback.stand_ins import Reference, named_in, stand_in_for
 
-__all__ = ["DOMAIN", "Reference", "named_in", "stand_in_for"]
+__all__ = ["Reference", "named_in", "stand_in_for"]

@@ -1,8 +1,6 @@
 """Standard nodes as operators whose body runs the node in numpy."""
 
 import base64
-import contextlib
-import re
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,14 +10,13 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import Operator
-from ort_lite._base.element_types import ALL_CODES, STRING, DType, from_code
+from ort_lite._base.element_types import STRING, DType, from_code
+from ort_lite._base.node_signature import NodeSignature, signatures_in
 from ort_lite._base.schema import Attribute, Schema, Slot
 from ort_lite._base.source import REFERENCE_DOMAIN, Source, tensors_in
 from ort_lite.graphs._definitions.evaluation import Evaluator
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._fallback.coverage import objection_to
-
-DOMAIN = re.compile(re.escape(REFERENCE_DOMAIN) + r"(?P<name>[\w.]+)\[(?P<inputs>[\d,]*)->(?P<outputs>[\d,]+)\]")
 
 
 def stand_in_for(
@@ -31,10 +28,9 @@ def stand_in_for(
     holds the node itself, so a model that the runtime saves has all that is needed to open it again.
     """
     inputs, outputs = (
-        ",".join(str(onnx.helper.np_dtype_to_tensor_dtype(dtype)) for dtype in dtypes)
-        for dtypes in (input_dtypes, output_dtypes)
+        tuple(map(onnx.helper.np_dtype_to_tensor_dtype, dtypes)) for dtypes in (input_dtypes, output_dtypes)
     )
-    name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+    domain = NodeSignature(node.domain, node.op_type, inputs, outputs).as_domain(REFERENCE_DOMAIN)
     holder = onnx.ModelProto(opset_import=[onnx.helper.make_opsetid(*pair) for pair in opsets.items()])
     holder.graph.node.add(  # without its own names, so that equal nodes share an evaluator
         domain=node.domain,
@@ -44,32 +40,27 @@ def stand_in_for(
         output=[name and f"output {position}" for position, name in enumerate(node.output)],
     )
     text = base64.b64encode(holder.SerializeToString()).decode()
-    return f"{REFERENCE_DOMAIN}{name}[{inputs}->{outputs}]", ir.AttrString("original", text)
+    return domain, ir.AttrString("original", text)
 
 
 def named_in(source: Source) -> list["Reference"]:
     """An operator for each domain from ``stand_in_for`` that a model holds."""
-    references = []
-    for domain in sorted(source.find_all(DOMAIN)):
-        with contextlib.suppress(ValueError):  # text that only looks like such a domain
-            references.append(Reference(domain))
-    return references
+    return [*map(Reference, signatures_in(source, REFERENCE_DOMAIN))]
 
 
 class Reference:
     """One operator for all of a model's nodes that share an ``op_type`` and types."""
 
-    def __init__(self, domain: str) -> None:
-        parts: Any = DOMAIN.fullmatch(domain)
-        self.original_domain, _, self._op_type = parts["name"].rpartition(".")
-        self._input_codes, self._output_codes = _codes(parts["inputs"]), _codes(parts["outputs"])
-        self._output_dtypes = [from_code(code) for code in self._output_codes]
+    def __init__(self, signature: NodeSignature) -> None:
+        self.original_domain, self._op_type, self._input_codes = signature.domain, signature.op_type, signature.inputs
+        self._output_dtypes = [from_code(code) for code in signature.outputs]
         self._runners: dict[str, Callable[..., Any]] = {}
         self._lock = threading.Lock()  # an evaluator keeps state between its calls
         inputs, outputs = (
             tuple(Slot(str(position), (code,)) for position, code in enumerate(codes))
-            for codes in (self._input_codes, self._output_codes)
+            for codes in (signature.inputs, signature.outputs)
         )
+        domain = signature.as_domain(REFERENCE_DOMAIN)
         schema = Schema(domain, self._op_type, inputs, outputs, (Attribute("original", str),), returns_sequence=True)
         self.operator: Operator[..., Any] = Operator(self._body, schema, copy_inputs=True)
 
@@ -108,10 +99,3 @@ def _with_gaps(names: Sequence[str], present: Sequence[Any]) -> list[Any]:
     positions = [position for position, name in enumerate(names) if name]
     given = dict(zip(positions, present, strict=True))
     return [given.get(position) for position in range(max(positions, default=-1) + 1)]
-
-
-def _codes(listed: str) -> list[int]:
-    codes = [int(code) for code in listed.split(",")] if listed else []
-    if not set(codes) <= set(ALL_CODES):
-        raise ValueError(f"{listed} is not a list of types")
-    return codes

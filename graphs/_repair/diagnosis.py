@@ -8,8 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite._base.node_signature import TYPED_DOMAIN, signature_in
-from ort_lite._base.source import REGION_DOMAIN
-from ort_lite.graphs import _fallback
+from ort_lite._base.source import REFERENCE_DOMAIN, REGION_DOMAIN
 from ort_lite.graphs._fallback import substitution
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
@@ -95,7 +94,7 @@ class _Examiner:
 
     def serve(self, node: ir.Node) -> dict[str, Any] | None:
         """Moves a node that the runtime refuses to the reference, if it can. Returns the findings for its report."""
-        if _fallback.DOMAIN.fullmatch(node.domain):
+        if signature_in(node.domain, REFERENCE_DOMAIN):
             detail = "it was saved after a fallback"
             return {"reason": "type", "detail": detail, "path": "reference", "remedy": f"{_IN_A_SESSION} again"}
         stranded = self._stranded.get(node)

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ort_lite import CustomNode, LoadError
-from ort_lite._base.source import Source
+from ort_lite._base.node_signature import signature_in
+from ort_lite._base.source import REFERENCE_DOMAIN, Source
 from ort_lite.graphs import _fallback
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.values import label_of
@@ -49,7 +50,7 @@ def recover(source: Source, fallback: bool) -> Recovery:
         if diagnosis.has_lost_a_meaning:
             raise LoadError(explanation)
         source = document.to_source()
-    served = [found for found in problems if found.path and not _fallback.DOMAIN.fullmatch(found.domain)]
+    served = [found for found in problems if found.path and not signature_in(found.domain, REFERENCE_DOMAIN)]
     nodes = [found for found in served if found.op_type and found.path == "repaired"]
     repaired = tuple(CustomNode(found.name, found.domain, found.op_type, "repaired") for found in nodes)
     references = _fallback.named_in(source) if any(found.path == "reference" for found in served) else []

@@ -11,7 +11,6 @@ _BOILERPLATE = re.compile(
 )
 _MODELS_PATH = re.compile(r"^Load model from .*? failed:")
 _UNREGISTERED = re.compile(r"Fatal error: (\S*):(\S+?)\(-?\d+\) is not a registered function/op")
-_EXTERNAL_DATA = re.compile(r"external (data|initializer|tensor)|cannot get file size", re.IGNORECASE)
 _FAILED_OP_TYPE = re.compile(r"while running (\S+) node")
 _FAILED_NAME = re.compile(r"Name:'(.*?)'")
 
@@ -70,30 +69,6 @@ def failed_node_name(error: Exception) -> str | None:
 def failed_op_type(error: Exception) -> str | None:
     """Of the same node."""
     return next(reversed(_FAILED_OP_TYPE.findall(str(error))), None)
-
-
-def is_about_a_reused_buffer(error: Exception) -> bool:
-    return "Shape mismatch attempting to re-use buffer" in str(error)
-
-
-def is_about_shapes(error: Exception) -> bool:
-    return bool(re.search("ShapeInferenceError|merge shape info|Inferred shape and existing", str(error)))
-
-
-def is_library_conflict(error: Exception) -> bool:
-    return "Conflicting with a registered kernel" in str(error)
-
-
-def is_domain_conflict(error: Exception) -> bool:
-    return "Domain already set in registry" in str(error)
-
-
-def is_about_external_data(error: Exception) -> bool:
-    return bool(_EXTERNAL_DATA.search(str(error)))
-
-
-def is_inference_on_external_data(error: Exception) -> bool:
-    return "Cannot parse data from external tensors" in str(error)
 
 
 def unknown_attribute(error: Exception) -> str | None:

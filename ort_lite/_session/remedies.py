@@ -12,6 +12,7 @@ from ort_lite._base import runtime_errors
 from ort_lite._base.dependencies import has_extensions
 from ort_lite._base.errors import LoadError
 from ort_lite._base.kernel_faults import Avoidance
+from ort_lite._base.runtime_errors import Complaint
 from ort_lite._base.source import REFERENCE_DOMAIN
 from ort_lite._session import coexistence
 from ort_lite._session.draft import Draft, ShownAs
@@ -64,7 +65,7 @@ def _may_have_stale_shapes(error: Exception, draft: Draft) -> bool:
     return (
         draft.fallback
         and not draft.explanation
-        and runtime_errors.is_about_shapes(error)
+        and Complaint.CONFLICTING_SHAPES.is_in(error)
         and _can_be_rewritten(error, draft)
     )
 
@@ -101,7 +102,7 @@ def _has_a_folder(draft: Draft) -> bool:
 
 
 def _needs_small_tensors(error: Exception, draft: Draft) -> bool:
-    return runtime_errors.is_inference_on_external_data(error) and _has_a_folder(draft)
+    return Complaint.INFERENCE_ON_EXTERNAL_DATA.is_in(error) and _has_a_folder(draft)
 
 
 def _read_small_tensors(draft: Draft) -> Draft:
@@ -111,7 +112,7 @@ def _read_small_tensors(draft: Draft) -> Draft:
 
 
 def _fails_on_external_data(error: Exception, draft: Draft) -> bool:
-    return runtime_errors.is_about_external_data(error) and _has_a_folder(draft)
+    return Complaint.EXTERNAL_DATA.is_in(error) and _has_a_folder(draft)
 
 
 def _check_external_data(draft: Draft) -> Draft:

@@ -16,6 +16,7 @@ import onnxruntime
 
 from ort_lite._base import runtime_errors
 from ort_lite._base.kernel_faults import Avoidance
+from ort_lite._base.runtime_errors import Complaint
 from ort_lite._host import failures
 from ort_lite._host.host import Host
 from ort_lite._host.loading import CustomNode
@@ -96,9 +97,7 @@ class Spare:
                 failures.reraise_interrupt(failure)
                 if error is None or failures.is_interruption(failure):
                     raise
-                if feeds is not None and not runtime_errors.is_about_a_reused_buffer(
-                    error
-                ):  # which is never their fault
+                if feeds is not None and not Complaint.REUSED_BUFFER.is_in(error):  # which is never their fault
                     self._hopeless.append(case)
                 if failure is error:
                     raise
@@ -139,7 +138,7 @@ class Spare:
         if self._risks is None or (op_type := runtime_errors.failed_op_type(error)) is None:
             return False
         is_the_optimizers = op_type not in self._risks.op_types
-        return runtime_errors.is_about_a_reused_buffer(error) or (is_the_optimizers and self.breaks_a_name(feeds))
+        return Complaint.REUSED_BUFFER.is_in(error) or (is_the_optimizers and self.breaks_a_name(feeds))
 
     def _failed_kernel(self, error: Exception) -> str | None:
         op_type = runtime_errors.failed_op_type(error)
