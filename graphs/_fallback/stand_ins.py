@@ -10,10 +10,10 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import Operator
+from ort_lite._base.domains import REFERENCE_DOMAIN, NodeSignature, signatures_in
 from ort_lite._base.element_types import STRING, DType, from_code
-from ort_lite._base.node_signature import NodeSignature, signatures_in
 from ort_lite._base.schema import Attribute, Schema, Slot
-from ort_lite._base.source import REFERENCE_DOMAIN, Source, tensors_in
+from ort_lite._base.source import Source, tensors_in
 from ort_lite.graphs._definitions.evaluation import Evaluator
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._fallback.coverage import objection_to

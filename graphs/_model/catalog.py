@@ -8,7 +8,7 @@ import onnx
 
 import ort_lite
 from ort_lite import TensorSpec
-from ort_lite._base.node_signature import ANY_NAME
+from ort_lite._base.schema import ANY_NAME
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import AnyOperator, key_of
 from ort_lite.ops import _foreign

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ort_lite import CustomNode, LoadError
-from ort_lite._base.node_signature import signature_in
-from ort_lite._base.source import REFERENCE_DOMAIN, Source
+from ort_lite._base.domains import REFERENCE_DOMAIN, signature_in
+from ort_lite._base.source import Source
 from ort_lite.graphs import _fallback
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.values import label_of

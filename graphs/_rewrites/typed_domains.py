@@ -3,9 +3,9 @@
 import onnx_ir as ir
 
 from ort_lite import LoadError, TensorSpec
+from ort_lite._base.domains import ABSENT, ATTRIBUTE_KINDS, NodeSignature
 from ort_lite._base.element_types import code_of
 from ort_lite._base.errors import InvalidNode, describe_exception
-from ort_lite._base.node_signature import ABSENT, ATTRIBUTE_KINDS, NodeSignature
 from ort_lite._base.source import Source
 from ort_lite._host.failures import node_label
 from ort_lite.graphs._model.document import Document, without_collection

@@ -11,6 +11,8 @@ import numpy as np
 from ort_lite._base import element_types
 from ort_lite._base.element_types import DType
 
+ANY_NAME = "*"  # the name of an operator that serves its whole domain
+
 _ACCEPTED: dict[type, Any] = {
     bool: (numbers.Integral, np.bool_),
     int: numbers.Integral,

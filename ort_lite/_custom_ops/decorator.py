@@ -4,8 +4,8 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
-from ort_lite._base.node_signature import ANY_NAME
 from ort_lite._base.opsets import canonical_domain
+from ort_lite._base.schema import ANY_NAME
 from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.body_types import with_compiled_types
 from ort_lite._custom_ops.compiled_body import CompiledBody

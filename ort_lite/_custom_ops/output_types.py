@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from ort_lite._base.domains import ABSENT, ATTRIBUTE_KINDS, NodeSignature
 from ort_lite._base.element_types import ALL_CODES, DType, canonical, from_code, listed, name_of
-from ort_lite._base.node_signature import ABSENT, ANY_NAME, ATTRIBUTE_KINDS, NodeSignature
-from ort_lite._base.schema import Attribute, Schema, Slot
+from ort_lite._base.schema import ANY_NAME, Attribute, Schema, Slot
 from ort_lite._custom_ops.dimension import NotKnownYet
 from ort_lite._custom_ops.operator import AnyOperator, Attachment, Operator
 from ort_lite._custom_ops.shapes import TensorSpec, dtypes_of

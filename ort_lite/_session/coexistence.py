@@ -7,7 +7,7 @@ declarations. So the nodes that the bridge serves there move to an alias, in mem
 import dataclasses
 
 from ort_lite._base.dependencies import extensions_library
-from ort_lite._base.node_signature import moved
+from ort_lite._base.domains import moved
 from ort_lite._base.source import Source, graphs_in
 from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, extensions_operators
 from ort_lite._session.draft import Draft

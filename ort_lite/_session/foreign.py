@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import onnxruntime
 
 from ort_lite._base import runtime_errors
-from ort_lite._base.node_signature import alias_for, aliased_by, moved
+from ort_lite._base.domains import alias_for, aliased_by, moved
 from ort_lite._base.source import Source
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.bridge import library

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
+from ort_lite._base.domains import TYPED_DOMAIN, signatures_in
 from ort_lite._base.errors import LoadError
-from ort_lite._base.node_signature import ANY_NAME, TYPED_DOMAIN, signatures_in
+from ort_lite._base.schema import ANY_NAME
 from ort_lite._base.source import Source
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._custom_ops.output_types import NEEDS_A_SESSION, PerNodeOperator

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ort_lite._base import runtime_errors
 from ort_lite._base.dependencies import has_extensions
+from ort_lite._base.domains import REFERENCE_DOMAIN
 from ort_lite._base.errors import LoadError
 from ort_lite._base.kernel_faults import Avoidance
 from ort_lite._base.runtime_errors import Complaint
-from ort_lite._base.source import REFERENCE_DOMAIN
 from ort_lite._session import coexistence
 from ort_lite._session.draft import Draft, ShownAs
 from ort_lite._session.fault_screen import Risks

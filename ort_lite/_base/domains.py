@@ -19,11 +19,11 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from ort_lite._base.element_types import ALL_CODES
-from ort_lite._base.source import REFERENCE_DOMAIN, Source
+from ort_lite._base.source import Source
 
 TYPED_DOMAIN = "ort_lite.typed."
+REFERENCE_DOMAIN = "ort_lite.reference."
 ABSENT = 0  # in place of a type's code, for an input that a node skips
-ANY_NAME = "*"  # the name of an operator that serves its whole domain
 
 # By onnx's name for a kind of attribute: the type of its items, and whether it is a list.
 ATTRIBUTE_KINDS: dict[str, tuple[type, bool]] = {
