@@ -4,7 +4,6 @@ The runtime wants one schema for each name. So a session moves each node to a do
 registers an ordinary operator with fixed slots there.
 """
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -73,16 +72,11 @@ class PerNodeOperator(Operator[..., Any]):
     def serves(self, domain: str, op_type: str) -> bool:
         return domain == self.schema.domain and self.schema.op_type in (op_type, ANY_NAME)
 
-    def named(self, op_type: str) -> "PerNodeOperator":
+    def named(self, op_type: str) -> AnyOperator:
         """For one that serves a whole domain: the operator of one name there."""
-        twin = copy.copy(self)
-        twin.schema = _with_node_facts(self.schema, op_type, None)
-        return twin
-
-    def __copy__(self) -> "PerNodeOperator":
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        named = self._renamed(self.schema.domain, op_type)
+        named.schema = _with_node_facts(self.schema, op_type, None)
+        return named
 
     def with_fixed_slots(self, signature: NodeSignature) -> AnyOperator:
         """It keeps this one's title, for messages, and must be registered under the signature's domain."""
