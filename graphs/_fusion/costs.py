@@ -87,7 +87,7 @@ def _of_group(group: Group, number: Callable[[Size], int]) -> float:
     for stage in group.stages:
         turns = _turns(stage, number)
         for nest in stage.nests:
-            for access in (*nest.loads, *nest.places):
+            for access in (*nest.loads, *nest.stores):
                 if access.detail not in tiles:
                     count = min(number(access.detail.count), turns * len(nest.loads) + turns)
                     touched[access.detail] = max(touched.get(access.detail, 0), count)
@@ -99,16 +99,16 @@ def _of_group(group: Group, number: Callable[[Size], int]) -> float:
 
 def _turns(stage: Stage, number: Callable[[Size], int]) -> int:
     """How many elements it computes, or terms it sums, over all tiles."""
-    written = {stage.step or place.detail for nest in stage.nests for place in nest.places}
+    written = {stage.step or access.detail for nest in stage.nests for access in nest.stores}
     return sum(number(step.count) * number(terms_of_reduction(step) or 1) for step in written)
 
 
 def _of_element(nest: Nest) -> float:
-    if nest.is_product:
+    if nest.is_matmul:
         return _OUR_MULTIPLY_ADD * session_target().vector_bytes / (4 * max(nest.tail_lanes, 1))
     if nest.vector is None:
         return nest.cost * _INSTRUCTION / len(nest.values)
-    strides = [stride_of(access.sizes[0], nest.vector) for access in (*nest.loads, *nest.places)]
+    strides = [stride_of(access.sizes[0], nest.vector) for access in (*nest.loads, *nest.stores)]
     scattered = sum(stride != 0 and not is_dense(stride) for stride in strides)
     each = _TRANSPOSED_LOAD if len(nest.values) >= 8 else _GATHERED_LOAD
     return (nest.cost * _INSTRUCTION / nest.tail_lanes + scattered * each) / len(nest.values)

@@ -160,11 +160,11 @@ def _with_neighbours(scope: Scope, nest: Nest) -> Scope:
 
 def _map(scope: Scope, nest: Nest) -> None:
     scope.prefetch(nest.prefetches)
-    scope.store(nest.places, [*map(scope.splat_value, nest.values)])
+    scope.store(nest.stores, [*map(scope.splat_value, nest.values)])
 
 
 def _is_long_matmul(nest: Nest) -> bool:
-    if not nest.is_product or nest.vector not in nest.variables or len(nest.reduced) != 1:
+    if not nest.is_matmul or nest.vector not in nest.variables or len(nest.reduced) != 1:
         return False
     terms = nest.reduced[0].extent
     return not isinstance(terms, int) or terms > _MATMUL_BLOCK
@@ -181,9 +181,9 @@ def _matmul_in_blocks(nest: Nest, scope: Scope) -> None:
         _loop(summed, start, stop, scope, nest, functools.partial(_add_terms, totals=totals))
         with when(start > 0):
             earlier = scope.inner()
-            for total, place in zip(totals, nest.places, strict=True):
-                total.add(earlier.splat_value(place))
-        scope.store(nest.places, [total.get() for total in totals])
+            for total, access in zip(totals, nest.stores, strict=True):
+                total.add(earlier.splat_value(access))
+        scope.store(nest.stores, [total.get() for total in totals])
 
     with trace.loop(scope.size(0), larger(terms, 1), _MATMUL_BLOCK) as start:
         _loops(nest.variables, scope, nest, add_block)
@@ -191,7 +191,7 @@ def _matmul_in_blocks(nest: Nest, scope: Scope) -> None:
 
 def _blocks_of(nest: Nest) -> tuple[int, int]:
     """Which reduced loop is cut into blocks, and their length. Very short loops go whole inside a block."""
-    terms = _MATMUL_BLOCK if nest.is_product and nest.vector not in nest.reduced else _SUM_BLOCK
+    terms = _MATMUL_BLOCK if nest.is_matmul and nest.vector not in nest.reduced else _SUM_BLOCK
     for depth, variable in reversed(list(enumerate(nest.reduced))):
         width = nest.lanes if variable is nest.vector else 1
         if not depth or not isinstance(variable.extent, int) or not 0 < 4 * variable.extent <= terms * width:
@@ -226,12 +226,12 @@ def _reduce(scope: Scope, nest: Nest) -> None:
     if is_one_block and not outer:
         results = reduce_block(scope, nest, scope.size(0), scope.size(last.extent))
     else:
-        totals = [Accumulator(function, dtype, count, is_rounded and not nest.is_product) for _ in nest.values]
+        totals = [Accumulator(function, dtype, count, is_rounded and not nest.is_matmul) for _ in nest.values]
         _loops(outer, scope, nest, add_blocks)
         results = [total.get() for total in totals]
     if is_across_lanes:
         results = [lanes.lane(lanes.fold(result, function), 0) for result in results]
-    scope.store(nest.places, results, is_scalar=is_across_lanes)
+    scope.store(nest.stores, results, is_scalar=is_across_lanes)
 
 
 def _add_terms(scope: Scope, nest: Nest, totals: list[Accumulator]) -> None:
@@ -260,6 +260,6 @@ def _scan(scope: Scope, nest: Nest) -> None:
         results = [nest.function(before.get(), term) for before, term in zip(carried, terms, strict=True)]
         for before, result in zip(carried, results, strict=True):
             before.set(shuffle(result, result, [result.lanes - 1] * result.lanes) if is_across_lanes else result)
-        scope.store(nest.places, results)
+        scope.store(nest.stores, results)
 
     _loops(nest.reduced, scope, nest, iteration)

@@ -190,18 +190,18 @@ class Scope:
         )
         return self.size(offset - moving), self.size(moving, per_lane=True)
 
-    def prefetch(self, places: Iterable[Value]) -> None:
-        for place in places:
-            stride = stride_of(place.sizes[0], self.vector) if self.vector else None
+    def prefetch(self, stores: Iterable[Value]) -> None:
+        for access in stores:
+            stride = stride_of(access.sizes[0], self.vector) if self.vector else None
             if isinstance(stride, int) and is_dense(stride):
-                memory = Memory(self.tensors[place.detail], None)
-                for ahead in range(0, self.lanes * abs(stride), _CACHE_LINE_BYTES // place.dtype.itemsize):
-                    memory.prefetch(self.size(place.sizes[0] + ahead))
+                memory = Memory(self.tensors[access.detail], None)
+                for ahead in range(0, self.lanes * abs(stride), _CACHE_LINE_BYTES // access.dtype.itemsize):
+                    memory.prefetch(self.size(access.sizes[0] + ahead))
 
-    def store(self, places: Iterable[Value], vectors: Iterable[Vector], is_scalar: bool = False) -> None:
+    def store(self, stores: Iterable[Value], vectors: Iterable[Vector], is_scalar: bool = False) -> None:
         """Strided stores that together cover contiguous memory become one interleaved store."""
-        pending = {(place.detail, place.sizes[0]): vector for place, vector in zip(places, vectors, strict=True)}
-        for array, offset in sorted(pending, key=lambda place: constant_part(place[1])):
+        pending = {(access.detail, access.sizes[0]): vector for access, vector in zip(stores, vectors, strict=True)}
+        for array, offset in sorted(pending, key=lambda access: constant_part(access[1])):
             if (array, offset) not in pending:
                 continue
             tensor = self.tensors[array]
@@ -212,8 +212,8 @@ class Scope:
             run = [(array, offset + phase) for phase in range(stride)] if is_dense(stride) else []  # type: ignore[arg-type]
             if stride == 1 and self.tail is None and array in self.streamed:
                 tensor.stream(self.size(offset), pending[array, offset])
-            elif run and all(place in pending for place in run):
-                Memory(tensor, self.tail).store(self.size(offset), [pending.pop(place) for place in run])
+            elif run and all(access in pending for access in run):
+                Memory(tensor, self.tail).store(self.size(offset), [pending.pop(access) for access in run])
             else:
                 Memory(tensor, self.tail).scatter(*self._base_and_offsets(offset), pending[array, offset])
 

@@ -54,7 +54,7 @@ def _group_lines(group: Group, names: dict[Step, str]) -> Iterator[str]:
     yield "  one tile, on one thread" if tiles == 1 else f"  threaded over {tiles} tiles: {cut}"
     for stage in group.stages:
         for nest in stage.nests:
-            written = ", ".join(dict.fromkeys(_title(place.detail, names) for place in nest.places))
+            written = ", ".join(dict.fromkeys(_title(access.detail, names) for access in nest.stores))
             scratch = "" if stage.scratch_shape is None else f", in scratch {list(stage.scratch_shape)}"
             scratch += f", reusing {names[stage.reuses]}" if stage.reuses else ""
             yield f"  {written}{scratch}"
@@ -79,7 +79,7 @@ def _nest_lines(nest: Nest) -> Iterator[str]:
         "transposed or gathered": sum(stride != 0 and not is_dense(stride) for stride in strides),
     }
     loads = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count) or "none"
-    is_register_block = nest.is_product and nest.vector in nest.variables
+    is_register_block = nest.is_matmul and nest.vector in nest.variables
     count = len(nest.values)
     body = f"register block {count} x {nest.lanes}" if is_register_block else f"{count} value{'s' * (count > 1)}"
     prefetches = f"; prefetches: {len(nest.prefetches)}" if nest.prefetches else ""

@@ -95,7 +95,7 @@ class Fuser:
         unpacked: set[Step] = set()
 
         def note_reads(nest: Nest, is_packing: bool) -> None:
-            main_loads = walk(value.operands[0] for value in nest.values) if nest.is_product else nest.loads
+            main_loads = walk(value.operands[0] for value in nest.values) if nest.is_matmul else nest.loads
             unpacked.update(load.detail for load in main_loads if isinstance(load, Load) and not is_packing)
             for load in nest.loads:
                 reads[load.detail].append(load.sizes)
@@ -151,7 +151,7 @@ def _can_fuse(producer: Producer, shared: Sequence[Variable], root: Nest) -> boo
 
 def _elements(nest: Nest) -> int:
     extents = [guess(variable.extent) for variable in nest.loops]
-    if nest.is_product and len(extents) > 1:  # it reads its left operand's elements, and writes its own
+    if nest.is_matmul and len(extents) > 1:  # it reads its left operand's elements, and writes its own
         return math.prod(extents[:-2]) * max(extents[-2:])
     return math.prod(extents)
 

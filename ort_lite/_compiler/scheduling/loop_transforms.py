@@ -135,10 +135,10 @@ def _gains_by_unrolling(value: Value, variable: Variable) -> bool:
 def unrolled(nest: Nest, variable: Variable, indices: Sequence[Size], loop: Size = 0) -> Nest:
     """One copy of the body for each index. ``loop`` is the variable, if any, that the indices are made of."""
     copies = [_replacing(variable, index, loop)(nest) for index in indices]
-    places, values = (
-        tuple(itertools.chain(*(getattr(copy, name) for copy in copies))) for name in ("places", "values")
+    stores, values = (
+        tuple(itertools.chain(*(getattr(copy, name) for copy in copies))) for name in ("stores", "values")
     )
-    return dataclasses.replace(copies[0], places=places, values=values)
+    return dataclasses.replace(copies[0], stores=stores, values=values)
 
 
 def unroll_and_jam(nest: Nest, variable: Variable, count: int, names: NameSupply) -> Iterator[Nest]:

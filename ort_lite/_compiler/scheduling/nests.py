@@ -39,18 +39,18 @@ _WIDEST_BORDER = 16  # elements along an axis, in a part that is only the border
 
 @dataclass(frozen=True)
 class Nest:
-    """For each value of ``variables``, outermost first, it writes ``values`` to ``places``.
+    """For each value of ``variables``, outermost first, it writes each of ``values`` where its store says.
 
     With ``reduced``, what it writes is their reduction by ``function``; a scan writes each running result.
     """
 
     variables: tuple[Variable, ...]
-    places: tuple[Value, ...]
+    stores: tuple[Value, ...]
     values: tuple[Value, ...]
     reduced: tuple[Variable, ...] = ()
     function: Any = None
     is_scan: bool = False
-    is_product: bool = False  # a matrix product
+    is_matmul: bool = False
     prefetches: tuple[Value, ...] = ()  # loads and stores of other nests, whose memory this one prefetches
     conditions: tuple[Size, ...] = ()  # it runs only where each of these is 0 or more
     vector: Variable | None = None  # the vectorized loop
@@ -59,7 +59,7 @@ class Nest:
 
     @functools.cached_property
     def all_values(self) -> list[Value]:
-        return walk([*self.places, *self.values])
+        return walk([*self.stores, *self.values])
 
     @functools.cached_property
     def loads(self) -> list[Load]:
@@ -89,9 +89,9 @@ class Nest:
         variables, reduced = (
             tuple(new for old in own for new in successors.get(old, [old])) for own in (self.variables, self.reduced)
         )
-        places, values, prefetches = (tuple(map(rewrite, part)) for part in (self.places, self.values, self.prefetches))
+        stores, values, prefetches = (tuple(map(rewrite, part)) for part in (self.stores, self.values, self.prefetches))
         return dataclasses.replace(
-            self, variables=variables, places=places, values=values, reduced=reduced, prefetches=prefetches
+            self, variables=variables, stores=stores, values=values, reduced=reduced, prefetches=prefetches
         )
 
 
@@ -121,16 +121,16 @@ class Lowering:
 
     def nest_for(self, siblings: Sequence[Step], index: Shape, variables: tuple[Variable, ...]) -> Nest:
         """One nest for materialized steps that need the same loops. ``index`` is made of ``variables``."""
-        first, places = siblings[0], tuple(Load(step.dtype, (), index, step) for step in siblings)
+        first, stores = siblings[0], tuple(Load(step.dtype, (), index, step) for step in siblings)
         if isinstance(first, steps.Scan):
             along = variables_in(index[first.axis])
             others = tuple(variable for variable in variables if variable not in along)
-            return Nest(others, places, (self.value(first.source, index),), along, first.function, is_scan=True)
+            return Nest(others, stores, (self.value(first.source, index),), along, first.function, is_scan=True)
         if not needs_a_loop(first):
-            return Nest(variables, places, tuple(self._computed(step, index) for step in siblings))
+            return Nest(variables, stores, tuple(self._computed(step, index) for step in siblings))
         inner = tuple(map(self._names.index, _reduced_shape(first)))
-        terms, is_product = tuple(self._term(step, index, inner) for step in siblings), isinstance(first, steps.MatMul)
-        return Nest(variables, places, terms, variables_in(*inner), _combining(first), is_product=is_product)
+        terms, is_matmul = tuple(self._term(step, index, inner) for step in siblings), isinstance(first, steps.MatMul)
+        return Nest(variables, stores, terms, variables_in(*inner), _combining(first), is_matmul=is_matmul)
 
     def value(self, step: Step, index: Shape) -> Value:
         if (step, index) not in self._values:

@@ -24,7 +24,7 @@ def with_prefetches(
     def streams(nest: Nest, accesses: Sequence[Value]) -> list[Value]:
         return [x for x in accesses if x.detail not in in_tiles and x.variables == set(nest.loops) and not x.parts]
 
-    passes = [nest for nest in nests if own_loops(nest) and not nest.is_product and set(next_tile) <= set(nest.loops)]
+    passes = [nest for nest in nests if own_loops(nest) and not nest.is_matmul and set(next_tile) <= set(nest.loops)]
     if len(passes) < 2:
         return list(nests)
     busiest = max(reversed(passes), key=lambda nest: nest.cost)
@@ -33,7 +33,7 @@ def with_prefetches(
     for nest in passes:
         reads, writes = (
             [access for access in streams(nest, accesses) if access.detail not in touched]
-            for accesses in (nest.loads, nest.places)
+            for accesses in (nest.loads, nest.stores)
         )
         touched.update(access.detail for access in reads + writes)
         own, theirs = (sorted(own_loops(found), key=lambda variable: str(variable.extent)) for found in (nest, busiest))

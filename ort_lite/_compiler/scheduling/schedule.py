@@ -87,9 +87,9 @@ class _Scheduler:
 
     def add_results(self, shape: Shape, alike: dict[OutputBuffer, Step]) -> None:
         index = tuple(map(self._names.index, shape))
-        places = tuple(Load(result.dtype, (), index, result) for result in alike)
+        stores = tuple(Load(result.dtype, (), index, result) for result in alike)
         values = tuple(self._fuser.lowering.value(step, index) for step in alike.values())
-        self._add({shape}, Nest(variables_in(*index), places, values))
+        self._add({shape}, Nest(variables_in(*index), stores, values))
 
     def add_whole_arrays(self) -> None:
         for step in reversed(self._readers):

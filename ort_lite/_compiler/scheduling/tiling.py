@@ -111,7 +111,7 @@ def _reusable_scratch(fused: FusedLoops, producer: Producer | None) -> Step | No
     for other in fused.producers[:position]:
         layouts = {(x.step.dtype, x.own_shape, _ends_in_shared_axis(x)) for x in (producer, other)}
         reads = {load.sizes for load in nest.loads if load.detail is other.step}
-        if other.step not in later and len(layouts) == 1 and reads == {nest.places[0].sizes}:
+        if other.step not in later and len(layouts) == 1 and reads == {nest.stores[0].sizes}:
             return other.step
     return None
 
@@ -148,8 +148,8 @@ def _wanted_multiples(
         if vector is not None and (has_own_loops or nest is nests[-1]):
             wanted[vector] = _SHORTEST_RUN
         if jammed := vectorization.loop_to_jam(nest, vector, target):
-            wanted[jammed[0]] = math.lcm(jammed[1], _MATMUL_TILE_ROWS if nest.is_product else 4 * jammed[1])
-            rows.update(jammed[:1] if nest.is_product else ())
+            wanted[jammed[0]] = math.lcm(jammed[1], _MATMUL_TILE_ROWS if nest.is_matmul else 4 * jammed[1])
+            rows.update(jammed[:1] if nest.is_matmul else ())
         for variable in multiples.keys() & wanted.keys():
             multiples[variable] = max(multiples[variable], wanted[variable])
         unrolled.update(short if has_own_loops or nest is nests[-1] else ())
@@ -157,13 +157,13 @@ def _wanted_multiples(
 
 
 def _own_elements(nest: Nest, shared: Sequence[Variable]) -> Size:
-    loops = nest.variables if nest.is_product else nest.loops
+    loops = nest.variables if nest.is_matmul else nest.loops
     return math.prod(variable.extent for variable in loops if variable not in shared)
 
 
 def _cost(nest: Nest, shared: Sequence[Variable]) -> Size:
     iterations = math.prod(variable.extent for variable in nest.loops if variable not in shared)
-    return ceiling(iterations, 4) if nest.is_product else iterations * (1 + nest.cost // 12)
+    return ceiling(iterations, 4) if nest.is_matmul else iterations * (1 + nest.cost // 12)
 
 
 def _as_symbol(size: Size, names: NameSupply) -> Size:

@@ -62,9 +62,9 @@ def vector_loop(nest: Nest, candidates: Collection[Variable], target: Target) ->
 
     def cost(variable: Variable) -> float:
         extent = max(guess(variable.extent), 1)
-        stores = 1.5 * sum(_access_cost(place, variable) for place in nest.places)
+        store_cost = 1.5 * sum(_access_cost(access, variable) for access in nest.stores)
         work = nest.cost + sum(_access_cost(load, variable) for load in nest.loads)
-        work += stores if nest.is_scan else stores / max(terms, 1)
+        work += store_cost if nest.is_scan else store_cost / max(terms, 1)
         if variable in nest.reduced:
             work += _HORIZONTAL_COST * (1 if nest.is_scan else lanes / extent)
         return work * math.ceil(extent / lanes) * lanes / extent
@@ -86,7 +86,7 @@ def loop_to_jam(nest: Nest, vector: Variable | None, target: Target) -> tuple[Va
     if vector is None or vector in nest.reduced or len(nest.values) > 2 or nest.is_scan:
         return None
     others = [variable for variable in reversed(nest.variables) if variable is not vector]
-    if nest.is_product:
+    if nest.is_matmul:
         moving = [load for load in nest.loads if vector in load.variables]
         rows = [variable for variable in others if all(variable not in load.variables for load in moving)]
         return (rows[0], _register_block_rows(nest, vector, target)) if rows else None
@@ -117,11 +117,11 @@ def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
     variables, reduced = ([found for found in loops if found is not vector] for loops in (nest.variables, nest.reduced))
     if vector in nest.reduced:
         reduced.append(vector)
-    elif nest.is_product and len(nest.values) > 1 and variables:
+    elif nest.is_matmul and len(nest.values) > 1 and variables:
         variables.insert(-1, vector)  # a panel of the right operand stays in the cache while the rows pass it
     else:
         variables.append(vector)
-    is_tiled_matmul = nest.is_product and vector in variables
+    is_tiled_matmul = nest.is_matmul and vector in variables
     lanes, tail_lanes = (_matmul_lanes if is_tiled_matmul else _lanes)(nest, vector, target)
     return dataclasses.replace(
         nest, variables=tuple(variables), reduced=tuple(reduced), vector=vector, lanes=lanes, tail_lanes=tail_lanes
