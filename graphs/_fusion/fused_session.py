@@ -6,7 +6,7 @@ A fused graph is cached without its weights, since finding regions takes longer 
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in,
 from ort_lite._compiler.machine import cache
 from ort_lite._compiler.machine.fingerprint import fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.vectors.target import session_target
+from ort_lite._host import options
 from ort_lite._host.region_code import DamagedRegion, Fusion, RegionCode, RegionReport, Unfit, compile_all
 from ort_lite.graphs._fusion import function_format, planner, replacement
 from ort_lite.graphs._fusion.legality import classify_nodes
@@ -31,7 +32,6 @@ from ort_lite.graphs._model.values import SUPPLIED, label_of, nodes_of
 
 _PLACE_KEYS = ("location", "offset", "length")
 _LARGEST_CACHED = 1 << 24  # bytes
-Among = Callable[[Iterable[str]], frozenset[str]]  # gives those of some names that the options have
 
 
 @dataclass(frozen=True)
@@ -43,17 +43,17 @@ class Supplied:
     already, perhaps transposed or merged into another, and must not get it again.
     """
 
+    given: onnxruntime.SessionOptions | None = None
     injected: Sequence[onnx.TensorProto] = ()  # each has only a name, a type and a shape
-    shared_among: Among = lambda names: frozenset()
 
     @staticmethod
-    def to(model: onnx.ModelProto, injected_among: Among, shared_among: Among) -> "Supplied":
-        names = injected_among(tensor.name for tensor in model.graph.initializer)
-        return Supplied([_placeholder(found) for found in model.graph.initializer if found.name in names], shared_among)
+    def to(model: onnx.ModelProto, given: onnxruntime.SessionOptions) -> "Supplied":
+        names = options.injected_among(given, (tensor.name for tensor in model.graph.initializer))
+        return Supplied(given, [_placeholder(found) for found in model.graph.initializer if found.name in names])
 
     def shared_in(self, model: onnx.ModelProto) -> frozenset[str]:
-        graphs = graphs_in(model)
-        return self.shared_among(tensor.name for graph in graphs for tensor in getattr(graph, "initializer", ()))
+        tensors = (tensor for graph in graphs_in(model) for tensor in getattr(graph, "initializer", ()))
+        return options.shared_among(self.given, (tensor.name for tensor in tensors))
 
     def rename_injected(self, document: Document, shared: frozenset[str]) -> None:
         """One whose name has another use keeps it, and so gets its value again."""
@@ -187,10 +187,10 @@ def adopt_saved(source: Source) -> Fusion:
 
 
 def adopt_functions(
-    source: Source, model: onnx.ModelProto, checked: bool, will_be_saved: bool, shared_among: Among
+    source: Source, model: onnx.ModelProto, checked: bool, will_be_saved: bool, supplied: Supplied
 ) -> tuple[Source, Fusion]:
     """For a model from ``optimize``. A function that does not compile is left for the runtime to inline."""
-    codes, declined = codes_of(model, shared_among)
+    codes, declined = codes_of(model, supplied)
     failures = compile_all(list(codes.values()), checked)
     declined += [(name[1], failures[code]) for name, code in codes.items() if code in failures]
     codes = {name: code for name, code in codes.items() if code not in failures}
@@ -206,13 +206,13 @@ def adopt_functions(
 
 
 def codes_of(
-    model: onnx.ModelProto, shared_among: Among | None = None
+    model: onnx.ModelProto, supplied: Supplied | None = None
 ) -> tuple[dict[tuple[str, str], RegionCode], list[tuple[str, str]]]:
     """The code of each region that the model calls, by domain and name, and why the others have none.
 
-    Without ``shared_among`` the options are not known yet, so each kernel checks the initializers that it holds.
+    Without ``supplied`` the options are not known yet, so each kernel checks the initializers that it holds.
     """
-    constants = _constants_by_name(model, shared_among)
+    constants = _constants_by_name(model, supplied)
     calls: dict[tuple[str, str], list[onnx.NodeProto]] = {}
     for node in (node for graph in graphs_in(model) for node in graph.node if node.domain.startswith(REGION_DOMAIN)):
         calls.setdefault((node.domain, node.op_type), []).append(node)
@@ -224,13 +224,13 @@ def codes_of(
                 _require_plain_calls(functions, nodes)
                 _use_opsets(functions[0], model.opset_import)
                 _keep_true_values(functions[0], nodes, constants)
-                codes[name] = function_format.code_for(functions[0], checks_values=shared_among is None)
+                codes[name] = function_format.code_for(functions[0], checks_values=supplied is None)
         except Exception as error:  # the function is data from outside
             declined.append((name[1], str(Unfit.because_of(error))))
     return codes, declined
 
 
-def _constants_by_name(model: onnx.ModelProto, shared_among: Among | None) -> dict[str, list[onnx.TensorProto]]:
+def _constants_by_name(model: onnx.ModelProto, supplied: Supplied | None) -> dict[str, list[onnx.TensorProto]]:
     """The initializers whose values are sure. Two subgraphs may use one name."""
     found: dict[str, list[onnx.TensorProto]] = {}
     others: set[str] = set()
@@ -239,7 +239,7 @@ def _constants_by_name(model: onnx.ModelProto, shared_among: Among | None) -> di
             found.setdefault(tensor.name, []).append(tensor)
         others.update(given if isinstance(given, str) else given.name for given in graph.input)
         others.update(name for node in graph.node for name in node.output)
-    others.update(shared_among(found) if shared_among else ())
+    others.update(supplied.shared_in(model) if supplied else ())
     return {name: tensors for name, tensors in found.items() if name not in others}
 
 

@@ -5,7 +5,6 @@ and the fused graph is then opened with its optimizer off.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,8 +60,8 @@ def adopt_regions(draft: Draft, checked: bool, given: onnxruntime.SessionOptions
         return draft
     model, will_be_saved = source.parse(), bool(given and given.optimized_model_filepath)
     draft = dataclasses.replace(draft, copies_options=_a_copy_serves(given, model, draft))
-    shared_among = functools.partial(options.shared_among, given)
-    return _with(draft, *fused_session.adopt_functions(source, model, checked, will_be_saved, shared_among))
+    supplied = fused_session.Supplied(given)
+    return _with(draft, *fused_session.adopt_functions(source, model, checked, will_be_saved, supplied))
 
 
 def fuse(
@@ -82,8 +81,7 @@ def fuse(
     if given is not None:
         model = draft.source.parse()
         draft = dataclasses.replace(draft, copies_options=_a_copy_serves(given, model, draft))
-        injected_among = functools.partial(options.injected_among, given)
-        supplied = fused_session.Supplied.to(model, injected_among, functools.partial(options.shared_among, given))
+        supplied = fused_session.Supplied.to(model, given)
         files = [entry.value for found in tensors_in(model) for entry in found.external_data if entry.key == "location"]
         # With files in memory, the runtime looks for every file there.
         may_add_entries = draft.copies_options and not options.in_memory_among(given, files)
