@@ -228,7 +228,7 @@ def test_what_cannot_be_right_is_refused_at_load(body, message, shapes):
 @pytest.mark.parametrize("shapes", ["static", "dynamic"])
 def test_a_write_reaches_the_row_that_the_data_picks(shapes):
     body = writes_to_a_row_that_the_data_picks
-    assert_like_numpy(run_on(session_of(body, X, shapes=shapes), X), body(X), tolerance=0)
+    assert_like_numpy(run_on(session_of(body, X, shapes=shapes), X), [body(X)], tolerance=0)
 
 
 def even_rows(x, unused):
