@@ -6,7 +6,8 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,19 @@ from ort_lite._compiler.tracing.snapshot import Snapshot
 from ort_lite._compiler.tracing.storage import Storage
 from ort_lite._compiler.tracing.watch import watched
 
+FrozenBodies = dict["CompiledBody", "CompiledBody"]
+_frozen_bodies: ContextVar[FrozenBodies] = ContextVar("frozen bodies")
+
+
+@contextlib.contextmanager
+def sharing_globals(frozen_bodies: FrozenBodies) -> Iterator[None]:
+    """A session keeps ``frozen_bodies``, so each later load of its model sees the globals that the first did."""
+    token = _frozen_bodies.set(frozen_bodies)
+    try:
+        yield
+    finally:
+        _frozen_bodies.reset(token)
+
 
 @dataclass(frozen=True, eq=False)
 class CompiledBody:
@@ -35,8 +49,13 @@ class CompiledBody:
     snapshot: Snapshot | None = None
 
     def frozen(self) -> "CompiledBody":
-        """The body with its globals as they are now."""
-        return self if self.snapshot else dataclasses.replace(self, snapshot=Snapshot(self.function))
+        """The body with its globals as they are now, or as they first were under ``sharing_globals``."""
+        if self.snapshot:
+            return self
+        frozen_bodies = _frozen_bodies.get({})
+        if self not in frozen_bodies:
+            frozen_bodies[self] = dataclasses.replace(self, snapshot=Snapshot(self.function))
+        return frozen_bodies[self]
 
     def serves(self, dtypes: Sequence[DType | None]) -> bool:
         return all(dtype is None or is_number_type(dtype) for dtype in (*dtypes, *self.schema.output_dtypes(dtypes)))

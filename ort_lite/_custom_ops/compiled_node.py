@@ -19,27 +19,6 @@ from ort_lite._custom_ops.shapes import DeclaredShape, TensorSpec
 _TRIAL_RANKS, _TRIAL_SIZE = (1, 2, 3, 4), 6
 _remembered: ContextVar[dict[Any, Any]] = ContextVar("programs")
 
-FrozenBodies = dict[CompiledBody, CompiledBody]
-_frozen_bodies: ContextVar[FrozenBodies] = ContextVar("frozen bodies")
-
-
-@contextlib.contextmanager
-def sharing_globals(frozen_bodies: FrozenBodies) -> Iterator[None]:
-    """A session keeps ``frozen_bodies``, so each later load of its model sees the globals that the first did."""
-    token = _frozen_bodies.set(frozen_bodies)
-    try:
-        yield
-    finally:
-        _frozen_bodies.reset(token)
-
-
-def with_shared_globals(body: CompiledBody) -> CompiledBody:
-    """Outside ``sharing_globals`` they are the present ones."""
-    frozen_bodies = _frozen_bodies.get({})
-    if body not in frozen_bodies:
-        frozen_bodies[body] = body.frozen()
-    return frozen_bodies[body]
-
 
 @contextlib.contextmanager
 def remembering_programs() -> Iterator[None]:
@@ -61,7 +40,7 @@ class CompiledNode:
     output_count: int | None
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "body", with_shared_globals(self.body))
+        object.__setattr__(self, "body", self.body.frozen())
 
     @property
     def has_fixed_shapes(self) -> bool:

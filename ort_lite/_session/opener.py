@@ -14,7 +14,7 @@ from ort_lite._base.errors import LoadError, describe_exception, message_of
 from ort_lite._base.runtime_errors import Complaint
 from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import REGION_DOMAIN, Source
-from ort_lite._custom_ops.compiled_node import FrozenBodies, sharing_globals
+from ort_lite._custom_ops.compiled_body import FrozenBodies, sharing_globals
 from ort_lite._host import failures, options
 from ort_lite._host.host import Host
 from ort_lite._host.loading import BoundNode, CustomNode, Kernels

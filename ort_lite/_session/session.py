@@ -14,7 +14,7 @@ from ort_lite._base.dependencies import check_runtime_version
 from ort_lite._base.errors import LoadError
 from ort_lite._base.source import Source
 from ort_lite._custom_ops import declarations, registry
-from ort_lite._custom_ops.compiled_node import FrozenBodies
+from ort_lite._custom_ops.compiled_body import FrozenBodies
 from ort_lite._host import failures, lifecycle
 from ort_lite._host.bridge import library
 from ort_lite._host.bridge.host import BridgeHost
