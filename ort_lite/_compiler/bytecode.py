@@ -90,6 +90,14 @@ def names_in_expression(code: CodeType, offset: int, ignored_attributes: frozens
     return frozenset(names)
 
 
+@functools.lru_cache(maxsize=1024)
+def discards_result(code: CodeType, offset: int) -> bool:
+    """Whether the statement of this instruction only calls something, as ``print(x)`` does, or raises."""
+    later = (found.opname for found in dis.get_instructions(code) if found.offset > offset)
+    ends = ("POP_TOP", "RAISE_VARARGS", "STORE_", "RETURN_", "YIELD_", "POP_JUMP", "JUMP_IF")
+    return next((name for name in later if name.startswith(ends)), "") in ends[:2]
+
+
 def _span_of(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
     """The line and column of its start, and of its end."""
     line, end_line, column, end_column = (found or 0 for found in instruction.positions or dis.Positions())

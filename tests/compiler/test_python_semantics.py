@@ -343,6 +343,8 @@ def long_loop(x):
         (writes_under(lambda t: np.lib.stride_tricks.as_strided(t, writeable=False)), "a view or a copy" + HERE),
         (writes_under(lambda t: np.asfortranarray(t.T).T), "a view or a copy" + HERE),
         (writes_under(lambda t: Tables().kept(t)), "a method or another library also holds" + HERE),
+        (lambda x: x * ("nan" in str(x)), "the text of an array" + HERE),
+        (lambda x: x * len(f"{x.max()}!"), "the text of an array" + HERE),
         (long_loop, "over 5000 steps" + HERE + "long_loop"),
     ],
     ids=lambda row: getattr(row, "__name__", ""),
@@ -350,6 +352,15 @@ def long_loop(x):
 def test_what_a_kernel_cannot_do_is_refused_with_its_line(body, message):
     with pytest.raises(Exception, match=message):
         session_of(body, WIDE, results=[WIDE], shapes="dynamic")
+
+
+def test_a_body_may_print_an_array(capsys):
+    def body(x):
+        print(f"given {x}")
+        return -x
+
+    assert_like_numpy(run_on(session_of(body, WIDE, results=[WIDE]), WIDE), [-WIDE], tolerance=0)
+    assert "given <float32 array" in capsys.readouterr().out
 
 
 SETTINGS = """

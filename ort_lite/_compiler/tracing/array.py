@@ -2,6 +2,7 @@
 
 import math
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,10 +11,12 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from ort_lite._base.element_types import NUMPY_CODES, DType
+from ort_lite._compiler import bytecode
 from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.reachability import is_installed
+from ort_lite._compiler.tracing.assumptions import assumptions, current_assumptions, refuse
 from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, TAKING_OUT, Recorded, record_call, title_of
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import Number, forced, number_for, reads_input
@@ -222,6 +225,11 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return self.copy("K")
 
     def __repr__(self) -> str:
+        """It lacks the data, so it serves only for a message."""
+        caller = sys._getframe(1)
+        is_in_a_body = current_assumptions.get(None) and not is_installed(caller.f_globals)
+        if is_in_a_body and not bytecode.discards_result(caller.f_code, caller.f_lasti):
+            refuse("computing with the text of an array", "put it straight in print, raise or require")
         return f"<{self.dtype} array of shape {list(self.sizes)}>"
 
 
