@@ -76,10 +76,11 @@ class CompiledBody:
         outputs = self._call(function, rebind, arrays, attributes, count)
         # While a pass still learns about sizes, two calls may spell them differently. Another pass then follows.
         if rebind.may_have_state and not known.has_learnt:
-            known.call = object()
+            first_call, known.call = known.call, object()
             again = [None if x is None else Array(Storage(x, self.copy_inputs), is_in_order=True) for x in inputs]
             if self._call(function, rebind, again, attributes, count) != outputs:
                 refuse(f"a body that computes something else when it is called again{self.place}", NO_STATE)
+            known.call = first_call  # a region goes on with the arrays that it had
         return outputs
 
     @property

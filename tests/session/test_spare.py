@@ -103,16 +103,16 @@ def test_a_spare_never_gets_other_weights(tmp_path, change):
 
 @pytest.mark.parametrize("fuse", [False, True])
 def test_a_spare_and_new_providers_see_the_globals_of_the_first_opening(fuse, every_region_gains):
-    factor = f32([10])
+    settings = {"factor": 10}
 
     @onnx_op("spare::Scale", compiled=True)
     def scale(x: F32) -> F32:
-        return x * factor
+        return x * settings["factor"]
 
     nodes = "a = spare.Scale(x) b = Mul(a, z) c = Add(b, a) y = Abs(c)"
     session = InferenceSession(parsed(f"(float[n, 4096] x, float[n, 4096] z) => (float[] y) {{ {nodes} }}"), fuse=fuse)
     assert any("a" in node.replaced for node in session.custom_nodes()) == fuse
-    factor[0] = 7
+    settings["factor"] = 7
     feeds = {"x": np.ones((1, 4096), "f"), "z": np.ones((3, 4096), "f")}
     for _ in range(2):
         assert [np.unique(session.run(None, feeds)[0]).tolist() for _ in range(2)] == [[20], [20]]
