@@ -3,6 +3,7 @@
 import importlib.util
 from typing import Any
 
+import numpy  # noqa: F401  first, since the runtime would turn a Ctrl-C during that import into an ImportError
 import onnxruntime
 
 from ort_lite._base.errors import LoadError
