@@ -163,6 +163,7 @@ def test_a_pipe_is_written_and_read():
     assert Path("pipe").is_fifo()
 
 
+@pytest.mark.sweep
 def test_a_device_is_written():
     terminal, device = os.openpty()
     with replacing(os.ttyname(device)) as partial:
@@ -214,6 +215,7 @@ def test_a_read_only_folder_and_a_full_disk_are_reported_with_the_users_path():
     assert Path("out.npz").read_text() == "earlier" and not list(Path().glob(".partial*"))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("number", "status"),
     [

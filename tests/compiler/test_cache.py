@@ -49,6 +49,7 @@ def launch(tmp_path):
     return run
 
 
+@pytest.mark.sweep
 def entries(tmp_path):
     return sorted((tmp_path / "cache/kernels").glob("[!.]*"))
 
@@ -90,6 +91,7 @@ def test_a_race_a_kill_and_damage(launch, tmp_path):
     assert launch() == "2.0 cached"
 
 
+@pytest.mark.sweep
 def test_the_same_instructions_are_optimized_once(tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_LITE_CACHE", str(tmp_path / "cache"))
 
@@ -105,6 +107,7 @@ def test_the_same_instructions_are_optimized_once(tmp_path, monkeypatch):
     assert Counter(entry.name.partition("_")[0] for entry in entries(tmp_path)) == {"kernel": 3, "code": 2}
 
 
+@pytest.mark.sweep
 def test_it_is_private_and_distrusts_a_folder_that_others_can_write(launch, tmp_path):
     launch()
     code, name = entries(tmp_path)
@@ -124,6 +127,7 @@ def test_a_user_with_no_home_at_all(monkeypatch):
     assert cache.read("absent") is None
 
 
+@pytest.mark.sweep
 def test_state_behind_a_modules_getattr_or_an_alias_of_numpy_is_not_cached():
     settings, xp = ModuleType("settings"), np
     settings.__getattr__ = os.getenv
@@ -144,6 +148,7 @@ def test_the_key_covers_every_source_file():
     assert set(_source_files()) == {path for folder in folders for path in folder.rglob("*.py")}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("module", ["numba.core.types.scalars", "numba.np.arraymath"])
 def test_a_first_compile_can_be_tried_again_after_ctrl_c(module, tmp_path):
     script = f"""

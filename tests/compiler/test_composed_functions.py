@@ -87,6 +87,7 @@ bodies = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.sweep
 @bodies
 def test_it_is_numpys_on_ties_nan_and_infinities(body):
     session = session_of(body, X, PLACES, kernels="compiled")

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ort_lite import onnx_op
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._compiler.vectors.vector import OVERLOADS
-from support import ROOT, assert_same, ulps
+from support import ROOT, assert_same, swept, ulps
 
 FLOATS = [np.float32, np.float64]
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -22,10 +22,6 @@ UFUNCS = [function for function in OVERLOADS if isinstance(function, np.ufunc)]
 ROUNDING = {case.function for case in CASES.values()} | {np.float_power}
 # numpy's own choice between 0 and -0 here depends on the processor.
 EITHER_ZERO = {np.maximum, np.minimum, np.fmax, np.fmin}
-
-
-def swept(quick, every):
-    return [pytest.param(item, marks=() if item in quick else pytest.mark.sweep) for item in every]
 
 
 def compiled(body, input_types, result_types):
@@ -89,7 +85,7 @@ def published_limit(name, dtype):
     return math.floor(10 * float(single if dtype is np.float32 else double) + 1) / 10
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", swept([np.float32], FLOATS))
 @pytest.mark.parametrize("sample", [anywhere, pairs, bases_and_exponents])
 def test_functions_are_within_their_published_errors(sample, dtype):
     cases = {name: case for name, case in CASES.items() if case.sample is sample}
@@ -212,6 +208,7 @@ def test_fabs_of_integers_is_a_float():
     assert function(np.int16([300, -300, -32768]))[0].tolist() == [90000, 90000, 2**30]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("signed", swept([np.int64], [np.int8, np.int64]))
 def test_signed_and_unsigned_integers_compare_exactly(signed):
     def comparisons(x, y):

@@ -473,6 +473,7 @@ def test_a_dropped_session_unloads_its_table_and_a_living_one_keeps_it():
     assert_same(run_on(session_of(lambda at: table[at], places), places)[0], table[places])
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_sessions_with_new_tables_do_not_grow_the_process(tmp_path):
     source = """

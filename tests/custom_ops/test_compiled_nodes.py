@@ -146,6 +146,7 @@ def test_explain_shows_the_loops_or_says_whether_the_flag_would_do():
     assert "would not be enough: np.sort" in operator_for(np.sort, [X], compiled=False).explain(X)
 
 
+@pytest.mark.sweep
 @pytest.mark.slow
 def test_numba_is_never_imported(tmp_path):
     source = """

@@ -72,6 +72,7 @@ def test_a_wider_result_is_cast_and_a_narrower_one_is_an_error(kernels):
         run(unary(lambda x: x > 0, elementwise=True), x, kernels=kernels)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.uint64])
 def test_an_integer_attribute_is_not_wrapped_to_the_tensors_type(dtype):
     Whole = TypeVar("Whole", np.uint8, np.int32, np.uint64)
@@ -198,6 +199,7 @@ def test_a_library_gives_the_same_at_any_rank_or_else_an_error(name, tmp_path):
         assert_same(session.run(None, feeds)[0], expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kernels", ["compiled", "numpy"])
 def test_seventy_inputs(kernels):
     inputs = [f32([position]) for position in range(70)]

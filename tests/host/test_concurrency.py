@@ -134,6 +134,7 @@ def test_parallel_execution_with_nodes_inside_loop_and_if(keywords):
         ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_multiprocessing(tmp_path, method):
     onnx.save(node_model(f"{DOMAIN}::PowFusion", [f32([1]), f32(1)])[0], tmp_path / "model.onnx")
@@ -185,6 +186,7 @@ def test_the_interpreter_exits_with_runs_in_flight(path):
     assert result.stderr == ""
 
 
+@pytest.mark.sweep
 @HOSTS
 @pytest.mark.parametrize(
     ("pauses", "printed"),
@@ -221,6 +223,7 @@ def test_the_interpreter_exits_while_the_first_of_two_bodies_runs(host, pauses, 
     assert (result.stdout, result.stderr) == (printed, "")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("host", "printed"),
     [("bridge", "[array([2.]"), pytest.param("extensions", "the interpreter is exiting", marks=pytest.mark.sweep)],

@@ -84,6 +84,7 @@ def outcome(model, feeds, kernels):
         return None
 
 
+@pytest.mark.sweep
 @pytest.mark.xdist_group("generated")  # the parts need the same kernels
 @pytest.mark.parametrize("part", range(4))
 def test_a_right_answer_or_a_clean_error(part):

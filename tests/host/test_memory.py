@@ -46,6 +46,7 @@ def test_resident_memory_does_not_grow(kernels, activity, count):
     assert growth < 10e6 / share
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kernels", ["compiled", "numpy"])
 def test_an_output_too_large_is_an_error_under_a_memory_cap(kernels):
     python(

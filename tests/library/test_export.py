@@ -61,6 +61,7 @@ def test_errors_have_the_same_text_and_two_libraries_share_a_process(everything,
     assert len(messages) == 1
 
 
+@pytest.mark.sweep
 def test_attributes_come_from_the_node_and_names_stay_text(tmp_path, monkeypatch):
     @onnx_op('odd"domain\\::Scale */ né', elementwise=True)
     def scale(x: F32, *, by: float = 2.0, plus: float | None = None) -> F32:
@@ -75,6 +76,7 @@ def test_attributes_come_from_the_node_and_names_stay_text(tmp_path, monkeypatch
             assert_same(stock(model, library).run(None, feeds)[0], f32([[expected]]))
 
 
+@pytest.mark.sweep
 def test_the_compiler_may_be_named_by_a_relative_path(tmp_path, monkeypatch):
     (tmp_path / "mine").symlink_to(shutil.which("cc"))
     monkeypatch.chdir(tmp_path)

@@ -10,7 +10,7 @@ from onnx.helper import make_node as node
 from ort_lite import InferenceSession, LoadError, graphs
 from ort_lite._library.kernel_choice import kernels_of
 from ort_lite.export import export_library
-from support import IS_SOAK, assert_same, declared, f32, model_of, node_model, quiet_options, stock
+from support import IS_SOAK, assert_same, declared, f32, model_of, node_model, quiet_options, stock, swept
 
 EFFICIENT, BATCHED, ROTATED = "TRT::EfficientNMS_TRT", "mmdeploy::TRTBatchedNMS", "mmdeploy::NMSRotated"
 DEFINITIONS = {EFFICIENT: definitions.efficient_nms, BATCHED: definitions.batched_nms, ROTATED: definitions.rotated_nms}
@@ -27,9 +27,10 @@ USUAL = {
     BATCHED: {**THRESHOLDS, "keep_topk": 20, "topk": -1, "background_label_id": -1, "clip_boxes": 0, "return_index": 1},
     ROTATED: THRESHOLDS,
 }
-CHECKED = pytest.param("checked", marks=pytest.mark.sweep)
-SESSIONS = pytest.mark.parametrize("path", ["numpy", "compiled", CHECKED])
-PATHS = pytest.mark.parametrize("path", ["numpy", "compiled", "standard", CHECKED])
+# A kernel takes seconds to compile, so `make test` has only those of the models as exporters write them.
+COMPILED, CHECKED = swept([], ["compiled", "checked"])
+SESSIONS = pytest.mark.parametrize("path", ["numpy", COMPILED, CHECKED])
+PATHS = pytest.mark.parametrize("path", ["numpy", COMPILED, "standard", CHECKED])
 ROUNDS = 400 if IS_SOAK else 12
 
 
@@ -267,6 +268,7 @@ def test_only_the_best_5000_are_candidates(path):
     assert_same(run(EFFICIENT, [boxes, scores], path, max_output_boxes=3)[2][0], f32([*scores[0, [0, 4999], 0], 0]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("path", ["compiled", CHECKED])
 @pytest.mark.parametrize("order", ["shuffled", "rising", "equal"])
 def test_more_scores_than_one_task_searches(path, order):

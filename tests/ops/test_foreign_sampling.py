@@ -211,6 +211,7 @@ def test_grid_sampler_of_a_volume_is_torchs(mode, padding, align_corners):
     check(model_with("mmdeploy::grid_sampler", inputs, **attributes), inputs, expected, 20)
 
 
+@pytest.mark.sweep
 def test_grid_sampler_follows_a_slope_through_a_volume():
     depth, row, column = np.indices((2, 3, 4), np.float32)
     inputs = [(100 * depth + 10 * row + column)[None, None], random.uniform(-1, 1, (1, 2, 1, 3, 3)).astype(np.float32)]
@@ -280,6 +281,7 @@ LAYOUTS = [((2, 70, 9, 11), 12), ((2, 11, 30, 40), 4), ((2, 2, 9, 11), 5), ((2, 
 @pytest.mark.parametrize(
     "how", [pooling(0, 1, mode="avg"), pooling(2, 0, mode="avg"), pooling(0, 1, mode="max"), pooling(2, 1, mode="max")]
 )
+@pytest.mark.sweep
 def test_roi_align(how):
     for shape, count in LAYOUTS:
         inputs = [normal(*shape), boxes(count, False)]
@@ -288,6 +290,7 @@ def test_roi_align(how):
 
 
 @pytest.mark.parametrize("shape", [(2, 1, 9, 11), (2, 2, 1, 1)])
+@pytest.mark.sweep
 def test_roi_align_of_masks_to_rows_longer_than_a_vector(shape):
     inputs, how = [normal(*shape), boxes(6, False)], pooling(0, 1, output_width=19)
     check(model_with("mmcv::MMCVRoiAlign", inputs, **how), inputs, aligned_pooling(*inputs, **how))
@@ -295,6 +298,7 @@ def test_roi_align_of_masks_to_rows_longer_than_a_vector(shape):
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("how", [pooling(0, 1), pooling(2, 1), pooling(0, 0)])
+@pytest.mark.sweep
 def test_a_box_that_is_inside_out_follows_the_same_rules(how, channels):
     inputs = [normal(1, channels, 9, 11), np.array([[0, 15, 2, 4, 9]], np.float32)]
     check(model_with("mmcv::MMCVRoiAlign", inputs, **how), inputs, aligned_pooling(*inputs, **how))

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from support import ROOT, python
+from support import ROOT, python, swept
 
 pytestmark = pytest.mark.slow
 PAGES = [
@@ -22,7 +22,7 @@ MODULES_WITH_EXAMPLES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", swept(PAGES[:1], PAGES), ids=lambda page: page.name)
 def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path):
     (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
     assert python("page.py", cwd=tmp_path).stderr == ""

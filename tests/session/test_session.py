@@ -133,6 +133,7 @@ def test_opening_and_running_a_model_imports_little(tmp_path, model):
     assert python(script, cwd=tmp_path).stdout == "set()\n"
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"])
 def test_a_type_from_ml_dtypes_reaches_a_body_in_a_process_that_has_not_imported_it(tmp_path, name):
     nodes = [
@@ -222,6 +223,7 @@ def test_ctrl_c_in_a_shape_rule_stops_the_load():
         InferenceSession(node_model(operator.schema.title, [normal(2)])[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "call", ["sys.exit(main(['inspect', 'absent.onnx']))", "ort_lite.testing.check_op(ort_lite.ops.gather)"]
 )

@@ -27,7 +27,7 @@ REWRITES = [
     graphs.move_to_domain,
     fuse,
 ]
-QUICK_SEEDS, ALL_SEEDS = 12, int(os.environ.get("ORT_LITE_SEEDS", 60))
+QUICK_SEEDS, ALL_SEEDS = 3, int(os.environ.get("ORT_LITE_SEEDS", 60))
 SEEDS = [pytest.param(seed, marks=[pytest.mark.sweep] if seed >= QUICK_SEEDS else []) for seed in range(ALL_SEEDS)]
 
 

@@ -21,6 +21,9 @@ THREADS = (1, 2) if IS_EMULATED else (1, 2, 5)
 def pytest_itemcollected(item):
     """One worker takes all of an operator's tests. Otherwise every worker would compile its kernels, side by side."""
     item.add_marker(pytest.mark.xdist_group(item.path.stem.removeprefix("test_")))
+    given = getattr(item, "callspec", None) and item.callspec.params
+    if given and given.get("run") == "compiled" and given.get("dtype") in (np.float16, np.float64):
+        item.add_marker(pytest.mark.sweep)  # each type's kernel takes seconds to compile
 
 
 @functools.lru_cache(maxsize=12)

@@ -109,6 +109,7 @@ def test_lines_far_from_zero(run, offset, dtype):
     check(run, x + dtype(offset), 1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("shape", [(1_000_000,), (1_000_000, 2)])
 def test_a_million_equal_terms_do_not_drift(run, shape):
     x = np.full(shape, -13.37, np.float32)

@@ -126,6 +126,7 @@ def test_an_exponent_that_is_the_same_everywhere_or_nearly(run, value, odd_one):
     check(run, normal(2, 1, 77), exponent)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
 def test_integer_powers_wrap_and_truncate(run, dtype):
     def expected(x, exponent):
@@ -151,6 +152,7 @@ def test_an_integer_base_with_a_floating_exponent_is_truncated(run):
     assert_same(found, np.array([9, 3, 0, -8, 1, -(2**31)], np.int32))
 
 
+@pytest.mark.sweep
 def test_refusals(run):
     whole = np.array([1, 0, 2], np.int32)
     run.refuses(r"the shapes \[3\] and \[2\] do not broadcast", "PowFusion", normal(3), normal(2), at_load=True)

@@ -133,6 +133,7 @@ def test_nan_is_skipped_where_many_boxes_overlap(run):
     assert pooled.reshape(20, 4).tolist() == [[np.finfo("f").min, 31, 58, 64]] * 20
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("channels", [2048, 2051])
 def test_an_output_too_large_for_the_cache(run, channels):
     check(run, normal(1, channels, 4, 5), boxes(530, 1, 4), 2, 2)
