@@ -368,3 +368,11 @@ def test_external_data_behind_links_is_read_and_never_overwritten(tmp_path):
     result.save(tmp_path / "out.onnx")
     for copy in (source, result.model, tmp_path / "out.onnx"):
         np.testing.assert_array_equal(InferenceSession(copy).run(None, {"x": x})[0], weights)
+
+
+def test_a_node_whose_result_is_unused_outlives_a_rewrite():
+    """The runtime runs it, so it may check its inputs."""
+    nodes = [node("Gather", ["x", "i"], ["y"]), node("Reshape", ["x", "i"], ["unused"])]
+    moved = graphs.move_to_domain(model_of(nodes, {"x": normal(4), "i": np.array([3])}, ["y"]))
+    assert [found.op_type for found in moved.changed] == ["Gather"]
+    assert "Reshape" in [found.op_type for found in moved.model.graph.node]
