@@ -9,6 +9,7 @@ import onnx
 from onnx_cases import MARKS, as_array, onnx_cases
 
 from ort_lite import InferenceSession, LoadError
+from ort_lite._base.domains import REFERENCE_DOMAIN, signature_in
 from ort_lite._base.element_types import canonical, code_of
 from ort_lite.graphs import _fallback
 from ort_lite.graphs._definitions.node import Node
@@ -111,7 +112,8 @@ def test_every_single_node_passes_on_the_fallback_alone():
             continue
         arrays = [feeds[name].copy() for name in node.input if name]
         domain, holder = _fallback.stand_in_for(node, *([x.dtype for x in side] for side in (arrays, expected)), opsets)
-        results = _fallback.Reference(domain).operator(*arrays, original=holder.value)
+        reference = _fallback.Reference(signature_in(domain, REFERENCE_DOMAIN))
+        results = reference.operator(*arrays, original=holder.value)
         names[closeness(case, results, expected)].add(case.name)
     assert names["wrong"] == {DISPUTED}
     assert all("bf16" in name or "fp16" in name for name in names["rounding"])  # those cases round at every step

@@ -109,7 +109,7 @@ def test_chained_matches_and_max_roi_pool():
             21,
             "merges it",
         ),
-        ([node("LogSoftmax", ["x"], ["y"])], 12, "before opset 13"),
+        ([node("LogSoftmax", ["x"], ["y"])], 12, "all the axes from its own on"),
     ],
 )
 def test_what_is_left_and_why(nodes, opset, reason):

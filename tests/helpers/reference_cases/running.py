@@ -10,6 +10,7 @@ import onnx
 import onnxruntime
 from onnx import helper
 
+from ort_lite._base.domains import REFERENCE_DOMAIN, signature_in
 from ort_lite._base.element_types import ALL_CODES
 from ort_lite.graphs import _fallback
 from ort_lite.graphs._definitions.node import Node
@@ -78,7 +79,8 @@ def on_the_fallback(schema, node, inputs):
     arrays = [x.copy() for x in inputs if x is not None]
     dtypes = [*output_types(schema, node, inputs)]
     domain, holder = _fallback.stand_in_for(node, [x.dtype for x in arrays], dtypes, opsets)
-    return functools.partial(_fallback.Reference(domain).operator, *arrays, original=holder.value)
+    reference = _fallback.Reference(signature_in(domain, REFERENCE_DOMAIN))
+    return functools.partial(reference.operator, *arrays, original=holder.value)
 
 
 def converted(x, dtype):
