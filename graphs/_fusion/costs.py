@@ -47,7 +47,7 @@ def in_the_runtime(facts: Facts, node: ir.Node, op_type: str = "") -> float:
         return _CALL
 
     def count(value: ir.Value | None) -> int:
-        return math.prod(facts.usual_shape(facts.specs[value].shape)) if value in facts.specs else 0
+        return math.prod(facts.usual_shape(facts.specs[value].shape)) if value and value in facts.specs else 0
 
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value in facts.specs]
     written = sum(map(count, node.outputs))

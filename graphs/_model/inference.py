@@ -49,8 +49,8 @@ class Inferred(NamedTuple):
     def of(found: onnx.TypeProto | None, sizes: dict[str, Size]) -> "Inferred":
         """The inverse of ``as_type``."""
         if spec := spec_from(found):
-            shape = spec.dims and tuple(sizes.get(size) if isinstance(size, str) else size for size in spec.dims)
-            return Inferred(spec.dtype, shape)
+            shape = [sizes.get(size) if isinstance(size, str) else size for size in spec.dims or ()]
+            return Inferred(spec.dtype, None if spec.dims is None else tuple(shape))
         if found is None or found.WhichOneof("value") in (None, "tensor_type"):
             return Inferred()
         inner = nameless = onnx.TypeProto.FromString(found.SerializeToString())

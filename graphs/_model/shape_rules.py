@@ -163,7 +163,7 @@ def _reshape(given: Operands) -> Sizes:
         keeps_zero = given.get("allowzero") or (copied is not None and exact_quotient(copied, size) is not None)
         return size if size == copied or (keeps_zero and is_nonnegative(size)) else None
 
-    new = [None if size == -1 else meant(axis, size) for axis, size in enumerate(wanted)]
+    new: list[Any] = [None if size == -1 else meant(axis, size) for axis, size in enumerate(wanted)]
     open_axes = [axis for axis, size in enumerate(new) if isinstance(size, Expression)]
     is_comparable = given.speculates and open_axes and old is not None and None not in new
     if is_comparable and usual_value(math.prod(new)) != usual_value(math.prod(old or ())):

@@ -122,9 +122,10 @@ class ShapeAnalysis:
             self.values[value] = self._with_symbols(found)
         for node in graph:
             given = [self._read(value) for value in node.inputs]
-            for value, found in zip(node.outputs, self._outputs(node, given), strict=True):
-                if found.dtype is None and not found.other_type:  # the runtime tolerates a stale shape, but no type
-                    found = Inferred.of(type_of(value), {})._replace(shape=None)
+            outputs = list(map(_or_as_declared, self._outputs(node, given), node.outputs))
+            if outputs and outputs[0].dtype is not None and self._has_rules(node):
+                outputs[0] = refined(outputs[0], Operands(node, given, self._speculates, self._broadcast))
+            for value, found in zip(node.outputs, outputs, strict=True):
                 self.values[value] = self._with_symbols(found, given[0].shape if given else None)
 
     def _outputs(self, node: ir.Node, given: list[Inferred]) -> list[Inferred]:
@@ -132,12 +133,13 @@ class ShapeAnalysis:
             return self._through_subgraphs(node, given)
         if standard(node, "Constant") and len(node.outputs) == 1:
             return [self._constant(node)]
-        outputs = self._infer(bare_proto(node), given)
-        # The runtime's own operators mostly follow the rules of their standard namesakes.
-        has_rules = self._speculates if node.domain else self._opset >= _FIRST_OPSET_WITH_BROADCASTING
-        if outputs and outputs[0].dtype is not None and has_rules and node not in self._catalog:
-            outputs[0] = refined(outputs[0], Operands(node, given, self._speculates, self._broadcast))
-        return outputs
+        return self._infer(bare_proto(node), given)
+
+    def _has_rules(self, node: ir.Node) -> bool:
+        """The runtime's own operators mostly follow the rules of their standard namesakes."""
+        if node in self._catalog:
+            return False
+        return self._speculates if node.domain else self._opset >= _FIRST_OPSET_WITH_BROADCASTING
 
     def _constant(self, node: ir.Node) -> Inferred:
         attribute = node.attributes.get("value")
@@ -214,10 +216,10 @@ class ShapeAnalysis:
 def annotate(model: ir.Model, catalog: Catalog, prober: runtime.Prober) -> None:
     """Puts what is proved on the values, for ``type_of`` and ``spec_of``. Only the model's own names are kept."""
     analysis = ShapeAnalysis(model, catalog, prober)
-    as_type = functools.cache(lambda found: found.as_type(analysis.names))
+    as_type = functools.cache(lambda dtype, shape, other: Inferred(dtype, shape, None, other).as_type(analysis.names))
     for value, found in analysis.values.items():
         if value.is_graph_input() or not value.is_initializer():
-            set_type(value, as_type(found._replace(contents=None)))
+            set_type(value, as_type(found.dtype, found.shape, found.other_type))
 
 
 def bare_proto(node: ir.Node) -> onnx.NodeProto:
@@ -246,6 +248,12 @@ def _subgraphs_by_name(node: ir.Node) -> list[ir.Graph]:
 
 def _declared_type(value: ir.Value) -> onnx.TypeProto | None:
     return None if value.type is None else ir.serde.serialize_value(value, name="value").type
+
+
+def _or_as_declared(found: Inferred, value: ir.Value) -> Inferred:
+    """The runtime tolerates a stale shape, so only the type counts."""
+    is_typed = found.dtype is not None or found.other_type
+    return found if is_typed else Inferred.of(type_of(value), {})._replace(shape=None)
 
 
 def _subgraph_input(value: ir.Value, offered: Inferred) -> Inferred:
