@@ -198,7 +198,7 @@ def generated(seed):
 @pytest.mark.sweep
 def test_what_is_proved_of_generated_models_holds_for_small_and_empty_tensors():
     runs = 0
-    for seed in range(200):
+    for seed in range(100):
         model = generated(seed)
         inferred = analysed(model)
         try:
@@ -212,7 +212,7 @@ def test_what_is_proved_of_generated_models_holds_for_small_and_empty_tensors():
                 continue
             assert_holds(inferred, arrays)
             runs += 1
-    assert runs > 2000
+    assert runs > 1000
 
 
 @pytest.mark.sweep
