@@ -8,7 +8,7 @@ The bridge asks the runtime for the likeliest misspellings, under any host. Here
 import functools
 from collections.abc import Iterable
 
-from ort_lite._base.errors import LoadError
+from ort_lite._base.errors import InvalidNode
 from ort_lite._base.schema import Schema
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._session.outline import Message, Outline
@@ -16,15 +16,11 @@ from ort_lite._session.outline import Message, Outline
 _SHORTEST_WITH_A_TYPO, _SHORTEST_WITH_TWO_TYPOS = 3, 8
 
 
-class MisspeltAttribute(LoadError):
-    """No change to the model can mend it."""
-
-
 def check_attributes(outline: Outline, operators: Iterable[AnyOperator]) -> None:
     schemas: dict[tuple[str, str], list[Schema]] = {}
     for schema in (operator.schema for operator in operators):
-        if (schema.domain, schema.op_type) in outline.nodes and not schema.takes_any_attribute:
-            schemas.setdefault((schema.domain, schema.op_type), []).append(schema)
+        if schema.key in outline.nodes and not schema.takes_any_attribute:
+            schemas.setdefault(schema.key, []).append(schema)
     for name, overloads in schemas.items():
         known = {attribute.stored_as for schema in overloads for attribute in schema.attributes}
         for node, _ in outline.nodes[name]:
@@ -36,14 +32,12 @@ def _check_node(node: Message, title: str, known: set[str]) -> None:
     given = {attribute.get("name", ""): attribute for attribute in node.get("attribute", ())}
     for name in sorted(given.keys() & known):
         if any("\0" in text for text in given[name].get("strings", ())):
-            raise MisspeltAttribute(
+            raise InvalidNode(
                 f"node {label!r} ({title}): attribute {name!r} has a string with a NUL, where the runtime would cut it"
             )
     for name in sorted(given.keys() - known):
         if meant := next((unset for unset in sorted(known - given.keys()) if _is_near_miss(name, unset)), None):
-            raise MisspeltAttribute(
-                f"node {label!r} ({title}): there is no attribute {name!r}; did you mean {meant!r}?"
-            )
+            raise InvalidNode(f"node {label!r} ({title}): there is no attribute {name!r}; did you mean {meant!r}?")
 
 
 @functools.lru_cache(maxsize=1024)

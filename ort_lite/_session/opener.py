@@ -22,7 +22,7 @@ from ort_lite._host.region_code import Fusion
 from ort_lite._session import coexistence, foreign, fusion, output_types, remedies, shared_initializers
 from ort_lite._session.draft import Draft
 from ort_lite._session.fault_screen import Risks, risks_in
-from ort_lite._session.misspellings import MisspeltAttribute, check_attributes
+from ort_lite._session.misspellings import check_attributes
 from ort_lite._session.origin import Origin
 from ort_lite._session.outline import Outline
 
@@ -94,7 +94,7 @@ class Opening:
             self._attempt(draft, open_model)
         except Exception as error:
             failures.reraise_interrupt(error)
-            if isinstance(error, MisspeltAttribute) or failures.is_from_a_node(error):
+            if failures.is_from_a_node(error):
                 raise
             return error
         return None
