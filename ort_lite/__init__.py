@@ -26,7 +26,7 @@ from ort_lite._custom_ops.decorator import onnx_op
 from ort_lite._custom_ops.operator import Builder, Operator
 from ort_lite._custom_ops.registry import operators
 from ort_lite._custom_ops.shapes import TensorSpec, broadcast_shapes
-from ort_lite._host.loading import CustomNode
+from ort_lite._host.host import CustomNode
 from ort_lite._session.session import InferenceSession, register
 
 __all__ = [

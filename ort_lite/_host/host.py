@@ -1,16 +1,43 @@
-"""What a session needs of the library that runs its operators."""
+"""What a session needs of the library that runs its operators, and what that reports of their nodes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import onnxruntime
 
 from ort_lite._base.source import Source
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.lifecycle import Gate
-from ort_lite._host.loading import BoundNode, Kernels
 from ort_lite._host.region_code import Fusion
+
+Kernels = Literal["auto", "numpy", "compiled", "checked"]
+Path = Literal["compiled", "numpy", "repaired", "reference"]
+
+
+@dataclass(frozen=True)
+class CustomNode:
+    """A node that ort-lite serves. ``name`` is its first output's if it has none.
+
+    For a fused region, ``replaced`` names the nodes that it stands for, and ``left_out`` has each neighbour that
+    stays with the runtime, with the reason.
+    """
+
+    name: str
+    domain: str
+    op_type: str
+    path: Path
+    replaced: tuple[str, ...] = ()
+    left_out: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class BoundNode:
+    record: CustomNode
+    operator: AnyOperator
+    dtypes: list[Any]
+    attributes: dict[str, Any]
+    output_count: int
 
 
 @dataclass(frozen=True)

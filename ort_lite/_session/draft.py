@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from ort_lite._base.source import REGION_DOMAIN
 from ort_lite._custom_ops.operator import AnyOperator
-from ort_lite._host.host import HostedModel
-from ort_lite._host.loading import BoundNode, CustomNode, Path
+from ort_lite._host.host import BoundNode, CustomNode, HostedModel, Path
 
 
 class ShownAs(NamedTuple):

@@ -14,7 +14,7 @@ import onnxruntime
 from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in, tensors_in
 from ort_lite._host import options
 from ort_lite._host.bridge import library
-from ort_lite._host.loading import Kernels
+from ort_lite._host.host import Kernels
 from ort_lite._host.region_code import Fusion
 from ort_lite._session.draft import Draft
 

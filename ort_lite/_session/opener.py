@@ -16,8 +16,7 @@ from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import REGION_DOMAIN, Source
 from ort_lite._custom_ops.compiled_body import FrozenBodies, sharing_globals
 from ort_lite._host import failures, options
-from ort_lite._host.host import Host
-from ort_lite._host.loading import BoundNode, CustomNode, Kernels
+from ort_lite._host.host import BoundNode, CustomNode, Host, Kernels
 from ort_lite._host.region_code import Fusion
 from ort_lite._session import coexistence, foreign, fusion, output_types, remedies, shared_initializers
 from ort_lite._session.draft import Draft

@@ -18,8 +18,7 @@ from ort_lite._custom_ops.compiled_body import FrozenBodies
 from ort_lite._host import failures, lifecycle
 from ort_lite._host.bridge import library
 from ort_lite._host.bridge.host import BridgeHost
-from ort_lite._host.host import Host
-from ort_lite._host.loading import CustomNode, Kernels
+from ort_lite._host.host import CustomNode, Host, Kernels
 from ort_lite._host.options import KERNELS_KEY, changed, disable_optimizer, disabled_optimizers_in
 from ort_lite._session import foreign, fusion, output_types
 from ort_lite._session.draft import Draft

@@ -12,7 +12,7 @@ import onnxruntime
 
 from ort_lite._base.source import Source, graphs_in, graphs_under
 from ort_lite._host import options
-from ort_lite._host.loading import CustomNode
+from ort_lite._host.host import CustomNode
 
 if TYPE_CHECKING:
     import onnx

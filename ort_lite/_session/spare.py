@@ -18,8 +18,7 @@ from ort_lite._base import runtime_errors
 from ort_lite._base.kernel_faults import Avoidance
 from ort_lite._base.runtime_errors import Complaint
 from ort_lite._host import failures
-from ort_lite._host.host import Host
-from ort_lite._host.loading import CustomNode
+from ort_lite._host.host import CustomNode, Host
 from ort_lite._session import remedies
 from ort_lite._session.draft import Draft
 from ort_lite._session.fault_screen import Risks

@@ -20,7 +20,7 @@ from ort_lite._custom_ops.shapes import TensorSpec, dtypes_of
 from ort_lite._host import failures
 from ort_lite._host.bridge import encoding, leftovers, library
 from ort_lite._host.bridge.variants import Variants
-from ort_lite._host.loading import BoundNode, CustomNode, Kernels
+from ort_lite._host.host import BoundNode, CustomNode, Kernels
 from ort_lite._host.numpy_node import NumpyNode
 from ort_lite._host.region_code import RegionCode
 

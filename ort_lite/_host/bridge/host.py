@@ -12,8 +12,7 @@ from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host import lifecycle
 from ort_lite._host.bridge import callbacks, library
 from ort_lite._host.bridge.callbacks import Loading, current_loading
-from ort_lite._host.host import HostedModel
-from ort_lite._host.loading import BoundNode, Kernels
+from ort_lite._host.host import BoundNode, HostedModel, Kernels
 from ort_lite._host.region_code import RegionCode
 
 _bridge.set_callbacks(callbacks)

@@ -27,7 +27,7 @@ from ort_lite._base.errors import InvalidNode
 from ort_lite._custom_ops.declarations import HOSTED_DOMAIN
 from ort_lite._host import failures, lifecycle
 from ort_lite._host.extensions.strings import as_text
-from ort_lite._host.loading import BoundNode
+from ort_lite._host.host import BoundNode
 from ort_lite._host.numpy_node import NumpyNode
 
 _FIRST_TICKET = 7_000_000_000_000

@@ -15,8 +15,7 @@ from ort_lite._base.source import Source, graphs_under
 from ort_lite._host import options
 from ort_lite._host.bridge.host import BridgeHost
 from ort_lite._host.extensions import bodies, strings
-from ort_lite._host.host import HostedModel
-from ort_lite._host.loading import BoundNode, Kernels
+from ort_lite._host.host import BoundNode, HostedModel, Kernels
 
 Served = set[tuple[str, str]]  # domains and names
 
