@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 
 from ort_lite import TensorSpec
+from ort_lite._base.domains import REGION_DOMAIN
 from ort_lite._base.element_types import DType, code_of, from_code
-from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source
+from ort_lite._base.source import REGION_BODY, Source
 from ort_lite._host.region_code import RegionCode, RegionReport, Unfit
 from ort_lite.graphs._definitions import region_operator
 from ort_lite.graphs._model.values import FOR_FUNCTION

@@ -10,8 +10,9 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import LoadError
+from ort_lite._base.domains import REGION_DOMAIN
 from ort_lite._base.element_types import DType, name_of
-from ort_lite._base.source import REGION_DOMAIN, Source, graphs_in
+from ort_lite._base.source import Source, graphs_in
 from ort_lite.graphs._model import normalization, reader, runtime, shapes
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.external import ExternalData

@@ -7,8 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ort_lite._base.domains import REFERENCE_DOMAIN, TYPED_DOMAIN, signature_in
-from ort_lite._base.source import REGION_DOMAIN
+from ort_lite._base.domains import REFERENCE_DOMAIN, REGION_DOMAIN, TYPED_DOMAIN, signature_in
 from ort_lite.graphs._fallback import substitution
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document

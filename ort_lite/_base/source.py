@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import onnx
 
-REGION_DOMAIN = "ort_lite.fused."  # begins the domain of each fused region
 REGION_BODY = "ort_lite.region:"  # begins a region's function, where a node holds that as text
 
 

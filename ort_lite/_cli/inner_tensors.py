@@ -8,7 +8,8 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from ort_lite import InferenceSession
-from ort_lite._base.source import REGION_DOMAIN, Source, graphs_in
+from ort_lite._base.domains import REGION_DOMAIN
+from ort_lite._base.source import Source, graphs_in
 from ort_lite._cli import inputs
 from ort_lite._host.options import new_options
 from ort_lite.graphs._fusion.function_format import function_of

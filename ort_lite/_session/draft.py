@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ort_lite._base.source import REGION_DOMAIN
+from ort_lite._base.domains import REGION_DOMAIN
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.host import BoundNode, CustomNode, HostedModel, Path
 

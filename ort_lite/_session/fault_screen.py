@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from ort_lite._base.domains import REGION_DOMAIN
 from ort_lite._base.kernel_faults import WRONG_ON_LARGE_INT64, Avoidance, Dims, Rule, rule_for
 from ort_lite._base.schema import Schema
-from ort_lite._base.source import REGION_DOMAIN
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._session.magnitudes import Limits, input_limits
 from ort_lite._session.outline import (

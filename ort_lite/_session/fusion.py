@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import onnxruntime
 
-from ort_lite._base.source import REGION_BODY, REGION_DOMAIN, Source, graphs_in, tensors_in
+from ort_lite._base.domains import REGION_DOMAIN
+from ort_lite._base.source import REGION_BODY, Source, graphs_in, tensors_in
 from ort_lite._host import options
 from ort_lite._host.bridge import library
 from ort_lite._host.host import Kernels

@@ -10,10 +10,11 @@ import onnxruntime
 
 from ort_lite._base import runtime_errors
 from ort_lite._base.dependencies import RUNTIME_VERSION
+from ort_lite._base.domains import REGION_DOMAIN
 from ort_lite._base.errors import LoadError, describe_exception, message_of
 from ort_lite._base.runtime_errors import Complaint
 from ort_lite._base.signals import scratch_folder
-from ort_lite._base.source import REGION_DOMAIN, Source
+from ort_lite._base.source import Source
 from ort_lite._custom_ops.compiled_body import FrozenBodies, sharing_globals
 from ort_lite._host import failures, options
 from ort_lite._host.host import BoundNode, CustomNode, Host, Kernels
