@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ort_lite._host.region_code import RegionReport, compile_all
-from ort_lite.graphs._definitions.operators import MEANINGS
+from ort_lite.graphs._definitions import compiles
 from ort_lite.graphs._definitions.table import BLOCKED
 from ort_lite.graphs._fusion import costs, function_format, planner, replacement
 from ort_lite.graphs._fusion.legality import classify_nodes
@@ -61,7 +61,7 @@ def _barred_from_files(document: Document, fates: Mapping[ir.Node, Fate]) -> Ite
             yield node, "a region in a file holds only standard nodes"
         elif fate and fate.domain == BLOCKED:
             yield node, "the runtime runs it in its blocked layout"
-        elif fate and (fate.op_type == "Constant" or fate[:2] not in MEANINGS) and fate.op_type != "Gemm":
+        elif fate and (fate.op_type == "Constant" or not compiles(*fate[:2])) and fate.op_type != "Gemm":
             yield node, fate.description
 
 

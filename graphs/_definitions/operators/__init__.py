@@ -19,6 +19,4 @@ from ort_lite.graphs._definitions.operators import (  # noqa: F401
 )
 from ort_lite.graphs._definitions.table import DEFINITIONS
 
-MEANINGS = {key for key, found in DEFINITIONS.items() if found.compiles}
-
-__all__ = ["DEFINITIONS", "MEANINGS"]
+__all__ = ["DEFINITIONS"]
