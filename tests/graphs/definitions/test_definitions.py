@@ -255,7 +255,7 @@ def test_reorders_around_a_map_cancel():
     x = floats(1, 32, 9, 20)
     text = f"a = {BLOCKED}.ReorderOutput<channels = 32>(x0) b = Sigmoid(a) y = {BLOCKED}.ReorderInput(b)"
     explanation = check(text, x, shapes=["static"]).explain(x)
-    assert "Loops 1 of 1" in explanation
+    assert "Loop group 1 of 1" in explanation
     assert "transposed or gathered" not in explanation
 
 
