@@ -28,8 +28,6 @@ from support import IS_SOAK, RUNTIME
 BY_NODE_CASES = {"Adagrad", "Adam", "DequantizePacked", "FlexAttention", "ImageDecoder", "Momentum", "Pack", "Unpack"}
 # tests/graphs/fallback/test_reference_corrections.py checks their distributions.
 RANDOM = {"Bernoulli", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-# ONNX defines these with float32 inside.
-THROUGH_FLOAT32 = {"GroupNormalization", "LayerNormalization", "RMSNormalization"}
 
 
 def drawn(schema, dtype, seed):
@@ -93,7 +91,7 @@ def test_it_agrees_with_the_runtime(op_type):
 def test_float64_does_not_pass_through_float32():
     """A result that a coarse change of an input moves must also move with one that float32 cannot hold."""
     deaf, count = set(), 0
-    for op_type in sorted(RECIPES.keys() - THROUGH_FLOAT32):
+    for op_type in sorted(RECIPES):
         schema = VERSIONS[op_type][-1]
         for seed in range(3 * (types_of(schema)[0] == FLOAT64)):
             _, node, inputs = drawn(schema, FLOAT64, seed)
