@@ -1,11 +1,7 @@
 """Write ONNX Runtime operators in Python, and run them compiled, threaded and safely.
 
-The layers, each of which imports only those before it:
-
-- ``ort_lite``, with ``ort_lite.kernels`` and ``ort_lite.simd``: operators, sessions, compiled kernels
-- ``ort_lite.ops``: the built-in operators
-- ``ort_lite.graphs``: building, examining and rewriting models
-- ``ort_lite.testing``, ``ort_lite.export``, ``ort_lite.pytorch`` and the command line
+This module lists the names for operators and sessions. The other public ones are ``kernels`` and ``simd`` for
+hand-written kernels, ``ops``, ``graphs``, ``testing``, ``export`` and ``pytorch``. docs/architecture.md has the layers.
 """
 
 import importlib.util
