@@ -37,7 +37,7 @@ def pow_fusion(
         base = x.astype(wide) * wide(scale) + wide(shift or -0.0)
         power = np.float_power(base, exponent)  # unlike np.power, it never swaps in a square root
         if exponent.dtype.kind != "f":
-            power = _mend_rounded_exponent(power, base, exponent.astype(np.float64), exponent.astype(np.int64))
+            power = _for_exact_exponent(power, base, exponent.astype(np.float64), exponent.astype(np.int64))
         return np.asarray(power).astype(wide).astype(x.dtype, copy=False)
 
 
@@ -45,7 +45,7 @@ def _check_integer_base(scale: float, shift: float) -> None:
     require(scale == 1 and shift == 0, "scale is {} and shift is {}, but an integer x needs 1 and 0", scale, shift)
 
 
-def _mend_rounded_exponent(power: Numbers, base: Numbers, rounded: Numbers, exact: Numbers) -> Numbers:
+def _for_exact_exponent(power: Numbers, base: Numbers, rounded: Numbers, exact: Numbers) -> Numbers:
     """Past 2**53 a float64 exponent loses its parity, and a little that matters to a base next to 1."""
     excess, lost = abs(base) - 1, (exact - rounded.astype(np.int64)).astype(base.dtype)
     power = where(abs(excess) < 1e-9, power * (1 + lost * excess), power)
@@ -161,7 +161,7 @@ def _power(x: Vector, scale: float, shift: float, exponent: Vector | float) -> V
 def _mixed_power(x: Vector, scale: float, shift: float, rounded: Vector, exact: Vector, is_integer: bool) -> Vector:
     base = x * scale + shift
     power = simd.power(base, rounded)
-    return where(is_integer, _mend_rounded_exponent(power, base, rounded, exact), power)
+    return where(is_integer, _for_exact_exponent(power, base, rounded, exact), power)
 
 
 @pow_fusion.kernel(types=(np.int32, np.int64), untyped=("exponent",))

@@ -33,5 +33,5 @@ def move_to_reference(node: ir.Node, document: Document, opsets: Mapping[str, in
     for attribute in original.attribute:
         document.external.bring_in(attribute.t)
     domain, holder = stand_in_for(original, dtypes[: len(inputs)], dtypes[len(inputs) :], opsets)
-    twin = ir.Node(domain, node.op_type, inputs, [holder], num_outputs=len(outputs))
-    document.replace([node], [twin], outputs, list(map(declare, twin.outputs, specs[len(inputs) :])))
+    stand_in = ir.Node(domain, node.op_type, inputs, [holder], num_outputs=len(outputs))
+    document.replace([node], [stand_in], outputs, list(map(declare, stand_in.outputs, specs[len(inputs) :])))

@@ -15,7 +15,7 @@ from ort_lite.graphs._fusion import costs, function_format, planner, replacement
 from ort_lite.graphs._fusion.legality import classify_nodes
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.runtime import standard_schema
-from ort_lite.graphs._model.runtime_optimizer import Fate
+from ort_lite.graphs._model.runtime_optimizer import Counterpart
 from ort_lite.graphs._model.values import declare, nodes_of, spec_of
 
 _FIRST_IR_WITH_FUNCTIONS = 8
@@ -27,13 +27,13 @@ class FusedFile:
     left: dict[ir.Node, str]  # the regions' neighbours, and the nodes of regions that were declined
 
 
-def fuse(document: Document, fates: Mapping[ir.Node, Fate], barred: Mapping[ir.Node, str]) -> FusedFile:
+def fuse(document: Document, counterparts: Mapping[ir.Node, Counterpart], barred: Mapping[ir.Node, str]) -> FusedFile:
     model = document.model
-    facts = classify_nodes(document, {**dict(_barred_from_files(document, fates)), **barred})
+    facts = classify_nodes(document, {**dict(_barred_from_files(document, counterparts)), **barred})
     facts.keeps_initializers = True
     merged = {
-        node: costs.in_the_runtime(facts, node, fate.op_type) if _is_work(fate) else 0.0
-        for node, fate in fates.items()
+        node: costs.in_the_runtime(facts, node, counterpart.op_type) if _is_work(counterpart) else 0.0
+        for node, counterpart in counterparts.items()
         if node in facts.roles
     }
     plan = planner.plan(model, facts, merged)
@@ -53,18 +53,20 @@ def fuse(document: Document, fates: Mapping[ir.Node, Fate], barred: Mapping[ir.N
     return FusedFile(list(zip(calls, work, reports, strict=True)), left)
 
 
-def _barred_from_files(document: Document, fates: Mapping[ir.Node, Fate]) -> Iterator[tuple[ir.Node, str]]:
+def _barred_from_files(
+    document: Document, counterparts: Mapping[ir.Node, Counterpart]
+) -> Iterator[tuple[ir.Node, str]]:
     """A region's node would hide its parts from the runtime's optimizer."""
     for node in nodes_of(document.model):
-        fate = fates.get(node)
+        other = counterparts.get(node)
         if node.domain or not standard_schema("", node.op_type, document.model.opset_imports):
             yield node, "a region in a file holds only standard nodes"
-        elif fate and fate.domain == BLOCKED:
+        elif other and other.domain == BLOCKED:
             yield node, "the runtime runs it in its blocked layout"
-        elif fate and (fate.op_type == "Constant" or not compiles(*fate[:2])) and fate.op_type != "Gemm":
-            yield node, fate.description
+        elif other and (other.op_type == "Constant" or not compiles(*other[:2])) and other.op_type != "Gemm":
+            yield node, other.description
 
 
-def _is_work(fate: Fate) -> bool:
+def _is_work(counterpart: Counterpart) -> bool:
     """Whether the time of the runtime's node counts for this one. A product would still be there without it."""
-    return fate.is_last and fate.op_type not in ("Gemm", "Reshape")
+    return counterpart.is_last and counterpart.op_type not in ("Gemm", "Reshape")

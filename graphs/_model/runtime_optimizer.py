@@ -12,7 +12,7 @@ from ort_lite.graphs._model.values import label_of, nodes_of, standard
 _REPAIRED = "ort_lite.repaired"  # stands for the domain of a node that the runtime refuses, so no rewrite takes it
 
 
-class Fate(NamedTuple):
+class Counterpart(NamedTuple):
     """The runtime's node that does this one's work. ``is_last`` says that it gives this one's output."""
 
     domain: str
@@ -26,12 +26,14 @@ class Fate(NamedTuple):
         return "the runtime folds it" if self.op_type == "Constant" else f"the runtime merges it into {self.op_type}"
 
 
-def fates_of(model: ir.Model, optimized: onnx.GraphProto, repaired: Collection[str]) -> dict[ir.Node, Fate]:
+def counterparts_of(
+    model: ir.Model, optimized: onnx.GraphProto, repaired: Collection[str]
+) -> dict[ir.Node, Counterpart]:
     """Of the nodes that the runtime does not keep as they are. ``repaired`` names those that it refused."""
     makers = _makers_of_values(optimized)
     for refused in (found for found in nodes_of(model) if label_of(found) in repaired):
         makers |= {value.name: [(_REPAIRED, refused.op_type)] for value in refused.outputs if value.name}
-    fates: dict[ir.Node, Fate] = {}
+    counterparts: dict[ir.Node, Counterpart] = {}
     takers: dict[ir.Node, tuple[str, str]] = {}
     for node in reversed(list(nodes_of(model))):
         found = [maker for value in node.outputs for maker in makers.get(value.name or "", ())]
@@ -41,8 +43,8 @@ def fates_of(model: ir.Model, optimized: onnx.GraphProto, repaired: Collection[s
             takers[node] = taker
             is_renamed = any(standard(reader, "Identity") for reader in node.successors())
             if (taker if is_renamed else own) != (node.domain, node.op_type):
-                fates[node] = Fate(*taker, is_last=own is not None)
-    return fates
+                counterparts[node] = Counterpart(*taker, is_last=own is not None)
+    return counterparts
 
 
 def _makers_of_values(optimized: onnx.GraphProto) -> dict[str, list[tuple[str, str]]]:

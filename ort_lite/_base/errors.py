@@ -17,7 +17,7 @@ class LoadError(RuntimeError):
 
 
 class InvalidNode(LoadError):
-    """A node is at fault in a way that no remedy can mend, so a session tries none."""
+    """A node is at fault in a way that no remedy can fix, so a session tries none."""
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from ort_lite._base.dependencies import RUNTIME_VERSION
 
 WINDOWED = ("AveragePool", "Conv", "LpPool", "MaxPool")
-_MENDED_IN = (1, 32)  # what is wrong in 1.24 and right in this version counts as wrong in between
+_FIXED_IN = (1, 32)  # what is wrong in 1.24 and right in this version counts as wrong in between
 
 # Some order int64 values by halves, and misplace 3,000,000,000 against 1. The others compute in float64.
 WRONG_ON_LARGE_INT64 = (
     "Pow",
-    *(("Clip", "Max", "Min", "Mod", "ReduceMax", "ReduceMin", "Relu", "Sign") if RUNTIME_VERSION < _MENDED_IN else ()),
+    *(("Clip", "Max", "Min", "Mod", "ReduceMax", "ReduceMin", "Relu", "Sign") if RUNTIME_VERSION < _FIXED_IN else ()),
     *(("ReduceL1", "ReduceSum", "ReduceSumSquare") if RUNTIME_VERSION >= (1, 25) else ()),
 )
 
@@ -108,9 +108,9 @@ def _attention(node: Node) -> Fault | None:
         return Fault("lets a lone causal query see every new key")
     if node.has_output(3) and node.get("qk_matmul_output_mode", 0) == 2 and (is_causal or has_mask):
         return Fault("gives the lowest float in place of -inf among the masked products")
-    if RUNTIME_VERSION < _MENDED_IN and node.get("softcap", 0.0) and (has_mask or node.has_output(3)):
+    if RUNTIME_VERSION < _FIXED_IN and node.get("softcap", 0.0) and (has_mask or node.has_output(3)):
         return Fault("applies softcap after the mask")
-    if RUNTIME_VERSION < _MENDED_IN and is_causal and node.has_input(6):
+    if RUNTIME_VERSION < _FIXED_IN and is_causal and node.has_input(6):
         return Fault("misplaces the causal mask with nonpad_kv_seqlen")
     return _short_mask(node) if has_mask else None
 
@@ -133,7 +133,7 @@ def _short_mask(node: Node) -> Fault | None:
 def _col2im(node: Node) -> Fault | None:
     dilations = node.get("dilations", [])
     axes = len(dilations) or len(node.get("strides", [])) or _size(node, 1, 0) or _size(node, 2, 0)
-    may_be_wrong = RUNTIME_VERSION < _MENDED_IN or max(dilations, default=1) > 1
+    may_be_wrong = RUNTIME_VERSION < _FIXED_IN or max(dilations, default=1) > 1
     return Fault("can be wrong on other than two axes") if may_be_wrong and axes != 2 else None
 
 
@@ -183,7 +183,7 @@ def _resizes_all_that_it_crops(node: Node) -> bool:
 def _top_k(node: Node) -> Fault | None:
     axis, dims = node.get("axis", -1), node.dims(0)
     rows = dims and dims[:axis]
-    if RUNTIME_VERSION >= _MENDED_IN or axis == 0 or (_is_fixed(rows) and 0 not in (rows or ())):
+    if RUNTIME_VERSION >= _FIXED_IN or axis == 0 or (_is_fixed(rows) and 0 not in (rows or ())):
         return None
     return Fault("crashes on an empty batch", Avoidance.RESHAPE)
 

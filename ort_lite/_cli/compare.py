@@ -37,7 +37,7 @@ class _Run:
 
     def describe(self, name: str) -> str:
         node = self.probe.makers[name]
-        kind = "region" if name in self.probe.twins else f"{node.op_type} node"
+        kind = "region" if name in self.probe.shadows else f"{node.op_type} node"
         return f"{name!r}, from {kind} {node.name or node.output[0]!r}"
 
 
@@ -64,7 +64,7 @@ def compare(options: Namespace) -> None:
         before, after = Probe(saved if is_one_model else options.model), Probe(saved or other)
         if is_one_model:
             before.inline_regions()
-        after.add_twins()
+        after.add_shadows()
         runs = [_Run(labels[0], before, before.run(open_session, feeds))]
         runs.append(_Run(labels[1], after, after.run(open_session, feeds)))
     _print_region_errors(runs[1], regions)
@@ -96,10 +96,10 @@ def _print_outputs(labels: Sequence[str], first: Arrays, second: Arrays) -> None
 
 def _print_region_errors(run: _Run, records: Sequence[CustomNode]) -> None:
     errors: dict[str, list[Difference]] = {}
-    for name, twin in run.probe.twins.items():
+    for name, shadow in run.probe.shadows.items():
         if name in run.tensors:
             region = run.probe.makers[name].name
-            errors.setdefault(region, []).append(difference(run.tensors[twin], run.tensors[name]))
+            errors.setdefault(region, []).append(difference(run.tensors[shadow], run.tensors[name]))
     if not errors:
         return
     worst = {region: max(found, key=lambda error: error.share) for region, found in errors.items()}

@@ -16,7 +16,7 @@ from ort_lite.graphs._fusion.function_format import function_of
 from ort_lite.graphs._model import reader
 
 _INLINED_DOMAIN = "ort_lite.inlined."  # no session compiles a function there
-_TWIN = " (from the standard nodes)"  # ends the name of a twin's output
+_SHADOW = " (from the standard nodes)"  # ends the name of a shadow's output
 
 
 class Probe:
@@ -27,25 +27,25 @@ class Probe:
         self._functions = {(function.domain, function.name): function for function in self._model.functions}
         # In the order of the nodes.
         self.makers = {name: node for node in self._model.graph.node for name in node.output if name}
-        self.twins: dict[str, str] = {}  # for each output of a region, its twin's
+        self.shadows: dict[str, str] = {}  # for each output of a region, its shadow's
 
     def inline_regions(self) -> None:
         for node in [node for graph in graphs_in(self._model) for node in graph.node if self._body_of(node)]:
             self._leave_to_the_runtime(node)
 
-    def add_twins(self) -> None:
-        """Each region of the main graph gets a twin of standard nodes, on the same inputs."""
+    def add_shadows(self) -> None:
+        """Each region of the main graph gets a shadow of standard nodes, on the same inputs."""
         for node in [node for node in self._model.graph.node if self._body_of(node)]:
-            self.twins |= {name: name + _TWIN for name in node.output if name}
-            outputs = [self.twins.get(name, "") for name in node.output]
-            twin = self._model.graph.node.add()
-            twin.CopyFrom(node)
-            twin.name, twin.output[:] = "", outputs
-            self._leave_to_the_runtime(twin)
+            self.shadows |= {name: name + _SHADOW for name in node.output if name}
+            outputs = [self.shadows.get(name, "") for name in node.output]
+            shadow = self._model.graph.node.add()
+            shadow.CopyFrom(node)
+            shadow.name, shadow.output[:] = "", outputs
+            self._leave_to_the_runtime(shadow)
 
     def run(self, open_session: Callable[..., InferenceSession], feeds: Any) -> dict[str, NDArray[Any]]:
         """It leaves out sequences, and tensors of a type that numpy lacks."""
-        names, graph = [*self.makers, *self.twins.values()], self._model.graph
+        names, graph = [*self.makers, *self.shadows.values()], self._model.graph
         declared = {output.name for output in graph.output}
         graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in declared)
         source = self._source.replaced_by(self._model)

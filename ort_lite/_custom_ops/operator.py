@@ -219,9 +219,9 @@ class Operator(Generic[Parameters, Result]):
 
     def _renamed(self, domain: str, op_type: str) -> "Operator[Parameters, Result]":
         """The same operator, with all that is attached to it, under another name."""
-        twin: Operator[Parameters, Result] = object.__new__(type(self))
-        vars(twin).update(vars(self), schema=dataclasses.replace(self.schema, domain=domain, op_type=op_type))
-        return twin
+        renamed: Operator[Parameters, Result] = object.__new__(type(self))
+        vars(renamed).update(vars(self), schema=dataclasses.replace(self.schema, domain=domain, op_type=op_type))
+        return renamed
 
     @property
     def _has_standard_form(self) -> bool:

@@ -90,7 +90,7 @@ def kernels_of(model: Any) -> list[ExportedKernel]:
         raise ValueError(f"the model has no custom node, so {_without_custom_nodes(model, inspection)}")
     if stale := next((node for node in inspection.problems if node.reason == "declaration"), None):
         reason = f"{stale.name}: {stale.detail}"
-        warnings.warn(f"a library cannot mend a declaration ({reason}); run `ort-lite repair` first", stacklevel=3)
+        warnings.warn(f"a library cannot repair a declaration ({reason}); run `ort-lite repair` first", stacklevel=3)
     return list(kernels.values())
 
 
@@ -107,7 +107,7 @@ def _refusal(node: Any) -> str | None:
 
 def _without_custom_nodes(model: Any, inspection: Diagnosis) -> str:
     if inspection.problems:
-        return "no library can help it; `ort-lite inspect` lists what the runtime cannot run, and `repair` may mend it"
+        return "no library can help it; `ort-lite inspect` lists what the runtime cannot run, and `repair` may fix it"
     if graphs.optimize(model).changed:
         return "it needs no library as it is; `ort-lite optimize` would move nodes into the domain, to export then"
     return "it needs no library: ONNX Runtime runs it as it is"

@@ -20,7 +20,7 @@ from ort_lite.graphs._builder.standard_forms import Bodies, Body
 from ort_lite.graphs._fusion import fused_file
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reader import ModelLike
-from ort_lite.graphs._model.runtime_optimizer import Fate, fates_of
+from ort_lite.graphs._model.runtime_optimizer import Counterpart, counterparts_of
 from ort_lite.graphs._model.values import assumed_size, label_of, nodes_of, spec_of, standard
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
@@ -52,9 +52,9 @@ def optimize(model: ModelLike, *, fuse: bool = False) -> Rewrite:
     with without_collection():
         rewrite = _begin(model)
         document = rewrite._document
-        fates = functools.cache(lambda: _ask_the_runtime(document))  # at the first use, before the model changes
+        counterparts = functools.cache(lambda: _ask_the_runtime(document))  # at first use, before the model changes
         if fuse:
-            _fuse(rewrite, fates())
+            _fuse(rewrite, counterparts())
         nodes, bodies = list(nodes_of(document.model)), Bodies(document.opset)
         safety = Safety(document)
         unbinds = {match.nodes[0]: match for match in rules.unbind.from_picks(nodes)}
@@ -70,7 +70,7 @@ def optimize(model: ModelLike, *, fuse: bool = False) -> Rewrite:
                 match = _WHERE_FASTER[node.op_type](node, document.opset)
             if match:
                 _refuse_if_folded(node, safety.folded)
-                _refuse_unless_faster(match, fates)
+                _refuse_unless_faster(match, counterparts)
             return match
 
         candidates = [node for node in nodes if node in unbinds or standard(node, "Split", *_WHERE_FASTER)]
@@ -82,7 +82,7 @@ def optimize(model: ModelLike, *, fuse: bool = False) -> Rewrite:
         return rewrite
 
 
-def _ask_the_runtime(document: Document) -> dict[ir.Node, Fate]:
+def _ask_the_runtime(document: Document) -> dict[ir.Node, Counterpart]:
     """What its optimizer does with the nodes. Empty for a model that does not open."""
     options = trial_options()
     options.add_session_config_entry(WEIGHTS_KEY, "weights")
@@ -96,14 +96,14 @@ def _ask_the_runtime(document: Document) -> dict[ir.Node, Fate]:
             return {}
         optimized = Source(options.optimized_model_filepath).parse()
     repaired = {record.name for record in session.custom_nodes() if record.path == "repaired"}
-    return fates_of(document.model, optimized.graph, repaired)
+    return counterparts_of(document.model, optimized.graph, repaired)
 
 
-def _fuse(rewrite: Rewrite, fates: dict[ir.Node, Fate]) -> None:
+def _fuse(rewrite: Rewrite, counterparts: dict[ir.Node, Counterpart]) -> None:
     document = rewrite._document
     unranked = Safety(document).unranked_before_scans()
     barred = dict.fromkeys(unranked, "the rank of its result is not known, and the runtime needs it for a Scan")
-    outcome = fused_file.fuse(document, fates, barred)
+    outcome = fused_file.fuse(document, counterparts, barred)
     for call, nodes, report in outcome.fused:
         op_types = "+".join(dict.fromkeys(node.op_type for node in nodes))
         rewrite.changed.append(Decision(label_of(call), op_types, f"the region {call.op_type}", *report))
@@ -138,7 +138,7 @@ def _refuse_if_folded(node: ir.Node, folded: set[ir.Value]) -> None:
         raise NoMatch("it computes on constants or shapes, which the runtime folds")
 
 
-def _refuse_unless_faster(match: Match, fates: Callable[[], dict[ir.Node, Fate]]) -> None:
+def _refuse_unless_faster(match: Match, counterparts: Callable[[], dict[ir.Node, Counterpart]]) -> None:
     specs = match.specs
     if specs[0].dtype.kind == "O":
         raise NoMatch("no compiled kernel serves strings")
@@ -149,8 +149,8 @@ def _refuse_unless_faster(match: Match, fates: Callable[[], dict[ir.Node, Fate]]
     if is_known and _assumed_cost(match) < _SMALLEST_GAIN:
         raise NoMatch("it is too small to gain")
     # What the runtime makes of an unbind is a Split, which Unstack beats too.
-    if match.operator is not ops.unstack and (fate := fates().get(match.nodes[0])):
-        raise NoMatch(fate.description)
+    if match.operator is not ops.unstack and (counterpart := counterparts().get(match.nodes[0])):
+        raise NoMatch(counterpart.description)
 
 
 def _assumed_cost(match: Match) -> float:

@@ -89,7 +89,7 @@ class Opening:
         return source
 
     def _try(self, draft: Draft, open_model: Open) -> Exception | None:
-        """Returns the error, unless it is one that no change to the model can mend."""
+        """Returns the error, unless it is one that no change to the model can fix."""
         try:
             self._attempt(draft, open_model)
         except Exception as error:

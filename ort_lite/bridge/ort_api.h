@@ -2,7 +2,7 @@
  *
  * The runtime's wheel ships no header. Its OrtApi is a table of function pointers that only
  * grows at its end, so each function is named here with its position. The runtime's objects are
- * all opaque, and are passed as void pointers. tests/test_bridge_abi.py checks this file against
+ * all opaque, and are passed as void pointers. test_bridge_abi.py checks this file against
  * the real header. */
 #ifndef ORT_LITE_ORT_API_H
 #define ORT_LITE_ORT_API_H

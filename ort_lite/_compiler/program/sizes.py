@@ -182,11 +182,11 @@ def guess(extent: Size) -> int:
     return extent if isinstance(extent, int) else max(usual_value(extent), USUAL_SIZE // 16)
 
 
-def _evaluated(size: Size, meaning: Callable[[Symbol], Size]) -> int:
+def _evaluated(size: Size, value_for: Callable[[Symbol], Size]) -> int:
     @functools.cache
     def known(atom: Atom) -> Size:
         if isinstance(atom, Symbol):
-            return computed(meaning(atom), known)
+            return computed(value_for(atom), known)
         return atom.rebuilt(lambda part: computed(part, known))
 
     return computed(size, known)

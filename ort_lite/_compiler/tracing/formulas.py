@@ -55,13 +55,13 @@ def _round(a: Any, decimals: int = 0) -> Any:
 
 @implements(np.nan_to_num, elementwise=True)
 def _nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    x = mended = as_array(x)
+    x = replaced = as_array(x)
     if x.dtype.kind == "f":
         limit = np.finfo(x.dtype).max
         ends = (limit if posinf is None else posinf), (-limit if neginf is None else neginf)
         for is_special, value in zip((x != x, x == np.inf, x == -np.inf), (nan, *ends), strict=True):
-            mended = choose(is_special, new(step_as(value, x.dtype)), mended)
-    return result(mended.step, x) if copy else write_out(x, mended.step)
+            replaced = choose(is_special, new(step_as(value, x.dtype)), replaced)
+    return result(replaced.step, x) if copy else write_out(x, replaced.step)
 
 
 @implements(np.select, elementwise=True)
