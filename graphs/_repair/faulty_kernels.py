@@ -63,14 +63,16 @@ def with_exact_integers(source: Source, functions: Functions) -> Recovery | None
         document = Document.of_session(source, functions)
         opset, opsets = document.opset, document.model.opset_imports
         nodes = [node for node in nodes_of(document.model) if standard(node, *WRONG_ON_LARGE_INT64)]
-        nodes = [node for node in nodes if integers.exact_body(Call.of(node, opset))]
-        nodes = [node for node in nodes if not verdict_on(node, document.prober).reason]
-        if not nodes:
+        calls = {node: Call.of(node, opset) for node in nodes if not verdict_on(node, document.prober).reason}
+        without_body = [node for node, call in calls.items() if integers.rounds_and_has_no_body(call)]
+        nodes = [node for node, call in calls.items() if integers.exact_body(call)]
+        if not nodes and not without_body:
             return None
         planner = Planner(document, with_own_kernels=False, rewritten=nodes)
         plan = planner.plan_at(opset, nodes)
         planner.carry_out(plan, Changes())
-        for node in (node for node in nodes if plan.tier_of(node) == Tier.NONE):  # an old opset lacks the body's nodes
+        without_body += [node for node in nodes if plan.tier_of(node) == Tier.NONE]  # an old opset lacks its nodes
+        for node in without_body:
             if reason := substitution.why_not(node, opsets):
                 raise LoadError(f"the runtime's {node.op_type} is wrong on large integers, and {reason}")
             substitution.move_to_reference(node, document, opsets)

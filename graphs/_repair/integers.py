@@ -24,6 +24,11 @@ def is_unreliable(call: Call) -> bool:
     return (is_einsum and np.dtype(np.int32) in map(dtype_of, call.inputs)) or exact_body(call) is not None
 
 
+def rounds_and_has_no_body(call: Call) -> bool:
+    """A session runs these on the fallback."""
+    return call.op_type in ("Einsum", "ReduceMean", "ReduceProd") and dtype_of(call.inputs[0]) == _INT64
+
+
 def exact_body(call: Call) -> Callable[[Writer, Call], Values] | None:
     dtypes = [dtype_of(value) for value in call.inputs if value is not None]
     if call.domain or not dtypes or any(dtype is None or dtype.kind not in "iu" for dtype in dtypes):

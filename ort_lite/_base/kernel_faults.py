@@ -20,6 +20,7 @@ WRONG_ON_LARGE_INT64 = (
     "Pow",
     *(("Clip", "Max", "Min", "Mod", "ReduceMax", "ReduceMin", "Relu", "Sign") if RUNTIME_VERSION < _FIXED_IN else ()),
     *(("ReduceL1", "ReduceSum", "ReduceSumSquare") if RUNTIME_VERSION >= (1, 25) else ()),
+    *(("Einsum", "ReduceMean", "ReduceProd") if RUNTIME_VERSION >= (1, 25) else ()),
 )
 
 Dims = Sequence[int | str | None]

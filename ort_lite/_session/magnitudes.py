@@ -68,9 +68,12 @@ _RULES: dict[str, tuple[slice, Callable[[Sequence[float]], float]]] = {
 
 # For a faulty kernel, whether it is right on operands of these magnitudes. The others order their operands.
 _IS_EXACT: dict[str, Callable[[Sequence[float]], bool]] = {
+    "Einsum": lambda x: math.prod(x) < _SUMMED,
     "Mod": lambda x: max(x) < _EXACT_IN_FLOAT64,
     "Pow": lambda x: _power(*x) < _EXACT_IN_FLOAT64,
     "ReduceL1": lambda x: x[0] < _SUMMED,
+    "ReduceMean": lambda x: x[0] < _SUMMED,
+    "ReduceProd": lambda x: _product(x[0]) < _EXACT_IN_FLOAT64,
     "ReduceSum": lambda x: x[0] < _SUMMED,
     "ReduceSumSquare": lambda x: x[0] * x[0] < _SUMMED,
 }
@@ -84,7 +87,7 @@ def input_limits(outline: Outline, nodes: Iterable[tuple[str, list[Value]]]) -> 
         for bounds in analyses:
             try:
                 found = [bounds.of(value) for value in operands if not _is_open_end(op_type, value)]
-                if is_exact([bound.magnitude for bound in found]):
+                if is_exact([bound.magnitude for bound in found]) and not bounds.multiplies_inputs(op_type, found[0]):
                     break
             except (RecursionError, TypeError, ValueError, IndexError):  # a long chain, or a node that is not valid
                 return None
@@ -131,7 +134,11 @@ class _Bounds:
         bound = self._combined(operands[positions], rule)
         if op_type == "Div":
             return bound._replace(magnitude=bound.magnitude / self._least(operands[1]))
-        return _Bound(math.inf) if op_type == "ReduceProd" and bound.inputs and self.limit > 1 else bound
+        return _Bound(math.inf) if self.multiplies_inputs(op_type, bound) else bound
+
+    def multiplies_inputs(self, op_type: str, operand: _Bound) -> bool:
+        """Their product has no bound, unlike one of sizes."""
+        return op_type == "ReduceProd" and bool(operand.inputs) and self.limit > 1
 
     def _combined(self, values: Iterable[Value], rule: Callable[[Sequence[float]], float]) -> _Bound:
         bounds = [self.of(value) for value in values if value.name]

@@ -1,5 +1,6 @@
 """The runtime's int64 kernels that are wrong on large numbers. Python's integers give the expected values."""
 
+import math
 import subprocess
 import sys
 
@@ -26,6 +27,9 @@ CASES = [
     ("ReduceSum(x)", HUGE, lambda x: [sum(x)]),
     ("ReduceL1(x)", HUGE, lambda x: [sum(map(abs, x))]),
     ("ReduceSumSquare(x)", [2**30 + 1, 2], lambda x: [sum(n * n for n in x)]),
+    ("ReduceProd(x)", [3**10, 3**10, 3**10, 3**9], lambda x: [math.prod(x)]),
+    ("ReduceMean(x)", [2**60 + 1, 2**60 + 5], lambda x: [sum(x) // len(x)]),
+    ('Einsum<equation = "i->">(x)', HUGE, sum),
     ("Pow(x, five)", [3001, -4097, 2], lambda x: [n**5 for n in x]),
     ("Mod<fmod = 1>(x, five)", HUGE, lambda x: [abs(n) % 5 * (1 if n > 0 else -1) for n in x]),
 ]
