@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ort_lite.graphs._model.values import AnyOperator
+from ort_lite._custom_ops.operator import AnyOperator
 
 # Attributes whose default suits only some callers, with the choices to offer.
 _MUST_BE_NAMED: dict[str, dict[str, str]] = {

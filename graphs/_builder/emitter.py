@@ -11,12 +11,14 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from ort_lite import Operator, TensorSpec
+from ort_lite._base.dependencies import EXTENSION_DOMAINS
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._builder import conventions
 from ort_lite.graphs._builder.literals import as_attribute, as_tensor, operator_attribute, other_attribute
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.inference import infer_node
-from ort_lite.graphs._model.values import AnyOperator, constant_of, declare, spec_of, type_of
+from ort_lite.graphs._model.values import constant_of, declare, spec_of, type_of
 
 _HINT_ON_TYPES = "; an array keeps its type, and a Python number takes its neighbour's"
 _SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
@@ -78,7 +80,7 @@ class Emitter:
         if named in catalog:
             specs = [spec_of(value) if isinstance(value, ir.Value) else None for value in inputs]
             return self._call_custom(catalog.find(named, specs), inputs, attributes)
-        if (domain, op_type) in runtime.known_operators() or domain in runtime.EXTENSION_DOMAINS:
+        if (domain, op_type) in runtime.known_operators() or domain in EXTENSION_DOMAINS:
             return self._call_foreign(domain, op_type, inputs, attributes)
         if onnx.defs.has(op_type, domain):
             raise ValueError(f"it does not exist at opset {self.opset}; pass a later one to Graph(opset=...)")

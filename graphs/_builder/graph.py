@@ -11,12 +11,13 @@ from numpy.typing import DTypeLike, NDArray
 
 from ort_lite import TensorSpec
 from ort_lite._base.opsets import OLDEST_WRITTEN_OPSET
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._builder.portable import attach_functions
 from ort_lite.graphs._builder.standard_forms import Bodies
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
-from ort_lite.graphs._model.values import AnyOperator, declare
+from ort_lite.graphs._model.values import declare
 
 _DEFAULT_OPSET = 21  # the last in which the runtime has MaxRoiPool
 

@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from ort_lite._base.opsets import FIRST_IR_WITH_FUNCTIONS
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._builder.literals import operator_attribute
 from ort_lite.graphs._builder.standard_forms import Bodies, Body
 from ort_lite.graphs._builder.templates import Blank, Merged, merge
 from ort_lite.graphs._model.catalog import Catalog
-from ort_lite.graphs._model.values import FOR_FUNCTION, AnyOperator, nodes_of, plain
+from ort_lite.graphs._model.values import FOR_FUNCTION, nodes_of, plain
 
-_FIRST_IR_WITH_FUNCTIONS = 8
 _NUMBER_CONSTANTS = {ir.AttributeType.INT: "value_int", ir.AttributeType.FLOAT: "value_float"}
 _FIRST_OPSET_WITH_THOSE = 12
 _CAST_EXACTLY = (np.float32, np.float64, np.int32, np.int64)
@@ -98,7 +99,7 @@ def _attach(model: ir.Model, operator: AnyOperator, merged: Merged, calls: dict[
     declared = [ir.Attr(name, ir.AttributeType.UNDEFINED, None) for name in names]
     function = ir.Function(schema.domain, schema.op_type, graph=merged.graph, attributes=declared)
     model.functions[function.identifier()] = function
-    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+    model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
     for domain, opset in function.opset_imports.items():
         function.opset_imports[domain] = model.opset_imports.setdefault(domain, opset)
 

@@ -8,10 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite import TensorSpec
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import INFERRED, AnyOperator, attributes_of, declare, key_of, spec_of, type_of
+from ort_lite.graphs._model.values import INFERRED, attributes_of, declare, key_of, spec_of, type_of
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,8 +5,7 @@ to which ``upgrades`` brings older ones. ``evaluation`` runs one node so, or on 
 definition. ``regions`` runs a function's nodes in turn, on arrays or under the tracer, which compiles them.
 """
 
-from ort_lite.graphs._definitions.limits import MOST_CONSTANT_BYTES, MOST_NODES
 from ort_lite.graphs._definitions.region_nodes import compiles, size_inputs, why_not
 from ort_lite.graphs._definitions.regions import region_operator
 
-__all__ = ["MOST_CONSTANT_BYTES", "MOST_NODES", "compiles", "region_operator", "size_inputs", "why_not"]
+__all__ = ["compiles", "region_operator", "size_inputs", "why_not"]

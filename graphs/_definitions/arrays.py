@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 import ort_lite
 from ort_lite._base.element_types import is_bfloat16
 from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.steps import with_size
 from ort_lite._compiler.tracing.array import Array, as_array, call, new
 from ort_lite._compiler.tracing.assumptions import current_assumptions
 from ort_lite._compiler.tracing.requirements import record_requirement
@@ -79,11 +80,6 @@ def require_rank(x: Tensor, least: int, most: int | None = None) -> None:
 def along(axis: int, part: slice) -> tuple[slice, ...]:
     """An index that slices one axis."""
     return (*[slice(None)] * axis, part)
-
-
-def with_size(shape: Sequence[Size], axis: int, *sizes: Size) -> tuple[Size, ...]:
-    """With these sizes in the place of one axis."""
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def from_axis(x: Tensor, axis: int, rank: int) -> Tensor:

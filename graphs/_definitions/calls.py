@@ -13,10 +13,11 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import DTypeLike
 
+from ort_lite import TensorSpec
 from ort_lite._base.element_types import DType, name_of
 from ort_lite.graphs._model import runtime
-from ort_lite.graphs._model.inference import Types, infer_node
-from ort_lite.graphs._model.values import INFERRED, constant_of, plain, spec_of, type_of
+from ort_lite.graphs._model.inference import infer_node
+from ort_lite.graphs._model.values import INFERRED, Types, constant_of, plain, spec_of, type_from, type_of
 
 Values = list[ir.Value]
 DTypes = Sequence[DType | None]  # of a node's inputs, with None for one that is left out
@@ -86,7 +87,7 @@ class Call:
             prober = runtime.Prober({self.domain: self.opset})
             with contextlib.suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
                 inferred = infer_node(self.to_proto(), types, constants, prober, strict=True)
-        followed = [None if dtype is None else _tensor_of(dtype) for dtype in self.dtypes_from_inputs()]
+        followed = [None if dtype is None else type_from(TensorSpec(dtype)) for dtype in self.dtypes_from_inputs()]
         return [found or other for found, other in zip(inferred, followed, strict=True)]
 
     def dtypes_from_inputs(self) -> list[DType | None]:
@@ -184,10 +185,6 @@ class Writer(abc.ABC):
 
 def _attributes(values: Mapping[str, Any]) -> dict[str, ir.Attr]:
     return {found.name: found for found in ir.convenience.convert_attributes(values)}
-
-
-def _tensor_of(dtype: DType) -> onnx.TypeProto:
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), None)
 
 
 def dtype_of(value: ir.Value | None) -> DType | None:

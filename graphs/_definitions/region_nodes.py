@@ -172,7 +172,7 @@ def _key(node: onnx.NodeProto) -> tuple[str, str]:
 
 
 def _registered(key: tuple[str, str]) -> AnyOperator | None:
-    return next((found for found in ort_lite.operators() if (found.schema.domain, found.schema.op_type) == key), None)
+    return next((found for found in ort_lite.operators() if found.schema.key == key), None)
 
 
 def _standard_opset(op_type: str, opsets: Mapping[str, int]) -> int:

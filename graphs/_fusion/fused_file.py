@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from ort_lite._base.opsets import FIRST_IR_WITH_FUNCTIONS
 from ort_lite._host.region_code import RegionReport, compile_all
 from ort_lite.graphs._definitions import compiles
 from ort_lite.graphs._definitions.table import BLOCKED
@@ -17,8 +18,6 @@ from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.runtime import standard_schema
 from ort_lite.graphs._model.runtime_optimizer import Counterpart
 from ort_lite.graphs._model.values import declare, nodes_of, spec_of
-
-_FIRST_IR_WITH_FUNCTIONS = 8
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def fuse(document: Document, counterparts: Mapping[ir.Node, Counterpart], barred
     for region, call, report in zip(plan.regions, calls, reports, strict=True):
         function = ir.serde.deserialize_function(region.candidate.outline.function)
         model.functions[function.identifier()] = function
-        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+        model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
         call.doc_string = function_format.report_text(report)
         for value in call.outputs:  # a library infers no shapes, and the runtime's optimizer needs them
             if (spec := spec_of(value)) and not (value.is_graph_output() and call.graph is model.graph):

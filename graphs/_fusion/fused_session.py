@@ -19,6 +19,7 @@ from onnx import helper
 
 from ort_lite import TensorSpec
 from ort_lite._base.domains import REGION_DOMAIN
+from ort_lite._base.opsets import canonical_domain
 from ort_lite._base.source import REGION_BODY, Source, graphs_in, tensors_in
 from ort_lite._compiler.machine import cache
 from ort_lite._compiler.machine.fingerprint import fingerprint, toolchain_is_as_imported
@@ -277,9 +278,9 @@ def _require_plain_calls(functions: Sequence[onnx.FunctionProto], calls: Sequenc
 
 def _use_opsets(function: onnx.FunctionProto, imports: Iterable[onnx.OperatorSetIdProto]) -> None:
     """As in the runtime, the model's own opsets count inside its functions."""
-    versions = {found.domain.removeprefix("ai.onnx"): found.version for found in imports}
+    versions = {canonical_domain(found.domain): found.version for found in imports}
     for found in function.opset_import:
-        found.version = versions.get(found.domain.removeprefix("ai.onnx"), found.version)
+        found.version = versions.get(canonical_domain(found.domain), found.version)
 
 
 def _cache_key(model: onnx.ModelProto, optimized: Path, supplied: object) -> str:

@@ -15,6 +15,7 @@ import onnx_ir as ir
 from onnx import helper, numpy_helper
 
 from ort_lite import TensorSpec
+from ort_lite._base.opsets import FIRST_OPSET_WITH_SLICE_INPUTS
 from ort_lite.graphs._definitions import size_inputs
 from ort_lite.graphs._fusion.function_format import Signature, name_by_content
 from ort_lite.graphs._model.inference import Inferred, Sizes
@@ -22,7 +23,6 @@ from ort_lite.graphs._model.values import constant_of, standard
 
 _LONGEST_INNER_INTEGERS = 8  # a longer constant is an input, so that regions with different weights share a kernel
 _LAST = 2**63 - 1
-_FIRST_OPSET_WITH_BOUNDS_AS_INPUTS = 10
 
 
 class Role(enum.Enum):
@@ -140,7 +140,7 @@ class _Writer:
         dims = (self._facts.specs[operand].shape or ())[start:end]
         carrier = self._add_input(RegionInput(result, True), Inferred(np.dtype(np.float32), (0, *dims)))
         shape = self._add_node("Shape", [carrier])
-        if self._facts.opsets[""] < _FIRST_OPSET_WITH_BOUNDS_AS_INPUTS:
+        if self._facts.opsets[""] < FIRST_OPSET_WITH_SLICE_INPUTS:
             self._names[result] = self._add_node("Slice", [shape], starts=[1], ends=[_LAST])
             return
         bounds = [self._add_constant(np.array([bound], np.int64)) for bound in (1, _LAST)]

@@ -9,8 +9,9 @@ import onnx
 import ort_lite
 from ort_lite import TensorSpec
 from ort_lite._base.schema import ANY_NAME
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._model import runtime
-from ort_lite.graphs._model.values import AnyOperator, key_of
+from ort_lite.graphs._model.values import key_of
 from ort_lite.ops import _foreign
 
 
@@ -21,7 +22,7 @@ class Catalog:
         self.by_name: dict[tuple[str, str], list[AnyOperator]] = {}
         self._inferred: dict[Any, list[TensorSpec]] = {}
         for operator in ort_lite.operators():
-            self.by_name.setdefault((operator.schema.domain, operator.schema.op_type), []).append(operator)
+            self.by_name.setdefault(operator.schema.key, []).append(operator)
         self._defined = set(self.by_name)
 
     def __contains__(self, node: Any) -> bool:

@@ -12,12 +12,11 @@ from ort_lite import TensorSpec
 from ort_lite._compiler.program.expressions import Size
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
-from ort_lite.graphs._model.values import plain, spec_from, type_from
+from ort_lite.graphs._model.values import Types, plain, spec_from, type_from
 
 FIRST_OPSET_WITH_UNLIKE_BRANCHES = 11
 
 Sizes = Sequence[Any]  # each is a Size, or None where it is not known
-Types = Sequence[onnx.TypeProto | None]
 Constants = Sequence[NDArray[Any] | None]
 
 

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import onnx
 
 from ort_lite import LoadError
+from ort_lite._base.source import subgraphs_in
 from ort_lite.graphs._model import runtime
-from ort_lite.graphs._model.names import Names, Renamer, subgraphs_in
+from ort_lite.graphs._model.names import Names, Renamer
 
 FunctionId = tuple[str, str, str]  # domain, name, overload
 Attributes = Mapping[str, onnx.AttributeProto]

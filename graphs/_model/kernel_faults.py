@@ -7,11 +7,8 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ort_lite._base.kernel_faults import WINDOWED as WINDOWED
 from ort_lite._base.kernel_faults import Avoidance, Dims, Fault, rule_for
-from ort_lite.graphs._model.values import constant_of, nodes_of, plain, spec_from, type_name, type_of
-
-Types = Sequence[onnx.TypeProto | None]
+from ort_lite.graphs._model.values import Types, constant_of, nodes_of, plain, spec_from, type_name, type_of
 
 
 class _TypedNode:

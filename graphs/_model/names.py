@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, MutableMapping
 
 import onnx
 
+from ort_lite._base.source import subgraphs_in
+
 Scope = MutableMapping[str, str]  # from the old name of each visible value to its new one
 
 
@@ -51,11 +53,6 @@ class Renamer:
         for part in (graph.input, graph.output, graph.value_info, graph.initializer, sparse):
             for named in part:
                 named.name = scope.get(named.name, named.name)
-
-
-def subgraphs_in(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def _bound_names(graph: onnx.GraphProto) -> Iterator[str]:

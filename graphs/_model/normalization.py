@@ -9,9 +9,8 @@ from onnx import numpy_helper
 
 from ort_lite import LoadError
 from ort_lite._base.opsets import canonical_domain
-from ort_lite._base.source import graphs_in, graphs_under
+from ort_lite._base.source import graphs_in, graphs_under, subgraphs_in
 from ort_lite.graphs._model.external import ExternalData
-from ort_lite.graphs._model.names import subgraphs_in
 from ort_lite.graphs._model.runtime import RANDOM_OPERATORS
 from ort_lite.graphs._model.values import LARGEST_KNOWN_CONSTANT
 

@@ -1,7 +1,7 @@
 """Asks the installed runtime what it can run, by opening models of one node."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,14 +10,13 @@ import onnx_ir as ir
 import onnxruntime
 from onnxruntime.capi import _pybind_state as internals
 
-from ort_lite._base.dependencies import EXTENSIONS_REMEDY, extensions_library, has_extensions
+from ort_lite._base.dependencies import EXTENSION_DOMAINS, EXTENSIONS_REMEDY, extensions_library, has_extensions
 from ort_lite._base.element_types import DType
 from ort_lite._base.runtime_errors import Complaint, unknown_attribute
 from ort_lite._host.options import trial_options
 from ort_lite.graphs._model.kernel_faults import fault_of
-from ort_lite.graphs._model.values import type_name
+from ort_lite.graphs._model.values import Types, type_name
 
-EXTENSION_DOMAINS = ("ai.onnx.contrib", "com.microsoft.extensions")
 RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
@@ -170,7 +169,7 @@ class Prober:
             return self
         return self._others.setdefault(opset, Prober({**self.opsets, "": opset}))
 
-    def key(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> object:
+    def key(self, node: onnx.NodeProto, types: Types) -> object:
         """Equal for nodes that get the same verdict: shapes and most attributes do not choose a kernel."""
         choose_types = [found for found in node.attribute if found.name in _CHOOSE_TYPES]
         chosen_types = tuple((found.i, found.t.data_type) for found in choose_types)
@@ -182,7 +181,7 @@ class Prober:
         outputs = tuple(map(bool, node.output))
         return node.domain, node.op_type, input_types, outputs, chosen_types, modes, flags, fault_of(node, types)
 
-    def probe(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> Verdict:
+    def probe(self, node: onnx.NodeProto, types: Types) -> Verdict:
         """``types`` has None for an absent input, and for one whose type is not known."""
         if fault := fault_of(node, types):
             return Verdict("type", fault)
@@ -191,7 +190,7 @@ class Prober:
             self._verdicts[key] = self._judge(node, types)
         return self._verdicts[key]
 
-    def _judge(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> Verdict:
+    def _judge(self, node: onnx.NodeProto, types: Types) -> Verdict:
         schema = standard_schema(node.domain, node.op_type, self.opsets)
         opset = self.opsets.get(node.domain, 1)
         is_known = (node.domain, node.op_type) in known_operators()
@@ -224,7 +223,7 @@ class Prober:
             return _explain(error, _listed(node, types) if is_typed else None, opset)
         return Verdict(output_types=tuple(output.type for output in session.get_outputs()))
 
-    def _one_node_model(self, node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> onnx.ModelProto:
+    def _one_node_model(self, node: onnx.NodeProto, types: Types) -> onnx.ModelProto:
         model = onnx.ModelProto(ir_version=usable_ir_version(onnx.IR_VERSION))
         for domain, opset in {"": 13, node.domain: 1, **self.opsets}.items():
             if domain in ("", node.domain):
@@ -241,7 +240,7 @@ class Prober:
         return model
 
 
-def _listed(node: onnx.NodeProto, types: Sequence[onnx.TypeProto | None]) -> str:
+def _listed(node: onnx.NodeProto, types: Types) -> str:
     inputs = [type_name(found) or "?" for name, found in zip(node.input, types, strict=True) if name]
     codes = [found.i or found.t.data_type for found in node.attribute if found.name in _CHOOSE_TYPES]
     results = [

@@ -22,14 +22,24 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from ort_lite._base.source import subgraphs_in
 from ort_lite._compiler.program.expressions import Atom, Size, Symbol, as_atom, nested_atoms, substituted
 from ort_lite._compiler.program.sizes import USUAL_SIZE, value_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
-from ort_lite.graphs._model.inference import Constants, Inferred, Sizes, Types, infer_node
-from ort_lite.graphs._model.names import subgraphs_in
+from ort_lite.graphs._model.inference import Constants, Inferred, Sizes, infer_node
 from ort_lite.graphs._model.shape_rules import Operands, refined
-from ort_lite.graphs._model.values import constant_of, set_type, spec_from, standard, subgraphs_of, type_of
+from ort_lite.graphs._model.values import (
+    Types,
+    constant_of,
+    declared_type,
+    has_subgraph,
+    set_type,
+    spec_from,
+    standard,
+    subgraphs_of,
+    type_of,
+)
 
 _USUAL_BATCH = 1
 _LONGEST_SCALES = 16
@@ -55,7 +65,7 @@ class ShapeAnalysis:
         return [size if isinstance(size, int) else max(value_of(size, self._usual), 1) for size in shape or ()]
 
     def _model_input(self, value: ir.Value) -> Inferred:
-        declared = _declared_type(value)
+        declared = declared_type(value)
         spec = spec_from(declared)
         dims, sizes = (spec and spec.dims) or (), dict[Any, Size]()
         usual = [_USUAL_BATCH if axis == 0 and len(dims) > 1 else USUAL_SIZE for axis in range(len(dims))]
@@ -129,7 +139,7 @@ class ShapeAnalysis:
                 self.values[value] = self._with_symbols(found, given[0].shape if given else None)
 
     def _outputs(self, node: ir.Node, given: list[Inferred]) -> list[Inferred]:
-        if next(subgraphs_of(node), None) is not None:
+        if has_subgraph(node):
             return self._through_subgraphs(node, given)
         if standard(node, "Constant") and len(node.outputs) == 1:
             return [self._constant(node)]
@@ -246,10 +256,6 @@ def _subgraphs_by_name(node: ir.Node) -> list[ir.Graph]:
     return single or list(subgraphs_of(node))
 
 
-def _declared_type(value: ir.Value) -> onnx.TypeProto | None:
-    return None if value.type is None else ir.serde.serialize_value(value, name="value").type
-
-
 def _or_as_declared(found: Inferred, value: ir.Value) -> Inferred:
     """The runtime tolerates a stale shape, so only the type counts."""
     is_typed = found.dtype is not None or found.other_type
@@ -258,7 +264,7 @@ def _or_as_declared(found: Inferred, value: ir.Value) -> Inferred:
 
 def _subgraph_input(value: ir.Value, offered: Inferred) -> Inferred:
     """What the subgraph declares counts only where its node offers nothing."""
-    declared = Inferred.of(_declared_type(value), {})
+    declared = Inferred.of(declared_type(value), {})
     if offered.dtype is None:
         return offered if offered.other_type else declared
     return offered._replace(shape=declared.shape) if offered.shape is None else offered

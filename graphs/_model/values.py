@@ -9,9 +9,10 @@ import onnx
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from ort_lite import Operator, TensorSpec
+from ort_lite import TensorSpec
+from ort_lite._base.element_types import name_of
 
-AnyOperator = Operator[..., Any]
+Types = Sequence[onnx.TypeProto | None]
 
 INFERRED = "ort_lite.inferred"  # a value's TypeProto, kept beside the model so that it is not saved
 SUPPLIED = "ort_lite.supplied"  # marks an initializer whose value a session's options replace
@@ -38,6 +39,10 @@ def type_of(value: ir.Value | None) -> onnx.TypeProto | None:
         return value.meta[INFERRED]
     if value.const_value is not None and not value.is_graph_input():  # whatever the model declares of it
         return onnx.helper.make_tensor_type_proto(value.const_value.dtype, value.const_value.shape.numpy())
+    return declared_type(value)
+
+
+def declared_type(value: ir.Value) -> onnx.TypeProto | None:
     return None if value.type is None else ir.serde.serialize_value(value, name="value").type
 
 
@@ -110,7 +115,7 @@ def set_element_type(value: ir.Value, dtype: Any) -> None:
 
 def type_name(type_proto: onnx.TypeProto | None) -> str | None:
     if spec := spec_from(type_proto):
-        return "string" if spec.dtype == object else spec.dtype.name
+        return name_of(spec.dtype)
     kind = type_proto and type_proto.WhichOneof("value")
     return kind.removesuffix("_type") if kind and kind != "tensor_type" else None
 
@@ -141,14 +146,7 @@ def label_of(node: ir.Node) -> str:
 
 def nodes_of(model: ir.Model) -> Iterator[ir.Node]:
     """Every node, those of subgraphs included, in an order that the model may change under."""
-    return iter(list(_nodes_in(model.graph)))
-
-
-def _nodes_in(graph: ir.Graph) -> Iterator[ir.Node]:
-    for node in graph:
-        yield node
-        for subgraph in subgraphs_of(node):
-            yield from _nodes_in(subgraph)
+    return iter(list(model.graph.all_nodes()))
 
 
 def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
@@ -157,6 +155,10 @@ def subgraphs_of(node: ir.Node) -> Iterator[ir.Graph]:
             yield attribute.value
         elif attribute.type is ir.AttributeType.GRAPHS:
             yield from attribute.value
+
+
+def has_subgraph(node: ir.Node) -> bool:
+    return next(subgraphs_of(node), None) is not None
 
 
 def is_used_only_by(value: ir.Value, node: ir.Node) -> bool:

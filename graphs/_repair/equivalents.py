@@ -7,8 +7,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_lite._base.element_types import DType
+from ort_lite._base.kernel_faults import WINDOWED
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of, rank_of
-from ort_lite.graphs._model.kernel_faults import WINDOWED, fault_of
+from ort_lite.graphs._model.kernel_faults import fault_of
 from ort_lite.graphs._model.values import constant_of, spec_of, type_of
 from ort_lite.graphs._repair.casts import HALVES, cast
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ort_lite import LoadError
 from ort_lite._base.kernel_faults import WRONG_ON_LARGE_INT64, Avoidance
+from ort_lite._base.opsets import FIRST_OPSET_WITH_SLICE_INPUTS
 from ort_lite._base.source import Source, graphs_in
 from ort_lite.graphs import _fallback
 from ort_lite.graphs._definitions.calls import Call, Tier
@@ -21,8 +22,6 @@ from ort_lite.graphs._repair.changes import Changes
 from ort_lite.graphs._repair.planner import Planner
 from ort_lite.graphs._repair.recovery import Recovery, recover
 from ort_lite.graphs._repair.verdicts import verdict_on
-
-_FIRST_OPSET_WITH_SLICE_INPUTS = 10
 
 Functions = Collection[tuple[str, str]]  # those of the model that no kernel of the session takes over
 
@@ -50,7 +49,7 @@ def with_safe_shapes(source: Source, functions: Functions) -> Recovery | None:
         document = Document.of_session(source, functions)
         nodes, opsets = faults_in(document.model, Avoidance.RESHAPE), document.model.opset_imports
         for node in nodes:
-            if document.opset >= _FIRST_OPSET_WITH_SLICE_INPUTS and len(node.inputs) == 2:
+            if document.opset >= FIRST_OPSET_WITH_SLICE_INPUTS and len(node.inputs) == 2:
                 _reshape_around_top_k(node, document)
             elif not substitution.why_not(node, opsets):
                 substitution.move_to_reference(node, document, opsets)

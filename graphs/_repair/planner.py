@@ -17,6 +17,7 @@ from ort_lite.graphs._model.values import (
     INFERRED,
     constant_of,
     declare,
+    has_subgraph,
     set_type,
     spec_from,
     type_of,
@@ -25,7 +26,7 @@ from ort_lite.graphs._repair import casts, integers, versions
 from ort_lite.graphs._repair.changes import Changes, Stranded
 from ort_lite.graphs._repair.declarations import forget_inner_shapes
 from ort_lite.graphs._repair.node_repair import NodeRepair
-from ort_lite.graphs._repair.verdicts import NodeVersions, has_subgraph, verdict_on_control_flow
+from ort_lite.graphs._repair.verdicts import NodeVersions, verdict_on_control_flow
 
 
 class _Replacement(NamedTuple):

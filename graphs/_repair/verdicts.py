@@ -10,12 +10,8 @@ from ort_lite.graphs._definitions.calls import Call, Unrepairable, dtype_of, mis
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.inference import FIRST_OPSET_WITH_UNLIKE_BRANCHES
-from ort_lite.graphs._model.values import label_of, nodes_of, spec_of, standard, subgraphs_of, type_of
+from ort_lite.graphs._model.values import has_subgraph, label_of, nodes_of, spec_of, standard, subgraphs_of, type_of
 from ort_lite.graphs._repair import versions
-
-
-def has_subgraph(node: ir.Node) -> bool:
-    return next(subgraphs_of(node), None) is not None
 
 
 def verdict_on(node: ir.Node, prober: runtime.Prober) -> runtime.Verdict:

@@ -8,8 +8,8 @@ from pathlib import Path
 import onnx
 
 from ort_lite._base.files import replacing
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import AnyOperator
 
 _LARGEST_PROTO = 2**31 - 2**20
 

@@ -7,9 +7,10 @@ from ort_lite._base.domains import ABSENT, ATTRIBUTE_KINDS, NodeSignature
 from ort_lite._base.element_types import code_of
 from ort_lite._base.errors import InvalidNode, describe_exception
 from ort_lite._base.source import Source
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.failures import node_label
 from ort_lite.graphs._model.document import Document, without_collection
-from ort_lite.graphs._model.values import AnyOperator, attributes_of, label_of, own_attributes, spec_of
+from ort_lite.graphs._model.values import attributes_of, label_of, own_attributes, spec_of
 
 
 def move_to_signatures(source: Source) -> Source:

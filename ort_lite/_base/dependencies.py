@@ -8,6 +8,8 @@ import onnxruntime
 
 from ort_lite._base.errors import LoadError
 
+CONTRIB_DOMAIN = "ai.onnx.contrib"
+EXTENSION_DOMAINS = frozenset({CONTRIB_DOMAIN, "com.microsoft.extensions"})
 EXTENSIONS_REMEDY = "install it with `pip install onnxruntime-extensions`, which has wheels for Python 3.13 and earlier"
 
 

@@ -28,7 +28,7 @@ _NUMPY_TYPES: dict[int, Any] = {
 }
 # Named, since importing ml_dtypes can take longer than all the rest of a warm start.
 _ML_TYPES = {16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz", 19: "float8_e5m2", 20: "float8_e5m2fnuz"}
-_ML_CODES = {name: code for code, name in _ML_TYPES.items()}
+ML_CODES = {name: code for code, name in _ML_TYPES.items()}
 
 NUMPY_CODES: dict[DType, int] = {np.dtype(scalar): code for code, scalar in _NUMPY_TYPES.items()}
 ALL_CODES = (*_NUMPY_TYPES, *_ML_TYPES)
@@ -42,7 +42,7 @@ def from_code(code: int) -> DType:
 
 def code_of(dtype: DType) -> int:
     """0 for a type that no operator can have."""
-    return NUMPY_CODES.get(dtype) or _ML_CODES.get(dtype.name, 0)
+    return NUMPY_CODES.get(dtype) or ML_CODES.get(dtype.name, 0)
 
 
 def is_bfloat16(dtype: DType) -> bool:

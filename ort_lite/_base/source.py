@@ -108,9 +108,12 @@ def graphs_under(roots: Iterable[Any]) -> Iterator[Any]:
         graph = pending.pop()
         yield graph
         for node in graph.node:
-            for attribute in node.attribute:
-                if attribute.HasField("g") or attribute.graphs:
-                    pending += attribute.graphs or [attribute.g]
+            pending += subgraphs_in(node)
+
+
+def subgraphs_in(node: "onnx.NodeProto") -> Iterator["onnx.GraphProto"]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
 def tensors_in(model: "onnx.ModelProto") -> Iterator["onnx.TensorProto"]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ort_lite import InferenceSession
 from ort_lite._base.domains import REGION_DOMAIN
+from ort_lite._base.opsets import FIRST_IR_WITH_FUNCTIONS
 from ort_lite._base.source import Source, graphs_in
 from ort_lite._cli import inputs
 from ort_lite._host.options import new_options
@@ -70,6 +71,6 @@ class Probe:
             copy.CopyFrom(body)
             copy.domain = domain
             self._model.opset_import.append(onnx.helper.make_opsetid(domain, 1))
-            self._model.ir_version = max(self._model.ir_version, onnx.IR_VERSION_2021_7_30)  # the first with functions
+            self._model.ir_version = max(self._model.ir_version, FIRST_IR_WITH_FUNCTIONS)
         node.domain = domain
         del node.attribute[:]

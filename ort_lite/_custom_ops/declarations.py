@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ort_lite._base.dependencies import CONTRIB_DOMAIN
 from ort_lite._base.element_types import ALL_CODES, STRING, code_of
 from ort_lite._base.schema import Attribute, Schema, Slot
 from ort_lite._custom_ops.operator import AnyOperator, Operator
 
-CONTRIB_DOMAIN = "ai.onnx.contrib"
 HOSTED_DOMAIN = "ort_lite.hosted"
 
 _FLOAT32 = code_of(np.dtype(np.float32))

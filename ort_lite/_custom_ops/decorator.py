@@ -4,12 +4,13 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
+from ort_lite._base.dependencies import CONTRIB_DOMAIN
 from ort_lite._base.opsets import canonical_domain
 from ort_lite._base.schema import ANY_NAME
 from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.body_types import with_compiled_types
 from ort_lite._custom_ops.compiled_body import CompiledBody
-from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, from_keywords
+from ort_lite._custom_ops.declarations import from_keywords
 from ort_lite._custom_ops.elementwise import check_signature, kernel_for_any_rank
 from ort_lite._custom_ops.operator import AnyOperator, Operator
 from ort_lite._custom_ops.output_types import PerNodeOperator

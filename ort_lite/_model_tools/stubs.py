@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ort_lite._base.element_types import ML_CODES
 from ort_lite.graphs._repair.reports import NodeReport
 
 _HEADER = '''"""Operators that the model needs. Write each body, then pass this file to --ops, or import it."""
@@ -31,7 +32,6 @@ _ATTRIBUTE_ANNOTATIONS = {
     "tensor": "NDArray[Any]",
 }
 _SPELT_OTHERWISE = {"string": "np.str_", "bool": "np.bool_"}
-_FROM_ML_DTYPES = ("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz")
 _ABSENT = ""
 _GUESSED_TYPE = "np.float32"
 
@@ -170,7 +170,7 @@ def _scalar(type_name: str | None) -> str:
     """How an annotation spells the type, or Any if operators cannot take it."""
     if type_name in _SPELT_OTHERWISE:
         return _SPELT_OTHERWISE[type_name]
-    if type_name in _FROM_ML_DTYPES:
+    if type_name in ML_CODES:
         return f"ml_dtypes.{type_name}"
     if type_name and hasattr(np, type_name) and not type_name.startswith("complex"):
         return f"np.{type_name}"

@@ -6,13 +6,11 @@ declarations. So the nodes that the bridge serves there move to an alias, in mem
 
 import dataclasses
 
-from ort_lite._base.dependencies import extensions_library
+from ort_lite._base.dependencies import EXTENSION_DOMAINS, extensions_library
 from ort_lite._base.domains import moved
 from ort_lite._base.source import Source, graphs_in
-from ort_lite._custom_ops.declarations import CONTRIB_DOMAIN, extensions_operators
+from ort_lite._custom_ops.declarations import extensions_operators
 from ort_lite._session.draft import Draft
-
-LIBRARY_DOMAINS = frozenset({CONTRIB_DOMAIN, "com.microsoft.extensions"})
 
 
 def add_library(draft: Draft) -> Draft:
@@ -20,7 +18,7 @@ def add_library(draft: Draft) -> Draft:
 
 
 def _contested_domains() -> frozenset[str]:
-    return LIBRARY_DOMAINS | {operator.schema.domain for operator in extensions_operators()}
+    return EXTENSION_DOMAINS | {operator.schema.domain for operator in extensions_operators()}
 
 
 def keep_domains(draft: Draft) -> Draft:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from ort_lite._base import runtime_errors
-from ort_lite._base.dependencies import has_extensions
+from ort_lite._base.dependencies import EXTENSION_DOMAINS, has_extensions
 from ort_lite._base.domains import REFERENCE_DOMAIN
 from ort_lite._base.errors import LoadError
 from ort_lite._base.kernel_faults import Avoidance
@@ -34,7 +34,7 @@ def _has_unmoved_nodes(error: Exception, draft: Draft) -> bool:
 
 def _lacks_an_extension(error: Exception, draft: Draft) -> bool:
     missing = runtime_errors.unregistered_operator(error)
-    return missing is not None and missing[0] in coexistence.LIBRARY_DOMAINS and has_extensions()
+    return missing is not None and missing[0] in EXTENSION_DOMAINS and has_extensions()
 
 
 def _lacks_a_reference(error: Exception, draft: Draft) -> bool:

@@ -17,7 +17,6 @@ from ort_lite._host.host import CustomNode
 if TYPE_CHECKING:
     import onnx
 
-_LARGEST_READ_BY_REPAIRS = 1 << 12  # elements
 _FIRST_IR_WITH_OVERRIDES = 4
 
 
@@ -31,6 +30,7 @@ def with_overridable_initializers(
     from onnx import helper
 
     from ort_lite.graphs._model import reader
+    from ort_lite.graphs._model.values import LARGEST_KNOWN_CONSTANT
 
     model = reader.read(source.data).proto
     graph, op_types = model.graph, op_types | {function.name for function in model.functions}
@@ -38,7 +38,7 @@ def with_overridable_initializers(
     read = {name for part in graphs_in(model) for node in part.node if node.op_type in op_types for name in node.input}
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     # The other large ones stay constants, which the runtime packs.
-    exposed = [name for name in tensors if name in read or math.prod(tensors[name].dims) <= _LARGEST_READ_BY_REPAIRS]
+    exposed = [name for name in tensors if name in read or math.prod(tensors[name].dims) <= LARGEST_KNOWN_CONSTANT]
     if model.ir_version < _FIRST_IR_WITH_OVERRIDES:  # there, every initializer is listed, and is a constant
         true_inputs = [declared for declared in graph.input if declared.name not in tensors]
         graph.ClearField("input")

@@ -43,7 +43,7 @@ def check_op(
     ``compiled=True`` they may also differ by as much as that change in the inputs would make, since sums can cancel.
     """
     check_runtime_version()
-    name = operator.schema.domain, operator.schema.op_type
+    name = operator.schema.key
     is_foreign = name[1] in _foreign.names_in(name[0]) and operator is _foreign.load(*name)
     if operator not in operators() and not is_foreign:
         raise ValueError(f"{operator!r} is not a registered operator, or has been redefined since")

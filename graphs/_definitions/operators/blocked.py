@@ -7,7 +7,6 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, helper
 
 from ort_lite.graphs._definitions.arrays import require, require_rank
@@ -16,6 +15,7 @@ from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.reductions import mean
 from ort_lite.graphs._definitions.operators.resizing import Sampling
 from ort_lite.graphs._definitions.table import BLOCKED, Tensor, defines
+from ort_lite.graphs._model.runtime import open_unoptimized
 
 
 @functools.cache
@@ -25,10 +25,8 @@ def block_size() -> int:
     graph = helper.make_graph([helper.make_node("ReorderInput", ["x"], ["y"], domain=BLOCKED)], "block", [x], [y])
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid(BLOCKED, 1)]
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        session = open_unoptimized(model)
     except Exception:  # the runtime's errors have no common class
         return 0
     return int(session.run(None, {"x": np.zeros((1, 4, 1, 1), np.float32)})[0].shape[1])

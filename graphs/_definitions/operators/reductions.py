@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from ort_lite._compiler.program.steps import with_size
 from ort_lite.graphs._definitions.arrays import (
     along,
     require,
     require_rank,
     tensor,
-    with_size,
 )
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node

@@ -7,9 +7,10 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_lite import TensorSpec
+from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._model.values import AnyOperator, spec_of
+from ort_lite.graphs._model.values import spec_of
 
 
 class NoMatch(Exception):

@@ -273,8 +273,8 @@ def _is_uniform(source: Step) -> bool:
     return isinstance(source, Broadcast) and source.source.shape == ()
 
 
-def with_size(shape: Sequence[Size], axis: int, size: Size) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+def with_size(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:
+    return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
 def identity_of(function: np.ufunc, dtype: DType) -> Any:

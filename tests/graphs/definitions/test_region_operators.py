@@ -9,7 +9,8 @@ from onnx import helper
 from regions import DOMAINS, constant, function_of, integers, operator_of, session_of
 
 import ort_lite
-from ort_lite.graphs._definitions import MOST_CONSTANT_BYTES, MOST_NODES, region_operator, size_inputs, why_not
+from ort_lite.graphs._definitions import region_operator, size_inputs, why_not
+from ort_lite.graphs._definitions.limits import MOST_CONSTANT_BYTES, MOST_NODES
 
 X = np.arange(42, dtype=np.float32).reshape(6, 7)
 
