@@ -37,7 +37,7 @@ class Fault(NamedTuple):
     avoidance: Avoidance = Avoidance.REPAIR
 
 
-class Node(Protocol):
+class NodeView(Protocol):
     """What is known of a node. Inputs and outputs go by position."""
 
     op_type: str
@@ -58,15 +58,15 @@ class Node(Protocol):
     def constant(self, position: int) -> NDArray[Any] | None: ...
 
 
-Rule = Callable[[Node], Fault | None]
+Rule = Callable[[NodeView], Fault | None]
 
 
-def _dim(node: Node, position: int, axis: int) -> int | str | None:
+def _dim(node: NodeView, position: int, axis: int) -> int | str | None:
     dims = node.dims(position) or ()
     return dims[axis] if -len(dims) <= axis < len(dims) else None
 
 
-def _size(node: Node, position: int, axis: int) -> int | None:
+def _size(node: NodeView, position: int, axis: int) -> int | None:
     return size if isinstance(size := _dim(node, position, axis), int) else None
 
 
@@ -74,7 +74,7 @@ def _is_fixed(dims: Dims | None) -> bool:
     return dims is not None and all(isinstance(size, int) for size in dims)
 
 
-def _window(node: Node) -> Fault | None:
+def _window(node: NodeView) -> Fault | None:
     if not node.get("auto_pad", "").startswith("SAME"):
         return None
     dilations, strides = node.get("dilations", []), node.get("strides", [])
@@ -90,7 +90,7 @@ def _window(node: Node) -> Fault | None:
     return None
 
 
-def _scatter(node: Node) -> Fault | None:
+def _scatter(node: NodeView) -> Fault | None:
     reduction = node.get("reduction", "none")
     for type_name in ("float16", "bfloat16") if reduction != "none" else ():
         works = (node.op_type, type_name) == ("ScatterElements", "float16") and reduction in ("max", "min")
@@ -99,11 +99,11 @@ def _scatter(node: Node) -> Fault | None:
     return None
 
 
-def _recurrent(node: Node) -> Fault | None:
+def _recurrent(node: NodeView) -> Fault | None:
     return Fault("fails on float64") if node.may_take("float64") else None
 
 
-def _attention(node: Node) -> Fault | None:
+def _attention(node: NodeView) -> Fault | None:
     is_causal, has_mask = node.get("is_causal", 0), node.has_input(3)
     if is_causal and node.has_input(4) and _may_have_one_query_for_several_keys(node):
         return Fault("lets a lone causal query see every new key")
@@ -116,14 +116,14 @@ def _attention(node: Node) -> Fault | None:
     return _short_mask(node) if has_mask else None
 
 
-def _may_have_one_query_for_several_keys(node: Node) -> bool:
+def _may_have_one_query_for_several_keys(node: NodeView) -> bool:
     queries, keys = _dim(node, 0, -2), _dim(node, 1, -2)
     if queries is not None and queries == keys:
         return False
     return _size(node, 0, -2) in (None, 1) and _size(node, 1, -2) not in (0, 1)
 
 
-def _short_mask(node: Node) -> Fault | None:
+def _short_mask(node: NodeView) -> Fault | None:
     text = "fails on a mask that is shorter than the keys"
     mask, keys, past = _size(node, 3, -1), _size(node, 1, -2), _size(node, 4, -2) if node.has_input(4) else 0
     if mask is None or keys is None or past is None:
@@ -131,21 +131,21 @@ def _short_mask(node: Node) -> Fault | None:
     return Fault(text) if 1 < mask < past + keys else None
 
 
-def _col2im(node: Node) -> Fault | None:
+def _col2im(node: NodeView) -> Fault | None:
     dilations = node.get("dilations", [])
     axes = len(dilations) or len(node.get("strides", [])) or _size(node, 1, 0) or _size(node, 2, 0)
     may_be_wrong = RUNTIME_VERSION < _FIXED_IN or max(dilations, default=1) > 1
     return Fault("can be wrong on other than two axes") if may_be_wrong and axes != 2 else None
 
 
-def _conv_integer(node: Node) -> Fault | None:
+def _conv_integer(node: NodeView) -> Fault | None:
     text = "fails on a zero point for each channel"
     if node.has_input(3) and not _is_fixed(node.dims(3)):
         return Fault(text, Avoidance.RETRY)
     return Fault(text) if (_size(node, 3, 0) or 0) > 1 else None
 
 
-def _gather(node: Node) -> Fault | None:
+def _gather(node: NodeView) -> Fault | None:
     if not node.may_take("string") or (axis := node.get("axis", 0)) == -1:
         return None
     dims = node.dims(0)
@@ -153,11 +153,11 @@ def _gather(node: Node) -> Fault | None:
     return Fault("loses strings where it gathers whole rows") if may_have_rows else None
 
 
-def _max_unpool(node: Node) -> Fault | None:
+def _max_unpool(node: NodeView) -> Fault | None:
     return Fault("fails on more than three spatial axes") if len(node.get("kernel_shape", [])) > 3 else None
 
 
-def _extreme(node: Node) -> Fault | None:
+def _extreme(node: NodeView) -> Fault | None:
     text, dims = "fails on an empty tensor of bool", node.dims(0)
     is_empty = 0 in (dims or ())
     if (_is_fixed(dims) and not is_empty) or not node.may_take("bool"):
@@ -165,13 +165,13 @@ def _extreme(node: Node) -> Fault | None:
     return Fault(text, Avoidance.REPAIR if is_empty else Avoidance.RETRY)
 
 
-def _resize(node: Node) -> Fault | None:
+def _resize(node: NodeView) -> Fault | None:
     if node.get("coordinate_transformation_mode", "") != "tf_crop_and_resize" or _resizes_all_that_it_crops(node):
         return None
     return Fault("does not crop an axis that keeps its size")
 
 
-def _resizes_all_that_it_crops(node: Node) -> bool:
+def _resizes_all_that_it_crops(node: NodeView) -> bool:
     roi, sizes = node.constant(1), node.constant(3)
     if roi is None or sizes is None or roi.size != 2 * sizes.size:
         return False
@@ -181,7 +181,7 @@ def _resizes_all_that_it_crops(node: Node) -> bool:
     return all(crop == [0, 1] or _size(node, 0, axis) not in (None, size) for axis, crop, size in axes)
 
 
-def _top_k(node: Node) -> Fault | None:
+def _top_k(node: NodeView) -> Fault | None:
     axis, dims = node.get("axis", -1), node.dims(0)
     rows = dims and dims[:axis]
     if RUNTIME_VERSION >= _FIXED_IN or axis == 0 or (_is_fixed(rows) and 0 not in (rows or ())):
@@ -189,7 +189,7 @@ def _top_k(node: Node) -> Fault | None:
     return Fault("crashes on an empty batch", Avoidance.RESHAPE)
 
 
-def _multi_head_attention(node: Node) -> Fault | None:
+def _multi_head_attention(node: NodeView) -> Fault | None:
     return None if node.has_input(2) else Fault("fails on packed inputs")
 
 

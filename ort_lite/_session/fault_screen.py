@@ -12,9 +12,9 @@ from ort_lite._base.schema import Schema
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._session.magnitudes import Limits, input_limits
 from ort_lite._session.outline import (
+    GraphScope,
     Message,
     Outline,
-    Scope,
     Value,
     array_in,
     attribute_of,
@@ -221,7 +221,7 @@ def _output_has_type(schemas: list[Schema], value: Value, code: int) -> bool | l
 class _OutlinedNode:
     """It knows the shapes of the graph's inputs and of constants. Others that a model declares may be stale."""
 
-    def __init__(self, node: Message, scope: Scope, screening: _Screening) -> None:
+    def __init__(self, node: Message, scope: GraphScope, screening: _Screening) -> None:
         self._node, self._scope, self._screening = node, scope, screening
         self.op_type: str = node["op_type"]
 

@@ -11,7 +11,7 @@ from ort_lite._base import element_types
 from ort_lite._session.magnitudes import INTEGER_CODES, Limits
 
 
-class Binding(onnxruntime.IOBinding):
+class RecordingBinding(onnxruntime.IOBinding):
     """The runtime does not give bound inputs back. ``feeds`` has those that are in the CPU's memory."""
 
     def __init__(self, session: onnxruntime.InferenceSession) -> None:

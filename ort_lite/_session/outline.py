@@ -74,12 +74,12 @@ _FUNCTION: Layout = {
 _MODEL: Layout = {7: ("graph", _GRAPH, False), 25: ("functions", _FUNCTION, True)}
 
 
-class Scope:
+class GraphScope:
     """A graph or a function."""
 
-    def __init__(self, graph: Message, outer: "Scope | None" = None) -> None:
+    def __init__(self, graph: Message, outer: "GraphScope | None" = None) -> None:
         self.graph, self._outer = graph, outer
-        self.root: Scope = outer.root if outer else self
+        self.root: GraphScope = outer.root if outer else self
         self.nodes: list[Message] = graph.get("node", [])
 
     @functools.cached_property
@@ -99,7 +99,7 @@ class Scope:
 
 class Value(NamedTuple):
     name: str  # empty for an absent input
-    scope: Scope
+    scope: GraphScope
 
     @property
     def definition(self) -> Message:
@@ -121,9 +121,9 @@ class Outline:
                 model, self.is_binary = _bridge.read_message(content, _MODEL), True
         functions = {(domain_of(found), found.get("name", "")): found for found in model.get("functions", ())}
         self.functions = functions.keys() - served
-        self._bodies = {name: Scope(functions[name]) for name in self.functions}
-        self.scopes = [Scope(model.get("graph", {})), *self._bodies.values()]
-        self.nodes: dict[tuple[str, str], list[tuple[Message, Scope]]] = {}
+        self._bodies = {name: GraphScope(functions[name]) for name in self.functions}
+        self.scopes = [GraphScope(model.get("graph", {})), *self._bodies.values()]
+        self.nodes: dict[tuple[str, str], list[tuple[Message, GraphScope]]] = {}
         self.attributes: list[Message] = []
         for scope in self.scopes:  # which grows
             self.attributes += scope.graph.get("attribute_proto", ())
@@ -132,7 +132,7 @@ class Outline:
                 for attribute in node.get("attribute", ()):
                     self.attributes.append(attribute)
                     if "graphs" in attribute:
-                        self.scopes += [Scope(graph, scope) for graph in attribute["graphs"]]
+                        self.scopes += [GraphScope(graph, scope) for graph in attribute["graphs"]]
         self._scope_of = {id(scope.graph): scope for scope in self.scopes}
 
     def sources_of(self, value: Value) -> list[Value]:
@@ -182,7 +182,7 @@ def input_of(node: Message, position: int) -> str:
     return names[position] if position < len(names) else ""
 
 
-def inputs_of(node: Message, scope: Scope) -> list[Value]:
+def inputs_of(node: Message, scope: GraphScope) -> list[Value]:
     return [Value(name, scope) for name in node.get("input", ())]
 
 

@@ -22,7 +22,7 @@ from ort_lite._host.host import CustomNode, Host, Kernels
 from ort_lite._host.options import KERNELS_KEY, changed, disable_optimizer, disabled_optimizers_in
 from ort_lite._session import foreign, fusion, output_types
 from ort_lite._session.draft import Draft
-from ort_lite._session.feeds import Binding
+from ort_lite._session.feeds import RecordingBinding
 from ort_lite._session.misspellings import check_attributes
 from ort_lite._session.opener import Opening
 from ort_lite._session.outline import Outline
@@ -249,7 +249,7 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     def io_binding(self) -> onnxruntime.IOBinding:
         """As in ``onnxruntime.InferenceSession``."""
-        return Binding(self) if self._spare.has_limits() else super().io_binding()
+        return RecordingBinding(self) if self._spare.has_limits() else super().io_binding()
 
     @_guarded
     @functools.wraps(onnxruntime.InferenceSession.run_with_iobinding)
@@ -260,7 +260,7 @@ class InferenceSession(onnxruntime.InferenceSession):
             else:  # the public method takes only a binding that the spare itself has made
                 session._sess.run_with_iobinding(iobinding._iobinding, run_options)
 
-        self._run_or_repeat(run, iobinding.feeds if isinstance(iobinding, Binding) else None)
+        self._run_or_repeat(run, iobinding.feeds if isinstance(iobinding, RecordingBinding) else None)
 
     @_guarded
     @functools.wraps(onnxruntime.InferenceSession.run_with_ort_values)

@@ -15,7 +15,7 @@ from ort_lite.graphs._definitions.table import Tensor, defines
 
 
 @dataclasses.dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """How a window slides along one spatial axis."""
 
     size: int
@@ -29,21 +29,22 @@ class Axis:
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
-    def padded_by(self, total: int, node: Node) -> "Axis":
+    def padded_by(self, total: int, node: Node) -> "WindowAxis":
         before = total // 2 if node["auto_pad"] == "SAME_UPPER" else total - total // 2
         return dataclasses.replace(self, before=before, after=total - before)
 
 
-def _axes(node: Node, x: Tensor, kernel: Sequence[int]) -> list[Axis]:
+def _axes(node: Node, x: Tensor, kernel: Sequence[int]) -> list[WindowAxis]:
     rank = x.ndim - 2
     strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
     pads = (node.get("pads") if node["auto_pad"] in ("NOTSET", "") else None) or [0] * 2 * rank
     return [
-        Axis(*found) for found in zip(x.shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
+        WindowAxis(*found)
+        for found in zip(x.shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
     ]
 
 
-def _pool_axes(node: Node, x: Tensor) -> list[Axis]:
+def _pool_axes(node: Node, x: Tensor) -> list[WindowAxis]:
     axes = _axes(node, x, node["kernel_shape"])
     if not node["auto_pad"].startswith("SAME"):
         return axes
@@ -53,7 +54,7 @@ def _pool_axes(node: Node, x: Tensor) -> list[Axis]:
     ]
 
 
-def _places(node: Node, axis: Axis) -> Tensor:
+def _places(node: Node, axis: WindowAxis) -> Tensor:
     """For each tap and each window, its place in the unpadded input."""
     room = axis.before + axis.size + axis.after - axis.span
     count = room // axis.stride + 1
@@ -129,6 +130,6 @@ def _transposed_convolution(x: Tensor, weights: Tensor, bias: Tensor = None, *, 
     return y if bias is None else y + from_axis(bias, 1, y.ndim)
 
 
-def _trimmed(axis: Axis, total: int, node: Node) -> Axis:
+def _trimmed(axis: WindowAxis, total: int, node: Node) -> WindowAxis:
     """An ``output_shape`` that is larger than the result adds zeros at the end."""
     return axis.padded_by(total, node) if total >= 0 else dataclasses.replace(axis, before=0, after=total)

@@ -19,7 +19,7 @@ from numba.core.compiler_machinery import LoweringPass, PassManager, register_pa
 
 from ort_lite._compiler.numba.conversions import from_numba, to_numba, type_of
 from ort_lite._compiler.numba.inference import TypingContext
-from ort_lite._compiler.numba.lowering import Lowering
+from ort_lite._compiler.numba.lowering import KernelLowering
 from ort_lite._compiler.vectors import trace
 
 _NOISE = re.compile(
@@ -62,7 +62,7 @@ class _Lower(LoweringPass):
             inline=False, noalias=False, abi_tags=(),
         )  # fmt: skip
         with state.targetctx.push_code_library(state.library):
-            lowering = Lowering(state.targetctx, state.library, state.cr, state.func_ir, metadata=state.metadata)
+            lowering = KernelLowering(state.targetctx, state.library, state.cr, state.func_ir, metadata=state.metadata)
             lowering.unit = state.library.unit
             lowering.lower()
         return True

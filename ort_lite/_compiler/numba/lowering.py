@@ -12,7 +12,7 @@ from ort_lite._compiler.numba.inference import apply, is_traced
 from ort_lite._compiler.vectors import failure, trace
 
 
-class Lowering(lowering.Lower):
+class KernelLowering(lowering.Lower):
     unit: trace.Unit
 
     @contextmanager

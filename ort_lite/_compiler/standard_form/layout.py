@@ -9,7 +9,7 @@ import numpy as np
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import Shape, maximum, minimum, usual_value
-from ort_lite._compiler.standard_form.sizes import Sizes
+from ort_lite._compiler.standard_form.sizes import SizeNodes
 from ort_lite._compiler.standard_form.values import Value
 
 END = int(np.iinfo(np.int64).max)
@@ -18,7 +18,7 @@ _OPSET_WITH_ALLOWZERO = 14
 _COPY, _INFER = 0, -1  # in Reshape's shape
 
 
-def expanded(x: Value, old: Shape, new: Shape, sizes: Sizes) -> Value:
+def expanded(x: Value, old: Shape, new: Shape, sizes: SizeNodes) -> Value:
     if old == new:
         return x
     padded = (1,) * (len(new) - len(old)) + old
@@ -38,7 +38,7 @@ def added_axes(short: Shape, long: Shape) -> list[int] | None:
     return None if remaining else added
 
 
-def reshaped(x: Value, old: Shape, new: Shape, sizes: Sizes) -> Value:
+def reshaped(x: Value, old: Shape, new: Shape, sizes: SizeNodes) -> Value:
     if old == new:
         return x
     if axes := added_axes(old, new):
@@ -69,7 +69,7 @@ def part_of(x: Value, axis: int, start: int, end: int) -> Value:
     return x.call("Slice", [start], [end], [axis])
 
 
-def sliced(x: Value, slices: Sequence[steps.Slice], sizes: Sizes) -> Value:
+def sliced(x: Value, slices: Sequence[steps.Slice], sizes: SizeNodes) -> Value:
     """Each is on another axis."""
     starts, ends = zip(*map(_bounds, slices), strict=True)
     strides = [step.stride for step in slices]

@@ -13,7 +13,7 @@ from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import Shape, is_nonnegative
 from ort_lite._compiler.standard_form import layout
 from ort_lite._compiler.standard_form.arithmetic import widened
-from ort_lite._compiler.standard_form.sizes import Sizes
+from ort_lite._compiler.standard_form.sizes import SizeNodes
 from ort_lite._compiler.standard_form.values import BOOL, FLOAT32, FLOAT64, INT32, INT64, Value, where
 
 _NAMES: dict[np.ufunc, str] = {np.add: "Sum", np.multiply: "Prod", np.maximum: "Max", np.minimum: "Min"}
@@ -25,7 +25,7 @@ def reduction(name: str, x: Value, axes: tuple[int, ...], keepdims: bool) -> Val
     return x.call_on_axes(f"Reduce{name}", axes, 13 if name == "Sum" else 18, keepdims=int(keepdims))
 
 
-def reduced(x: Value, step: steps.Reduce, keepdims: bool, sizes: Sizes) -> Any:
+def reduced(x: Value, step: steps.Reduce, keepdims: bool, sizes: SizeNodes) -> Any:
     function = _ON_TRUTHS.get(step.function, step.function) if x.dtype == BOOL else step.function
     name, is_extreme = _NAMES[function], function.identity is None
     if x.dtype.kind == "f":
@@ -51,7 +51,7 @@ def _is_cast_from_small(step: steps.Step) -> bool:
     return step.source.dtype.kind in "biu" and step.source.dtype.itemsize <= 2
 
 
-def _never_empty(x: Value, shape: Shape, axis: int, function: np.ufunc, sizes: Sizes) -> tuple[Value, Size]:
+def _never_empty(x: Value, shape: Shape, axis: int, function: np.ufunc, sizes: SizeNodes) -> tuple[Value, Size]:
     """With the identity added to an axis that may be empty. Also gives the new length."""
     if is_nonnegative(shape[axis] - 1):
         return x, shape[axis]

@@ -15,7 +15,7 @@ from ort_lite._compiler.program.sizes import Positive, Quotient, is_nonnegative
 from ort_lite._compiler.standard_form.values import FLOAT64, INT64, Nodes, Value, applied, larger, where
 
 
-class Sizes:
+class SizeNodes:
     def __init__(self, nodes: Nodes, program: Program, inputs: Sequence[Value | None]) -> None:
         self.nodes = nodes
         self._places = {

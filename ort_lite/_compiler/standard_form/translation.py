@@ -14,8 +14,8 @@ from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Special, Step
 from ort_lite._compiler.standard_form import layout, reductions
-from ort_lite._compiler.standard_form.sizes import Sizes
-from ort_lite._compiler.standard_form.values import FORMS, INT64, Graph, Nodes, Value, applied
+from ort_lite._compiler.standard_form.sizes import SizeNodes
+from ort_lite._compiler.standard_form.values import FORMS, INT64, GraphBuilder, Nodes, Value, applied
 
 DIFFERENCE = (
     "The standard form assumes valid inputs: of the body's errors, it keeps only an index out of range "
@@ -24,7 +24,7 @@ DIFFERENCE = (
 )
 
 
-def write(program: Program, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
+def write(program: Program, graph: GraphBuilder, inputs: Sequence[Any]) -> list[Any]:
     """Add a general program to ``graph``, and return its outputs."""
     nodes = Nodes(graph)
     values = [None if dtype is None else nodes.input(x, dtype) for x, dtype in zip(inputs, program.dtypes, strict=True)]
@@ -36,7 +36,7 @@ def write(program: Program, graph: Graph, inputs: Sequence[Any]) -> list[Any]:
 class _Translation:
     def __init__(self, program: Program, nodes: Nodes, inputs: Sequence[Value | None]) -> None:
         self._program, self._nodes, self._inputs = program, nodes, inputs
-        self._sizes = Sizes(nodes, program, inputs)
+        self._sizes = SizeNodes(nodes, program, inputs)
         self._checks = [check.holds for check in program.checks if check.error is OverflowError]
         self._steps = steps.in_order([*program.outputs, *self._checks])
         self._uses = Counter([*program.outputs, *(operand for step in self._steps for operand in step.operands)])

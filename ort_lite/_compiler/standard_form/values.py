@@ -16,7 +16,7 @@ BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i4", "i8", "f4", "f8
 FORMS: dict[Any, Callable[..., Any]] = {}
 
 
-class Graph(Protocol):
+class GraphBuilder(Protocol):
     opset: int
 
     def call(self, operator: Any, /, *inputs: Any, **attributes: Any) -> Any: ...
@@ -100,7 +100,7 @@ def where(condition: Value, chosen: Any, other: Any) -> Any:
 class Nodes:
     """Makes each distinct node once."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: GraphBuilder) -> None:
         self.graph = graph
         self._made: dict[Any, Value] = {}
 

@@ -15,7 +15,7 @@ from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least, divisible
-from ort_lite._compiler.tracing.creation import Grid
+from ort_lite._compiler.tracing.creation import GridIndexer
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import common_type, step_as
 from ort_lite._compiler.tracing.numbers import as_size, forced, number_for
@@ -215,7 +215,7 @@ class Joiner:
         items = key if isinstance(key, tuple) else (key,)
         if any(isinstance(item, str) for item in items):
             refuse("a string in np.r_ or np.c_", "use np.concatenate")
-        items = tuple(Grid(np.mgrid)[item] if isinstance(item, slice) else item for item in items)
+        items = tuple(GridIndexer(np.mgrid)[item] if isinstance(item, slice) else item for item in items)
         dtype = common_type(*items)
         parts: list[Any] = [np.atleast_1d(new(step_as(item, dtype))) for item in items]
         if self._makes_columns:

@@ -136,7 +136,7 @@ def _indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
     return grids if sparse else np.stack(grids)
 
 
-class Grid:
+class GridIndexer:
     """Stands for ``np.mgrid`` or ``np.ogrid``."""
 
     def __init__(self, original: Any) -> None:

@@ -12,7 +12,7 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.tracing import numbers, type_tests
 from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
 from ort_lite._compiler.tracing.concatenation import Joiner
-from ort_lite._compiler.tracing.creation import Grid
+from ort_lite._compiler.tracing.creation import GridIndexer
 from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, Recorded
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
@@ -139,5 +139,5 @@ OF_PYTHON: dict[int, Any] = {
     id(original): FunctionProxy(original, behaviour) for original, behaviour in _BEHAVIOURS.items()
 }
 OF_PYTHON |= type_tests.OF_BUILTINS
-OF_INDEXERS: dict[int, Any] = {id(grid): Grid(grid) for grid in (np.mgrid, np.ogrid)}
+OF_INDEXERS: dict[int, Any] = {id(grid): GridIndexer(grid) for grid in (np.mgrid, np.ogrid)}
 OF_INDEXERS |= {id(np.r_): Joiner(makes_columns=False), id(np.c_): Joiner(makes_columns=True)}
