@@ -117,7 +117,8 @@ def _running(function: np.ufunc, x: Tensor, axes: list[Size], *, exclusive: int 
     axis = normalize_axis_index(operator.index(axes[0]), x.ndim)
     totals = function.accumulate(np.flip(x, axis) if reverse else x, axis, x.dtype)
     if exclusive:
-        first = np.broadcast_to(tensor(function.identity, x.dtype), with_size(x.shape, axis, smaller(x.shape[axis], 1)))
+        shape: Any = with_size(x.shape, axis, smaller(x.shape[axis], 1))
+        first = np.broadcast_to(tensor(function.identity, x.dtype), shape)
         totals = np.concatenate([first, totals[along(axis, slice(-1))]], axis)
     return np.flip(totals, axis) if reverse else totals
 
