@@ -313,7 +313,7 @@ NESTING_STEPS = [branches, guarded_bad_index, loop, scan, call, call]
 
 
 def generate(seed, needs_fallback=False, opsets=OPSETS):
-    """A model, and several feeds for it. With ``needs_fallback``, its twin with nodes that the runtime lacks."""
+    """A model, and several feeds for it. With ``needs_fallback``, one like it with nodes that the runtime lacks."""
     choices = random.Random(seed)
     settings = Settings(choices, choices.choice(opsets), needs_fallback)
     x = Value("x", tuple(choices.randint(2, 4) for _ in range(choices.randint(2, 3))))

@@ -87,10 +87,10 @@ def converted(model, opset):
 
 
 def without_ranks(model):
-    twin = onnx.ModelProto.FromString(model.SerializeToString())
-    for found in twin.graph.input:
+    equivalent = onnx.ModelProto.FromString(model.SerializeToString())
+    for found in equivalent.graph.input:
         found.type.tensor_type.ClearField("shape")
-    return twin
+    return equivalent
 
 
 @pytest.mark.sweep

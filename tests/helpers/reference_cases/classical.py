@@ -44,8 +44,8 @@ def label_encoder(d):
         keys[0] = x.flat[0] = np.nan
     if d.dtype.name in lists:
         return case(x, **{lists[d.dtype.name]: keys.tolist()}, **values)
-    twin = case(x.astype(np.int64), keys_int64s=[2, 1, 3], **values)
-    return case(x, keys_tensor=numpy_helper.from_array(keys), twin=twin, **values)
+    equivalent = case(x.astype(np.int64), keys_int64s=[2, 1, 3], **values)
+    return case(x, keys_tensor=numpy_helper.from_array(keys), equivalent=equivalent, **values)
 
 
 @recipe("LinearRegressor")

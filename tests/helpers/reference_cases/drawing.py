@@ -20,12 +20,14 @@ class Case:
     inputs: tuple
     named: dict  # each is an input or an attribute, as the version has it, or is dropped
     outputs: int = 1
-    twin: "Case | None" = None  # what the runtime is given instead
+    equivalent: "Case | None" = None  # what the runtime is given instead
     expected: object = None  # where the runtime has no answer: a function of the inputs, with floats as float64
 
 
-def case(*inputs, outputs=1, twin=None, expected=None, **named):
-    return Case(inputs, {name: value for name, value in named.items() if value is not None}, outputs, twin, expected)
+def case(*inputs, outputs=1, equivalent=None, expected=None, **named):
+    return Case(
+        inputs, {name: value for name, value in named.items() if value is not None}, outputs, equivalent, expected
+    )
 
 
 class Draw:

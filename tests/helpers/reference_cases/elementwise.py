@@ -41,8 +41,8 @@ def binary(d):
     axis = d.int(0, len(shape) - 1)
     end = d.int(axis, len(shape))
     left, right = make(*shape), right(*shape[axis:end])
-    twin = case(left, right.reshape(right.shape + (1,) * (len(shape) - end)))
-    return case(left, right, broadcast=1, axis=axis if end < len(shape) else d.maybe(axis), twin=twin)
+    equivalent = case(left, right.reshape(right.shape + (1,) * (len(shape) - end)))
+    return case(left, right, broadcast=1, axis=axis if end < len(shape) else d.maybe(axis), equivalent=equivalent)
 
 
 @recipe("Pow")
@@ -52,7 +52,7 @@ def power(d):
     exponents = d.pick(np.float32, np.float64, np.int8, np.int16, np.int64, np.uint8, np.uint64)
     shape = d.shape()
     base, exponent = d.x(*shape), d.indices(d.narrowed(shape), 0, 4, exponents)
-    return case(base, exponent, twin=case(base, exponent.astype(np.int64)))
+    return case(base, exponent, equivalent=case(base, exponent.astype(np.int64)))
 
 
 @recipe("Mod")
@@ -81,7 +81,7 @@ def parametric_relu(d):
     if d.version >= 7:
         return case(x, d.x(*d.narrowed(shape)))
     slope = d.x(d.pick(1, shape[1]))
-    return case(x, slope, twin=case(x, slope.reshape(-1, *[1] * (x.ndim - 2))))
+    return case(x, slope, equivalent=case(x, slope.reshape(-1, *[1] * (x.ndim - 2))))
 
 
 @recipe("Clip")

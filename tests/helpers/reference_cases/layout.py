@@ -98,7 +98,7 @@ def pad(d):
     pads = d.ints(2 * len(axes or shape), *((-1, 3) if mode in (None, "constant", "edge") else (0, 2)))
     x, value = d.x(*shape), d.factor()
     if d.version == 1:
-        return case(x, paddings=pads, mode=mode, value=value, twin=case(x, pads=pads, mode=mode, value=value))
+        return case(x, paddings=pads, mode=mode, value=value, equivalent=case(x, pads=pads, mode=mode, value=value))
     return case(x, pads=pads, mode=mode, value=value, constant_value=d.maybe(d.x()), axes=axes)
 
 
@@ -156,10 +156,10 @@ def one_hot(d):
     shape, depth, kind = d.shape(1, 3), d.int(1, 4), d.pick(np.int64, np.int8, np.uint8, np.float32, np.float64)
     indices = d.indices(shape, 0 if kind is np.uint8 else -5, 5)
     values, axis = d.x(2), d.maybe(d.axis(len(shape) + 1))
-    twin = case(indices, np.array(depth), values, axis=axis)
+    equivalent = case(indices, np.array(depth), values, axis=axis)
     fraction = 0.5 if kind is np.float64 else 0  # which is cut off
     given = np.copysign(abs(indices) + fraction, indices).astype(kind)
-    return case(given, np.array(d.pick(depth, [depth + fraction]), kind), values, axis=axis, twin=twin)
+    return case(given, np.array(d.pick(depth, [depth + fraction]), kind), values, axis=axis, equivalent=equivalent)
 
 
 @recipe("Gather")
@@ -168,8 +168,8 @@ def gather(d):
     axis = d.axis(len(shape))
     indices = d.indices(d.shape(0, 2, empty=True), -shape[axis], shape[axis] - 1, d.pick(np.int32, np.int64))
     x = d.x(*shape)
-    twin = case(np.where(x == "", "0", x).astype(int), indices, axis=axis) if x.dtype == object else None
-    return case(x, indices, axis=axis, twin=twin)  # the runtime loses strings where it gathers whole rows
+    equivalent = case(np.where(x == "", "0", x).astype(int), indices, axis=axis) if x.dtype == object else None
+    return case(x, indices, axis=axis, equivalent=equivalent)  # the runtime loses strings where it gathers whole rows
 
 
 def _reduction(d):

@@ -62,12 +62,12 @@ def convolution(d):
     if d.op_type == "ConvInteger":
         inputs = [x, weights, x_zero, weights_zero]
         return case(
-            *inputs, group=groups, twin=case(*map(_as_unsigned, inputs), group=groups, **attributes), **attributes
+            *inputs, group=groups, equivalent=case(*map(_as_unsigned, inputs), group=groups, **attributes), **attributes
         )
     inputs = [x, _scales(d, []), x_zero, weights, _scales(d, d.pick([], [4])), weights_zero, np.float32(16)]
     bias, zero = d.maybe(d.indices([4], -99, 99, np.int32)), _bytes(d, [], np.uint8)
-    twin = case(*map(_as_unsigned, inputs), zero, bias, group=groups, **attributes)
-    return case(*inputs, zero, bias, group=groups, twin=twin, **attributes)
+    equivalent = case(*map(_as_unsigned, inputs), zero, bias, group=groups, **attributes)
+    return case(*inputs, zero, bias, group=groups, equivalent=equivalent, **attributes)
 
 
 @recipe("MatMulInteger QLinearMatMul")
@@ -80,4 +80,4 @@ def product(d):
         inputs = [left, right, left_zero, right_zero]
     else:
         inputs = [left, _scales(d, []), left_zero, right, _scales(d, each), right_zero, np.float32(4), np.uint8(100)]
-    return case(*inputs, twin=case(*map(_as_unsigned, inputs)))
+    return case(*inputs, equivalent=case(*map(_as_unsigned, inputs)))

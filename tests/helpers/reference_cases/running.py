@@ -147,18 +147,18 @@ def function_of(schema, node, inputs, opsets):
 
 def on_the_runtime(schema, case, dtype, varies):
     """In float32, or the nearest type that it has. Without a kernel, by the function body or another version."""
-    has_twin, case = bool(case.twin), case.twin or case
+    has_equivalent, case = bool(case.equivalent), case.equivalent or case
     named = {
         name: value for name, value in case.named.items() if name not in ("broadcast", "consumed_inputs", "is_test")
     }
-    named = {name: value for name, value in named.items() if has_twin or name in known_to(schema, case)}
+    named = {name: value for name, value in named.items() if has_equivalent or name in known_to(schema, case)}
     versions = VERSIONS[schema.name]
     position = versions.index(schema)
     others = versions[position + 1 :][:2] if schema.since_version < 7 else versions[:position][::-1][:3]
     routes = [(schema, False)]
     if schema.has_function or schema.has_context_dependent_function:
         routes.append((schema, True))
-    routes += [(other, False) for other in others if has_twin or named.keys() <= known_to(other, case).keys()]
+    routes += [(other, False) for other in others if has_equivalent or named.keys() <= known_to(other, case).keys()]
     nearest = [FLOAT32, dtype] if is_float(dtype) else [dtype, np.dtype(np.int64), FLOAT32]
     errors = []
     for version, as_function in routes:

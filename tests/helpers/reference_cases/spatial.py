@@ -35,14 +35,14 @@ def pool(d):
     flags = {name: d.flag() for name in ("ceil_mode", "count_include_pad", "storage_order")}
     outputs = d.int(1, 2) if d.has("storage_order") else 1
     if d.op_type == "LpPool" and d.version == 1:
-        return case(x, p=3.0, twin=case(x, p=3, **attributes), **attributes)
+        return case(x, p=3.0, equivalent=case(x, p=3, **attributes), **attributes)
     return case(x, p=d.pick(None, 1, 3), outputs=outputs, **attributes, **flags)
 
 
 @recipe("GlobalAveragePool GlobalLpPool GlobalMaxPool")
 def global_pool(d):
     x, p = d.x(*d.shape(3, 5)), d.pick(None, 1, 3) if d.has("p") else None
-    return case(x, p=p and (float(p) if d.version == 1 else p), twin=case(x, p=p))
+    return case(x, p=p and (float(p) if d.version == 1 else p), equivalent=case(x, p=p))
 
 
 @recipe("MaxUnpool")
