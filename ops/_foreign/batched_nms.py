@@ -1,16 +1,15 @@
 """mmdeploy's TRTBatchedNMS."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require
 from ort_lite.kernels import Output, Tensor
-from ort_lite.ops._foreign import ranking, suppression
+from ort_lite.ops._foreign import suppression
 from ort_lite.ops._foreign import suppression_nodes as nodes
-from ort_lite.ops._foreign.suppression import Box
 from ort_lite.ops._shared import Shaped
 
 
@@ -103,22 +102,6 @@ def _survivor_nodes(graph: Builder, most: int, threshold: float, boxes: Any, sco
     return nodes.survivors(graph, boxes, scores, nodes.unsqueezed(graph, scores, 1), most, threshold)
 
 
-# The kernel goes through an image's candidates best first, whatever their classes. That removes the same ones, and
-# lets it stop once the output is full.
-
-
-class _Settings(NamedTuple):
-    limit: int
-    threshold: np.float32
-    clips: bool
-
-
-class _Results(NamedTuple):
-    detections: Tensor
-    labels: Tensor
-    indices: Tensor
-
-
 @batched_nms.kernel
 def _resize(
     boxes: Tensor,
@@ -137,54 +120,11 @@ def _resize(
 ) -> None:
     _check(boxes, scores, keep_topk, iou_threshold, num_classes)
     images, rows = scores.shape[0], (scores.shape[0], keep_topk)
-    results = _Results(detections.allocate((images, keep_topk, 5)), labels.allocate(rows), indices.allocate(rows))
-    lowest = np.float32(score_threshold)
-    search = ranking.Search(scores.shape[1], scores.shape[2], background_label_id, lowest, False, suppression.UNLIMITED)
-    candidates = ranking.find_candidates(scores, images, search)
-    settings = _Settings(suppression.limit_of(topk), np.float32(iou_threshold), clip_boxes)
-    kernels.parallel(_detect, images, ranking.cost_of(candidates), boxes, scores, candidates, settings, results)
-
-
-def _detect(
-    start: int,
-    stop: int,
-    boxes: Tensor,
-    scores: Tensor,
-    candidates: ranking.Candidates,
-    settings: _Settings,
-    results: _Results,
-) -> None:
-    count, classes, most = scores.shape[1], scores.shape[2], results.labels.shape[1]
-    kept, seen = suppression.scratch_for(most), kernels.scratch(classes, np.int64)
-    for image in range(start, stop):
-        for label in range(classes):
-            seen[label] = 0
-        keys, ready, found = ranking.keys_of(candidates, image), 0, 0
-        for rank in range(keys.size):
-            if rank == ready:
-                ready = ranking.sort_more(keys, ready)
-            position = ranking.position_of(keys[rank])
-            anchor, label = position // classes, position % classes
-            seen[label] += 1
-            box = suppression.box_of(boxes, image * count + anchor, label)
-            if seen[label] > settings.limit:
-                continue
-            if suppression.is_removed(kept, found, box, label, suppression.overlaps_more, settings.threshold):
-                continue
-            suppression.keep(kept, found, box, label)
-            index = label * count + anchor if suppression.is_by_class(boxes) else anchor
-            score = scores[image * count * classes + position]
-            _write(
-                results, image * most + found, suppression.clipped(box) if settings.clips else box, score, label, index
-            )
-            found += 1
-            if found == most:
-                break
-        for row in range(image * most + found, (image + 1) * most):
-            _write(results, row, suppression.NO_BOX, np.float32(0), -1, -1)
-
-
-def _write(results: _Results, row: int, box: Box, score: np.float32, label: int, index: int) -> None:
-    for side in range(4):
-        results.detections[5 * row + side] = box[side]
-    results.detections[5 * row + 4], results.labels[row], results.indices[row] = score, label, index
+    found = kernels.scratch(images, np.int32)  # this plugin has no output for the counts
+    results = suppression.Detections(
+        found, detections.allocate((images, keep_topk, 5)), None, labels.allocate(rows), indices.allocate(rows)
+    )
+    how = suppression.Selection(
+        background_label_id, np.float32(score_threshold), topk, clip_boxes, makes_upright=False, ties_by_class=False
+    )
+    suppression.detect_by_class(boxes, scores, how, suppression.overlaps_more, np.float32(iou_threshold), results)

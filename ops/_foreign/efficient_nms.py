@@ -198,6 +198,7 @@ def _resize(
         best_boxes.allocate((images, most, 4)),
         best_scores.allocate((images, most)),
         best_classes.allocate((images, most)),
+        None,
     )
     lowest = _lowest(score_threshold, score_activation)
     search = ranking.Search(scores.shape[1], scores.shape[2], background_class, lowest, True, _MOST_CANDIDATES)
@@ -218,7 +219,7 @@ def _detect(
     settings: _Settings,
     results: suppression.Detections,
 ) -> None:
-    count, classes, most = scores.shape[1], scores.shape[2], results.scores.shape[1]
+    count, classes, most = scores.shape[1], scores.shape[2], results.classes.shape[1]
     kept = suppression.scratch_for(min(most, _MOST_CANDIDATES))
     for image in range(start, stop):
         keys, ready, found = ranking.keys_of(candidates, image), 0, 0
@@ -238,9 +239,8 @@ def _detect(
                 continue
             suppression.keep(kept, found, upright, group)
             score = scores[image * count * classes + position]
-            suppression.write(
-                results, image * most + found, box, _sigmoid(score) if settings.is_logit else score, label
-            )
+            written = _sigmoid(score) if settings.is_logit else score
+            suppression.write(results, image * most + found, box, written, label, anchor)
             found += 1
             if found == most:
                 break

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from ort_lite import kernels, require, simd
 from ort_lite.kernels import Tensor
+from ort_lite.ops._foreign import ranking
 from ort_lite.ops._shared import Shaped, where
 
 LANES = 16
@@ -68,7 +69,7 @@ class Box(NamedTuple):
     bottom: np.float32
 
 
-NO_BOX = Box(*np.zeros(4, np.float32))
+_NO_BOX = Box(*np.zeros(4, np.float32))
 
 
 def box_of(boxes: Tensor, anchor: int, label: int) -> Box:
@@ -87,31 +88,38 @@ def upright(box: Box) -> Box:
 
 
 @kernels.inline
-def clipped(box: Box) -> Box:
+def _clipped(box: Box) -> Box:
     return Box(*(np.clip(side, 0, 1) for side in box))
 
 
 class Detections(NamedTuple):
-    """The outputs of TensorRT's plugins."""
+    """The outputs of a plugin. Where there are no ``scores``, each one follows its box in ``boxes``."""
 
     found: Tensor
     boxes: Tensor
-    scores: Tensor
+    scores: Tensor | None
     classes: Tensor
+    indices: Tensor | None
 
 
-def write(results: Detections, row: int, box: Box, score: np.float32, label: int) -> None:
-    for side in range(4):
-        results.boxes[4 * row + side] = box[side]
-    results.scores[row], results.classes[row] = score, label
+@kernels.inline
+def write(results: Detections, row: int, box: Box, score: np.float32, label: int, index: int) -> None:
+    numbers = (*box, score) if results.scores is None else box
+    for column, number in enumerate(numbers):
+        results.boxes[len(numbers) * row + column] = number
+    results.classes[row] = label
+    if results.scores is not None:
+        results.scores[row] = score
+    if results.indices is not None:
+        results.indices[row] = index
 
 
 def finish(results: Detections, image: int, found: int, unused_label: int) -> None:
     """Write an image's count, and clear the rows after its detections."""
-    most = results.scores.shape[1]
+    most = results.classes.shape[1]
     results.found[image] = found
     for row in range(image * most + found, (image + 1) * most):
-        write(results, row, NO_BOX, np.float32(0), unused_label)
+        write(results, row, _NO_BOX, np.float32(0), unused_label, -1)
 
 
 class Kept(NamedTuple):
@@ -173,3 +181,73 @@ def _overlaps(sides: Any, box: Box) -> Any:
     shared = simd.larger(width, 0) * simd.larger(height, 0)
     union = (right - left) * (bottom - top) + (box.right - box.left) * (box.bottom - box.top) - shared
     return where(union > 0, shared / union, 0)
+
+
+class Selection(NamedTuple):
+    """How a plugin that suppresses each class apart chooses its detections."""
+
+    background: int
+    score_threshold: np.float32
+    topk: int
+    clips: bool
+    makes_upright: bool  # whether a flipped box is put in order before it is compared
+    ties_by_class: bool  # whether equal scores go by class, and not by anchor
+
+
+def detect_by_class(
+    boxes: Tensor, scores: Tensor, how: Selection, removes: Any, limit: Any, results: Detections
+) -> None:
+    """For the resize step. ``removes`` and ``limit`` are those of ``is_removed``."""
+    images, count, classes = scores.shape[0], scores.shape[1], scores.shape[2]
+    search = ranking.Search(count, classes, how.background, how.score_threshold, False, UNLIMITED)
+    candidates = ranking.find_candidates(scores, images, search)
+    cost = ranking.cost_of(candidates)
+    kernels.parallel(_detect, images, cost, boxes, scores, candidates, how, removes, limit, results)
+
+
+def _detect(
+    start: int,
+    stop: int,
+    boxes: Tensor,
+    scores: Tensor,
+    candidates: ranking.Candidates,
+    how: Selection,
+    removes: Any,
+    limit: Any,
+    results: Detections,
+) -> None:
+    """It goes through an image's candidates best first, whatever their classes.
+
+    That removes the same ones, and lets it stop once the output is full.
+    """
+    count, classes, most = scores.shape[1], scores.shape[2], results.classes.shape[1]
+    kept, seen = scratch_for(most), kernels.scratch(classes, np.int64)
+    for image in range(start, stop):
+        for label in range(classes):
+            seen[label] = 0
+        keys, ready, found = ranking.keys_of(candidates, image), 0, 0
+        if how.ties_by_class:  # from here on, positions count through [classes, anchors]
+            for rank in range(keys.size):
+                position = ranking.position_of(keys[rank])
+                keys[rank] += position % classes * count + position // classes - position
+        for rank in range(keys.size):
+            if rank == ready:
+                ready = ranking.sort_more(keys, ready)
+            position = ranking.position_of(keys[rank])
+            if how.ties_by_class:
+                label, anchor = position // count, position % count
+            else:
+                anchor, label = position // classes, position % classes
+            seen[label] += 1
+            box = box_of(boxes, image * count + anchor, label)
+            compared = upright(box) if how.makes_upright else box
+            if seen[label] > limit_of(how.topk) or is_removed(kept, found, compared, label, removes, limit):
+                continue
+            keep(kept, found, compared, label)
+            score = scores[(image * count + anchor) * classes + label]
+            index = label * count + anchor if is_by_class(boxes) else anchor
+            write(results, image * most + found, _clipped(box) if how.clips else box, score, label, index)
+            found += 1
+            if found == most:
+                break
+        finish(results, image, found, -1)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, kernels, onnx_op, require
 from ort_lite.kernels import Output, Tensor
-from ort_lite.ops._foreign import ranking, suppression
+from ort_lite.ops._foreign import suppression
 from ort_lite.ops._foreign import suppression_nodes as nodes
 from ort_lite.ops._foreign.suppression import Box
 from ort_lite.ops._shared import Real, Shaped, cast_node, where
@@ -141,12 +141,13 @@ def _define(op_type: str, count_shape: tuple[int, ...]) -> Any:
             best_boxes.allocate((images, keep_topk, 4)),
             best_scores.allocate(rows),
             best_classes.allocate(rows),
+            None,
         )
-        lowest, margins = np.float32(score_threshold), _margins(is_normalized, caffe_semantics)
-        search = ranking.Search(scores.shape[1], num_classes, background_label_id, lowest, False, suppression.UNLIMITED)
-        candidates = ranking.find_candidates(scores, images, search)
-        settings = _Settings(suppression.limit_of(topk), np.float32(iou_threshold), margins, clip_boxes)
-        kernels.parallel(_detect, images, ranking.cost_of(candidates), boxes, scores, candidates, settings, results)
+        how = suppression.Selection(
+            background_label_id, np.float32(score_threshold), topk, clip_boxes, makes_upright=True, ties_by_class=True
+        )
+        limit = np.float32(iou_threshold), _margins(is_normalized, caffe_semantics)
+        suppression.detect_by_class(boxes, scores, how, _removes, limit, results)
 
     return detections
 
@@ -263,54 +264,10 @@ def _survivor_nodes(graph: Builder, most: int, threshold: float, margins: _Margi
     return call("Loop", np.int64(most), has_boxes, *carried, body=turn, outputs=len(carried))[1]
 
 
-class _Settings(NamedTuple):
-    limit: int
-    threshold: np.float32
-    margins: _Margins
-    clips: bool
-
-
-def _detect(
-    start: int,
-    stop: int,
-    boxes: Tensor,
-    scores: Tensor,
-    candidates: ranking.Candidates,
-    settings: _Settings,
-    results: suppression.Detections,
-) -> None:
-    """It goes through an image's candidates best first, whatever their classes, until the output is full."""
-    count, classes, most = scores.shape[1], scores.shape[2], results.scores.shape[1]
-    kept, seen = suppression.scratch_for(most), kernels.scratch(classes, np.int64)
-    for image in range(start, stop):
-        for label in range(classes):
-            seen[label] = 0
-        keys, ready, found = ranking.keys_of(candidates, image), 0, 0
-        for rank in range(keys.size):  # from here on, positions count through [classes, anchors]
-            position = ranking.position_of(keys[rank])
-            keys[rank] += position % classes * count + position // classes - position
-        for rank in range(keys.size):
-            if rank == ready:
-                ready = ranking.sort_more(keys, ready)
-            position = ranking.position_of(keys[rank])
-            label, anchor = position // count, image * count + position % count
-            seen[label] += 1
-            box = suppression.box_of(boxes, anchor, label)
-            upright = suppression.upright(box)
-            if seen[label] > settings.limit or suppression.is_removed(kept, found, upright, label, _removes, settings):
-                continue
-            suppression.keep(kept, found, upright, label)
-            written = suppression.clipped(box) if settings.clips else box
-            suppression.write(results, image * most + found, written, scores[anchor * classes + label], label)
-            found += 1
-            if found == most:
-                break
-        suppression.finish(results, image, found, -1)
-
-
 @kernels.inline
-def _removes(sides: Any, box: Box, settings: _Settings) -> Any:
-    return _overlap(sides, box, settings.margins) > settings.threshold
+def _removes(sides: Any, box: Box, limit: tuple[np.float32, _Margins]) -> Any:
+    threshold, margins = limit
+    return _overlap(sides, box, margins) > threshold
 
 
 fixed_nms, dynamic_nms = _define("BatchedNMS_TRT", ()), _define("BatchedNMSDynamic_TRT", (1,))
