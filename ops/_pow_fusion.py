@@ -1,5 +1,6 @@
 """PowFusion."""
 
+import functools
 from typing import Any, TypeVar
 
 import numpy as np
@@ -7,7 +8,7 @@ from numpy.typing import NDArray
 
 from ort_lite import Builder, TensorSpec, broadcast_shapes, kernels, onnx_op, require, simd
 from ort_lite.kernels import Output, Tensor
-from ort_lite.ops._shared import where
+from ort_lite.ops._shared import cast_node, where
 from ort_lite.simd import Vector
 
 Base = TypeVar("Base", np.float16, np.float32, np.float64, np.int32, np.int64)
@@ -82,10 +83,7 @@ def _shape(x: TensorSpec, exponent: TensorSpec, *, scale: float, shift: float) -
 @pow_fusion.standard
 def _standard(graph: Builder, x: Any, exponent: Any, *, scale: float, shift: float) -> Any:
     """In standard ONNX an integer power that does not fit its type is not reported, and need not wrap around."""
-
-    def cast(value: Any, dtype: Any) -> Any:
-        return value if graph.spec(value).dtype == dtype else graph.call("Cast", value, to=dtype)
-
+    cast = functools.partial(cast_node, graph)
     dtype, exponent_type = graph.spec(x).dtype, graph.spec(exponent).dtype
     if dtype == np.int64 and exponent_type.kind != "f":
         _check_integer_base(scale, shift)

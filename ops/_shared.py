@@ -46,6 +46,11 @@ def checked_axis(axis: int, rank: int) -> int:
     return axis + rank if axis < 0 else axis
 
 
+def check_per_channel(name: str, values: Shaped, channels: int) -> None:
+    fits = values.ndim == 1 and values.shape[0] == channels
+    require(fits, "{} has the shape {}, but must be [{}]", name, values.shape, channels)
+
+
 def cast_node(graph: Builder, value: Any, dtype: DTypeLike) -> Any:
     """For a standard form. A value that has the type already gets no node."""
     return value if graph.spec(value).dtype == dtype else graph.call("Cast", value, to=dtype)

@@ -7,13 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, erf, onnx_op, require
-from ort_lite.ops._shared import Real, cast_node
+from ort_lite.ops._shared import Real, cast_node, check_per_channel
 
 
 def _biased(x: Any, bias: Any) -> Any:
     require(x.ndim == 3, "x has the shape {}, but must be [N, S, C]", x.shape)
-    fits = bias.ndim == 1 and bias.shape[0] == x.shape[2]
-    require(fits, "bias has the shape {}, but must be [{}]", bias.shape, x.shape[2])
+    check_per_channel("bias", bias, x.shape[2])
     return x + bias
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import Builder, onnx_op, require
-from ort_lite.ops._shared import Real, cast_node
+from ort_lite.ops._shared import Real, cast_node, check_per_channel
 
 Scale = TypeVar("Scale", np.float32, np.float16)  # a float16 model usually keeps gamma and beta in float32
 _TO_LAST, _TO_SECOND = (0, 2, 3, 1), (0, 3, 1, 2)  # where the channels go
@@ -34,8 +34,8 @@ def _normalized(x: Any, gamma: Any, beta: Any, groups: int, epsilon: float) -> A
     images, _, _, channels = x.shape
     require(epsilon >= 0, "epsilon is {}, but must be 0 or more", epsilon)
     require(groups > 0 and channels % groups == 0, "groups is {}, but must divide {} channels", groups, channels)
-    _check_per_channel("gamma", gamma, channels)
-    _check_per_channel("beta", beta, channels)
+    check_per_channel("gamma", gamma, channels)
+    check_per_channel("beta", beta, channels)
 
     def mean_of_group(values: Any) -> Any:
         means = values.mean(2).mean(1).reshape(images, groups, channels // groups).mean(2)
@@ -43,11 +43,6 @@ def _normalized(x: Any, gamma: Any, beta: Any, groups: int, epsilon: float) -> A
 
     centred = x - mean_of_group(x)
     return centred * (gamma / np.sqrt(mean_of_group(centred * centred) + epsilon)) + beta
-
-
-def _check_per_channel(name: str, values: Any, channels: int) -> None:
-    fits = values.ndim == 1 and values.shape[0] == channels
-    require(fits, "{} has the shape {}, but must be [{}]", name, values.shape, channels)
 
 
 @group_norm.standard
@@ -91,7 +86,7 @@ def skip_group_norm(
     require(fits & (images == x.shape[0]) & (channels == x.shape[3]), message, skip.shape, x.shape)
     total: Any = x + np.broadcast_to(maps, x.shape)
     if bias is not None:
-        _check_per_channel("bias", bias, channels)
+        check_per_channel("bias", bias, channels)
         total = total + bias
     return group_norm(total, gamma, beta, groups=groups, activation=activation, epsilon=epsilon), total
 

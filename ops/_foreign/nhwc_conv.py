@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ort_lite import Builder, onnx_op, require
-from ort_lite.ops._shared import Real
+from ort_lite.ops._shared import Real, check_per_channel
 
 
 @onnx_op("ort_lite.foreign::NhwcConv", compiled=True)
@@ -65,8 +65,7 @@ def _check_shapes(x: Any, weight: Any, bias: Any, group: int, kernel_shape: Any)
     fits = kernel_shape is None or tuple(kernel_shape) == weight.shape[1:3]
     require(fits, "kernel_shape is {}, but weight has the shape {}", str(kernel_shape), weight.shape)
     if bias is not None:
-        fits = bias.ndim == 1 and bias.shape[0] == weight.shape[0]
-        require(fits, "bias has the shape {}, but must be [{}]", bias.shape, weight.shape[0])
+        check_per_channel("bias", bias, weight.shape[0])
 
 
 @nhwc_conv.standard

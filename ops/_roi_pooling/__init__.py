@@ -14,7 +14,7 @@ from ort_lite.ops._roi_pooling.boxes import Rois, bin_range, read_box
 from ort_lite.ops._roi_pooling.channels_first import pool_channels_first
 from ort_lite.ops._roi_pooling.channels_last import pool_channels_last
 from ort_lite.ops._roi_pooling.standard import max_roi_pool
-from ort_lite.ops._shared import Float, Shaped
+from ort_lite.ops._shared import Float, Shaped, cast_node
 
 
 @onnx_op("ai.ortlite::ROIPooling")
@@ -81,8 +81,7 @@ def _standard(
     layout: str,
 ) -> Any:
     """MaxRoiPool checks no corner."""
-    if graph.spec(rois).dtype != np.float32:  # in which the corners are computed
-        rois = graph.call("Cast", rois, to=np.float32)
+    rois = cast_node(graph, rois, np.float32)  # in which the corners are computed
     if box_order == "yxyx":
         rois = graph.call("Gather", rois, np.array([0, 2, 1, 4, 3]), axis=1)
     if layout == "NHWC":
