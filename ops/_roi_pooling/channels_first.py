@@ -6,17 +6,20 @@ from ort_lite import kernels, simd
 from ort_lite.kernels import Tensor
 from ort_lite.ops._roi_pooling.bins import (
     Bin,
+    Box,
     Columns,
     Grid,
+    Rois,
     Sizes,
     Survey,
+    bin_range,
     block_lanes,
     find_columns,
     lowest,
     maximum,
     new_columns,
+    read_box,
 )
-from ort_lite.ops._roi_pooling.boxes import Box, Rois, bin_range, read_box
 from ort_lite.ops._shared import LINE, ceiling, computed_type, transpose
 from ort_lite.simd import Vector
 

@@ -13,16 +13,18 @@ from ort_lite.kernels import Tensor
 from ort_lite.ops._roi_pooling.bins import (
     Bin,
     Grid,
+    Rois,
     Sizes,
     Survey,
+    bin_range,
     block_lanes,
     find_columns,
     lowest,
     maximum,
     new_columns,
+    read_box,
     run_of_boxes,
 )
-from ort_lite.ops._roi_pooling.boxes import Rois, bin_range, read_box
 from ort_lite.ops._shared import ceiling, combine_rows, fetch, is_streamed
 from ort_lite.simd import Vector
 
