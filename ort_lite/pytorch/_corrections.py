@@ -118,16 +118,14 @@ def _divmod(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return quotient, torch.where(is_over, rest + b, rest)
 
 
-def _floor_divide(a: Any, b: Any) -> Any:
+def _divmod_part(a: Any, b: Any, part: int) -> Any:
     if not torch.result_type(a, b).is_floating_point:
         return NotImplemented
-    return _on_floats(lambda a, b: _divmod(a, b)[0])(a, b)
+    return _on_floats(lambda a, b: _divmod(a, b)[part])(a, b)
 
 
-def _remainder(a: Any, b: Any) -> Any:
-    if not torch.result_type(a, b).is_floating_point:
-        return NotImplemented
-    return _on_floats(lambda a, b: _divmod(a, b)[1])(a, b)
+_floor_divide = functools.partial(_divmod_part, part=0)
+_remainder = functools.partial(_divmod_part, part=1)
 
 
 def _div(a: Any, b: Any, *, rounding_mode: str | None) -> Any:

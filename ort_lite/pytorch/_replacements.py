@@ -12,7 +12,7 @@ from ort_lite._base.element_types import name_of
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.pytorch._exporter_hooks import Recorder
 from ort_lite.pytorch._permitted import Overload, item_type
-from ort_lite.pytorch._tensors import numpy_dtype
+from ort_lite.pytorch._tensors import as_list, numpy_dtype
 
 Replacement = AnyOperator | Callable[..., Any]
 
@@ -39,7 +39,7 @@ def replace(node: torch.fx.Node, arguments: Mapping[str, Any], replacement: Repl
         returned = _call_by_name(recorder, replacement, node, arguments)
     else:
         returned = replacement(recorder, *arguments.values())
-    outputs = list(returned) if isinstance(returned, list | tuple) else [returned]
+    outputs = as_list(returned)
     _check_outputs(recorder, outputs, node)
     # The exporter renames what a translation returns, so that must be new.
     outputs = [value if value.producer() in recorder._nodes else recorder.call("Identity", value) for value in outputs]
@@ -71,8 +71,7 @@ def _call_by_name(graph: Builder, operator: AnyOperator, node: torch.fx.Node, ar
 
 
 def fake_outputs(node: torch.fx.Node) -> list[Any]:
-    value = node.meta["val"]
-    return list(value) if isinstance(value, list | tuple) else [value]
+    return as_list(node.meta["val"])
 
 
 def _check_outputs(graph: Builder, outputs: list[ir.Value], node: torch.fx.Node) -> None:

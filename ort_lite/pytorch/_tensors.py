@@ -39,3 +39,8 @@ def as_array(tensor: torch.Tensor) -> NDArray[Any]:
     if dtype in _CARRIERS:
         return tensor.detach().view(_AS_TORCH[_CARRIERS[dtype]]).numpy(force=True).view(dtype)
     return tensor.numpy(force=True)
+
+
+def as_list(returned: Any) -> list[Any]:
+    """The results of a call, which gives one alone or several."""
+    return list(returned) if isinstance(returned, list | tuple) else [returned]

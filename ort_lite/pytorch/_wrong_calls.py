@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 from ort_lite import InferenceSession
 from ort_lite._base.runtime_errors import failed_node_name
 from ort_lite.pytorch._runners import Arrays, Nudge, as_passed
-from ort_lite.pytorch._tensors import as_tensor
+from ort_lite.pytorch._tensors import as_list, as_tensor
 from ort_lite.pytorch._tolerance import Expectation
 
 Outputs = Mapping[Node, Sequence[ir.Value]]
@@ -74,7 +74,7 @@ class Replay(torch.fx.Interpreter):
 
     def run_node(self, node: Node) -> Any:
         returned = super().run_node(node)
-        results = list(returned) if isinstance(returned, list | tuple) else [returned]
+        results = as_list(returned)
         ours = {
             position: self._found[value.name]
             for position, value in enumerate(self._outputs.get(node, ()))
