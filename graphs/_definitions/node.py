@@ -70,13 +70,12 @@ class Node:
         return [np.asarray(result) for result in self._references[dtypes].run(None, feeds)]
 
     def _reference(self, dtypes: tuple[Any, ...]) -> ReferenceEvaluator:
-        graph = onnx.GraphProto()
-        node = graph.node.add(domain=self.domain, op_type=self.op_type, attribute=self.given.values())
-        for position, dtype in enumerate(dtypes):
-            node.input.append("" if dtype is None else f"input {position}")
-            if dtype is not None:
-                code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
-                graph.input.append(onnx.helper.make_tensor_value_info(node.input[-1], code, None))
-        for position in range(self.output_count):
-            node.output.append(graph.output.add(name=f"output {position}").name)
-        return ReferenceEvaluator(graph, opsets=self.opsets)
+        node = onnx.NodeProto(domain=self.domain, op_type=self.op_type, attribute=self.given.values())
+        node.input.extend("" if dtype is None else f"input {position}" for position, dtype in enumerate(dtypes))
+        node.output.extend(f"output {position}" for position in range(self.output_count))
+        inputs = [
+            (name, onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(dtype), None))
+            for name, dtype in zip(node.input, dtypes, strict=True)
+            if name
+        ]
+        return ReferenceEvaluator(runtime.one_node_model(node, inputs, self.opsets).graph, opsets=self.opsets)

@@ -11,6 +11,7 @@ import onnxruntime
 from onnx import AttributeProto, helper, numpy_helper
 
 import ort_lite
+from ort_lite import TensorSpec
 from ort_lite._base.element_types import NUMPY_CODES, DType, name_of
 from ort_lite._base.opsets import NEWEST_OPSET, OLDEST_OPSET, canonical_domain
 from ort_lite._compiler.tracing.array import Array, new
@@ -25,7 +26,7 @@ from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators import DEFINITIONS
 from ort_lite.graphs._definitions.table import Definition, Tensor, any_of
 from ort_lite.graphs._model import runtime
-from ort_lite.graphs._model.values import plain
+from ort_lite.graphs._model.values import plain, type_from
 
 _PLAIN_ATTRIBUTES = {
     AttributeProto.INT: int, AttributeProto.FLOAT: float, AttributeProto.STRING: str,
@@ -259,9 +260,5 @@ class RuntimeNode:
         return [next(results) if name else None for name in self._node.output]
 
     def _open(self, feeds: Mapping[str, Tensor]) -> onnxruntime.InferenceSession:
-        types = {name: helper.np_dtype_to_tensor_dtype(x.dtype) for name, x in feeds.items()}
-        inputs = [helper.make_tensor_value_info(name, code, None) for name, code in types.items()]
-        outputs = [onnx.ValueInfoProto(name=name) for name in self._node.output if name]
-        imports = [helper.make_opsetid(*pair) for pair in self._opsets.items()]
-        graph = helper.make_graph([self._node], "node", inputs, outputs)
-        return runtime.open_unoptimized(helper.make_model(graph, opset_imports=imports, ir_version=8))
+        inputs = [(name, type_from(TensorSpec(x.dtype))) for name, x in feeds.items()]
+        return runtime.open_unoptimized(runtime.one_node_model(self._node, inputs, self._opsets))

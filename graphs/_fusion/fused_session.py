@@ -30,6 +30,7 @@ from ort_lite.graphs._fusion import function_format, planner, replacement
 from ort_lite.graphs._fusion.legality import classify_nodes
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.names import Names
+from ort_lite.graphs._model.runtime import one_node_model
 from ort_lite.graphs._model.values import SUPPLIED, label_of, nodes_of
 
 _PLACE_KEYS = ("location", "offset", "length")
@@ -102,9 +103,8 @@ def faulty_model(domain: str, op_type: str, imports: Iterable[onnx.OperatorSetId
     No operator takes the input's type, so it does so before inference, which some runtimes abort for want of an output.
     """
     nested = helper.make_sequence_type_proto(helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, []))
-    x = helper.make_value_info("x", helper.make_sequence_type_proto(nested))
-    graph = helper.make_graph([helper.make_node(op_type, ["x"], [], domain=domain)], "trial", [x], [])
-    return helper.make_model(graph, opset_imports=list(imports), ir_version=8).SerializeToString()
+    node, inputs = helper.make_node(op_type, ["x"], [], domain=domain), [("x", helper.make_sequence_type_proto(nested))]
+    return one_node_model(node, inputs, {found.domain: found.version for found in imports}).SerializeToString()
 
 
 def fuse(optimized: Path, data_folder: str, checked: bool, supplied: Supplied) -> tuple[Source, Fusion]:

@@ -93,18 +93,15 @@ def infer_node(
 
 
 def _alone(node: onnx.NodeProto, types: Types, constants: Constants, prober: runtime.Prober) -> onnx.ModelProto:
-    """A model of the one node."""
-    model = onnx.ModelProto(ir_version=8)
-    for domain in sorted({"", node.domain}):
-        least = FIRST_OPSET_WITH_UNLIKE_BRANCHES if node.op_type == "If" else 1
-        model.opset_import.add(domain=domain, version=max(prober.opsets.get(domain, 1), least))
-    model.graph.node.append(node)
-    for name, found, array in zip(node.input, types, constants, strict=True):
-        if array is not None:
-            model.graph.initializer.append(numpy_helper.from_array(array, name))
-        elif found is not None:
-            model.graph.input.add(name=name, type=found)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.output if name)
+    """A model of the one node, with its constants as initializers."""
+    least = FIRST_OPSET_WITH_UNLIKE_BRANCHES if node.op_type == "If" else 1
+    opsets = {domain: max(prober.opsets.get(domain, 1), least) for domain in ("", node.domain)}
+    given = list(zip(node.input, types, constants, strict=True))
+    inputs = [(name, found) for name, found, array in given if array is None and found is not None]
+    model = runtime.one_node_model(node, inputs, opsets)
+    model.graph.initializer.extend(
+        numpy_helper.from_array(array, name) for name, _, array in given if array is not None
+    )
     return model
 
 

@@ -1,7 +1,7 @@
 """Asks the installed runtime what it can run, by opening models of one node."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -35,6 +35,22 @@ class Verdict:
     is_too_new: bool = False  # for this runtime, so a later one may run it
 
 
+def one_node_model(
+    node: onnx.NodeProto,
+    inputs: Iterable[tuple[str, onnx.TypeProto]],
+    opsets: Mapping[str, int],
+    ir_version: int = 8,
+    output_type: onnx.TypeProto | None = None,
+) -> onnx.ModelProto:
+    """Its outputs are the node's. Their types are left to inference unless one is given."""
+    model = onnx.ModelProto(ir_version=ir_version)
+    model.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in opsets.items())
+    model.graph.node.append(node)
+    model.graph.input.extend(onnx.ValueInfoProto(name=name, type=found) for name, found in inputs)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name, type=output_type) for name in node.output if name)
+    return model
+
+
 def open_unoptimized(model: onnx.ModelProto, with_extensions: bool = False) -> onnxruntime.InferenceSession:
     options = trial_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -45,11 +61,9 @@ def open_unoptimized(model: onnx.ModelProto, with_extensions: bool = False) -> o
 
 def opens(node: onnx.NodeProto, element_type: int, opsets: Mapping[str, int], ir_version: int = 8) -> bool:
     """Whether the runtime opens a model of this node, which maps ``x`` to a ``y`` of the same type."""
-    x, y = (onnx.helper.make_tensor_value_info(name, element_type, [1]) for name in "xy")
-    graph = onnx.helper.make_graph([node], "trial", [x], [y])
-    imports = [onnx.helper.make_opsetid(*pair) for pair in {"": 13, **opsets}.items()]
+    declared = onnx.helper.make_tensor_type_proto(element_type, [1])
     try:
-        open_unoptimized(onnx.helper.make_model(graph, opset_imports=imports, ir_version=ir_version))
+        open_unoptimized(one_node_model(node, [("x", declared)], {"": 13, **opsets}, ir_version, declared))
     except Exception:
         return False
     return True
@@ -212,7 +226,7 @@ class Prober:
         if has_subgraph or (is_known and not is_typed and not lacks_kernels and not may_lack_version):
             return Verdict()
         try:
-            session = open_unoptimized(self._one_node_model(node, types), node.domain in EXTENSION_DOMAINS)
+            session = open_unoptimized(self._trial(node, types), node.domain in EXTENSION_DOMAINS)
         except internals.NotImplemented:
             if lacks_kernels:
                 return Verdict("unknown operator", "the runtime knows it, but has no kernel for it on the CPU")
@@ -223,20 +237,18 @@ class Prober:
             return _explain(error, _listed(node, types) if is_typed else None, opset)
         return Verdict(output_types=tuple(output.type for output in session.get_outputs()))
 
-    def _one_node_model(self, node: onnx.NodeProto, types: Types) -> onnx.ModelProto:
-        model = onnx.ModelProto(ir_version=usable_ir_version(onnx.IR_VERSION))
-        for domain, opset in {"": 13, node.domain: 1, **self.opsets}.items():
-            if domain in ("", node.domain):
-                model.opset_import.add(domain=domain, version=usable_opset(domain, opset))
-        trial = model.graph.node.add(domain=node.domain, op_type=node.op_type, attribute=node.attribute)
+    def _trial(self, node: onnx.NodeProto, types: Types) -> onnx.ModelProto:
+        wanted = {"": 13, node.domain: 1, **self.opsets}
+        opsets = {domain: usable_opset(domain, wanted[domain]) for domain in ("", node.domain)}
+        trial = onnx.NodeProto(domain=node.domain, op_type=node.op_type, attribute=node.attribute)
         trial.input.extend(name and f"in{position}" for position, name in enumerate(node.input))
         trial.output.extend(name and f"out{position}" for position, name in enumerate(node.output))
-        for name, found in zip(trial.input, types, strict=True):
-            if name:
-                declared = model.graph.input.add(name=name, type=found or onnx.helper.make_tensor_type_proto(1, None))
-                if declared.type.HasField("tensor_type"):
-                    declared.type.tensor_type.ClearField("shape")
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in trial.output if name)
+        unknown = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+        inputs = [(name, found or unknown) for name, found in zip(trial.input, types, strict=True) if name]
+        model = one_node_model(trial, inputs, opsets, usable_ir_version(onnx.IR_VERSION))
+        for declared in model.graph.input:
+            if declared.type.HasField("tensor_type"):
+                declared.type.tensor_type.ClearField("shape")
         return model
 
 

@@ -15,16 +15,14 @@ from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.reductions import mean
 from ort_lite.graphs._definitions.operators.resizing import Sampling
 from ort_lite.graphs._definitions.table import BLOCKED, Tensor, defines
-from ort_lite.graphs._model.runtime import open_unoptimized
+from ort_lite.graphs._model.runtime import one_node_model, open_unoptimized
 
 
 @functools.cache
 def block_size() -> int:
     """The runtime does not tell it, but pads four channels to it. It is 0 where there is no blocked layout."""
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in "xy")
-    graph = helper.make_graph([helper.make_node("ReorderInput", ["x"], ["y"], domain=BLOCKED)], "block", [x], [y])
-    opsets = [helper.make_opsetid("", 17), helper.make_opsetid(BLOCKED, 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=8)
+    node = helper.make_node("ReorderInput", ["x"], ["y"], domain=BLOCKED)
+    model = one_node_model(node, [("x", helper.make_tensor_type_proto(TensorProto.FLOAT, None))], {"": 17, BLOCKED: 1})
     try:
         session = open_unoptimized(model)
     except Exception:  # the runtime's errors have no common class
