@@ -8,8 +8,9 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from ort_lite import TensorSpec
+from ort_lite._base.domains import ATTRIBUTE_KINDS
 
-_KINDS = {bool: "INT", int: "INT", float: "FLOAT", str: "STRING", np.ndarray: "TENSOR"}
+_KIND_NAMES = {form: kind for kind, form in ATTRIBUTE_KINDS.items()}
 
 
 def as_tensor(value: Any, dtype: DTypeLike | None) -> ir.TensorProtocol:
@@ -39,7 +40,7 @@ def as_attribute(name: str, kind: str, value: Any) -> ir.Attr:
 
 def operator_attribute(definition: Any, value: Any) -> ir.Attr:
     """``definition`` is one of the attributes in an operator's schema."""
-    kind = _KINDS[definition.kind] + ("S" if definition.is_list else "")
+    kind = _KIND_NAMES[int if definition.kind is bool else definition.kind, definition.is_list]
     return as_attribute(definition.stored_as, kind, definition.convert(value))
 
 

@@ -12,6 +12,7 @@ from onnx import AttributeProto, helper, numpy_helper
 
 import ort_lite
 from ort_lite import TensorSpec
+from ort_lite._base.domains import ATTRIBUTE_KINDS
 from ort_lite._base.element_types import NUMPY_CODES, DType, name_of
 from ort_lite._base.opsets import NEWEST_OPSET, OLDEST_OPSET, canonical_domain
 from ort_lite._compiler.tracing.array import Array, new
@@ -28,11 +29,7 @@ from ort_lite.graphs._definitions.table import Definition, Tensor, any_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import plain, type_from
 
-_PLAIN_ATTRIBUTES = {
-    AttributeProto.INT: int, AttributeProto.FLOAT: float, AttributeProto.STRING: str,
-    AttributeProto.INTS: tuple, AttributeProto.FLOATS: list, AttributeProto.STRINGS: list,
-    AttributeProto.TENSOR: np.ndarray,
-}  # fmt: skip
+_PLAIN_ATTRIBUTES = {getattr(AttributeProto, kind): form for kind, form in ATTRIBUTE_KINDS.items()}
 _NUMBER_TYPES = {dtype: code for dtype, code in NUMPY_CODES.items() if dtype.kind in "biuf"}
 
 
@@ -216,8 +213,9 @@ def _check_arguments(definition: Definition, node: onnx.NodeProto) -> None:
     """onnx has no schema for the runtime's own operators, so the definition's signature serves as one."""
     parameters = definition.signature.parameters
     for attribute in node.attribute:
-        is_known = attribute.name in definition.keywords
-        if not is_known or type(parameters[attribute.name].default) is not _PLAIN_ATTRIBUTES[attribute.type]:
+        item, is_list = _PLAIN_ATTRIBUTES[attribute.type]
+        default_type = (tuple if item is int else list) if is_list else item
+        if attribute.name not in definition.keywords or type(parameters[attribute.name].default) is not default_type:
             raise NotCompilable(f"its attribute {attribute.name} is unknown, or of the wrong type")
     try:
         given = definition.signature.bind(*node.input).arguments

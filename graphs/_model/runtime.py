@@ -11,7 +11,7 @@ import onnxruntime
 from onnxruntime.capi import _pybind_state as internals
 
 from ort_lite._base.dependencies import EXTENSION_DOMAINS, EXTENSIONS_REMEDY, extensions_library, has_extensions
-from ort_lite._base.element_types import DType
+from ort_lite._base.element_types import TYPE_ATTRIBUTES, DType
 from ort_lite._base.runtime_errors import Complaint, unknown_attribute
 from ort_lite._host.options import trial_options
 from ort_lite.graphs._model.kernel_faults import fault_of
@@ -21,7 +21,7 @@ RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
 _OPEN_ENDED = 2**31 - 1  # a kernel registered with no last version serves its first alone
-_CHOOSE_TYPES = ("to", "dtype", "output_dtype", "output_datatype", "value")
+_CHOOSE_TYPES = (*TYPE_ATTRIBUTES, "value")
 _MAY_BE_REFUSED = ("layout", "inverse", "onesided", "pads", "kernel_shape")  # for some of their values
 _MOST_LISTED = 12
 Reason = Literal["unknown operator", "type", "opset", "invalid", "declaration", "import"]

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from ort_lite._base.element_types import DType
+from ort_lite._base.element_types import TYPE_ATTRIBUTES, DType
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import spec_from
@@ -41,7 +41,7 @@ _WRAP_AROUND = frozenset(
 # On no elements they give the least or the greatest value of the type.
 _START_FROM_A_LIMIT = {"ReduceMax": ("Max", "min"), "ReduceMin": ("Min", "max")}
 _INDEX_TYPES = {"tensor(int32)", "tensor(int64)"}
-_NAME_A_TYPE = ("dtype", "output_dtype", "output_datatype")
+_NAME_A_TYPE = [name for name in TYPE_ATTRIBUTES if name != "to"]  # a cast keeps its target
 
 
 def holds(wide: DType, narrow: DType) -> bool:

@@ -32,6 +32,7 @@ ML_CODES = {name: code for code, name in _ML_TYPES.items()}
 
 NUMPY_CODES: dict[DType, int] = {np.dtype(scalar): code for code, scalar in _NUMPY_TYPES.items()}
 ALL_CODES = (*_NUMPY_TYPES, *_ML_TYPES)
+TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")  # each holds the code of its node's result
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ort_lite._base.domains import ATTRIBUTE_KINDS
 from ort_lite._base.element_types import ML_CODES
 from ort_lite.graphs._repair.reports import NodeReport
 
@@ -23,14 +24,9 @@ from ort_lite import onnx_op
 _IMPORTED = ("Any", "TypeVar", "ml_dtypes", "np", "NDArray", "onnx_op")
 _BUILT_IN = ("int", "float", "str", "list", "tuple", "NotImplementedError")
 _ATTRIBUTE_ANNOTATIONS = {
-    "int": "int",
-    "float": "float",
-    "string": "str",
-    "ints": "list[int]",
-    "floats": "list[float]",
-    "strings": "list[str]",
-    "tensor": "NDArray[Any]",
-}
+    kind.lower(): f"list[{item.__name__}]" if is_list else item.__name__
+    for kind, (item, is_list) in ATTRIBUTE_KINDS.items()
+} | {"tensor": "NDArray[Any]"}
 _SPELT_OTHERWISE = {"string": "np.str_", "bool": "np.bool_"}
 _ABSENT = ""
 _GUESSED_TYPE = "np.float32"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from ort_lite._base.domains import REGION_DOMAIN
+from ort_lite._base.element_types import TYPE_ATTRIBUTES
 from ort_lite._base.kernel_faults import WRONG_ON_LARGE_INT64, Avoidance, Dims, Rule, rule_for
 from ort_lite._base.schema import Schema
 from ort_lite._custom_ops.operator import AnyOperator
@@ -161,7 +162,7 @@ class _Screening:
             codes |= everything
         for attribute in outline.attributes:
             name = attribute.get("name")
-            if name in ("to", "dtype", "output_dtype", "output_datatype"):
+            if name in TYPE_ATTRIBUTES:
                 codes |= everything if "ref_attr_name" in attribute else {attribute.get("i")}
             elif name in _ATTRIBUTES_OF_STRINGS:
                 codes.add(_CODES["string"])
