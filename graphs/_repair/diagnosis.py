@@ -116,7 +116,7 @@ class _Examiner:
             obstacle = stranded.reason if stranded else self._obstacles.get(node)
             return findings | {"remedy": "none: " + ", and ".join(filter(None, [obstacle, reason]))}
         substitution.move_to_reference(node, self._document, opsets)
-        return findings | {"path": "reference", "remedy": f"{_IN_A_SESSION} on onnx.reference"}
+        return findings | {"path": "reference", "remedy": f"{_IN_A_SESSION} on the fallback"}
 
     def _suggestion(self, node: ir.Node) -> str:
         report = report_of(node)
