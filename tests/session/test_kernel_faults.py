@@ -115,6 +115,7 @@ def test_a_float64_gru_that_loads_needs_ort_lite():
     model, _ = one_node("GRU", [normal(1, 1, 1, dtype=float)], 14, [normal(1, 3, 1, dtype=float)] * 2, hidden_size=1)
     fault = "the runtime's kernel loads, but fails on float64"
     assert [(found.detail, found.path) for found in graphs.inspect(model).problems] == [(fault, "reference")]
+    assert graphs.inspect(model).problems[0].remedy == "ort_lite.InferenceSession runs it on the fallback"
     assert [found.note for found in graphs.repair(model).left] == [f"it needs ort-lite: {fault}"]
     assert [found.path for found in served(model).custom_nodes()] == ["reference"]
 
