@@ -29,24 +29,18 @@ def replace(document: Document, plan: FusionPlan) -> list[ir.Node]:
     # Only now, since one region's inputs may be another's outputs.
     for region, call in zip(plan.regions, calls, strict=True):
         for old, new in zip(region.candidate.outline.outputs, call.outputs, strict=True):
-            _take_over(old, new)
+            document.take_over(old, new)
+            new.shape = old.shape  # the runtime infers nothing through a region
         region.candidate.work[0].prepend(call)
-    _remove_unused([node for region in plan.regions for node in region.candidate.work], plan.facts)
+    work = [node for region in plan.regions for node in region.candidate.work]
+    document.remove(_with_unused_free_nodes(work, plan.facts))
     document.model.graph.sort()
     _name_apart(document, calls)
     return calls
 
 
-def _take_over(old: ir.Value, new: ir.Value) -> None:
-    new.name, new.type, new.shape, new.doc_string = old.name, old.type, old.shape, old.doc_string
-    new.metadata_props.update(old.metadata_props)
-    if INFERRED in old.meta:
-        new.meta[INFERRED] = old.meta[INFERRED]
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-
-
-def _remove_unused(replaced: Sequence[ir.Node], facts: Facts) -> None:
-    gone, pending, read = set(replaced), list(replaced), set[ir.Value]()
+def _with_unused_free_nodes(replaced: Sequence[ir.Node], facts: Facts) -> set[ir.Node]:
+    gone, pending = set(replaced), list(replaced)
 
     def is_unused(value: ir.Value) -> bool:
         return not value.is_graph_output() and all(use.node in gone for use in value.uses())
@@ -58,22 +52,11 @@ def _remove_unused(replaced: Sequence[ir.Node], facts: Facts) -> None:
                 gone.add(reader)
                 pending.append(reader)
     while pending:
-        for value in filter(None, pending.pop().inputs):
-            read.add(value)
-            producer = value.producer()
-            is_removable = facts.is_free(producer) or standard(producer, "Constant")
-            if producer is not None and is_removable and producer not in gone and all(map(is_unused, producer.outputs)):
+        for producer in pending.pop().predecessors():
+            if facts.is_free(producer) and producer not in gone and all(map(is_unused, producer.outputs)):
                 gone.add(producer)
                 pending.append(producer)
-    for node in gone:
-        for position in range(len(node.inputs)):
-            node.replace_input_with(position, None)
-    for node in gone:
-        assert node.graph is not None
-        node.graph.remove(node)
-    for value in read:
-        if value.graph is not None and value.is_initializer() and not value.is_graph_input() and is_unused(value):
-            del value.graph.initializers[value.name or ""]
+    return gone
 
 
 def _name_apart(document: Document, calls: Sequence[ir.Node]) -> None:

@@ -160,16 +160,7 @@ class Document:
                 value.name = None if value in results else self.names.fresh(f"{stem}/{position}_{value.index()}")
         new_nodes[-1].metadata_props.update(anchor.metadata_props)
         for old, new in zip(old_values, new_values, strict=True):
-            new.metadata_props.update(old.metadata_props)
-            new.doc_string = old.doc_string
-            if INFERRED in old.meta:
-                new.meta[INFERRED] = old.meta[INFERRED]
-            new.name, new.type = old.name, old.type or new.type
-            if old.shape is not None and old.is_graph_output():  # another declared shape may be stale
-                new.shape = old.shape
-            if old.is_graph_output():
-                self.replace_output(graph, old, new)
-            old.replace_all_uses_with(new)
+            self.take_over(old, new)
         constants = dict.fromkeys(node for node in new_nodes if _is_inner_constant(node, results))
         for node in constants:
             tensor = node.attributes["value"].as_tensor()
@@ -179,14 +170,30 @@ class Document:
         graph.insert_after(anchor, [node for node in new_nodes if node not in constants])
         self._replaced += old_nodes
 
+    def take_over(self, old: ir.Value, new: ir.Value) -> None:
+        """``new`` gets the old value's name, type and notes, and its place wherever it is read."""
+        new.name, new.type, new.doc_string = old.name, old.type or new.type, old.doc_string
+        new.metadata_props.update(old.metadata_props)
+        if INFERRED in old.meta:
+            new.meta[INFERRED] = old.meta[INFERRED]
+        if old.is_graph_output():
+            assert old.graph is not None
+            if old.shape is not None:  # another declared shape may be stale
+                new.shape = old.shape
+            self.replace_output(old.graph, old, new)
+        old.replace_all_uses_with(new)
+
     def remove_replaced(self) -> None:
-        """Also removes the constants that only those nodes used.
+        self.remove(self._replaced)
+        self._replaced = []
+
+    def remove(self, nodes: Collection[ir.Node]) -> None:
+        """Also removes the constants that only these nodes used.
 
         onnx_ir's ``RemoveUnusedNodesPass`` would also drop the model's own unused nodes, which the runtime runs.
         """
-        inputs = {value for node in self._replaced for value in node.inputs if value is not None}
-        _remove(self._replaced)
-        self._replaced = []
+        inputs = {value for node in nodes for value in node.inputs if value is not None}
+        _remove(nodes)
         unused = [value for value in inputs if not (value.uses() or value.is_graph_output() or value.is_graph_input())]
         for value in unused:
             if value.graph is not None and value.is_initializer():
@@ -232,10 +239,12 @@ def _is_inner_constant(node: ir.Node, results: set[ir.Value]) -> bool:
     return node.op_type == "Constant" and "value" in node.attributes and node.outputs[0] not in results
 
 
-def _remove(nodes: Sequence[ir.Node]) -> None:
+def _remove(nodes: Collection[ir.Node]) -> None:
     by_graph: dict[ir.Graph, list[ir.Node]] = {}
     for node in nodes:
         if node.graph is not None:
             by_graph.setdefault(node.graph, []).append(node)
+            for position in range(len(node.inputs)):  # first, since it may read from a node of another graph
+                node.replace_input_with(position, None)
     for graph, members in by_graph.items():
         graph.remove(members, safe=True)
