@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ort_lite import TensorSpec
 from ort_lite._base.element_types import name_of
+from ort_lite._compiler.program.sizes import USUAL_SIZE
 
 Types = Sequence[onnx.TypeProto | None]
 
@@ -170,6 +171,6 @@ def standard(node: ir.Node | None, *op_types: str) -> bool:
 
 
 def assumed_size(spec: TensorSpec | None) -> float:
-    """To compare nodes whose sizes are unknown, each unknown dimension counts as 64."""
+    """To compare nodes whose sizes are unknown, each unknown dimension counts as ``USUAL_SIZE``."""
     dims = (None, None) if spec is None or spec.dims is None else spec.dims
-    return math.prod(float(size) if isinstance(size, int) else 64.0 for size in dims)
+    return math.prod(float(size if isinstance(size, int) else USUAL_SIZE) for size in dims)
