@@ -17,8 +17,6 @@ from ort_lite._host.host import CustomNode
 if TYPE_CHECKING:
     import onnx
 
-_FIRST_IR_WITH_OVERRIDES = 4
-
 
 def with_overridable_initializers(
     source: Source, given: onnxruntime.SessionOptions | None, records: Sequence[CustomNode]
@@ -29,21 +27,17 @@ def with_overridable_initializers(
         return None
     from onnx import helper
 
-    from ort_lite.graphs._model import reader
+    from ort_lite.graphs._model import normalization, reader
     from ort_lite.graphs._model.values import LARGEST_KNOWN_CONSTANT
 
     model = reader.read(source.data).proto
+    normalization.separate_constants_from_inputs(model)
     graph, op_types = model.graph, op_types | {function.name for function in model.functions}
     _lift_from_subgraphs(graph, given)
     read = {name for part in graphs_in(model) for node in part.node if node.op_type in op_types for name in node.input}
     tensors = {tensor.name: tensor for tensor in graph.initializer}
     # The other large ones stay constants, which the runtime packs.
     exposed = [name for name in tensors if name in read or math.prod(tensors[name].dims) <= LARGEST_KNOWN_CONSTANT]
-    if model.ir_version < _FIRST_IR_WITH_OVERRIDES:  # there, every initializer is listed, and is a constant
-        true_inputs = [declared for declared in graph.input if declared.name not in tensors]
-        graph.ClearField("input")
-        graph.input.extend(true_inputs)
-        model.ir_version = _FIRST_IR_WITH_OVERRIDES
     names = options.shared_among(given, exposed).difference(declared.name for declared in graph.input)
     for name in sorted(names):
         graph.input.append(helper.make_tensor_value_info(name, tensors[name].data_type, tensors[name].dims))

@@ -74,6 +74,19 @@ def test_a_shared_initializer_counts_in_a_repaired_branch_or_text_model(place):
         assert session.run(None, {"i": np.int16([3]), "c": np.array(branch)})[0].tolist() == [7]
 
 
+@pytest.mark.parametrize("place", ["main graph", "loop"])
+def test_a_shared_initializer_counts_where_an_old_model_lists_it_as_an_input(place):
+    nodes, weight = "m = Max(i, w)", ", int16[1] w = {0}"
+    if place == "loop":
+        body = f"b (int64 n, bool go, int16[1] v{weight}) => (bool c, int16[1] u) {{ c = Identity(go) u = Max(v, w) }}"
+        nodes, weight = f'm = Loop <body = {body}> (turns, "", i)', ""
+    header = f'<ir_version: 3, opset_import: ["": 18]> g (int16[1] i, int64 turns{weight}) => (int16[1] m)'
+    options = sharing(w=np.int16([7]))
+    with pytest.warns(UserWarning, match="ort-lite"):
+        session = InferenceSession(onnx.parser.parse_model(f"{header} {{ {nodes} }}"), options())
+    assert session.run(None, {"i": np.int16([3]), "turns": np.array(2)})[0].tolist() == [7]
+
+
 def on_stock(model, options):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
