@@ -57,7 +57,8 @@ $(ARM): | $(BIN)/python
 soak: testable
 	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/host/test_memory.py tests/host/test_generated_nodes.py tests/host/test_concurrency.py \
 	  tests/compiler/test_generated_bodies.py tests/compiler/test_guard_pages.py tests/graphs/fallback/test_reference.py \
-	  tests/graphs/fusion/test_generated_fusion.py tests/graphs/repair/test_generated_repairs.py $(ARGS)
+	  tests/graphs/rewrites/test_generated_models.py tests/graphs/fusion/test_generated_fusion.py \
+	  tests/graphs/repair/test_generated_repairs.py $(ARGS)
 
 INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
 

@@ -172,10 +172,9 @@ def test_another_projects_nms(title, exported):
     boxes = nms.rotated_boxes(random, 2, 37) if title == nms.ROTATED else nms.grid_boxes(random, 2, 37, 1)
     inputs = [boxes, nms.tied_scores(random, 2, 37, 37)]
     inputs[1][1, 36, 36] = np.nan
-    session = exported(node_model(title, inputs, nms.OUTPUTS[title], opset=11, **nms.USUAL[title])[0])
-    for found, wanted in zip(
-        run_on(session, *inputs), nms.DEFINITIONS[title](*inputs, **nms.USUAL[title]), strict=True
-    ):
+    attributes = nms.USUAL[title] | ({"numClasses": 37} if "numClasses" in nms.USUAL[title] else {})
+    session = exported(node_model(title, inputs, nms.OUTPUTS[title], opset=11, **attributes)[0])
+    for found, wanted in zip(run_on(session, *inputs), nms.DEFINITIONS[title](*inputs, **attributes), strict=True):
         assert_same(found, wanted)
 
 

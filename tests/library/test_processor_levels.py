@@ -37,6 +37,7 @@ FEATURES = {
 def test_any_hidden_feature_gives_the_baseline_build(tmp_path, monkeypatch):
     (tmp_path / "cpuid.h").write_text(HIDING_HEADER)
     monkeypatch.setenv("CPATH", str(tmp_path))
+    monkeypatch.setenv("ORT_LITE_CACHE", str(tmp_path / "cache"))  # the shared one has a bridge with the real header
     x = normal(1000)
     model, _ = node_model(operator_for(np.exp, [x], name="levels::Exp").schema.title, [x])
     export_library(model, tmp_path / "exp.so")

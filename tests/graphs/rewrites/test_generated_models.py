@@ -13,7 +13,7 @@ import pytest
 from generated_models import generate, save
 
 from ort_lite import InferenceSession, graphs
-from support import stock
+from support import IS_SOAK, stock
 
 
 def fuse(model):
@@ -27,7 +27,7 @@ REWRITES = [
     graphs.move_to_domain,
     fuse,
 ]
-QUICK_SEEDS, ALL_SEEDS = 3, int(os.environ.get("ORT_LITE_SEEDS", 60))
+QUICK_SEEDS, ALL_SEEDS = 3, int(os.environ.get("ORT_LITE_SEEDS", 300 if IS_SOAK else 30))
 SEEDS = [pytest.param(seed, marks=[pytest.mark.sweep] if seed >= QUICK_SEEDS else []) for seed in range(ALL_SEEDS)]
 
 
