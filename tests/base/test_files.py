@@ -163,7 +163,6 @@ def test_a_pipe_is_written_and_read():
     assert Path("pipe").is_fifo()
 
 
-@pytest.mark.sweep
 def test_a_device_is_written():
     terminal, device = os.openpty()
     with replacing(os.ttyname(device)) as partial:

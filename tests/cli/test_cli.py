@@ -281,7 +281,6 @@ def test_bench_counts_the_time_inside_a_subgraph_once(command):
     assert float(re.search(r"MatMul .* ([\d.]+)%", output)[1]) > 50  # a third, if each If counted it too
 
 
-@pytest.mark.sweep
 def test_bench_says_which_sizes_it_chose(command):
     shapes = {"a": (np.float32, ["n", "m"]), "b": (np.float32, ["n", None])}
     onnx.save(model_of([node("Concat", ["a", "b"], ["y"], axis=1)], shapes, ["y"]), "open.onnx")

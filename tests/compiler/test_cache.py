@@ -49,7 +49,6 @@ def launch(tmp_path):
     return run
 
 
-@pytest.mark.sweep
 def entries(tmp_path):
     return sorted((tmp_path / "cache/kernels").glob("[!.]*"))
 
@@ -91,7 +90,6 @@ def test_a_race_a_kill_and_damage(launch, tmp_path):
     assert launch() == "2.0 cached"
 
 
-@pytest.mark.sweep
 def test_the_same_instructions_are_optimized_once(tmp_path, monkeypatch):
     monkeypatch.setenv("ORT_LITE_CACHE", str(tmp_path / "cache"))
 
@@ -127,7 +125,6 @@ def test_a_user_with_no_home_at_all(monkeypatch):
     assert cache.read("absent") is None
 
 
-@pytest.mark.sweep
 def test_state_behind_a_modules_getattr_or_an_alias_of_numpy_is_not_cached():
     settings, xp = ModuleType("settings"), np
     settings.__getattr__ = os.getenv

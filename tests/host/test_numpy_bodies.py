@@ -282,7 +282,6 @@ def test_a_very_deep_traceback_keeps_both_ends():
         run(unary(lambda x: descend(100)), X)
 
 
-@pytest.mark.sweep
 def test_the_place_of_an_error_is_in_a_built_in_operator_but_never_in_numpy_or_the_core():
     with pytest.raises(Exception, match=r"index 5 .*\(.*/ops/\w+\.py:\d+ in \w+\)") as caught:
         run(ops.gather, X, np.array(5), kernels="numpy")

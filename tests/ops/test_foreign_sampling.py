@@ -211,7 +211,6 @@ def test_grid_sampler_of_a_volume_is_torchs(mode, padding, align_corners):
     check(model_with("mmdeploy::grid_sampler", inputs, **attributes), inputs, expected, 20)
 
 
-@pytest.mark.sweep
 def test_grid_sampler_follows_a_slope_through_a_volume():
     depth, row, column = np.indices((2, 3, 4), np.float32)
     inputs = [(100 * depth + 10 * row + column)[None, None], random.uniform(-1, 1, (1, 2, 1, 3, 3)).astype(np.float32)]

@@ -28,7 +28,6 @@ def wrapped(operator, inputs, types=(1,), **arguments):
     return node_model("ort_lite.pytorch::Call", inputs, len(types), **attributes)
 
 
-@pytest.mark.sweep
 def run(model, feeds):
     return InferenceSession(model).run(None, feeds)
 

@@ -325,7 +325,6 @@ def test_a_model_too_damaged_to_repair_gives_a_load_error():
         InferenceSession(onnx.parser.parse_model(text).SerializeToString().replace(b"Neg", b"N\xffg"))
 
 
-@pytest.mark.sweep
 def test_the_fallbacks_warning_names_the_callers_line():
     with pytest.warns(UserWarning, match="has no kernel") as caught:
         InferenceSession(needing("the fallback", f32([1])))

@@ -57,7 +57,6 @@ def test_scalar_and_empty_indices(run, shape, expected):
     assert run("Gather", ROWS, np.zeros(shape, np.int32)).shape == expected
 
 
-@pytest.mark.sweep
 def test_an_empty_axis_gives_zeros_or_an_error(run):
     assert_same(run("Gather", ROWS[:0], np.array([0, -1]), out_of_range="zero"), np.zeros((2, 3), np.float32))
     run.refuses("axis of length 0", "Gather", ROWS[:0], np.array([0]))
@@ -107,7 +106,6 @@ def test_work_that_threads_share(run, shape, axis, count):
     assert_same(run("Gather", normal(*shape), indices, np.array(axis)), built_in(normal(*shape), indices, axis))
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("length", [127, 128, 129, 192, 255, 256, 320])
 @pytest.mark.parametrize(
     "count", [7, pytest.param(140_000, marks=[pytest.mark.sweep, pytest.mark.slow])], ids=["cached", "uncached"]

@@ -152,7 +152,6 @@ def test_an_integer_base_with_a_floating_exponent_is_truncated(run):
     assert_same(found, np.array([9, 3, 0, -8, 1, -(2**31)], np.int32))
 
 
-@pytest.mark.sweep
 def test_refusals(run):
     whole = np.array([1, 0, 2], np.int32)
     run.refuses(r"the shapes \[3\] and \[2\] do not broadcast", "PowFusion", normal(3), normal(2), at_load=True)
