@@ -17,6 +17,7 @@ from ort_lite.graphs._fusion.legality import classify_nodes
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.runtime import standard_schema
 from ort_lite.graphs._model.runtime_optimizer import Counterpart
+from ort_lite.graphs._model.shapes import Dims
 from ort_lite.graphs._model.values import declare, nodes_of, spec_of
 
 
@@ -26,9 +27,11 @@ class FusedFile:
     left: dict[ir.Node, str]  # the regions' neighbours, and the nodes of regions that were declined
 
 
-def fuse(document: Document, counterparts: Mapping[ir.Node, Counterpart], barred: Mapping[ir.Node, str]) -> FusedFile:
+def fuse(
+    document: Document, counterparts: Mapping[ir.Node, Counterpart], barred: Mapping[ir.Node, str], dims: Dims
+) -> FusedFile:
     model = document.model
-    facts = classify_nodes(document, {**dict(_barred_from_files(document, counterparts)), **barred})
+    facts = classify_nodes(document, {**dict(_barred_from_files(document, counterparts)), **barred}, dims)
     facts.keeps_initializers = True
     merged = {
         node: costs.in_the_runtime(facts, node, counterpart.op_type) if _is_work(counterpart) else 0.0

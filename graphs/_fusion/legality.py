@@ -17,7 +17,7 @@ from ort_lite.graphs._fusion.function_format import code_for
 from ort_lite.graphs._fusion.outliner import Facts, Role, outline, reads_only_a_shape
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.inference import Inferred
-from ort_lite.graphs._model.shapes import ShapeAnalysis, bare_proto
+from ort_lite.graphs._model.shapes import Dims, ShapeAnalysis, bare_proto
 from ort_lite.graphs._model.values import constant_of, standard, subgraphs_of
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -26,9 +26,9 @@ _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FARTHEST_FROM_SOFTMAX = 8
 
 
-def classify_nodes(document: Document, barred: Mapping[ir.Node, str]) -> Facts:
-    """``barred`` has the nodes that must stay out of regions, with the reasons."""
-    classifier = _Classifier(document, barred)
+def classify_nodes(document: Document, barred: Mapping[ir.Node, str], dims: Dims | None = None) -> Facts:
+    """``barred`` has the nodes that must stay out of regions, with the reasons. ``dims`` has typical sizes."""
+    classifier = _Classifier(document, barred, dims)
     classifier.visit(document.model.graph)
     roles = classifier.facts.roles
     for node in roles:
@@ -40,8 +40,8 @@ def classify_nodes(document: Document, barred: Mapping[ir.Node, str]) -> Facts:
 
 
 class _Classifier:
-    def __init__(self, document: Document, barred: Mapping[ir.Node, str]) -> None:
-        shapes = ShapeAnalysis(document.model, document.catalog, document.prober, speculates=True)
+    def __init__(self, document: Document, barred: Mapping[ir.Node, str], dims: Dims | None) -> None:
+        shapes = ShapeAnalysis(document.model, document.catalog, document.prober, speculates=True, dims=dims)
         tensors = {value: found for value, found in shapes.values.items() if found.dtype is not None}
         self.facts = Facts(document.model.opset_imports, tensors, shapes.usual_shape)
         self._barred = barred

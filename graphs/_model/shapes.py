@@ -15,7 +15,8 @@ usual case instead: sizes are large, and those that broadcast together are equal
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -41,13 +42,42 @@ from ort_lite.graphs._model.values import (
     type_of,
 )
 
+Dims = Mapping[str, int]  # typical sizes, by the names that the model's inputs give them
+
 _USUAL_BATCH = 1
+_LARGEST_TYPICAL_SIZE = 2**31 - 1
 _LONGEST_SCALES = 16
 _FIRST_OPSET_WITH_BROADCASTING = 7
 
 
+def checked_dims(model: ir.Model, dims: Dims | None) -> dict[str, int]:
+    if dims is None:
+        return {}
+    if not isinstance(dims, Mapping):
+        raise TypeError(f"dims is {type(dims).__name__}, but must map names to sizes, as in {{'batch': 32}}")
+    specs = [spec_from(declared_type(value)) for value in model.graph.inputs]
+    names = {size: None for spec in specs for size in (spec and spec.dims) or () if isinstance(size, str)}
+    for name, size in dims.items():
+        if name not in names:
+            known = f"they have {', '.join(map(repr, names))}" if names else "they name none"
+            raise ValueError(f"dims gives the size {name!r}, which no input of the model has; {known}")
+        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
+            raise TypeError(f"dims gives {size!r} for {name!r}, but a size must be a whole number")
+        if not 0 <= size <= _LARGEST_TYPICAL_SIZE:
+            raise ValueError(f"dims gives {size} for {name!r}, but a size must be from 0 to {_LARGEST_TYPICAL_SIZE}")
+    return {name: int(size) for name, size in dims.items()}
+
+
 class ShapeAnalysis:
-    def __init__(self, model: ir.Model, catalog: Catalog, prober: runtime.Prober, speculates: bool = False) -> None:
+    def __init__(
+        self,
+        model: ir.Model,
+        catalog: Catalog,
+        prober: runtime.Prober,
+        speculates: bool = False,
+        dims: Dims | None = None,
+    ) -> None:
+        self._dims = checked_dims(model, dims)
         self.values: dict[ir.Value, Inferred] = {}
         self.names: dict[Size, str] = {}  # of the sizes that the model's inputs name
         self._catalog, self._prober, self._speculates = catalog, prober, speculates
@@ -73,7 +103,7 @@ class ShapeAnalysis:
             if isinstance(name, str):
                 symbol = Symbol(name if name.isidentifier() else repr(name), 0, None)
                 sizes[name], self.names[symbol.size] = symbol.size, name
-                self._usual.setdefault(symbol.text, number)
+                self._usual.setdefault(symbol.text, self._dims.get(name, number))
         return self._with_symbols(Inferred.of(declared, sizes), usual)
 
     def _new_symbol(self, usual: int) -> Size:
@@ -114,9 +144,13 @@ class ShapeAnalysis:
         return self._broadcasts[sources]
 
     def _assume_equal(self, one: Size, other: Size) -> Size:
-        """A symbol that the pass made up gives way first."""
+        """A symbol that the pass made up gives way first, and one whose typical size is given last."""
+
+        def firmness(size: Size) -> int:
+            return (size in self.names) + (self.names.get(size) in self._dims)
+
         one, other = self._simplified(one), self._simplified(other)
-        for loser, winner in sorted([(other, one), (one, other)], key=lambda pair: pair[0] in self.names):
+        for loser, winner in sorted([(other, one), (one, other)], key=lambda pair: firmness(pair[0])):
             symbol = as_atom(loser)
             is_free = loser not in self.names or winner in self.names
             if isinstance(symbol, Symbol) and is_free and symbol not in _atoms_in(winner):

@@ -4,7 +4,7 @@ import functools
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +21,7 @@ from ort_lite.graphs._fusion import fused_file
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reader import ModelLike
 from ort_lite.graphs._model.runtime_optimizer import Counterpart, counterparts_of
+from ort_lite.graphs._model.shapes import Dims, checked_dims
 from ort_lite.graphs._model.values import assumed_size, label_of, nodes_of, spec_of, standard
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
@@ -44,17 +45,19 @@ def move_to_domain(model: ModelLike) -> Rewrite:
         return _apply(rewrite, _collect(rewrite, nodes, find, Safety(document)), Bodies(document.opset))
 
 
-def optimize(model: ModelLike, *, fuse: bool = False) -> Rewrite:
+def optimize(model: ModelLike, *, fuse: bool = False, dims: Mapping[str, int] | None = None) -> Rewrite:
     """Move nodes into the domain where that is faster. The result still runs where ort-lite is absent.
 
     With ``fuse``, regions of standard nodes first become local functions, which sessions and libraries compile.
+    ``dims`` gives typical values of the inputs' named sizes, for which the regions are chosen. Other sizes still run.
     """
     with without_collection():
         rewrite = _begin(model)
         document = rewrite._document
+        typical = checked_dims(document.model, dims)
         counterparts = functools.cache(lambda: _ask_the_runtime(document))  # at first use, before the model changes
         if fuse:
-            _fuse(rewrite, counterparts())
+            _fuse(rewrite, counterparts(), typical)
         nodes, bodies = list(nodes_of(document.model)), Bodies(document.opset)
         safety = Safety(document)
         unbinds = {match.nodes[0]: match for match in rules.unbind.from_picks(nodes)}
@@ -99,11 +102,11 @@ def _ask_the_runtime(document: Document) -> dict[ir.Node, Counterpart]:
     return counterparts_of(document.model, optimized.graph, repaired)
 
 
-def _fuse(rewrite: Rewrite, counterparts: dict[ir.Node, Counterpart]) -> None:
+def _fuse(rewrite: Rewrite, counterparts: dict[ir.Node, Counterpart], dims: Dims) -> None:
     document = rewrite._document
     unranked = Safety(document).unranked_before_scans()
     barred = dict.fromkeys(unranked, "the rank of its result is not known, and the runtime needs it for a Scan")
-    outcome = fused_file.fuse(document, counterparts, barred)
+    outcome = fused_file.fuse(document, counterparts, barred, dims)
     for call, nodes, report in outcome.fused:
         op_types = "+".join(dict.fromkeys(node.op_type for node in nodes))
         rewrite.changed.append(Decision(label_of(call), op_types, f"the region {call.op_type}", *report))
