@@ -129,13 +129,30 @@ static bool finish_outputs(Call* call, bool success) {
   return success;
 }
 
-static bool run(Call* call) {
-  Kernel kernel;
-  for (size_t i = 0; i < KERNELS_OF_A_NODE && (kernel = call->node->kernels[i]); i++) {
-    int32_t outcome = run_kernel(call, kernel);
-    if (outcome != KERNEL_DECLINED) return outcome == KERNEL_SUCCEEDED;
+bool refuse_shapes(Call* call) {
+  text_add(&call->error, "ValueError: there is no kernel for the node's attribute values with inputs of shape");
+  for (const Tensor* input = call->frame.inputs; input < call->frame.inputs + call->frame.input_count; input++) {
+    text_add(&call->error, " [");
+    for (int64_t axis = 0; axis < input->rank; axis++) {
+      text_add(&call->error, "%s%" PRId64, axis ? ", " : "", input->shape[axis]);
+    }
+    text_add(&call->error, "]");
   }
-  return host_run(call);
+  return false;
+}
+
+static bool run(Call* call) {
+  const Node* node = call->node;
+  int32_t outcome = KERNEL_DECLINED;
+  Kernel late;
+  for (size_t i = 0; outcome == KERNEL_DECLINED && i < node->kernel_count; i++) {
+    outcome = run_kernel(call, node->kernels[i]);
+  }
+  for (size_t i = 0; outcome == KERNEL_DECLINED && i < LATE_KERNELS && (late = node->late_kernels[i]); i++) {
+    outcome = run_kernel(call, late);
+  }
+  if (outcome != KERNEL_DECLINED) return outcome == KERNEL_SUCCEEDED;
+  return node->inner ? inner_session_run(call) : host_run(call);
 }
 
 Status* node_compute(void* created, void* context) {

@@ -32,7 +32,7 @@ typedef struct {
 } Frame;
 
 /* A kernel for a compiled body may decline a run's shapes, before it has done anything. */
-enum { KERNEL_SUCCEEDED = 0, KERNEL_FAILED = -1, KERNEL_DECLINED = 2, KERNELS_OF_A_NODE = 8 };
+enum { KERNEL_SUCCEEDED = 0, KERNEL_FAILED = -1, KERNEL_DECLINED = 2, LATE_KERNELS = 8 };
 typedef int32_t (*Kernel)(const Frame*);
 
 /* ---- text.c: error messages ---- */
@@ -100,6 +100,9 @@ Status* domain_create(Operator* const* operators, size_t count, void** domain);
 
 /* ---- node.c and attributes.c: the init step ---- */
 
+typedef struct InnerSession InnerSession;
+
+/* A run tries the kernels in turn, and then the late ones. If all decline, the inner session or the host runs it. */
 typedef struct {
   const Overload* overload;
   char* name;
@@ -107,15 +110,19 @@ typedef struct {
   int64_t given_inputs;              /* as many as the node lists */
   int64_t* input_types;
   Tensor* attributes;
-  _Atomic(Kernel) kernels[KERNELS_OF_A_NODE]; /* tried in turn, up to a NULL; then the host runs the node */
-  _Atomic size_t kernels_added;
+  Kernel* kernels;
+  size_t kernel_count;
+  _Atomic(Kernel) late_kernels[LATE_KERNELS]; /* compiled for the shapes of a run; up to a NULL */
+  _Atomic size_t late_kernels_added;
+  InnerSession* inner; /* may be NULL */
   void* host;
 } Node;
 
 Status* node_create(const CustomOp* table, const void* api, const void* info, void** created);
 void node_destroy(void* node);
+bool node_add_kernel(Node* node, Kernel kernel, Text* error);
 /* Once there is no room, it replaces the oldest. Runs may be in flight. */
-void node_add_kernel(Node* node, Kernel kernel);
+void node_add_late_kernel(Node* node, Kernel kernel);
 Status* node_error(const Node* node, const Text* error);
 const Slot* input_slot(const Operator* op, int64_t position);
 int64_t output_type(const Overload* overload, int64_t position);
@@ -141,6 +148,8 @@ bool tensor_read(Tensor* tensor, const void* value, Text* error);
 Tensor* call_allocate(Call* call, int64_t position, const int64_t* shape, int64_t rank);
 /* Gives one of the KERNEL_ outcomes. */
 int32_t run_kernel(Call* call, Kernel kernel);
+/* Says that no kernel takes the inputs' shapes, and returns false. */
+bool refuse_shapes(Call* call);
 
 typedef struct {
   int64_t kind; /* 'i', 'u', 'f', 's' for text, 'h' for a shape, 't' for a type */
@@ -157,6 +166,12 @@ Tensor* ort_lite_allocate(int64_t position, const int64_t* shape, int64_t rank);
 void* ort_lite_scratch(int64_t count, int64_t itemsize);
 int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64_t cost);
 void ort_lite_fail(const char* template_text, const Detail* details, int64_t count);
+
+/* ---- inner_session.c: a fused region on the runtime's own nodes ---- */
+
+bool inner_session_attach(Node* node, const void* model, size_t size, Text* error);
+void inner_session_detach(Node* node);
+bool inner_session_run(Call* call);
 
 /* ---- what each host provides ---- */
 

@@ -10,6 +10,8 @@ typedef struct {
   size_t operator_position;
   const int64_t* pattern;     /* a type, MATCH_ABSENT or MATCH_ANY for each input slot and attribute */
   Kernel builds[LEVEL_COUNT]; /* baseline, AVX2, AVX-512 */
+  const void* inner_model;    /* of a region, for the shapes that its last kernel declines; or NULL */
+  size_t inner_model_size;
 } ExportedKernel;
 
 extern const int64_t* const exported_descriptions[]; /* those of one domain stand together */

@@ -1,5 +1,4 @@
 /* The host of an exported library: it serves each node from a table of linked kernels. */
-#include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
@@ -60,12 +59,12 @@ static bool serves(const ExportedKernel* kernel, const Node* node) {
 
 bool host_bind(Node* node, const void* info, Text* error) {
   (void)info;
-  for (size_t i = 0; i < exported_kernel_count; i++) {
-    if (!serves(&exported_kernels[i], node)) continue;
-    node->host = (void*)(uintptr_t)processor_level();
-    node_add_kernel(node, exported_kernels[i].builds[(uintptr_t)node->host]);
-    return true;
+  for (const ExportedKernel* kernel = exported_kernels; kernel < exported_kernels + exported_kernel_count; kernel++) {
+    if (!serves(kernel, node)) continue;
+    if (!node_add_kernel(node, kernel->builds[processor_level()], error)) return false;
+    if (kernel->inner_model) return inner_session_attach(node, kernel->inner_model, kernel->inner_model_size, error);
   }
+  if (node->kernel_count) return true;
   text_add(error, "TypeError: this library has no kernel for inputs of type (");
   for (int64_t i = 0; i < node->input_count; i++) {
     text_add(error, "%s%s", i ? ", " : "", node->input_types[i] ? type_name(node->input_types[i]) : "absent");
@@ -73,23 +72,10 @@ bool host_bind(Node* node, const void* info, Text* error) {
   return text_add(error, "); export it again from this model");
 }
 
-/* The first kernel declined. The table has the fastest first, so none is remembered out of its turn. */
 bool host_run(Call* call) {
-  for (size_t i = 0; i < exported_kernel_count; i++) {
-    if (!serves(&exported_kernels[i], call->node)) continue;
-    int32_t outcome = run_kernel(call, exported_kernels[i].builds[(uintptr_t)call->node->host]);
-    if (outcome != KERNEL_DECLINED) return outcome == KERNEL_SUCCEEDED;
-  }
-  text_add(&call->error, "ValueError: this library has no kernel for the node's attribute values with inputs of shape");
-  for (const Tensor* input = call->frame.inputs; input < call->frame.inputs + call->frame.input_count; input++) {
-    text_add(&call->error, " [");
-    for (int64_t axis = 0; axis < input->rank; axis++) {
-      text_add(&call->error, "%s%" PRId64, axis ? ", " : "", input->shape[axis]);
-    }
-    text_add(&call->error, "]");
-  }
-  return text_add(&call->error, "; it serves the ranks, fixed sizes and attributes of the model that it was exported "
-                                "from, so export it again from this one");
+  refuse_shapes(call);
+  return text_add(&call->error, "; this library serves the ranks, fixed sizes and attributes of the model that it was "
+                                "exported from, so export it again from this one");
 }
 
 void host_release(Node* node) { (void)node; }

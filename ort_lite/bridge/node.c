@@ -106,13 +106,25 @@ Status* node_create(const CustomOp* table, const void* api, const void* info, vo
   return status;
 }
 
-void node_add_kernel(Node* node, Kernel kernel) { node->kernels[node->kernels_added++ % KERNELS_OF_A_NODE] = kernel; }
+bool node_add_kernel(Node* node, Kernel kernel, Text* error) {
+  Kernel* kernels = realloc(node->kernels, (node->kernel_count + 1) * sizeof(Kernel));
+  if (!kernels) return text_add(error, "MemoryError: out of memory");
+  node->kernels = kernels;
+  node->kernels[node->kernel_count++] = kernel;
+  return true;
+}
+
+void node_add_late_kernel(Node* node, Kernel kernel) {
+  node->late_kernels[node->late_kernels_added++ % LATE_KERNELS] = kernel;
+}
 
 void node_destroy(void* created) {
   Node* node = created;
   if (!node) return;
   host_release(node);
+  inner_session_detach(node);
   attributes_free(node);
+  free(node->kernels);
   free(node->input_types);
   free(node->name);
   free(node);

@@ -14,7 +14,7 @@
 typedef struct Status Status; /* NULL means success */
 
 enum { API_VERSION = 24, API_VERSION_WITH_STRING_LISTS = 25, STRING_LIST_SLOT = 417 };
-enum { STATUS_FAIL = 1 };
+enum { STATUS_FAIL = 1, LOG_FATAL = 4, OPTIMIZE_NOTHING = 0 };
 enum { TYPE_FLOAT32 = 1, TYPE_INT64 = 7, TYPE_STRING = 8, TYPE_FLOAT64 = 11, TYPE_COUNT = 21 };
 enum { SLOT_REQUIRED, SLOT_OPTIONAL, SLOT_VARIADIC };
 enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRINGS, ATTR_TENSOR = 8 };
@@ -22,6 +22,17 @@ enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRIN
 #define API_FUNCTIONS(F)                                                                           \
   F(0, Status*, CreateStatus, (int, const char*))                                                  \
   F(2, const char*, GetErrorMessage, (const Status*))                                              \
+  F(3, Status*, CreateEnv, (int, const char*, void**))                                             \
+  F(8, Status*, CreateSessionFromArray, (const void*, const void*, size_t, const void*, void**))   \
+  F(9, Status*, Run,                                                                               \
+    (void*, const void*, const char* const*, const void* const*, size_t, const char* const*,       \
+     size_t, void**))                                                                              \
+  F(10, Status*, CreateSessionOptions, (void**))                                                   \
+  F(17, Status*, DisableMemPattern, (void*))                                                       \
+  F(19, Status*, DisableCpuMemArena, (void*))                                                      \
+  F(22, Status*, SetSessionLogSeverityLevel, (void*, int))                                         \
+  F(23, Status*, SetSessionGraphOptimizationLevel, (void*, int))                                   \
+  F(24, Status*, SetIntraOpNumThreads, (void*, int))                                               \
   F(26, Status*, CreateCustomOpDomain, (const char*, void**))                                      \
   F(27, Status*, CustomOpDomain_Add, (void*, const void*))                                         \
   F(28, Status*, AddCustomOpDomain, (void*, void*))                                                \
@@ -41,10 +52,13 @@ enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRIN
   F(87, Status*, KernelInfoGetAttribute_string, (const void*, const char*, char*, size_t*))        \
   F(90, Status*, KernelContext_GetInput, (const void*, size_t, const void**))                      \
   F(91, Status*, KernelContext_GetOutput, (void*, size_t, const int64_t*, size_t, void**))         \
+  F(92, void, ReleaseEnv, (void*))                                                                 \
   F(93, void, ReleaseStatus, (Status*))                                                            \
+  F(95, void, ReleaseSession, (void*))                                                             \
   F(96, void, ReleaseValue, (void*))                                                               \
   F(98, void, ReleaseTypeInfo, (void*))                                                            \
   F(99, void, ReleaseTensorTypeAndShapeInfo, (void*))                                              \
+  F(100, void, ReleaseSessionOptions, (void*))                                                     \
   F(127, Status*, GetStringTensorElementLength, (const void*, size_t, size_t*))                    \
   F(128, Status*, GetStringTensorElement, (const void*, size_t, size_t, void*))                    \
   F(162, Status*, KernelInfoGetAttributeArray_float, (const void*, const char*, float*, size_t*))  \

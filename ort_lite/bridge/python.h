@@ -14,7 +14,7 @@
 extern PyObject* callbacks;
 
 /* The fields of its Binding, which is a node's `host`. */
-enum { BINDING_ADDRESS, BINDING_CALL, BINDING_COPIES_INPUTS };
+enum { BINDING_KERNELS, BINDING_CALL, BINDING_COPIES_INPUTS, BINDING_INNER_MODEL };
 
 /* Runs `work` with the GIL. If it returns false, the pending exception is described in `error`. */
 bool with_python(bool (*work)(void*), void* argument, Text* error);

@@ -170,13 +170,14 @@ static bool ask_for_kernel(void* argument) {
 
 /* A binding never changes, so its fields can be compared without the GIL. */
 bool host_run(Call* call) {
+  if (PyTuple_GET_ITEM((PyObject*)call->node->host, BINDING_CALL) == Py_None) return refuse_shapes(call);
   if (PyTuple_GET_ITEM((PyObject*)call->node->host, BINDING_COPIES_INPUTS) != Py_None) {
     return with_python(call_body, call, &call->error);
   }
   Request request = {call, NULL};
   if (!with_python(ask_for_kernel, &request, &call->error)) return false;
   if (!request.kernel) return true;
-  node_add_kernel(call->node, request.kernel);
+  node_add_late_kernel(call->node, request.kernel);
   int32_t outcome = run_kernel(call, request.kernel);
   if (outcome == KERNEL_DECLINED) text_add(&call->error, "RuntimeError: a kernel declined the shapes that it was made for");
   return outcome == KERNEL_SUCCEEDED;

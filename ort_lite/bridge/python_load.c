@@ -94,7 +94,18 @@ static PyObject* read_kernels_setting(const void* info) {
 typedef struct {
   Node* node;
   const void* info;
+  Text* error;
 } Binding;
+
+static bool add_kernels(Node* node, PyObject* code, Text* error) {
+  PyObject *addresses = PyTuple_GET_ITEM(code, BINDING_KERNELS), *model = PyTuple_GET_ITEM(code, BINDING_INNER_MODEL);
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(addresses); i++) {
+    Kernel kernel = (Kernel)(uintptr_t)PyLong_AsVoidPtr(PyTuple_GET_ITEM(addresses, i));
+    if (!node_add_kernel(node, kernel, error)) return false;
+  }
+  size_t size = (size_t)PyBytes_GET_SIZE(model);
+  return !size || inner_session_attach(node, PyBytes_AS_STRING(model), size, error);
+}
 
 static bool bind_node(void* argument) {
   Node* node = ((Binding*)argument)->node;
@@ -115,16 +126,12 @@ static bool bind_node(void* argument) {
   Py_XDECREF(attributes);
   Py_XDECREF(name);
   Py_XDECREF(setting);
-  if (!code) return false;
-  Kernel kernel = (Kernel)(uintptr_t)PyLong_AsVoidPtr(PyTuple_GET_ITEM(code, BINDING_ADDRESS));
-  if (kernel) node_add_kernel(node, kernel);
-  if (PyTuple_GET_ITEM(code, BINDING_CALL) == Py_None) Py_CLEAR(code); /* then the node never needs the GIL again */
   node->host = code;
-  return true;
+  return code && add_kernels(node, code, ((Binding*)argument)->error);
 }
 
 bool host_bind(Node* node, const void* info, Text* error) {
-  return with_python(bind_node, &(Binding){node, info}, error);
+  return with_python(bind_node, &(Binding){node, info, error}, error);
 }
 
 static bool drop_reference(void* object) {

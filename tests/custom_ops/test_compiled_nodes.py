@@ -174,7 +174,7 @@ def library(tmp_path_factory):
 @pytest.mark.parametrize(
     ("x", "attributes", "message"),
     [
-        (normal(6), {"parts": 3}, r"no kernel .* inputs of shape \[6\]; it serves the ranks"),
+        (normal(6), {"parts": 3}, r"no kernel .* inputs of shape \[6\]; this library serves the ranks"),
         (X, {}, "no kernel for the node's attribute values"),
         (X, {"parts": 3, "scale": 2.0}, "no kernel for the node's attribute values"),
         (normal(2, 7), {"parts": 3}, "7 does not split into 3 parts"),

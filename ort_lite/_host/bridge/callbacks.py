@@ -89,12 +89,16 @@ def _specs(inputs: list[RawInput]) -> list[TensorSpec | None]:
 
 
 class Binding(NamedTuple):
-    """``call`` serves a run that no kernel does. With ``copies_inputs`` set either way it is a numpy body, and
-    without it takes the inputs' shapes and gives the address of another kernel, or a numpy body for this run."""
+    """A run tries ``kernels`` in turn. The node keeps its binding, and so their code stays loaded.
 
-    address: int  # of a kernel, or 0
+    If all decline, the runtime runs ``inner_model``, or else ``call`` serves. With ``copies_inputs`` set either way
+    that is a numpy body. Without, it takes the inputs' shapes and gives the address of another kernel.
+    """
+
+    kernels: tuple[int, ...]
     call: Callable[..., Any] | None = None
     copies_inputs: bool | None = None
+    inner_model: bytes = b""
 
 
 def bind(
@@ -121,12 +125,13 @@ def bind(
     record = CustomNode(name, schema.domain, schema.op_type, "compiled" if is_compiled else "numpy")
     loading.nodes.append(BoundNode(record, operator, dtypes, attributes, output_count))
     if not is_compiled:
-        return Binding(0, NumpyNode(operator, dtypes, attributes, output_count), operator._copy_inputs)
+        return Binding((), NumpyNode(operator, dtypes, attributes, output_count), operator._copy_inputs)
     if region := loading.regions.get(operator):
-        return Binding(region.first_address(mode == "checked"), functools.partial(region.kernel_for, mode == "checked"))
+        checked = mode == "checked"
+        return Binding((region.first_address(checked),), functools.partial(region.kernel_for, checked))
     if kernel := operator._specialize(dtypes, attributes):
         address = loading.once((operator, kernel.pattern), lambda: loader.load(kernel, mode == "checked"))
-        return Binding(address, lambda *shapes: address)  # a binding with no call is dropped, and its code with it
+        return Binding((address,))
     declared = [raw and raw[:2] for raw in inputs]
     node = operator._compiled_node(
         [raw and TensorSpec(from_code(raw[0]), raw[1]) for raw in declared], attributes, output_count
@@ -135,7 +140,7 @@ def bind(
     variants = loading.once(
         ("compile", operator, declared, given, output_count), lambda: Variants(node, mode == "checked")
     )
-    return Binding(variants.first_address, variants.address_for)
+    return Binding(tuple(filter(None, [variants.first_address])), variants.address_for)
 
 
 def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]) -> list[Any]:
