@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from onnx import helper
 
 from ort_lite import TensorSpec
+from ort_lite._base import cache
 from ort_lite._base.domains import REGION_DOMAIN
 from ort_lite._base.opsets import canonical_domain
 from ort_lite._base.source import REGION_BODY, Source, graphs_in, tensors_in
-from ort_lite._compiler.machine import cache
 from ort_lite._compiler.machine.fingerprint import fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._host import options

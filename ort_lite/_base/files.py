@@ -17,19 +17,17 @@ _OPEN_FILES = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")  # whoever ho
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str], mode: int | None = None) -> Iterator[Path]:
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Gives a path of the same name in a private folder. What is written there moves into place at the end.
 
     Files beside it, such as a model's external data, move first. A link, a device or a pipe is written
     through, and an existing file keeps its mode and owner. One that is read-only, or may hold the weights of
     another model, is refused.
-
-    With ``mode`` the file is the program's own: it replaces whatever has its name, and follows no link.
     """
     name = os.fspath(path)
     if not name:
         raise ValueError("the name of the file to write is empty")
-    with _writer_for(name, mode) as partial:
+    with _writer_for(name) as partial:
         try:
             yield partial
         except OSError as error:
@@ -38,15 +36,13 @@ def replacing(path: str | os.PathLike[str], mode: int | None = None) -> Iterator
             raise
 
 
-def _writer_for(name: str, mode: int | None) -> AbstractContextManager[Path]:
-    if mode is not None:
-        return _renamed(name, Path(name), mode)
+def _writer_for(name: str) -> AbstractContextManager[Path]:
     if os.path.isdir(name) or name.endswith(os.sep):
         raise IsADirectoryError(f"{name} is a folder; name a file to write")
     with suppress(FileNotFoundError):
         if not stat.S_ISREG(os.stat(name).st_mode) or name.startswith(_OPEN_FILES):
             return _streamed(name)
-    return _renamed(name, Path(name).resolve() if os.path.islink(name) else Path(name), None)
+    return _renamed(name, Path(name).resolve() if os.path.islink(name) else Path(name))
 
 
 @contextmanager
@@ -60,14 +56,13 @@ def _streamed(name: str) -> Iterator[Path]:
 
 
 @contextmanager
-def _renamed(name: str, destination: Path, mode: int | None) -> Iterator[Path]:
+def _renamed(name: str, destination: Path) -> Iterator[Path]:
     home = destination.parent
     if not home.is_dir():
         raise FileNotFoundError(f"the folder {home} does not exist")
     if not os.access(home, os.W_OK | os.X_OK):
         raise PermissionError(f"{name} cannot be written: the folder {home} is read-only")
-    if mode is None:
-        _refuse_if_read_only(destination)  # before the work, which may be long
+    _refuse_if_read_only(destination)  # before the work, which may be long
     with scratch_folder(home, prefix=".partial-") as folder:
         yield (partial := folder / Path(name).name)
         moves = {written: home / written.name for written in _files_beside(partial)}
@@ -82,12 +77,9 @@ def _renamed(name: str, destination: Path, mode: int | None) -> Iterator[Path]:
         for written, target in moves.items():
             if target.is_dir():
                 raise IsADirectoryError(f"{target} is a folder, and a file of that name must be written")
-            if mode is None:
-                _refuse_if_read_only(target)
-                protect_other_models(target, destination)
-                _inherit_access(written, target if target.is_file() else destination)
-            else:
-                written.chmod(mode)
+            _refuse_if_read_only(target)
+            protect_other_models(target, destination)
+            _inherit_access(written, target if target.is_file() else destination)
         with _reported_as(name), uninterrupted() if len(moves) > 1 else nullcontext():
             for written, target in moves.items():
                 written.replace(target)

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from ort_lite._base import cache
 from ort_lite._base.errors import message_of, place_of
 from ort_lite._base.signals import scratch_folder
-from ort_lite._compiler.machine import cache, loader
+from ort_lite._compiler.machine import loader
 from ort_lite._compiler.machine.fingerprint import fingerprint
 from ort_lite._compiler.vectors.target import Target, native_target
 from ort_lite._host.bridge import encoding

@@ -60,15 +60,6 @@ def test_external_data_is_found_through_both_names_of_a_link_or_is_refused():
     assert os.listdir("elsewhere") == [] and not os.path.exists("far.onnx.data")
 
 
-def test_a_file_of_the_programs_own_follows_no_link():
-    Path("elsewhere/precious").write_text("earlier")
-    os.symlink("elsewhere/precious", "entry")
-    with replacing("entry", mode=0o600) as partial:
-        partial.write_text("code")
-    assert Path("elsewhere/precious").read_text() == "earlier"
-    assert (os.path.islink("entry"), Path("entry").read_text(), mode_of("entry")) == (False, "code", 0o600)
-
-
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o755], ids=oct)
 def test_a_file_keeps_its_mode_and_owner_and_its_external_data_gets_them(mode):
     Path("out.onnx").touch()

@@ -13,7 +13,7 @@ from authoring import run, unary
 import ort_lite.graphs
 import ort_lite.ops
 from ort_lite import kernels
-from ort_lite._compiler.machine import cache
+from ort_lite._base import cache
 from ort_lite._compiler.machine.fingerprint import Opaque, _source_files, fingerprint
 from support import f32, python
 
@@ -122,7 +122,7 @@ def test_a_user_with_no_home_at_all(monkeypatch):
     for name in ("ORT_LITE_CACHE", "XDG_CACHE_HOME", "HOME"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(os, "getuid", lambda: 987_654)  # in no password file
-    assert cache.read("absent") is None
+    assert cache.read("code_" + "0" * 64) is None
 
 
 def test_state_behind_a_modules_getattr_or_an_alias_of_numpy_is_not_cached():
