@@ -28,6 +28,7 @@ LAYERS = [
     "_bridge",
     "_base",
     "_compiler",
+    "_compiler.syntax",
     "_compiler.vectors",
     "_compiler.maths",
     "_compiler.kernels",
