@@ -53,7 +53,7 @@ def mentioned_names(code: CodeType) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1024)
 def global_names(code: CodeType) -> frozenset[str]:
-    return frozenset(found.argval for found in instructions(code) if found.opname == "LOAD_GLOBAL")
+    return frozenset(found.argval for found in instructions(code) if found.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -3,8 +3,6 @@
 from typing import Any
 
 from ort_lite._base.errors import filled_in
-from ort_lite._compiler.tracing.dispatch import implements
-from ort_lite._compiler.tracing.requirements import record_requirement
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._custom_ops.dimension import Undecided
@@ -24,6 +22,3 @@ def require(condition: Any, message: str, *details: Any) -> None:
         fail_unless(condition, f"ValueError: {message}", *details)
     elif not isinstance(condition, Undecided) and not condition:
         raise ValueError(filled_in(message, details))
-
-
-implements(require, elementwise=True, always=True)(record_requirement)

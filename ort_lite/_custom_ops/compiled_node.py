@@ -1,20 +1,24 @@
 """One node of a compiled body. Its programs give the kernels, the shapes and the standard form."""
 
+from __future__ import annotations
+
+import collections
 import contextlib
 import dataclasses
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ort_lite._compiler.program.expressions import Size
-from ort_lite._compiler.program.program import Program
-from ort_lite._compiler.tracing import bodies
-from ort_lite._compiler.tracing.assumptions import SizeNeeded
-from ort_lite._compiler.tracing.bodies import Body, Operand
+from ort_lite._compiler.refusals import SizeNeeded, is_refusal
 from ort_lite._custom_ops.compiled_body import CompiledBody
-from ort_lite._custom_ops.shapes import DeclaredShape, TensorSpec
+from ort_lite._custom_ops.shapes import DeclaredShape, TensorSpec, input_names
+
+if TYPE_CHECKING:
+    from ort_lite._compiler.program.expressions import Size
+    from ort_lite._compiler.program.program import Program
+    from ort_lite._compiler.tracing.bodies import Kind
 
 _TRIAL_RANKS, _TRIAL_SIZE = (1, 2, 3, 4), 6
 _remembered: ContextVar[dict[Any, Any]] = ContextVar("programs")
@@ -48,47 +52,62 @@ class CompiledNode:
             spec.dims is not None and all(isinstance(size, int) for size in spec.dims) for spec in self.specs if spec
         )
 
-    def with_dims(self, change: Callable[[int, DeclaredShape | None], Any]) -> "CompiledNode":
+    def with_dims(self, change: Callable[[int, DeclaredShape | None], Any]) -> CompiledNode:
         specs = [spec and TensorSpec(spec.dtype, change(at, spec.dims)) for at, spec in enumerate(self.specs)]
         return dataclasses.replace(self, specs=specs)
 
-    def without_names(self) -> "CompiledNode":
+    def without_names(self) -> CompiledNode:
         """The runtime does not hold a model to the names of its sizes, so a general program cannot rely on them."""
         return self.with_dims(lambda _, dims: dims and [size if isinstance(size, int) else None for size in dims])
 
-    def _traced(self) -> Body:
-        schema, operands = self.body.schema, list[Operand | None]()
-        for position, spec in enumerate(self.specs):
-            slot = schema.input_slot(position)
-            name = f"{slot.name}[{position - schema.fixed_input_count}]" if slot.variadic else slot.name
+    @property
+    def names(self) -> list[str]:
+        """Of the open sizes, as often as each occurs."""
+        return [size for spec in self.specs if spec for size in spec.dims or () if isinstance(size, str)]
+
+    def substituted(self, sizes: Mapping[str, int | str | None]) -> CompiledNode:
+        return self.with_dims(lambda _, dims: dims and [sizes.get(n, n) if isinstance(n, str) else n for n in dims])
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """With the body, all that its programs depend on."""
+        count = self.output_count if self.body.schema.outputs[-1].variadic else None
+        return count, tuple(spec and (spec.dtype.str, spec.dims) for spec in self.specs), dict(self.attributes)
+
+    def programs(self, kind: Kind) -> list[Program]:
+        for name, spec in zip(input_names(self.body.schema, len(self.specs)), self.specs, strict=True):
             if spec and spec.dims is None:
                 raise SizeNeeded(f"needs the rank of {name}")
-            operands.append(Operand(name, spec.dtype, spec.dims or ()) if spec else None)
-        return Body(
-            lambda arrays: self.body.results(arrays, self.attributes, self.output_count),
-            tuple(operands),
-            self.body.copy_inputs,
-            self.body.is_elementwise,
-            self.body.place,
-        )
-
-    def programs(self, kind: bodies.Kind) -> list[Program]:
-        remembered = _remembered.get(None)
-        if remembered is None:
-            return bodies.programs(self._traced(), kind)
-        count = self.output_count if self.body.schema.outputs[-1].variadic else None
-        declared = [spec and (spec.dtype.str, spec.dims) for spec in self.specs]
-        key = self.body, kind, count, repr(declared), pickle.dumps(dict(self.attributes))
+        unshared = {name: None for name, count in collections.Counter(self.names).items() if count == 1}
+        remembered, key = _remembered.get({}), (self.body, kind, pickle.dumps(self.substituted(unshared).identity))
         if key not in remembered:
             try:
-                remembered[key] = bodies.programs(self._traced(), kind)
+                remembered[key] = self.body.traced().programs(self.specs, self.attributes, self.output_count, kind)
             except Exception as error:
-                if not bodies.is_refusal(error):
+                if not is_refusal(error):
                     raise
                 remembered[key] = error
         if isinstance(remembered[key], Exception):
             raise remembered[key]
         return remembered[key]
+
+    def kernel_programs(self, typical_sizes: Mapping[str, int] | None = None) -> list[Program]:
+        """The programs of its kernels, in the order in which a run tries them. Together they serve every size.
+
+        First come those for last axes that are typically short, then the usual ones, and then the general ones
+        that the usual ones leave a need for. Raises ``SizeNeeded`` if there is no such list.
+        """
+        typical = typical_sizes or {}
+        if self.has_fixed_shapes and (fixed := self.usual_programs()):
+            return fixed
+        general = self.without_names().programs("general")
+        short = {name: typical[name] for name in self.body.traced().short_names(self.specs, typical)}
+        specialized = self.substituted(short).usual_programs() if short else []
+        chosen: list[Program] = []
+        for program in (*specialized, *self.usual_programs(), *general):
+            if not any(_declines_on(earlier) <= _declines_on(program) for earlier in chosen):
+                chosen.append(program)
+        return chosen
 
     def program_for(self, shapes: Sequence[Sequence[int] | None]) -> Program:
         """A declared size or name that a run contradicts was stale, and counts as open."""
@@ -102,7 +121,8 @@ class CompiledNode:
             declared = dims if dims is not None and len(dims) == len(shape) else [None] * len(shape)
             return [claim if holds(claim, size) else None for claim, size in zip(declared, shape, strict=True)]
 
-        return bodies.program_for(self.with_dims(still_true)._traced(), shapes)
+        specs = self.with_dims(still_true).specs
+        return self.body.traced().program_for(specs, self.attributes, self.output_count, shapes)
 
     def check(self) -> None:
         """Raise what every run would: that the body does not compile, or that the declared shapes do not suit it."""
@@ -126,13 +146,13 @@ class CompiledNode:
             except Exception as error:  # any but a refusal says only that these shapes do not suit the body
                 if "is_too_long" in vars(error):  # and no shorter at a higher rank
                     raise
-                if bodies.is_refusal(error):
+                if is_refusal(error):
                     refusals.append(error)
         if refusals:
             raise refusals[0]
         return []
 
-    def usual_programs(self, kind: bodies.Kind = "usual") -> list[Program]:
+    def usual_programs(self, kind: Kind = "usual") -> list[Program]:
         """Those that most runs will need, as far as that can be told before the first."""
         try:
             return [program for program in self.programs(kind) if program.outputs]
@@ -146,12 +166,8 @@ class CompiledNode:
         raise ValueError("its program depends on sizes that are open here; give arrays")
 
     def shapes(self) -> list[DeclaredShape | None] | None:
-        try:
-            programs = [program for program in self.programs("general") if program.outputs]
-        except (SizeNeeded, Exception) as error:
-            if "guard" in vars(error):  # the declared shapes break a rule. Any other error is left to the compiler.
-                raise
-            return None
+        """Raises what ``programs`` does."""
+        programs = [program for program in self.programs("general") if program.outputs]
         options = [[self._declared(step.shape, program) for step in program.outputs] for program in programs]
         if len({len(shapes) for shapes in options}) > 1:
             return None
@@ -164,6 +180,12 @@ class CompiledNode:
             for symbol, size in zip(symbols or (), (spec and spec.dims) or (), strict=True)
         }
         return tuple(size if isinstance(size, int) else names.get(str(size)) for size in shape)
+
+
+def _declines_on(program: Program) -> set[Any]:
+    """It serves every run that meets these conditions, if only with the body's error."""
+    guards = {guard.margin for guard in program.guards if guard.message is None}
+    return guards | {check.holds for check in program.checks if check.message is None}
 
 
 def _common(shapes: Sequence[DeclaredShape]) -> DeclaredShape | None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,20 +12,23 @@ from numpy.typing import DTypeLike
 from ort_lite._base.element_types import STRING, DType
 from ort_lite._base.errors import message_of, place_of
 from ort_lite._base.schema import Schema
-from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.kernels.entry import Specialization
 from ort_lite._compiler.machine import backend
-from ort_lite._compiler.program.program import Program
-from ort_lite._compiler.scheduling.explanation import explanation
-from ort_lite._compiler.standard_form import translation
-from ort_lite._compiler.tracing.assumptions import SizeNeeded
+from ort_lite._compiler.machine.fingerprint import python_fingerprint
+from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._compiler.vectors.target import session_target
+from ort_lite._custom_ops import node_cache
 from ort_lite._custom_ops.body_types import with_compiled_types
 from ort_lite._custom_ops.compiled_body import CompiledBody
 from ort_lite._custom_ops.compiled_node import CompiledNode
 from ort_lite._custom_ops.dimension import NotKnownYet
 from ort_lite._custom_ops.kernel import Kernel
 from ort_lite._custom_ops.shapes import TensorSpec, declared, dtypes_of
+
+if TYPE_CHECKING:
+    from ort_lite._compiler.program.program import Program
+
+_FOLDED_DOMAINS = ("", "com.microsoft")  # the runtime replaces their nodes by the result, if the inputs are constant
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result", covariant=True)
@@ -155,7 +158,7 @@ class Operator(Generic[Parameters, Result]):
         dtypes = self.schema.output_dtypes(dtypes_of(inputs))
         complete = self.schema.complete_attributes(attributes)
         if self._shape_rule is None and (node := self._compiled_node(inputs, complete, output_count)):
-            shapes = node.shapes()
+            shapes = node_cache.shapes(node)
         else:
             shapes = self._apply_rule(inputs, complete, output_count)
         variadic = self.schema.outputs[-1].variadic
@@ -187,6 +190,8 @@ class Operator(Generic[Parameters, Result]):
     def standard_difference(self) -> str:
         """Where the standard form's results differ from the body's, or an empty string."""
         if self._standard_form is None:
+            from ort_lite._compiler.standard_form import translation
+
             return translation.DIFFERENCE if self._has_standard_form else ""
         return " ".join((self._standard_form.function.__doc__ or "").split())
 
@@ -198,6 +203,9 @@ class Operator(Generic[Parameters, Result]):
     def explain(self, /, *inputs: Any, **attributes: Any) -> str:
         """How a session computes it for these arrays or ``TensorSpec``s: the loops, the memory, the vectors and
         the threads. With ``assembly=True`` the machine code follows."""
+        from ort_lite._compiler.codegen.entry_point import CompiledProgram
+        from ort_lite._compiler.scheduling.explanation import explanation
+
         is_own = any(attribute.name == "assembly" for attribute in self.schema.attributes)
         with_assembly = not is_own and attributes.pop("assembly", False)
         specs = [
@@ -230,6 +238,8 @@ class Operator(Generic[Parameters, Result]):
     def _expand_body(
         self, graph: Builder, inputs: Sequence[Any], attributes: Mapping[str, Any], output_count: int
     ) -> list[Any]:
+        from ort_lite._compiler.standard_form import translation
+
         specs = [None if value is None else graph.spec(value) for value in inputs]
         try:
             if (node := self._compiled_node(specs, attributes, output_count)) is None:
@@ -288,7 +298,7 @@ class Operator(Generic[Parameters, Result]):
         return shapes
 
 
-def _only_program(node: CompiledNode) -> Program:
+def _only_program(node: CompiledNode) -> "Program":
     """The one that serves every size that the model allows."""
     way_out = "declare the inputs' shapes in the model, or attach a form with .standard"
     try:
@@ -303,3 +313,19 @@ def _only_program(node: CompiledNode) -> Program:
 
 
 AnyOperator = Operator[..., Any]
+
+
+def operator_fingerprint(operator: AnyOperator) -> str | None:
+    """A digest of all that can change a model's shapes, constants or machine code. None if some cannot be hashed.
+
+    Under ``sharing_globals``, a compiled body counts with the globals that its kernels are made from.
+    """
+    body: Any = None
+    if operator._compiled:
+        if (body := operator._compiled.frozen().fingerprint) is None:
+            return None
+    elif operator.schema.domain in _FOLDED_DOMAINS:
+        body = operator._body
+    rules = {name: found.function for name, found in vars(operator).items() if isinstance(found, Attachment)}
+    settings = operator.schema, operator._copy_inputs, operator._is_overload, operator._has_standard_form
+    return python_fingerprint(body, rules, settings, compiled_parts=operator._kernels)

@@ -10,9 +10,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from ort_lite._base.broadcasting import MISMATCH, common_shape, common_size, sizes_fit
 from ort_lite._base.element_types import DType, canonical
+from ort_lite._base.schema import Schema
 from ort_lite._compiler.kernels import broadcasting
-from ort_lite._compiler.tracing import views
-from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.vectors import trace
 from ort_lite._custom_ops.checks import require
 from ort_lite._custom_ops.dimension import Dimension, NotKnownYet
@@ -70,6 +69,12 @@ def dtypes_of(specs: Sequence[TensorSpec | None]) -> list[DType | None]:
     return [spec.dtype if spec else None for spec in specs]
 
 
+def input_names(schema: Schema, count: int) -> list[str]:
+    """As the body would spell them."""
+    slots = enumerate(map(schema.input_slot, range(count)))
+    return [f"{slot.name}[{at - schema.fixed_input_count}]" if slot.variadic else slot.name for at, slot in slots]
+
+
 def declared(shape: Any) -> DeclaredShape | None:
     """A shape that a rule returned, with plain sizes, names and None."""
     if shape is None:
@@ -90,9 +95,6 @@ def broadcast_shapes(*shapes: Any) -> Any:
     (4, 3)
     """
     return functools.reduce(broadcasting.broadcast_pair if trace.active() else _broadcast_pair, shapes)
-
-
-implements(broadcast_shapes)(views.broadcast_shapes)
 
 
 def _broadcast_pair(left: Sequence[Any], right: Sequence[Any]) -> tuple[Any, ...]:

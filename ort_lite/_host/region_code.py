@@ -1,22 +1,25 @@
 """The kernels of a fused region, and what a session knows of its regions. ``graphs`` finds them."""
 
+from __future__ import annotations
+
 import functools
 import sys
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ort_lite._base.errors import InvalidNode, describe_exception
-from ort_lite._compiler.codegen.entry_point import CompiledProgram
-from ort_lite._compiler.machine import loader
-from ort_lite._compiler.program.program import Guard, Program
-from ort_lite._compiler.tracing.assumptions import SizeNeeded
-from ort_lite._compiler.tracing.bodies import Kind
+from ort_lite._compiler.refusals import SizeNeeded
+from ort_lite._custom_ops import node_cache
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._custom_ops.shapes import TensorSpec, dtypes_of
 from ort_lite._host import failures
 from ort_lite._host.numpy_node import NumpyNode
+
+if TYPE_CHECKING:
+    from ort_lite._compiler.program.program import Program
+    from ort_lite._compiler.tracing.bodies import Kind
 
 _MOST_VARIANTS = 32  # compiled during runs, for each region; its numpy body serves any further shapes
 
@@ -29,7 +32,7 @@ class Unfit(Exception):
     """The nodes stay with the runtime. The message says why."""
 
     @staticmethod
-    def because_of(error: Exception) -> "Unfit":
+    def because_of(error: Exception) -> Unfit:
         """Raises the error instead, if a signal's handler raised it."""
         if failures.is_interruption(error):
             raise error
@@ -86,8 +89,8 @@ class RegionCode:
         key = program.text, checked
         if key not in self._addresses:
             # It declines shapes that break a rule, since the runtime's own nodes accept some of those.
-            declining = replace(program, guards=tuple(Guard(guard.margin) for guard in program.guards))
-            self._addresses[key] = loader.load(CompiledProgram(self.operator.schema.op_type, declining), checked)
+            declining = replace(program, guards=tuple(type(guard)(guard.margin) for guard in program.guards))
+            self._addresses[key] = node_cache.load(self.node, declining, checked)
         return self._addresses[key]
 
 
@@ -117,5 +120,5 @@ class Fusion:
     reports: Mapping[str, RegionReport] = field(default_factory=dict)  # by the name of the region's node
     declined: tuple[tuple[str, str], ...] = ()  # nodes that could be in a region but are not, each with the reason
 
-    def __add__(self, other: "Fusion") -> "Fusion":
+    def __add__(self, other: Fusion) -> Fusion:
         return Fusion(self.codes + other.codes, {**self.reports, **other.reports}, self.declined + other.declined)

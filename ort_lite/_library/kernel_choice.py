@@ -154,10 +154,9 @@ def _for_any_shape(operator: AnyOperator, dtypes: Sequence[DType | None]) -> Ite
 
 
 def _for_declared_shapes(operator: AnyOperator, node: CompiledNode, given: dict[str, Any]) -> Iterator[ExportedKernel]:
-    """Fast programs for the usual sizes come first, and general ones take whatever those decline."""
     schema = operator.schema
     try:
-        general = node.without_names().programs("general")
+        programs = node.kernel_programs()
     except SizeNeeded as need:
         raise NotImplementedError(f"{need}, which the model leaves open; declare that in the model's inputs") from None
     stored = tuple(
@@ -166,7 +165,7 @@ def _for_declared_shapes(operator: AnyOperator, node: CompiledNode, given: dict[
     types = [ABSENT if spec is None else code_of(spec.dtype) for spec in node.specs[: schema.fixed_input_count]]
     types += [UNTYPED] * (len(schema.inputs) - schema.fixed_input_count)
     pattern = (*types, *(ABSENT if value is None else UNTYPED for value in stored))
-    for program in [*node.usual_programs(), *general]:
+    for program in programs:
         yield ExportedKernel(operator, CompiledProgram(schema.title, program, stored), pattern)
 
 

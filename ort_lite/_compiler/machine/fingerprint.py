@@ -10,11 +10,13 @@ import functools
 import hashlib
 import importlib.metadata
 import importlib.util
+import os
 import sys
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import llvmlite
 import numpy as np
 
 from ort_lite._compiler import bytecode
@@ -23,34 +25,53 @@ from ort_lite._compiler.reachability import NUMPY_FILE_READERS, PURE_PACKAGES, R
 _PACKAGES = ("ort_lite", "ort_lite.ops", "ort_lite.graphs")  # in a checkout, three folders side by side
 _PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, *np.sctypeDict.values()}
 _IMPURE_BUILTINS = READING_ANY_GLOBAL | {"open", "input", "vars", "getattr", "__import__"}
-_IMPURE_IN_NUMPY = NUMPY_FILE_READERS | {"random"}
+_IMPURE_IN_NUMPY = NUMPY_FILE_READERS | {"random", "fromregex", "open_memmap", "DataSource", "ctypeslib", "datetime64"}
+_WAYS_TO_STATE = _IMPURE_IN_NUMPY | {"InferenceSession", "operators", "__globals__", "__builtins__", "__closure__"}
+_READING_BY_TEXT = {"__dict__", "__getattribute__", "attrgetter", "methodcaller", "hasattr", "dir"}
 
 
 class Opaque(Exception):
     """The kernel reaches an object whose state cannot be read, so its code must not be cached."""
 
 
-def _source_files() -> list[Path]:
+def _source_files() -> list[str]:
     specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
-    folders = [Path(folder) for spec in specs for folder in spec.submodule_search_locations or ()]
-    return list(dict.fromkeys(path for folder in folders for path in sorted(folder.rglob("*.py"))))
+    roots = [root for spec in specs for root in spec.submodule_search_locations or ()]
+    return list(dict.fromkeys(path for root in roots for path in _python_files(root)))
+
+
+def _python_files(folder: str) -> Iterator[str]:
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        if entry.name.endswith(".py"):
+            yield entry.path
+        elif entry.name != "__pycache__" and entry.is_dir():
+            yield from _python_files(entry.path)
+
+
+def _installed() -> tuple[str, list[int]]:
+    """What an upgrade would change of the code that is imported only when it is needed."""
+    return importlib.metadata.version("numba"), [os.stat(path).st_ctime_ns for path in _SOURCE_FILES]
 
 
 def _read_toolchain() -> bytes:
-    digest = hashlib.sha256(sys.version.encode())
-    for package in ("numba", "llvmlite", "numpy"):
-        digest.update(importlib.metadata.version(package).encode())
-    for path in _source_files():
-        digest.update(path.read_bytes())
+    digest = hashlib.sha256(f"{sys.version} {np.__version__} {llvmlite.__version__} {_AS_IMPORTED[0]}".encode())
+    for path in _SOURCE_FILES:
+        with open(path, "rb", buffering=0) as file:
+            digest.update(file.read())
     return digest.digest()
 
 
+_SOURCE_FILES = _source_files()
+_AS_IMPORTED = _installed()
 _TOOLCHAIN = _read_toolchain()
 
 
 def toolchain_is_as_imported() -> bool:
     """After an upgrade under a running process, its code belongs to neither version."""
-    return _read_toolchain() == _TOOLCHAIN
+    try:
+        return _installed() == _AS_IMPORTED
+    except (OSError, ImportError):
+        return False
 
 
 def fingerprint(*parts: Any) -> str:
@@ -60,9 +81,33 @@ def fingerprint(*parts: Any) -> str:
     return walk.digest.hexdigest()
 
 
+def python_fingerprint(*parts: Any, compiled_parts: Any = ()) -> str | None:
+    """For functions that run as Python, as a body does when it is traced. None if they are opaque.
+
+    They can reach more than a kernel can, so the mere mention of a way to hidden state counts against them.
+    ``compiled_parts`` are judged as kernels.
+    """
+    walk = _Walk()
+    try:
+        walk.add(parts)
+        walk.add_module_members()
+        walk.refuse_hidden_reads()
+        walk.add(fingerprint(compiled_parts))
+    except (Opaque, RecursionError):
+        return None
+    return walk.digest.hexdigest()
+
+
 def _is_fixed(module: str) -> bool:
     """Whether a module's contents are settled by the toolchain's digest."""
     return module.partition(".")[0] in PURE_PACKAGES and not module.startswith("numpy.random")
+
+
+def _has(item: Any, name: str) -> bool:
+    try:
+        return hasattr(item, name)
+    except Exception:  # the user's __getattr__, such as a dictionary's that raises KeyError
+        raise Opaque from None
 
 
 class _EmptyRecord(NamedTuple):
@@ -93,9 +138,7 @@ class _Walk:
         if type(item) in _PLAIN or isinstance(item, np.dtype):
             self._note(type(item).__name__, item)
         elif type(item) in (tuple, frozenset):
-            self._note(type(item).__name__, len(item))
-            for member in sorted(item, key=repr) if isinstance(item, frozenset) else item:
-                self.add(member)
+            self._add_members(type(item), sorted(item, key=repr) if isinstance(item, frozenset) else item)
         elif isinstance(item, slice | range):
             self.add((type(item).__name__, item.start, item.stop, item.step))
         elif id(item) in self._seen:
@@ -104,11 +147,23 @@ class _Walk:
             self._seen[id(item)] = len(self._seen), item
             self._add_object(item)
 
+    def _add_members(self, kind: type, members: Sequence[Any]) -> None:
+        self._note(kind.__name__, len(members))
+        if {int, float, str}.issuperset(map(type, members)):  # a long table, in one step
+            self._note("plain", members)
+        else:
+            for member in members:
+                self.add(member)
+
     def _add_object(self, item: Any) -> None:
-        if type(item) in (list, dict):
-            self.add((type(item).__name__, *(item.items() if isinstance(item, dict) else item)))
-        elif type(item) is np.ndarray and item.dtype != object:
-            self._note(item.dtype, item.shape, hashlib.sha256(item.tobytes()).digest())
+        if type(item) is list:
+            self._add_members(list, item)
+        elif type(item) is dict:
+            self.add(("dict", tuple(item), tuple(item.values())))
+        elif type(item) is set:
+            self.add(("set", frozenset(item)))
+        elif type(item) is np.ndarray and not item.dtype.hasobject:
+            self._note(item.dtype, item.shape, item.strides, hashlib.sha256(item.tobytes()).digest())
         elif isinstance(item, ModuleType):
             self._note(item.__name__)
             if not _is_fixed(item.__name__):
@@ -123,11 +178,11 @@ class _Walk:
             self.add((item.func, item.args, item.keywords))
         elif _is_plain_record(item):
             self.add((item.__name__, item._fields, item.__new__.__defaults__))
-        elif hasattr(item, "py_func"):
+        elif _has(item, "py_func"):
             self.add(item.py_func)
         elif _is_fixed(type(item).__module__) and hasattr(item, "_body"):  # one operator's body may call another
             self.add(item._body)
-        elif hasattr(item, "__name__") and self._is_library_object(item):
+        elif _has(item, "__name__") and self._is_library_object(item):
             self._note(getattr(item, "__module__", None), item.__name__)
         elif dataclasses.is_dataclass(item) and _is_fixed(type(item).__module__):
             self.add(vars(item))
@@ -144,7 +199,10 @@ class _Walk:
         return _is_fixed(module) and item.__name__ not in _IMPURE_IN_NUMPY
 
     def _add_function(self, function: FunctionType) -> None:
-        captured = [cell.cell_contents for cell in function.__closure__ or ()]
+        try:
+            captured = [cell.cell_contents for cell in function.__closure__ or ()]
+        except ValueError:  # one is still empty
+            raise Opaque from None
         if _is_fixed(function.__globals__.get("__name__", "")):
             code = function.__code__
             self.add((function.__globals__["__name__"], code.co_qualname, code.co_firstlineno, *captured))
@@ -164,6 +222,10 @@ class _Walk:
         self._note(code.co_argcount, code.co_kwonlyargcount, code.co_flags)
         self._note(code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable)  # messages name lines
         self.add(code.co_consts)
+
+    def refuse_hidden_reads(self) -> None:
+        if self._names & _WAYS_TO_STATE or (self._modules and self._names & _READING_BY_TEXT):
+            raise Opaque
 
     def add_module_members(self) -> None:
         """A module can be passed around, so take each of its members whose name any of the code mentions."""

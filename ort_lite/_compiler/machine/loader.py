@@ -5,7 +5,7 @@ import functools
 import itertools
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -17,7 +17,7 @@ from ort_lite._compiler.vectors.target import Target, session_target
 
 _LARGEST_RETAINED = 1 << 17  # bytes of an object file; a larger one holds a table
 
-_libraries: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()  # by symbol, and by key
+_libraries: weakref.WeakValueDictionary[str, "_Library"] = weakref.WeakValueDictionary()  # by symbol, and by key
 _recent: collections.deque[Any] = collections.deque(maxlen=128)  # kept for the next session of the same model
 _serial_numbers = itertools.count()  # the linker never takes a name again
 
@@ -25,7 +25,19 @@ _serial_numbers = itertools.count()  # the linker never takes a name again
 class Address(int):
     """Of a kernel's entry point. The code is unloaded when no such object is left."""
 
-    library: Any
+    library: "_Library"
+
+    @property
+    def symbol(self) -> str:
+        """By which ``load_stored`` finds it in the cache."""
+        return self.library.symbol
+
+
+class ObjectCode(NamedTuple):
+    """A kernel's object file, and the name of its entry point."""
+
+    symbol: str
+    data: bytes
 
 
 def key_of(job: Job, target: Target, checked: bool = False) -> str | None:
@@ -38,14 +50,14 @@ def key_of(job: Job, target: Target, checked: bool = False) -> str | None:
 
 def object_code(
     job: Job, target: Target, key: str | None, checked: bool = False, announce: bool = False
-) -> tuple[str, bytes]:
-    """The name of its entry point, and its object file.
+) -> ObjectCode:
+    """From the cache or the compiler.
 
-    The key's entry holds that name, and the name's entry holds the code. So a kernel with a new key but the same
+    The key's entry holds the symbol, and the symbol's entry holds the code. So a kernel with a new key but the same
     instructions, as after an upgrade of numpy or an edit to a comment, is not optimized again.
     """
     if key and (name := cache.read(key)) and (code := cache.read(name.decode())):
-        return name.decode(), code
+        return ObjectCode(name.decode(), code)
     if announce and sys.stderr and sys.stderr.isatty():
         print(f"ort-lite: compiling {job.title}", file=sys.stderr)
     kernel_ir = backend.ir_of(job, target, checked)
@@ -55,7 +67,7 @@ def object_code(
         if not found:
             cache.write(kernel_ir.symbol, code)
         cache.write(key, kernel_ir.symbol.encode())
-    return kernel_ir.symbol, code
+    return ObjectCode(kernel_ir.symbol, code)
 
 
 @functools.cache
@@ -69,14 +81,25 @@ def load(job: Job, checked: bool) -> Address:
     target = session_target()
     key = key_of(job, target, checked)
     with backend.lock:
-        library = _libraries.get(key) if key else None
-        if library is None:
-            symbol, code = object_code(job, target, key, checked, announce=True)
-            library = _libraries.get(symbol) or _Library(symbol, code)
-            _libraries[symbol] = _libraries[key or symbol] = library
-    address = Address(library.entry)
-    address.library = library
+        if key and (library := _libraries.get(key)):
+            return library.address()
+        address = link(object_code(job, target, key, checked, announce=True))
+        if key:
+            _libraries[key] = address.library
     return address
+
+
+def load_stored(symbol: str) -> Address | None:
+    """A kernel without its job, and so without the modules that emit it. None if the cache no longer has it."""
+    if library := _libraries.get(symbol):
+        return library.address()
+    return link(ObjectCode(symbol, code)) if (code := cache.read(symbol)) else None
+
+
+def link(code: ObjectCode) -> Address:
+    with backend.lock:
+        library = _libraries[code.symbol] = _libraries.get(code.symbol) or _Library(*code)
+    return library.address()
 
 
 class _Library:
@@ -85,6 +108,11 @@ class _Library:
         for name, address in _bridge.services().items():
             builder.import_symbol(name, address)
         self._linked = builder.link(_linker(), f"kernel_{next(_serial_numbers)}")
-        self.entry: int = self._linked[symbol]
+        self.symbol = symbol
         if len(code) <= _LARGEST_RETAINED:
             _recent.append(self)
+
+    def address(self) -> Address:
+        address = Address(self._linked[self.symbol])
+        address.library = self
+        return address

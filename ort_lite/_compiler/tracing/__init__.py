@@ -18,7 +18,8 @@
 The ``if`` on an open size became a guard, and ``second`` is the program for its other side.
 
 ``array`` and ``numbers`` are the stand-ins, ``assumptions`` has the guards, and ``bodies`` runs the passes. A user's
-function is first copied with all that it reaches (``snapshot``), and gets stand-ins for its globals (``rebinding``).
+function is first copied with all that it reaches (``_compiler/snapshot.py``), and gets stand-ins for its globals
+(``rebinding``).
 """
 
 # Each adds its functions to the table.

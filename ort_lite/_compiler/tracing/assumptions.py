@@ -13,15 +13,12 @@ from ort_lite._compiler.program.expressions import Size, Symbol, atoms_of, exact
 from ort_lite._compiler.program.program import Check, Guard
 from ort_lite._compiler.program.sizes import Quotient, is_nonnegative, maximum, minimum, usual_value, value_of
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.refusals import SizeNeeded as SizeNeeded
 from ort_lite._compiler.tracing import claims
 from ort_lite._compiler.tracing.claims import Claim
 
 NO_STATE = "a compiled body has no state and draws no random numbers; pass what changes as an input"
 _MOST_QUESTIONS = 16
-
-
-class SizeNeeded(BaseException):
-    """The body needs a number for an open size. It is no ``Exception``, so that the body does not catch it."""
 
 
 class Assumptions:

@@ -1,9 +1,9 @@
 """From a body to its programs."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,8 +13,10 @@ from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Symbol, as_atom
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.refusals import SizeNeeded, is_refusal
+from ort_lite._compiler.snapshot import is_opening
 from ort_lite._compiler.tracing.array import Array
-from ort_lite._compiler.tracing.assumptions import Assumptions, SizeNeeded, current_assumptions
+from ort_lite._compiler.tracing.assumptions import Assumptions, current_assumptions
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.handlers import Tracing
 from ort_lite._compiler.tracing.limits import MOST_STEPS, too_many_steps
@@ -62,11 +64,6 @@ class Body:
         )
 
 
-def is_refusal(error: BaseException) -> bool:
-    """Whether it says that the body does not compile. Any other error is one that numpy would raise too."""
-    return "is_refusal" in vars(error)
-
-
 def program_for(body: Body, shapes: Sequence[Sequence[int] | None]) -> Program:
     """The fastest program for inputs of these shapes. It also serves all others that pass its guards."""
     pairs = zip(body.dimensions, shapes, strict=True)
@@ -103,9 +100,21 @@ def programs(body: Body, kind: Kind) -> list[Program]:
     return found
 
 
+def short_names(shapes: Iterable[Sequence[int | str | None]], typical: Mapping[str, int]) -> set[str]:
+    """The open sizes that, at their typical values, would be those of a few channels or coordinates."""
+    names = set()
+    for shape in shapes:
+        for declared, largest in _last_axes(shape):
+            size = typical.get(declared) if isinstance(declared, str) else declared
+            if size is None or size > largest:
+                break
+            names |= {declared} if isinstance(declared, str) else set()
+    return names
+
+
 def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:
     """Run the body again as long as it teaches something about the sizes, so that every step spells them alike."""
-    token = current_assumptions.set(known)
+    token, opening = current_assumptions.set(known), is_opening.set(known.actual is None)
     known.only_elementwise = body.is_elementwise
     try:
         _fix_declared_sizes(body, known)
@@ -126,6 +135,7 @@ def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:
                 break
     finally:
         current_assumptions.reset(token)
+        is_opening.reset(opening)
     program = Program(body.dtypes, body.dimensions, tuple(known.guards), tuple(known.checks), tuple(outputs))
     if len(program.steps) > MOST_STEPS:
         raise too_many_steps(body.place)
@@ -173,11 +183,15 @@ def _fix_small_sizes(body: Body, outputs: list[Step], known: Assumptions) -> Non
     """Loops over a few channels or coordinates are unrolled, so they must be known. A batch of 2 need not be."""
     shapes = [tuple(symbol.size for symbol in symbols) for symbols in filter(None, body.dimensions)]
     for shape in (*shapes, *(step.shape for step in outputs)):
-        largest = _LONGEST_SHORT_ROW if len(shape) > 1 else LARGEST_SMALL_SIZE
-        for size in reversed(shape[1:] or shape):
+        for size, largest in _last_axes(shape):
             is_plain = isinstance(size, int) or isinstance(as_atom(size), Symbol)
             if not is_plain or known.assumes(at_least(size, largest + 1)):
                 break
             if known.actual is not None:
                 known.forced(size)
-            largest = LARGEST_SMALL_SIZE
+
+
+def _last_axes(shape: Sequence[Any]) -> Iterator[tuple[Any, int]]:
+    """From the last on, each with the largest size at which it counts as small."""
+    for position, size in enumerate(reversed(shape[1:] or shape)):
+        yield size, _LONGEST_SHORT_ROW if position == 0 and len(shape) > 1 else LARGEST_SMALL_SIZE

@@ -16,13 +16,13 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler import bytecode
+from ort_lite._compiler import bytecode, type_tests
 from ort_lite._compiler.reachability import LIBRARIES, PURE_PACKAGES
-from ort_lite._compiler.tracing import stand_ins, type_tests
+from ort_lite._compiler.snapshot import CACHED_FUNCTION, Snapshot
+from ort_lite._compiler.tracing import stand_ins
 from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
-from ort_lite._compiler.tracing.snapshot import CACHED_FUNCTION, Snapshot
 from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")

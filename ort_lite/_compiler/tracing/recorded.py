@@ -9,17 +9,13 @@ from typing import Any
 
 from ort_lite._compiler.reachability import is_compilers
 from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.type_tests import StandIn
 
 
-class Recorded:
+class Recorded(StandIn):
     """What a body gets in place of an array, or of a number that only a run will show."""
 
     __array_priority__ = 100
-
-    @property
-    def real_type(self) -> type:
-        """The type of what it stands for."""
-        return self.python_type  # type: ignore[attr-defined]
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

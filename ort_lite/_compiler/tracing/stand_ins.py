@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ort_lite._compiler import type_tests
 from ort_lite._compiler.maths import erf
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.tracing import numbers, type_tests
+from ort_lite._compiler.tracing import numbers
 from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
 from ort_lite._compiler.tracing.concatenation import Joiner
 from ort_lite._compiler.tracing.creation import GridIndexer
-from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, Recorded
+from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, Recorded, implements
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
 from ort_lite._compiler.tracing.selection import Selection
@@ -105,6 +106,11 @@ def _float(value: Any = 0.0) -> Any:
 
 def _len(value: Any) -> Any:
     return value.shape[0] if isinstance(value, Array) and value.sizes else len(value)
+
+
+@implements(np.iterable)
+def _iterable(y: Any) -> bool:
+    return bool(y.sizes) if isinstance(y, Array) else not isinstance(y, Recorded) or y.real_type is np.ndarray
 
 
 def _extreme(choose: Any, *arguments: Any, **keywords: Any) -> Any:

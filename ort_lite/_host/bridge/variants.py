@@ -1,10 +1,10 @@
 """The kernels of one node of a compiled body. The bridge asks for another when all that it has decline the shapes."""
 
 import threading
+from collections.abc import Mapping
 
-from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.machine import loader
-from ort_lite._compiler.program.program import Program
+from ort_lite._custom_ops import node_cache
 from ort_lite._custom_ops.compiled_node import CompiledNode
 
 Shapes = tuple[tuple[int, ...] | None, ...]
@@ -15,17 +15,13 @@ _MOST_SHAPES_REMEMBERED = 256
 class Variants:
     """The node's machine code stays loaded for as long as this lives."""
 
-    def __init__(self, node: CompiledNode, checked: bool) -> None:
+    def __init__(self, node: CompiledNode, checked: bool, typical_sizes: Mapping[str, int] | None = None) -> None:
         self._node, self._checked = node, checked
         self._loaded: set[loader.Address] = set()
         self._by_shapes: dict[Shapes, int] = {}
         self._lock = threading.RLock()
-        if not node.has_fixed_shapes:
-            node.check()
-        usual = node.usual_programs("usual and large")
-        if not usual and node.has_fixed_shapes:
-            node.check()
-        self.first_address = self._load(usual[0]) if len(usual) == 1 else 0
+        self.addresses = node_cache.kernels(node, checked, typical_sizes or {})
+        self.first_address = self.addresses[0] if self.addresses else 0
         self._sample = node.sample() if node.body.snapshot and node.body.snapshot.is_partial else None
 
     def address_for(self, *shapes: tuple[int, ...] | None) -> int:
@@ -36,7 +32,9 @@ class Variants:
                 self._require_same_globals()
                 if len(self._by_shapes) == _MOST_SHAPES_REMEMBERED:
                     self._by_shapes.clear()
-                self._by_shapes[shapes] = self._load(self._node.program_for(shapes))
+                address = node_cache.load(self._node, self._node.program_for(shapes), self._checked)
+                self._loaded.add(address)
+                self._by_shapes[shapes] = address
             return self._by_shapes[shapes]
 
     def _require_same_globals(self) -> None:
@@ -45,8 +43,3 @@ class Variants:
                 "these shapes need another kernel, but a file or a library's object that the body reads has changed "
                 f"since the session opened{self._node.body.place}; open a new session, or read it into a global first"
             )
-
-    def _load(self, program: Program) -> int:
-        address = loader.load(CompiledProgram(self._node.body.schema.title, program), self._checked)
-        self._loaded.add(address)
-        return address

@@ -42,7 +42,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler import bytecode
+from ort_lite._compiler import bytecode, type_tests
 from ort_lite._compiler.reachability import (
     NUMPY_FILE_READERS,
     PURE_PACKAGES,
@@ -51,9 +51,9 @@ from ort_lite._compiler.reachability import (
     package_of,
     reachable,
 )
-from ort_lite._compiler.tracing import type_tests
-from ort_lite._compiler.tracing.assumptions import current_assumptions
-from ort_lite._compiler.tracing.dispatch import FUNCTIONS
+
+# True while a body is traced for a model's declared shapes, and not for those of a run.
+is_opening = contextvars.ContextVar("is opening", default=False)
 
 CACHED_FUNCTION = type(functools.cache(abs))
 _ATOMS = frozenset({NoneType, bool, int, float, complex, str, bytes, range, slice, *np.sctypeDict.values()} - {np.void})
@@ -229,8 +229,7 @@ class Snapshot:
         def call(*arguments: Any, **keywords: Any) -> Any:
             given = (*arguments, *keywords.values())
             is_plain = all(type(value) in _ATOMS or isinstance(value, np.dtype) for value in given)
-            is_loading = (known := current_assumptions.get(None)) is not None and known.actual is None
-            if is_plain and (is_loading or not given):
+            if is_plain and (is_opening.get() or not given):
                 return self._of(original(*arguments, **keywords))
             return cached.__wrapped__(*arguments, **keywords)
 
@@ -241,7 +240,7 @@ class Snapshot:
         return cached
 
     def _function(self, function: Any) -> Any:
-        if function in FUNCTIONS:
+        if function.__globals__.get("__name__", "").startswith("ort_lite._compiler."):  # it is known by identity
             return function
         if function.__globals__ is vars(functools) and hasattr(function, "registry"):
             return self._dispatcher(function)

@@ -3,13 +3,16 @@
 import sys
 from typing import Any
 
-import numpy as np
-
-from ort_lite._compiler.tracing.array import Array
-from ort_lite._compiler.tracing.dispatch import implements
-from ort_lite._compiler.tracing.recorded import Recorded
-
 _REQUIRED: Any = object()
+
+
+class StandIn:
+    """What a traced body gets in place of a value."""
+
+    @property
+    def real_type(self) -> type:
+        """The type of what it stands for."""
+        return self.python_type  # type: ignore[attr-defined]
 
 
 class _LikeType(type):
@@ -17,7 +20,7 @@ class _LikeType(type):
         if len(arguments) != 1:
             return type(*arguments, **keywords)
         (value,) = arguments
-        found = value.real_type if isinstance(value, Recorded) else type(value)
+        found = value.real_type if isinstance(value, StandIn) else type(value)
         return cls if found is type else found
 
     def __instancecheck__(cls, value: Any) -> bool:
@@ -34,13 +37,13 @@ class _Type(type, metaclass=_LikeType):
 
 
 def _hasattr(value: Any, name: str) -> bool:
-    return hasattr(value.real_type if isinstance(value, Recorded) else value, name)
+    return hasattr(value.real_type if isinstance(value, StandIn) else value, name)
 
 
 def _getattr(value: Any, name: str, default: Any = _REQUIRED) -> Any:
     if default is _REQUIRED:
         return getattr(value, name)
-    if isinstance(value, Recorded):
+    if isinstance(value, StandIn):
         return getattr(value, name) if hasattr(value.real_type, name) else default
     return getattr(value, name, default)
 
@@ -48,12 +51,7 @@ def _getattr(value: Any, name: str, default: Any = _REQUIRED) -> Any:
 def _dir(*values: Any) -> list[str]:
     if not values:
         return sorted(sys._getframe(1).f_locals)
-    return dir(*(value.real_type if isinstance(value, Recorded) else value for value in values))
-
-
-@implements(np.iterable)
-def _iterable(y: Any) -> bool:
-    return bool(y.sizes) if isinstance(y, Array) else not isinstance(y, Recorded) or y.real_type is np.ndarray
+    return dir(*(value.real_type if isinstance(value, StandIn) else value for value in values))
 
 
 BUILTINS: dict[str, Any] = {"type": _Type, "hasattr": _hasattr, "getattr": _getattr, "dir": _dir}
