@@ -142,7 +142,7 @@ def test_nothing_is_stored_after_an_upgrade_under_the_process(launch, tmp_path):
 
 def test_the_key_covers_every_source_file():
     folders = [Path(package.__file__).parent for package in (ort_lite, ort_lite.ops, ort_lite.graphs)]
-    assert set(map(Path, _source_files())) == {path for folder in folders for path in folder.rglob("*.py")}
+    assert set(_source_files()) == {path for folder in folders for path in folder.rglob("*.py")}
 
 
 @pytest.mark.sweep

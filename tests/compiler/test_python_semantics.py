@@ -451,11 +451,13 @@ def test_so_does_every_kernel_of_a_fused_region():
 def test_what_cannot_be_copied_must_not_change(tmp_path):
     (path := tmp_path / "gain").write_text("2")
     session = session_of(lambda x: x * float(path.read_text()), WIDE, shapes="dynamic")
-    assert_same(run_on(session, NARROW)[0], NARROW * 2)
+    unrolled = session_of(lambda x: np.stack([*x]) * float(path.read_text()), WIDE, shapes="dynamic")
+    assert_same(run_on(unrolled, NARROW)[0], NARROW * 2)
     path.write_text("3")
     assert_same(run_on(session, WIDE)[0], WIDE * 2)
+    assert_same(run_on(unrolled, NARROW)[0], NARROW * 2)
     with pytest.raises(Exception, match="has changed since the session opened"):
-        run_on(session, normal(4, 5))
+        run_on(unrolled, normal(4, 5))
 
 
 def test_a_dropped_session_unloads_its_table_and_a_living_one_keeps_it():
@@ -493,7 +495,7 @@ def test_sessions_with_new_tables_do_not_grow_the_process(tmp_path):
 
 
 def test_threads_that_need_one_new_kernel_trace_it_once(monkeypatch):
-    session = session_of(lambda x: np.tanh(x) * 7, WIDE, shapes="dynamic")
+    session = session_of(lambda x: np.tanh(np.stack([*x])) * 7, WIDE, shapes="dynamic")
     traced, program_for, start = [], bodies.program_for, threading.Barrier(12)
     monkeypatch.setattr(bodies, "program_for", lambda *given: traced.append(given) or program_for(*given))
 

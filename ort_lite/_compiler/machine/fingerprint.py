@@ -13,6 +13,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -34,10 +35,10 @@ class Opaque(Exception):
     """The kernel reaches an object whose state cannot be read, so its code must not be cached."""
 
 
-def _source_files() -> list[str]:
+def _source_files() -> list[Path]:
     specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
     roots = [root for spec in specs for root in spec.submodule_search_locations or ()]
-    return list(dict.fromkeys(path for root in roots for path in _python_files(root)))
+    return list(dict.fromkeys(Path(path) for root in roots for path in _python_files(root)))
 
 
 def _python_files(folder: str) -> Iterator[str]:
@@ -50,14 +51,13 @@ def _python_files(folder: str) -> Iterator[str]:
 
 def _installed() -> tuple[str, list[int]]:
     """What an upgrade would change of the code that is imported only when it is needed."""
-    return importlib.metadata.version("numba"), [os.stat(path).st_ctime_ns for path in _SOURCE_FILES]
+    return importlib.metadata.version("numba"), [path.stat().st_ctime_ns for path in _SOURCE_FILES]
 
 
 def _read_toolchain() -> bytes:
     digest = hashlib.sha256(f"{sys.version} {np.__version__} {llvmlite.__version__} {_AS_IMPORTED[0]}".encode())
     for path in _SOURCE_FILES:
-        with open(path, "rb", buffering=0) as file:
-            digest.update(file.read())
+        digest.update(path.read_bytes())
     return digest.digest()
 
 

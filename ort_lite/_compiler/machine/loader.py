@@ -48,9 +48,7 @@ def key_of(job: Job, target: Target, checked: bool = False) -> str | None:
         return None
 
 
-def object_code(
-    job: Job, target: Target, key: str | None, checked: bool = False, announce: bool = False
-) -> ObjectCode:
+def object_code(job: Job, target: Target, key: str | None, checked: bool = False, announce: bool = False) -> ObjectCode:
     """From the cache or the compiler.
 
     The key's entry holds the symbol, and the symbol's entry holds the code. So a kernel with a new key but the same

@@ -4,7 +4,7 @@ import functools
 import itertools
 import pickle
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -41,6 +41,7 @@ class Loading:
     kernels: Kernels
     operators: dict[bytes, AnyOperator]  # by description
     regions: dict[AnyOperator, RegionCode] = field(default_factory=dict)
+    typical_sizes: Mapping[str, int] = field(default_factory=dict)  # by the names of open sizes
     nodes: list[BoundNode] = field(default_factory=list)
     interruption: BaseException | None = None  # during inference, whose errors the runtime drops
     disabled_optimizers: set[str] = field(default_factory=set)  # the runtime reads it after inference
@@ -138,9 +139,10 @@ def bind(
     )
     assert node is not None
     variants = loading.once(
-        ("compile", operator, declared, given, output_count), lambda: Variants(node, mode == "checked")
+        ("compile", operator, declared, given, output_count),
+        lambda: Variants(node, mode == "checked", loading.typical_sizes),
     )
-    return Binding(tuple(filter(None, [variants.first_address])), variants.address_for)
+    return Binding(variants.addresses, variants.address_for)
 
 
 def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, tuple[int, bytes]]) -> list[Any]:

@@ -1,4 +1,8 @@
-"""The kernels of one node of a compiled body. The bridge asks for another when all that it has decline the shapes."""
+"""The kernels of one node of a compiled body.
+
+Those of ``addresses`` serve every size, unless the body forces an open size to a number, or the model leaves a rank
+unknown or declares a wrong shape. Only then does the bridge ask for another, during a run.
+"""
 
 import threading
 from collections.abc import Mapping
@@ -15,13 +19,12 @@ _MOST_SHAPES_REMEMBERED = 256
 class Variants:
     """The node's machine code stays loaded for as long as this lives."""
 
-    def __init__(self, node: CompiledNode, checked: bool, typical_sizes: Mapping[str, int] | None = None) -> None:
+    def __init__(self, node: CompiledNode, checked: bool, typical_sizes: Mapping[str, int]) -> None:
         self._node, self._checked = node, checked
         self._loaded: set[loader.Address] = set()
         self._by_shapes: dict[Shapes, int] = {}
         self._lock = threading.RLock()
-        self.addresses = node_cache.kernels(node, checked, typical_sizes or {})
-        self.first_address = self.addresses[0] if self.addresses else 0
+        self.addresses = node_cache.kernels(node, checked, typical_sizes)
         self._sample = node.sample() if node.body.snapshot and node.body.snapshot.is_partial else None
 
     def address_for(self, *shapes: tuple[int, ...] | None) -> int:
