@@ -9,6 +9,7 @@ import numpy as np
 
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.handlers import refuse_if_trapping
+from ort_lite._compiler.tracing.pairs import ON_PARTS
 from ort_lite._compiler.tracing.recorded import Recorded as Recorded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -16,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 ELEMENTWISE: set[Any] = set()  # those that a body with elementwise=True may apply to its inputs
 ALWAYS_RECORDED: set[Any] = set()  # numpy runs any other itself, if no argument is a stand-in
+OF_COMPLEX: dict[Any, Callable[..., Any] | None] = {}  # those that take complex arrays, with their form if it differs
 TAKING_OUT = {
     *(np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min, np.amax, np.amin, np.argmax, np.argmin, np.any, np.all),
     *(np.cumsum, np.cumprod, np.ufunc.reduce, np.ufunc.accumulate, np.dot, np.einsum, np.concatenate, np.stack),
@@ -47,6 +49,18 @@ def implements(*functions: Any, elementwise: bool = False, always: bool = False)
     return record
 
 
+def takes_complex(*functions: Any) -> None:
+    OF_COMPLEX.update(dict.fromkeys(functions))
+
+
+def _holds_complex(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(map(_holds_complex, value))
+    if isinstance(value, Recorded) and value.real_type is not np.ndarray:
+        return issubclass(value.real_type, complex | np.complexfloating)
+    return isinstance(value, complex) or getattr(getattr(value, "dtype", None), "kind", "") == "c"
+
+
 def title_of(function: Any) -> str:
     module = getattr(function, "__module__", None) or ""
     name = getattr(function, "__name__", repr(function))
@@ -66,8 +80,13 @@ def record_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, 
         return FUNCTIONS[np.ufunc](function, *arguments, **keywords)
     if function not in FUNCTIONS:
         refuse(title_of(function), _WAYS_OUT.get(getattr(function, "__name__", ""), ""))
+    implementation = FUNCTIONS[function]
+    if _holds_complex([*arguments, *keywords.values()]):
+        if function not in OF_COMPLEX:
+            refuse(f"{title_of(function)} of a complex array", ON_PARTS)
+        implementation = OF_COMPLEX[function] or implementation
     try:
-        _signature(FUNCTIONS[function]).bind(*arguments, **keywords)
+        _signature(implementation).bind(*arguments, **keywords)
     except TypeError as error:
         refuse(f"this call of {title_of(function)} ({error})", "leave that argument out, or leave the body to numpy")
-    return FUNCTIONS[function](*arguments, **keywords)
+    return implementation(*arguments, **keywords)

@@ -11,14 +11,15 @@ from ort_lite._compiler.maths import erf, erfc, expit
 from ort_lite._compiler.maths.c_library import IN_C
 from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.steps import INT64, Special, Step
-from ort_lite._compiler.tracing import numbers, shapes
+from ort_lite._compiler.tracing import numbers, pairs, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
-from ort_lite._compiler.tracing.dispatch import implements, title_of
+from ort_lite._compiler.tracing.dispatch import OF_COMPLEX, implements, title_of
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, python_type_of
 from ort_lite._compiler.vectors.vector import OVERLOADS, computed_as
 
+ON_PAIRS: dict[Any, Callable[..., Step]] = {}  # the ufuncs of complex steps
 _FROM_SCIPY = {"erf": erf, "erfc": erfc, "expit": expit}
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
@@ -40,14 +41,25 @@ def step_as(operand: Any, dtype: DType) -> Step:
             assumptions().require(claim, OverflowError, f"{{}} is out of bounds for {dtype}", numbers.as_size(operand))
         else:
             assumptions().check(fits.step, OverflowError, f"{{}} is out of bounds for {dtype}", operand.step)
-    return constant_folding.folded(steps.cast(as_array(operand).step, dtype))
+    return constant_folding.folded(pairs.cast(as_array(operand).step, dtype))
 
 
 def apply(function: Any, operands: Sequence[Step], dtype: DType) -> Step:
     """float16 computes in float32, and is rounded after each function, as in numpy."""
     shape = shapes.broadcast_shapes(*(operand.shape for operand in operands))
     wide = tuple(shapes.lined_up(constant_folding.folded(steps.cast(x, computed_as(x.dtype))), shape) for x in operands)
-    return steps.cast(constant_folding.folded(steps.Map(wide, computed_as(dtype), shape, function)), dtype)
+    step = constant_folding.folded(steps.Map(wide, computed_as(dtype), shape, function))
+    if isinstance(step, steps.Map) and function is not np.where and any(map(pairs.is_complex, wide)):
+        if function not in ON_PAIRS:
+            refuse(f"{title_of(function)} of a complex array", pairs.ON_PARTS)
+        return ON_PAIRS[function](*wide)
+    return steps.cast(step, dtype)
+
+
+def paired(real: Step, imaginary: Step) -> Step:
+    """A complex step of two parts that broadcast."""
+    shape = shapes.broadcast_shapes(real.shape, imaginary.shape)
+    return pairs.pair(shapes.broadcast_to(real, shape), shapes.broadcast_to(imaginary, shape))
 
 
 def apply_in_floats(function: Callable[..., Any], *operands: Any) -> Array:
@@ -81,7 +93,9 @@ def _ufunc(ufunc: np.ufunc, *inputs: Any, out: Any = None, where: Any = True, dt
 
 
 def _computed(ufunc: np.ufunc, operands: list[Any], dtype: Any, casting: Any, where: Any) -> Step:
-    function = _vector_function(ufunc)
+    if ufunc is np.conjugate and common_type(*operands).kind in "iuf":
+        ufunc = np.positive
+    function = ufunc if common_type(*operands).kind == "c" else _vector_function(ufunc)
     if ufunc in _COMPARISONS:
         operands = _comparable(*operands)
     given = [BOOL if (kind := python_type_of(x)) is bool else kind or x.dtype for x in operands]
@@ -145,7 +159,7 @@ def write_out(out: Any, step: Step, where: Any = True, casting: Any = "same_kind
         refuse("writing to an array that the body did not make", "make it with np.zeros or .copy() in the body")
     if not np.can_cast(step.dtype, target.dtype, casting):
         raise TypeError(f"cannot cast the result from {step.dtype} to {target.dtype} with casting rule {casting!r}")
-    step = steps.cast(step, target.dtype)
+    step = pairs.cast(step, target.dtype)
     if where is not True:
         step = apply(np.where, [step_as(where, BOOL), step, target.step], target.dtype)
     if len(step.shape) > len(target.sizes) and not assumptions().only_elementwise:
@@ -175,7 +189,7 @@ def _astype(x: Any, dtype: Any, order: str = "K", casting: Any = "unsafe", copy:
         raise TypeError(f"cannot cast from {x.dtype} to {dtype} with casting rule {casting!r}")
     if x.dtype == dtype and not copy:
         return x if order == "K" else x.view_or_copy(x.step)
-    converted = result(steps.cast(x.step, dtype), x)
+    converted = result(pairs.cast(x.step, dtype), x)
     converted.is_scalar, converted.is_in_order = x.is_scalar, x.keeps_c_order(order)
     return converted
 
@@ -185,6 +199,8 @@ def _view(x: Array, dtype: Any) -> Array:
     dtype = x.dtype if dtype is None else number_type(dtype)
     if dtype == x.dtype:
         return x.view_or_copy(x.step)
+    if dtype.kind == "c":
+        return OF_COMPLEX[np.ndarray.view](x, dtype)  # type: ignore[misc]
     if dtype.itemsize != x.dtype.itemsize or dtype == BOOL:
         refuse(f"a view of {x.dtype} as {dtype}", "use .astype, shifts and masks")
     return x.view_or_copy(steps.Map((x.step,), dtype, x.sizes, Special.CAST if x.dtype == BOOL else Special.BITS))

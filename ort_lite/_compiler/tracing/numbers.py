@@ -27,7 +27,7 @@ from ort_lite._compiler.tracing.dispatch import Recorded, record_call
 from ort_lite._compiler.tracing.handlers import tracing
 
 BOOL, FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
-_PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float}
+_PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
 _LARGEST_EXACT = 1024
 _LARGEST_SIZE = 2**60  # so that int64 also holds what compares two sizes
 _LARGEST_IN_A_RATIO = 2**51  # so that a float64 quotient rounds to the same integer as the exact one
@@ -68,6 +68,9 @@ class Number(Recorded):
     def __float__(self) -> float:
         return float(self._forced())
 
+    def __complex__(self) -> complex:
+        return complex(self._forced())
+
     def __hash__(self) -> int:
         return hash(self._forced())
 
@@ -95,6 +98,8 @@ class Number(Recorded):
         return -1 - self
 
     def __abs__(self) -> Any:
+        if self.python_type is complex:
+            return Number(record_call(np.absolute, (self,), {}).step)
         if self.python_type is float:
             return Number(apply(np.absolute, FLOAT64, self.step))
         return extreme(max, self, -self)
@@ -112,6 +117,8 @@ class Number(Recorded):
         return self._rounded(np.rint, _nearest) if digits is None else round(self._forced(), digits)
 
     def _rounded(self, function: np.ufunc, of_ratio: Callable[[Size, Size], Size] | None = None) -> Any:
+        if self.python_type is complex:
+            raise TypeError("a complex number cannot be rounded to an integer")
         if self.python_type is not float:
             return +self
         is_ratio = self.ratio is not None and all(fits(side, _LARGEST_IN_A_RATIO) for side in self.ratio)
@@ -251,7 +258,7 @@ def python_type_of(value: Any) -> type | None:
         return value.python_type
     if isinstance(value, np.generic):
         return None
-    return next((kind for kind in (bool, int, float) if isinstance(value, kind)), None)
+    return next((kind for kind in (bool, int, float, complex) if isinstance(value, kind)), None)
 
 
 def apply(function: Any, dtype: Any, *operands: Step) -> Step:
@@ -426,6 +433,10 @@ def _operation(ufunc: np.ufunc, left: Any, right: Any) -> Any:
         return NotImplemented
     if ufunc in (np.true_divide, np.floor_divide, np.remainder):
         _check_divisor(right)
+    if complex in kinds:
+        if ufunc not in (*SIZE_ARITHMETIC, np.true_divide, np.power, np.equal, np.not_equal):
+            return NotImplemented
+        return Number(record_call(ufunc, (left, right), {}).step)
     if kinds == {bool} and ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
         return _on_truths(ufunc, left, right)
     first, second = size_of(left), size_of(right)

@@ -114,8 +114,8 @@ implements(np.count_nonzero)(
 
 
 def _float_type(x: Array, dtype: Any) -> Any:
-    dtype = number_type((x.dtype if x.dtype.kind == "f" else FLOAT64) if dtype is None else dtype)
-    return dtype if dtype.kind == "f" else refuse(f"a mean in {dtype}", "take it in a floating type, and cast that")
+    dtype = number_type((x.dtype if x.dtype.kind in "fc" else FLOAT64) if dtype is None else dtype)
+    return dtype if dtype.kind in "fc" else refuse(f"a mean in {dtype}", "take it in a floating type, and cast that")
 
 
 @implements(np.mean)

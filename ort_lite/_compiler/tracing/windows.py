@@ -75,7 +75,7 @@ def _part_of_convolution(signal: Array, kernel: Array, start: Size, count: Size)
         )
 
     products = windows(signal) * kernel[::-1]
-    is_finite = kernel.dtype.kind != "f" or (
+    is_finite = kernel.dtype.kind not in "fc" or (
         kernel.step.is_known and np.isfinite(constant_folding.array_of(kernel.step)).all()
     )
     is_inside = True if is_finite else windows(as_array(np.ones_like(signal, bool)))  # padding times infinity is NaN
