@@ -108,7 +108,9 @@ def _is_zero_or_nan(step: Step, depth: int = 8) -> bool:
     proofs = (depth > 0 and _is_zero_or_nan(operand, depth - 1) for operand in step.operands)
     if function is np.multiply:
         return any(proofs)
-    return (isinstance(step, steps.VIEWS) or function in (np.add, np.subtract, np.negative, Special.CAST)) and all(proofs)
+    return (isinstance(step, steps.VIEWS) or function in (np.add, np.subtract, np.negative, Special.CAST)) and all(
+        proofs
+    )
 
 
 @_formula(np.log)
