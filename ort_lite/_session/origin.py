@@ -12,10 +12,8 @@ from ort_lite._session.outline import Outline
 
 class Origin:
     def __init__(self, source: Source, outline: Outline, given: onnxruntime.SessionOptions | None) -> None:
-        values = list(outline.given_values())
-        entries = (entry for found in values for entry in found.get("external_data", ()))
-        self._names = {found.get("name", "") for found in values}
-        self._locations = {entry.get("value", "") for entry in entries if entry.get("key") == "location"}
+        self._names = {found.get("name", "") for found in outline.given_values()}
+        self._locations = outline.data_files()
         self._paths = [os.path.join(source.folder or "", location) for location in self._locations]
         if isinstance(source.data, str):
             self._paths.append(source.data)

@@ -32,8 +32,8 @@ _TENSOR: Layout = {
     9: ("raw_data", bytes, False),
     13: ("external_data", {1: ("key", str, False), 2: ("value", str, False)}, True),
 }
-_SPARSE_TENSOR: Layout = {1: ("values", _TENSOR, False)}
-_DIMENSION: Layout = {1: ("dim_value", int, False), 2: ("dim_param", str, False)}
+_SPARSE_TENSOR: Layout = {1: ("values", _TENSOR, False), 2: ("indices", _TENSOR, False)}
+_DIMENSION: Layout = {1: ("dim_value", int, False), 2: ("dim_param", str, False), 3: ("denotation", str, False)}
 _TENSOR_TYPE: Layout = {1: ("elem_type", int, False), 2: ("shape", {1: ("dim", _DIMENSION, True)}, False)}
 _VALUE_INFO: Layout = {1: ("name", str, False), 2: ("type", {1: ("tensor_type", _TENSOR_TYPE, False)}, False)}
 _GRAPH: Layout = {
@@ -51,8 +51,11 @@ _ATTRIBUTE: Layout = {
     6: ("graphs", _GRAPH, True),  # the field g
     8: ("ints", int, True),
     9: ("strings", str, True),
+    10: ("tensors", _TENSOR, True),
     11: ("graphs", _GRAPH, True),
     21: ("ref_attr_name", str, False),
+    22: ("sparse_tensors", _SPARSE_TENSOR, True),  # the field sparse_tensor
+    23: ("sparse_tensors", _SPARSE_TENSOR, True),
 }
 _NODE: Layout = {
     1: ("input", str, True),
@@ -71,7 +74,11 @@ _FUNCTION: Layout = {
     10: ("domain", str, False),
     11: ("attribute_proto", _ATTRIBUTE, True),
 }
-_MODEL: Layout = {7: ("graph", _GRAPH, False), 25: ("functions", _FUNCTION, True)}
+_MODEL: Layout = {
+    7: ("graph", _GRAPH, False),
+    8: ("opset_import", {1: ("domain", str, False), 2: ("version", int, False)}, True),
+    25: ("functions", _FUNCTION, True),
+}
 
 
 class GraphScope:
@@ -119,10 +126,13 @@ class Outline:
         if not source.is_in_runtime_format():
             with contextlib.suppress(ValueError), source.content() as content:
                 model, self.is_binary = _bridge.read_message(content, _MODEL), True
-        functions = {(domain_of(found), found.get("name", "")): found for found in model.get("functions", ())}
+        self.opsets = {found.get("domain", ""): found.get("version", 0) for found in model.get("opset_import", ())}
+        named = [((domain_of(found), found.get("name", "")), found) for found in model.get("functions", ())]
+        functions = dict(named)
         self.functions = functions.keys() - served
         self._bodies = {name: GraphScope(functions[name]) for name in self.functions}
-        self.scopes = [GraphScope(model.get("graph", {})), *self._bodies.values()]
+        overloads = [found for name, found in named if name in self.functions and found is not functions[name]]
+        self.scopes = [GraphScope(model.get("graph", {})), *self._bodies.values(), *map(GraphScope, overloads)]
         self.nodes: dict[tuple[str, str], list[tuple[Message, GraphScope]]] = {}
         self.attributes: list[Message] = []
         for scope in self.scopes:  # which grows
@@ -164,6 +174,17 @@ class Outline:
             yield from scope.graph.get("initializer", ())
             yield from (sparse.get("values", {}) for sparse in scope.graph.get("sparse_initializer", ()))
         yield from (attribute["t"] for attribute in self.attributes if "t" in attribute)
+
+    def data_files(self) -> set[str]:
+        """The locations of its external data."""
+        sparse = [found for scope in self.scopes for found in scope.graph.get("sparse_initializer", ())]
+        tensors = list(self.given_values())
+        for attribute in self.attributes:
+            sparse += attribute.get("sparse_tensors", ())
+            tensors += attribute.get("tensors", ())
+        tensors += [part for found in sparse for part in found.values()]
+        entries = (entry for found in tensors for entry in found.get("external_data", ()))
+        return {entry.get("value", "") for entry in entries if entry.get("key") == "location"}
 
 
 def domain_of(message: Message) -> str:
@@ -213,8 +234,11 @@ def dims_in(definition: Message) -> Dims | None:
     """The shape of an input or a tensor."""
     if "data_type" in definition:
         return definition.get("dims", ())
-    shape = _tensor_type(definition).get("shape")
-    return None if shape is None else [*map(_dimension, shape.get("dim", ()))]
+    return [*map(_dimension, declared_dims(definition))] if "shape" in _tensor_type(definition) else None
+
+
+def declared_dims(declaration: Message) -> list[Message]:
+    return _tensor_type(declaration).get("shape", {}).get("dim", [])
 
 
 def _dimension(dim: Message) -> int | str | None:

@@ -81,8 +81,10 @@ enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRIN
   F(274, Status*, KernelContext_ParallelFor,                                                       \
     (const void*, void (*)(void*, size_t), size_t, size_t, void*))                                 \
   F(297, const char*, GetKeyValue, (const void*, const char*))                                     \
+  F(298, void, GetKeyValuePairs, (const void*, const char* const**, const char* const**, size_t*)) \
   F(300, void, ReleaseKeyValuePairs, (void*))                                                      \
   F(363, Status*, OpAttr_GetType, (const void*, int*))                                             \
+  F(379, Status*, GetSessionOptionsConfigEntries, (const void*, void**))                           \
   F(390, bool, TensorTypeAndShape_HasShape, (const void*))                                         \
   F(391, Status*, KernelInfo_GetConfigEntries, (const void*, void**))                              \
   F(414, Status*, GetTensorElementTypeAndShapeDataReference,                                       \

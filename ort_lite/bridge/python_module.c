@@ -98,13 +98,44 @@ static bool add_staged_domains(void* options) {
   return success;
 }
 
+/* Python's SessionOptions cannot list their entries, and only a library that is being registered gets their address. */
+static _Thread_local PyObject* wanted_entries;
+
+static bool list_entries(void* options) {
+  void* pairs;
+  if (!raise_status(ort.GetSessionOptionsConfigEntries(options, &pairs))) return false;
+  const char *const *keys, *const *values;
+  size_t count;
+  ort.GetKeyValuePairs(pairs, &keys, &values, &count);
+  bool success = true;
+  for (size_t i = 0; success && i < count; i++) {
+    PyObject* pair = Py_BuildValue("yy", keys[i], values[i]);
+    success = pair && !PyList_Append(wanted_entries, pair);
+    Py_XDECREF(pair);
+  }
+  ort.ReleaseKeyValuePairs(pairs);
+  return success;
+}
+
+static PyObject* config_entries(PyObject* module, PyObject* options) {
+  PyObject* path = PyModule_GetFilenameObject(module);
+  PyObject* entries = wanted_entries = path ? PyList_New(0) : NULL;
+  PyObject* result = entries ? PyObject_CallMethod(options, "register_custom_ops_library", "O", path) : NULL;
+  wanted_entries = NULL;
+  if (!result) Py_CLEAR(entries);
+  Py_XDECREF(result);
+  Py_XDECREF(path);
+  return entries;
+}
+
 EXPORTED Status* RegisterCustomOps(void* options, const ApiBase* base) {
   Status* refusal;
   if (!connect_runtime(base, &refusal)) return refusal;
   if (!callbacks) return ort.CreateStatus(STATUS_FAIL, "load this library with ort_lite.register(options)");
+  bool (*work)(void*) = wanted_entries ? list_entries : add_staged_domains;
   Text error;
   text_clear(&error);
-  return with_python(add_staged_domains, options, &error) ? NULL : ort.CreateStatus(STATUS_FAIL, error.characters);
+  return with_python(work, options, &error) ? NULL : ort.CreateStatus(STATUS_FAIL, error.characters);
 }
 
 /* For a body that another library's C++ calls, and that may still be running at exit. */
@@ -142,6 +173,7 @@ static PyObject* services(PyObject* module, PyObject* unused) {
 static PyMethodDef METHODS[] = {
     {"define", define, METH_VARARGS, "Make a native operator from its description."},
     {"call_or_wait_for_exit", call_or_wait_for_exit, METH_VARARGS, "Call a function with one argument."},
+    {"config_entries", config_entries, METH_O, "The keys and values of a SessionOptions' entries."},
     {"fail_runs", fail_runs, METH_NOARGS, "Make every run fail at its next custom node."},
     {"read_message", read_message, METH_VARARGS, "Read the fields of a protobuf message that a layout names."},
     {"set_callbacks", set_callbacks, METH_O, "Name the module that the bridge calls."},

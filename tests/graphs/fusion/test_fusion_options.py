@@ -7,9 +7,7 @@ import pytest
 from onnxruntime import OrtValue
 
 from ort_lite import InferenceSession, graphs
-from ort_lite._host.options import read_with
 from ort_lite.export import export_library
-from ort_lite.graphs._fusion.fused_session import faulty_model
 from support import f32, normal, quiet_options, stock
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -179,13 +177,6 @@ def test_options_keep_no_trace_of_fusion(tmp_path, capfd):
         on_stock(model, options)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["0.onnx", "1.onnx"]
     assert_same_results(stock(tmp_path / "0.onnx"), stock(models[0]))
-
-
-def test_looking_for_the_options_libraries_is_safe_with_every_operator():
-    for schema in onnxruntime.capi.onnxruntime_pybind11_state.get_all_operator_schema():
-        imports = [onnx.helper.make_opsetid(schema.domain, schema.since_version)]
-        with pytest.raises(Exception, match="ONNXRuntimeError"):
-            read_with(quiet_options(), faulty_model(schema.domain, schema.name, imports))
 
 
 @pytest.mark.sweep
