@@ -33,6 +33,7 @@ LAYERS = [
     "_compiler.maths",
     "_compiler.kernels",
     "_compiler.numba",
+    "_compiler.routines",
     "_compiler.program",
     "_compiler.tracing",
     "_compiler.standard_form",
