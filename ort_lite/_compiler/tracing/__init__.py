@@ -25,6 +25,8 @@ function is first copied with all that it reaches (``_compiler/snapshot.py``), a
 # Each adds its functions to the table.
 from ort_lite._compiler.tracing import (  # noqa: F401
     bits,
+    complex_functions,
+    complex_ufuncs,
     concatenation,
     creation,
     elementwise,

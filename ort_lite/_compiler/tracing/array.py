@@ -122,8 +122,17 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return np.swapaxes(self, -1, -2)
 
     @property
-    def real(self) -> "Array":
-        return self
+    def real(self) -> Any:
+        return np.real(self)
+
+    @property
+    def imag(self) -> Any:
+        return np.imag(self)
+
+    def conjugate(self) -> Any:
+        return np.conjugate(self) if self.dtype.kind == "c" else self
+
+    conj = conjugate
 
     def reshape(self, *shape: Any, **keywords: Any) -> Any:
         return call(np.reshape, (self, shape[0] if len(shape) == 1 else shape), keywords)
@@ -177,6 +186,9 @@ class Array(Recorded, NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return float(forced(self.step, _DATA_AS_NUMBER))
 
+    def __complex__(self) -> complex:
+        return complex(forced(self.step, _DATA_AS_NUMBER))
+
     def __index__(self) -> int:
         return operator.index(forced(self.step, _DATA_AS_NUMBER))
 
@@ -214,6 +226,9 @@ class Array(Recorded, NDArrayOperatorsMixin):
         refuse(f".{name}")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("real", "imag") and self.dtype.kind == "c" and not self.is_scalar:
+            getattr(self, name)[...] = value
+            return
         if hasattr(np.ndarray, name) and (name != "dtype" or "dtype" in vars(self)):
             refuse(f"setting .{name}")
         super().__setattr__(name, value)
@@ -256,9 +271,14 @@ def is_number_type(dtype: DType) -> bool:
     return dtype.kind in "biuf" and dtype.newbyteorder("=") in NUMPY_CODES
 
 
+def is_traced_type(dtype: DType) -> bool:
+    """Complex values exist only inside a body."""
+    return is_number_type(dtype) or dtype.char in "FD"
+
+
 def number_type(dtype: Any) -> DType:
-    if not is_number_type(dtype := np.dtype(dtype)):
-        refuse(f"an array of {dtype}", "use numpy's integers, floats and bool")
+    if not is_traced_type(dtype := np.dtype(dtype)):
+        refuse(f"an array of {dtype}", "use numpy's integers, floats, complex numbers and bool")
     return dtype
 
 
@@ -374,7 +394,7 @@ def with_numpy(function: Any, arguments: Sequence[Any], keywords: Mapping[str, A
 
 
 def _is_plain(array: Any) -> bool:
-    return type(array) is np.ndarray and is_number_type(array.dtype)
+    return type(array) is np.ndarray and is_traced_type(array.dtype)
 
 
 def _called_on_copies(function: Any, given: Any, order: Any) -> tuple[Any, list[tuple[Array, Any]]]:

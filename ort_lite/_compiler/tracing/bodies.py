@@ -15,8 +15,9 @@ from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.refusals import SizeNeeded, is_refusal
 from ort_lite._compiler.snapshot import is_opening
+from ort_lite._compiler.tracing import pairs
 from ort_lite._compiler.tracing.array import Array
-from ort_lite._compiler.tracing.assumptions import Assumptions, current_assumptions
+from ort_lite._compiler.tracing.assumptions import Assumptions, current_assumptions, refusal
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.handlers import Tracing
 from ort_lite._compiler.tracing.limits import MOST_STEPS, too_many_steps
@@ -66,9 +67,9 @@ class Body:
 
 def program_for(body: Body, shapes: Sequence[Sequence[int] | None]) -> Program:
     """The fastest program for inputs of these shapes. It also serves all others that pass its guards."""
-    pairs = zip(body.dimensions, shapes, strict=True)
+    given = zip(body.dimensions, shapes, strict=True)
     actual = {
-        symbol.text: size for symbols, shape in pairs for symbol, size in zip(symbols or (), shape or (), strict=True)
+        symbol.text: size for symbols, shape in given for symbol, size in zip(symbols or (), shape or (), strict=True)
     }
     return _trace(body, Tracing(actual, speculates=True), fixes_small_sizes=True)
 
@@ -137,6 +138,8 @@ def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:
         current_assumptions.reset(token)
         is_opening.reset(opening)
     program = Program(body.dtypes, body.dimensions, tuple(known.guards), tuple(known.checks), tuple(outputs))
+    if any(map(pairs.is_complex, program.steps)):
+        raise refusal(f"this use of a complex array{body.place}", pairs.ON_PARTS)
     if len(program.steps) > MOST_STEPS:
         raise too_many_steps(body.place)
     return program

@@ -125,7 +125,7 @@ def _log(z: _Parts) -> _Parts:
 
 @_formula(np.sqrt)
 def _sqrt(z: _Parts) -> _Parts:
-    is_large = np.maximum(abs(z.real), abs(z.imag)) > 1
+    is_large = (abs(z.real) > 1) | (abs(z.imag) > 1)
     down, up = (z.real.dtype.type(2.0**exponent) for exponent in (-1, 27))  # away from overflow, or from subnormals
     scale = np.where(is_large, down, up)
     x, y = (abs(part) * (scale * scale) for part in z)

@@ -96,7 +96,6 @@ def _sinc(x: Any) -> Any:
 
 implements(np.divmod)(lambda left, right: (np.floor_divide(left, right), np.remainder(left, right)))
 implements(np.fix, elementwise=True)(lambda x: np.trunc(x))
-implements(np.real, elementwise=True)(lambda val: val)
 implements(np.isposinf, elementwise=True)(lambda x: np.equal(x, np.inf))
 implements(np.isneginf, elementwise=True)(lambda x: np.equal(x, -np.inf))
 implements(np.polyval, elementwise=True)(

@@ -20,7 +20,7 @@ from ort_lite._compiler import bytecode, type_tests
 from ort_lite._compiler.reachability import LIBRARIES, PURE_PACKAGES
 from ort_lite._compiler.snapshot import CACHED_FUNCTION, Snapshot
 from ort_lite._compiler.tracing import stand_ins
-from ort_lite._compiler.tracing.array import constant, is_number_type, leaves, mapped
+from ort_lite._compiler.tracing.array import constant, is_traced_type, leaves, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
 from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
@@ -83,7 +83,7 @@ class Rebinding:
         if isinstance(value, _UNCHANGING) or any(value is own for own in type_tests.BUILTINS.values()):
             return value
         if type(value) is np.ndarray:
-            return constant(value, is_writable=False) if is_number_type(value.dtype) else value
+            return constant(value, is_writable=False) if is_traced_type(value.dtype) else value
         if isinstance(value, list | tuple | dict | set):
             return self._container(value)
         if id(value) in stand_ins.OF_INDEXERS:
@@ -124,7 +124,7 @@ class Rebinding:
         if id(value) in stand_ins.OF_PYTHON:
             return stand_ins.OF_PYTHON[id(value)]
         if isinstance(value, type):
-            is_scalar = value in np.sctypeDict.values() and is_number_type(np.dtype(value))
+            is_scalar = value in np.sctypeDict.values() and is_traced_type(np.dtype(value))
             return stand_ins.for_scalar_type(value) if is_scalar else None
         is_recorded = isinstance(value, FunctionType) and value in FUNCTIONS
         if is_recorded or isinstance(value, np.ufunc) or module.startswith("numpy"):
@@ -178,7 +178,7 @@ class ReboundSnapshot(Snapshot):
         super().__init__(source.function)
 
     def _array(self, value: Any) -> Any:
-        return self._rebind(value) if is_number_type(value.dtype) else super()._array(value)
+        return self._rebind(value) if is_traced_type(value.dtype) else super()._array(value)
 
     def _shared(self, value: Any, module: str) -> Any:
         shared = super()._shared(value, module)
