@@ -124,11 +124,11 @@ def test_numpy_still_computes_with_complex_constants():
     check(lambda x: x * np.sort(np.sin(TABLE[1])).imag.max() + np.roots([1, 0, 1]).imag.max(), X, shapes=["static"])
 
 
-@pytest.mark.parametrize(
-    "function",
-    [np.max, np.argmax, np.prod, np.sin, np.nan_to_num, np.cov, np.nanmean, np.sign, np.multiply.reduce]
-    + [lambda z: z < 1, lambda z: np.maximum(z, 0), lambda z: np.clip(z, 0, 1), lambda z: z.view(np.int64)],
-)
+REFUSED = [np.max, np.argmax, np.prod, np.sin, np.nan_to_num, np.cov, np.nanmean, np.sign, np.multiply.reduce]
+REFUSED += [lambda z: z < 1, lambda z: np.maximum(z, 0), lambda z: np.clip(z, 0, 1), lambda z: z.view(np.int64)]
+
+
+@pytest.mark.parametrize("function", REFUSED)
 def test_the_rest_is_refused(function):
     with pytest.raises(Exception, match=r"complex.*cannot be compiled.*test_complex.py"):
         session_of(in_parts(function), X, Y)

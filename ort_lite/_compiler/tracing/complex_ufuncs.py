@@ -70,21 +70,26 @@ def _multiply(z: _Parts, w: _Parts) -> _Parts:
     return _Parts(z.real * w.real - z.imag * w.imag, z.real * w.imag + z.imag * w.real)
 
 
-@_formula(np.true_divide)
-def _divide(z: _Parts, w: _Parts) -> _Parts:
-    """Smith's method, which squares nothing."""
+def _smiths_factors(w: _Parts) -> tuple[Any, Any, Any]:
+    """The parts over the larger of them, and the squared length over it. Nothing is squared on the way."""
     is_flat = abs(w.real) >= abs(w.imag)
     large, small = _where(is_flat, w, _Parts(w.imag, w.real))
     ratio = small / large
-    scale = 1 / (large + small * ratio)
-    along, across = np.where(is_flat, 1, ratio), np.where(is_flat, ratio, 1)
+    return np.where(is_flat, 1, ratio), np.where(is_flat, ratio, 1), large + small * ratio
+
+
+@_formula(np.true_divide)
+def _divide(z: _Parts, w: _Parts) -> _Parts:
+    along, across, divisor = _smiths_factors(w)
+    scale = 1 / divisor
     quotient = _Parts((z.real * along + z.imag * across) * scale, (z.imag * along - z.real * across) * scale)
     return _where(_is_zero(w), (z.real * np.inf, z.imag * np.inf), quotient)
 
 
 @_formula(np.reciprocal)
 def _reciprocal(z: _Parts) -> _Parts:
-    return _where(_is_zero(z), (np.nan, np.nan), _divide(_one_like(z), z))
+    along, across, divisor = _smiths_factors(z)
+    return _Parts(along / divisor, -across / divisor)
 
 
 @_formula(np.exp)
