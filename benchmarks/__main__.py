@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import json
+import math
 from pathlib import Path
 
 from benchmarks import report
@@ -14,14 +15,14 @@ SUITES = {
     "sweep": ("kernels", report.of_sweep),
     "bodies": ("bodies", list),
     "compiling": ("bodies", list),
+    "algorithms": ("algorithms", list),
     "foreign": ("foreign", list),
     "repaired": ("repairs", list),
     "overheads": ("overheads", list),
     "models": ("models", list),
     "fused": ("fusion", list),
     "written": ("fusion", list),
-    "opening": ("footprint", list),
-    "memory": ("footprint", list),
+    "serving": ("serving", list),
     "profiles": ("profiles", list),
     "pytorch": ("wrapped", list),
     "accuracy": ("accuracy", list),
@@ -38,6 +39,10 @@ def main() -> None:
         "--quick", action="store_true", help="table: the built-in and the copy only; accuracy: a sample"
     )
     parser.add_argument("--largest", type=float, default=1e8, help="the last size of the sweep")
+    parser.add_argument("--requests", type=int, default=200, help="serving: how many of random shapes")
+    parser.add_argument(
+        "--seconds", type=float, default=math.inf, help="serving: a model's requests stop after this long"
+    )
     parser.add_argument("-o", "--output", type=Path, default=Path("build/benchmarks"), metavar="FOLDER")
     options = parser.parse_args()
     module, summarise = SUITES[options.suite]

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks import more_bodies, peers, usual_bodies
+from benchmarks import algorithm_bodies, more_bodies, peers, usual_bodies
 from benchmarks.measuring import Timing, agrees, as_arrays, interleave, shown
 from benchmarks.peers import BUILT_IN, COPY, NUMPY, OURS, XLA, Call, Peer
 from ort_lite import InferenceSession, Operator, TensorSpec, graphs, onnx_op, ops
@@ -25,7 +25,7 @@ from ort_lite import InferenceSession, Operator, TensorSpec, graphs, onnx_op, op
 Inputs = Sequence[NDArray[Any]]
 Row = dict[str, Any]
 
-CASES = usual_bodies.CASES | more_bodies.CASES
+CASES = usual_bodies.CASES | more_bodies.CASES | algorithm_bodies.CASES
 OPEN, BY_HAND = "open sizes", "hand-written"
 # At odd sizes each even size from 16 on is one less, but for those that a body needs to divide or to index.
 _NOT_ODD = {
@@ -66,7 +66,7 @@ def _at_odd_sizes(body: Callable[..., Any]) -> list[NDArray[Any]]:
     return _resized(CASES[body], lambda size: spared.get(size, size - (size >= 16 and size % 2 == 0)))
 
 
-def _model(operator: Operator[..., Any], inputs: Inputs, is_open: bool = False) -> tuple[Any, dict[str, Any]]:
+def model_of(operator: Operator[..., Any], inputs: Inputs, is_open: bool = False) -> tuple[Any, dict[str, Any]]:
     specs = [TensorSpec(x.dtype, [None] * x.ndim if is_open else x.shape) for x in inputs]
     feeds = {slot.name: x for slot, x in zip(operator.schema.inputs, inputs, strict=True)}
     return graphs.one_node_model(operator, *specs), feeds
@@ -88,10 +88,10 @@ def _timed(contenders: dict[str, Peer], expected: Any, threads: int, rounds: int
 
 def _on_one_thread(body: Callable[..., Any], operator: Operator[..., Any], rounds: int) -> dict[str, float | None]:
     inputs, odd = CASES[body], _at_odd_sizes(body)
-    model, feeds = _model(operator, inputs)
+    model, feeds = model_of(operator, inputs)
     contenders: dict[str, Peer] = {
         OURS: peers.ours(model, feeds),
-        OPEN: peers.ours(*_model(operator, inputs, is_open=True)),
+        OPEN: peers.ours(*model_of(operator, inputs, is_open=True)),
         **peers.xla(body, inputs),
         BUILT_IN: peers.stock(graphs.lower(model).model, feeds),
         NUMPY: lambda threads: functools.partial(body, *inputs),
@@ -101,7 +101,7 @@ def _on_one_thread(body: Callable[..., Any], operator: Operator[..., Any], round
         contenders[BY_HAND] = peers.ours(graphs.one_node_model(ops.log_softmax, *inputs, axis=1), feeds)
     timings = _timed(contenders, body(*inputs), 1, rounds)
     at_odd = _timed(
-        {OURS: peers.ours(*_model(operator, odd, is_open=True)), **peers.xla(body, odd)}, body(*odd), 1, rounds
+        {OURS: peers.ours(*model_of(operator, odd, is_open=True)), **peers.xla(body, odd)}, body(*odd), 1, rounds
     )
     has_xla = XLA in timings
     return {
@@ -114,8 +114,7 @@ def _on_one_thread(body: Callable[..., Any], operator: Operator[..., Any], round
     }
 
 
-def _gain_from_threads(operator: Operator[..., Any], inputs: Inputs, threads: int, rounds: int) -> float:
-    open_ours = peers.ours(*_model(operator, inputs))
+def gain_from_threads(open_ours: Peer, threads: int, rounds: int) -> float:
     timings = interleave({"one": lambda _: open_ours(1), "more": open_ours}, threads, rounds)
     return timings["one"].over(timings["more"])
 
@@ -128,7 +127,7 @@ def _summary(title: str, rows: Sequence[Row]) -> Row:
     return {"Body": title, "Ours, µs": None, **means}
 
 
-def _as_text(rows: Sequence[Row]) -> list[Row]:
+def as_text(rows: Sequence[Row]) -> list[Row]:
     def text(cell: Any) -> str:
         return "" if cell is None else cell if isinstance(cell, str) else f"{cell:.2f}" if cell < 10 else f"{cell:.0f}"
 
@@ -145,25 +144,25 @@ def bodies(options: Namespace) -> list[Row]:
             with peers.on_one_core():
                 own.append({"Body": body.__name__, **_on_one_thread(body, operator, options.rounds)})
             for threads in (threads for threads in options.threads if threads > 1):
-                own[-1][f"{threads} threads over 1"] = _gain_from_threads(
-                    operator, cases[body], threads, options.rounds
+                own[-1][f"{threads} threads over 1"] = gain_from_threads(
+                    peers.ours(*model_of(operator, cases[body])), threads, options.rounds
                 )
         rows += [*own, _summary(f"Geometric mean of these {len(own)}", own)] if own else []
-    return _as_text(rows)
+    return as_text(rows)
 
 
 def _first_run(name: str, is_open: bool) -> None:
     """In a process of its own, with an empty cache."""
     (body,) = (body for body in CASES if body.__name__ == name)
     with warnings.catch_warnings(action="ignore"):
-        model, feeds = _model(operator_of(body, CASES[body]), CASES[body], is_open)
+        model, feeds = model_of(operator_of(body, CASES[body]), CASES[body], is_open)
     start = time.perf_counter()
     InferenceSession(model, threads=1, kernels="compiled").run(None, feeds)
     print(time.perf_counter() - start)
     assert "numba" not in sys.modules
 
 
-def _seconds_to_compile(name: str, is_open: bool) -> float:
+def seconds_to_compile(name: str, is_open: bool) -> float:
     with tempfile.TemporaryDirectory() as cache:
         command = [sys.executable, "-c", f"from benchmarks.bodies import _first_run; _first_run({name!r}, {is_open})"]
         return float(subprocess.check_output(command, env=os.environ | {"ORT_LITE_CACHE": cache}))
@@ -175,7 +174,7 @@ def _growth(body: Callable[..., Any], rounds: int) -> dict[str, float]:
     larger = [np.concatenate([x] * 10) if at in _HAS_ROWS.get(body.__name__, [0]) else x for at, x in enumerate(inputs)]
     contenders: dict[str, Peer] = {}
     for size, given in (("usual", inputs), ("larger", larger)):
-        contenders |= {size: peers.ours(*_model(operator, given)), f"{size} copy": _copy_like(body, given)}
+        contenders |= {size: peers.ours(*model_of(operator, given)), f"{size} copy": _copy_like(body, given)}
     timings = interleave(contenders, 1, rounds)
     return {
         "Time at 10 times the size": timings["larger"].over(timings["usual"]),
@@ -192,8 +191,8 @@ def compiling(options: Namespace) -> list[Row]:
         rows.append(
             {
                 "Body": body.__name__,
-                "First run, s": _seconds_to_compile(body.__name__, False),
-                "With sizes open, s": _seconds_to_compile(body.__name__, True),
+                "First run, s": seconds_to_compile(body.__name__, False),
+                "With sizes open, s": seconds_to_compile(body.__name__, True),
                 "Whole intermediate arrays": str(sum("%" in line for line in whole)),
                 **_growth(body, 3),
             }
@@ -202,4 +201,4 @@ def compiling(options: Namespace) -> list[Row]:
         name: None if isinstance(cell, str) else statistics.median(row[name] for row in rows)
         for name, cell in (rows or [{}])[0].items()
     }
-    return _as_text([*rows, medians | {"Body": "Median"}] if rows else [])
+    return as_text([*rows, medians | {"Body": "Median"}] if rows else [])

@@ -1,13 +1,15 @@
-"""``python -m benchmarks.fresh_process MODEL PATH stock|ours THREADS``: opens and runs it, and prints the costs."""
+"""``python -m benchmarks.fresh_process stock|ours MODEL FEEDS.npz THREADS``: opens a model and runs it twice.
 
-import json
+It prints the clock at the first result, and the peak of its resident memory in megabytes.
+"""
+
 import re
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks import zoo
+import numpy as np
 
 
 def _open(peer: str, path: str, threads: int) -> Any:
@@ -23,26 +25,14 @@ def _open(peer: str, path: str, threads: int) -> Any:
     return onnxruntime.InferenceSession(path, options)
 
 
-def _take_peak_megabytes() -> float:
-    """The most resident memory since the last call."""
-    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    Path("/proc/self/clear_refs").write_text("5")
-    return int(kilobytes) * 1024 / 1e6
-
-
-def main(name: str, path: str, peer: str, threads: str) -> None:
-    feeds = zoo.BY_NAME[name].inputs()
-    start = time.perf_counter()
+def main(peer: str, path: str, feeds_path: str, threads: str) -> None:
+    feeds = dict(np.load(feeds_path))
     session = _open(peer, path, int(threads))
-    opened = time.perf_counter()
-    peak_opening = _take_peak_megabytes()
     session.run(None, feeds)
-    ran_once = time.perf_counter()
-    session.run(None, feeds)
-    first_run, second_run = ran_once - opened, time.perf_counter() - ran_once
-    # A kernel may be compiled only when the first run shows its sizes.
-    seconds = opened - start + max(first_run - second_run, 0)
-    print(json.dumps({"seconds": seconds, "peak_opening": peak_opening, "peak_running": _take_peak_megabytes()}))
+    first_result = time.monotonic()
+    session.run(None, feeds)  # the runtime plans its memory in the first run, and allocates it in the second
+    (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    print(first_result, int(kilobytes) * 1024 / 1e6)
 
 
 if __name__ == "__main__":

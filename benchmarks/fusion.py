@@ -47,10 +47,11 @@ def _options(threads: int) -> onnxruntime.SessionOptions:
     options.intra_op_num_threads = threads
     # The pool spins during a run, as by default, but not during the next peer's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.log_severity_level = 4  # it would log each request that it refuses
     return options
 
 
-def _stock(path: str, library: str | None = None) -> Opener:
+def stock(path: str, library: str | None = None) -> Opener:
     def open_model(threads: int) -> Any:
         options = _options(threads)
         if library:
@@ -60,7 +61,7 @@ def _stock(path: str, library: str | None = None) -> Opener:
     return open_model
 
 
-def _ours(path: str) -> Opener:
+def ours(path: str) -> Opener:
     return lambda threads: functools.partial(InferenceSession(path, _options(threads), fuse=True).run, None)
 
 
@@ -76,7 +77,7 @@ def _races(model: zoo.Model, openers: Mapping[str, Opener], options: Namespace) 
         yield race
 
 
-def _table(races: list[_Race], ratios: Mapping[str, tuple[str, str]], ours: str) -> list[Row]:
+def _table(races: list[_Race], ratios: Mapping[str, tuple[str, str]], own: str) -> list[Row]:
     """``ratios`` gives each column's heading, and whose time is divided by whose."""
     rows: list[Row] = []
     for threads in dict.fromkeys(race.threads for race in races):
@@ -85,9 +86,9 @@ def _table(races: list[_Race], ratios: Mapping[str, tuple[str, str]], ours: str)
             {
                 "Model": race.model.title,
                 "Threads": str(threads),
-                "Ours, ms": f"{race.timings[ours].seconds * 1e3:.1f} ± {race.timings[ours].spread:.0%}",
+                "Ours, ms": f"{race.timings[own].seconds * 1e3:.1f} ± {race.timings[own].spread:.0%}",
                 **{heading: race.ratio_text(*pair) for heading, pair in ratios.items()},
-                "Difference": f"{race.differences[ours]:.0e}",
+                "Difference": f"{race.differences[own]:.0e}",
             }
             for race in alike
         ]
@@ -100,7 +101,7 @@ def _table(races: list[_Race], ratios: Mapping[str, tuple[str, str]], ours: str)
 
 
 def fused(options: Namespace) -> list[Row]:
-    peers: dict[str, Callable[[str], Opener]] = {_STOCK: _stock, _OURS: _ours}
+    peers: dict[str, Callable[[str], Opener]] = {_STOCK: stock, _OURS: ours}
     ratios = {"Stock's time over ours": (_STOCK, _OURS)}
     if importlib.util.find_spec("openvino"):
         peers[_OPENVINO] = lambda path: functools.partial(open_in_openvino, path)
@@ -123,10 +124,10 @@ def written(options: Namespace) -> list[Row]:
             if has_kernels:
                 export_library(path, library, cpu="native")
             openers = {
-                _STOCK: _stock(model.path()),
-                _OURS: _ours(model.path()),
-                _WITH: _stock(path, library if has_kernels else None),
-                _WITHOUT: _stock(path),
+                _STOCK: stock(model.path()),
+                _OURS: ours(model.path()),
+                _WITH: stock(path, library if has_kernels else None),
+                _WITHOUT: stock(path),
             }
             races += _races(model, openers, options)
     ratios = {

@@ -39,7 +39,8 @@ def shown(items: Iterable[Item], description: str) -> Iterable[Item]:
     return track(list(items), description, auto_refresh=False, console=Console(stderr=True))
 
 
-def _turn(call: Call, seconds: float) -> float:
+def take_turn(call: Call, seconds: float = _TURN_SECONDS) -> float:
+    """The median time of a call."""
     durations: list[float] = []
     for measured in (False, True):  # the first pass warms the caches and grows the runtime's arena
         durations.clear()
@@ -61,8 +62,8 @@ def interleave(
         # There and back, so that the first peer never inherits the memory that the last has churned.
         for name, open_peer in reversed(list(peers.items())) if round_number % 2 else peers.items():
             if patient or len(turns[name]) < 3 or turns[name][0] < _SLOW_TURNS * turn_seconds:
-                turns[name].append(_turn(open_peer(threads), turn_seconds))
-    return _timings(turns)
+                turns[name].append(take_turn(open_peer(threads), turn_seconds))
+    return timings_of(turns)
 
 
 def alternate(calls: Mapping[str, Call], most_rounds: int, seconds: float) -> dict[str, Timing]:
@@ -79,10 +80,10 @@ def alternate(calls: Mapping[str, Call], most_rounds: int, seconds: float) -> di
             start = time.perf_counter()
             call()
             turns[name].append(time.perf_counter() - start)
-    return _timings(turns)
+    return timings_of(turns)
 
 
-def _timings(turns: Mapping[str, list[float]]) -> dict[str, Timing]:
+def timings_of(turns: Mapping[str, list[float]]) -> dict[str, Timing]:
     quartiles = {name: np.percentile(durations, [25, 50, 75]) for name, durations in turns.items()}
     return {
         name: Timing(float(median), float((high - low) / median), turns[name])

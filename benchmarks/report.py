@@ -1,5 +1,6 @@
 """Tables and charts of measurements."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,16 @@ _OTHER_PEERS = (COPY, TORCH, XLA, OPENVINO, NUMPY, NUMPY_PATH, EXTENSIONS, EXPOR
 
 
 def markdown(rows: Sequence[Row]) -> str:
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
+    """A row may lack some cells."""
+    headings = list(dict.fromkeys(heading for row in rows for heading in row))
+    lines = [headings, ["---"] * len(headings), *([str(row.get(name, "")) for name in headings] for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def print_last(rows: Sequence[Row]) -> None:
+    """For a long suite, whose rows should not wait for its end. The first comes with the headings."""
+    lines = markdown(rows).splitlines()
+    print(*(lines if len(rows) == 1 else lines[-1:]), sep="\n", file=sys.stderr, flush=True)
 
 
 def _ratio(ratio: float) -> str:
