@@ -30,9 +30,8 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
         command.set_defaults(module=module, ops=[], output=None)
         if "model" in features:
-            command.add_argument(
-                "model", metavar="MODEL", nargs="?" if name == "export" else None, help="an ONNX model"
-            )
+            what = "an ONNX model, or a compiled folder" if "inputs" in features else "an ONNX model"
+            command.add_argument("model", metavar="MODEL", nargs="?" if name == "export" else None, help=what)
             command.add_argument(
                 "--ops", action="append", metavar="FILE_OR_MODULE", help="load your operators; repeatable"
             )
@@ -51,23 +50,20 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("--threads", type=int, metavar="N", help="the intra-op thread count")
         if "fuse" in features:
             command.add_argument("--fuse", action="store_true", help="replace regions of nodes with compiled kernels")
+        if "dim" in features:
+            timed = ", and that of generated inputs (default 1); NAME=LOW..HIGH times requests of many shapes"
+            summary = "a typical size" + (timed if "timing" in features else "; it affects only speed")
+            command.add_argument("--dim", action="append", default=[], metavar="NAME=N", help=summary)
         if "timing" in features:
-            command.add_argument(
-                "--dim",
-                action="append",
-                default=[],
-                metavar="NAME=N",
-                help="a dimension of generated inputs (default 1)",
-            )
             command.add_argument("--seconds", type=float, default=2.0, help="how long to measure (default 2)")
         if "output" in features:
             command.add_argument("-o", "--output", required=name != "run", metavar="OUT", help="the file to write")
         return command
 
     add("demo", "demo", "check and time the built-in operators, and fusion, on two small models", "threads")
-    session = ("model", "inputs", "kernels", "threads", "fuse")
+    session = ("model", "inputs", "kernels", "threads", "fuse", "dim")
     add("run", "run", "run a model on arrays", *session, "output")
-    add("bench", "bench", "time a model, and show where the time goes", *session, "timing")
+    add("bench", "bench", "time a model's start and its runs, and show where the time goes", *session, "timing")
     compare = add(
         "compare", "compare", "run two models, or one fused and unfused, and show how they differ", *session, "timing"
     )
@@ -78,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
         default=1e-4,
         help="tensors differ beyond this share of their largest value (default 1e-4)",
     )
+    compare.add_argument("--check", action="store_true", help="exit with 1 if an output differs")
     inspect = add("inspect", "models", "list what the runtime cannot run, and what serves each custom node", "model")
     inspect.add_argument("--json", action="store_true", help="print the report as data")
     inspect.add_argument("--stubs", metavar="FILE.py", help="write a skeleton for each unknown operator")
@@ -89,6 +86,8 @@ def _parser() -> argparse.ArgumentParser:
         "--cpu", choices=["portable", "native"], default="portable", help="native builds for this processor only"
     )
     export.add_argument("--arch", choices=["x86_64", "aarch64"], help="the architecture; by default this machine's")
+    cache = add("cache", "cache", "show what the cache of compiled models and kernels holds")
+    cache.add_argument("--clear", action="store_true", help="remove its entries")
     return parser
 
 

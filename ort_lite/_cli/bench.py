@@ -10,10 +10,13 @@ from typing import Any
 
 import onnxruntime
 
-from ort_lite import InferenceSession
-from ort_lite._cli import inputs
+from ort_lite._cli import startup
+from ort_lite._cli.contenders import Contender
 from ort_lite._cli.display import abridged, duration_text, print_left_out, print_regions, print_table, shape_text
+from ort_lite._cli.inputs import Feeds
 from ort_lite._cli.profiles import NodeTime, profile
+from ort_lite._cli.requests import print_requests, serve
+from ort_lite._cli.sizes import Sizes
 
 _LEAST_RUNS = 5
 _NODES_SHOWN = 10
@@ -51,35 +54,69 @@ def print_times(title: str, labels: Sequence[str], durations: Sequence[Sequence[
 
 
 def bench(options: Namespace) -> None:
-    open_session = functools.partial(InferenceSession, options.model, threads=options.threads, kernels=options.kernels)
+    sizes = Sizes.of(options.dim, allow_ranges=True)
+    subject = Contender.of(options.model, options, sizes, options.fuse)
+    plain = Contender.of(options.model, options, sizes, fuse=False)
+    stock = Contender(options.model, options.threads)
+    plain_label = "unfused" if options.fuse else "compiled" if subject.library else "ort-lite"
+    sessions = {plain_label: plain.open(quiet_options() if options.fuse or sizes.ranges else None)}
+    feeds = Feeds(options.input, sizes, sessions[plain_label])
+    feeds.print()
+
+    start = functools.partial(startup.measure_start, feeds=feeds.usual, operators=options.ops)
+    starts = {} if subject.library else _start_on_stock(stock, start)
+    if not (options.fuse and starts):
+        starts[plain_label] = start(plain)
+    if options.fuse:  # before this process fills the cache
+        starts |= {"fused, first start": start(subject), "fused, next start": start(subject)}
+        sessions["fused"] = subject.open(quiet_options())
+    startup.print_starts(starts)
+
+    if sizes.ranges:
+        _print_requests({"stock": stock} if "stock" in starts else {}, sessions, feeds, options.seconds)
+    durations = time_in_turn(list(sessions.values()), feeds.usual, options.seconds)
     if options.fuse:
-        _before_and_after(open_session, options)
-        return
-    session = open_session()
-    feeds = inputs.given_and_generated(options, session)
-    (durations,) = time_in_turn([session], feeds, options.seconds)
+        print_regions(sessions["fused"].custom_nodes())
+        print_left_out(sessions["fused"].custom_nodes(), sessions["fused"]._opening.fusion.declined)
+    del sessions  # an idle pool would spin beside the next session
+    if options.fuse:
+        _print_before_and_after(plain, subject, feeds.usual)
+        print_times("Time a run", ["unfused", "fused"], durations)
+    else:
+        _print_profile(subject, feeds.usual, *durations)
+
+
+def _start_on_stock(stock: Contender, start: Callable[[Contender], startup.Start]) -> dict[str, startup.Start]:
+    try:
+        return {"stock": start(stock)}
+    except ChildProcessError:
+        print("The stock runtime cannot run this model; `ort-lite inspect` says why.\n")
+        return {}
+
+
+def _print_requests(
+    rivals: dict[str, Contender], sessions: dict[str, onnxruntime.InferenceSession], feeds: Feeds, seconds: float
+) -> None:
+    """A rival takes the place of the unfused session."""
+    served = {label: rival.open(quiet_options()) for label, rival in rivals.items()}
+    served |= {label: session for label, session in sessions.items() if not (rivals and label == "unfused")}
+    print_requests(list(served), [request for request, _ in serve(served, feeds, seconds)])
+
+
+def _print_profile(contender: Contender, feeds: Any, durations: Sequence[float]) -> None:
     low, median, high = statistics.quantiles(durations)
     spread = f"half of {len(durations)} runs took {duration_text(low)} to {duration_text(high)}"
     print(f"Median {duration_text(median)} a run; {spread}.\n")
-    del session  # an idle pool would spin beside the next session
-    nodes = profile(open_session, feeds)
+    nodes = profile(contender.open, feeds)
     _print_operators("Time by operator", nodes)
     _print_costliest("The costliest nodes", nodes)
 
 
-def _before_and_after(open_session: Callable[..., InferenceSession], options: Namespace) -> None:
-    plain = open_session(quiet_options())
-    feeds = inputs.given_and_generated(options, plain)
-    fused = open_session(quiet_options(), fuse=True)
-    durations = time_in_turn([plain, fused], feeds, options.seconds)
-    print_regions(fused.custom_nodes())
-    print_left_out(fused.custom_nodes(), fused._opening.fusion.declined)
-    del plain, fused
-    _print_operators("Time by operator before fusion", profile(open_session, feeds))
-    nodes = profile(functools.partial(open_session, fuse=True), feeds)
+def _print_before_and_after(plain: Contender, fused: Contender, feeds: Any) -> None:
+    _print_operators("Time by operator before fusion", profile(plain.open, feeds))
+    nodes = profile(fused.open, feeds)
     _print_operators("Time by operator after fusion", nodes)
     _print_costliest("The costliest nodes and regions after fusion", nodes)
-    print_times("Time a run", ["unfused", "fused"], durations)
 
 
 def _cost(seconds: float, nodes: list[NodeTime]) -> tuple[str, str]:

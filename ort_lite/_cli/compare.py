@@ -16,9 +16,12 @@ from ort_lite import CustomNode, InferenceSession
 from ort_lite._base.signals import scratch_folder
 from ort_lite._cli import inputs
 from ort_lite._cli.bench import print_times, quiet_options, time_in_turn
+from ort_lite._cli.contenders import Contender
 from ort_lite._cli.display import abridged, print_table, printable, shape_text
 from ort_lite._cli.inner_tensors import Probe
-from ort_lite._cli.run import outputs_of
+from ort_lite._cli.requests import print_requests, serve
+from ort_lite._cli.run import named_arrays
+from ort_lite._cli.sizes import Sizes, sizes_text
 from ort_lite._host.options import WEIGHTS_KEY
 
 Arrays = dict[str, NDArray[Any]]
@@ -44,29 +47,73 @@ class _Run:
 def compare(options: Namespace) -> None:
     if not options.tolerance >= 0:
         raise ValueError(f"--tolerance is {options.tolerance}, but must be 0 or more")
-    open_session = functools.partial(InferenceSession, threads=options.threads, kernels=options.kernels)
+    if not options.other and os.path.isdir(options.model):
+        raise ValueError(f"name the model to compare {options.model} with, as in `compare model.onnx {options.model}`")
+    sizes = Sizes.of(options.dim, allow_ranges=True)
     other, fuse = options.other or options.model, options.fuse or not options.other
+    first, second = Contender.of(options.model, options, sizes, False), Contender.of(other, options, sizes, fuse)
     is_one_model = fuse and os.path.samefile(options.model, other)
     labels = ["unfused", "fused"] if is_one_model else [options.model, f"{other}, fused" if fuse else other]
+    if labels[0] == labels[1]:
+        labels[1] += ", again"
     with scratch_folder() as folder:
-        first = open_session(options.model, quiet_options())
-        feeds = inputs.given_and_generated(options, first)
-        saved = str(folder / "fused.onnx") if fuse else ""
-        second = open_session(other, _saving_to(saved), fuse=fuse)
-        if _signature(first) != _signature(second):
-            raise ValueError(f"{other} does not take the same inputs: {inputs.expectation(second)}")
-        print_times("Time a run", labels, time_in_turn([first, second], feeds, options.seconds))
-        _print_outputs(labels, outputs_of(first, feeds), outputs_of(second, feeds))
-        regions = second.custom_nodes()
-        del first, second
+        sessions = {labels[0]: first.open(quiet_options())}
+        feeds = inputs.Feeds(options.input, sizes, sessions[labels[0]])
+        feeds.print()
+        saved = str(folder / "fused.onnx") if fuse and not first.library else ""
+        sessions[labels[1]] = second.open(_saving_to(saved))
+        if _signature(sessions[labels[0]]) != _signature(sessions[labels[1]]):
+            raise ValueError(f"{other} does not take the same inputs: {inputs.expectation(sessions[labels[1]])}")
+        outputs = _compare_outputs(sessions, feeds, options.seconds)
+        if first.library or second.library:
+            print("A compiled folder is compared by its outputs alone.")
+        else:
+            regions = sessions[labels[1]].custom_nodes()
+            del sessions
+            # One model's two runs both start from the runtime's optimized graph, so that only the regions differ.
+            before, after = Probe(saved if is_one_model else options.model), Probe(saved or other)
+            if is_one_model:
+                before.inline_regions()
+            _compare_inner_tensors(dict(zip(labels, (before, after), strict=True)), regions, feeds.usual, options)
+    names = [repr(name) for name, found in outputs.items() if found.share > options.tolerance]
+    if options.check and names:
+        raise RuntimeError(f"these outputs differ by more than --tolerance {options.tolerance:g}: {abridged(names)}")
 
-        # One model's two runs both start from the runtime's optimized graph, so that only the regions differ.
-        before, after = Probe(saved if is_one_model else options.model), Probe(saved or other)
-        if is_one_model:
-            before.inline_regions()
-        after.add_shadows()
-        runs = [_Run(labels[0], before, before.run(open_session, feeds))]
-        runs.append(_Run(labels[1], after, after.run(open_session, feeds)))
+
+def _compare_outputs(
+    sessions: dict[str, onnxruntime.InferenceSession], feeds: inputs.Feeds, seconds: float
+) -> dict[str, "Difference"]:
+    """Also prints the times. Returns the largest difference in each output."""
+    worst: dict[str, Difference] = {}
+
+    def note(results: Sequence[Any], place: str) -> None:
+        first, second = map(named_arrays, sessions.values(), results)
+        for name in first | second:
+            if name in first and name in second:
+                found = difference(first[name], second[name])
+            else:
+                found = Difference(np.inf, f"only in {list(sessions)[name in second]}")
+            if name not in worst or found.share > worst[name].share:
+                worst[name] = Difference(found.share, found.text + place if found.share else found.text)
+
+    if feeds.sizes.ranges:
+        requests = []
+        for request, results in serve(sessions, feeds, seconds):
+            requests.append(request)
+            note(results, f", at {sizes_text(request.sizes)}")
+        print_requests(list(sessions), requests)
+    print_times("Time a run", list(sessions), time_in_turn(list(sessions.values()), feeds.usual, seconds))
+    note([session.run(None, feeds.usual) for session in sessions.values()], "")
+    print_table("Outputs", ["name", "difference"], ((name, found.text) for name, found in worst.items()))
+    return worst
+
+
+def _compare_inner_tensors(
+    probes: dict[str, Probe], regions: Sequence[CustomNode], feeds: dict[str, Any], options: Namespace
+) -> None:
+    open_session = functools.partial(InferenceSession, threads=options.threads, kernels=options.kernels)
+    list(probes.values())[1].add_shadows()
+    runs = [_Run(label, probe, probe.run(open_session, feeds)) for label, probe in probes.items()]
     _print_region_errors(runs[1], regions)
     print(printable(_first_difference(runs[0], runs[1], options.tolerance)))
     for line in _first_nans(runs, feeds) or ["No tensor holds a NaN."]:
@@ -81,17 +128,8 @@ def _saving_to(path: str) -> onnxruntime.SessionOptions:
     return settings
 
 
-def _signature(session: InferenceSession) -> dict[str, str]:
+def _signature(session: onnxruntime.InferenceSession) -> dict[str, str]:
     return {found.name: found.type for found in session.get_inputs()}
-
-
-def _print_outputs(labels: Sequence[str], first: Arrays, second: Arrays) -> None:
-    def text(name: str) -> str:
-        if name in first and name in second:
-            return difference(first[name], second[name]).text
-        return f"only in {labels[0] if name in first else labels[1]}"
-
-    print_table("Outputs", ["name", "difference"], ((name, text(name)) for name in first | second))
 
 
 def _print_region_errors(run: _Run, records: Sequence[CustomNode]) -> None:

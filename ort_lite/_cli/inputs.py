@@ -3,7 +3,6 @@
 import os
 import re
 import warnings
-from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from ort_lite._base.element_types import NUMPY_CODES, STRING, DType, canonical, 
 from ort_lite._base.protected_files import protect
 from ort_lite._cli import array_files
 from ort_lite._cli.display import print_table, shape_text
+from ort_lite._cli.sizes import Sizes
 
 _RUNTIME_NAMES = {"float32": "float", "float64": "double"}
 _DTYPES = {_RUNTIME_NAMES.get(dtype.name, name_of(dtype)): dtype for dtype in NUMPY_CODES}
@@ -145,23 +145,34 @@ def _cast(array: NDArray[Any], declared: Any) -> NDArray[Any]:
     return converted
 
 
-def given_and_generated(options: Namespace, session: Any) -> dict[str, Any]:
-    """Also prints them."""
-    given = read_inputs(options.input, session)
-    feeds = given | _generate(session.get_inputs(), given, options.dim)
-    rows = [
-        (name, array.dtype, shape_text(array.shape), "file" if name in given else "generated")
-        for name, array in feeds.items()
-        if isinstance(array, np.ndarray)
-    ]
-    print_table("Inputs", ["name", "type", "shape", "from"], rows)
-    return feeds
+class Feeds:
+    """The inputs that files give, and made-up arrays for the rest. ``usual`` has the middle of each range."""
+
+    def __init__(self, arguments: Sequence[str], sizes: Sizes, session: Any) -> None:
+        declared = session.get_inputs()
+        self.sizes, self._given = sizes, read_inputs(arguments, session)
+        self._missing = [found for found in declared if found.name not in self._given]
+        sizes.require_among(dict.fromkeys(size for found in declared for size in found.shape if isinstance(size, str)))
+        from_files = _named_sizes(declared, self._given)
+        if fixed := from_files.keys() & sizes.ranges:
+            raise ValueError(f"--dim gives a range for {min(fixed)!r}, but an --input has that size")
+        self._usual_sizes = from_files | sizes.middle()
+        _announce_open_sizes(self._missing, self._usual_sizes)
+        self.usual = self.with_sizes({})
+
+    def with_sizes(self, sizes: dict[str, int]) -> dict[str, Any]:
+        return self._given | _generate(self._missing, self._usual_sizes | sizes)
+
+    def print(self) -> None:
+        rows = [
+            (name, array.dtype, shape_text(array.shape), "file" if name in self._given else "generated")
+            for name, array in self.usual.items()
+            if isinstance(array, np.ndarray)
+        ]
+        print_table("Inputs", ["name", "type", "shape", "from"], rows)
 
 
-def _generate(declared: list[Any], given: dict[str, Any], settings: list[str]) -> dict[str, Any]:
-    missing = [found for found in declared if found.name not in given]
-    sizes = _named_sizes(declared, given, settings)
-    _announce_open_sizes(missing, sizes)
+def _generate(missing: list[Any], sizes: dict[str, int]) -> dict[str, Any]:
     generator, feeds = np.random.default_rng(0), {}
     for found in missing:
         if is_sequence(found):
@@ -176,18 +187,11 @@ def _generate(declared: list[Any], given: dict[str, Any], settings: list[str]) -
     return feeds
 
 
-def _named_sizes(declared: list[Any], given: dict[str, Any], settings: list[str]) -> dict[str, int]:
-    """From the inputs that files give, and then from --dim."""
+def _named_sizes(declared: list[Any], given: dict[str, Any]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for found in declared:
         if isinstance(array := given.get(found.name), np.ndarray):
             sizes |= {name: size for name, size in zip(found.shape, array.shape, strict=False) if isinstance(name, str)}
-    names = {size for found in declared if found.name not in given for size in found.shape if isinstance(size, str)}
-    for setting in settings:
-        name, _, size = setting.rpartition("=")
-        if name not in names or not size.isdecimal():
-            raise ValueError(f"--dim {setting}: give NAME=N, with a name among ({', '.join(sorted(names))})")
-        sizes[name] = int(size)
     return sizes
 
 

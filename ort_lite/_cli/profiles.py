@@ -27,7 +27,9 @@ class NodeTime:
     seconds: float = 0
 
 
-def profile(open_session: Callable[[onnxruntime.SessionOptions], InferenceSession], feeds: Any) -> list[NodeTime]:
+def profile(
+    open_session: Callable[[onnxruntime.SessionOptions], onnxruntime.InferenceSession], feeds: Any
+) -> list[NodeTime]:
     with scratch_folder() as folder:
         settings = onnxruntime.SessionOptions()
         settings.enable_profiling, settings.profile_file_prefix = True, f"{folder}/profile"
@@ -39,8 +41,10 @@ def profile(open_session: Callable[[onnxruntime.SessionOptions], InferenceSessio
     run_ends = [position for position, event in enumerate(events) if event["name"] == "model_run"]
     if len(run_ends) < 2:
         raise RuntimeError("a run has more steps than the runtime's profiler records, so there is no time by operator")
-    records = {(node.name, node.op_type): node for node in session.custom_nodes()}
+    custom_nodes = session.custom_nodes() if isinstance(session, InferenceSession) else []
+    records = {(node.name, node.op_type): node for node in custom_nodes}
     records_by_type = {op_type: record for (_, op_type), record in records.items()}
+    other_path = "built-in" if isinstance(session, InferenceSession) else ""  # a stock session does not tell
     nodes: dict[tuple[str, str], NodeTime] = {}
     for event, microseconds in _own_times(events[run_ends[0] : run_ends[-1]]):
         details = event["args"]
@@ -48,7 +52,7 @@ def profile(open_session: Callable[[onnxruntime.SessionOptions], InferenceSessio
         if (name, op_type) not in nodes:
             is_unnamed = name == f"{op_type}_{details.get('node_index')}"
             record = records_by_type.get(op_type) if is_unnamed else records.get((name, op_type))
-            path, replaced = (record.path, record.replaced) if record else ("built-in", ())
+            path, replaced = (record.path, record.replaced) if record else (other_path, ())
             shapes = _shapes(details, "input"), _shapes(details, "output")
             nodes[name, op_type] = NodeTime(name, op_type, path, replaced, *shapes)
         nodes[name, op_type].seconds += microseconds / 1e6 / (len(run_ends) - 1)

@@ -7,24 +7,28 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 from numpy.typing import NDArray
 
-from ort_lite import InferenceSession
 from ort_lite._base.element_types import STRING
-from ort_lite._base.protected_files import protect_model
+from ort_lite._base.protected_files import protect, protect_model
 from ort_lite._cli import array_files, inputs
+from ort_lite._cli.contenders import Contender
 from ort_lite._cli.display import print_table, shape_text
+from ort_lite._cli.sizes import Sizes
 
 
 def run(options: Namespace) -> None:
+    contender = Contender.of(options.model, options, Sizes.of(options.dim), options.fuse)
     if options.output:
-        protect_model(options.output, options.model)
-    session = InferenceSession(options.model, threads=options.threads, kernels=options.kernels, fuse=options.fuse)
+        protect_model(options.output, contender.model)
+        protect(options.output, filter(None, [contender.library]), "the model's library")
+    session = contender.open()
     feeds = inputs.read_inputs(options.input, session, options.output)
     required = (found.name for found in session.get_inputs() if not found.type.startswith("optional"))
     if missing := [name for name in required if name not in feeds]:
         raise ValueError(f"no --input gives {', '.join(map(repr, missing))}; {inputs.expectation(session)}")
-    outputs = outputs_of(session, feeds)
+    outputs = named_arrays(session, session.run(None, feeds))
     if not options.output:
         rows = ((name, array.dtype, shape_text(array.shape), _summary(array)) for name, array in outputs.items())
         print_table("Outputs", ["name", "type", "shape", "values"], rows)
@@ -34,8 +38,8 @@ def run(options: Namespace) -> None:
         warnings.warn(f"{options.output} is an .npz file, whatever its name; np.load reads it", stacklevel=1)
 
 
-def outputs_of(session: InferenceSession, feeds: dict[str, Any]) -> dict[str, NDArray[Any]]:
-    return _flattened([found.name for found in session.get_outputs()], session.run(None, feeds))
+def named_arrays(session: onnxruntime.InferenceSession, results: Sequence[Any]) -> dict[str, NDArray[Any]]:
+    return _flattened([found.name for found in session.get_outputs()], results)
 
 
 def _flattened(names: Sequence[str], results: Sequence[Any]) -> dict[str, NDArray[Any]]:

@@ -11,7 +11,8 @@ import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ort_lite._compiler.machine import cache, loader
+from ort_lite._base import cache
+from ort_lite._compiler.machine import loader
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._compiler.vectors.target import session_target

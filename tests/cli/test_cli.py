@@ -113,7 +113,7 @@ def test_run_prints_a_summary(command):
         ("run model.onnx --input in.npz --ops absent.py", "absent.py does not exist"),
         ("run model.onnx --input in.npz --ops broken.py", "ZeroDivisionError: division by zero"),
         ("run in.npz", "in.npz is not an ONNX model"),
-        ("bench model.onnx --dim m=3", "a name among (n)"),
+        ("bench model.onnx --dim m=3", "the size 'm', which no input of the model has; they have 'n'"),
         ("optimize model.onnx -o absent/out.onnx", "the folder absent does not exist"),
     ],
 )
@@ -255,7 +255,7 @@ def test_an_output_named_as_another_format_gets_a_notice(command):
     assert_same(np.load("out.npy")["file"], X * X)
 
 
-def test_kernels_chooses_the_path(command):
+def test_kernels_chooses_the_path(command, no_starts):
     assert re.search(r"PowFusion +numpy", command("bench model.onnx --kernels numpy --seconds 0")[1])
     assert re.search(r"PowFusion +compiled", command("bench model.onnx --kernels compiled --seconds 0")[1])
     Path("mine.py").write_text(OVERRUN)
@@ -267,7 +267,7 @@ def test_kernels_chooses_the_path(command):
     assert "no compiled kernel serves" in command("run Plain.onnx --input two.npy --kernels compiled")[2]
 
 
-def test_bench_counts_the_time_inside_a_subgraph_once(command):
+def test_bench_counts_the_time_inside_a_subgraph_once(command, no_starts):
     def branch(inner):
         return onnx.helper.make_graph([inner], "branch", [], [declared(inner.output[0], np.float32)])
 
@@ -281,7 +281,7 @@ def test_bench_counts_the_time_inside_a_subgraph_once(command):
     assert float(re.search(r"MatMul .* ([\d.]+)%", output)[1]) > 50  # a third, if each If counted it too
 
 
-def test_bench_says_which_sizes_it_chose(command):
+def test_bench_says_which_sizes_it_chose(command, no_starts):
     shapes = {"a": (np.float32, ["n", "m"]), "b": (np.float32, ["n", None])}
     onnx.save(model_of([node("Concat", ["a", "b"], ["y"], axis=1)], shapes, ["y"]), "open.onnx")
     errors = command("bench open.onnx --seconds 0")[2]
@@ -313,7 +313,7 @@ def test_repair_and_what_inspect_says_before_and_after(command):
     assert_same(stock("old.onnx").run(None, {"x": TWO})[0], f32(4))
 
 
-def test_lower_optimize_inspect_and_bench(command):
+def test_lower_optimize_inspect_and_bench(command, no_starts):
     assert "Note: PowFusion" in command("lower model.onnx -o plain.onnx")[1]
     assert "ai.ortlite::PowFusion" in command("optimize plain.onnx -o fast.onnx")[1]
     assert json.loads(command("inspect fast.onnx --json")[1])["custom_nodes"][0]["path"] == "compiled"

@@ -3,18 +3,30 @@
 import json
 import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node as node
 
+from ort_lite._base import cache
 from ort_lite._cli import main
 from ort_lite._cli.compare import difference
-from support import f32, model_of, normal, stock
+from support import f32, model_of, normal, python, stock
 
 X, WEIGHTS = normal(64, 512), normal(512, 512, seed=1) / 16
 NAN, INFINITY = np.nan, np.inf
+TIME = r"[\d.]+ [µm]?s"
+TWICE = """
+import numpy as np
+from numpy.typing import NDArray
+from ort_lite import onnx_op
+
+@onnx_op("serving::Twice", compiled=True)
+def twice(x: NDArray[np.float32]) -> NDArray[np.float32]:
+    return x * 2
+"""
 
 
 def gated(scale=0.5, last="Add", x=X):
@@ -50,18 +62,22 @@ def command(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def open_model(command):
+    onnx.save(gated(x=(np.float32, ["n", 512])), "model.onnx")
+
+
 def test_run_fused(command):
     command("run model.onnx --fuse --input x.npy -o y.npz")
     np.testing.assert_allclose(np.load("y.npz")["y"], expected(), atol=2e-5)
 
 
-def test_bench_lists_the_costliest_nodes_with_their_shapes(command):
-    onnx.save(gated(x=(np.float32, ["n", 512])), "model.onnx")
+def test_bench_lists_the_costliest_nodes_with_their_shapes(command, no_starts, open_model):
     output = command("bench model.onnx --dim n=7 --seconds 0")
     assert re.search(r"shift +Sub +\[7, 512\] \[7, 512\] +\[7, 512\] +[\d.]+ .s +[\d.]+%", output)
 
 
-def test_bench_shows_before_and_after(command):
+def test_bench_shows_before_and_after(command, no_starts):
     output = command("bench model.onnx --fuse --input x.npy --seconds 0")
     regions, before, after = re.split(r"Time by operator \w+ fusion", output)
     assert "bound, rescale, shift, join" in regions and re.search(r"Left out.*project", regions, re.DOTALL)
@@ -71,9 +87,76 @@ def test_bench_shows_before_and_after(command):
     assert re.search(r"unfused .* 1\.00 *\n +fused ", after)
 
 
-def test_bench_says_why_nothing_was_fused(command):
+def test_bench_says_why_nothing_was_fused(command, no_starts):
     onnx.save(model_of([node("Neg", ["x"], ["y"], "negate")], {"x": f32([1])}, ["y"]), "small.onnx")
     assert re.search(r"Nothing was fused.*gain +negate", command("bench small.onnx --fuse --seconds 0"), re.DOTALL)
+
+
+def test_bench_shows_what_a_server_sees(command, open_model):
+    output = command("bench model.onnx --fuse --dim n=1..99 --seconds 0")
+    rows = dict(re.findall(rf"\n +(stock|fused, \w+ start)(?: +{TIME}){{4}} +(\d+) MB", output))
+    assert list(rows) == ["stock", "fused, first start", "fused, next start"]
+    assert 20 < int(rows["stock"]) < int(rows["fused, next start"])
+    assert re.search(r"x +float32 +\[50, 512\]", output) and "20 requests of many shapes" in output
+    assert re.search(rf"stock +{TIME} +{TIME} at n=\d+ +1.00 *\n +fused +{TIME} +{TIME} at n=\d+ .* at n=", output)
+
+
+@pytest.mark.sweep
+def test_bench_starts_a_model_that_needs_the_users_operators(command):
+    Path("twice.py").write_text(TWICE)
+    onnx.save(model_of([node("Twice", ["x"], ["y"], domain="serving")], {"x": (np.float32, ["n"])}, ["y"]), "own.onnx")
+    line = "bench own.onnx --ops twice.py --dim n=0..5 --seconds 0"
+    output = python("-m", "ort_lite", *line.split()).stdout
+    assert "The stock runtime cannot run this model" in output
+    assert re.search(rf"ort-lite( +{TIME}){{4}} +\d+ MB.*ort-lite +{TIME} +{TIME} at n=", output, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("bench model.onnx --dim n=9..3", "give the lower size first"),
+        ("bench model.onnx --dim n=-1", "give NAME=N or NAME=LOW..HIGH"),
+        ("bench model.onnx --dim n=1 --dim n=2..3", "gives 'n' twice"),
+        ("bench model.onnx --dim m=1..3", "the size 'm', which no input of the model has; they have 'n'"),
+        ("bench model.onnx --dim n=1..3 --input x.npy", "but an --input has that size"),
+        ("run model.onnx --dim n=1..3 --input x.npy", "--dim n=1..3: give NAME=N\n"),
+        ("bench .", "is a folder without the model.onnx and libmodel.so"),
+        ("compare .", "name the model to compare . with"),
+    ],
+)
+def test_bad_sizes_and_folders(command, open_model, line, message):
+    assert message in command(line, status=1)
+
+
+def test_compare_checks_the_outputs(command):
+    onnx.save(gated(scale=0.75), "other.onnx")
+    line = "compare model.onnx other.onnx --input x.npy --seconds 0 --check"
+    assert "differ by more than --tolerance 0.0001: 'y'" in command(line, status=1)
+    assert "No tensor differs" in command(f"{line} --tolerance 0.4")
+
+
+def test_compare_checks_many_shapes_and_names_the_one_that_fails(command):
+    constants = {"zero": np.array([0]), "nine": np.array([9]), "pairs": np.array([-1, 2])}
+    for name, inputs in {"Identity": ["x"], "Slice": ["x", "zero", "nine"], "Reshape": ["x", "pairs"]}.items():
+        onnx.save(model_of([node(name, inputs, ["y"])], {"x": (np.float32, ["n"])}, ["y"], constants), f"{name}.onnx")
+    line = "compare Identity.onnx Slice.onnx --seconds 0"
+    assert re.search(r"y +none", command(f"{line} --check --dim n=0..9"))
+    assert re.search(r"y +the shapes are \[10\] and \[9\], at n=10", command(f"{line} --dim n=0..10"))
+    assert "'y'" in command(f"{line} --check --dim n=0..10", status=1)
+    assert "with n=3 (Reshape.onnx): " in command("compare Identity.onnx Reshape.onnx --dim n=2..3", status=1)
+
+
+def test_cache_shows_and_clears(command, monkeypatch):
+    monkeypatch.setenv("ORT_LITE_CACHE", "store"), monkeypatch.setenv("ORT_LITE_CACHE_SIZE", "2GB")
+    assert "is empty. Its limit is 2.00 GB" in command("cache --clear") and not Path("store").exists()
+    cache.write(f"code_{0:064}", bytes(999_000))
+    with cache.new_folder() as new:
+        (new.path / "weights").write_bytes(bytes(3_000_000))
+        new.publish(f"model_{0:064}")
+    assert re.search(r"holds 4.01 MB.*compiled models +1 +3.01 MB", command("cache"), re.DOTALL)
+    assert "Removed 4.01 MB" in command("cache --clear") and "holds 0.00 MB" in command("cache")
+    Path("store").chmod(0o777)
+    assert "is not used: other users can write to" in command("cache", status=1)
 
 
 def test_optimize_writes_regions_that_a_stock_runtime_runs(command):

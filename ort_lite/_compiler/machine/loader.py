@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 
 from ort_lite import _bridge
-from ort_lite._compiler.machine import backend, cache
+from ort_lite._base import cache
+from ort_lite._compiler.machine import backend
 from ort_lite._compiler.machine.backend import Job
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.vectors.target import Target, session_target

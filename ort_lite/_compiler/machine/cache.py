@@ -1,3 +1,0 @@
-from ort_lite._base.cache import read, write
-
-__all__ = ["read", "write"]
