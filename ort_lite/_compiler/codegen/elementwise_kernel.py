@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from ort_lite._compiler.codegen.entry_point import constant_tensor
 from ort_lite._compiler.codegen.functions import applied, as_vector
+from ort_lite._compiler.codegen.groups import constant_tensor
 from ort_lite._compiler.kernels.arguments import Output
 from ort_lite._compiler.kernels.broadcasting import broadcast_pair
 from ort_lite._compiler.kernels.elementwise import elementwise

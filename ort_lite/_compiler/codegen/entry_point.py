@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from ort_lite._base.element_types import code_of
+from ort_lite._compiler.codegen.cells import working_memory
 from ort_lite._compiler.codegen.functions import applied, as_vector
-from ort_lite._compiler.codegen.groups import emit_group, working_memory
+from ort_lite._compiler.codegen.groups import emit_schedule
 from ort_lite._compiler.codegen.memory import Memory
 from ort_lite._compiler.codegen.scope import Scope
+from ort_lite._compiler.codegen.statements import detail_of, emit_statements, test_guard
 from ort_lite._compiler.kernels.arguments import Output, tensor_at
 from ort_lite._compiler.kernels.entry import Frame, entry_point
 from ort_lite._compiler.kernels.tensor import LARGEST_CACHED, Tensor
@@ -17,6 +19,7 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.scheduling.schedule import Schedule, schedule
+from ort_lite._compiler.scheduling.sequencing import sequence
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.trace import I32, I64, POINTER, Unit, builder
@@ -47,17 +50,22 @@ class CompiledProgram:
                 _decline_unless_equal(Tensor(None, False, tensor_at(frame.attributes, position)), expected)
             scope = Scope({}, _read_sizes(self.program, frame))
             for guard in self.program.guards:
-                holds = scope.size(guard.margin) >= 0
                 if guard.message is None:
-                    _decline_unless(holds)
+                    _decline_unless(scope.size(guard.margin) >= 0)
                 else:
-                    fail_unless(holds, guard.message, *(_detail(detail, scope) for detail in guard.details))
+                    test_guard(guard, scope)
             for check in self.program.checks:
                 if check.message is None:
                     _decline_unless(_formula(check.holds, scope))
             if self.program.outputs:
                 _decline_unless(scalar(frame.output_count) == len(self.program.outputs))
-                _compute(schedule(self.program, unit.target), frame, scope)
+                for step in self.program.steps:
+                    if isinstance(step, steps.Input):
+                        scope.tensors[step] = Tensor(step.dtype, False, tensor_at(frame.inputs, step.position))
+                if self.program.is_straight:
+                    _compute(schedule(self.program, unit.target), scope)
+                else:
+                    emit_statements(sequence(self.program, unit.target), scope)
 
 
 def _formula(result: Step, scope: Scope) -> Vector:
@@ -120,23 +128,8 @@ def _read_sizes(program: Program, frame: Frame) -> dict[str, Vector]:
     return sizes
 
 
-def _detail(detail: Any, scope: Scope) -> Any:
-    if isinstance(detail, tuple):
-        return tuple(map(scope.size, detail))
-    return detail if isinstance(detail, str) else scope.size(detail)
-
-
-def constant_tensor(step: steps.Constant) -> Tensor:
-    return Tensor.over(trace.constant_bytes(step.data), step.count, step.dtype)
-
-
-def _compute(scheduled: Schedule, frame: Frame, scope: Scope) -> None:
+def _compute(scheduled: Schedule, scope: Scope) -> None:
     program = scheduled.program
-    for step in program.steps:
-        if isinstance(step, steps.Input):
-            scope.tensors[step] = Tensor(step.dtype, False, tensor_at(frame.inputs, step.position))
-        elif isinstance(step, steps.Constant) and step.count != 1:
-            scope.tensors[step] = constant_tensor(step)
     outputs, numbers = scheduled.buffers[: len(program.outputs)], scheduled.buffers[len(program.outputs) :]
     for result in outputs:
         shape = tuple(map(scope.size, result.shape))
@@ -144,14 +137,11 @@ def _compute(scheduled: Schedule, frame: Frame, scope: Scope) -> None:
     scope.streamed = frozenset(result for result in outputs if _may_be_large(result))
     for result in numbers:
         scope.tensors[result] = working_memory((), result.dtype, scope)
-    for step, buffer in scheduled.whole_arrays.items():
-        scope.tensors[step] = scope.tensors[buffer] if buffer else working_memory(step.shape, step.dtype, scope)
-    for group in scheduled.groups:
-        emit_group(group, scope)
+    emit_schedule(scheduled, scope)
     found = (Memory(scope.tensors[result], None).load_scalar(scope.size(0)) for result in numbers)
     for check in program.checks:
         holds = next(found)
-        details = [next(found) if isinstance(detail, Step) else _detail(detail, scope) for detail in check.details]
+        details = [next(found) if isinstance(detail, Step) else detail_of(detail, scope) for detail in check.details]
         if check.message is not None:
             fail_unless(holds, check.message, *details)
 

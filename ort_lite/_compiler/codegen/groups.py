@@ -1,57 +1,56 @@
-"""Emits a group: its tiles, shared among the session's threads."""
+"""Emits a schedule's groups: their tiles, shared among the session's threads."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ort_lite._base.element_types import DType
+from ort_lite._compiler.codegen.cells import working_memory
 from ort_lite._compiler.codegen.functions import as_vector
 from ort_lite._compiler.codegen.loops import emit_nest, when
 from ort_lite._compiler.codegen.scope import Scope
-from ort_lite._compiler.kernels.resources import parallel, scratch
+from ort_lite._compiler.kernels.resources import parallel
 from ort_lite._compiler.kernels.tensor import Tensor
-from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.program.steps import INT64
 from ort_lite._compiler.scheduling.loop_body import Load
+from ort_lite._compiler.scheduling.schedule import Schedule
 from ort_lite._compiler.scheduling.tiling import Group
 from ort_lite._compiler.vectors import trace
-from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.vector import Vector, constant
 
-_MOST_ELEMENTS = 2.0**48
+
+def emit_schedule(scheduled: Schedule, scope: Scope, is_threaded: bool = True) -> None:
+    """The scope has the inputs, and the buffers for the results."""
+    for step in scheduled.program.steps:
+        if isinstance(step, steps.Constant) and step.count != 1:
+            scope.tensors[step] = constant_tensor(step)
+    for step, buffer in scheduled.whole_arrays.items():
+        scope.tensors[step] = scope.tensors[buffer] if buffer else working_memory(step.shape, step.dtype, scope)
+    for group in scheduled.groups:
+        _emit_group(group, scope, is_threaded)
 
 
-def working_memory(shape: Sequence[Size], dtype: DType, scope: Scope) -> Tensor:
-    if not isinstance(count := math.prod(shape), int) or count > _MOST_ELEMENTS:  # the product could wrap around
-        elements = math.prod(scope.size(size).astype(np.float64) for size in shape)
-        fail_unless(elements <= _MOST_ELEMENTS, "MemoryError: an intermediate array has {} elements", elements)
-    return scratch(math.prod(map(scope.size, shape)), dtype)
+def constant_tensor(step: steps.Constant) -> Tensor:
+    return Tensor.over(trace.constant_bytes(step.data), step.count, step.dtype)
 
 
-def emit_group(group: Group, scope: Scope) -> None:
-    used = {
-        value.detail
-        for stage in group.stages
-        for nest in stage.nests
-        for value in (*nest.all_values, *nest.prefetches)
-        if isinstance(value, Load)
-    }
-    tensors = {step: tensor for step, tensor in scope.tensors.items() if step in used}
+def _emit_group(group: Group, scope: Scope, is_threaded: bool) -> None:
     items = math.prod(ceiling(axis.extent, axis.tile) for axis in group.axes)
-    if items == 1:
-        _tiles(group, scope.size(0), scope.size(1), scope.inner())
+    if items == 1 or not is_threaded:
+        count = scope.size(items)
+        with when(count > 0):
+            _tiles(group, scope.size(0), count, scope.inner())
         return
+    values = (x for stage in group.stages for nest in stage.nests for x in (*nest.all_values, *nest.prefetches))
+    unpacked, parcel = scope.parcel({value.detail for value in values if isinstance(value, Load)})
 
     @trace.inline
     def run(start: Vector, stop: Vector, *received: Any) -> None:
-        own = Scope(dict(zip(tensors, received[0], strict=True)), dict(zip(scope.symbols, received[1], strict=True)))
-        own.streamed = scope.streamed
-        _tiles(group, as_vector(start, INT64), as_vector(stop, INT64), own)
+        _tiles(group, as_vector(start, INT64), as_vector(stop, INT64), unpacked(*received))
 
-    parallel(run, scope.size(items), scope.size(group.cost), tuple(tensors.values()), tuple(scope.symbols.values()))
+    parallel(run, scope.size(items), scope.size(group.cost), *parcel)
 
 
 def _tiles(group: Group, start: Vector, stop: Vector, scope: Scope) -> None:

@@ -15,6 +15,7 @@ from contextlib import contextmanager, nullcontext
 import numpy as np
 
 from ort_lite._compiler.codegen.accumulators import Accumulator, LoopCarried, identity, prefix_scan
+from ort_lite._compiler.codegen.functions import applied
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.program.expressions import (
     Size,
@@ -55,7 +56,7 @@ def when(condition: Vector) -> Iterator[None]:
 
 
 @contextmanager
-def _while(condition: Callable[[], Vector]) -> Iterator[None]:
+def loop_while(condition: Callable[[], Vector]) -> Iterator[None]:
     code = builder()
     test, body, after = (code.append_basic_block() for _ in range(3))
     code.branch(test)
@@ -94,7 +95,7 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
 
     def main_loop() -> None:
         plain = nest.rewritten({}, finish=lambda value: _usual_side(value, margins)) if margins else nest
-        with _while(is_inside):
+        with loop_while(is_inside):
             body(_with_neighbours(scope.at(variable, at.get(), nest.lanes), plain), plain)
             at.set(at.get() + nest.lanes)
 
@@ -106,17 +107,17 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
         at.set(at.get() + nest.tail_lanes)
 
     if isinstance(variable.extent, int) and variable.extent < nest.lanes:
-        with _while(lambda: at.get() < stop):
+        with loop_while(lambda: at.get() < stop):
             masked_iteration()
     elif margins:
-        with _while(lambda: at.get() < stop):
+        with loop_while(lambda: at.get() < stop):
             main_loop()
             with when(at.get() < stop):
                 masked_iteration()
     else:
         main_loop()
         if exact_quotient(variable.extent, nest.lanes) is None:
-            with _while(lambda: at.get() < stop):
+            with loop_while(lambda: at.get() < stop):
                 masked_iteration()
 
 
@@ -160,7 +161,11 @@ def _with_neighbours(scope: Scope, nest: Nest) -> Scope:
 
 def _map(scope: Scope, nest: Nest) -> None:
     scope.prefetch(nest.prefetches)
-    scope.store(nest.stores, [*map(scope.splat_value, nest.values)])
+    values = [*map(scope.splat_value, nest.values)]
+    if nest.function:  # a scatter, which combines its value with the one in memory
+        (store,), (value,) = nest.stores, values
+        values = [applied(nest.function, [scope.inner().splat_value(store), value], [store.dtype] * 2, store.dtype)]
+    scope.store(nest.stores, values)
 
 
 def _is_long_matmul(nest: Nest) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ort_lite._compiler.codegen.memory import Memory
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program.expressions import (
     Atom,
+    Late,
     Size,
     Symbol,
     Variable,
@@ -42,6 +43,8 @@ class Scope:
 
     def __init__(self, tensors: Mapping[Step, Tensor], symbols: Mapping[str, Vector]) -> None:
         self.tensors, self.symbols = dict(tensors), dict(symbols)
+        self.is_repeated = False  # whether it is inside a program's loop, where memory must be used again
+        self.numbers: dict[Step, Vector] = {}  # steps of rank 0 that are held in registers
         self.bound: frozenset[Variable] = frozenset()
         self.vector: Variable | None = None
         self.lanes = 0
@@ -55,6 +58,18 @@ class Scope:
         scope = copy.copy(self)
         scope._emitted, scope.symbols = dict(self._emitted), dict(self.symbols)
         return scope
+
+    def parcel(self, used: Container[Step]) -> tuple[Callable[..., "Scope"], tuple[Any, ...]]:
+        """For a task: the run-time values to pass, and a function that makes its scope from those that it receives."""
+        tensors, numbers = ({x: held[x] for x in held if x in used} for held in (self.tensors, self.numbers))
+        names = tuple(self.symbols)
+
+        def unpacked(*received: Any) -> "Scope":
+            scope = Scope(dict(zip(tensors, received[0], strict=True)), dict(zip(names, received[1], strict=True)))
+            scope.numbers, scope.streamed = dict(zip(numbers, received[2], strict=True)), self.streamed
+            return scope
+
+        return unpacked, (tuple(tensors.values()), tuple(self.symbols.values()), tuple(numbers.values()))
 
     def at(self, variable: Variable, index: Vector, count: int = 0, tail: Vector | None = None) -> "Scope":
         """Inside a loop. With ``count``, it is the vector loop, and ``index`` is that of the first lane."""
@@ -87,6 +102,8 @@ class Scope:
         match atom:
             case Symbol():
                 return self.symbols[atom.text] if atom.definition is None else self.size(atom.definition)
+            case Late():
+                return self.symbols[atom.text]
             case Positive():
                 return larger(self.size(atom.part, per_lane), 0)
             case Saturated():
@@ -152,6 +169,8 @@ class Scope:
                     pending += value.parts
 
     def _load(self, load: Load) -> Vector:
+        if load.detail in self.numbers:
+            return self.numbers[load.detail]
         tensor, mask = self.tensors[load.detail], _both(self._predicate, self.tail)
         if self.vector is None or self.vector not in load.variables:
             return Memory(tensor, None if self._predicate is None else mask).load_scalar(self.size(load.offset))

@@ -67,4 +67,12 @@ def compute(step: Step, operands: list[NDArray[Any]], number: Callable[[Size], A
             return np.concatenate(operands, step.axis)
         case steps.Gather():
             return np.take_along_axis(operands[0], operands[1], step.axis)
+        case steps.Places():
+            return np.arange(math.prod(shape)).reshape(shape)
+        case steps.Unwritten():
+            return np.zeros(shape, step.dtype)
+        case steps.Update():
+            flat = operands[0].flatten()
+            (step.function.at if step.function else np.put)(flat, operands[1].ravel(), operands[2].ravel())
+            return flat.reshape(shape)
     raise TypeError("an input has no value before a run")

@@ -25,6 +25,7 @@ class Atom(metaclass=Interning):
         self.parts = parts
         self.depth: int = 1 + max((atom.depth for part in parts for atom in atoms_of(part)), default=0)
         self.variables: frozenset[Any] = frozenset().union(*map(variables_of, parts))
+        self.late: frozenset[Late] = frozenset().union(*map(late_in, parts))
         self.text = text if len(text) < _LONGEST_TEXT else f"<{_digest(text)}>"
 
     @property
@@ -53,6 +54,7 @@ class Symbol(Atom):
     def __init__(self, name: str, least: int = 0, definition: Size | None = None) -> None:
         super().__init__(name)
         self.least, self.definition = least, definition
+        self.late = frozenset() if definition is None else late_in(definition)
 
     def _made_of(self) -> list[Any]:
         return [self.least, None if self.definition is None else _spelled(self.definition)]
@@ -74,6 +76,29 @@ class Variable(Index):
         self.variables = frozenset([self])
 
 
+class Late(Index):
+    """A size that the inputs' sizes do not settle. It has a value only once the program has come so far."""
+
+    def __init__(self, name: str, extent: Size) -> None:
+        super().__init__(name, extent)
+        self.late = frozenset([self])
+
+
+class Turn(Late):
+    """How many turns a ``Loop`` has made."""
+
+
+class Computed(Late):
+    """A size that a ``Binding`` takes from a step. If it is signed, its absolute value is under the extent."""
+
+    def __init__(self, name: str, extent: Size, is_signed: bool) -> None:
+        super().__init__(name, extent)
+        self.is_nonnegative = not is_signed
+
+    def _made_of(self) -> list[Any]:
+        return [*super()._made_of(), self.is_nonnegative]
+
+
 class Expression:
     """A polynomial that is no constant. Arithmetic gives an ``int`` wherever the unknowns cancel."""
 
@@ -90,6 +115,10 @@ class Expression:
     @functools.cached_property
     def variables(self) -> frozenset[Variable]:
         return frozenset().union(*(atom.variables for atom in self.atoms))
+
+    @functools.cached_property
+    def late(self) -> frozenset[Late]:
+        return frozenset().union(*(atom.late for atom in self.atoms))
 
     def __hash__(self) -> int:
         return self._hash
@@ -163,6 +192,10 @@ def atoms_of(size: Size) -> frozenset[Atom]:
 
 def variables_of(size: Size) -> frozenset[Variable]:
     return size.variables if isinstance(size, Expression) else frozenset()
+
+
+def late_in(*sizes: Size) -> frozenset[Late]:
+    return frozenset().union(*(size.late for size in sizes if isinstance(size, Expression)))
 
 
 def nested_atoms(*sizes: Size) -> Iterator[Atom]:

@@ -3,57 +3,17 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ort_lite._base.element_types import DType
-from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.expressions import Size, Symbol, atoms_of, constant_part, nested_atoms, sorted_terms
-from ort_lite._compiler.program.sizes import Positive, Shape
+from ort_lite._compiler.program import blocks, steps
+from ort_lite._compiler.program.blocks import Binding, Block, Effect
+from ort_lite._compiler.program.blocks import Check as Check
+from ort_lite._compiler.program.blocks import Guard as Guard
+from ort_lite._compiler.program.expressions import Size, Symbol, nested_atoms
 from ort_lite._compiler.program.steps import Step
-
-
-@dataclass(frozen=True)
-class Guard:
-    """``margin >= 0`` must hold of the inputs' sizes.
-
-    If it does not, ``message`` is the error, with one of ``details`` for each ``{}``. With no message, the
-    program only declines those sizes, and another may serve them.
-    """
-
-    margin: Size
-    message: str | None = None
-    details: tuple[Size | Shape | str, ...] = ()
-    error: type[Exception] | None = None
-    bounds_an_index: bool = False
-
-    @property
-    def condition(self) -> str:
-        """As text. A margin of ``-abs(d)``, which is spelt ``d - max(2 * d, 0)``, reads as an equation."""
-        size, relation = self.margin, ">="
-        for atom in atoms_of(self.margin):
-            if isinstance(atom, Positive) and 2 * self.margin == atom.part - 2 * atom.size:
-                size, relation = self.margin + atom.size, "=="
-                size = -size if sorted_terms(size)[0][1] < 0 else size
-        return f"{size - constant_part(size)} {relation} {-constant_part(size)}"
-
-
-@dataclass(frozen=True)
-class Check:
-    """The same for the data: ``holds`` and each step among the details have rank 0.
-
-    One with no message is a formula of sizes alone, so that the program can decline before it does any work.
-    """
-
-    holds: Step
-    message: str | None
-    details: tuple[Step | Size | Shape | str, ...] = ()
-    error: type[Exception] | None = None
-
-    @property
-    def steps(self) -> list[Step]:
-        return [self.holds, *(detail for detail in self.details if isinstance(detail, Step))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,52 +27,112 @@ class Program:
     dtypes: tuple[DType | None, ...]
     dimensions: tuple[tuple[Symbol, ...] | None, ...]
     guards: tuple[Guard, ...]
-    checks: tuple[Check, ...]
+    effects: tuple[Effect, ...]
     outputs: tuple[Step, ...]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "effects", blocks.live_effects(self.effects, self.outputs))
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        return tuple(effect for effect in self.effects if isinstance(effect, Check))
 
     @property
     def results(self) -> list[Step]:
-        """The outputs, and then the numbers that the checks need."""
-        return [*self.outputs, *(step for check in self.checks for step in check.steps)]
+        """The outputs, and then the steps that the effects need."""
+        return [*self.outputs, *blocks.steps_of(*self.effects)]
 
     @functools.cached_property
     def steps(self) -> list[Step]:
+        """But for those inside loops and branches."""
         return steps.in_order(self.results)
 
     @functools.cached_property
+    def is_straight(self) -> bool:
+        """Whether its steps may run in any order, and its checks last."""
+        has_barriers = any(isinstance(step, steps.Barrier | steps.Update | steps.Unwritten) for step in self.steps)
+        return not has_barriers and len(self.checks) == len(self.effects)
+
+    @property
     def text(self) -> str:
         """Equal texts mean equal programs, so it is also the key of the cache."""
-        names = {step: f"%{number}" for number, step in enumerate(self.steps)}
+        return self._listing[0]
 
-        def shown(item: Any) -> str:
-            return names[item] if isinstance(item, Step) else repr(item)
+    @property
+    def names(self) -> dict[Step, str]:
+        """Of the steps, in the text."""
+        return self._listing[1]
 
+    @functools.cached_property
+    def _listing(self) -> tuple[str, dict[Step, str]]:
+        listing = _Listing()
+        body = [*listing.effects(self.guards)]
+        if self.is_straight:
+            body += listing.steps(self.results)
+        body += listing.block(self.effects, self.outputs, "return")
         lines = [
             f"input {position}: " + ("absent" if sizes is None else f"{dtype}{list(sizes)}")
             for position, (dtype, sizes) in enumerate(zip(self.dtypes, self.dimensions, strict=True))
         ]
-        lines += [f"{symbol} = {symbol.definition}, at least {symbol.least}" for symbol in self._defined_symbols()]
-        for guard in self.guards:
-            otherwise = f"fail {guard.message!r} {list(guard.details)}" if guard.message else "decline"
-            lines.append(f"unless {guard.condition}: {otherwise}")
-        for step in self.steps:
-            arguments = ", ".join([*map(shown, step.operands), *_settings(step)])
-            lines.append(f"{names[step]}: {step.dtype}{list(step.shape)} = {name_of(step)}({arguments})")
-        for check in self.checks:
-            details = ", ".join(map(shown, check.details))
-            otherwise = f"fail {check.message!r} [{details}]" if check.message else "decline"
-            lines.append(f"unless {shown(check.holds)}: {otherwise}")
-        return "\n".join([*lines, f"return {', '.join(map(shown, self.outputs))}"])
+        lines += [f"{symbol} = {symbol.definition}, at least {symbol.least}" for symbol in _defined(listing.sizes)]
+        return "\n".join(lines + body), listing.names
 
-    def _defined_symbols(self) -> list[Symbol]:
-        pending = [guard.margin for guard in self.guards] + [size for step in self.steps for size in step.sizes]
-        found: dict[Symbol, None] = {}
-        while pending:
-            for atom in nested_atoms(pending.pop()):
-                if isinstance(atom, Symbol) and atom.definition is not None and atom not in found:
-                    found[atom] = None
-                    pending.append(atom.definition)
-        return sorted(found, key=str)
+
+class _Listing:
+    """Shows each step where it is first needed."""
+
+    def __init__(self) -> None:
+        self.names: dict[Step, str] = {}
+        self.sizes: list[Size] = []
+        self._visible: set[Step] = set()
+
+    def block(self, effects: Sequence[Effect], results: Sequence[Step], verb: str) -> Iterator[str]:
+        yield from self.effects(effects)
+        yield from self.steps(results)
+        yield f"{verb} {self._shown(results)}"
+
+    def effects(self, effects: Sequence[Effect]) -> Iterator[str]:
+        for effect in effects:
+            yield from self.steps(blocks.steps_of(effect))
+            if isinstance(effect, Binding):
+                sign = "" if effect.size.is_nonnegative else " in magnitude"
+                yield f"{effect.size} = {self.names[effect.step]}, under {effect.size.extent}{sign}"
+            elif isinstance(effect, Guard | Check):
+                self.sizes += [effect.margin] if isinstance(effect, Guard) else []
+                condition = effect.condition if isinstance(effect, Guard) else self.names[effect.holds]
+                otherwise = f"fail {effect.message!r} [{self._shown(effect.details)}]" if effect.message else "decline"
+                yield f"unless {condition}: {otherwise}"
+
+    def steps(self, results: Iterable[Step]) -> Iterator[str]:
+        for step in steps.in_order(results, self._visible):
+            self._visible.add(step)
+            self.sizes += step.sizes
+            name = self.names.setdefault(step, f"%{len(self.names)}")
+            arguments = ", ".join([*(self.names[operand] for operand in step.operands), *_settings(step)])
+            kind = "" if isinstance(step, steps.Barrier) else f": {step.dtype}{list(step.shape)}"
+            yield f"{name}{kind} = {name_of(step)}({arguments})"
+            for block in blocks.blocks_of(step):
+                yield from (f"  {line}" for line in self._nested(block, getattr(step, "parameters", ())))
+
+    def _nested(self, block: Block, parameters: Sequence[Step]) -> Iterator[str]:
+        outside = set(self._visible)
+        yield from self.steps(parameters)
+        yield from self.block(block.effects, block.results, "yield")
+        self._visible = outside
+
+    def _shown(self, items: Iterable[Any]) -> str:
+        return ", ".join(self.names[item] if isinstance(item, Step) else repr(item) for item in items)
+
+
+def _defined(sizes: Sequence[Size]) -> list[Symbol]:
+    pending = list(dict.fromkeys(sizes))
+    found: dict[Symbol, None] = {}
+    while pending:
+        for atom in nested_atoms(pending.pop()):
+            if isinstance(atom, Symbol) and atom.definition is not None and atom not in found:
+                found[atom] = None
+                pending.append(atom.definition)
+    return sorted(found, key=str)
 
 
 def name_of(step: Step) -> str:
@@ -120,6 +140,10 @@ def name_of(step: Step) -> str:
         return function_name(step.function)
     if isinstance(step, steps.Reduce | steps.Scan):
         return f"{step.function.__name__}.{'reduce' if isinstance(step, steps.Reduce) else 'accumulate'}"
+    if isinstance(step, steps.Update) and step.function:
+        return f"{step.function.__name__}.at"
+    if isinstance(step, steps.Routine):
+        return f"{step.function.__module__.removeprefix('ort_lite._compiler.')}.{step.function.__qualname__}"
     return type(step).__name__.lower()
 
 
@@ -132,5 +156,12 @@ def _settings(step: Step) -> Iterator[str]:
         is_plain = step.array.size <= 8 and all(item == item for item in step.array.flat)  # NaNs differ in their bits
         yield str(step.array.tolist()) if is_plain else f"sha256 {hashlib.sha256(step.data).hexdigest()}"
         return
-    shared = {field.name for field in dataclasses.fields(Step)} | {"function"}
-    yield from (f"{name}={value}" for name, value in vars(step).items() if name not in shared)
+    if isinstance(step, steps.Routine):
+        yield from map(str, step.arguments)
+        yield from (f"{name}={value!r}" for name, value in step.settings)
+        yield "into " + ", ".join(f"{dtype}{list(shape)}" for dtype, shape in step.types)
+        return
+    shown_apart = {field.name for field in dataclasses.fields(Step)} | {"function", "parameters"}
+    for name, value in vars(step).items():
+        if name not in shown_apart and not isinstance(value, Block):
+            yield f"{name}={value}"

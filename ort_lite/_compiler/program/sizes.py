@@ -19,8 +19,10 @@ from ort_lite._compiler.program.expressions import (
     Atom,
     Change,
     Index,
+    Late,
     Size,
     Symbol,
+    Turn,
     as_atom,
     atoms_of,
     computed,
@@ -168,7 +170,7 @@ def _holds_for_multiple(bound: Size, divisor: Size, factor: Size, rest: Size) ->
 
 
 def value_of(size: Size, given: Mapping[str, int]) -> int:
-    """``given`` has the symbols that come from outside, by name."""
+    """``given`` has the symbols that come from outside, by name. A late size is only guessed."""
     return _evaluated(size, lambda symbol: given[symbol.text] if symbol.definition is None else symbol.definition)
 
 
@@ -187,6 +189,9 @@ def _evaluated(size: Size, value_for: Callable[[Symbol], Size]) -> int:
     def known(atom: Atom) -> Size:
         if isinstance(atom, Symbol):
             return computed(value_for(atom), known)
+        if isinstance(atom, Late):
+            most = max(computed(atom.extent, known) - 1, 0)
+            return min(most // 2 if isinstance(atom, Turn) else most, USUAL_SIZE)
         return atom.rebuilt(lambda part: computed(part, known))
 
     return computed(size, known)

@@ -5,19 +5,19 @@ Casts are explicit, and nothing here checks its arguments: that is the tracer's 
 
 import enum
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ort_lite._base.element_types import DType
-from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.expressions import Late, Size, late_in
 from ort_lite._compiler.program.interning import Interning
 from ort_lite._compiler.program.sizes import Shape
 
-INT64 = np.dtype(np.int64)
+INT64, BOOL = np.dtype(np.int64), np.dtype(np.bool_)
 
 
 class Special(enum.Enum):
@@ -34,10 +34,13 @@ class Step(metaclass=Interning):
     dtype: DType
     shape: Shape
     is_known: bool = field(init=False)  # whether its elements can be computed before any run
+    late: frozenset[Late] = field(init=False)  # the late sizes that it needs, also through its operands
+    can_be_known: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        is_fixed = all(isinstance(size, int) for size in self.sizes) and not isinstance(self, Input)
+        is_fixed = all(isinstance(size, int) for size in self.sizes) and self.can_be_known
         object.__setattr__(self, "is_known", is_fixed and all(operand.is_known for operand in self.operands))
+        object.__setattr__(self, "late", late_in(*self.sizes).union(*(operand.late for operand in self.operands)))
 
     @property
     def sizes(self) -> Shape:
@@ -56,6 +59,27 @@ class Step(metaclass=Interning):
 @dataclass(frozen=True, eq=False, repr=False)
 class Input(Step):
     position: int
+    can_be_known = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Parameter(Step):
+    """What a loop carries, as it is at the start of a turn."""
+
+    name: str
+    can_be_known = False
+
+
+class Unwritten(Step):
+    """An array of which only updated elements are read."""
+
+    can_be_known = False
+
+
+class Places(Step):
+    """Each element's flat position, as int64. A view or a gather of it says where an ``Update`` writes."""
+
+    can_be_known = False
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -154,6 +178,43 @@ class Gather(Step):
     """``np.take_along_axis(source, positions, axis)``: the two have one rank, and broadcast on the other axes."""
 
     axis: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Update(Step):
+    """Of ``(whole, places, values)``: ``whole.flat[p] = v`` in order, or ``function(whole.flat[p], v)``."""
+
+    function: np.ufunc | None
+
+
+class Barrier(Step):
+    """A step with several ``Result``s, and no value of its own. Nothing is fused across it."""
+
+    can_be_known = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Step):
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Routine(Barrier):
+    """``function(*operands, *results, *arguments, **settings)`` in the kernel language, on flat tensors."""
+
+    function: Callable[..., Any]
+    types: tuple[tuple[DType, Shape], ...]  # of its results
+    arguments: Shape
+    settings: tuple[tuple[str, Any], ...]
+    may_fail: bool
+
+    @property
+    def sizes(self) -> Shape:
+        return *self.arguments, *(size for _, shape in self.types for size in shape)
+
+    @property
+    def results(self) -> list[Step]:
+        return [Result((self,), dtype, shape, position) for position, (dtype, shape) in enumerate(self.types)]
 
 
 VIEWS = (Broadcast, Reshape, Transpose, Slice)
@@ -269,6 +330,35 @@ def concatenate(parts: Sequence[Step], axis: int) -> Step:
     return flat[0] if len(flat) == 1 else Concatenate(tuple(flat), flat[0].dtype, shape, axis)
 
 
+def unwritten(shape: Sequence[Size], dtype: DType) -> Step:
+    return Unwritten((), dtype, tuple(shape))
+
+
+def places_of(whole: Step) -> Step:
+    return Places((), INT64, whole.shape)
+
+
+def update(whole: Step, places: Step, values: Step, function: np.ufunc | None = None) -> Step:
+    if places.count == 0 or (function is None and values is part_at(whole, places)):
+        return whole
+    if not whole.shape:  # a number has no memory to write to
+        return reshape(update(reshape(whole, (1,)), places, values, function), ())
+    return Update((whole, places, values), whole.dtype, whole.shape, function)
+
+
+def part_at(whole: Step, places: Step) -> Step | None:
+    """What the same view reads of ``whole``. None if the places are no view, and so may repeat."""
+    if places is places_of(whole):
+        return whole
+    is_line = isinstance(places, Gather) and places.operands[1].count == 1
+    if not is_line and not isinstance(places, Reshape | Transpose | Slice):
+        return None
+    if (source := part_at(whole, places.source)) is None:
+        return None
+    others = [getattr(places, found.name) for found in fields(places)[2:] if found.init]
+    return type(places)((source, *places.operands[1:]), whole.dtype, *others)
+
+
 def _is_uniform(source: Step) -> bool:
     return isinstance(source, Broadcast) and source.source.shape == ()
 
@@ -294,14 +384,19 @@ def with_operands(step: Step, operands: Sequence[Step]) -> Step:
     return type(step)(tuple(operands), *others)
 
 
-def in_order(results: Iterable[Step]) -> list[Step]:
-    """Every step that these need, each after its operands."""
+def reads_data(result: Step) -> bool:
+    """Whether it needs more than constants and the inputs' sizes."""
+    return bool(result.late) or any(isinstance(step, Input | Parameter | Barrier) for step in in_order([result]))
+
+
+def in_order(results: Iterable[Step], given: Container[Step] = ()) -> list[Step]:
+    """Every step that these need, each after its operands. It leaves out the ``given``, and what only they need."""
     ordered: dict[Step, None] = {}
     pending = [(result, False) for result in reversed(list(results))]
     while pending:
         current, is_ready = pending.pop()
         if is_ready:
             ordered[current] = None
-        elif current not in ordered:
+        elif current not in ordered and current not in given:
             pending += [(current, True), *((operand, False) for operand in reversed(current.operands))]
     return list(ordered)

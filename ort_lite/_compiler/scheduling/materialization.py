@@ -7,7 +7,7 @@ y = e / total[..., None]     # x - m, the division and the view are inlined
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ort_lite._compiler.program import steps
@@ -72,6 +72,14 @@ def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Ste
             if isinstance(step, steps.Transpose) and step.order[-1] != len(step.order) - 1:
                 uses[operand].needs_memory |= operand in gathered  # rows are read whole, and then transposed
     return dict(reversed(materialized.items()))
+
+
+def is_costly(step: Step, stored: Container[Step]) -> bool:
+    """Whether it is quicker to store and load than to compute again from what is stored."""
+    needed = [found for found in steps.in_order([step], stored) if found.shape]
+    cost = sum(cost_of(found.function) for found in needed if isinstance(found, steps.Map))
+    has_terms = any(isinstance(found, steps.Scan) or terms_of_reduction(found) is not None for found in needed)
+    return not isinstance(step, steps.VIEWS) and (has_terms or cost >= _STORE_AND_LOAD_COST)
 
 
 def _costs(order: list[Step]) -> dict[Step, int]:

@@ -140,6 +140,10 @@ class Lowering:
             )
         return self._values[step, index]
 
+    def place(self, places: Step, index: Shape, extent: Size) -> Size:
+        """The value of a step of positions, as an index."""
+        return _as_index(self.value(places, index), extent)
+
     def _computed(self, step: Step, index: Shape) -> Value:
         match step:
             case steps.Constant() if step.count == 1:
@@ -150,6 +154,10 @@ class Lowering:
                 return Position(INT64, (), (step.size,), None)
             case steps.Range():
                 return Position(INT64, (), index, None)
+            case steps.Places():
+                return Position(INT64, (), (flat_index(index, step.shape),), None)
+            case steps.Unwritten():
+                return _literal(step.dtype.type(0))
             case steps.Map():
                 operands = tuple(self._broadcast(operand, index, step.shape) for operand in step.operands)
                 return Apply(step.dtype, operands, (), step.function)
@@ -165,7 +173,7 @@ class Lowering:
                 return self._joined(step.operands, step.axis, index)
             case steps.Gather():
                 position, extent = self._broadcast(step.operands[1], index, step.shape), step.source.shape[step.axis]
-                along = position.sizes[0] if isinstance(position, Position) else IndirectIndex(position, extent).size
+                along = _as_index(position, extent)
                 shape = with_size(step.shape, step.axis, extent)
                 return self._broadcast(step.source, with_size(index, step.axis, along), shape)
             case steps.Reduce() | steps.MatMul():
@@ -210,6 +218,10 @@ class Lowering:
             return _literal(steps.identity_of(function, step.dtype))
         terms = [self._term(step, index, inner) for inner in np.ndindex(shape)]  # type: ignore[arg-type]
         return functools.reduce(lambda total, term: Apply(step.dtype, (total, term), (), function), terms)
+
+
+def _as_index(position: Value, extent: Size) -> Size:
+    return position.sizes[0] if isinstance(position, Position) else IndirectIndex(position, extent).size
 
 
 def _literal(number: Any) -> Value:

@@ -5,13 +5,14 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.loop_fusion import Fuser
 from ort_lite._compiler.scheduling.materialization import materialized_steps, needs_a_loop
-from ort_lite._compiler.scheduling.nests import NameSupply, Nest, variables_in
+from ort_lite._compiler.scheduling.nests import Lowering, NameSupply, Nest, variables_in
 from ort_lite._compiler.scheduling.split_reduction import split_reductions
 from ort_lite._compiler.scheduling.tiling import Group, tiled
 from ort_lite._compiler.vectors.target import Target
@@ -36,8 +37,11 @@ class Schedule:
     groups: list[Group]
 
 
-def schedule(program: Program, target: Target) -> Schedule:
+def schedule(program: Program, target: Target, into: tuple[Step, Size] | None = None) -> Schedule:
+    """For a straight program. ``into`` has distinct places for its one output, and the size of their array."""
     program, partial = split_reductions(program)
+    if into:
+        return _schedule_update(program, partial, *into, target)
     scheduled = _schedule(program, partial, {step for step in program.steps if needs_a_loop(step)}, target)
     if any(
         buffer is None
@@ -47,6 +51,16 @@ def schedule(program: Program, target: Target) -> Schedule:
         # A result is materialized in full anyway, so compute it in its output buffer and spare the copy.
         return _schedule(program, partial, {*scheduled.whole_arrays}, target)
     return scheduled
+
+
+def _schedule_update(program: Program, partial: set[Step], places: Step, size: Size, target: Target) -> Schedule:
+    (values,) = program.outputs
+    buffer, readers = OutputBuffer((), values.dtype, (size,), 0), materialized_steps({values.shape: [values]}, partial)
+    scheduler = _Scheduler(readers, set(), partial, target)
+    scheduler.add_results(values.shape, {buffer: values}, places)
+    scheduler.add_whole_arrays()
+    whole: dict[Step, OutputBuffer | None] = {step: None for step in readers if step in scheduler.needed}
+    return Schedule(program, [buffer], whole, scheduler.groups[::-1])
 
 
 def _before_reshape(step: Step) -> Step:
@@ -85,9 +99,11 @@ class _Scheduler:
         self._fuser = Fuser(readers, needed | partial, self._names)
         self._scheduled: set[Hashable] = {None}
 
-    def add_results(self, shape: Shape, alike: dict[OutputBuffer, Step]) -> None:
-        index = tuple(map(self._names.index, shape))
-        stores = tuple(Load(result.dtype, (), index, result) for result in alike)
+    def add_results(self, shape: Shape, alike: dict[OutputBuffer, Step], places: Step | None = None) -> None:
+        index = at = tuple(map(self._names.index, shape))
+        if places:
+            at = (Lowering((), self._names).place(places, index, next(iter(alike)).count),)
+        stores = tuple(Load(result.dtype, (), at, result) for result in alike)
         values = tuple(self._fuser.lowering.value(step, index) for step in alike.values())
         self._add({shape}, Nest(variables_in(*index), stores, values))
 

@@ -4,14 +4,13 @@ The sum of a ``[2**20]`` becomes ``x.reshape(128, 8192).sum(1).sum()``. A last b
 reduction's identity. The cut depends on sizes alone, so the result is the same on any number of threads.
 """
 
-import dataclasses
 import math
-from typing import Any
 
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.program import Check, Program
+from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.program.steps import Step, with_size
+from ort_lite._compiler.program.substitution import Substitution
 
 _BLOCK = 1 << 13  # elements
 _ENOUGH_RESULTS = 8  # rows, or vectors of columns, for the threads to share
@@ -20,17 +19,8 @@ _COLUMNS_IN_A_VECTOR = 64
 
 def split_reductions(program: Program) -> tuple[Program, set[Step]]:
     """A program with the same results, and the new steps that hold each block's partial result."""
-    rebuilt: dict[Any, Any] = {}
     partial: set[Step] = set()
-    for old in program.steps:
-        rebuilt[old] = _in_blocks(steps.with_operands(old, [rebuilt[operand] for operand in old.operands]), partial)
-    checks = (
-        Check(rebuilt[check.holds], check.message, tuple(rebuilt.get(detail, detail) for detail in check.details))
-        for check in program.checks
-    )
-    return dataclasses.replace(
-        program, outputs=tuple(map(rebuilt.__getitem__, program.outputs)), checks=tuple(checks)
-    ), partial
+    return Substitution({}, lambda step: _in_blocks(step, partial)).program(program), partial
 
 
 def _in_blocks(step: Step, partial: set[Step]) -> Step:

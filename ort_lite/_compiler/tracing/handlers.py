@@ -21,9 +21,10 @@ from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.reachability import is_compilers
-from ort_lite._compiler.tracing.assumptions import Assumptions, SizeNeeded, assumptions, refuse
+from ort_lite._compiler.tracing.assumptions import SizeNeeded, assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
 from ort_lite._compiler.tracing.limits import StepCount
+from ort_lite._compiler.tracing.nesting import Nesting
 
 SETTING_WARNINGS = frozenset({"catch_warnings", "simplefilter", "filterwarnings"})
 _TEST_FIRST = "a kernel cannot go back to a handler, so test the data with np.where, np.isfinite or np.clip"
@@ -36,7 +37,7 @@ class _Trial:
     state: dict[str, Any]  # of the assumptions, when the error was raised
 
 
-class Tracing(Assumptions):
+class Tracing(Nesting):
     """Assumptions that respect the handlers around the line that is running."""
 
     def __init__(self, actual: Mapping[str, int] | None, speculates: bool, choices: Sequence[bool] = ()) -> None:
@@ -51,7 +52,7 @@ class Tracing(Assumptions):
 
     def begin(self, outermost: FrameType) -> None:
         super().begin(outermost)
-        self.step_count = StepCount()
+        self.step_count = StepCount(self.note)
         self.shows_warnings: Any = None  # as it was at the start, if the body may change that
         self._trial: _Trial | None = None
         self._need: SizeNeeded | None = None
@@ -79,7 +80,7 @@ class Tracing(Assumptions):
             return
         if not self._is_caught(error, message):
             super().check(holds, error, message, *details)
-        elif any(isinstance(step, steps.Input) for step in steps.in_order([holds])):
+        elif steps.reads_data(holds):
             refuse(f"catching an error that depends on the data ({error.__name__})", _TEST_FIRST)
         elif not constant_folding.array_of(holds, self.forced):
             raise error(message)

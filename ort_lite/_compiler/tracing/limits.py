@@ -1,6 +1,7 @@
 """The limit on the size of a body."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from ort_lite._compiler.program import steps
@@ -19,11 +20,13 @@ def too_many_steps(place: str = "") -> TypeError:
 class StepCount:
     """Counts the steps of the arrays that the body still holds, so that a long loop stops early, at its own line."""
 
-    def __init__(self) -> None:
+    def __init__(self, note: Callable[[steps.Step], None]) -> None:
+        self._note = note
         self._storages: list[weakref.ref[Any]] = []
         self._writes = 0
 
     def add(self, storage: Any) -> None:
+        self._note(storage.held)
         if storage.held.is_known:
             return
         self._storages.append(weakref.ref(storage))

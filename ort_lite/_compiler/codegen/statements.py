@@ -1,0 +1,189 @@
+"""Emits the statements of a program with barriers. Its numbers are stack slots, which LLVM promotes to registers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.codegen.accumulators import LoopCarried
+from ort_lite._compiler.codegen.cells import Allocation
+from ort_lite._compiler.codegen.functions import as_vector
+from ort_lite._compiler.codegen.groups import constant_tensor, emit_schedule
+from ort_lite._compiler.codegen.loops import emit_nest, loop_while, when
+from ort_lite._compiler.codegen.scope import Scope
+from ort_lite._compiler.kernels.arguments import Output
+from ort_lite._compiler.kernels.resources import parallel
+from ort_lite._compiler.kernels.tensor import Tensor
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.blocks import Guard
+from ort_lite._compiler.program.steps import BOOL, Step
+from ort_lite._compiler.scheduling.loop_body import Load, Value, walk
+from ort_lite._compiler.scheduling.statements import (
+    Bind,
+    Call,
+    Cell,
+    Choose,
+    Compute,
+    Let,
+    Name,
+    Repeat,
+    Reserve,
+    Scatter,
+    Statement,
+    Test,
+    Yield,
+)
+from ort_lite._compiler.vectors import trace
+from ort_lite._compiler.vectors.failure import fail, fail_unless
+from ort_lite._compiler.vectors.trace import I64, builder
+from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, convert
+
+
+def emit_statements(statements: Sequence[Statement], scope: Scope) -> None:
+    _Function().emit(statements, scope)
+
+
+def test_guard(guard: Guard, scope: Scope) -> None:
+    assert guard.message is not None
+    fail_unless(scope.size(guard.margin) >= 0, guard.message, *(detail_of(detail, scope) for detail in guard.details))
+
+
+def detail_of(detail: Any, scope: Scope) -> Any:
+    """For a message: text, a shape, a size or a value."""
+    if isinstance(detail, tuple):
+        return tuple(map(scope.size, detail))
+    if isinstance(detail, Value):
+        return _number(detail, scope)
+    return detail if isinstance(detail, str) else scope.size(detail)
+
+
+def _number(value: Value, scope: Scope) -> Vector:
+    _add_constants([value], scope)
+    number = scope.value(value)
+    return as_vector(number.astype(np.float16) if value.dtype == np.float16 else number, value.dtype)
+
+
+def _add_constants(values: Iterable[Value], scope: Scope) -> None:
+    for value in walk(values):
+        if isinstance(value, Load) and isinstance(value.detail, steps.Constant):
+            scope.tensors[value.detail] = constant_tensor(value.detail)
+
+
+class _Function:
+    """The variables of one function: the kernel's, or a task's."""
+
+    def __init__(self) -> None:
+        self._allocations: dict[Cell, Allocation] = {}
+        self._variables: dict[Step, LoopCarried] = {}
+
+    def _allocation(self, cell: Cell) -> Allocation:
+        if cell not in self._allocations:
+            self._allocations[cell] = Allocation(cell.dtype)
+        return self._allocations[cell]
+
+    def emit(self, statements: Sequence[Statement], scope: Scope) -> None:
+        for statement in statements:
+            self._emit(statement, scope)
+
+    def _emit(self, statement: Statement, scope: Scope) -> None:
+        match statement:
+            case Guard():
+                test_guard(statement, scope)
+            case Test():
+                with builder().if_then((~convert(_number(statement.holds, scope), BOOL)).value, likely=False):
+                    failing = scope.inner()
+                    fail(statement.message, *(detail_of(detail, failing) for detail in statement.details))
+            case Let():
+                scope.numbers[statement.number] = _number(statement.value, scope)
+            case Bind():
+                scope.symbols[statement.size.text] = _number(statement.value, scope)
+            case Reserve():
+                scope.tensors[statement.array] = self._reserve(statement, scope)
+            case Name():
+                count = scope.size(statement.array.count)
+                scope.tensors[statement.array] = self._allocation(statement.cell).first(count)
+            case Compute():
+                buffers = zip(statement.schedule.buffers, statement.arrays, strict=True)
+                scope.tensors.update({buffer: scope.tensors[array] for buffer, array in buffers})
+                emit_schedule(statement.schedule, scope.inner(), statement.is_threaded)
+            case Scatter():
+                _add_constants(statement.nest.all_values, scope)
+                emit_nest(statement.nest, scope)
+            case Call():
+                _call(statement, scope)
+            case Yield():
+                self._yield(statement, scope)
+            case Choose():
+                self._choose(statement, scope)
+            case Repeat():
+                self._repeat(statement, scope)
+
+    def _reserve(self, statement: Reserve, scope: Scope) -> Tensor:
+        allocation, array = self._allocation(statement.cell), statement.array
+        if statement.cell.output is None:
+            return allocation.reserve(array.shape, scope, statement.kept)
+        position, shape = statement.cell.output
+        allocation.set(Output(array.dtype, I64(position)).allocate(tuple(map(scope.size, shape))))
+        return allocation.get()
+
+    def _yield(self, statement: Yield, scope: Scope) -> None:
+        for number, value in statement.numbers:
+            self._variables[number].set(_number(value, scope))
+        moves = dict(statement.cells)
+        spare = [target for target in moves if target not in moves.values()]
+        moves |= zip([source for source in moves.values() if source not in moves], spare, strict=True)
+        held = {target: self._allocation(source).get() for target, source in moves.items()}
+        for target, tensor in held.items():
+            self._allocation(target).set(tensor)
+
+    def _read(self, numbers: Iterable[Step], scope: Scope) -> None:
+        scope.numbers.update({number: self._variables[number].get() for number in numbers})
+
+    def _choose(self, statement: Choose, scope: Scope) -> None:
+        for number in statement.numbers:
+            self._variables[number] = LoopCarried(constant(0, computed_as(number.dtype)))
+        with builder().if_else(_number(statement.condition, scope).value) as arms:
+            for arm, statements in zip(arms, (statement.then, statement.otherwise), strict=True):
+                with arm:
+                    self.emit(statements, scope.inner())
+        self._read(statement.numbers, scope)
+
+    def _repeat(self, statement: Repeat, outside: Scope) -> None:
+        numbers = [number for number, _ in statement.numbers]
+        for number, value in statement.numbers:
+            self._variables[number] = LoopCarried(_number(value, outside))
+        turn, count = (
+            LoopCarried(outside.size(0)),
+            outside.size(2**63 - 1 if statement.turns is None else statement.turns),
+        )
+
+        def goes_on() -> Vector:
+            is_early = turn.get() < count
+            return is_early if statement.flag is None else is_early & self._variables[statement.flag].get()
+
+        with when(goes_on()):
+            self.emit(statement.prologue, scope := outside.inner())
+            scope.is_repeated = True
+            with loop_while(goes_on):
+                scope.symbols[statement.turn.text] = at = turn.get()
+                self._read(numbers, scope)
+                self.emit(statement.body, scope)
+                turn.set(at + 1)
+        self._read(numbers, outside)
+
+
+def _call(statement: Call, scope: Scope) -> None:
+    routine = statement.routine
+    tensors = tuple(
+        Tensor.over(scope.tensors[array].pointer, scope.size(array.count), array.dtype) for array in statement.arrays
+    )
+    sizes = tuple(size if isinstance(size, int) else scope.size(size) for size in routine.arguments)
+
+    @trace.inline
+    def run(start: Any, stop: Any, *arguments: Any) -> None:
+        trace.call(routine.function, *arguments, **dict(routine.settings))
+
+    if scope.is_repeated:  # a task's scratch memory ends with it
+        parallel(run, 1, 1, *tensors, *sizes)
+    else:
+        run(0, 1, *tensors, *sizes)
