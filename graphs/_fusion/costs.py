@@ -70,6 +70,8 @@ def _per_element(node: ir.Node, op_type: str) -> float:
 
 
 def compiled(program: Program, shapes: Sequence[Sequence[int]]) -> float:
+    if not program.is_straight:
+        raise NotImplementedError("it has a loop, a branch, a scatter, a routine or a size from the data")
     pairs = zip(program.dimensions, shapes, strict=True)
     given = {symbol.text: size for symbols, shape in pairs for symbol, size in zip(symbols or (), shape, strict=True)}
 

@@ -80,12 +80,16 @@ class TracedBody:
         rebind, known = Rebinding(), handlers.tracing()
         function = (ReboundSnapshot(snapshot, rebind) if known.rebinds_methods else snapshot).function
         inputs = [None if x is None else x.step for x in arrays]
+        start = known.checkpoint()
         outputs = self._call(function, rebind, arrays, attributes, count)
         # While a pass still learns about sizes, two calls may spell them differently. Another pass then follows.
         if rebind.may_have_state and not known.has_learnt:
             first_call, known.call = known.call, object()
-            again = [None if x is None else Array(Storage(x, self.copy_inputs), is_in_order=True) for x in inputs]
-            if self._call(function, rebind, again, attributes, count) != outputs:
+            with known.rewound(start):
+                again = [None if x is None else Array(Storage(x, self.copy_inputs), is_in_order=True) for x in inputs]
+                is_alike = self._call(function, rebind, again, attributes, count) == outputs
+            known.has_learnt |= not is_alike and len(known.guards) > start.guard_count  # which spared it some tests
+            if not is_alike and not known.has_learnt:
                 refuse(f"a body that computes something else when it is called again{self.place}", NO_STATE)
             known.call = first_call  # a region goes on with the arrays that it had
         return outputs

@@ -29,6 +29,7 @@ from ort_lite._compiler.program.expressions import (
     late_in,
     sorted_terms,
 )
+from ort_lite._compiler.program.interning import Interning
 from ort_lite._compiler.program.sizes import Positive, Shape
 from ort_lite._compiler.program.steps import BOOL, Barrier, Step
 
@@ -130,7 +131,7 @@ def live_effects(effects: Sequence[Effect], results: Iterable[Step]) -> tuple[Ef
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Block(metaclass=Interning):
     """``captured`` has the steps from outside that it reads. Only those can surely be computed if it never runs."""
 
     effects: tuple[Effect, ...]

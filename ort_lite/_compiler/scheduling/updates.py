@@ -10,7 +10,7 @@ from collections.abc import Container
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.sizes import is_nonnegative
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling import loop_transforms, vectorization
+from ort_lite._compiler.scheduling import loop_transforms
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.materialization import is_short
 from ort_lite._compiler.scheduling.nests import Lowering, NameSupply, Nest, variables_in

@@ -35,6 +35,8 @@ def write(program: Program, graph: GraphBuilder, inputs: Sequence[Any]) -> list[
 
 class _Translation:
     def __init__(self, program: Program, nodes: Nodes, inputs: Sequence[Value | None]) -> None:
+        if not program.is_straight:
+            raise NotImplementedError("its body has a loop, a branch, a scatter, a routine or a size from the data")
         self._program, self._nodes, self._inputs = program, nodes, inputs
         self._sizes = SizeNodes(nodes, program, inputs)
         self._checks = [check.holds for check in program.checks if check.error is OverflowError]

@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ort_lite._base.errors import filled_in, users_places
+from ort_lite._compiler.program.blocks import Check, Effect, Guard
 from ort_lite._compiler.program.expressions import Size, Symbol, atoms_of, exact_quotient, nested_atoms, substituted
-from ort_lite._compiler.program.program import Check, Guard
 from ort_lite._compiler.program.sizes import Quotient, is_nonnegative, maximum, minimum, usual_value, value_of
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.refusals import SizeNeeded as SizeNeeded
@@ -43,7 +43,7 @@ class Assumptions:
 
     def begin(self, outermost: FrameType) -> None:
         """Start a pass through the body. What was learnt of the sizes stays."""
-        self.checks: list[Check] = []
+        self.checks: list[Effect] = []
         self.refusal: Exception | None = None
         self.has_learnt = False
         self.call = object()  # another for each call of the body
@@ -128,7 +128,10 @@ class Assumptions:
 
     def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
         """The same for a claim about the data, whose details may also be steps."""
-        if (check := Check(holds, self._worded(error, message), details, error)) not in self.checks:
+        self._add_check(Check(holds, self._worded(error, message), details, error))
+
+    def _add_check(self, check: Check) -> None:
+        if check not in self.checks:
             self.checks.append(check)
 
     def fail(self, error: type[Exception], message: str, *details: Any) -> NoReturn:

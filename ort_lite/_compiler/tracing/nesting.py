@@ -5,8 +5,9 @@ is therefore tested where it stands, and is known from there to the end of its b
 does better where a claim about the inputs alone implies it. In ``for t in range(n): y[t]`` that is ``len(y) >= n``.
 """
 
-import itertools
-from collections.abc import Iterable
+import contextlib
+import copy
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn
@@ -45,11 +46,18 @@ class Level:
     sizes: dict[Step, Size] = field(default_factory=dict)  # those that it has computed
 
 
+@dataclass(frozen=True)
+class Checkpoint:
+    level: Level
+    name_count: int
+    guard_count: int
+
+
 class Nesting(Assumptions):
     def begin(self, outermost: FrameType) -> None:
         super().begin(outermost)
-        self.levels = [Level(self.checks)]  # type: ignore[arg-type]
-        self._numbers = itertools.count()
+        self.levels = [Level(self.checks)]
+        self._name_count = 0
         self._truths.clear()
 
     @property
@@ -57,7 +65,26 @@ class Nesting(Assumptions):
         return len(self.levels) > 1
 
     def name(self, stem: str) -> str:
-        return f"{stem}{next(self._numbers)}"
+        self._name_count += 1
+        return f"{stem}{self._name_count}"
+
+    def checkpoint(self) -> Checkpoint:
+        level = Level(**{name: copy.copy(value) for name, value in vars(self.levels[-1]).items()})
+        return Checkpoint(level, self._name_count, len(self.guards))
+
+    @contextlib.contextmanager
+    def rewound(self, start: Checkpoint) -> Iterator[None]:
+        """The same code then makes the very same steps again. Its effects are thrown away."""
+        level, name_count = self.levels[-1], self._name_count
+        self.leave()
+        self.enter(start.level)
+        self._name_count = start.name_count
+        try:
+            yield
+        finally:
+            self.leave()
+            self.enter(level)
+            self._name_count = name_count
 
     def enter(self, level: Level) -> None:
         self.levels.append(level)
@@ -155,8 +182,7 @@ class Nesting(Assumptions):
             self.levels[-1].effects.append(guard)
             self.learn_here(claim)
 
-    def check(self, holds: Step, error: type[Exception], message: str, *details: Any) -> None:
-        check = Check(holds, self._worded(error, message), details, error)
+    def _add_check(self, check: Check) -> None:
         if not any(check in level.effects for level in self.levels):
             self.levels[-1].effects.append(check)
 

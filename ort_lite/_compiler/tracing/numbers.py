@@ -167,12 +167,12 @@ def forced(step: Step, refusal: tuple[str, str]) -> Any:
 
 
 def reads_input(step: Step) -> bool:
-    return any(isinstance(part, steps.Input) for part in steps.in_order([step]))
+    return steps.reads_data(step)
 
 
 def is_formula_of_sizes(step: Step) -> bool:
     kinds = (steps.Map, steps.SizeValue, steps.Constant)
-    return all(isinstance(part, kinds) and not part.shape for part in steps.in_order([step]))
+    return not step.late and all(isinstance(part, kinds) and not part.shape for part in steps.in_order([step]))
 
 
 def _in_python(value: Any) -> Any:
