@@ -26,7 +26,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def every_region_gains(monkeypatch):
+def no_cached_models(monkeypatch):
+    """For a test that patches the compiler, which a cached model would not show."""
+    monkeypatch.setattr("ort_lite._session.cache_key.key_of", lambda *arguments, **keywords: None)
+
+
+@pytest.fixture
+def every_region_gains(monkeypatch, no_cached_models):
     """Small models would otherwise keep their nodes."""
     from ort_lite.graphs._fusion import planner
 

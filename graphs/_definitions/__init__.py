@@ -6,6 +6,6 @@ definition. ``regions`` runs a function's nodes in turn, on arrays or under the 
 """
 
 from ort_lite.graphs._definitions.region_nodes import compiles, size_inputs, why_not
-from ort_lite.graphs._definitions.regions import region_operator
+from ort_lite.graphs._definitions.regions import nodes_on_data, region_operator
 
-__all__ = ["compiles", "region_operator", "size_inputs", "why_not"]
+__all__ = ["compiles", "nodes_on_data", "region_operator", "size_inputs", "why_not"]

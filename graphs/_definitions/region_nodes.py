@@ -1,17 +1,15 @@
 """The nodes of a region: how each is read and run, or why it cannot be compiled."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import AttributeProto, helper, numpy_helper
 
 import ort_lite
-from ort_lite import TensorSpec
 from ort_lite._base.domains import ATTRIBUTE_KINDS
 from ort_lite._base.element_types import NUMPY_CODES, DType, name_of
 from ort_lite._base.opsets import NEWEST_OPSET, OLDEST_OPSET, canonical_domain
@@ -26,8 +24,7 @@ from ort_lite.graphs._definitions.limits import MOST_CONSTANT_BYTES
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators import DEFINITIONS
 from ort_lite.graphs._definitions.table import Definition, Tensor, any_of
-from ort_lite.graphs._model import runtime
-from ort_lite.graphs._model.values import plain, type_from
+from ort_lite.graphs._model.values import plain
 
 _PLAIN_ATTRIBUTES = {getattr(AttributeProto, kind): form for kind, form in ATTRIBUTE_KINDS.items()}
 _NUMBER_TYPES = {dtype: code for dtype, code in NUMPY_CODES.items() if dtype.kind in "biuf"}
@@ -229,34 +226,3 @@ def _check_are_numbers(dtypes: DTypes) -> None:
     for dtype in dtypes:
         if dtype is not None and dtype not in _NUMBER_TYPES:
             raise NotCompilable(f"an input is {name_of(dtype)}")
-
-
-_MAY_TRAP = ("Div", "Mod")  # an integer divided by zero ends the process in some runtimes
-
-
-class RuntimeNode:
-    """One node on the runtime's own kernel, for inputs that its definition rejects.
-
-    The runtime accepts more than ONNX does: Concat skips an empty input of any shape, and GatherND shares data whose
-    batch size is 1. Models rely on that, as a decoder does with its first, empty cache.
-    """
-
-    def __init__(self, node: onnx.NodeProto, opsets: Mapping[str, int]) -> None:
-        self._node, self._opsets = node, opsets
-        self._session: onnxruntime.InferenceSession | None = None
-
-    def results(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """None if the runtime rejects the inputs too."""
-        if self._node.op_type in _MAY_TRAP:
-            return None
-        feeds = {name: np.array(x, order="C") for name, x in zip(self._node.input, inputs, strict=True) if name}
-        try:
-            self._session = self._session or self._open(feeds)
-            results = iter(self._session.run(None, feeds))
-        except Exception:
-            return None
-        return [next(results) if name else None for name in self._node.output]
-
-    def _open(self, feeds: Mapping[str, Tensor]) -> onnxruntime.InferenceSession:
-        inputs = [(name, type_from(TensorSpec(x.dtype))) for name, x in feeds.items()]
-        return runtime.open_unoptimized(runtime.one_node_model(self._node, inputs, self._opsets))

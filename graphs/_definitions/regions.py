@@ -20,7 +20,6 @@ from ort_lite.graphs._definitions.operators.reductions import softmax_for_a_prod
 from ort_lite.graphs._definitions.region_nodes import (
     DefinedNode,
     NotCompilable,
-    RuntimeNode,
     UsersNode,
     read_node,
     size_inputs,
@@ -80,7 +79,6 @@ class _Call:
     node: DefinedNode | UsersNode
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    on_runtime: RuntimeNode
 
 
 def _read_calls(function: onnx.FunctionProto, constants: Iterable[str]) -> tuple[_Call, ...]:
@@ -95,7 +93,7 @@ def _read_calls(function: onnx.FunctionProto, constants: Iterable[str]) -> tuple
         title = f"the {node.op_type} node that gives {next(iter(node.output), '')!r}"
         try:
             read = _as_used(read_node(node, opsets), node, function)
-            calls.append(_Call(title, read, tuple(node.input), tuple(node.output), RuntimeNode(node, opsets)))
+            calls.append(_Call(title, read, tuple(node.input), tuple(node.output)))
             _follow_names(node, holds_data)
         except NotCompilable as reason:
             raise ValueError(f"{title} cannot be in a region: {reason}") from None
@@ -114,6 +112,14 @@ def _as_used(
     if not readers <= {"MatMul", "FusedMatMul"}:
         return read
     return DefinedNode(read.node, replace(read.definition, function=softmax_for_a_product))
+
+
+def nodes_on_data(graph: onnx.GraphProto, constants: Iterable[str]) -> list[onnx.NodeProto]:
+    """Those nodes of a region that depend on more than its constants and the shapes of its inputs."""
+    holds_data = {given.name: True for given in graph.input} | dict.fromkeys(constants, False)
+    for node in graph.node:
+        _follow_names(node, holds_data)
+    return [node for node in graph.node if any(map(holds_data.get, node.output))]
 
 
 def _follow_names(node: onnx.NodeProto, holds_data: dict[str, bool]) -> None:
@@ -176,11 +182,6 @@ def _run(call: _Call, inputs: list[Tensor]) -> list[Tensor]:
         results = call.node.run(inputs)
     except OverflowError:  # numpy holds sizes in 64 bits
         raise ValueError(f"the result of {call.title} is too large") from None
-    except (ValueError, IndexError):
-        served = None if is_tracing() or isinstance(call.node, UsersNode) else call.on_runtime.results(inputs)
-        if served is None:
-            raise
-        results = served
     if any(call.outputs[len(results) :]):
         raise ValueError(f"{call.title} has {len(call.outputs)} outputs, but its operator gives {len(results)}")
     return results

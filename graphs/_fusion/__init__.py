@@ -7,7 +7,9 @@ For ``p = MatMul(x, w)  s = Sin(p)  y = Mul(s, s)``:
     outliner      writes them as a function of p
     costs         estimates their time in the runtime, and that of the function's loops
     planner       keeps the region if it gains enough
+    region_code   compiles the function
     replacement   puts one node in its place: y = Fused(p)
 
-``function_format`` is how such a function is stored. ``fused_session`` and ``fused_file`` are the two ways in.
+``fused_graph`` does this for a session or a compiled folder, and ``fused_file`` for a portable file.
+``function_format`` is how a file stores a region, and ``stored_regions`` compiles those of such a file.
 """

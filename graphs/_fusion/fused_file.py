@@ -9,15 +9,17 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from ort_lite._base.opsets import FIRST_IR_WITH_FUNCTIONS
-from ort_lite._host.region_code import RegionReport, compile_all
+from ort_lite._base.typical_sizes import TypicalSizes
+from ort_lite._compiler.vectors.target import session_target
+from ort_lite._host.regions import RegionReport
 from ort_lite.graphs._definitions import compiles
 from ort_lite.graphs._definitions.table import BLOCKED
 from ort_lite.graphs._fusion import costs, function_format, planner, replacement
 from ort_lite.graphs._fusion.legality import classify_nodes
+from ort_lite.graphs._fusion.region_code import compile_all
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.runtime import standard_schema
 from ort_lite.graphs._model.runtime_optimizer import Counterpart
-from ort_lite.graphs._model.shapes import Dims
 from ort_lite.graphs._model.values import declare, nodes_of, spec_of
 
 
@@ -28,7 +30,7 @@ class FusedFile:
 
 
 def fuse(
-    document: Document, counterparts: Mapping[ir.Node, Counterpart], barred: Mapping[ir.Node, str], dims: Dims
+    document: Document, counterparts: Mapping[ir.Node, Counterpart], barred: Mapping[ir.Node, str], dims: TypicalSizes
 ) -> FusedFile:
     model = document.model
     facts = classify_nodes(document, {**dict(_barred_from_files(document, counterparts)), **barred}, dims)
@@ -39,12 +41,12 @@ def fuse(
         if node in facts.roles
     }
     plan = planner.plan(model, facts, merged)
-    failures = compile_all([region.code for region in plan.regions], checked=False)
+    failures = compile_all((region.code for region in plan.regions), session_target()).failures
     plan.keep(lambda region: failures.get(region.code))
     reports, left = plan.reports(), plan.left()
     calls = replacement.replace(document, plan)
     for region, call, report in zip(plan.regions, calls, reports, strict=True):
-        function = ir.serde.deserialize_function(region.candidate.outline.function)
+        function = ir.serde.deserialize_function(function_format.stored(region.code.function, region.code.signature))
         model.functions[function.identifier()] = function
         model.ir_version = max(model.ir_version, FIRST_IR_WITH_FUNCTIONS)
         call.doc_string = function_format.report_text(report)

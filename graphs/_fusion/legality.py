@@ -8,16 +8,15 @@ from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
-from ort_lite._host.region_code import Unfit
+from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite.graphs._definitions import size_inputs, why_not
-from ort_lite.graphs._fusion.function_format import code_for
-from ort_lite.graphs._fusion.outliner import Facts, Role, outline, reads_only_a_shape
+from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, Role, outline, reads_only_a_shape
+from ort_lite.graphs._fusion.region_code import RegionCode, Unfit
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.inference import Inferred
-from ort_lite.graphs._model.shapes import Dims, ShapeAnalysis, bare_proto
+from ort_lite.graphs._model.shapes import ShapeAnalysis, bare_proto
 from ort_lite.graphs._model.values import constant_of, standard, subgraphs_of
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
@@ -26,7 +25,7 @@ _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FARTHEST_FROM_SOFTMAX = 8
 
 
-def classify_nodes(document: Document, barred: Mapping[ir.Node, str], dims: Dims | None = None) -> Facts:
+def classify_nodes(document: Document, barred: Mapping[ir.Node, str], dims: TypicalSizes | None = None) -> Facts:
     """``barred`` has the nodes that must stay out of regions, with the reasons. ``dims`` has typical sizes."""
     classifier = _Classifier(document, barred, dims)
     classifier.visit(document.model.graph)
@@ -40,7 +39,7 @@ def classify_nodes(document: Document, barred: Mapping[ir.Node, str], dims: Dims
 
 
 class _Classifier:
-    def __init__(self, document: Document, barred: Mapping[ir.Node, str], dims: Dims | None) -> None:
+    def __init__(self, document: Document, barred: Mapping[ir.Node, str], dims: TypicalSizes | None) -> None:
         shapes = ShapeAnalysis(document.model, document.catalog, document.prober, speculates=True, dims=dims)
         tensors = {value: found for value, found in shapes.values.items() if found.dtype is not None}
         self.facts = Facts(document.model.opset_imports, tensors, shapes.usual_shape)
@@ -108,20 +107,20 @@ class _Classifier:
         return all(value in facts.specs and _is_short(facts.specs[value]) for value in node.outputs)
 
     def _trace(self, node: ir.Node) -> None:
-        function = outline(self.facts, [node], [value for value in node.outputs if value.name]).function
-        reason = self._refusal(function, "usual")
+        alone = outline(self.facts, [node], [value for value in node.outputs if value.name])
+        reason = self._refusal(alone, "usual")
         if reason and standard(node, "Reshape"):  # such as one that parts batches from heads
-            reason = self._refusal(function, "general")
+            reason = self._refusal(alone, "general")
             self.facts.unusual.add(node)
         if reason:
             raise Unfit(reason)
 
-    def _refusal(self, function: onnx.FunctionProto, kind: Literal["usual", "general"]) -> str | None:
-        key = function.domain, kind
+    def _refusal(self, alone: OutlinedFunction, kind: Literal["usual", "general"]) -> str | None:
+        key = alone.function.domain, kind
         if key not in self._refusals:
             self._refusals[key] = None
             try:
-                code_for(function).usual_program(kind)
+                RegionCode(alone.function, alone.signature).usual_program(kind)
             except Exception as error:  # whatever went wrong, the runtime still has the node
                 self._refusals[key] = str(Unfit.because_of(error))
         return self._refusals[key]

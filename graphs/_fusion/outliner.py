@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 from ort_lite import TensorSpec
 from ort_lite._base.opsets import FIRST_OPSET_WITH_SLICE_INPUTS
 from ort_lite.graphs._definitions import size_inputs
-from ort_lite.graphs._fusion.function_format import Signature, name_by_content
+from ort_lite.graphs._fusion.region_code import Signature, name_by_content
 from ort_lite.graphs._model.inference import Inferred, Sizes
 from ort_lite.graphs._model.values import constant_of, standard
 
@@ -65,6 +65,7 @@ class RegionInput(NamedTuple):
 @dataclass(frozen=True)
 class OutlinedFunction:
     function: onnx.FunctionProto
+    signature: Signature
     inputs: list[RegionInput]
     specs: list[Inferred]  # of the inputs
     outputs: list[ir.Value]
@@ -156,9 +157,9 @@ class _Writer:
             return size if isinstance(size, int) else f"n{numbers.setdefault(size, len(numbers))}"
 
         inputs = [TensorSpec(spec.dtype, tuple(map(renamed, spec.shape or ())), spec.contents) for spec in self._specs]
-        function.doc_string = Signature(inputs, [self._facts.specs[value].dtype for value in outputs]).text()
-        name_by_content(function)
-        return OutlinedFunction(function, self._inputs, self._specs, list(outputs))
+        signature = Signature(inputs, [self._facts.specs[value].dtype for value in outputs])
+        name_by_content(function, signature)
+        return OutlinedFunction(function, signature, self._inputs, self._specs, list(outputs))
 
     def _name_of(self, value: ir.Value | None) -> str:
         if value is None:

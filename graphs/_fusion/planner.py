@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ort_lite._host.region_code import RegionCode, RegionReport, Unfit
+from ort_lite._host.regions import RegionReport
 from ort_lite.graphs._fusion import costs, partition
-from ort_lite.graphs._fusion.function_format import code_for
 from ort_lite.graphs._fusion.outliner import Facts, Role
 from ort_lite.graphs._fusion.partition import Candidate
+from ort_lite.graphs._fusion.region_code import RegionCode, Unfit
 from ort_lite.graphs._model.values import label_of, standard
 
 LEAST_GAIN = 5000.0  # nanoseconds a run, over all regions that share a kernel; less is not worth compiling
@@ -148,7 +148,7 @@ class _Planner:
         function, specs = candidate.outline.function, candidate.outline.specs
         if function.domain not in self._verdicts:
             try:
-                code = code_for(function, checks_values=False)
+                code = RegionCode(function, candidate.outline.signature)
                 cost = costs.compiled(code.program, [self._facts.usual_shape(spec.shape) for spec in specs])
                 self._verdicts[function.domain] = code, cost
             except Exception as error:  # whatever went wrong, the runtime still has the nodes

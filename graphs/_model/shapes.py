@@ -15,8 +15,7 @@ usual case instead: sizes are large, and those that broadcast together are equal
 
 import contextlib
 import functools
-import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -24,6 +23,7 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from ort_lite._base.source import subgraphs_in
+from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._compiler.program.expressions import Atom, Size, Symbol, as_atom, nested_atoms, substituted
 from ort_lite._compiler.program.sizes import USUAL_SIZE, value_of
 from ort_lite.graphs._model import runtime
@@ -42,30 +42,15 @@ from ort_lite.graphs._model.values import (
     type_of,
 )
 
-Dims = Mapping[str, int]  # typical sizes, by the names that the model's inputs give them
-
 _USUAL_BATCH = 1
-_LARGEST_TYPICAL_SIZE = 2**31 - 1
 _LONGEST_SCALES = 16
 _FIRST_OPSET_WITH_BROADCASTING = 7
 
 
-def checked_dims(model: ir.Model, dims: Dims | None) -> dict[str, int]:
-    if dims is None:
-        return {}
-    if not isinstance(dims, Mapping):
-        raise TypeError(f"dims is {type(dims).__name__}, but must map names to sizes, as in {{'batch': 32}}")
+def names_of_sizes(model: ir.Model) -> list[str]:
+    """Those of its inputs."""
     specs = [spec_from(declared_type(value)) for value in model.graph.inputs]
-    names = {size: None for spec in specs for size in (spec and spec.dims) or () if isinstance(size, str)}
-    for name, size in dims.items():
-        if name not in names:
-            known = f"they have {', '.join(map(repr, names))}" if names else "they name none"
-            raise ValueError(f"dims gives the size {name!r}, which no input of the model has; {known}")
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
-            raise TypeError(f"dims gives {size!r} for {name!r}, but a size must be a whole number")
-        if not 0 <= size <= _LARGEST_TYPICAL_SIZE:
-            raise ValueError(f"dims gives {size} for {name!r}, but a size must be from 0 to {_LARGEST_TYPICAL_SIZE}")
-    return {name: int(size) for name, size in dims.items()}
+    return [size for spec in specs for size in (spec and spec.dims) or () if isinstance(size, str)]
 
 
 class ShapeAnalysis:
@@ -75,9 +60,9 @@ class ShapeAnalysis:
         catalog: Catalog,
         prober: runtime.Prober,
         speculates: bool = False,
-        dims: Dims | None = None,
+        dims: TypicalSizes | None = None,
     ) -> None:
-        self._dims = checked_dims(model, dims)
+        self._dims = dims or {}
         self.values: dict[ir.Value, Inferred] = {}
         self.names: dict[Size, str] = {}  # of the sizes that the model's inputs name
         self._catalog, self._prober, self._speculates = catalog, prober, speculates

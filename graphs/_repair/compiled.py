@@ -13,6 +13,7 @@ from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer
 from ort_lite.graphs._definitions.upgrades import next_upgrade
 from ort_lite.graphs._fusion import function_format
+from ort_lite.graphs._fusion.region_code import RegionCode, Signature, Unfit, name_by_content
 from ort_lite.graphs._model.values import INFERRED, constant_of, spec_from, spec_of, type_from
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rules.match import NoMatch
@@ -74,13 +75,14 @@ def as_region(graph: Writer, call: Call) -> Values:
         raise Unrepairable("the type of an input or an output is not known")
     imports = [onnx.helper.make_opsetid("", max(call.opset, OLDEST_WRITTEN_OPSET))]
     function = onnx.helper.make_function("", "", list(given), node.output, [*constants, node], imports)
-    expected = [TensorSpec(spec.dtype, (None,) if spec.dims is None else spec.dims) for spec in inputs if spec]
-    function.doc_string = function_format.Signature(expected, [spec.dtype for spec in outputs if spec]).text()
-    function_format.name_by_content(function)
-    body = function_format.body_text(function)
-    if problem := function_format.why_not_compiled(body):
-        raise Unrepairable(problem)
-    attributes = {function_format.BODY_ATTRIBUTE: ir.AttrString(function_format.BODY_ATTRIBUTE, body)}
+    expected = [TensorSpec(x.dtype, function_format.UNKNOWN_RANK if x.dims is None else x.dims) for x in inputs if x]
+    signature = Signature(expected, [spec.dtype for spec in outputs if spec])
+    name_by_content(function, signature)
+    try:
+        RegionCode(function, signature).usual_program("usual")
+    except Exception as error:  # the node is data from outside
+        raise Unrepairable(str(Unfit.because_of(error))) from None
+    attributes = {function_format.BODY_ATTRIBUTE: function_format.body_attribute(function, signature)}
     return graph.add(Call(function.domain, function.name, 1, [*given.values()], attributes, len(outputs)), types)
 
 

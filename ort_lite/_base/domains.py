@@ -6,6 +6,7 @@ hold them, so their spelling must not change. The numbers are ONNX's codes of th
     ort_lite.typed.my.domain/Split[1->1,7](axis=INT;)    a node of an operator with ``output_types``
     ort_lite.reference.Hardmax[11->11]                   a standard node on the fallback
     ort_lite.fused.9c1d...                               a fused region, by the digest of its nodes
+    ort_lite.compiled.27be....3                          nodes of a compiled folder, by the digest of the whole
     ort_lite.moved.ai.onnx.contrib                       an alias, where onnxruntime-extensions claims the domain
     ort_lite.foreign.5f0a3c21.mmdeploy                   an alias, where the options already have the domain
 """
@@ -25,6 +26,7 @@ from ort_lite._base.source import Source
 TYPED_DOMAIN = "ort_lite.typed."
 REFERENCE_DOMAIN = "ort_lite.reference."
 REGION_DOMAIN = "ort_lite.fused."
+COMPILED_DOMAIN = "ort_lite.compiled."
 ABSENT = 0  # in place of a type's code, for an input that a node skips
 
 # By onnx's name for a kind of attribute: the type of its items, and whether it is a list.

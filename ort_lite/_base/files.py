@@ -86,7 +86,7 @@ def _renamed(name: str, destination: Path) -> Iterator[Path]:
 
 
 def _files_beside(partial: Path) -> list[Path]:
-    return [written for written in partial.parent.iterdir() if written != partial]
+    return [written for written in sorted(partial.parent.iterdir()) if written != partial]
 
 
 def _is_the_same(written: Path, target: Path) -> bool:

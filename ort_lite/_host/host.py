@@ -1,18 +1,21 @@
 """What a session needs of the library that runs its operators, and what that reports of their nodes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import onnxruntime
 
 from ort_lite._base.source import Source
+from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite._custom_ops.shapes import TensorSpec
 from ort_lite._host.lifecycle import Gate
-from ort_lite._host.region_code import Fusion
+from ort_lite._host.regions import CompiledRegion, Fusion
 
 Kernels = Literal["auto", "numpy", "compiled", "checked"]
 Path = Literal["compiled", "numpy", "repaired", "reference"]
+Served = AnyOperator | CompiledRegion
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,12 @@ class CustomNode:
 @dataclass(frozen=True)
 class BoundNode:
     record: CustomNode
-    operator: AnyOperator
-    dtypes: list[Any]
-    attributes: dict[str, Any]
-    output_count: int
+    operator: Any  # or a CompiledRegion, which needs none of the rest
+    dtypes: Sequence[Any] = ()
+    attributes: dict[str, Any] = field(default_factory=dict)
+    output_count: int = 0
+    specs: Sequence[TensorSpec | None] = ()  # the inputs and the attributes, as the runtime shows them
+    given: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,16 @@ class HostedModel:
     fusion: Fusion = field(default_factory=Fusion)
     aliases: Mapping[str, str] = field(default_factory=dict)  # for a domain, the one to register it under
     libraries: tuple[str, ...] = ()  # the paths of other libraries of operators
+    dims: TypicalSizes = field(default_factory=dict)
+
+    @property
+    def served(self) -> tuple[Served, ...]:
+        return *self.operators, *self.fusion.regions
 
     @property
     def registered_names(self) -> set[tuple[str, str]]:
         """The domain and the ``op_type`` of each operator, as the runtime is given them."""
-        schemas = (operator.schema for operator in self.operators)
+        schemas = (operator.schema for operator in self.served)
         return {(self.aliases.get(schema.domain, schema.domain), schema.op_type) for schema in schemas}
 
 

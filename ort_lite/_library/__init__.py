@@ -1,1 +1,1 @@
-"""The parts of ``ort_lite.export``: which kernels a library needs, and linking them with the bridge."""
+"""The parts of ``ort_lite.export``: choosing a library's kernels, linking them, and writing compiled folders."""

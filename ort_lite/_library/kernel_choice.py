@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from ort_lite import TensorSpec, graphs
 from ort_lite._base.element_types import DType, code_of, name_of
 from ort_lite._base.errors import describe_exception
 from ort_lite._base.schema import Attribute
+from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.kernels.entry import ABSENT, UNTYPED
 from ort_lite._compiler.machine.backend import Job
@@ -21,7 +22,9 @@ from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.compiled_node import CompiledNode
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._custom_ops.shapes import dtypes_of
-from ort_lite._library.region_programs import programs_of_regions
+from ort_lite.graphs._fusion.region_code import Unfit
+from ort_lite.graphs._fusion.stored_regions import codes_of
+from ort_lite.graphs._model import reader
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import attributes_of, key_of, label_of, nodes_of, spec_of
 from ort_lite.graphs._repair.diagnosis import Diagnosis, diagnose
@@ -36,6 +39,7 @@ class ExportedKernel:
     operator: AnyOperator
     job: Job
     pattern: tuple[int, ...]
+    inner_model: bytes = b""  # of a region
 
 
 def all_kernels() -> list[ExportedKernel]:
@@ -74,24 +78,41 @@ def kernels_of(model: Any) -> list[ExportedKernel]:
             continue
         seen.add(key)
         try:
-            for kernel in _for_node(operator, specs, given, len(node.outputs)):
+            for kernel in for_node(operator, specs, given, len(node.outputs), {}):
                 kernels.setdefault(_key_of(kernel), kernel)
-        except NotImplementedError as error:
-            refusals.append(f"{operator.schema.title} {error}")
         except Exception as error:  # the body is the user's code
-            refusals.append(f"node {label_of(node)!r} ({operator.schema.title}): {describe_exception(error)}")
+            refusals.append(refusal_of(label_of(node), operator, error))
     if refusals:
         raise ValueError("; ".join(dict.fromkeys(refusals)))
-    for operator, program in programs_of_regions(model, document):
-        pattern = tuple(slot.codes[0] for slot in operator.schema.inputs)
-        kernel = ExportedKernel(operator, CompiledProgram(operator.schema.op_type, program), pattern)
-        kernels.setdefault(_key_of(kernel), kernel)
+    kernels |= {_key_of(kernel): kernel for kernel in _of_regions(model)}
     if not kernels:
         raise ValueError(f"the model has no custom node, so {_without_custom_nodes(model, inspection)}")
     if stale := next((node for node in inspection.problems if node.reason == "declaration"), None):
         reason = f"{stale.name}: {stale.detail}"
         warnings.warn(f"a library cannot repair a declaration ({reason}); run `ort-lite repair` first", stacklevel=3)
     return list(kernels.values())
+
+
+def _of_regions(model: Any) -> Iterator[ExportedKernel]:
+    """A region that gets none is left for the runtime to inline."""
+    codes, declined = codes_of(reader.read(model).proto)
+    for (_, op_type), code in codes.items():
+        try:
+            jobs = code.jobs
+        except Exception as error:
+            declined.append((op_type, str(Unfit.because_of(error))))
+        else:
+            pattern = tuple(slot.codes[0] for slot in code.operator.schema.inputs)
+            yield from (ExportedKernel(code.operator, job, pattern, code.inner_model) for job in jobs)
+    for op_type, reason in declined:
+        warnings.warn(f"the library leaves the region {op_type} to the runtime: {reason}", stacklevel=5)
+
+
+def refusal_of(name: str, operator: AnyOperator, error: Exception) -> str:
+    """For an error from ``for_node``."""
+    if isinstance(error, NotImplementedError):
+        return f"{operator.schema.title} {error}"
+    return f"node {name!r} ({operator.schema.title}): {describe_exception(error)}"
 
 
 def _key_of(kernel: ExportedKernel) -> Any:
@@ -113,8 +134,8 @@ def _without_custom_nodes(model: Any, inspection: Diagnosis) -> str:
     return "it needs no library: ONNX Runtime runs it as it is"
 
 
-def _for_node(
-    operator: AnyOperator, specs: list[TensorSpec | None], given: dict[str, Any], count: int
+def for_node(
+    operator: AnyOperator, specs: list[TensorSpec | None], given: Mapping[str, Any], count: int, dims: TypicalSizes
 ) -> Iterator[ExportedKernel]:
     attributes = operator.schema.complete_attributes(given)
     if not operator.is_compiled(dtypes_of(specs)):
@@ -130,7 +151,8 @@ def _for_node(
             continue
         yield from (found := list(_for_any_shape(operator, dtypes)))
         if not found and operator._compiled and operator._compiled.serves(dtypes):
-            yield from _for_declared_shapes(operator, CompiledNode(operator._compiled, typed, attributes, count), given)
+            node = CompiledNode(operator._compiled, typed, attributes, count)
+            yield from _for_declared_shapes(operator, node, given, dims)
 
 
 def _fits(operator: AnyOperator, dtypes: Sequence[DType | None]) -> bool:
@@ -153,10 +175,12 @@ def _for_any_shape(operator: AnyOperator, dtypes: Sequence[DType | None]) -> Ite
         yield ExportedKernel(operator, job, job.pattern)
 
 
-def _for_declared_shapes(operator: AnyOperator, node: CompiledNode, given: dict[str, Any]) -> Iterator[ExportedKernel]:
+def _for_declared_shapes(
+    operator: AnyOperator, node: CompiledNode, given: Mapping[str, Any], dims: TypicalSizes
+) -> Iterator[ExportedKernel]:
     schema = operator.schema
     try:
-        programs = node.kernel_programs()
+        programs = node.kernel_programs(dims)
     except SizeNeeded as need:
         raise NotImplementedError(f"{need}, which the model leaves open; declare that in the model's inputs") from None
     stored = tuple(

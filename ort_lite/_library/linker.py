@@ -6,24 +6,27 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ort_lite._base import cache
 from ort_lite._base.errors import message_of, place_of
+from ort_lite._base.schema import Schema
 from ort_lite._base.signals import scratch_folder
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.machine.fingerprint import fingerprint
+from ort_lite._compiler.machine.loader import ObjectCode
 from ort_lite._compiler.vectors.target import Target, native_target
 from ort_lite._host.bridge import encoding
 from ort_lite._library.kernel_choice import ExportedKernel
 
 _BRIDGE = Path(__file__).parents[1] / "bridge"
-_LEVEL_COUNT = 3
+_LEVELS_BY_VECTOR_BYTES = {16: 0, 32: 1, 64: 2}  # as exported.h numbers those of x86-64
+_LEVEL_COUNT = len(_LEVELS_BY_VECTOR_BYTES)
 _FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread")
 _DEBIAN_NAMES = {"x86_64": "amd64", "aarch64": "arm64"}
 
@@ -68,44 +71,61 @@ def find_compiler(architecture: str) -> CCompiler:
     return CCompiler(command, macros)
 
 
+class LinkedKernel(NamedTuple):
+    """``builds`` has its code for each level of processor, or one for all."""
+
+    schema: Schema
+    pattern: tuple[int, ...]
+    builds: tuple[ObjectCode, ...]
+    inner_model: bytes = b""
+
+
+class Requirements(NamedTuple):
+    """What a library needs of its host."""
+
+    lowest_target: Target
+    has_blocked_layout: bool = False  # of that target
+    disabled_optimizers: tuple[str, ...] = ()
+
+
 def compile_kernels(
-    kernels: Sequence[ExportedKernel],
-    targets: list[Target],
-    folder: Path,
-    progress: Callable[[Sequence[Any]], Iterable[Any]],
-) -> list[list[str]]:
-    """Writes an object file for each kernel and target, and gives their symbols."""
-    symbols: list[list[str]] = [[] for _ in kernels]
-    for (kernel, builds), target in progress(list(itertools.product(zip(kernels, symbols, strict=True), targets))):
+    kernels: Sequence[ExportedKernel], targets: list[Target], progress: Callable[[Sequence[Any]], Iterable[Any]] = iter
+) -> list[LinkedKernel]:
+    builds: list[list[ObjectCode]] = [[] for _ in kernels]
+    for (kernel, own), target in progress(list(itertools.product(zip(kernels, builds, strict=True), targets))):
         try:
-            symbol, code = loader.object_code(kernel.job, target, loader.key_of(kernel.job, target))
+            own.append(loader.object_code(kernel.job, target, loader.key_of(kernel.job, target)))
         except TypeError as error:
             raise TypeError(f"{kernel.job.title}: {message_of(error)}{place_of(error)}") from error
-        (folder / f"{symbol}.o").write_bytes(code)
-        builds.append(symbol)
-    return symbols
+    pairs = zip(kernels, builds, strict=True)
+    return [LinkedKernel(x.operator.schema, x.pattern, tuple(own), x.inner_model) for x, own in pairs]
 
 
 def _words(words: Iterable[int]) -> str:
     return "(const int64_t[]){" + ", ".join(f"(int64_t){word % 2**64:#x}u" for word in words) + "}"
 
 
-def tables(kernels: Sequence[ExportedKernel], symbols: list[list[str]]) -> str:
+def _bytes(data: bytes) -> str:
+    return "(const char[]){" + ", ".join(f"(char){byte}" for byte in data + b"\0") + "}" if data else "NULL"
+
+
+def _tables(by_domain: Mapping[str, Sequence[LinkedKernel]], requirements: Requirements) -> str:
     """C source for exported.h. Names travel inside the descriptions as numbers, so none is ever source text."""
-    operators = sorted(
-        dict.fromkeys(kernel.operator for kernel in kernels), key=lambda operator: operator.schema.domain
-    )
-    descriptions = (encoding.describe(operator.schema, operator.schema.domain) for operator in operators)
+    kernels = [(domain, kernel) for domain, own in by_domain.items() for kernel in own]
+    operators = list(dict.fromkeys((kernel.schema, domain) for domain, kernel in kernels))
     rows = []
-    for kernel, own in zip(kernels, symbols, strict=True):
-        builds = ", ".join((own * _LEVEL_COUNT)[:_LEVEL_COUNT])
-        rows.append(f"{{{operators.index(kernel.operator)}, {_words([*kernel.pattern, 0])}, {{{builds}}}}},")
+    for domain, (schema, pattern, builds, inner) in kernels:
+        symbols = ", ".join(code.symbol for code in (builds * _LEVEL_COUNT)[:_LEVEL_COUNT])
+        fields = operators.index((schema, domain)), _words([*pattern, 0]), f"{{{symbols}}}", _bytes(inner), len(inner)
+        rows.append(f"{{{', '.join(map(str, fields))}}},")
+    target, has_blocked_layout, disabled = requirements
+    level = _LEVELS_BY_VECTOR_BYTES[target.vector_bytes] if not target.is_arm else 0
     return "\n".join(
         [
             '#include "exported.h"',
-            *(f"int32_t {symbol}(const Frame*);" for builds in symbols for symbol in builds),
+            *(f"int32_t {code.symbol}(const Frame*);" for _, kernel in kernels for code in kernel.builds),
             "const int64_t* const exported_descriptions[] = {",
-            *(_words(np.frombuffer(description, np.int64).tolist()) + "," for description in descriptions),
+            *(_words(np.frombuffer(encoding.describe(*pair), np.int64).tolist()) + "," for pair in operators),
             "};",
             f"Operator* exported_operators[{len(operators)}];",
             f"void* exported_domains[{len(operators)}];",
@@ -113,18 +133,27 @@ def tables(kernels: Sequence[ExportedKernel], symbols: list[list[str]]) -> str:
             "const ExportedKernel exported_kernels[] = {",
             *rows,
             "};",
-            f"const size_t exported_kernel_count = {len(rows)};\n",
+            f"const size_t exported_kernel_count = {len(rows)};",
+            f"const int exported_level = {level};",
+            f"const bool exported_is_blocked = {int(has_blocked_layout)};",
+            f"const char* const exported_disabled_optimizers = {_bytes(';'.join(disabled).encode())};\n",
         ]
     )
 
 
-def link(compiler: CCompiler, folder: Path) -> Path:
-    _compile_core(compiler, folder)
-    (folder / "exports").write_text("{ global: RegisterCustomOps; local: *; };\n")
-    linking = "-Wl,--version-script=exports,-z,defs,-z,nodelete,-z,noexecstack,--as-needed"
-    objects = sorted(folder.glob("*.o"))
-    compiler.run(folder, *_FLAGS, "-shared", "-s", "-I", _BRIDGE, "tables.c", *objects, linking, "-lm", "-o", "ops.so")
-    return folder / "ops.so"
+def link(
+    compiler: CCompiler, by_domain: Mapping[str, Sequence[LinkedKernel]], requirements: Requirements, library: Path
+) -> None:
+    with scratch_folder() as folder:
+        _compile_core(compiler, folder)
+        for code in (code for kernels in by_domain.values() for kernel in kernels for code in kernel.builds):
+            (folder / f"{code.symbol}.o").write_bytes(code.data)
+        (folder / "tables.c").write_text(_tables(by_domain, requirements))
+        (folder / "exports").write_text("{ global: RegisterCustomOps; local: *; };\n")
+        linking = "-Wl,--version-script=exports,-z,defs,-z,nodelete,-z,noexecstack,--as-needed"
+        inputs = "-I", _BRIDGE, "tables.c", *sorted(folder.glob("*.o"))
+        compiler.run(folder, *_FLAGS, "-shared", "-s", *inputs, linking, "-lm", "-o", "ops.so")
+        shutil.move(folder / "ops.so", library)
 
 
 def _compile_core(compiler: CCompiler, folder: Path) -> None:

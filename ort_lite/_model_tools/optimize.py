@@ -14,6 +14,7 @@ from ort_lite import InferenceSession, ops
 from ort_lite._base.opsets import OLDEST_WRITTEN_OPSET
 from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import Source
+from ort_lite._base.typical_sizes import TypicalSizes, checked_dims
 from ort_lite._host.options import WEIGHTS_KEY, trial_options
 from ort_lite.graphs._builder.portable import attach_functions, body_or_none, can_share
 from ort_lite.graphs._builder.standard_forms import Bodies, Body
@@ -21,7 +22,7 @@ from ort_lite.graphs._fusion import fused_file
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.reader import ModelLike
 from ort_lite.graphs._model.runtime_optimizer import Counterpart, counterparts_of
-from ort_lite.graphs._model.shapes import Dims, checked_dims
+from ort_lite.graphs._model.shapes import names_of_sizes
 from ort_lite.graphs._model.values import assumed_size, label_of, nodes_of, spec_of, standard
 from ort_lite.graphs._rewrites import rules
 from ort_lite.graphs._rewrites.rewrite import Decision, Rewrite
@@ -54,7 +55,7 @@ def optimize(model: ModelLike, *, fuse: bool = False, dims: Mapping[str, int] | 
     with without_collection():
         rewrite = _begin(model)
         document = rewrite._document
-        typical = checked_dims(document.model, dims)
+        typical = checked_dims(dims, names_of_sizes(document.model))
         counterparts = functools.cache(lambda: _ask_the_runtime(document))  # at first use, before the model changes
         if fuse:
             _fuse(rewrite, counterparts(), typical)
@@ -102,7 +103,7 @@ def _ask_the_runtime(document: Document) -> dict[ir.Node, Counterpart]:
     return counterparts_of(document.model, optimized.graph, repaired)
 
 
-def _fuse(rewrite: Rewrite, counterparts: dict[ir.Node, Counterpart], dims: Dims) -> None:
+def _fuse(rewrite: Rewrite, counterparts: dict[ir.Node, Counterpart], dims: TypicalSizes) -> None:
     document = rewrite._document
     unranked = Safety(document).unranked_before_scans()
     barred = dict.fromkeys(unranked, "the rank of its result is not known, and the runtime needs it for a Scan")

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ort_lite._base.domains import REGION_DOMAIN
+from ort_lite._base.source import Source
+from ort_lite._base.typical_sizes import TypicalSizes, checked_dims
+from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.host import BoundNode, CustomNode, HostedModel, Path
+from ort_lite._session.outline import Outline, dims_in
 
 
 class ShownAs(NamedTuple):
@@ -20,6 +24,7 @@ class ShownAs(NamedTuple):
 class Draft(HostedModel):
     fallback: bool = True
     fuse: bool = False
+    has_spare: bool = True  # a second session, for inputs that the first would get wrong
     obstacle: str = ""  # why the session cannot gain from regions
     may_have_regions: bool = True  # False spares a search of the whole file
     is_optimized: bool = False  # already, by the runtime
@@ -29,6 +34,12 @@ class Draft(HostedModel):
     parts_of_repairs: frozenset[str] = frozenset()  # the names of nodes that ``repaired`` already accounts for
     warning: str = ""  # for the user, if it opens
     explanation: str = ""  # for the user, if it does not
+
+    @staticmethod
+    def of(model: Any, dims: TypicalSizes | None, fallback: bool, fuse: bool) -> "Draft":
+        source = Source.of(model)
+        typical = checked_dims(dims, _names_of_sizes(source) if dims else None)
+        return Draft(source, tuple(registry.operators()), dims=typical, fallback=fallback, fuse=fuse)
 
     def records_of(self, nodes: Iterable[BoundNode]) -> list[CustomNode]:
         own = (node for node in nodes if node.record.name not in self.parts_of_repairs)
@@ -41,3 +52,9 @@ class Draft(HostedModel):
         if shown is None:
             return node.record
         return CustomNode(node.record.name, shown.domain, node.record.op_type, shown.path)
+
+
+def _names_of_sizes(source: Source) -> list[str] | None:
+    outline = Outline(source)
+    names = [size for given in outline.inputs for size in dims_in(given) or () if isinstance(size, str)]
+    return names if outline.is_binary else None

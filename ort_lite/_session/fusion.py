@@ -7,21 +7,20 @@ and the fused graph is then opened with its optimizer off.
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import onnxruntime
 
 from ort_lite._base.domains import REGION_DOMAIN
-from ort_lite._base.source import REGION_BODY, Source, graphs_in, tensors_in
+from ort_lite._base.source import REGION_BODY, Source, tensors_in
+from ort_lite._compiler.vectors.target import Target, session_target
 from ort_lite._host import options
-from ort_lite._host.bridge import library
 from ort_lite._host.host import Kernels
-from ort_lite._host.region_code import Fusion
 from ort_lite._session.draft import Draft
+from ort_lite._session.option_probes import a_copy_serves
+from ort_lite._session.outline import Outline
 
-if TYPE_CHECKING:
-    import onnx
-
+GRAPH_FILE = "model.onnx"
 _TAKE_NO_NODES = ("CPUExecutionProvider", "AzureExecutionProvider")
 
 
@@ -53,69 +52,50 @@ def adopt_regions(draft: Draft, checked: bool, given: onnxruntime.SessionOptions
     source = draft.source
     if not (draft.may_have_regions and source.mentions([REGION_DOMAIN])):
         return draft
-    from ort_lite.graphs._fusion import fused_session
+    from ort_lite.graphs._fusion import stored_regions
 
     if source.mentions([REGION_BODY]):
-        return _with(draft, source, fused_session.adopt_saved(source))
+        fusion, operators = stored_regions.adopt_saved(source, None if draft.obstacle else session_target(), checked)
+        return dataclasses.replace(draft, operators=(*draft.operators, *operators), fusion=draft.fusion + fusion)
     if draft.fuse or draft.obstacle:
         return draft
-    model, will_be_saved = source.parse(), bool(given and given.optimized_model_filepath)
-    draft = dataclasses.replace(draft, copies_options=_a_copy_serves(given, model, draft))
-    supplied = fused_session.Supplied(given)
-    return _with(draft, *fused_session.adopt_functions(source, model, checked, will_be_saved, supplied))
+    source, fusion = stored_regions.adopt_functions(source, session_target(), checked, given)
+    return dataclasses.replace(_with_a_copy_of(given, draft), source=source, fusion=draft.fusion + fusion)
 
 
 def fuse(
     draft: Draft,
-    scratch: Path,
+    folder: Path,
+    target: Target,
     checked: bool,
     given: onnxruntime.SessionOptions | None,
     save_optimized: Callable[[Draft, Path, bool], str],
 ) -> Draft:
-    """``save_optimized`` has the runtime write its graph, and returns the folder of that graph's external data.
+    """The fused model is a file in ``folder``, beside its weights. It is bytes where options keep those elsewhere.
 
-    Its last argument says whether it may add entries to the options, such as a file for the weights.
+    ``save_optimized`` has the runtime write its graph, and returns the folder of that graph's external data. Its last
+    argument says whether it may add entries to the options, such as a file for the weights.
     """
-    from ort_lite.graphs._fusion import fused_session
+    from ort_lite.graphs._fusion import fused_graph
 
-    supplied, may_add_entries = fused_session.Supplied(), True
+    draft, supplied, may_add_entries = _with_a_copy_of(given, draft), fused_graph.Supplied(), True
     if given is not None:
         model = draft.source.parse()
-        draft = dataclasses.replace(draft, copies_options=_a_copy_serves(given, model, draft))
-        supplied = fused_session.Supplied.to(model, given)
+        supplied = fused_graph.Supplied.to(model, given)
         files = [entry.value for found in tensors_in(model) for entry in found.external_data if entry.key == "location"]
         # With files in memory, the runtime looks for every file there.
         may_add_entries = draft.copies_options and not options.in_memory_among(given, files)
         del model
-    optimized = scratch / "optimized.onnx"
-    data_folder = save_optimized(draft, optimized, may_add_entries)
-    fused = _with(draft, *fused_session.fuse(optimized, data_folder, checked, supplied))
-    return dataclasses.replace(fused, is_optimized=True)
+    path = folder / GRAPH_FILE
+    source = Source(str(path), save_optimized(draft, path, may_add_entries))
+    fused, fusion = fused_graph.fuse(source, target, checked, draft.dims, supplied)
+    if source.folder == str(folder):
+        path.write_bytes(fused)
+    else:
+        source = Source(fused, source.folder)
+    return dataclasses.replace(draft, source=source, fusion=draft.fusion + fusion, is_optimized=True)
 
 
-def _a_copy_serves(given: onnxruntime.SessionOptions | None, model: "onnx.ModelProto", draft: Draft) -> bool:
-    """A copy lacks the options' libraries. One has an operator if the runtime then judges its node differently."""
-    if given is None:
-        return False
-    from ort_lite.graphs._fusion.fused_session import faulty_model
-
-    def complaint(session_options: onnxruntime.SessionOptions, trial: bytes) -> str:
-        try:
-            options.read_with(session_options, trial)
-        except Exception as error:
-            return str(error)
-        return ""
-
-    ours, copy = draft.registered_names, options.copy_of(given)
-    for domain, op_type in {(node.domain, node.op_type) for graph in graphs_in(model) for node in graph.node}:
-        if ((domain, op_type) in ours or domain.startswith(REGION_DOMAIN)) and library.has_any(given, [domain]):
-            continue
-        trial = faulty_model(domain, op_type, model.opset_import)
-        if complaint(given, trial) != complaint(copy, trial):
-            return False
-    return True
-
-
-def _with(draft: Draft, source: Source, fusion: Fusion) -> Draft:
-    operators = (*draft.operators, *(code.operator for code in fusion.codes))
-    return dataclasses.replace(draft, source=source, operators=operators, fusion=draft.fusion + fusion)
+def _with_a_copy_of(given: onnxruntime.SessionOptions | None, draft: Draft) -> Draft:
+    serves = given is not None and a_copy_serves(given, Outline(draft.source), draft.registered_names)
+    return dataclasses.replace(draft, copies_options=serves)

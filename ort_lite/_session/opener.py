@@ -8,18 +8,19 @@ from pathlib import Path
 
 import onnxruntime
 
-from ort_lite._base import runtime_errors
+from ort_lite._base import cache, runtime_errors
 from ort_lite._base.dependencies import RUNTIME_VERSION
 from ort_lite._base.domains import REGION_DOMAIN
 from ort_lite._base.errors import LoadError, describe_exception, message_of
 from ort_lite._base.runtime_errors import Complaint
-from ort_lite._base.signals import scratch_folder
 from ort_lite._base.source import Source
+from ort_lite._compiler.vectors.target import Target, session_target
 from ort_lite._custom_ops.compiled_body import FrozenBodies, sharing_globals
 from ort_lite._host import failures, options
 from ort_lite._host.host import BoundNode, CustomNode, Host, Kernels
-from ort_lite._host.region_code import Fusion
+from ort_lite._host.regions import Fusion
 from ort_lite._session import coexistence, foreign, fusion, output_types, remedies, shared_initializers
+from ort_lite._session.compiled_model import CompiledModel, Entry
 from ort_lite._session.draft import Draft
 from ort_lite._session.fault_screen import Risks, risks_in
 from ort_lite._session.misspellings import check_attributes
@@ -51,22 +52,44 @@ class Opening:
         self.origin: Origin  # with ``risks``
         self._checked = options.kernels_for(kernels, given_options) == "checked"
         self._disabled_optimizers, self._frozen_bodies = disabled_optimizers, frozen_bodies
+        self._settings = self._checked, sorted(disabled_optimizers)  # as they were given
         self._host, self._given_options, self._threads = host, given_options, threads
         self._data_folder: str | None = None
+        self._unfused_nodes: list[BoundNode] = []
 
     def open(self, draft: Draft, open_model: Open) -> Draft:
         """Returns the draft that opened."""
         draft = dataclasses.replace(draft, source=self._with_callers_folder(draft.source))
         with sharing_globals(self._frozen_bodies):
-            opened = self._open_with_remedies(draft, open_model)
+            opened = self._open(draft, open_model)
             source = shared_initializers.with_overridable_initializers(draft.source, self._given_options, self.records)
             if source:
-                return self._open_with_remedies(dataclasses.replace(draft, source=source), open_model)
+                return self._open(dataclasses.replace(draft, source=source), open_model)
         return opened
 
-    def _open_with_remedies(self, draft: Draft, open_model: Open) -> Draft:
+    def compile(self, draft: Draft, folder: Path, target: Target) -> tuple[Draft, list[BoundNode]]:
+        """Writes the fused model, which need not suit this processor. Also returns the nodes that were not regions."""
+        written = []
+
+        def write(prepared: Draft) -> None:
+            written.append(self._fuse(prepared, folder, target))
+
+        with sharing_globals(self._frozen_bodies):
+            self._with_remedies(draft, write)
+        return written[0], self._unfused_nodes
+
+    def _open(self, draft: Draft, open_model: Open) -> Draft:
+        if not draft.fuse:
+            return self._with_remedies(draft, functools.partial(self._open_as_it_is, open_model=open_model))
+        entry = Entry(draft, self._given_options, *self._settings)
+        if self._opens_cached(entry, open_model):
+            return draft
+        return self._with_remedies(draft, functools.partial(self._open_fused, entry=entry, open_model=open_model))
+
+    def _with_remedies(self, draft: Draft, use: Callable[[Draft], None]) -> Draft:
+        """``use`` gives the runtime a draft that has passed through the steps."""
         untried = list(remedies.REMEDIES)
-        while error := self._try(draft, open_model):
+        while error := self._try(draft, use):
             if extended := foreign.extended(error, draft, self._given_options):
                 draft = extended
                 continue
@@ -88,10 +111,10 @@ class Opening:
             return Source(source.data, folder)
         return source
 
-    def _try(self, draft: Draft, open_model: Open) -> Exception | None:
+    def _try(self, draft: Draft, use: Callable[[Draft], None]) -> Exception | None:
         """Returns the error, unless it is one that no change to the model can fix."""
         try:
-            self._attempt(draft, open_model)
+            use(self._prepared(draft))
         except Exception as error:
             failures.reraise_interrupt(error)
             if failures.is_from_a_node(error):
@@ -99,15 +122,12 @@ class Opening:
             return error
         return None
 
-    def _attempt(self, draft: Draft, open_model: Open) -> None:
+    def _prepared(self, draft: Draft) -> Draft:
         draft = self._screen(draft)
         draft = output_types.fix_slots(draft)
         draft = coexistence.move_contested_nodes(draft)
         draft = fusion.adopt_regions(draft, self._checked, self._given_options)
-        draft = dataclasses.replace(draft, source=self._host.adapt(draft))
-        self.refusal, self.warning = "", draft.warning
-        if not (draft.fuse and self._opens_fused(draft, open_model)):
-            self._open_as_it_is(draft, open_model)
+        return dataclasses.replace(draft, source=self._host.adapt(draft))
 
     def _screen(self, draft: Draft) -> Draft:
         """Looks for what the runtime would accept in silence."""
@@ -121,18 +141,44 @@ class Opening:
         self._disabled_optimizers.update(self.risks.harmful_optimizers)
         return remedies.avoid_faults(draft, self.risks)
 
-    def _opens_fused(self, draft: Draft, open_model: Open) -> bool:
-        """The runtime maps the weights that it needs, so their file can go as soon as it has opened the model."""
+    def _open_fused(self, draft: Draft, entry: Entry, open_model: Open) -> None:
+        """``entry`` is that of the model as it was given."""
+        if not entry.can_hold(draft):
+            entry = Entry(draft, self._given_options, *self._settings)
+            if self._opens_cached(entry, open_model, is_screened=True):
+                return
+        for in_cache in (True, False):  # the cache's disk may be full
+            try:
+                with cache.new_folder(in_cache=in_cache) as new:
+                    return self._compile_and_open(draft, entry, new, open_model)
+            except Exception as error:  # if the fault is the model's, opening it unfused raises it again
+                _reraise_if_stopped(error)
+                refusal = describe_exception(error)
+        self._open_as_it_is(draft, open_model)
+        self.refusal = refusal
+
+    def _compile_and_open(self, draft: Draft, entry: Entry, new: cache.NewFolder, open_model: Open) -> None:
+        """The runtime maps the weights that it needs, so their file can move or go once it has opened the model."""
+        fused = self._fuse(draft, new.path, session_target())
+        self._open_as_it_is(fused, open_model)
+        entry.write(new, CompiledModel(fused, self.risks, frozenset(self._disabled_optimizers)))
+
+    def _opens_cached(self, entry: Entry, open_model: Open, is_screened: bool = False) -> bool:
         try:
-            with scratch_folder() as scratch:
-                fused = fusion.fuse(draft, scratch, self._checked, self._given_options, self._save_optimized)
-                self._open_as_it_is(fused, open_model)
-        except Exception as error:  # if the fault is the model's, opening it unfused raises it again
-            failures.reraise_interrupt(error)
-            if failures.is_interruption(error):
-                raise
-            self.refusal = describe_exception(error)
-        return not self.refusal
+            if (compiled := entry.read()) is None:
+                return False
+            self._disabled_optimizers.update(compiled.disabled_optimizers)
+            self._open_as_it_is(compiled.draft, open_model)
+        except Exception as error:  # another process may have evicted it
+            _reraise_if_stopped(error)
+            entry.has_failed = True
+            return False
+        if not is_screened:
+            self.risks, self.origin = compiled.risks, Origin(entry.draft.source, entry.outline, self._given_options)
+        return True
+
+    def _fuse(self, draft: Draft, folder: Path, target: Target) -> Draft:
+        return fusion.fuse(draft, folder, target, self._checked, self._given_options, self._save_optimized)
 
     def _save_optimized(self, draft: Draft, path: Path, may_add_entries: bool) -> str:
         session_options = self._options_for(draft)
@@ -141,7 +187,7 @@ class Opening:
             onnxruntime.InferenceSession, draft.source.data, session_options, ["CPUExecutionProvider"], **keywords
         )
         with options.saving_to(session_options, path, may_add_entries) as has_own_weights:
-            self.load(session_options, open_model)
+            self._unfused_nodes = self.load(session_options, open_model)
         return str(path.parent) if has_own_weights else draft.source.folder or os.getcwd()
 
     def _open_as_it_is(self, draft: Draft, open_model: Open) -> None:
@@ -152,6 +198,7 @@ class Opening:
         with options.changed(session_options, {"graph_optimization_level": level}):
             nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
         self.records, self.fusion = draft.records_of(nodes), draft.fusion
+        self.refusal, self.warning = "", draft.warning
 
     def _options_for(self, draft: Draft) -> onnxruntime.SessionOptions:
         self._data_folder = draft.source.folder_to_name
@@ -174,6 +221,12 @@ class Opening:
         if self._given_options and missing and missing[1] in {operator.schema.op_type for operator in draft.operators}:
             return LoadError(f"these SessionOptions were used before an operator was defined; make new ones ({error})")
         return error
+
+
+def _reraise_if_stopped(error: Exception) -> None:
+    failures.reraise_interrupt(error)
+    if failures.is_interruption(error):
+        raise error
 
 
 def _remedied(draft: Draft, remedy: remedies.Remedy, error: Exception) -> Draft:

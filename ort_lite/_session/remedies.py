@@ -122,7 +122,7 @@ def _check_external_data(draft: Draft) -> Draft:
 
 
 def avoid_faults(draft: Draft, risks: Risks) -> Draft:
-    if risks.input_limits is None:
+    if risks.input_limits is None or (risks.input_limits and not draft.has_spare):
         draft = make_integers_exact(draft, risks)
     if not (risks.suspects[Avoidance.REPAIR] or risks.suspects[Avoidance.RESHAPE]):
         return draft

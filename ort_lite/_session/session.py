@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import onnxruntime
@@ -130,6 +130,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         fallback: Repair a model that the runtime refuses or would get wrong, in memory and with one warning. See
             docs/models.md and docs/fallback.md.
         fuse: Replace regions of standard nodes with compiled kernels, in memory. See docs/fusion.md.
+        dims: Typical values of the inputs' named sizes, such as ``{"batch": 32}``. They affect only speed.
     """
 
     def __init__(
@@ -144,6 +145,7 @@ class InferenceSession(onnxruntime.InferenceSession):
         host: HostName = "bridge",
         fallback: bool = True,
         fuse: bool = False,
+        dims: Mapping[str, int] | None = None,
         **kwargs: Any,
     ) -> None:
         _check_settings(threads, kernels, host)
@@ -155,12 +157,12 @@ class InferenceSession(onnxruntime.InferenceSession):
         self._given_options = sess_options
         self._opening_settings = sess_options, threads, kernels, self._disabled_optimizers, FrozenBodies()
         self._opening = Opening(self._host, *self._opening_settings)
-        draft = Draft(Source.of(path_or_bytes), tuple(registry.operators()), fallback=fallback, fuse=fuse)
+        draft = Draft.of(path_or_bytes, dims, fallback, fuse)
         self._obstacle = functools.partial(fusion.obstacle, draft.source, host, kernels, given=sess_options)
         self._keywords = kwargs
         for warning in self._open(draft, providers, provider_options):
             warnings.warn(warning, stacklevel=2)
-        self._first_draft = draft if fuse or self._opening.fusion.codes else None
+        self._first_draft = draft if fuse or self._opening.fusion.regions else None
 
     @_guarded
     def _open(self, draft: Draft, providers: Any, provider_options: Any) -> list[str]:
@@ -180,7 +182,7 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     def _expect_a_spare(self, draft: Draft, providers: Any, provider_options: Any) -> None:
         self._opened_with = draft, providers, provider_options
-        has_regions = bool(self._opening.fusion.codes)
+        has_regions = bool(self._opening.fusion.regions)
         self._spare = Spare(draft, self._opening.risks, self.get_inputs(), has_regions)
         # A region may rely on the names of sizes with no error to show it, so its feeds are checked first.
         self._checks_names = has_regions and self._spare.has_a_shared_name()

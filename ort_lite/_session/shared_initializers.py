@@ -13,6 +13,7 @@ import onnxruntime
 from ort_lite._base.source import Source, graphs_in, graphs_under
 from ort_lite._host import options
 from ort_lite._host.host import CustomNode
+from ort_lite._session.outline import Outline
 
 if TYPE_CHECKING:
     import onnx
@@ -24,6 +25,9 @@ def with_overridable_initializers(
     """``records`` are from opening ``source``. None if its repairs cannot have used a value that ``given`` replace."""
     op_types = {record.op_type for record in records if record.path in ("repaired", "reference")}
     if given is None or not op_types or source.is_in_runtime_format():
+        return None
+    outline = Outline(source)
+    if outline.is_binary and not options.shared_among(given, (x.get("name", "") for x in outline.given_values())):
         return None
     from onnx import helper
 

@@ -4,7 +4,7 @@
 
 #include "core.h"
 
-enum { LEVEL_COUNT = 3, MATCH_ABSENT = 0, MATCH_ANY = -1 };
+enum { LEVEL_AVX512 = 2, LEVEL_COUNT = 3, MATCH_ABSENT = 0, MATCH_ANY = -1 };
 
 typedef struct {
   size_t operator_position;
@@ -20,5 +20,8 @@ extern void* exported_domains[];
 extern const size_t exported_operator_count;
 extern const ExportedKernel exported_kernels[];
 extern const size_t exported_kernel_count;
+extern const int exported_level;       /* the lowest processor that runs the kernels */
+extern const bool exported_is_blocked; /* whether the model has the runtime's blocked layout for that processor */
+extern const char* const exported_disabled_optimizers; /* those that would change the model's results; or NULL */
 
 #endif

@@ -96,13 +96,37 @@ static Status* add_domains(void* options) {
   return status;
 }
 
+/* The runtime's blocks have 16 channels with AVX-512, and 8 without. */
+static Status* check_processor(void) {
+  static const char* const names[LEVEL_COUNT] = {"baseline", "avx2", "avx512"};
+  Text error;
+  text_clear(&error);
+  if (processor_level() < exported_level) {
+    text_add(&error, "this library needs a processor with %s; compile it on this one, or with --cpu %s",
+             names[exported_level], names[processor_level()]);
+  } else if (exported_is_blocked && (highest == LEVEL_AVX512) != (exported_level == LEVEL_AVX512)) {
+    text_add(&error, "this library's model has the blocked layout of a processor without avx512, and this one has "
+                     "another block size; compile it on this one, or with --cpu %s", names[exported_level]);
+  }
+  return error.length ? ort.CreateStatus(STATUS_FAIL, error.characters) : NULL;
+}
+
+static Status* prepare(void* options) {
+  Status* status = check_processor();
+  if (!status && exported_disabled_optimizers) {
+    status = ort.AddSessionConfigEntry(options, "optimization.disable_specified_optimizers",
+                                       exported_disabled_optimizers);
+  }
+  return status ? status : add_domains(options);
+}
+
 /* The library is linked never to unload, so its operators and domains are made once and stay. */
 EXPORTED Status* RegisterCustomOps(void* options, const ApiBase* base) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   Status* status;
   pthread_mutex_lock(&lock);
   if (highest < 0) highest = highest_level();
-  if (connect_runtime(base, &status)) status = add_domains(options);
+  if (connect_runtime(base, &status)) status = prepare(options);
   pthread_mutex_unlock(&lock);
   return status;
 }

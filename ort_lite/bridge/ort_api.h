@@ -61,6 +61,7 @@ enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRIN
   F(100, void, ReleaseSessionOptions, (void*))                                                     \
   F(127, Status*, GetStringTensorElementLength, (const void*, size_t, size_t*))                    \
   F(128, Status*, GetStringTensorElement, (const void*, size_t, size_t, void*))                    \
+  F(130, Status*, AddSessionConfigEntry, (void*, const char*, const char*))                        \
   F(162, Status*, KernelInfoGetAttributeArray_float, (const void*, const char*, float*, size_t*))  \
   F(163, Status*, KernelInfoGetAttributeArray_int64, (const void*, const char*, int64_t*, size_t*))\
   F(230, Status*, KernelInfo_GetInputCount, (const void*, size_t*))                                \

@@ -115,7 +115,9 @@ static bool check_nothing_is_kept(Call* call, PyObject* inputs, bool copy) {
 }
 
 /* The body returns one array for each output. */
-static bool call_this_body(Call* call, PyObject* body) {
+static bool call_body(void* argument) {
+  Call* call = argument;
+  PyObject* body = PyTuple_GET_ITEM((PyObject*)call->node->host, BINDING_CALL);
   bool copy = PyTuple_GET_ITEM((PyObject*)call->node->host, BINDING_COPIES_INPUTS) == Py_True;
   PyObject* inputs = PyTuple_New((Py_ssize_t)call->frame.input_count);
   if (!inputs) return false;
@@ -138,14 +140,9 @@ static bool call_this_body(Call* call, PyObject* body) {
   return success;
 }
 
-static bool call_body(void* argument) {
-  Call* call = argument;
-  return call_this_body(call, PyTuple_GET_ITEM((PyObject*)call->node->host, BINDING_CALL));
-}
-
 typedef struct {
   Call* call;
-  Kernel kernel; /* stays NULL if the answer was a numpy body, which has then served the run */
+  Kernel kernel;
 } Request;
 
 static bool ask_for_kernel(void* argument) {
@@ -161,11 +158,10 @@ static bool ask_for_kernel(void* argument) {
   }
   PyObject* chooser = PyTuple_GET_ITEM((PyObject*)request->call->node->host, BINDING_CALL);
   PyObject* address = shapes ? PyObject_Call(chooser, shapes, NULL) : NULL;
-  bool is_served = address && !PyLong_Check(address) && call_this_body(request->call, address);
-  if (address && PyLong_Check(address)) request->kernel = (Kernel)(uintptr_t)PyLong_AsVoidPtr(address);
+  if (address) request->kernel = (Kernel)(uintptr_t)PyLong_AsVoidPtr(address);
   Py_XDECREF(shapes);
   Py_XDECREF(address);
-  return is_served || request->kernel;
+  return request->kernel;
 }
 
 /* A binding never changes, so its fields can be compared without the GIL. */
@@ -176,7 +172,6 @@ bool host_run(Call* call) {
   }
   Request request = {call, NULL};
   if (!with_python(ask_for_kernel, &request, &call->error)) return false;
-  if (!request.kernel) return true;
   node_add_late_kernel(call->node, request.kernel);
   int32_t outcome = run_kernel(call, request.kernel);
   if (outcome == KERNEL_DECLINED) text_add(&call->error, "RuntimeError: a kernel declined the shapes that it was made for");

@@ -70,5 +70,13 @@ def session_target() -> Target:
     levels = portable_targets()
     if level not in levels:
         raise ValueError(f"ORT_LITE_CPU is {level!r}, but must be one of native, {', '.join(levels)}")
-    needed = set(filter(None, levels[level].features.split(",")))
-    return levels[level] if needed <= set(native_target().features.split(",")) else native_target()
+    return levels[level] if _runs_on(levels[level], native_target()) else native_target()
+
+
+def highest_level() -> str:
+    """The name of the best portable build that a session could run."""
+    return [level for level, target in portable_targets().items() if _runs_on(target, session_target())][-1]
+
+
+def _runs_on(build: Target, processor: Target) -> bool:
+    return set(filter(None, build.features.split(","))) <= set(processor.features.split(","))

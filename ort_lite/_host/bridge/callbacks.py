@@ -1,6 +1,5 @@
 """The functions that the bridge calls, by name."""
 
-import functools
 import itertools
 import pickle
 import warnings
@@ -20,9 +19,9 @@ from ort_lite._custom_ops.shapes import TensorSpec, dtypes_of
 from ort_lite._host import failures
 from ort_lite._host.bridge import encoding, leftovers, library
 from ort_lite._host.bridge.variants import Variants
-from ort_lite._host.host import BoundNode, CustomNode, Kernels
+from ort_lite._host.host import BoundNode, CustomNode, Kernels, Served
 from ort_lite._host.numpy_node import NumpyNode
-from ort_lite._host.region_code import RegionCode
+from ort_lite._host.regions import CompiledRegion
 
 RawInput = tuple[int, tuple[Any, ...] | None, Any] | None
 Result = TypeVar("Result")
@@ -39,8 +38,7 @@ class Loading:
     """What a session knows while it loads. The runtime makes kernels on the thread that opens the session."""
 
     kernels: Kernels
-    operators: dict[bytes, AnyOperator]  # by description
-    regions: dict[AnyOperator, RegionCode] = field(default_factory=dict)
+    operators: dict[bytes, Served]  # by description
     typical_sizes: Mapping[str, int] = field(default_factory=dict)  # by the names of open sizes
     nodes: list[BoundNode] = field(default_factory=list)
     interruption: BaseException | None = None  # during inference, whose errors the runtime drops
@@ -55,7 +53,7 @@ class Loading:
             self._results[key] = compute()
         return self._results[key]
 
-    def notice_node(self, operator: AnyOperator, input_count: int) -> None:
+    def notice_node(self, operator: Served, input_count: int) -> None:
         """Keep the runtime from merging equal nodes, if that would harm this one.
 
         It takes any operator of the default domain to be deterministic, so two random draws would become one.
@@ -78,7 +76,7 @@ def describe(error: BaseException) -> bytes:
     return failures.describe(error).encode(errors="backslashreplace")
 
 
-def _find_operator(description: bytes) -> AnyOperator:
+def _find_operator(description: bytes) -> Served:
     loading = current_loading.get()
     if loading and description in loading.operators:
         return loading.operators[description]
@@ -115,6 +113,9 @@ def bind(
     if operator.schema.outputs_vary:
         raise NotImplementedError(NEEDS_A_SESSION)
     loading = current_loading.get() or Loading("auto", {})
+    if isinstance(operator, CompiledRegion):
+        loading.nodes.append(BoundNode(CustomNode(name, *operator.schema.key, "compiled"), operator))
+        return Binding(tuple(map(loader.link, operator.kernels)), inner_model=operator.inner_model)
     mode = (kernels or "auto") if loading.kernels == "auto" else loading.kernels  # ``kernels`` is from the options
     schema, specs = operator.schema, _specs(inputs)
     attributes, dtypes = schema.complete_attributes(given), dtypes_of(specs)
@@ -124,12 +125,9 @@ def bind(
         types = ", ".join("absent" if dtype is None else name_of(dtype) for dtype in dtypes)
         raise NotImplementedError(f"no compiled kernel serves inputs of type ({types}); use kernels='auto'")
     record = CustomNode(name, schema.domain, schema.op_type, "compiled" if is_compiled else "numpy")
-    loading.nodes.append(BoundNode(record, operator, dtypes, attributes, output_count))
+    loading.nodes.append(BoundNode(record, operator, dtypes, attributes, output_count, specs, given))
     if not is_compiled:
         return Binding((), NumpyNode(operator, dtypes, attributes, output_count), operator._copy_inputs)
-    if region := loading.regions.get(operator):
-        checked = mode == "checked"
-        return Binding((region.first_address(checked),), functools.partial(region.kernel_for, checked))
     if kernel := operator._specialize(dtypes, attributes):
         address = loading.once((operator, kernel.pattern), lambda: loader.load(kernel, mode == "checked"))
         return Binding((address,))
@@ -150,6 +148,8 @@ def infer(description: bytes, inputs: list[RawInput], raw_attributes: dict[str, 
     operator = _find_operator(description)
     loading = current_loading.get() or Loading("auto", {})
     loading.notice_node(operator, len(inputs))
+    if isinstance(operator, CompiledRegion):  # the model declares its shapes
+        return []
     # Here an unknown rank looks like rank 0.
     specs = [spec and TensorSpec(spec.dtype, spec.dims or None) for spec in _specs(inputs)]
     given = {name: _decode_attribute(*raw) for name, raw in raw_attributes.items()}

@@ -7,13 +7,12 @@ import onnxruntime
 
 from ort_lite import _bridge
 from ort_lite._base.source import Source
+from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._custom_ops.compiled_node import remembering_programs
-from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host import lifecycle
 from ort_lite._host.bridge import callbacks, library
 from ort_lite._host.bridge.callbacks import Loading, current_loading
-from ort_lite._host.host import BoundNode, HostedModel, Kernels
-from ort_lite._host.region_code import RegionCode
+from ort_lite._host.host import BoundNode, HostedModel, Kernels, Served
 
 _bridge.set_callbacks(callbacks)
 
@@ -23,20 +22,20 @@ class BridgeHost:
         self.gate = lifecycle.last_gate
         self.check_feeds: Callable[[Any], None] | None = None
         self._kernels, self._disabled_optimizers = kernels, disabled_optimizers
-        self._registered: dict[bytes, AnyOperator] = {}
-        self._regions: dict[AnyOperator, RegionCode] = {}
+        self._registered: dict[bytes, Served] = {}
+        self._dims: TypicalSizes = {}
 
     def adapt(self, hosted: HostedModel) -> Source:
         """It takes a model as it is."""
         return hosted.source
 
     def register(self, hosted: HostedModel, options: onnxruntime.SessionOptions) -> None:
-        self._registered = library.register(options, hosted.operators, hosted.aliases)
-        self._regions = {code.operator: code for code in hosted.fusion.codes}
+        self._registered = library.register(options, hosted.served, hosted.aliases)
+        self._dims = hosted.dims
 
     def load(self, open_model: Callable[[], object]) -> list[BoundNode]:
         """Everything that the runtime makes while ``open_model`` runs belongs to this session."""
-        loading = Loading(self._kernels, self._registered, self._regions, disabled_optimizers=self._disabled_optimizers)
+        loading = Loading(self._kernels, self._registered, self._dims, disabled_optimizers=self._disabled_optimizers)
         token = current_loading.set(loading)
         try:
             with remembering_programs():

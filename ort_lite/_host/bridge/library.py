@@ -12,8 +12,9 @@ from ort_lite import _bridge
 from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite._host.bridge.encoding import describe
+from ort_lite._host.host import Served
 
-_descriptions: weakref.WeakKeyDictionary[AnyOperator, dict[str, bytes]] = weakref.WeakKeyDictionary()
+_descriptions: weakref.WeakKeyDictionary[Served, dict[str, bytes]] = weakref.WeakKeyDictionary()
 _registered: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 # The runtime keeps raw pointers to these, so they stay. A new body with the same signature adds nothing.
 _native_operators: dict[bytes, int] = {}
@@ -23,7 +24,7 @@ staged: list[list[int]] = []
 unlisted: set[AnyOperator] = set()  # operators that options may hold although the registry lacks them
 
 
-def description_of(operator: AnyOperator, domain: str) -> bytes:
+def description_of(operator: Served, domain: str) -> bytes:
     known = _descriptions.setdefault(operator, {})
     if domain not in known:
         known[domain] = describe(operator.schema, domain)
@@ -44,14 +45,14 @@ def operator_described_by(description: bytes) -> AnyOperator:
 
 
 def register(
-    options: onnxruntime.SessionOptions, operators: Iterable[AnyOperator], aliases: Mapping[str, str]
-) -> dict[bytes, AnyOperator]:
+    options: onnxruntime.SessionOptions, operators: Iterable[Served], aliases: Mapping[str, str]
+) -> dict[bytes, Served]:
     """Add the domains that the options lack: the runtime refuses a domain twice, and removes none.
 
     A domain in ``aliases`` is registered under that other name.
     Returns the operators by their descriptions, which is how the bridge's callbacks name them.
     """
-    domains: defaultdict[str, dict[bytes, AnyOperator]] = defaultdict(dict)
+    domains: defaultdict[str, dict[bytes, Served]] = defaultdict(dict)
     with _lock:
         for operator in operators:
             domain = aliases.get(operator.schema.domain, operator.schema.domain)

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import tempfile
-import uuid
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,6 @@ from onnx.helper import make_node as node
 
 from ort_lite import InferenceSession, LoadError, graphs, onnx_op
 from ort_lite.export import export_library
-from ort_lite.graphs._fusion import planner
 from support import f32, model_of, normal, quiet_options, stock
 
 
@@ -68,17 +66,6 @@ def test_the_cache_gives_the_same_regions_and_never_another_models_constants():
         assert_like_stock(session, model, {"x": normal(32, 512)})
 
 
-def test_a_second_opening_takes_the_fused_model_from_the_cache(monkeypatch):
-    plans, plan = [], planner.plan
-    monkeypatch.setattr(planner, "plan", lambda *arguments: plans.append(arguments) or plan(*arguments))
-    model = block()
-    model.graph.node[1].name = uuid.uuid4().hex  # so that no earlier run has cached it
-    first, second = (InferenceSession(model, fuse=True) for _ in range(2))
-    assert len(plans) == 1
-    assert first.custom_nodes() == second.custom_nodes() != []
-    assert_like_stock(second, model)
-
-
 def test_a_region_that_would_not_gain_stays_and_says_so():
     model = parsed("(float[8] x) => (float[8] y) { a = Neg(x) y = Abs(a) }")
     assert not InferenceSession(model, fuse=True).custom_nodes()
@@ -86,24 +73,23 @@ def test_a_region_that_would_not_gain_stays_and_says_so():
     assert not rewrite.changed and [found.note for found in rewrite.left] == ["its region is too small to gain"] * 2
 
 
-def test_a_region_that_fails_to_compile_stays_and_says_so(monkeypatch):
-    def fail(job, checked):
+def test_a_region_that_fails_to_compile_stays_and_says_so(monkeypatch, no_cached_models):
+    def fail(*arguments):
         raise RuntimeError("out of registers")
 
-    monkeypatch.setattr("ort_lite._compiler.machine.loader.load", fail)
+    monkeypatch.setattr("ort_lite._compiler.machine.loader.object_code", fail)
     session = InferenceSession(block(), fuse=True)
     assert not session.custom_nodes()
     assert_like_stock(session, block())
     assert ["out of registers" in found.note for found in graphs.optimize(block(), fuse=True).left] == [True] * 3
 
 
-def test_shapes_that_were_not_expected_are_served_and_wrong_ones_are_errors(monkeypatch):
+def test_shapes_that_were_not_expected_are_served_and_wrong_ones_are_errors():
     model = parsed("(float[a, b] x, float[c, d] z) => (float[e, f] y) { s = Sin(x) t = Mul(s, z) y = Add(t, x) }")
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 300
     session = InferenceSession(model, fuse=True)
     assert regions_of(session) == [("s", "t", "y")]
     assert_like_stock(session, model, {"x": normal(300, 9), "z": normal(1, 9)})
-    monkeypatch.setattr("ort_lite._host.region_code._MOST_VARIANTS", 0)  # as if no more could be compiled
     assert_like_stock(session, model, {"x": normal(300, 1), "z": normal(300, 7)})
     with pytest.raises(Exception, match=r"node 's' .*ValueError.*broadcast"):
         session.run(None, {"x": normal(300, 9), "z": normal(300, 8)})

@@ -1,0 +1,164 @@
+"""Writes a compiled model for a stock runtime: the graph, its weights, and a library with its kernels.
+
+The model is compiled as for a fused session. Its custom nodes then move to domains that are named after all of it, so
+the runtime refuses it with any other library.
+"""
+
+import dataclasses
+import hashlib
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime
+from onnx import helper
+
+from ort_lite import TensorSpec
+from ort_lite._base.domains import COMPILED_DOMAIN
+from ort_lite._base.files import replacing
+from ort_lite._base.protected_files import protect_model
+from ort_lite._base.signals import scratch_folder
+from ort_lite._base.source import graphs_in
+from ort_lite._base.typical_sizes import TypicalSizes
+from ort_lite._compiler.vectors.target import Target
+from ort_lite._custom_ops.compiled_body import FrozenBodies
+from ort_lite._host.bridge.host import BridgeHost
+from ort_lite._host.host import BoundNode
+from ort_lite._host.regions import CompiledRegion
+from ort_lite._library import kernel_choice, linker
+from ort_lite._library.linker import CCompiler, LinkedKernel, Requirements
+from ort_lite._session.draft import Draft
+from ort_lite._session.fusion import GRAPH_FILE
+from ort_lite._session.opener import Opening
+from ort_lite.graphs._fusion.region_code import RegionCode, Signature, compile_all, name_by_content
+from ort_lite.graphs._model.values import key_of
+
+LIBRARY_FILE = "libmodel.so"
+_BLOCKED_DOMAIN = "com.microsoft.nchwc"
+
+Kernels = tuple[LinkedKernel, ...]  # of one node
+
+
+def write(
+    model: Any, folder: Path, target: Target, may_block: bool, dims: TypicalSizes | None, compiler: CCompiler
+) -> None:
+    options, disabled = onnxruntime.SessionOptions(), set[str]()
+    if not may_block:  # the last level has the blocked layout
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    opening = Opening(BridgeHost("auto", disabled), options, None, "auto", disabled, FrozenBodies())
+    draft = dataclasses.replace(Draft.of(model, dims, fallback=True, fuse=True), has_spare=False)
+    with _writing(folder, model) as partial:
+        compiled, bound = opening.compile(draft, partial, target)
+        proto = compiled.source.parse()
+        nodes = [node for graph in graphs_in(proto) for node in graph.node]
+        served = _kernels_of(nodes, compiled, bound, target) or [_marker(proto, target)]
+        kernels = _move_to_own_domains(proto, served, partial)
+        (partial / GRAPH_FILE).write_bytes(proto.SerializeToString())
+        is_blocked = any(node.domain == _BLOCKED_DOMAIN for node in nodes)
+        requirements = Requirements(target, is_blocked, tuple(sorted(disabled)))
+        linker.link(compiler, kernels, requirements, partial / LIBRARY_FILE)
+    if compiled.libraries:
+        warnings.warn("the model also needs the library of onnxruntime-extensions; register both", stacklevel=3)
+    if compiled.warning:
+        warnings.warn(compiled.warning, stacklevel=3)
+
+
+@contextmanager
+def _writing(folder: Path, model: Any) -> Iterator[Path]:
+    """In a folder that exists, the library moves first. So files of two models never load together."""
+    if not folder.exists():
+        with scratch_folder(folder.parent, prefix=".partial-") as scratch:
+            (partial := scratch / "folder").mkdir()
+            yield partial
+            partial.rename(folder)
+        return
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; name a folder to write")
+    for name in (GRAPH_FILE, f"{GRAPH_FILE}.data", LIBRARY_FILE):
+        protect_model(folder / name, model)
+    if (folder / GRAPH_FILE).exists() and not (folder / LIBRARY_FILE).exists():
+        raise FileExistsError(f"{folder / GRAPH_FILE} is no compiled model, and would be lost; name another folder")
+    with replacing(folder / GRAPH_FILE) as graph:
+        yield graph.parent
+
+
+def _kernels_of(
+    nodes: Sequence[onnx.NodeProto], compiled: Draft, bound: Sequence[BoundNode], target: Target
+) -> list[tuple[onnx.NodeProto, Kernels]]:
+    """For each custom node. Raises an error that names all that can have none."""
+    regions = {region.schema.key: _of_region(region) for region in compiled.fusion.regions}
+    by_operator: dict[tuple[str, str], list[BoundNode]] = {}
+    for found in bound:
+        domain, op_type = found.operator.schema.key
+        by_operator.setdefault((compiled.aliases.get(domain, domain), op_type), []).append(found)
+    served, refusals, known = [], list[str](), dict[Any, Kernels]()
+    for node in nodes:
+        if (name := (node.domain, node.op_type)) in regions:
+            served.append((node, regions[name]))
+        elif alike := by_operator.get(name):
+            own = [found for found in alike if found.record.name == (node.name or node.output[0])] or alike
+            keys = {(x.operator, key_of(_declared(x.specs), x.attributes), x.output_count): x for x in own}
+            for key in keys.keys() - known.keys():
+                known[key] = _of_node(keys[key], compiled, target, refusals)
+            served.append((node, tuple(kernel for key in keys for kernel in known[key])))
+    if refusals:
+        raise ValueError("; ".join(dict.fromkeys(refusals)))
+    return served
+
+
+def _declared(specs: Sequence[TensorSpec | None]) -> list[TensorSpec | None]:
+    return [spec and TensorSpec(spec.dtype, spec.dims) for spec in specs]
+
+
+def _of_region(region: CompiledRegion) -> Kernels:
+    pattern = tuple(slot.codes[0] for slot in region.schema.inputs)
+    return tuple(LinkedKernel(region.schema, pattern, (code,), region.inner_model) for code in region.kernels)
+
+
+def _of_node(node: BoundNode, compiled: Draft, target: Target, refusals: list[str]) -> Kernels:
+    record, shown = node.record, compiled.shown_as.get(node.operator)
+    if shown and shown.path == "reference":
+        refusals.append(f"node {record.name!r} ({record.op_type}) runs on the fallback, which needs Python")
+        return ()
+    specs = node.operator.schema.padded(_declared(node.specs))
+    try:
+        chosen = kernel_choice.for_node(node.operator, specs, node.given, node.output_count, compiled.dims)
+        return tuple(linker.compile_kernels(list(chosen), [target]))
+    except Exception as error:  # the body is the user's code
+        refusals.append(kernel_choice.refusal_of(record.name, node.operator, error))
+        return ()
+
+
+def _marker(model: onnx.ModelProto, target: Target) -> tuple[onnx.NodeProto, Kernels]:
+    """A node that does no work. Without any, the model would open with no library to check the processor."""
+    zero = helper.make_tensor(f"{COMPILED_DOMAIN}marker", onnx.TensorProto.FLOAT, [0], [])
+    nodes, imports = [helper.make_node("Identity", ["x"], ["y"])], [helper.make_opsetid("", 13)]
+    function = helper.make_function("", "", ["x"], ["y"], nodes, imports)
+    spec = TensorSpec("float32", (0,))
+    name_by_content(function, signature := Signature([spec], [spec.dtype]))
+    (region,) = compile_all([RegionCode(function, signature)], target).regions.values()
+    model.graph.initializer.append(zero)
+    node = model.graph.node.add(op_type=function.name, input=[zero.name], output=[f"{zero.name}/unused"])
+    return node, _of_region(region)
+
+
+def _move_to_own_domains(
+    model: onnx.ModelProto, served: Sequence[tuple[onnx.NodeProto, Kernels]], folder: Path
+) -> dict[str, Kernels]:
+    """Nodes with the same kernels share a domain. So no node tries another's, which could be slower for it."""
+    distinct = list(dict.fromkeys(kernels for _, kernels in served))
+    digest = hashlib.sha256(repr([code.symbol for own in distinct for x in own for code in x.builds]).encode())
+    for path in sorted(folder.iterdir()):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    domains = {own: f"{COMPILED_DOMAIN}{digest.hexdigest()[:16]}.{number}" for number, own in enumerate(distinct)}
+    for node, kernels in served:
+        node.domain = domains[kernels]
+    used = {"", *(node.domain for graph in graphs_in(model) for node in graph.node)}
+    versions = {found.domain: found.version for found in model.opset_import} | dict.fromkeys(domains.values(), 1)
+    del model.opset_import[:]
+    model.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items() if pair[0] in used)
+    return {domain: kernels for kernels, domain in domains.items()}
