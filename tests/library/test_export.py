@@ -11,7 +11,7 @@ from authoring import F32, unary
 from onnx.helper import make_node as node
 
 from ort_lite import InferenceSession, graphs, onnx_op
-from ort_lite.export import export_library
+from ort_lite.export import compile_model, export_library
 from support import DOMAIN, ROOT, assert_same, f32, model_of, node_model, normal, outside_file, python, stock
 
 pytestmark = pytest.mark.slow
@@ -200,16 +200,13 @@ def test_it_never_overwrites_its_model(tmp_path, output, role):
 
 @pytest.mark.xdist_group("export")
 @pytest.mark.sweep
-def test_a_cpp_program_runs_a_users_operator(tmp_path):
+def test_a_cpp_program_runs_a_library_and_a_compiled_folder(tmp_path):
     prefix = outside_file("ORT_LITE_RUNTIME_PREFIX", "an installation of ONNX Runtime with its headers")
-    example, model, library, program = (
-        ROOT / "examples/deploy",
-        tmp_path / "model.onnx",
-        tmp_path / "libops.so",
-        tmp_path / "main",
-    )
+    example = ROOT / "examples/deploy"
+    model, library, folder, program = (tmp_path / name for name in ("model.onnx", "libops.so", "compiled", "main"))
     python(str(example / "swish.py"), model)
     python("-m", "ort_lite", "export", model, "--ops", example / "swish.py", "-o", library)
+    python("-m", "ort_lite", "compile", model, "--ops", example / "swish.py", "-o", folder)
     include = next(prefix.rglob("onnxruntime_cxx_api.h")).parent
     linking = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-Wl,--allow-shlib-undefined", "-lonnxruntime"]
     output_of(
@@ -217,9 +214,15 @@ def test_a_cpp_program_runs_a_users_operator(tmp_path):
     )
     x = np.array([-1, 0.5, 2])
     swish = x / (1 + np.exp(-1.5 * x))
-    np.testing.assert_allclose(
-        f32(output_of(program, library, model, *x).split()), swish - np.log(np.exp(swish).sum()), 1e-6
-    )
+    for files in ((library, model), (folder / "libmodel.so", folder / "model.onnx")):
+        np.testing.assert_allclose(
+            f32(output_of(program, *files, *x).split()), swish - np.log(np.exp(swish).sum()), 1e-6
+        )
+    nodes = [node("Sin", ["x"], ["sine"]), node("Mul", ["sine", "x"], ["y"])]
+    compile_model(model_of(nodes, {"x": (np.float32, ["n"])}, ["y"]), folder, dims={"n": 1 << 16})
+    assert len(onnx.load(folder / "model.onnx").graph.node) == 1
+    printed = output_of(program, folder / "libmodel.so", folder / "model.onnx", *x)
+    np.testing.assert_allclose(f32(printed.split()), np.sin(x) * x, 1e-6)
 
 
 def test_a_library_ignores_the_attributes_that_only_a_models_function_reads(tmp_path):

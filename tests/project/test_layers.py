@@ -118,7 +118,7 @@ def test_no_modules_import_each_other():
 
 
 def test_a_listed_name_counts_as_the_module_that_defines_it():
-    assert "ort_lite._session.session" in IMPORTS["ort_lite._cli.run"]  # from ort_lite import InferenceSession
+    assert "ort_lite._session.session" in IMPORTS["ort_lite._cli.compare"]  # from ort_lite import InferenceSession
     assert "ort_lite._model_tools.inspect" in IMPORTS["ort_lite._cli.models"]  # graphs.inspect
 
 
