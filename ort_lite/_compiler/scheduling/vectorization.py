@@ -12,8 +12,8 @@ from collections.abc import Collection
 from ort_lite._compiler.program.expressions import Size, Variable
 from ort_lite._compiler.program.sizes import guess
 from ort_lite._compiler.scheduling import loop_transforms
+from ort_lite._compiler.scheduling.broadcasts import usual_stride, with_versioned_loads
 from ort_lite._compiler.scheduling.loop_body import Apply, Choice, Load, Value, cost_of, walk
-from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.materialization import LONGEST_UNROLLED
 from ort_lite._compiler.scheduling.nests import NameSupply, Nest
 from ort_lite._compiler.vectors.target import Target
@@ -73,7 +73,7 @@ def vector_loop(nest: Nest, candidates: Collection[Variable], target: Target) ->
 
 
 def _access_cost(access: Value, variable: Variable) -> float:
-    stride = stride_of(access.sizes[0], variable)
+    stride = usual_stride(access.sizes[0], variable)
     return 0 if stride in (0, 1) else abs(stride) / 2 + 1 if is_dense(stride) else _GATHER_COST  # type: ignore[arg-type]
 
 
@@ -90,10 +90,12 @@ def loop_to_jam(nest: Nest, vector: Variable | None, target: Target) -> tuple[Va
         moving = [load for load in nest.loads if vector in load.variables]
         rows = [variable for variable in others if all(variable not in load.variables for load in moving)]
         return (rows[0], _register_block_rows(nest, vector, target)) if rows else None
-    strides = {load: stride_of(load.offset, vector) for load in nest.loads}
+    strides = {load: usual_stride(load.offset, vector) for load in nest.loads}
     scattered = [load for load, stride in strides.items() if stride not in (0, None) and not is_dense(stride)]
     for variable in others if nest.cost < 4 * _LATENCY_BOUND_COST else ():
-        if guess(variable.extent) >= SIDE_OF_A_TRANSPOSE and any(stride_of(x.offset, variable) == 1 for x in scattered):
+        if guess(variable.extent) >= SIDE_OF_A_TRANSPOSE and any(
+            usual_stride(x.offset, variable) == 1 for x in scattered
+        ):
             return variable, SIDE_OF_A_TRANSPOSE
     costs = {value: _cost_in_vectors(value, vector) for value in walk(nest.values) if vector in value.variables}
     for variable in others if not nest.reduced and nest.cost < 4 * _LATENCY_BOUND_COST else ():
@@ -123,6 +125,7 @@ def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
         variables.append(vector)
     is_tiled_matmul = nest.is_matmul and vector in variables
     lanes, tail_lanes = (_matmul_lanes if is_tiled_matmul else _lanes)(nest, vector, target)
+    nest = with_versioned_loads(nest, vector)
     return dataclasses.replace(
         nest, variables=tuple(variables), reduced=tuple(reduced), vector=vector, lanes=lanes, tail_lanes=tail_lanes
     )
