@@ -278,7 +278,8 @@ class Snapshot:
     def _module(self, namespace: dict[str, Any]) -> Any:
         if id(namespace) not in self._copies:
             made = self._begun(namespace, ModuleType(str(namespace.get("__name__"))))
-            own = {name: value for name, value in namespace.items() if name.startswith("__") and not callable(value)}
+            special = {name: value for name, value in namespace.items() if name.startswith("__")}
+            own = {name: value for name, value in special.items() if name == "__loader__" or not callable(value)}
             vars(made).update(own, __builtins__=self._builtins)
             members = {name: value for name, value in namespace.items() if name not in own}
             self._copy_members(members, vars(made).__setitem__, are_globals=True)

@@ -13,7 +13,6 @@ from ort_lite._base.element_types import STRING, DType
 from ort_lite._base.errors import message_of, place_of
 from ort_lite._base.schema import Schema
 from ort_lite._compiler.kernels.entry import Specialization
-from ort_lite._compiler.machine import backend
 from ort_lite._compiler.machine.fingerprint import python_fingerprint
 from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._compiler.vectors.target import session_target
@@ -204,6 +203,7 @@ class Operator(Generic[Parameters, Result]):
         """How a session computes it for these arrays or ``TensorSpec``s: the loops, the memory, the vectors and
         the threads. With ``assembly=True`` the machine code follows."""
         from ort_lite._compiler.codegen.entry_point import CompiledProgram
+        from ort_lite._compiler.machine import backend
         from ort_lite._compiler.scheduling.explanation import explanation
 
         is_own = any(attribute.name == "assembly" for attribute in self.schema.attributes)

@@ -50,7 +50,7 @@ def launch(tmp_path):
 
 
 def entries(tmp_path):
-    return sorted((tmp_path / "cache/kernels").glob("[!.]*"))
+    return [path for kind in ("code", "kernel") for path in sorted((tmp_path / "cache/kernels").glob(f"{kind}_*"))]
 
 
 def test_it_never_serves_stale_code(launch, tmp_path):

@@ -7,7 +7,7 @@ from support import python
 
 pytestmark = pytest.mark.slow
 HEAVY = (
-    *("onnx", "onnx_ir", "numba", "rich", "ml_dtypes", "ort_lite.graphs"),
+    *("onnx", "onnx_ir", "numba", "llvmlite.binding", "rich", "ml_dtypes", "ort_lite.graphs"),
     *(f"ort_lite._compiler.{stage}" for stage in ("tracing", "program", "scheduling", "codegen", "standard_form")),
 )
 MAIN = f"""
@@ -45,10 +45,9 @@ model (float[n, m] x, float[k] bias) => (float[?, ?] y) {
 def test_a_warm_start_imports_no_compiler_and_sees_changed_globals(tmp_path):
 
     onnx.save(onnx.parser.parse_model(MODEL), tmp_path / "model.onnx")
-    (tmp_path / "main.py").write_text(MAIN)
 
     def launch(**environment):
-        return python("main.py", cwd=tmp_path, ORT_LITE_CACHE=tmp_path / "cache", **environment).stdout.splitlines()
+        return python(MAIN, cwd=tmp_path, ORT_LITE_CACHE=tmp_path / "cache", **environment).stdout.splitlines()
 
     (cold, imported), warm = launch(), launch()
     assert cold == "[[-3.0, -3.0]] n" and "tracing" in imported

@@ -7,4 +7,5 @@
     IR ─ backend ─▶ object file            stored under the second key, whose name is stored under the first
 
 So a new comment in a kernel's file, or a new numpy, costs emitting the IR again, but not compiling it.
+``linking`` then maps the object file. Only ``backend`` imports LLVM, so a hit does not load it.
 """

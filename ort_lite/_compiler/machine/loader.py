@@ -1,26 +1,24 @@
 """Gets a kernel's machine code, from the cache or the compiler, and loads it into this process."""
 
 import collections
-import functools
-import itertools
 import sys
+import threading
 import weakref
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import llvmlite.binding as llvm
-
-from ort_lite import _bridge
 from ort_lite._base import cache
-from ort_lite._compiler.machine import backend
-from ort_lite._compiler.machine.backend import Job
+from ort_lite._compiler.machine import linking
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.vectors.target import Target, session_target
+
+if TYPE_CHECKING:
+    from ort_lite._compiler.machine.backend import Job
 
 _LARGEST_RETAINED = 1 << 17  # bytes of an object file; a larger one holds a table
 
 _libraries: weakref.WeakValueDictionary[str, "_Library"] = weakref.WeakValueDictionary()  # by symbol, and by key
 _recent: collections.deque[Any] = collections.deque(maxlen=128)  # kept for the next session of the same model
-_serial_numbers = itertools.count()  # the linker never takes a name again
+_lock = threading.RLock()
 
 
 class Address(int):
@@ -41,7 +39,7 @@ class ObjectCode(NamedTuple):
     data: bytes
 
 
-def key_of(job: Job, target: Target, checked: bool = False) -> str | None:
+def key_of(job: "Job", target: Target, checked: bool = False) -> str | None:
     """Its key in the cache, or None if it must not be cached."""
     try:
         return "kernel_" + fingerprint(*job.identity, target, checked)
@@ -49,7 +47,9 @@ def key_of(job: Job, target: Target, checked: bool = False) -> str | None:
         return None
 
 
-def object_code(job: Job, target: Target, key: str | None, checked: bool = False, announce: bool = False) -> ObjectCode:
+def object_code(
+    job: "Job", target: Target, key: str | None, checked: bool = False, announce: bool = False
+) -> ObjectCode:
     """From the cache or the compiler.
 
     The key's entry holds the symbol, and the symbol's entry holds the code. So a kernel with a new key but the same
@@ -57,6 +57,8 @@ def object_code(job: Job, target: Target, key: str | None, checked: bool = False
     """
     if key and (name := cache.read(key)) and (code := cache.read(name.decode())):
         return ObjectCode(name.decode(), code)
+    from ort_lite._compiler.machine import backend  # and with it LLVM, which a hit does not need
+
     if announce and sys.stderr and sys.stderr.isatty():
         print(f"ort-lite: compiling {job.title}", file=sys.stderr)
     kernel_ir = backend.ir_of(job, target, checked)
@@ -69,17 +71,10 @@ def object_code(job: Job, target: Target, key: str | None, checked: bool = False
     return ObjectCode(kernel_ir.symbol, code)
 
 
-@functools.cache
-def _linker() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
-
-
-def load(job: Job, checked: bool) -> Address:
+def load(job: "Job", checked: bool) -> Address:
     target = session_target()
     key = key_of(job, target, checked)
-    with backend.lock:
+    with _lock:
         if key and (library := _libraries.get(key)):
             return library.address()
         address = link(object_code(job, target, key, checked, announce=True))
@@ -96,22 +91,19 @@ def load_stored(symbol: str) -> Address | None:
 
 
 def link(code: ObjectCode) -> Address:
-    with backend.lock:
+    with _lock:
         library = _libraries[code.symbol] = _libraries.get(code.symbol) or _Library(*code)
     return library.address()
 
 
 class _Library:
     def __init__(self, symbol: str, code: bytes) -> None:
-        builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(symbol)
-        for name, address in _bridge.services().items():
-            builder.import_symbol(name, address)
-        self._linked = builder.link(_linker(), f"kernel_{next(_serial_numbers)}")
+        self._linked = linking.linked(symbol, code)
         self.symbol = symbol
         if len(code) <= _LARGEST_RETAINED:
             _recent.append(self)
 
     def address(self) -> Address:
-        address = Address(self._linked[self.symbol])
+        address = Address(self._linked.entry)
         address.library = self
         return address

@@ -1,11 +1,18 @@
 """The processor that code is compiled for."""
 
 import functools
+import hashlib
+import itertools
+import json
 import os
 from dataclasses import dataclass
 
-import llvmlite.binding as llvm
+import llvmlite
+from numpy._core import _multiarray_umath
 
+from ort_lite._base import cache
+
+_LASTING_FACTS = ("vendor_id", "cpu family", "model", "stepping", "microcode", "flags")
 _X86_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2", "popcnt", "cx16", "sahf")
 _X86_V3 = (*_X86_V2, "avx", "avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe", "xsave")
 _X86_LEVELS = {
@@ -59,7 +66,29 @@ def portable_targets(architecture: str | None = None) -> dict[str, Target]:
 
 @functools.cache
 def native_target() -> Target:
-    return _make(llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    """LLVM's answer is kept in the cache, since loading LLVM would be most of a warm start's memory."""
+    key = _key_of_processor()
+    if stored := key and cache.read(key):
+        return _make(*json.loads(stored))
+    import llvmlite.binding as llvm
+
+    found = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
+    if key:
+        cache.write(key, json.dumps(found).encode())
+    return _make(*found)
+
+
+def _key_of_processor() -> str | None:
+    """From the kernel's view and from numpy's, which asks the processor itself and so sees an emulator."""
+    try:
+        with open("/proc/cpuinfo") as listing:
+            facts = [line for line in itertools.takewhile(str.strip, listing) if line.startswith(_LASTING_FACTS)]
+    except (OSError, UnicodeError):
+        return None
+    features = getattr(_multiarray_umath, "__cpu_features__", None)
+    if not features or not any(fact.startswith("flags") for fact in facts):  # only x86-64 lists them so
+        return None
+    return "processor_" + hashlib.sha256(repr((facts, features, llvmlite.__version__)).encode()).hexdigest()
 
 
 def session_target() -> Target:
