@@ -141,6 +141,8 @@ typedef struct {
 
 /* Set while a Python host exits, so that a long run ends at its next custom node. */
 extern _Atomic bool runs_fail;
+/* A host that can tell a run to stop sets this. It is called on the run's own thread. */
+extern bool (*host_lets_run_go_on)(Text* reason);
 
 Status* node_compute(void* node, void* context);
 bool tensor_read(Tensor* tensor, const void* value, Text* error);
@@ -165,6 +167,8 @@ typedef int32_t (*Task)(const void* arguments, int64_t start, int64_t stop);
 Tensor* ort_lite_allocate(int64_t position, const int64_t* shape, int64_t rank);
 void* ort_lite_scratch(int64_t count, int64_t itemsize);
 int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64_t cost);
+/* A long loop calls this now and then, and fails if it is not 0. */
+int32_t ort_lite_poll(void);
 void ort_lite_fail(const char* template_text, const Detail* details, int64_t count);
 
 /* ---- inner_session.c: a fused region on the runtime's own nodes ---- */

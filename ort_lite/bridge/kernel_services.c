@@ -1,19 +1,38 @@
-/* What a compiled kernel may ask for: outputs, scratch memory, threads, and a way to fail. */
+/* What a compiled kernel may ask for: outputs, scratch memory, threads, a way to fail, and whether to stop. */
 #include <inttypes.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 
 #include "core.h"
 
 /* In simple operations: the work that repays waking the pool, and the least that one task gets. */
 enum { SHARED_COST = 1 << 16, TASK_COST = 1 << 14, MAX_TASKS = 128, ALIGNMENT = 64, SMALL_SCRATCH = 2048 };
 
+/* In nanoseconds. To ask Python takes the GIL, for which a busy thread may make us wait 5 ms. */
+enum { BETWEEN_QUESTIONS = 100000000, LONGEST_SPIN = 1000000, NAP = 200000 };
+
+bool (*host_lets_run_go_on)(Text* reason);
+
+/* Whether one run of a kernel is to stop. Only the run's own thread asks the host, since only it gets signals. */
+typedef struct {
+  pthread_t thread;
+  int64_t last_asked; /* 0 until the kernel first polls */
+  _Atomic bool is_stopped;
+  Text reason;
+} Watch;
+
 /* The resize step, or one task of a run step. Its scratch memory ends with it. */
 typedef struct Step {
   Call* call; /* NULL in a task */
+  void* pool; /* the runtime's context, or NULL if other threads are at work: its pool does not nest */
   Text* error;
+  Watch* watch;
+  const _Atomic int64_t* first_failure; /* of the job whose task this is, if the threads share it */
+  int64_t task;
   struct Step* outer;
   void* blocks; /* each starts with a pointer to the next */
   size_t small_used;
@@ -46,8 +65,11 @@ static Step* current_step(void) { return has_key ? pthread_getspecific(step_key)
 static bool set_current_step(Step* step) { return has_key && !pthread_setspecific(step_key, step); }
 #endif
 
-static bool step_begin(Step* step, Call* call, Text* error) {
+static bool step_begin(Step* step, Call* call, Watch* watch, Text* error) {
   step->call = call;
+  step->pool = call ? call->context : NULL;
+  step->watch = watch;
+  step->first_failure = NULL;
   step->error = error;
   step->outer = current_step();
   step->blocks = NULL;
@@ -73,7 +95,11 @@ static bool step_end(Step* step, int32_t status) {
 
 int32_t run_kernel(Call* call, Kernel kernel) {
   Step step;
-  if (!step_begin(&step, call, &call->error)) return KERNEL_FAILED;
+  Watch watch; /* no initializer: that would clear its whole text */
+  watch.thread = pthread_self();
+  watch.last_asked = 0;
+  atomic_init(&watch.is_stopped, false);
+  if (!step_begin(&step, call, &watch, &call->error)) return KERNEL_FAILED;
   int32_t status = kernel(&call->frame);
   bool is_declined = status == KERNEL_DECLINED;
   return !step_end(&step, is_declined ? 0 : status) ? KERNEL_FAILED : is_declined ? KERNEL_DECLINED : KERNEL_SUCCEEDED;
@@ -106,12 +132,48 @@ void* ort_lite_scratch(int64_t count, int64_t itemsize) {
   return (char*)block + 2 * ALIGNMENT - (uintptr_t)block % ALIGNMENT;
 }
 
+static int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+static void ask_host(Watch* watch) {
+  if (!host_lets_run_go_on || !pthread_equal(watch->thread, pthread_self()) || watch->is_stopped) return;
+  int64_t time = now();
+  if (!watch->last_asked) watch->last_asked = time;
+  if (time - watch->last_asked < BETWEEN_QUESTIONS) return;
+  text_clear(&watch->reason);
+  watch->is_stopped = runs_fail ? !text_add(&watch->reason, "RuntimeError: the interpreter is exiting")
+                                : !host_lets_run_go_on(&watch->reason);
+  watch->last_asked = now();
+}
+
+static bool has_stopped(Step* step) {
+  if (!step->watch->is_stopped) return false;
+  *step->error = step->watch->reason;
+  return true;
+}
+
+int32_t ort_lite_poll(void) {
+  Step* step = current_step();
+  ask_host(step->watch);
+  if (has_stopped(step)) return 1;
+  /* In the body's own order, a loop after an error would never have begun. */
+  for (; step && !step->call; step = step->outer) {
+    if (step->first_failure && *step->first_failure < step->task) return 1;
+  }
+  return 0;
+}
+
 typedef struct {
   Task task;
   const void* arguments;
   int64_t items, tasks;
   Text* error;
-  _Atomic int64_t first_failure;
+  void* pool;
+  Watch* watch;
+  _Atomic int64_t first_failure, taken, finished;
   pthread_mutex_t failure_lock;
 } Job;
 
@@ -128,9 +190,11 @@ static void run_task(void* shared, size_t position) {
   Text error;
   text_clear(&error);
   Step step;
-  if (step_begin(&step, NULL, &error) &&
-      step_end(&step, job->task(job->arguments, task_start(job, index), task_start(job, index + 1)))) {
-    return;
+  if (step_begin(&step, NULL, job->watch, &error)) {
+    step.first_failure = &job->first_failure;
+    step.task = index;
+    step.pool = job->pool;
+    if (step_end(&step, job->task(job->arguments, task_start(job, index), task_start(job, index + 1)))) return;
   }
   pthread_mutex_lock(&job->failure_lock);
   if (index < job->first_failure) {
@@ -138,6 +202,21 @@ static void run_task(void* shared, size_t position) {
     *job->error = error;
   }
   pthread_mutex_unlock(&job->failure_lock);
+}
+
+/* For tasks that may never end. The run's own thread waits for them here, where it can still ask the host. */
+static void run_watched_tasks(void* shared, size_t unused) {
+  (void)unused;
+  Job* job = shared;
+  for (int64_t index; (index = job->taken++) < job->tasks; job->finished++) run_task(job, (size_t)index);
+  if (!pthread_equal(job->watch->thread, pthread_self())) return;
+  for (int64_t start = now(); job->finished < job->tasks; ask_host(job->watch)) {
+    if (now() - start < LONGEST_SPIN) {
+      sched_yield();
+    } else {
+      nanosleep(&(struct timespec){0, NAP}, NULL);
+    }
+  }
 }
 
 static int64_t count_tasks(int64_t items, int64_t cost) {
@@ -150,15 +229,18 @@ static int64_t count_tasks(int64_t items, int64_t cost) {
 int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64_t cost) {
   if (items <= 0) return 0;
   Step* step = current_step();
-  /* The runtime's pool does not nest, so a run step's own loops stay on its thread. */
-  int64_t tasks = step->call ? count_tasks(items, cost) : 1;
-  Job job = {task, arguments, items, tasks, step->error, INT64_MAX, PTHREAD_MUTEX_INITIALIZER};
+  int64_t tasks = step->pool ? count_tasks(items, cost) : 1;
+  Job job = {task, arguments, items, tasks, step->error, items == 1 ? step->pool : NULL, step->watch, INT64_MAX, 0, 0,
+             PTHREAD_MUTEX_INITIALIZER};
   if (tasks == 1) {
     run_task(&job, 0);
-  } else if (!checked(ort.KernelContext_ParallelFor(step->call->context, run_task, (size_t)tasks, 0, &job), step->error)) {
-    return 1;
+  } else {
+    bool is_watched = step->watch->last_asked;
+    Status* status = ort.KernelContext_ParallelFor(step->pool, is_watched ? run_watched_tasks : run_task,
+                                                   is_watched ? MAX_TASKS : (size_t)tasks, 0, &job);
+    if (!checked(status, step->error)) return 1;
   }
-  return job.first_failure != INT64_MAX;
+  return has_stopped(step) || job.first_failure != INT64_MAX;
 }
 
 static void add_detail(Text* text, const Detail* detail) {

@@ -156,8 +156,18 @@ static PyObject* fail_runs(PyObject* module, PyObject* unused) {
   Py_RETURN_NONE;
 }
 
+static bool check_for_stop(void* unused) {
+  (void)unused;
+  PyObject* result = PyErr_CheckSignals() ? NULL : PyObject_CallMethod(callbacks, "raise_if_terminated", NULL);
+  Py_XDECREF(result);
+  return result;
+}
+
+static bool lets_run_go_on(Text* reason) { return with_python(check_for_stop, NULL, reason); }
+
 static PyObject* set_callbacks(PyObject* module, PyObject* given) {
   (void)module;
+  host_lets_run_go_on = lets_run_go_on;
   Py_XSETREF(callbacks, Py_NewRef(given));
   Py_RETURN_NONE;
 }
@@ -165,8 +175,8 @@ static PyObject* set_callbacks(PyObject* module, PyObject* given) {
 static PyObject* services(PyObject* module, PyObject* unused) {
   (void)module, (void)unused;
 #define SERVICE(name) #name, (unsigned long long)(uintptr_t)name
-  return Py_BuildValue("{sKsKsKsK}", SERVICE(ort_lite_allocate), SERVICE(ort_lite_scratch),
-                       SERVICE(ort_lite_parallel), SERVICE(ort_lite_fail));
+  return Py_BuildValue("{sKsKsKsKsK}", SERVICE(ort_lite_allocate), SERVICE(ort_lite_scratch),
+                       SERVICE(ort_lite_parallel), SERVICE(ort_lite_poll), SERVICE(ort_lite_fail));
 #undef SERVICE
 }
 

@@ -16,7 +16,7 @@ from ort_lite._compiler.kernels.resources import parallel
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.blocks import Guard
-from ort_lite._compiler.program.steps import BOOL, Step
+from ort_lite._compiler.program.steps import BOOL, INT64, Step
 from ort_lite._compiler.scheduling.loop_body import Load, Value, walk
 from ort_lite._compiler.scheduling.statements import (
     Bind,
@@ -32,11 +32,17 @@ from ort_lite._compiler.scheduling.statements import (
     Statement,
     Test,
     Yield,
+    cost_of,
+    with_nested,
+    work_in,
 )
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail, fail_unless
-from ort_lite._compiler.vectors.trace import I64, builder
-from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, convert
+from ort_lite._compiler.vectors.trace import I32, I64, builder
+from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, convert, smaller
+
+_ENDLESS = 2**63 - 1
+_WORK_BETWEEN_POLLS = 1 << 16  # turns and elements
 
 
 def emit_statements(statements: Sequence[Statement], scope: Scope) -> None:
@@ -75,6 +81,7 @@ class _Function:
     def __init__(self) -> None:
         self._allocations: dict[Cell, Allocation] = {}
         self._variables: dict[Step, LoopCarried] = {}
+        self._allowance = LoopCarried(constant(_WORK_BETWEEN_POLLS, INT64))
 
     def _allocation(self, cell: Cell) -> Allocation:
         if cell not in self._allocations:
@@ -84,6 +91,8 @@ class _Function:
     def emit(self, statements: Sequence[Statement], scope: Scope) -> None:
         for statement in statements:
             self._emit(statement, scope)
+            if scope.is_repeated and (work := work_in(statement)) not in (0, 1):
+                self._spend(scope.size(work))
 
     def _emit(self, statement: Statement, scope: Scope) -> None:
         match statement:
@@ -149,27 +158,88 @@ class _Function:
         self._read(statement.numbers, scope)
 
     def _repeat(self, statement: Repeat, outside: Scope) -> None:
-        numbers = [number for number, _ in statement.numbers]
         for number, value in statement.numbers:
             self._variables[number] = LoopCarried(_number(value, outside))
-        turn, count = (
-            LoopCarried(outside.size(0)),
-            outside.size(2**63 - 1 if statement.turns is None else statement.turns),
-        )
-
-        def goes_on() -> Vector:
-            is_early = turn.get() < count
-            return is_early if statement.flag is None else is_early & self._variables[statement.flag].get()
-
-        with when(goes_on()):
+        count = outside.size(_ENDLESS if statement.turns is None else statement.turns)
+        with when(self._goes_on(statement, outside.size(0), count)):
             self.emit(statement.prologue, scope := outside.inner())
-            scope.is_repeated = True
-            with loop_while(goes_on):
-                scope.symbols[statement.turn.text] = at = turn.get()
-                self._read(numbers, scope)
-                self.emit(statement.body, scope)
-                turn.set(at + 1)
-        self._read(numbers, outside)
+            if statement.shared is None:
+                self._turns(statement, scope.size(0), count, scope)
+            else:
+                self._share_turns(statement, count, scope)
+        self._read([number for number, _ in statement.numbers], outside)
+
+    def _goes_on(self, statement: Repeat, turn: Vector, stop: Vector) -> Vector:
+        return turn < stop if statement.flag is None else (turn < stop) & self._variables[statement.flag].get()
+
+    def _turns(self, statement: Repeat, start: Vector, stop: Vector, scope: Scope) -> None:
+        """A loop of scalar code polls between runs of turns, which leaves LLVM a plain loop to optimize."""
+        turn, scope.is_repeated = LoopCarried(start), True
+        is_plain = not any(isinstance(x, Repeat) or work_in(x) not in (0, 1) for x in with_nested(statement.body))
+
+        def make_turn() -> None:
+            scope.symbols[statement.turn.text] = at = turn.get()
+            self._read([number for number, _ in statement.numbers], scope)
+            self.emit(statement.body, scope)
+            turn.set(at + 1)
+
+        with loop_while(lambda: self._goes_on(statement, turn.get(), stop)):
+            first = turn.get()
+            if is_plain:
+                last = first + smaller(stop - first, _WORK_BETWEEN_POLLS)
+                with loop_while(lambda: self._goes_on(statement, turn.get(), last)):
+                    make_turn()
+            else:
+                make_turn()
+            self._spend(turn.get() - first)
+            with builder().if_then((self._allowance.get() <= 0).value, likely=False):
+                self._poll()
+
+    def _spend(self, work: Vector) -> None:
+        self._allowance.set(self._allowance.get() - work)
+
+    def _poll(self) -> None:
+        trace.return_if(builder().icmp_signed("!=", trace.external("ort_lite_poll", I32), I32(0)))
+        self._allowance.set(constant(_WORK_BETWEEN_POLLS, INT64))
+
+    def _share_turns(self, statement: Repeat, count: Vector, scope: Scope) -> None:
+        cells, body = statement.shared or [], with_nested(statement.body)
+        unpacked, parcel = scope.parcel(_read_by(body))
+
+        @trace.inline
+        def run(start: Vector, stop: Vector, tensors: Sequence[Tensor], *received: Any) -> None:
+            task = _Function()
+            for cell, tensor in zip(cells, tensors, strict=True):
+                task._allocation(cell).set(tensor)
+            task._turns(statement, as_vector(start, INT64), as_vector(stop, INT64), unpacked(*received))
+
+        cost = cost_of(statement.body)
+        self._poll()  # which also tells the bridge that these tasks may be long
+        parallel(run, count, scope.size(cost), tuple(self._allocation(cell).get() for cell in cells), *parcel)
+
+
+def _read_by(statements: Sequence[Statement]) -> set[Step]:
+    values: list[Value] = []
+    arrays: set[Step] = set()
+    for statement in statements:
+        match statement:
+            case Let() | Bind():
+                values.append(statement.value)
+            case Test():
+                values += [x for x in (statement.holds, *statement.details) if isinstance(x, Value)]
+            case Choose():
+                values.append(statement.condition)
+            case Yield() | Repeat():
+                values += [value for _, value in statement.numbers]
+            case Scatter():
+                values += statement.nest.all_values
+            case Call():
+                arrays.update(statement.arrays)
+            case Compute():
+                nests = (nest for group in statement.schedule.groups for stage in group.stages for nest in stage.nests)
+                values += [value for nest in nests for value in nest.all_values]
+    loaded = {value.detail for value in walk(values) if isinstance(value, Load)}
+    return {step for step in arrays | loaded if isinstance(step, steps.Input)}
 
 
 def _call(statement: Call, scope: Scope) -> None:

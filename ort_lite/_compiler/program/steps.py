@@ -355,8 +355,7 @@ def part_at(whole: Step, places: Step) -> Step | None:
         return None
     if (source := part_at(whole, places.source)) is None:
         return None
-    others = [getattr(places, found.name) for found in fields(places)[2:] if found.init]
-    return type(places)((source, *places.operands[1:]), whole.dtype, *others)
+    return with_operands(places, (source, *places.operands[1:]), dtype=whole.dtype)
 
 
 def _is_uniform(source: Step) -> bool:
@@ -378,9 +377,9 @@ def identity_of(function: np.ufunc, dtype: DType) -> Any:
     return dtype.type(lowest if function is np.maximum else highest)
 
 
-def with_operands(step: Step, operands: Sequence[Step]) -> Step:
-    """The same step, on other operands of the same types and shapes."""
-    others = [getattr(step, found.name) for found in fields(step)[1:] if found.init]
+def with_operands(step: Step, operands: Sequence[Step], **changes: Any) -> Step:
+    """The same step on other operands. ``changes`` has the fields that they change, such as its shape."""
+    others = [changes.get(found.name, getattr(step, found.name)) for found in fields(step)[1:] if found.init]
     return type(step)(tuple(operands), *others)
 
 

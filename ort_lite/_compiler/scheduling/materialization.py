@@ -33,6 +33,11 @@ def terms_of_reduction(step: Step) -> Size | None:
     return step.source.shape[-1] if isinstance(step, steps.MatMul) else None
 
 
+def work_of(step: Step) -> Size:
+    """How many elements it computes, or terms it reduces."""
+    return step.count * (terms_of_reduction(step) or 1)
+
+
 def needs_a_loop(step: Step) -> bool:
     terms = terms_of_reduction(step)
     return isinstance(step, steps.Scan) or (terms is not None and not is_short(terms))
@@ -65,7 +70,7 @@ def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Ste
             materialized[step], use = use.readers, _Uses({step}, {step})
         for position, operand in enumerate(step.operands):
             _propagate_use(use, step, position, uses[operand])
-            if isinstance(step, steps.MatMul) and _is_tiled_matmul(step):
+            if isinstance(step, steps.MatMul) and is_tiled_matmul(step):
                 uses[operand].needs_memory |= costs[operand] > 0 or (position == 1 and not _is_row_major(operand))
             if isinstance(step, steps.Gather) and position == 0:
                 uses[operand].needs_memory |= operand in tables and not _is_row_major(operand)
@@ -135,7 +140,7 @@ def _repeats(step: Step, position: int) -> bool:
     return not (is_short(step.shape[-1]) and math.prod(operand.shape[:-1]) == math.prod(step.shape[:-1]))
 
 
-def _is_tiled_matmul(step: steps.MatMul) -> bool:
+def is_tiled_matmul(step: steps.MatMul) -> bool:
     return needs_a_loop(step) and 1 not in step.shape[-2:]
 
 

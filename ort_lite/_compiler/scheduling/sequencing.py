@@ -19,14 +19,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ort_lite._compiler.program import blocks, steps
 from ort_lite._compiler.program.blocks import Binding, Check, Effect, Guard
-from ort_lite._compiler.program.expressions import Late, atoms_of, late_in, nested_atoms
+from ort_lite._compiler.program.expressions import Late, Size, atoms_of, late_in, nested_atoms
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import guess
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.program.substitution import Substitution
 from ort_lite._compiler.scheduling import liveness, updates
+from ort_lite._compiler.scheduling.independence import has_independent_turns
+from ort_lite._compiler.scheduling.interchange import interchanged
 from ort_lite._compiler.scheduling.loop_body import Load, Rewriter, Value, choice
-from ort_lite._compiler.scheduling.materialization import is_costly, materialized_steps, terms_of_reduction
+from ort_lite._compiler.scheduling.materialization import is_costly, materialized_steps, terms_of_reduction, work_of
 from ort_lite._compiler.scheduling.nests import Lowering, NameSupply
 from ort_lite._compiler.scheduling.schedule import schedule
 from ort_lite._compiler.scheduling.statements import (
@@ -44,6 +46,8 @@ from ort_lite._compiler.scheduling.statements import (
     Stored,
     Test,
     Yield,
+    cost_of,
+    with_nested,
 )
 from ort_lite._compiler.vectors.target import Target
 
@@ -68,6 +72,7 @@ class _Sequencer:
         self._bound: set[Late] = set(outer._bound) if outer else set()
         self._positions: Iterator[int] = outer._positions if outer else itertools.count()
         self._is_repeated: bool = outer._is_repeated if outer else False
+        self._is_in_tile: bool = outer._is_in_tile if outer else False
         self._owned: dict[Step, Cell] = {}
         self._effects: list[Effect] = []  # that have yet to run
         self._awaited: list[Sequence[Step]] = []  # the block's results, and what the statements in the making need
@@ -217,11 +222,14 @@ class _Sequencer:
             return
         inlined = self._substitution()
         program = Program((), (), (), (), tuple(inlined(step) for step, _ in pairs))
-        work = max(_work(step) for step in program.steps if step in program.outputs or terms_of_reduction(step))
+        work = max((work_of(x) for x in program.steps if x in program.outputs or terms_of_reduction(x)), key=guess)
         scheduled = schedule(program, self._target, places and (inlined(places), arrays[0].count))
         names = {new: old for old, new in inlined.made.items()}
-        is_threaded = not self._is_repeated or work >= _LEAST_THREADED
-        self.statements.append(Compute(scheduled, tuple(array for _, array in pairs), names, is_threaded))
+        is_threaded = self._is_worth_threads(work)
+        self.statements.append(Compute(scheduled, tuple(array for _, array in pairs), names, is_threaded, work))
+
+    def _is_worth_threads(self, work: Size) -> bool:
+        return not self._is_in_tile and (not self._is_repeated or guess(work) >= _LEAST_THREADED)
 
     def _settle(self, shared: Iterable[Step]) -> None:
         """Stores what a block would otherwise compute again and again. Views cost nothing, and stay as they are."""
@@ -409,7 +417,8 @@ class _Sequencer:
         self.statements.append(Choose(condition, arms[0], arms[1], numbers))
         self._adopt(targets, self._results_of(branch))
 
-    def _repeat(self, loop: blocks.Loop) -> None:
+    def _repeat(self, original: blocks.Loop) -> None:
+        loop = (None if self._is_in_tile else interchanged(original)) or original
         with self._awaiting(loop.operands):
             self._settle(loop.body.captured)
             self._store([initial for initial in loop.initial if not initial.shape])
@@ -429,24 +438,33 @@ class _Sequencer:
         inner._settle(invariants)
         prologue, inner.statements, inner._owned = inner.statements, [], {}
         inner._is_repeated = True
+        inner._is_in_tile |= loop is not original
         inner._bound.add(loop.turn)
         inner._adopt(targets, dict(enumerate(loop.parameters)))
         inner.run([effect for effect in loop.body.effects if effect not in guards], loop.body.results)
         inner._yield(loop.body.results, targets)
         flag = None if loop.flag is None else targets[loop.flag]
         assert not isinstance(flag, Cell)
-        self.statements.append(Repeat(loop.turns, loop.turn, flag, tuple(numbers), prologue, inner.statements))
-        self._adopt(targets, self._results_of(loop))
+        shared = self._shared(loop, inner.statements, targets, loop is not original)
+        self.statements.append(Repeat(loop.turns, loop.turn, flag, tuple(numbers), prologue, inner.statements, shared))
+        self._adopt(targets, self._results_of(original))
+
+    def _shared(
+        self, loop: blocks.Loop, body: list[Statement], targets: Sequence[Stored | Cell], is_over_tiles: bool
+    ) -> list[Cell] | None:
+        """The cells that the threads update, if they may share the turns. All those updates must be in place."""
+        moved = {cell for x in with_nested(body) if isinstance(x, Yield) for pair in x.cells for cell in pair}
+        if loop.turns is None or moved & set(targets):
+            return None
+        if self._is_worth_threads(loop.turns * cost_of(body)) and (is_over_tiles or has_independent_turns(loop)):
+            return [target for target in targets if isinstance(target, Cell)]
+        return None
 
 
 def _viewed(step: Step) -> Step:
     while isinstance(step, (*steps.VIEWS, steps.Gather)):
         step = step.source
     return step
-
-
-def _work(step: Step) -> int:
-    return guess(step.count * (terms_of_reduction(step) or 1))
 
 
 def _within_bounds(value: Value) -> Value:

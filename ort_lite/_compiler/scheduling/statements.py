@@ -4,14 +4,15 @@ A step that has been computed is stood for by a ``Stored``. One of rank 0 is a n
 ``Cell``, and when an array is updated in place, its new version lies in the same cell as the old.
 """
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.blocks import Guard
-from ort_lite._compiler.program.expressions import Computed, Size, Turn
-from ort_lite._compiler.program.sizes import Shape
+from ort_lite._compiler.program.expressions import Computed, Size, Turn, late_in
+from ort_lite._compiler.program.sizes import USUAL_SIZE, Shape, guess, maximum
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_body import Value
 from ort_lite._compiler.scheduling.nests import Nest
@@ -77,6 +78,7 @@ class Compute:
     arrays: tuple[Stored, ...]
     names: dict[Step, Step]  # the program's step for each of the schedule's, to explain it
     is_threaded: bool
+    work: Size
 
 
 @dataclass(frozen=True)
@@ -118,10 +120,37 @@ class Repeat:
     numbers: tuple[tuple[Stored, Value], ...]  # that it carries, each with its first value
     prologue: list["Statement"]
     body: list["Statement"]
-    shared: list[Cell] = field(default_factory=list)  # if threads may share the turns: the cells that those update
+    shared: list[Cell] | None  # if the threads share the turns: the cells that those update
 
 
 Statement: TypeAlias = Guard | Let | Bind | Test | Reserve | Name | Compute | Scatter | Call | Yield | Choose | Repeat
+
+
+def cost_of(statements: list[Statement]) -> Size:
+    """Roughly, in the bridge's simple operations. Late sizes are guessed."""
+
+    def estimate(size: Size) -> Size:
+        return guess(size) if late_in(size) else size
+
+    cost: Size = 0
+    for statement in statements:
+        if isinstance(statement, Repeat):
+            turns = USUAL_SIZE if statement.turns is None else maximum(estimate(statement.turns), 0)
+            cost += turns * cost_of(statement.body)
+        elif isinstance(statement, Choose):
+            cost += max(cost_of(statement.then), cost_of(statement.otherwise), key=guess)
+        else:
+            cost += estimate(work_in(statement)) + 1
+    return cost
+
+
+def work_in(statement: Statement) -> Size:
+    """How many elements it passes over, but for those of its blocks."""
+    if isinstance(statement, Scatter):
+        return math.prod(variable.extent for variable in statement.nest.variables)
+    if isinstance(statement, Call):
+        return sum(array.count for array in statement.arrays)
+    return statement.work if isinstance(statement, Compute) else 0
 
 
 def with_nested(statements: list[Statement]) -> list[Statement]:
