@@ -1,15 +1,33 @@
 """What ``Operator.explain`` says."""
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+from ort_lite._compiler.program.blocks import Guard
 from ort_lite._compiler.program.program import Program, name_of
 from ort_lite._compiler.program.sizes import ceiling, value_of
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
-from ort_lite._compiler.scheduling.schedule import OutputBuffer, schedule
+from ort_lite._compiler.scheduling.schedule import schedule
+from ort_lite._compiler.scheduling.sequencing import sequence
+from ort_lite._compiler.scheduling.statements import (
+    Bind,
+    Call,
+    Cell,
+    Choose,
+    Compute,
+    Let,
+    Name,
+    Repeat,
+    Reserve,
+    Scatter,
+    Statement,
+    Test,
+    Yield,
+)
 from ort_lite._compiler.scheduling.tiling import Group
 from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import Target
@@ -18,45 +36,97 @@ _SAMPLE_SIZE = 1024
 
 
 def explanation(program: Program, target: Target) -> str:
+    if not program.is_straight:
+        statements = _StatementLines(program).block(sequence(program, target))
+        return "\n".join(["Program", *_indented(program.text.splitlines()), "", "Statements", *statements])
     scheduled = schedule(program, target)
-    names = {step: f"%{number}" for number, step in enumerate(scheduled.program.steps)}
-    whole = [
-        f"  {_title(step, names)}: {_array(step)}" for step, buffer in scheduled.whole_arrays.items() if buffer is None
-    ]
-    lines = [
-        "Program",
-        *(f"  {line}" for line in scheduled.program.text.splitlines()),
-        "",
-        "Materialized as whole arrays",
-    ]
+    names = scheduled.program.names
+    titles = {step: f"{name} {name_of(step)}" for step, name in names.items()}
+    titles |= {buffer: f"result {buffer.position}" for buffer in scheduled.buffers}
+    whole = [f"  {titles[step]}: {_array(step)}" for step, buffer in scheduled.whole_arrays.items() if buffer is None]
+    lines = ["Program", *_indented(scheduled.program.text.splitlines()), "", "Materialized as whole arrays"]
     lines += whole or ["  none"]
     for number, group in enumerate(scheduled.groups, 1):
-        lines += ["", f"Loop group {number} of {len(scheduled.groups)}", *_group_lines(group, names)]
+        lines += ["", f"Loop group {number} of {len(scheduled.groups)}", *_group_lines(group, titles)]
     return "\n".join(lines)
 
 
-def _title(step: Step, names: dict[Step, str]) -> str:
-    if isinstance(step, OutputBuffer):
-        return f"result {step.position}"
-    return f"{names[step]} {name_of(step)}"
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+class _StatementLines:
+    """Arrays go by the cell of memory that holds them, so an update in place keeps its array's name."""
+
+    def __init__(self, program: Program) -> None:
+        self._step_names = program.names
+        self._cells: dict[Cell, str] = {}
+        self._arrays: dict[Step, str] = {}
+
+    def block(self, statements: Sequence[Statement]) -> Iterator[str]:
+        for is_scalar, run in itertools.groupby(statements, lambda found: isinstance(found, Let | Bind | Test | Guard)):
+            if is_scalar:
+                tests = [isinstance(statement, Test | Guard) for statement in run]
+                yield f"  scalar code; numbers: {tests.count(False)}, checks: {tests.count(True)}"
+            else:
+                yield from _indented(line for statement in run for line in self._lines(statement))
+
+    def _cell(self, cell: Cell) -> str:
+        return self._cells.setdefault(cell, f"result {cell.output[0]}" if cell.output else f"array {len(self._cells)}")
+
+    def _lines(self, statement: Statement) -> Iterator[str]:
+        if isinstance(statement, Reserve | Name):
+            self._arrays[statement.array] = self._cell(statement.cell)
+        match statement:
+            case Reserve():
+                verb = "grow" if statement.kept else "allocate"
+                yield f"{verb} {self._cell(statement.cell)}: {_array(statement.array)}"
+            case Compute():
+                yield from self._groups(statement)
+            case Scatter():
+                yield f"update {self._arrays[statement.nest.stores[0].detail]} in place, in order"
+                yield from _indented(_nest_lines(statement.nest) if statement.nest.loops else ())
+            case Call():
+                yield f"call {name_of(statement.routine)}"
+            case Yield():
+                yield from (f"exchange {self._cell(one)} and {self._cell(other)}" for one, other in statement.cells)
+            case Choose():
+                yield from ("if", *self.block(statement.then))
+                yield from ("else", *lines) if (lines := [*self.block(statement.otherwise)]) else ()
+            case Repeat():
+                yield from ("once, before the loop", *self.block(statement.prologue)) if statement.prologue else ()
+                notes = [f"for {statement.turn}" + ("" if statement.turns is None else f" < {statement.turns}")]
+                notes += ["while a condition holds"] * (statement.flag is not None)
+                yield ", ".join(notes + ["threaded"] * (statement.shared is not None))
+                yield from self.block(statement.body)
+
+    def _groups(self, statement: Compute) -> Iterator[str]:
+        scheduled = statement.schedule
+        names = {step: self._step_names.get(statement.names.get(step, step), "") for step in scheduled.program.steps}
+        titles = {step: f"{name} {name_of(step)}".strip() for step, name in names.items()}
+        titles |= {buffer: self._arrays[x] for buffer, x in zip(scheduled.buffers, statement.arrays, strict=True)}
+        titles |= {step: titles[buffer] for step, buffer in scheduled.whole_arrays.items() if buffer}
+        for group in scheduled.groups:
+            yield from ("loop group", *_group_lines(group, titles, statement.is_threaded))
 
 
 def _array(step: Step) -> str:
     return f"{step.dtype}{list(step.shape)}"
 
 
-def _group_lines(group: Group, names: dict[Step, str]) -> Iterator[str]:
+def _group_lines(group: Group, titles: dict[Step, str], is_threaded: bool = True) -> Iterator[str]:
     tiles = math.prod(ceiling(axis.extent, axis.tile) for axis in group.axes)
     cut = f"{[axis.extent for axis in group.axes]} in tiles of {[axis.tile for axis in group.axes]}"
     if not all(isinstance(axis.tile, int) for axis in group.axes):
         sample = [value_of(axis.tile, defaultdict(lambda: _SAMPLE_SIZE)) for axis in group.axes]
         cut += f", which is {sample} if open sizes are {_SAMPLE_SIZE}"
-    yield "  one tile, on one thread" if tiles == 1 else f"  threaded over {tiles} tiles: {cut}"
+    how = "threaded" if is_threaded else "on one thread,"
+    yield "  one tile, on one thread" if tiles == 1 else f"  {how} over {tiles} tiles: {cut}"
     for stage in group.stages:
         for nest in stage.nests:
-            written = ", ".join(dict.fromkeys(_title(access.detail, names) for access in nest.stores))
+            written = ", ".join(dict.fromkeys(titles[access.detail] for access in nest.stores))
             scratch = "" if stage.scratch_shape is None else f", in scratch {list(stage.scratch_shape)}"
-            scratch += f", reusing {names[stage.reuses]}" if stage.reuses else ""
+            scratch += f", reusing {titles[stage.reuses].split()[0]}" if stage.reuses else ""
             yield f"  {written}{scratch}"
             yield from (f"    {line}" for line in _nest_lines(nest))
 

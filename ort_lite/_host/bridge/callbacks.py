@@ -16,7 +16,7 @@ from ort_lite._compiler.machine import loader
 from ort_lite._custom_ops.operator import AnyOperator, Operator
 from ort_lite._custom_ops.output_types import NEEDS_A_SESSION
 from ort_lite._custom_ops.shapes import TensorSpec, dtypes_of
-from ort_lite._host import failures
+from ort_lite._host import failures, stopping
 from ort_lite._host.bridge import encoding, leftovers, library
 from ort_lite._host.bridge.variants import Variants
 from ort_lite._host.host import BoundNode, CustomNode, Kernels, Served
@@ -30,6 +30,7 @@ _MOST_INPUTS_TO_COMPARE = 256
 
 dtype_of = from_code
 let_go = leftovers.let_go
+raise_if_terminated = stopping.raise_if_terminated
 _unknown_dimensions = itertools.count()
 
 
