@@ -1,7 +1,8 @@
 """Makes checked, typed nodes. The builder and the standard forms share it."""
 
+import contextlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -58,9 +59,15 @@ class Emitter:
         title = operator.schema.title if isinstance(operator, Operator) else operator
         if not isinstance(title, str):
             raise TypeError(f"{operator!r} is not an operator; decorate it with onnx_op, or give a name such as 'Relu'")
+        with self._one_call(title):
+            return self._dispatch(operator, list(inputs), attributes)
+
+    @contextlib.contextmanager
+    def _one_call(self, title: str) -> Iterator[None]:
+        """After a mistake it takes back the nodes that were added, and names what was called."""
         first_new = len(self._nodes)
         try:
-            return self._dispatch(operator, list(inputs), attributes)
+            yield
         except Exception as error:
             del self._nodes[first_new:]
             if isinstance(error, onnx.checker.ValidationError | onnx.shape_inference.InferenceError):

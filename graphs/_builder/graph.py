@@ -1,5 +1,6 @@
 """Builds a model by calling operators on values."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -12,12 +13,14 @@ from numpy.typing import DTypeLike, NDArray
 from ort_lite import TensorSpec
 from ort_lite._base.opsets import OLDEST_WRITTEN_OPSET
 from ort_lite._custom_ops.operator import AnyOperator
+from ort_lite.graphs._builder.called_model import CalledModel, agree, check_input
 from ort_lite.graphs._builder.emitter import Emitter
 from ort_lite.graphs._builder.portable import attach_functions
 from ort_lite.graphs._builder.standard_forms import Bodies
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.catalog import Catalog
-from ort_lite.graphs._model.values import declare
+from ort_lite.graphs._model.reader import ModelLike
+from ort_lite.graphs._model.values import declare, spec_of
 
 _DEFAULT_OPSET = 21  # the last in which the runtime has MaxRoiPool
 
@@ -46,6 +49,7 @@ class Graph(Emitter):
         self._own: set[ir.Value] = set()
         self._taken: set[str] = set()
         self._named: dict[str | None, ir.Node] = {}  # also those that a mistake took back
+        self._versions: dict[str, int] = {}  # of the domains that a called model brought
 
     def input(self, name: str, dtype: DTypeLike, shape: Dims | None) -> ir.Value:
         """A dimension is a size, a name, or None if it is unknown."""
@@ -55,10 +59,69 @@ class Graph(Emitter):
         self._own.add(value)
         return value
 
+    def call(self, operator: AnyOperator | str | ModelLike, /, *inputs: Any, **attributes: Any) -> Any:
+        """Add a node, or all the nodes of a model, and return the output, or a list if there are several.
+
+        ``operator`` is one made with ``onnx_op``, or a name such as ``"Relu"`` or ``"com.microsoft::Gelu"``.
+        An input is a value, an array, a number or None. Besides the operator's attributes, ``name=``
+        names the node, and ``outputs=`` gives the count of outputs where nothing else does.
+
+        A model is a path, bytes or a ``ModelProto``. It takes its inputs by position or by name, and ``name=``
+        begins the names of its nodes.
+        """
+        given: Any = operator
+        if not _is_a_model(given):
+            return super().call(given, *inputs, **attributes)
+        with self._one_call("the model" if isinstance(given, onnx.ModelProto | bytes) else os.fspath(given)):
+            outputs = self._call_model(CalledModel(given), inputs, attributes)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def _call_model(self, model: CalledModel, inputs: Sequence[Any], named: dict[str, Any]) -> list[ir.Value]:
+        stem = f"model_{next(self._numbers)}"
+        node_stem = (None if "name" in model.inputs else named.pop("name", None)) or stem
+        names = [*list(model.inputs)[: len(inputs)], *named]
+        given = dict(zip(names, [*inputs, *named.values()], strict=False))
+        if len(inputs) > len(model.inputs) or sorted(names) != sorted(model.inputs):
+            raise TypeError(
+                f"give each of its inputs once, by position or by name: {', '.join(model.inputs) or 'none'}"
+            )
+        values = [self._as_input(given[name], name, model.declared(name), node_stem) for name in model.inputs]
+        model.specialize([spec_of(value) for value in values])
+        versions = model.move_to(self._imports())
+        nodes, outputs = model.take_nodes(values, stem, node_stem)
+        for node in nodes:
+            self._require_free(node.name)
+        self._nodes += nodes
+        self._named |= {node.name: node for node in nodes}
+        self._own.update(outputs)
+        self._versions |= versions
+        return outputs
+
+    def _as_input(self, given: Any, name: str, declared: TensorSpec | None, stem: str) -> ir.Value:
+        """A model may rely on the sizes that it declares. So where those are open here, a run checks them."""
+        value: Any = self._as_value(given, declared and declared.dtype)
+        self._check_values([value])
+        spec = spec_of(value)
+        check_input(name, spec, declared)
+        if declared is None or declared.dims is None:
+            return value
+        known = spec.dims if spec and spec.dims is not None else None
+        if known is None:
+            known, order = (None,) * len(declared.dims), {"perm": list(range(len(declared.dims)))}
+            title = f"{stem}/{name} must have rank {len(known)}"
+            value = self.call("Transpose", value, name=title, **(order if known else {}))
+            declare(value, TensorSpec(declared.dtype, known))
+        for axis, (size, wanted) in enumerate(zip(known, declared.dims, strict=True)):
+            if isinstance(wanted, int) and size != wanted:
+                title = f"{stem}/{name} must have size {wanted} on axis {axis}"
+                sizes, attribute = ([[wanted]], {}) if self.opset >= 13 else ([], {"split": [wanted]})
+                value = self.call("Split", value, *sizes, axis=axis, name=title, **attribute)
+        return value
+
     def output(self, name: str, value: ir.Value, shape: Dims | None = None) -> None:
         """``shape`` declares one that cannot be inferred: ``onnx.checker`` wants every output's rank."""
         self._check_values([value])
-        if shape is not None and value.shape is not None and not _agree(shape, value.shape):
+        if shape is not None and value.shape is not None and not agree(shape, list(value.shape)):
             raise ValueError(f"output {name!r} has the shape {value.shape}, not {list(shape)}")
         dims = _checked_dims(name, shape)
         self._claim(name)
@@ -72,7 +135,7 @@ class Graph(Emitter):
         """The model so far. It carries standard forms, so it also runs where ort-lite is absent."""
         if not self._outputs:
             raise ValueError("the graph has no output; call .output(name, value)")
-        imports = {domain: opset for node in self._nodes for domain, opset in self._opsets(node.domain).items()}
+        imports = self._imports()
         graph = ir.Graph(self._inputs, list(self._outputs), nodes=self._nodes, opset_imports=imports, name=self._name)
         needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", self.opset)])
         model = ir.Model(graph, ir_version=runtime.usable_ir_version(needed), producer_name="ort-lite")
@@ -86,6 +149,17 @@ class Graph(Emitter):
             graph.outputs.clear()
             graph.inputs.clear()
             graph.remove(self._nodes)
+
+    def _opsets(self, domain: str) -> dict[str, int]:
+        return {name: self._versions.get(name, usual) for name, usual in super()._opsets(domain).items()}
+
+    def _imports(self) -> dict[str, int]:
+        own = {domain: opset for node in self._nodes for domain, opset in self._opsets(node.domain).items()}
+        return {**own, **self._versions, "": self.opset}
+
+    def _require_free(self, name: str | None) -> None:
+        if name and name in self._named and self._named[name] in self._nodes:
+            raise ValueError(f"another node is already named {name!r}")
 
     def _claim(self, name: str) -> None:
         if not name or not isinstance(name, str) or name in self._taken:
@@ -107,8 +181,7 @@ class Graph(Emitter):
         name: str | None,
     ) -> ir.Node:
         self._check_values([value for value in inputs if value is not None])
-        if name and name in self._named and self._named[name] in self._nodes:
-            raise ValueError(f"another node is already named {name!r}")
+        self._require_free(name)
         node = super()._add(domain, op_type, inputs, attributes, count, name)
         self._own.update(node.outputs)
         self._named[node.name] = node
@@ -128,9 +201,11 @@ def _checked_dims(name: str, shape: Dims | None) -> list[Any] | None:
     return dims
 
 
-def _agree(given: Dims, inferred: ir.Shape) -> bool:
-    pairs = zip(given, inferred, strict=False)
-    return len(given) == len(inferred) and all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+def _is_a_model(operator: object) -> bool:
+    """An operator's name has no dot or slash, except in its domain."""
+    if isinstance(operator, str):
+        return "::" not in operator and ("." in operator or os.sep in operator)
+    return isinstance(operator, onnx.ModelProto | bytes | os.PathLike)
 
 
 def _with_initializers(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -13,6 +13,7 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from ort_lite import LoadError
 
+LARGEST_PROTO = 2**31 - 2**20  # bytes of data
 _CHUNK, _ALIGNMENT = 1 << 24, 1 << 16
 
 

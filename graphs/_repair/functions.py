@@ -5,9 +5,9 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, Values, Writer, dtype_of
+from ort_lite.graphs._definitions.versions import OLDEST_TARGET
 from ort_lite.graphs._model.values import spec_of, type_of
 from ort_lite.graphs._repair.casts import FLOATS
-from ort_lite.graphs._repair.versions import OLDEST_TARGET
 
 
 def expand(graph: Writer, call: Call) -> Values:

@@ -2,11 +2,11 @@
 
 from ort_lite import LoadError
 from ort_lite._base.opsets import NEWEST_OPSET
+from ort_lite.graphs._definitions import versions
 from ort_lite.graphs._definitions.calls import Call, misfit
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import label_of, nodes_of
-from ort_lite.graphs._repair import versions
 from ort_lite.graphs._repair.changes import Changes, Fix
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from ort_lite._base.element_types import name_of
+from ort_lite.graphs._definitions import versions
 from ort_lite.graphs._definitions.calls import Call, Tier, Unrepairable, Values, Writer
 from ort_lite.graphs._definitions.upgrades import next_upgrade
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.values import type_of
-from ort_lite.graphs._repair import casts, compiled, equivalents, functions, integers, versions
+from ort_lite.graphs._repair import casts, compiled, equivalents, functions, integers
 from ort_lite.graphs._repair.casts import Way
 from ort_lite.graphs._repair.type_promotion import has_mixed_inputs
 

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from ort_lite._base.opsets import NEWEST_OPSET, OLDEST_OPSET, OLDEST_WRITTEN_OPSET
 from ort_lite.graphs._builder.standard_forms import Body
+from ort_lite.graphs._definitions import versions
 from ort_lite.graphs._definitions.calls import Call, Tier, Unrepairable
 from ort_lite.graphs._definitions.upgrades import next_upgrade
 from ort_lite.graphs._model import runtime
@@ -22,7 +23,7 @@ from ort_lite.graphs._model.values import (
     spec_from,
     type_of,
 )
-from ort_lite.graphs._repair import casts, integers, versions
+from ort_lite.graphs._repair import casts, integers
 from ort_lite.graphs._repair.changes import Changes, Stranded
 from ort_lite.graphs._repair.declarations import forget_inner_shapes
 from ort_lite.graphs._repair.node_repair import NodeRepair

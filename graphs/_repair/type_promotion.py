@@ -11,11 +11,11 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite._base.element_types import DType, name_of
+from ort_lite.graphs._definitions import versions
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, dtype_of
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import nodes_of, set_element_type, standard, subgraphs_of
-from ort_lite.graphs._repair import versions
 from ort_lite.graphs._repair.casts import FLOATS, holds
 from ort_lite.graphs._repair.changes import Changes
 

@@ -6,12 +6,12 @@ import onnx
 import onnx_ir as ir
 
 from ort_lite._base.element_types import name_of
+from ort_lite.graphs._definitions import versions
 from ort_lite.graphs._definitions.calls import Call, Unrepairable, dtype_of, misfit
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.inference import FIRST_OPSET_WITH_UNLIKE_BRANCHES
 from ort_lite.graphs._model.values import has_subgraph, label_of, nodes_of, spec_of, standard, subgraphs_of, type_of
-from ort_lite.graphs._repair import versions
 
 
 def verdict_on(node: ir.Node, prober: runtime.Prober) -> runtime.Verdict:

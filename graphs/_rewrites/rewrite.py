@@ -10,8 +10,7 @@ import onnx
 from ort_lite._base.files import replacing
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._model.document import Document
-
-_LARGEST_PROTO = 2**31 - 2**20
+from ort_lite.graphs._model.external import LARGEST_PROTO
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Rewrite:
     def model(self) -> onnx.ModelProto:
         """The new model, with any external data brought in."""
         proto, outside = self._document.to_proto()
-        if self._document.external.size(outside) > _LARGEST_PROTO:
+        if self._document.external.size(outside) > LARGEST_PROTO:
             raise ValueError("the model is over 2 GB, which a ModelProto cannot hold; use .save(path)")
         for tensor in outside:
             self._document.external.bring_in(tensor)

@@ -13,10 +13,9 @@ from repairing import assert_close, one_node, opset_of
 
 from ort_lite import graphs
 from ort_lite._base.opsets import NEWEST_OPSET
-from ort_lite.graphs._definitions import upgrades
+from ort_lite.graphs._definitions import upgrades, versions
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
-from ort_lite.graphs._repair import versions
 from ort_lite.graphs._repair.changes import Changes
 from ort_lite.graphs._repair.planner import Planner
 from support import f32, normal, stock
