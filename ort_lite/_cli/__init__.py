@@ -79,13 +79,25 @@ def _parser() -> argparse.ArgumentParser:
     inspect.add_argument("--json", action="store_true", help="print the report as data")
     inspect.add_argument("--stubs", metavar="FILE.py", help="write a skeleton for each unknown operator")
     add("repair", "models", "turn a model that will not load into one that a stock runtime loads", "model", "output")
-    add("optimize", "models", "move nodes into the domain where that is faster", "model", "fuse", "output")
+    add("optimize", "models", "move nodes into the domain where that is faster", "model", "fuse", "dim", "output")
     add("lower", "models", "replace custom nodes with standard ONNX", "model", "output")
     export = add("export", "models", "write compiled kernels as a library that needs no Python", "model", "output")
     export.add_argument(
         "--cpu", choices=["portable", "native"], default="portable", help="native builds for this processor only"
     )
-    export.add_argument("--arch", choices=["x86_64", "aarch64"], help="the architecture; by default this machine's")
+    summary = "write a fused model and its library, for a stock runtime in any language"
+    compiling = add("compile", "models", summary, "model", "dim")
+    compiling.add_argument("-o", "--output", required=True, metavar="DIR", help="the folder to write")
+    compiling.add_argument(
+        "--cpu",
+        choices=["native", "avx512", "avx2", "baseline"],
+        default="native",
+        help="the processor that it needs (default native: this one)",
+    )
+    for command in (export, compiling):
+        command.add_argument(
+            "--arch", choices=["x86_64", "aarch64"], help="the architecture; by default this machine's"
+        )
     cache = add("cache", "cache", "show what the cache of compiled models and kernels holds")
     cache.add_argument("--clear", action="store_true", help="remove its entries")
     return parser

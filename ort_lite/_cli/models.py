@@ -1,4 +1,4 @@
-"""``ort-lite inspect``, ``repair``, ``optimize``, ``lower`` and ``export``."""
+"""``ort-lite inspect``, ``repair``, ``optimize``, ``lower``, ``export`` and ``compile``."""
 
 import functools
 import json
@@ -13,9 +13,12 @@ from rich.progress import track
 
 from ort_lite import graphs
 from ort_lite._base.files import replacing
-from ort_lite._cli.display import abridged, print_left_out, print_regions, print_table, printable, shape_text
+from ort_lite._cli.display import abridged, print_left_out, print_regions, print_table, printable, shape_text, size_text
+from ort_lite._cli.sizes import Sizes
+from ort_lite._library.compiled_folder import LIBRARY_FILE
 from ort_lite._library.linker import oldest_glibc
-from ort_lite.export import export_library
+from ort_lite._session.fusion import GRAPH_FILE
+from ort_lite.export import compile_model, export_library
 
 
 def _grouped(items: Iterable[Any], describe: Callable[[Any], tuple[str, ...]]) -> Iterator[tuple[Any, ...]]:
@@ -93,7 +96,7 @@ def repair(options: Namespace) -> None:
 
 
 def optimize(options: Namespace) -> None:
-    _finish(graphs.optimize(options.model, fuse=options.fuse), options.output)
+    _finish(graphs.optimize(options.model, fuse=options.fuse, dims=Sizes.of(options.dim).typical), options.output)
 
 
 def lower(options: Namespace) -> None:
@@ -106,7 +109,22 @@ def export(options: Namespace) -> None:
     progress = functools.partial(track, description="Compiling", console=console, disable=console.quiet)
     titles = export_library(options.model, options.output, cpu=options.cpu, arch=options.arch, progress=progress)
     written = Path(options.output)
-    size = f" ({written.stat().st_size / 1e6:.2f} MB)" if written.is_file() else ""
+    size = f" ({size_text(written.stat().st_size)})" if written.is_file() else ""
     print(f"Wrote {options.output}{size} with {printable(', '.join(titles))}.")
-    if written.is_file() and (version := oldest_glibc(written)):
+    _print_glibc(written)
+
+
+def compile(options: Namespace) -> None:
+    compile_model(options.model, options.output, cpu=options.cpu, arch=options.arch, dims=Sizes.of(options.dim).typical)
+    folder = Path(options.output)
+    files = [
+        path for path in (folder / GRAPH_FILE, folder / f"{GRAPH_FILE}.data", folder / LIBRARY_FILE) if path.exists()
+    ]
+    listed = ", ".join(f"{path.name} ({size_text(path.stat().st_size)})" for path in files)
+    print(f"Wrote {options.output}: {listed}.")
+    _print_glibc(folder / LIBRARY_FILE)
+
+
+def _print_glibc(library: Path) -> None:
+    if library.is_file() and (version := oldest_glibc(library)):
         print(f"It needs glibc {version} or later.")

@@ -146,6 +146,24 @@ def test_compare_checks_many_shapes_and_names_the_one_that_fails(command):
     assert "with n=3 (Reshape.onnx): " in command("compare Identity.onnx Reshape.onnx --dim n=2..3", status=1)
 
 
+def test_a_compiled_folder_is_run_timed_and_compared(command, open_model, no_starts):
+    assert re.search(r"Wrote out: model.onnx \(.*libmodel.so", command("compile model.onnx -o out --dim n=64"))
+    np.testing.assert_allclose(stock("out/model.onnx", "out/libmodel.so").run(None, {"x": X})[0], expected(), atol=2e-5)
+    command("run out --input x.npy -o y.npz")
+    np.testing.assert_allclose(np.load("y.npz")["y"], expected(), atol=2e-5)
+    output = command("bench out --dim n=0..9 --seconds 0")
+    assert re.search(rf"compiled +{TIME} +{TIME} at n=", output) and "MatMul" in output and "Tanh" not in output
+    assert re.search(r"y +at most", command("compare model.onnx out --dim n=0..9 --seconds 0 --check"))
+    assert "'y'" in command("compare out model.onnx --input x.npy --seconds 0 --check --tolerance 0", status=1)
+    assert "compiled already, so leave out --fuse" in command("bench out --fuse", status=1)
+    assert "would overwrite the model's library" in command("run out --input x.npy -o out/libmodel.so", status=1)
+
+
+@pytest.mark.parametrize("line", ["run --fuse --input x.npy", "optimize --fuse -o fast.onnx", "compile -o out"])
+def test_typical_sizes_reach_the_compiler(command, open_model, line):
+    assert "dims gives the size 'm'" in command(f"{line} model.onnx --dim m=3", status=1)
+
+
 def test_cache_shows_and_clears(command, monkeypatch):
     monkeypatch.setenv("ORT_LITE_CACHE", "store"), monkeypatch.setenv("ORT_LITE_CACHE_SIZE", "2GB")
     assert "is empty. Its limit is 2.00 GB" in command("cache --clear") and not Path("store").exists()
