@@ -74,7 +74,7 @@ class Entry:
 
     def can_hold(self, draft: Draft) -> bool:
         """An operator that opening has added cannot be stored."""
-        return draft.operators == self.draft.operators
+        return self._key is not None and draft.operators == self.draft.operators
 
     def write(self, new: cache.NewFolder, compiled: CompiledModel) -> None:
         """It takes the files in ``new``, unless something that they were made from has changed meanwhile."""
