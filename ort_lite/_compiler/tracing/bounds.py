@@ -11,6 +11,7 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import maximum, minimum
 from ort_lite._compiler.program.steps import Special, Step
+from ort_lite._compiler.routines import compaction, sorting
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least
 
@@ -50,9 +51,16 @@ class _Search:
                 return Bounds(step.size, step.size)
             case steps.Range():
                 return Bounds(0, step.count - 1)
+            case steps.Result(source=steps.Routine() as routine) if _gives_positions(routine):
+                return Bounds(0, routine.arguments[0] - 1)
             case steps.Map():
                 return _of_function(step, [self.bounds(operand, depth - 1) for operand in step.operands])
         return self.bounds(step.source, depth - 1) if isinstance(step, (*steps.VIEWS, steps.Gather)) else Bounds()
+
+
+def _gives_positions(routine: steps.Routine) -> bool:
+    """The first argument of each is the length of the axis."""
+    return routine.function in (compaction.nonzero, sorting.lexsort) or ("gives_positions", True) in routine.settings
 
 
 def _of_function(step: steps.Map, operands: list[Bounds]) -> Bounds:

@@ -1,83 +1,118 @@
-"""Writing by arrays of indices. A program has no scatter, so each position is compared with each index.
+"""Writing by arrays of indices. Any way to read an array, applied to its flat positions, says where to write."""
 
-That multiplies the work by the count of indices or by the length of the axis, whichever is less. So one must be short.
-"""
-
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.expressions import Size
-from ort_lite._compiler.tracing import shapes
-from ort_lite._compiler.tracing.array import Array, as_array, new
-from ort_lite._compiler.tracing.assumptions import refuse
-from ort_lite._compiler.tracing.dispatch import implements
+from ort_lite._compiler.routines import segments
+from ort_lite._compiler.tracing import barriers, shapes
+from ort_lite._compiler.tracing.array import Array, as_array, new, number_type
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.dispatch import implements, title_of
 from ort_lite._compiler.tracing.elementwise import step_as
-from ort_lite._compiler.tracing.gathers import positions, take_along_axis
-from ort_lite._compiler.tracing.views import moveaxis, ravel
+from ort_lite._compiler.tracing.numbers import BOOL
+from ort_lite._compiler.tracing.views import ravel
 
-_SHORT = 64
-
-
-def _hits(indices: Array, size: Size, named_axis: int) -> Any:
-    """Whether each position of the axis is each index. The two are the last axes, in that order."""
-    if not any(isinstance(count, int) and count <= _SHORT for count in (size, indices.sizes[-1])):
-        refuse(
-            "writing by many indices along a long axis",
-            f"the model must fix the count of indices or the axis's length at {_SHORT} or fewer; "
-            "otherwise write a .kernel, or leave the body to numpy",
-        )
-    return new(positions(indices, named_axis, size))[..., None, :] == new(steps.counting(size))[:, None]
+# Those that give the same in a narrower integer type, since they wrap around.
+_WRAPPING = (np.add, np.subtract, np.multiply, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+_ON_TRUTHS = (np.logical_and, np.logical_or, np.logical_xor)
+_COMBINING = (*_WRAPPING, *_ON_TRUTHS, np.maximum, np.minimum, np.fmax, np.fmin, np.divide, np.logaddexp)
 
 
-def scatter(lines: Array, indices: Array, values: Array, named_axis: int) -> None:
-    """Along the last axis of all three. Of equal indices the last one counts, as in numpy."""
-    hits, count = _hits(indices, lines.sizes[-1], named_axis), indices.sizes[-1]
-    if count == 1:
-        is_hit, chosen = hits[..., 0], values
-    else:
-        last = np.where(hits, new(steps.counting(count)) + 1, 0).max(-1, initial=0)
-        padded = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(1, 0)])
-        is_hit, chosen = last > 0, take_along_axis(padded, last[(None,) * (values.ndim - last.ndim)], -1)
-    lines.assign(shapes.broadcast_to(as_array(np.where(is_hit, chosen, lines)).step, lines.sizes))
+def scatter(x: Array, read: Callable[[Array], Any], value: Any, function: np.ufunc | None = None) -> None:
+    """Assign to what ``read`` would give of ``x``, or combine with it. Of equal indices the last one counts."""
+    places = read(new(steps.places_of(x.step), is_in_order=True)).step
+    x.assign(steps.update(x.step, places, shapes.broadcast_to(step_as(value, x.dtype), places.shape), function))
 
 
-def spread(value: Any, like: Array, shape: tuple[Size, ...]) -> Array:
-    return new(shapes.broadcast_to(step_as(value, like.dtype), shape))
+def _target(a: Any, function: Any) -> Array:
+    if not isinstance(a, Array):
+        refuse(f"{title_of(function)} on an array that the body did not make", "make it with np.zeros or .copy()")
+    if a.is_scalar:
+        raise TypeError("a numpy scalar does not support item assignment")
+    return a
 
 
 @implements(np.put_along_axis)
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
-    if not isinstance(arr, Array) or axis is None:
-        refuse("this use of np.put_along_axis", "it compiles along one axis of an array that the body made")
-    indices, axis = as_array(indices), shapes.one_axis(axis, arr.ndim)
-    if indices.ndim != arr.ndim:
-        raise ValueError("`indices` and `arr` must have the same number of dimensions")
-    shape = steps.with_size(arr.sizes, axis, indices.sizes[axis])
-    operands = arr, new(shapes.broadcast_to(indices.step, shape)), spread(values, arr, shape)
-    lines, indices, values = (moveaxis(operand, axis, -1) for operand in operands)
-    scatter(lines, indices, values, axis)
+    scatter(_target(arr, np.put_along_axis), lambda places: np.take_along_axis(places, as_array(indices), axis), values)
 
 
-@implements(np.fill_diagonal)
-def _fill_diagonal(a: Any, val: Any) -> None:
-    if not isinstance(a, Array) or a.ndim != 2 or as_array(val).ndim:
-        refuse("this use of np.fill_diagonal", "it compiles with one number, on a matrix that the body made")
-    rows, columns = (new(steps.counting(size)) for size in a.sizes)
-    a[rows[:, None] == columns] = val
+def _cycled(values: Any, count: Any, dtype: Any) -> Any:
+    """The values over and over. numpy does nothing if there are none, but here that is an error."""
+    flat = ravel(new(step_as(values, dtype)))
+    return flat if flat.sizes[0] in (1, count) else flat.take(new(steps.counting(count)), mode="wrap")
+
+
+@implements(np.put)
+def _put(a: Any, ind: Any, v: Any, mode: str = "raise") -> None:
+    x, indices = _target(a, np.put), ravel(ind)
+    scatter(x, lambda places: places.take(indices, mode=mode), _cycled(v, indices.sizes[0], x.dtype))
+
+
+def _mask_for(x: Array, mask: Any) -> Array:
+    flat, message = ravel(mask).astype(BOOL).step, "mask and data must be the same size"
+    return new(steps.reshape(shapes.require_shape(flat, (x.step.count,), ValueError, message), x.sizes))
+
+
+@implements(np.putmask)
+def _putmask(a: Any, mask: Any, values: Any) -> None:
+    x = _target(a, np.putmask)
+    spread = shapes.broadcast_to(_cycled(values, x.step.count, x.dtype).step, (x.step.count,))
+    x[...] = np.where(_mask_for(x, mask), new(steps.reshape(spread, x.sizes)), x)
+
+
+@implements(np.place)
+def _place(arr: Any, mask: Any, vals: Any) -> None:
+    x = _target(arr, np.place)
+    _put(x, np.flatnonzero(_mask_for(x, mask)), vals)
 
 
 @implements(np.ufunc.at)
 def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any = None) -> None:
-    is_plain = isinstance(a, Array) and a.ndim and not isinstance(indices, tuple | slice) and b is not None
-    if ufunc not in (np.add, np.maximum, np.minimum) or not is_plain or as_array(indices).dtype.kind not in "iu":
-        refuse(f"this use of np.{ufunc.__name__}.at", "add, maximum and minimum compile, with one array of indices")
-    indices, given = as_array(indices), as_array(b).dtype
-    if not np.can_cast(given, a.dtype) and not (given.kind == "i" and a.dtype.kind in "if" and type(b) is int):
-        refuse(f"np.{ufunc.__name__}.at of {given} into {a.dtype}", f"cast the values to {a.dtype}")
-    rows = steps.reshape(spread(b, a, indices.sizes + a.sizes[1:]).step, (indices.step.count, *a.sizes[1:]))
-    hits, lines = _hits(ravel(indices), a.sizes[0], 0), moveaxis(a, 0, -1)
-    terms = np.where(hits, moveaxis(new(rows), 0, -1)[..., None, :], steps.identity_of(ufunc, a.dtype))
-    total = ufunc.reduce(terms, -1, a.dtype, initial=steps.identity_of(ufunc, a.dtype))
-    lines.assign(as_array(ufunc(lines, total)).step)
+    x = _target(a, np.ufunc.at)
+    if ufunc not in _COMBINING:
+        refuse(f"np.{ufunc.__name__}.at", f"these compile: {', '.join(each.__name__ for each in _COMBINING)}")
+    if b is None:
+        raise ValueError("second operand needed for ufunc")
+    values = as_array(b)
+    if ufunc.resolve_dtypes((x.dtype, x.dtype, None))[-1] != x.dtype or not _keeps_type(ufunc, x.dtype, b):
+        refuse(f"np.{ufunc.__name__}.at of {values.dtype} into {x.dtype}", "cast both to the type of the result")
+    scatter(x, lambda places: places[indices], values.astype(x.dtype), ufunc)
+
+
+def _keeps_type(ufunc: np.ufunc, dtype: Any, given: Any) -> bool:
+    """numpy computes in the wider type, and narrows each result. Whether to narrow the values first does as well."""
+    source = as_array(given).dtype
+    if np.can_cast(source, dtype) or dtype.kind == "f" or ufunc in _ON_TRUTHS:
+        return True
+    if dtype.kind == "b" or source.kind == "f":
+        return False
+    return ufunc in _WRAPPING or (type(given) is int and np.iinfo(dtype).min <= given <= np.iinfo(dtype).max)
+
+
+@implements(np.ufunc.reduceat, on_data=True)
+def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Array:
+    x, starts = as_array(array), as_array(indices)
+    if ufunc not in segments.FUNCTIONS:
+        names = ", ".join(each.__name__ for each in segments.FUNCTIONS)
+        refuse(f"np.{ufunc.__name__}.reduceat", f"these compile: {names}")
+    if starts.ndim != 1:
+        raise ValueError("the indices of reduceat must have one dimension")
+    axis, starts = shapes.one_axis(axis, x.ndim), starts.astype(np.int64, casting="safe")
+    dtype = number_type(ufunc.reduceat(np.zeros(1, x.dtype), [0], dtype=dtype).dtype)
+    length, count, width = x.sizes[axis], starts.sizes[0], math.prod(x.sizes[axis + 1 :])
+    is_inside = ((starts >= 0) & (starts < x.shape[axis])).all()
+    message = f"an index is out of bounds in {ufunc.__name__}.reduceat, for an axis of size {{}}"
+    assumptions().check(is_inside.step, IndexError, message, length)
+    (totals,) = barriers.routine(
+        segments.reduce_segments,
+        [step_as(x, dtype), starts.step],
+        [(dtype, steps.with_size(x.sizes, axis, count))],
+        (math.prod(x.sizes[:axis]), length, width),
+        function=ufunc,
+    )
+    return new(totals)

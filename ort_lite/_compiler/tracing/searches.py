@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.program import constant_folding, steps
-from ort_lite._compiler.tracing import shapes
-from ort_lite._compiler.tracing.array import Array, as_array, constant, new
+from ort_lite._compiler.routines.search import is_passed, search, sorts_before
+from ort_lite._compiler.tracing import barriers, shapes
+from ort_lite._compiler.tracing.array import Array, as_array, constant, new, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements, record_call
@@ -28,11 +29,6 @@ def _as_table(given: Any) -> Array:
     return table
 
 
-def _sorts_before(left: Any, right: Any) -> Any:
-    """NaN sorts last."""
-    return (left < right) | (np.isnan(right) & ~np.isnan(left)) if left.dtype.kind == "f" else left < right
-
-
 def _sample(table: Array, values: Any) -> Array:
     """Evenly spaced entries of a table that each run brings, so that its check costs no more than the search."""
     most = _LONGEST_CHECKED + _CHECKED_PER_VALUE * as_array(values).size
@@ -45,7 +41,7 @@ def _sample(table: Array, values: Any) -> Array:
 def _require_sorted(table: Array, name: str) -> None:
     """In any other table, what numpy finds depends on its version, and on the order of the values."""
     earlier, later = table[:-1], table[1:]
-    falls = _sorts_before(later, earlier)
+    falls = sorts_before(later, earlier)
     computed = (step for step in steps.in_order([table.step]) if isinstance(step, steps.Map | steps.Scan))
     if table.dtype.kind == "f" and any(step.dtype.kind == "f" for step in computed):  # a rounded cumsum can dip
         falls &= ~(earlier - later < _ROUNDING * np.finfo(table.dtype).eps * abs(earlier))
@@ -57,7 +53,8 @@ def _require_sorted(table: Array, name: str) -> None:
 
 
 @implements(np.searchsorted)
-def _checked_searchsorted(a: Any, v: Any, side: str = "left") -> Any:
+def _checked_searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
+    a = a if sorter is None else _as_table(a)[sorter]
     _require_sorted(_sample(_as_table(a), v), "searchsorted")
     return _searchsorted(a, v, side)
 
@@ -68,25 +65,25 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
     dtype = np.result_type(as_array(a).dtype, as_array(v).dtype)
     table, values = _as_table(a).astype(dtype), as_array(v).astype(dtype)
 
-    def is_passed(entry: Any, value: Any) -> Any:
-        return _sorts_before(entry, value) if side == "left" else ~_sorts_before(value, entry)
-
     if _is_short(table):
-        return is_passed(table, values[..., None]).sum(-1, np.int32).astype(np.int64)
+        return is_passed(table, values[..., None], side).sum(-1, np.int32).astype(np.int64)
+    if not isinstance(table.step.count, int):
+        (found,) = barriers.routine(search, [table.step, values.step], [(steps.INT64, values.sizes)], side=side)
+        return result(found)
     strides = [1]
     while 2 * strides[-1] <= table.size:
         strides.append(2 * strides[-1])
     passed: Any = np.zeros_like(values, np.int64)
     for stride in reversed(strides) if table.size > 0 else ():
         tried = np.minimum(passed + stride, table.size)
-        passed = np.where(is_passed(table[tried - 1], values), tried, passed)
+        passed = np.where(is_passed(table[tried - 1], values, side), tried, passed)
     return passed[()]
 
 
 @implements(np.digitize)
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     bins = _as_table(bins)
-    rises, falls = (~_sorts_before(bins[1:], bins[:-1]).any(), ~_sorts_before(bins[:-1], bins[1:]).any())
+    rises, falls = (~sorts_before(bins[1:], bins[:-1]).any(), ~sorts_before(bins[:-1], bins[1:]).any())
     if bins.step.is_known:  # or each run would look through them
         rises, falls = (constant(constant_folding.array_of(truth.step)) for truth in (rises, falls))
     assumptions().check((rises | falls).step, ValueError, "bins must be monotonically increasing or decreasing")
@@ -122,8 +119,7 @@ def _isin(element: Any, test_elements: Any, assume_unique: bool = False, invert:
         table = constant(np.unique(constant_folding.array_of(table.step)))
         found = table.take(_searchsorted(table, x), mode="clip") == x
     else:
-        refuse(
-            f"np.isin among values from the data, unless the model fixes their count at {_LONGEST_COMPARED} or fewer,",
-            "(x[..., None] == values).any(-1) compares every pair",
-        )
+        table = np.sort(table)
+        places, last = _searchsorted(table, x), table.size - 1
+        found = (np.pad(table, (0, 1)).take(places) == x) & (places <= last)
     return new((~found if invert else found).step)

@@ -1,96 +1,141 @@
-"""``x[mask]``, whose length depends on the data. It compiles where it is reduced, or goes back under that mask."""
+"""``x[mask]``, ``nonzero`` and their relatives, whose sizes come from the data.
 
-import functools
-from typing import Any, NoReturn
+The true elements are counted, their positions listed, and the array gathered at those. Neither of the last two is
+needed where the selection is only reduced, or goes back under its mask:
+
+    np.exp(x[mask]).sum()        ->   np.where(mask, np.exp(x), 0).sum()
+    y[mask] = np.exp(x[mask])    ->   y[...] = np.where(mask, np.exp(x), y)
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ort_lite._compiler.program.steps import Step, identity_of
-from ort_lite._compiler.tracing.array import Array, as_array, call, new
-from ort_lite._compiler.tracing.assumptions import assumptions, refuse
-from ort_lite._compiler.tracing.dispatch import Recorded
-from ort_lite._compiler.tracing.elementwise import common_type
-
-_TOTALS = (np.sum, np.prod, np.mean, np.var, np.std, np.any, np.all)
-_EXTREMES: dict[Any, np.ufunc] = {np.max: np.maximum, np.min: np.minimum}
-
-
-def refuse_selection() -> NoReturn:
-    refuse(
-        "this use of x[mask]",
-        "its shape depends on the data, so after elementwise functions it must be reduced to one number or assigned "
-        "under the same mask; use np.where(mask, x, 0) to keep the shape",
-    )
+from ort_lite._compiler.program import constant_folding, steps
+from ort_lite._compiler.program.expressions import late_in
+from ort_lite._compiler.program.steps import INT64, Step, with_size
+from ort_lite._compiler.routines import compaction
+from ort_lite._compiler.tracing import barriers, shapes
+from ort_lite._compiler.tracing.array import Array, as_array, new
+from ort_lite._compiler.tracing.assumptions import assumptions
+from ort_lite._compiler.tracing.dispatch import implements
+from ort_lite._compiler.tracing.numbers import BOOL, number_for
+from ort_lite._compiler.tracing.views import ravel
 
 
-class Selection(Recorded, NDArrayOperatorsMixin):
-    """``whole`` has a value at every position, and ``mask`` says which of them count."""
+def flattened(step: Step) -> Step:
+    return steps.reshape(step, (step.count,))
 
-    def __init__(self, whole: Array, mask: Step, trailing_rank: int) -> None:
-        self.whole, self.mask, self.trailing_rank = whole, mask, trailing_rank
 
-    @property
-    def real_type(self) -> type:
-        return np.ndarray
+def true_positions(mask: Step) -> Step:
+    """Counted through all its elements."""
+    flat = flattened(mask)
+    if flat.is_known:
+        return steps.constant(np.flatnonzero(constant_folding.array_of(flat)))
+    count = assumptions().computed(new(flat).sum().step, most=flat.count)
+    (positions,) = barriers.routine(compaction.nonzero, [flat], [(INT64, (count,))], (flat.count,))
+    return positions
 
-    @property
-    def dtype(self) -> Any:
-        return self.whole.dtype
 
-    def unwrapped(self, operand: Any) -> Any:
-        """An operand as it applies to the whole array."""
-        if isinstance(operand, Selection):
-            is_alike = operand.mask is self.mask and len(operand.whole.sizes) == len(self.whole.sizes)
-            return operand.whole if is_alike else refuse_selection()
-        return operand if operand is None or len(as_array(operand).sizes) <= self.trailing_rank else refuse_selection()
+def taken(source: Step, axis: int, positions: Step) -> Step:
+    """The positions are a vector, and known to be in range."""
+    lane = steps.reshape(positions, with_size((1,) * len(source.shape), axis, positions.count))
+    return steps.Gather((source, lane), source.dtype, with_size(source.shape, axis, positions.count), axis)
 
-    def _applied(self, function: Any, operands: Any, keywords: Any) -> "Selection":
-        target, *_ = keywords.get("out") or (None,)
-        if set(keywords) - {"out"} or not (target is None or isinstance(target, Selection)):
-            refuse_selection()
-        wholes = [*map(self.unwrapped, operands)]
-        if function is np.power:
-            wholes[1] = self._harmless_exponent(*wholes)
-        whole = call(function, wholes, {} if target is None else {"out": target.whole})
-        return Selection(whole, self.mask, self.trailing_rank) if target is None else target
 
-    def _harmless_exponent(self, base: Any, exponent: Any) -> Any:
-        """A negative power of an integer is an error, but not where the mask leaves it out."""
-        dtype = common_type(base, exponent)
-        if dtype.kind != "i" or (type(exponent) is int and exponent >= 0):
-            return exponent
-        return np.where(new(self.mask), exponent, dtype.type(0))
+def selected(source: Step, axis: int, mask: Step) -> Step:
+    """The mask has the shape of some axes from ``axis`` on. One axis takes their place."""
+    table = steps.reshape(source, (*source.shape[:axis], mask.count, *source.shape[axis + len(mask.shape) :]))
+    return taken(table, axis, true_positions(mask))
 
-    def _reduced(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
-        if arguments or set(keywords) - {"dtype", "ddof"}:
-            refuse_selection()
-        is_chosen = np.broadcast_to(new(self.mask), self.whole.shape)
-        if function in _EXTREMES:
-            assumptions().check(as_array(is_chosen.any()).step, ValueError, "x[mask] is empty, so it has no extreme")
-            keywords["initial"] = identity_of(_EXTREMES[function], self.dtype)
-        return function(self.whole, where=is_chosen, **keywords)
 
-    def astype(self, dtype: Any) -> "Selection":
-        return Selection(self.whole.astype(dtype), self.mask, self.trailing_rank)
+class Unselected(NamedTuple):
+    """``whole`` has a value at every position of an axis, and the vector ``mask`` says which of them count."""
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        is_elementwise = method == "__call__" and ufunc.signature is None and ufunc.nout == 1
-        return self._applied(ufunc, inputs, keywords) if is_elementwise else refuse_selection()
+    whole: Step
+    mask: Step
 
-    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        if function in (*_TOTALS, *_EXTREMES) and arguments and arguments[0] is self:
-            return self._reduced(function, *arguments[1:], **keywords)
-        return self._applied(function, arguments, keywords) if function in (np.where, np.clip) else refuse_selection()
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        if name in [function.__name__ for function in (*_TOTALS, *_EXTREMES)]:
-            return functools.partial(self._reduced, getattr(np, name))
-        refuse_selection()
+def unselected(step: Step, axis: int) -> Unselected | None:
+    """What a step was selected from along this axis, if only elementwise functions came after the selection."""
+    count, from_end = step.shape[axis], axis - len(step.shape)
+    if not late_in(count) or assumptions().is_nested:  # in a loop, each turn would pass over the whole array
+        return None
+    parts = [part for part in steps.in_order([step]) if len(part.shape) >= -from_end and part.shape[from_end] == count]
+    masks = {part: mask for part in parts if (mask := _mask_behind(part, from_end))}
+    if len(set(masks.values())) != 1:
+        return None
+    (mask,), wholes = set(masks.values()), {part: part.source for part in masks}
 
-    def _refuse(self, *unused: Any, **ignored: Any) -> NoReturn:
-        refuse_selection()
+    def is_ready(operand: Step) -> bool:
+        return operand in wholes or len(operand.shape) < -from_end or operand.shape[from_end] == 1
 
-    __array__ = __bool__ = __len__ = __getitem__ = __setitem__ = __float__ = __index__ = _refuse
+    for part in parts:
+        if isinstance(part, steps.Map | steps.Broadcast) and all(map(is_ready, part.operands)):
+            operands = tuple(wholes.get(operand, operand) for operand in part.operands)
+            shape = with_size(part.shape, len(part.shape) + from_end, mask.count)
+            if isinstance(part, steps.Map):
+                wholes[part] = steps.Map(operands, part.dtype, shape, part.function)
+            else:
+                wholes[part] = steps.broadcast(operands[0], shape)
+    return Unselected(wholes[step], mask) if step in wholes else None
+
+
+def _mask_behind(step: Step, from_end: int) -> Step | None:
+    """The mask that selects this step from its source, along that axis."""
+    if not isinstance(step, steps.Gather) or step.axis != len(step.shape) + from_end:
+        return None
+    lane = step.operands[1]
+    positions = lane.source if isinstance(lane, steps.Reshape) else lane
+    routine = positions.source if isinstance(positions, steps.Result) else None
+    if not isinstance(routine, steps.Routine) or routine.function is not compaction.nonzero:
+        return None
+    is_whole = step.source.shape == with_size(step.shape, step.axis, routine.source.count)
+    return routine.source if is_whole and step.shape[step.axis] == positions.count else None
+
+
+def _truths(a: Any) -> Step:
+    return as_array(a).astype(BOOL).step
+
+
+implements(np.flatnonzero, on_data=True)(lambda a: new(true_positions(_truths(a))))
+
+
+@implements(np.nonzero, on_data=True)
+def nonzero(a: Any) -> tuple[Array, ...]:
+    mask = _truths(a)
+    if not mask.shape:
+        raise ValueError("Calling nonzero on 0d arrays is not allowed. Use np.atleast_1d(scalar).nonzero() instead.")
+    flat, coordinates = new(true_positions(mask)), list[Array]()
+    for size in map(number_for, reversed(mask.shape[1:])):
+        outer = flat // size
+        coordinates.insert(0, flat - outer * size)
+        flat = outer
+    return flat, *coordinates
+
+
+@implements(np.argwhere, on_data=True)
+def _argwhere(a: Any) -> Any:
+    x = as_array(a)
+    found = np.stack(nonzero(np.atleast_1d(x)), -1)
+    return new(found[:, : x.ndim].step)
+
+
+@implements(np.compress, on_data=True)
+def _compress(condition: Any, a: Any, axis: Any = None) -> Any:
+    """The condition may be shorter than the axis, or longer and false from there on."""
+    mask = _truths(condition)
+    if len(mask.shape) != 1:
+        raise ValueError("condition must be a 1-d array")
+    return np.take(as_array(a), new(true_positions(mask)), axis)
+
+
+implements(np.extract, on_data=True)(lambda condition, arr: _compress(ravel(condition), arr))
+
+
+@implements(np.delete, on_data=True)
+def _delete(arr: Any, obj: Any, axis: Any = None) -> Array:
+    x, axis = (ravel(arr), 0) if axis is None else (as_array(arr), shapes.one_axis(axis, np.ndim(arr)))
+    is_kept = new(steps.broadcast(steps.constant(True), (x.sizes[axis],)))
+    is_kept[obj] = False
+    return new(selected(x.step, axis, is_kept.step))

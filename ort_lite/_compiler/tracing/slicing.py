@@ -4,13 +4,16 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import ceiling, quotient, remainder
 from ort_lite._compiler.program.steps import Step, with_size
+from ort_lite._compiler.tracing.array import as_array
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least, divisible
-from ort_lite._compiler.tracing.numbers import as_size
+from ort_lite._compiler.tracing.numbers import as_size, needs_computing, number_for
 from ort_lite._compiler.tracing.storage import View
 
 _FARTHEST = 2**62  # a bound beyond this means the same, and int64 might not hold it
@@ -35,6 +38,8 @@ class Span:
         def bound(given: Any, otherwise: Size) -> Size:
             if given is None:
                 return otherwise
+            if needs_computing(given):
+                return _computed_bound(given, size, low)
             position = as_size(given)
             if isinstance(position, int):
                 position = min(max(position, -_FARTHEST), _FARTHEST)
@@ -92,6 +97,14 @@ class Span:
         upright = steps.reshape(part, (*part.shape[: axis + 1], 1, *part.shape[axis + 1 :]))
         table = column.write(table, run.write(column.read(table), upright))
         return Span(axis, 0, size).read(steps.reshape(table, padded.shape))
+
+
+def _computed_bound(given: Any, size: Size, low: int) -> Size:
+    """It is clamped before it becomes a size, so that the prover knows it to lie on the axis."""
+    position, length = as_array(given), number_for(size)
+    position = (np.minimum(position, _FARTHEST) if position.dtype == np.uint64 else position).astype(np.int64)
+    position = np.where(position < 0, position + length, position).clip(low, length + low)
+    return assumptions().computed((position - low).step, most=size) + low
 
 
 def _from_start(position: Size, size: Size) -> Size:
