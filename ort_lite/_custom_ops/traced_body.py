@@ -21,7 +21,6 @@ from ort_lite._compiler.tracing.assumptions import NO_STATE, refuse
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.rebinding import Rebinding, ReboundSnapshot
 from ort_lite._compiler.tracing.requirements import record_requirement
-from ort_lite._compiler.tracing.selection import Selection, refuse_selection
 from ort_lite._compiler.tracing.storage import Storage
 from ort_lite._compiler.tracing.watch import watched
 from ort_lite._custom_ops.checks import require
@@ -117,8 +116,6 @@ class TracedBody:
 
 
 def _as_output(result: Any, declared: DType, position: int) -> Step:
-    if isinstance(result, Selection):
-        refuse_selection()
     if not isinstance(result, Array | np.ndarray | np.generic):
         raise TypeError(f"output {position} is {type(result).__name__}, but must be a numpy array of {declared}")
     if result.dtype != declared:

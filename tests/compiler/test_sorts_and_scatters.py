@@ -124,7 +124,7 @@ SCATTERS = {
     ),
     "bincount": lambda x: (
         np.bincount(counts_of(x)),
-        np.bincount(counts_of(x), x.ravel(), minlength=len(x)),
+        np.bincount(counts_of(x), x.ravel(), minlength=len(x)).astype(float),  # numpy gives integers for no weights
         np.bincount(counts_of(x).astype(np.uint8), minlength=256),
     ),
     "histograms": lambda x: (

@@ -18,11 +18,11 @@ _BLOCK = 128  # terms that are added up apart, for accuracy
 
 @trace.inline
 def reduce_segments(
-    x: Tensor, starts: Tensor, totals: Tensor, rows: Number, length: Number, width: Number, *, function: np.ufunc
+    x: Tensor, starts: Tensor, totals: Tensor, rows: Number, length: Number, width: Number, *, ufunc: np.ufunc
 ) -> None:
     """``x`` has the shape (rows, length, width). Each segment ends at the next start, but has at least one term."""
     cost = (index(length) // larger(starts.size, 1) + 1) * width
-    parallel(_reduce_some, starts.size * rows, cost, x, starts, totals, length, width, function=function)
+    parallel(_reduce_some, starts.size * rows, cost, x, starts, totals, length, width, ufunc=ufunc)
 
 
 @trace.inline
@@ -35,9 +35,9 @@ def _reduce_some(
     length: Number,
     width: Number,
     *,
-    function: np.ufunc,
+    ufunc: np.ufunc,
 ) -> None:
-    wide = FLOAT64 if x.dtype.kind == "f" and function is np.add else x.dtype
+    wide = FLOAT64 if x.dtype.kind == "f" and ufunc is np.add else x.dtype
     most = 2 * lanes.width(x)
     with for_loop(first, last) as item:
         row, segment = item // starts.size, item % starts.size
@@ -47,25 +47,25 @@ def _reduce_some(
         is_a_run = (index(width) == 1) & (count >= most)
 
         def across(column: Vector, some: int) -> None:
-            total = _folded(function, count, lambda at: x.load(origin + at * width + column, some).astype(wide))
+            total = _folded(ufunc, count, lambda at: x.load(origin + at * width + column, some).astype(wide))
             totals.store(item * width + column, total)
 
         def along() -> None:
-            vectors = _folded(function, count // most, lambda at: x.load(origin + at * most, most).astype(wide))
-            total = Cell(lanes.fold(vectors, function))
+            vectors = _folded(ufunc, count // most, lambda at: x.load(origin + at * most, most).astype(wide))
+            total = Cell(lanes.fold(vectors, ufunc))
             with for_loop(count & -most, count) as at:
-                total.set(function(total.get(), x.load(origin + at, 1).astype(wide)))
+                total.set(ufunc(total.get(), x.load(origin + at, 1).astype(wide)))
             totals.store(item, total.get())
 
         trace.branch(is_a_run, along, lambda: in_vectors(width, most, across))
 
 
-def _folded(function: np.ufunc, count: Vector, term: Callable[[Vector], Vector]) -> Vector:
+def _folded(ufunc: np.ufunc, count: Vector, term: Callable[[Vector], Vector]) -> Vector:
     """Of one term or more."""
     total = Cell(term(index(0)))
     with for_loop(1, count, _BLOCK) as start:
         part = Cell(term(start))
         with for_loop(start + 1, smaller(start + _BLOCK, count)) as at:
-            part.set(function(part.get(), term(at)))
-        total.set(function(total.get(), part.get()))
+            part.set(ufunc(part.get(), term(at)))
+        total.set(ufunc(total.get(), part.get()))
     return total.get()

@@ -13,9 +13,10 @@
 
 ``values`` is that array, whose numpy functions make nodes. ``arithmetic``, ``integers`` and ``floats`` say which
 nodes, and importing this package fills their table. ``translation`` goes through a program's steps, with
-``layout``, ``reductions`` and ``sizes``. Whatever cannot be right raises NotImplementedError.
+``layout``, ``reductions``, ``updates``, ``sorting`` and ``sizes``. Whatever cannot be right raises
+NotImplementedError.
 """
 
-from ort_lite._compiler.standard_form import arithmetic, floats, integers
+from ort_lite._compiler.standard_form import arithmetic, floats, integers, sorting
 
-__all__ = ["arithmetic", "floats", "integers"]
+__all__ = ["arithmetic", "floats", "integers", "sorting"]

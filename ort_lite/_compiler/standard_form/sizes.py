@@ -26,6 +26,10 @@ class SizeNodes:
         }
         self._atoms: dict[tuple[Atom, int], Value] = {}
 
+    def bind(self, size: Atom, value: Value) -> None:
+        """Give a late size its value, which has rank 0."""
+        self._atoms[size, 0], self._atoms[size, 1] = value, value.call("Reshape", [1])
+
     def scalar(self, size: Size) -> Value:
         return self._computed(size, 0)
 

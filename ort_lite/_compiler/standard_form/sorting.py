@@ -34,7 +34,7 @@ def _sort_rows(routine: steps.Routine, operands: list[Value], sizes: SizeNodes) 
 def _lexsort(routine: steps.Routine, operands: list[Value], sizes: SizeNodes) -> list[Value]:
     length, count = routine.arguments
     if not isinstance(count, int):
-        raise NotImplementedError("standard ONNX cannot sort by an open count of keys")
+        raise NotImplementedError("standard ONNX cannot sort by an open count of keys, so the model needs the library")
     order = sizes.counting(length)
     for row in range(count):
         order = _taken(order, _order(_taken(operands[0].call("Gather", row, axis=0), order), length, length, sizes))
@@ -49,7 +49,7 @@ def _order(x: Any, length: Size, count: Size, sizes: SizeNodes) -> Value:
     """The positions of the first ``count`` along the last axis."""
 
     def smallest(keys: Value, some: Size) -> Value:
-        return keys.nodes.output(keys.call("TopK", sizes.listed([some]), largest=0), 1, 2, INT64)
+        return keys.nodes.output(keys.call("TopK", sizes.listed([some]), largest=0), 1, INT64)
 
     if x.dtype.kind != "f":
         return smallest((x + 2**63 if x.dtype == np.uint64 else x).cast(INT64), count)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.blocks import Binding
 from ort_lite._compiler.program.expressions import Size
-from ort_lite._compiler.program.program import Guard, Program
+from ort_lite._compiler.program.program import Guard, Program, name_of
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Special, Step
-from ort_lite._compiler.standard_form import layout, reductions
+from ort_lite._compiler.standard_form import layout, reductions, updates
 from ort_lite._compiler.standard_form.sizes import SizeNodes
 from ort_lite._compiler.standard_form.values import FORMS, INT64, GraphBuilder, Nodes, Value, applied
 
@@ -35,24 +36,29 @@ def write(program: Program, graph: GraphBuilder, inputs: Sequence[Any]) -> list[
 
 class _Translation:
     def __init__(self, program: Program, nodes: Nodes, inputs: Sequence[Value | None]) -> None:
-        if not program.is_straight:
-            raise NotImplementedError("its body has a loop, a branch, a scatter, a routine or a size from the data")
         self._program, self._nodes, self._inputs = program, nodes, inputs
         self._sizes = SizeNodes(nodes, program, inputs)
         self._checks = [check.holds for check in program.checks if check.error is OverflowError]
-        self._steps = steps.in_order([*program.outputs, *self._checks])
-        self._uses = Counter([*program.outputs, *(operand for step in self._steps for operand in step.operands)])
+        self._bindings = [effect for effect in program.effects if isinstance(effect, Binding)]
+        bound = [binding.step for binding in self._bindings]
+        self._steps = steps.in_order([*bound, *program.outputs, *self._checks])
+        self._uses = Counter(
+            [*bound, *program.outputs, *(operand for step in self._steps for operand in step.operands)]
+        )
         self._values: dict[Step, Value] = {}
 
     def outputs(self) -> list[Value]:
         for step in self._steps:
             self._values[step] = self._translated(step, [self._values[operand] for operand in step.operands])
+            for binding in (binding for binding in self._bindings if binding.step is step):
+                self._sizes.bind(binding.size, self._values[step])
         first, *others = (self._values[step] for step in self._program.outputs)
         return [self._checked(first), *others]
 
     def _checked(self, output: Value) -> Value:
         """A Slice for a plain index never fails, nor does a Mul. A Gather does, and the output is made to need it."""
-        failures = [self._sizes.scalar(guard.margin) < 0 for guard in self._program.guards if _is_enforced(guard)]
+        guards = [guard for guard in (*self._program.guards, *self._program.effects) if isinstance(guard, Guard)]
+        failures = [self._sizes.scalar(guard.margin) < 0 for guard in guards if _is_enforced(guard)]
         failures += [~self._values[holds] for holds in self._checks]
         if not failures:
             return output
@@ -60,7 +66,7 @@ class _Translation:
         zero = self._nodes.call("Gather", [[0], is_outside.cast(INT64)], INT64)
         return output.call("Reshape", output.call("Shape", dtype=INT64) + zero)
 
-    def _translated(self, step: Step, operands: list[Value]) -> Any:
+    def _translated(self, step: Step, operands: list[Any]) -> Any:
         match step:
             case steps.Input():
                 return self._inputs[step.position]
@@ -96,7 +102,17 @@ class _Translation:
                 return self._nodes.call("Concat", operands, step.dtype, axis=step.axis)
             case steps.Gather():
                 return self._gathered(step, step.shape)
-        raise NotImplementedError(f"standard ONNX has nothing for a {type(step).__name__}")
+            case steps.Places():
+                return layout.reshaped(self._sizes.counting(step.count), (step.count,), step.shape, self._sizes)
+            case steps.Unwritten():
+                return layout.expanded(self._nodes.constant(0, step.dtype), (), step.shape, self._sizes)
+            case steps.Update():
+                return updates.updated(step, operands, self._sizes)
+            case steps.Routine() if step.function in FORMS:
+                return FORMS[step.function](step, operands, self._sizes)
+            case steps.Result():
+                return operands[0][step.position]
+        raise NotImplementedError(f"standard ONNX has nothing for its {name_of(step)}, so the model needs the library")
 
     def _reshaped(self, source: Step, shape: Shape) -> Any:
         """A reduction or a Gather can often give the new shape itself."""

@@ -13,6 +13,7 @@ from ort_lite._compiler.program.program import function_name
 Form = TypeVar("Form", bound=Callable[..., Any])
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i4", "i8", "f4", "f8"))
+_OUTPUT = "output"  # in place of an operator
 FORMS: dict[Any, Callable[..., Any]] = {}
 
 
@@ -121,6 +122,10 @@ class Nodes:
         key = op_type, *map(id, values), repr(attributes)
         return self._made.setdefault(key, Value(self, dtype, op_type, values, **attributes))
 
+    def output(self, node: Value, position: int, dtype: DType) -> Value:
+        """One of the results of a node that has several."""
+        return self._made.setdefault((id(node), position), Value(self, dtype, _OUTPUT, [node], position=position))
+
     def written(self, result: Value) -> Any:
         """Add it to the graph after all that it needs, with no recursion, since a body may be a long chain."""
         pending = [result]
@@ -132,6 +137,8 @@ class Nodes:
             pending.pop()
             if value.in_graph is None and value.array is not None:
                 value.in_graph = self.graph.constant(value.array)
+            elif value.op_type == _OUTPUT:
+                value.in_graph = value.inputs[0].in_graph[value.attributes["position"]]
             elif value.in_graph is None:
                 value.in_graph = self.graph.call(value.op_type, *(x.in_graph for x in value.inputs), **value.attributes)
         return result.in_graph

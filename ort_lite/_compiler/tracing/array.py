@@ -17,7 +17,7 @@ from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.reachability import is_installed
 from ort_lite._compiler.tracing.assumptions import assumptions, current_assumptions, refuse
-from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, TAKING_OUT, Recorded, record_call, title_of
+from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, ONLY_ON_DATA, TAKING_OUT, Recorded, record_call, title_of
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import Number, forced, number_for, reads_input
 from ort_lite._compiler.tracing.shapes import require_shape
@@ -39,7 +39,7 @@ _NEEDING_REAL_ARRAY = (
 _METHODS = (
     *("all", "any", "argmax", "argmin", "astype", "clip", "cumprod", "cumsum", "diagonal", "dot", "max", "mean"),
     *("min", "prod", "ravel", "repeat", "round", "squeeze", "std", "sum", "swapaxes", "take", "trace", "var"),
-    *("argpartition", "argsort", "nonzero", "partition", "searchsorted"),
+    *("argpartition", "argsort", "nonzero", "put", "searchsorted"),
 )
 
 
@@ -155,6 +155,15 @@ class Array(Recorded, NDArrayOperatorsMixin):
 
     def fill(self, value: Any) -> None:
         self[...] = value
+
+    def sort(self, axis: int = -1, *arguments: Any, **keywords: Any) -> None:
+        self[...] = np.sort(self, operator.index(axis), *arguments, **keywords)
+
+    def partition(self, kth: Any, axis: int = -1, *arguments: Any, **keywords: Any) -> None:
+        self[...] = call(np.partition, (self, kth, operator.index(axis), *arguments), keywords)
+
+    def compress(self, condition: Any, *arguments: Any, **keywords: Any) -> Any:
+        return call(np.compress, (condition, self, *arguments), keywords)
 
     def item(self, *position: Any) -> Any:
         return forced(self.step, _DATA_AS_NUMBER).item(*position)
@@ -336,6 +345,8 @@ def call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -
     is_ufunc = isinstance(function, np.ufunc) and function.signature is None
     if not is_ufunc and recorded not in ELEMENTWISE:
         _refuse_if_elementwise(title_of(function), (arguments, keywords))
+    if recorded in ONLY_ON_DATA and not any(map(_holds_data, leaves((arguments, keywords)))):
+        return with_numpy(function, arguments, keywords)
     earlier = assumptions().refusal
     try:
         if recorded in TAKING_OUT and "out" in keywords:

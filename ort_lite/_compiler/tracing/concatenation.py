@@ -18,7 +18,9 @@ from ort_lite._compiler.tracing.claims import at_least, divisible
 from ort_lite._compiler.tracing.creation import GridIndexer
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import common_type, step_as
-from ort_lite._compiler.tracing.numbers import as_size, forced, number_for
+from ort_lite._compiler.tracing.histograms import repeated_positions
+from ort_lite._compiler.tracing.numbers import as_size, number_for
+from ort_lite._compiler.tracing.selection import taken
 from ort_lite._compiler.tracing.shapes import one_axis
 from ort_lite._compiler.tracing.slicing import Span
 from ort_lite._compiler.tracing.views import broadcast_to, ravel, with_shape
@@ -180,11 +182,13 @@ def _tile(A: Any, reps: Any) -> Array:
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
     a, axis = (ravel(a), 0) if axis is None else (as_array(a), one_axis(axis, np.ndim(a)))
-    if as_array(repeats).ndim:
-        counts = forced(as_array(repeats).step, ("np.repeat by counts from the data", "use one count, or constants"))
-        if counts.size != 1:
-            return np.take(a, np.repeat(np.arange(a.shape[axis]), counts), axis)
-        repeats = counts.item()
+    counts = as_array(repeats)
+    if counts.ndim > 1:
+        raise ValueError("the repeats must have one dimension, or none")
+    if counts.sizes not in ((), (1,)):
+        step = shapes.broadcast_to(counts.astype(np.int64, casting="safe").step, (a.sizes[axis],))
+        return new(taken(a.step, axis, repeated_positions(new(step))), is_in_order=True)
+    repeats = counts[0] if counts.ndim else repeats
     return new(_repeated(a.step, axis, shapes.as_shape(repeats)[0], is_tiled=False), is_in_order=True)
 
 

@@ -12,7 +12,7 @@ from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, 
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import common_type, step_as
-from ort_lite._compiler.tracing.numbers import as_size, exact_ratio, number_for, size_of
+from ort_lite._compiler.tracing.numbers import as_size, exact_ratio, needs_computing, number_for, size_of
 from ort_lite._compiler.tracing.views import broadcast_arrays, ravel, with_shape
 
 
@@ -83,7 +83,8 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> A
 
 
 def _as_python_number(value: Any) -> Any:
-    return number_for(as_size(value)) if isinstance(value, Array) and value.dtype.kind == "i" else value
+    is_integer = needs_computing(value) or (isinstance(value, Array) and value.dtype.kind == "i")
+    return number_for(as_size(value)) if is_integer else value
 
 
 @implements(np.linspace)

@@ -17,6 +17,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 ELEMENTWISE: set[Any] = set()  # those that a body with elementwise=True may apply to its inputs
 ALWAYS_RECORDED: set[Any] = set()  # numpy runs any other itself, if no argument is a stand-in
+ONLY_ON_DATA: set[Any] = set()  # numpy runs these on constants too, since a routine's result would be no constant
 OF_COMPLEX: dict[Any, Callable[..., Any] | None] = {}  # those that take complex arrays, with their form if it differs
 TAKING_OUT = {
     *(np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min, np.amax, np.amin, np.argmax, np.argmin, np.any, np.all),
@@ -24,26 +25,15 @@ TAKING_OUT = {
     *(np.take, np.round, np.around),
 }  # numpy's take ``out=``, and their recording forms leave that to the caller
 
-_DEPENDS_ON_DATA = (
-    "the shape of its result depends on the data; use np.where to keep the shape, or leave the body to numpy"
-)
-_WAYS_OUT = {
-    **dict.fromkeys(["nonzero", "argwhere", "flatnonzero", "unique", "extract", "compress"], _DEPENDS_ON_DATA),
-    **dict.fromkeys(
-        ["bincount", "histogram"], "count a few bins with np.add.at; many need a .kernel, or a body left to numpy"
-    ),
-    **dict.fromkeys(
-        ["sort", "argsort", "partition", "argpartition", "median", "nanmedian", "percentile", "quantile", "lexsort"],
-        "sorting needs a .kernel, or an operator of its own that is left to numpy",
-    ),
-}
 
-
-def implements(*functions: Any, elementwise: bool = False, always: bool = False) -> Callable[[Function], Function]:
+def implements(
+    *functions: Any, elementwise: bool = False, always: bool = False, on_data: bool = False
+) -> Callable[[Function], Function]:
     def record(implementation: Function) -> Function:
         FUNCTIONS.update(dict.fromkeys(functions, implementation))
         ELEMENTWISE.update(functions if elementwise else ())
         ALWAYS_RECORDED.update(functions if always else ())
+        ONLY_ON_DATA.update(functions if on_data else ())
         return implementation
 
     return record
@@ -79,7 +69,7 @@ def record_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, 
     if isinstance(function, np.ufunc) and function not in FUNCTIONS:
         return FUNCTIONS[np.ufunc](function, *arguments, **keywords)
     if function not in FUNCTIONS:
-        refuse(title_of(function), _WAYS_OUT.get(getattr(function, "__name__", ""), ""))
+        refuse(title_of(function))
     implementation = FUNCTIONS[function]
     if _holds_complex([*arguments, *keywords.values()]):
         if function not in OF_COMPLEX:

@@ -12,7 +12,7 @@ from ort_lite._compiler.maths.c_library import IN_C
 from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.steps import INT64, Special, Step
 from ort_lite._compiler.tracing import numbers, pairs, shapes
-from ort_lite._compiler.tracing.array import Array, as_array, new, number_type, result
+from ort_lite._compiler.tracing.array import Array, as_array, call, new, number_type, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.dispatch import OF_COMPLEX, implements, title_of
@@ -173,9 +173,11 @@ def write_out(out: Any, step: Step, where: Any = True, casting: Any = "same_kind
 
 
 @implements(np.where, elementwise=True)
-def choose(condition: Any, x: Any = None, y: Any = None) -> Array:
+def choose(condition: Any, x: Any = None, y: Any = None) -> Any:
+    if x is None and y is None:
+        return call(np.nonzero, (condition,), {})
     if x is None or y is None:
-        refuse("np.where with one argument", "its result's shape depends on the data; give it all three")
+        raise ValueError("either both or neither of x and y should be given")
     dtype = common_type(x, y)
     x, y = (np.where(True, side, dtype.type(0)) if type(side) is int else side for side in (x, y))  # which may wrap
     chosen = apply(np.where, [step_as(condition, BOOL), step_as(x, dtype), step_as(y, dtype)], dtype)

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.program import steps
+from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import INT64
 from ort_lite._compiler.tracing import bounds, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, leaves, new, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.dispatch import Recorded, implements
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.nesting import LARGEST_COMPUTED
 from ort_lite._compiler.tracing.numbers import FLOAT64, number_for, python_type_of
 from ort_lite._compiler.tracing.views import ravel
@@ -42,13 +43,15 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Array:
         assumptions().check((native.min(initial=0) >= 0).step, ValueError, "np.bincount takes no negative elements")
         last = np.where(as_array(given.size > 0), native.max(initial=0).astype(INT64), -1)
         assumptions().check((last < LARGEST_COMPUTED).step, ValueError, "{} bins are too many", last.step)
-        size += assumptions().computed(np.maximum(last + 1 - number_for(size), 0).step, most=LARGEST_COMPUTED)
+        size += tracing().computed(np.maximum(last + 1 - number_for(size), 0).step, most=LARGEST_COMPUTED)
     return tally(places, size, None if terms is None else terms.astype(FLOAT64))
 
 
 def repeated_positions(counts: Any) -> steps.Step:
     """Each position as often as its count says. Counting where the runs end gives the steps between them."""
-    known = assumptions()
+    known = tracing()
+    if counts.step.is_known:
+        return steps.constant(np.repeat(np.arange(counts.size), constant_folding.array_of(counts.step)))
     known.check((counts >= 0).all().step, ValueError, "repeats may not contain negative values.")
     known.check((counts.sum(dtype=FLOAT64) < LARGEST_COMPUTED).step, ValueError, "the repeats add up to too many")
     total = known.computed(counts.sum().step, most=LARGEST_COMPUTED)

@@ -25,6 +25,7 @@ from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
 from ort_lite._compiler.tracing.dispatch import Recorded, record_call
 from ort_lite._compiler.tracing.handlers import tracing
+from ort_lite._compiler.tracing.nesting import LARGEST_COMPUTED
 
 BOOL, FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
@@ -248,8 +249,24 @@ def as_size(value: Any) -> Size:
     """An argument that gives a size or a position."""
     if isinstance(value, Expression):
         return value
+    if needs_computing(value):
+        return _computed_size(value.step)
     step = getattr(value, "step", None) if isinstance(value, Recorded) else None
     return step.size if isinstance(step, steps.SizeValue) else operator.index(value)
+
+
+def needs_computing(value: Any) -> bool:
+    """Whether it is one integer that comes from the data or from floats, and so is no polynomial of sizes."""
+    step = getattr(value, "step", None) if isinstance(value, Recorded) else None
+    if not isinstance(step, Step) or isinstance(step, steps.SizeValue):
+        return False
+    return not step.shape and step.dtype.kind in "iu" and not step.is_known
+
+
+def _computed_size(step: Step) -> Size:
+    is_small = _is_below(steps.cast(step, FLOAT64), LARGEST_COMPUTED)
+    assumptions().check(is_small, OverflowError, "{} is too large for a size", step)
+    return tracing().computed(steps.cast(step, INT64), is_signed=step.dtype.kind == "i")
 
 
 def python_type_of(value: Any) -> type | None:

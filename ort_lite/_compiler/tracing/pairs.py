@@ -74,7 +74,8 @@ def _split(step: Step) -> Sequence[Step]:
             (a, b), (c, d) = (_parts[operand] for operand in step.operands)
             ac, bd, ad, bc = (steps.MatMul(two, dtype, step.shape) for two in ((a, c), (b, d), (a, d), (b, c)))
             return steps.Map((ac, bd), dtype, step.shape, np.subtract), steps.Map((ad, bc), dtype, step.shape, np.add)
-    if not isinstance(step, _MOVING) and getattr(step, "function", None) not in (Special.CAST, np.where, np.add):
+    moves = isinstance(step, _MOVING) or (isinstance(step, steps.Update) and step.function is None)
+    if not moves and getattr(step, "function", None) not in (Special.CAST, np.where, np.add):
         refuse(f"{name_of(step)} of a complex array", ON_PARTS)
     return [_repeated(step, [_parts[x][side] if is_complex(x) else x for x in step.operands]) for side in range(2)]
 

@@ -17,6 +17,7 @@ from ort_lite._compiler.tracing.array import Array, as_array, new, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import number_for, python_type_of
 from ort_lite._compiler.tracing.sorting import sorted_window
 from ort_lite._compiler.tracing.views import moveaxis
@@ -83,7 +84,7 @@ class _Samples:
 
     def ranked(self, lower: Any, upper: Any) -> list[Any]:
         """The elements of two arrays of ranks, which differ by 1 or less. Their axes come last."""
-        known = assumptions()
+        known = tracing()
         if lower.step.is_known and lower.step.count == 1:
             start, stop = (constant_folding.array_of(rank.step).item() for rank in (lower, upper))
             count: Size = stop + 1 - start

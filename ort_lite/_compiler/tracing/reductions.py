@@ -13,6 +13,7 @@ from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements, record_call
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, number_for, size_of
+from ort_lite._compiler.tracing.selection import unselected
 from ort_lite._compiler.tracing.shapes import one_axis, some_axes
 from ort_lite._compiler.tracing.views import broadcast_to, ravel
 from ort_lite._compiler.vectors.vector import computed_as
@@ -65,11 +66,20 @@ def reduce(
     if where is not True:
         identity = steps.identity_of(function, step.dtype)
         step = as_array(np.where(broadcast_to(where, x.sizes), new(step), identity)).step
-    total = new(steps.reduce(function, step, axes))
+    total = new(steps.reduce(function, _without_selection(step, axes, function), axes))
     if initial is not None:
         total = function(total, new(step_as(initial, dtype)))
     shape = tuple(size for at, size in enumerate(total.sizes) if keepdims or at not in axes)
     return result(steps.reshape(steps.cast(total.step, dtype), shape), x)
+
+
+def _without_selection(terms: steps.Step, axes: tuple[int, ...], function: np.ufunc) -> steps.Step:
+    """For ``x[mask]``, the whole of ``x``, with the identity where the mask is false."""
+    for axis in axes:
+        if found := unselected(terms, axis):
+            mask = steps.reshape(found.mask, (found.mask.count, *[1] * (len(terms.shape) - 1 - axis)))
+            return as_array(np.where(new(mask), new(found.whole), steps.identity_of(function, terms.dtype))).step
+    return terms
 
 
 def _log_sum_exp(x: Array, axes: tuple[int, ...], keepdims: bool) -> Any:

@@ -113,6 +113,6 @@ def _reduceat(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: A
         [step_as(x, dtype), starts.step],
         [(dtype, steps.with_size(x.sizes, axis, count))],
         (math.prod(x.sizes[:axis]), length, width),
-        function=ufunc,
+        ufunc=ufunc,
     )
     return new(totals)

@@ -17,8 +17,8 @@ from ort_lite._compiler.program.steps import INT64, Step, with_size
 from ort_lite._compiler.routines import compaction
 from ort_lite._compiler.tracing import barriers, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, new
-from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.dispatch import implements
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import BOOL, number_for
 from ort_lite._compiler.tracing.views import ravel
 
@@ -32,7 +32,7 @@ def true_positions(mask: Step) -> Step:
     flat = flattened(mask)
     if flat.is_known:
         return steps.constant(np.flatnonzero(constant_folding.array_of(flat)))
-    count = assumptions().computed(new(flat).sum().step, most=flat.count)
+    count = tracing().computed(new(flat).sum().step, most=flat.count)
     (positions,) = barriers.routine(compaction.nonzero, [flat], [(INT64, (count,))], (flat.count,))
     return positions
 
@@ -59,7 +59,7 @@ class Unselected(NamedTuple):
 def unselected(step: Step, axis: int) -> Unselected | None:
     """What a step was selected from along this axis, if only elementwise functions came after the selection."""
     count, from_end = step.shape[axis], axis - len(step.shape)
-    if not late_in(count) or assumptions().is_nested:  # in a loop, each turn would pass over the whole array
+    if not late_in(count) or tracing().is_nested:  # in a loop, each turn would pass over the whole array
         return None
     parts = [part for part in steps.in_order([step]) if len(part.shape) >= -from_end and part.shape[from_end] == count]
     masks = {part: mask for part in parts if (mask := _mask_behind(part, from_end))}

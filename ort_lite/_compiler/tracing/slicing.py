@@ -13,6 +13,7 @@ from ort_lite._compiler.program.steps import Step, with_size
 from ort_lite._compiler.tracing.array import as_array
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least, divisible
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import as_size, needs_computing, number_for
 from ort_lite._compiler.tracing.storage import View
 
@@ -104,7 +105,7 @@ def _computed_bound(given: Any, size: Size, low: int) -> Size:
     position, length = as_array(given), number_for(size)
     position = (np.minimum(position, _FARTHEST) if position.dtype == np.uint64 else position).astype(np.int64)
     position = np.where(position < 0, position + length, position).clip(low, length + low)
-    return assumptions().computed((position - low).step, most=size) + low
+    return tracing().computed((position - low).step, most=size) + low
 
 
 def _from_start(position: Size, size: Size) -> Size:

@@ -17,7 +17,6 @@ from ort_lite._compiler.tracing.creation import GridIndexer
 from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, Recorded, implements
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
-from ort_lite._compiler.tracing.selection import Selection
 
 
 class FunctionProxy:
@@ -65,8 +64,6 @@ def for_numpy(function: Any) -> FunctionProxy:
 
     def behaviour(*arguments: Any, **keywords: Any) -> Any:
         given = list(leaves((arguments, keywords)))
-        if any(isinstance(value, Selection) for value in given):
-            return function(*arguments, **keywords)
         if function in ALWAYS_RECORDED or any(isinstance(value, Recorded) for value in given):
             return call(function, arguments, keywords)
         return with_numpy(function, arguments, keywords)
