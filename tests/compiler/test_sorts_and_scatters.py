@@ -59,7 +59,7 @@ def by_formula(x):
 
 
 def pasted(x):
-    height, width = int(round(x.shape[0] * 0.7)), int(x.shape[1] / 1.3)
+    height, width = round(x.shape[0] * 0.7), int(x.shape[1] / 1.3)
     canvas = np.zeros((x.shape[0] + 2, x.shape[1]), x.dtype)
     canvas[1 : 1 + height, x.shape[1] - width :] = x[:height, np.arange(width)]
     return canvas
@@ -167,7 +167,7 @@ def test_a_session_gives_what_numpy_does_at_any_size(name):
     session = session_of(BODIES[name], first, results=results, shapes="dynamic")
     for x, expected in tried:
         if expected is None:
-            with pytest.raises(Exception, match="IndexError|ValueError"):
+            with pytest.raises(Exception, match=r"IndexError|ValueError"):
                 run_on(session, x)
         else:
             assert_like_numpy(run_on(session, x), expected)
