@@ -76,6 +76,9 @@ def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Ste
                 uses[operand].needs_memory |= operand in tables and not _is_row_major(operand)
             if isinstance(step, steps.Transpose) and step.order[-1] != len(step.order) - 1:
                 uses[operand].needs_memory |= operand in gathered  # rows are read whole, and then transposed
+                uses[operand].needs_memory |= uses[step].needs_memory and costs[operand] >= _STORE_AND_LOAD_COST
+            if isinstance(step, steps.Windows):  # no loop can be split at the borders of what they overlap on
+                uses[operand.source].needs_memory |= costs[operand.source] > 0
     return dict(reversed(materialized.items()))
 
 
