@@ -166,7 +166,11 @@ def _constant_node(initializer: ir.Value) -> ir.Node:
     assert tensor is not None
     node = ir.Node("", "Constant", [], [ir.AttrTensor("value", tensor)], name=f"{initializer.name}/Constant")
     (output,) = node.outputs
-    output.name, output.type, output.shape = initializer.name, ir.TensorType(tensor.dtype), tensor.shape.copy()
+    output.name, output.type, output.shape = (
+        initializer.name,
+        ir.TensorType(tensor.dtype),
+        ir.Shape(tensor.shape.numpy()),
+    )
     return node
 
 

@@ -13,6 +13,7 @@ The runtime maps weights from an entry's files, so no file is ever rewritten.
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import secrets
@@ -97,7 +98,7 @@ def _key_of_digest(status: os.stat_result) -> str:
     return "digest_" + hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
-def _digest(file: IO[bytes], status: os.stat_result, remember: bool) -> str:
+def _digest(file: io.BufferedReader, status: os.stat_result, remember: bool) -> str:
     # Whole seconds may be fixed times, as in a squashfs image, and then another image's file can look the same.
     remember = remember and status.st_size > _LARGEST_UNREMEMBERED and status.st_ctime_ns % _SECOND != 0
     try:
@@ -105,7 +106,7 @@ def _digest(file: IO[bytes], status: os.stat_result, remember: bool) -> str:
             os.fdatasync(file.fileno())
     except OSError:
         remember = False
-    digest = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    digest = hashlib.file_digest(file, "sha256").hexdigest()
     if remember and (key := _key_of_digest(status)) == _key_of_digest(os.fstat(file.fileno())):
         write(key, digest.encode())
     return digest

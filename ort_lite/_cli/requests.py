@@ -42,7 +42,8 @@ def serve(
 
 def print_requests(labels: Sequence[str], requests: Sequence[Request]) -> None:
     """A speed is the first one's time over each one's."""
-    rows, first = [], [request.durations[0] for request in requests]
+    rows: list[tuple[str, ...]] = []
+    first = [request.durations[0] for request in requests]
     for label, own in zip(labels, zip(*(request.durations for request in requests), strict=True), strict=True):
         speeds = [theirs / duration for theirs, duration in zip(first, own, strict=True)]
         worst, lowest = requests[own.index(max(own))], requests[speeds.index(min(speeds))]
