@@ -18,7 +18,7 @@ from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.schedule import Schedule
 from ort_lite._compiler.scheduling.tiling import Group
 from ort_lite._compiler.vectors import trace
-from ort_lite._compiler.vectors.vector import Vector, constant
+from ort_lite._compiler.vectors.vector import Vector, constant, larger
 
 
 def emit_schedule(scheduled: Schedule, scope: Scope, is_threaded: bool = True) -> None:
@@ -43,8 +43,11 @@ def _emit_group(group: Group, scope: Scope, is_threaded: bool) -> None:
         with when(count > 0):
             _tiles(group, scope.size(0), count, scope.inner())
         return
-    values = (x for stage in group.stages for nest in stage.nests for x in (*nest.all_values, *nest.prefetches))
-    unpacked, parcel = scope.parcel({value.detail for value in values if isinstance(value, Load)})
+    nests = [nest for stage in group.stages for nest in stage.nests]
+    values = [value for nest in nests for value in (*nest.all_values, *nest.prefetches)]
+    sizes = [size for axis in group.axes for size in (axis.extent, axis.tile)]
+    sizes += [loop.extent for nest in nests for loop in nest.loops] + [size for x in values for size in x.sizes]
+    unpacked, parcel = scope.parcel({value.detail for value in values if isinstance(value, Load)}, sizes)
 
     @trace.inline
     def run(start: Vector, stop: Vector, *received: Any) -> None:
@@ -59,7 +62,8 @@ def _tiles(group: Group, start: Vector, stop: Vector, scope: Scope) -> None:
         if stage.step and stage.scratch_shape is not None:
             taken = scope.tensors[stage.reuses] if stage.reuses else None
             scope.tensors[stage.step] = taken or working_memory(stage.scratch_shape, stage.step.dtype, scope)
-    counts = [scope.size(ceiling(axis.extent, axis.tile)).astype(np.uint64) for axis in group.axes]
+    # Unless LLVM can see that a divisor is not 0, it may repeat the division inside the innermost loop.
+    counts = [larger(scope.size(ceiling(axis.extent, axis.tile)).astype(np.uint64), 1) for axis in group.axes]
     with trace.loop(start, stop, 1) as item:
         tile, rest = scope.inner(), item.astype(np.uint64)
         has_moved = [constant(True, np.dtype(bool))]  # at [k]: whether the k innermost loops just restarted

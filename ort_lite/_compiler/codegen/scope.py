@@ -12,12 +12,15 @@ from ort_lite._compiler.codegen.memory import Memory
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program.expressions import (
     Atom,
+    Index,
     Late,
     Size,
     Symbol,
     Variable,
+    atoms_of,
     computed,
     constant_part,
+    nested_atoms,
     polynomial,
     sorted_terms,
     terms_of,
@@ -59,17 +62,38 @@ class Scope:
         scope._emitted, scope.symbols = dict(self._emitted), dict(self.symbols)
         return scope
 
-    def parcel(self, used: Container[Step]) -> tuple[Callable[..., "Scope"], tuple[Any, ...]]:
-        """For a task: the run-time values to pass, and a function that makes its scope from those that it receives."""
+    def parcel(
+        self, used: Container[Step], sizes: Iterable[Size] = ()
+    ) -> tuple[Callable[..., "Scope"], tuple[Any, ...]]:
+        """For a task: the run-time values to pass, and a function that makes its scope from those that it receives.
+
+        The symbols in ``sizes`` are computed here. LLVM would spend long on their definitions inside the task's loops.
+        """
         tensors, numbers = ({x: held[x] for x in held if x in used} for held in (self.tensors, self.numbers))
-        names = tuple(self.symbols)
+        names, defined = tuple(self.symbols), self._defined_symbols(sizes)
 
         def unpacked(*received: Any) -> "Scope":
             scope = Scope(dict(zip(tensors, received[0], strict=True)), dict(zip(names, received[1], strict=True)))
             scope.numbers, scope.streamed = dict(zip(numbers, received[2], strict=True)), self.streamed
+            scope._emitted = {(symbol, False): value for symbol, value in zip(defined, received[3], strict=True)}
             return scope
 
-        return unpacked, (tuple(tensors.values()), tuple(self.symbols.values()), tuple(numbers.values()))
+        values = tuple(self.size(symbol.size) for symbol in defined)
+        return unpacked, (tuple(tensors.values()), tuple(self.symbols.values()), tuple(numbers.values()), values)
+
+    def _defined_symbols(self, sizes: Iterable[Size]) -> list[Symbol]:
+        """Those among them that have a definition, and whose value is settled at this place."""
+
+        @functools.cache
+        def is_settled(atom: Atom) -> bool:
+            if isinstance(atom, Symbol) and atom.definition is not None:
+                return all(map(is_settled, atoms_of(atom.definition)))
+            if isinstance(atom, Symbol | Index):
+                return atom.text in self.symbols
+            return all(is_settled(inner) for part in atom.parts for inner in atoms_of(part))
+
+        symbols = (atom for atom in nested_atoms(*sizes) if isinstance(atom, Symbol))
+        return [symbol for symbol in symbols if symbol.definition is not None and is_settled(symbol)]
 
     def at(self, variable: Variable, index: Vector, count: int = 0, tail: Vector | None = None) -> "Scope":
         """Inside a loop. With ``count``, it is the vector loop, and ``index`` is that of the first lane."""

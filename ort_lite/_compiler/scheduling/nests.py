@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.expressions import Size, Symbol, Variable, as_atom
+from ort_lite._compiler.program.expressions import Size, Symbol, Variable, as_atom, exact_quotient
 from ort_lite._compiler.program.sizes import Shape, flat_index, guess, is_nonnegative, maximum, minimum, unravelled
 from ort_lite._compiler.program.steps import INT64, Step, with_size
 from ort_lite._compiler.scheduling.loop_body import (
@@ -183,7 +183,7 @@ class Lowering:
     def _broadcast(self, step: Step, index: Shape, shape: Shape) -> Value:
         skipped = len(shape) - len(step.shape)
         axes = zip(index[skipped:], step.shape, shape[skipped:], strict=True)
-        return self.value(step, tuple(at if size == common else at * _advances(size) for at, size, common in axes))
+        return self.value(step, tuple(itertools.starmap(_broadcast_index, axes)))
 
     def _joined(self, parts: Sequence[Step], axis: int, index: Shape) -> Value:
         if len(parts) == 1:
@@ -234,6 +234,13 @@ def _combining(step: Step) -> np.ufunc:
 
 def _reduced_shape(step: Step) -> Shape:
     return tuple(step.source.shape[axis] for axis in (step.axes if isinstance(step, steps.Reduce) else [-1]))
+
+
+def _broadcast_index(at: Size, size: Size, common: Size) -> Size:
+    """Into an axis of ``size`` that is broadcast to ``common``. If it advances then so does that: one flag will do."""
+    if size == common:
+        return at
+    return (exact_quotient(at, _advances(common)) or at) * _advances(size)
 
 
 def _advances(size: Size) -> Size:
