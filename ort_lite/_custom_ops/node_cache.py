@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ort_lite._base import cache
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
-from ort_lite._compiler.refusals import SizeNeeded
+from ort_lite._compiler.refusals import SizeNeeded, is_accident
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._custom_ops.compiled_node import CompiledNode
 from ort_lite._custom_ops.shapes import DeclaredShape
@@ -36,7 +36,7 @@ def shapes(node: CompiledNode) -> list[DeclaredShape | None] | None:
         except SizeNeeded:
             numbered = None
         except Exception as error:
-            if "guard" in vars(error):
+            if "guard" in vars(error) or is_accident(error):
                 raise
             return None  # any other error is left to the compiler
         _store(key, node, numbered)
@@ -69,7 +69,9 @@ def load(node: CompiledNode, program: "Program", checked: bool) -> loader.Addres
 def _programs(node: CompiledNode, typical_sizes: Mapping[str, int]) -> list["Program"]:
     try:
         return node.kernel_programs(typical_sizes)
-    except (SizeNeeded, Exception):
+    except (SizeNeeded, Exception) as error:
+        if is_accident(error):
+            raise
         node.check()
     # The body needs a rank or a size that only a run can give, at least where sizes are unusual.
     usual = node.usual_programs("usual and large")

@@ -1,24 +1,14 @@
 """A body's error crosses ONNX Runtime as text. This module writes that text, and is the only one that reads it."""
 
 import re
-import signal
-import threading
 import traceback
 
 from ort_lite._base.errors import InvalidNode, LoadError, describe_exception, message_of, places_of
+from ort_lite._base.signals import is_interruption as is_interruption
 
 _FROM_A_NODE = re.compile(r"node '.*?' \(.*?::.*?\): (\w+)", re.DOTALL)  # the bridge names a node as node_label does
 _NUMPY_ON_READ_ONLY = re.compile("read-only|WRITEABLE")  # numpy has no type for this error
 _MOST_CALLERS = 12
-_SIGNALS = (
-    signal.SIGINT,
-    signal.SIGTERM,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGALRM,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-)
 
 _interruptions: dict[str, BaseException] = {}  # the last one, by its text, until its run returns
 
@@ -49,16 +39,6 @@ def _callers(error: BaseException) -> list[str]:
         half = _MOST_CALLERS // 2
         lines[half:-half] = [f"... {len(lines) - _MOST_CALLERS} more"]
     return lines
-
-
-def is_interruption(error: BaseException) -> bool:
-    """Whether Ctrl-C or a signal's handler raised it, so that it is no fault of the code that it stopped."""
-    if isinstance(error, KeyboardInterrupt):
-        return True
-    if threading.current_thread() is not threading.main_thread():
-        return False
-    handlers = {getattr(handler, "__code__", None) for handler in map(signal.getsignal, _SIGNALS)}
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def reraise_interrupt(error: Exception) -> None:

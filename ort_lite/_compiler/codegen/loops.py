@@ -162,7 +162,7 @@ def _with_neighbours(scope: Scope, nest: Nest) -> Scope:
 def _map(scope: Scope, nest: Nest) -> None:
     scope.prefetch(nest.prefetches)
     values = [*map(scope.splat_value, nest.values)]
-    if nest.function:  # a scatter, which combines its value with the one in memory
+    if nest.function and not nest.is_scan:  # a scatter, which combines its value with the one in memory
         (store,), (value,) = nest.stores, values
         values = [applied(nest.function, [scope.inner().splat_value(store), value], [store.dtype] * 2, store.dtype)]
     scope.store(nest.stores, values)
