@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -22,7 +22,10 @@ from ort_lite.graphs._model.inference import infer_node
 from ort_lite.graphs._model.values import constant_of, declare, spec_of, type_of
 
 _HINT_ON_TYPES = "; an array keeps its type, and a Python number takes its neighbour's"
+IS_BLOCK = "ort_lite.is_block"  # in the meta of a subgraph that was made here
 _SINGLE = onnx.defs.OpSchema.FormalParameterOption.Single
+
+Kind = tuple[Any, int]  # a type and a rank
 
 
 class Emitter:
@@ -76,6 +79,25 @@ class Emitter:
             if type(error) in (TypeError, ValueError):
                 error.args = (f"{title}: {error}",)
             raise
+
+    def _subgraph(self, parameters: Sequence[Kind], build: Callable[[list[Any]], list[tuple[Any, Kind]]]) -> ir.Graph:
+        """Of the nodes that ``build`` adds, given the parameters. They may read any value from before."""
+        first_new, inputs = len(self._nodes), [*map(self._parameter, parameters)]
+        try:
+            outputs = [_of_kind(self.call("Identity", value), kind) for value, kind in build(inputs)]
+            graph = ir.Graph(inputs, outputs, nodes=self._nodes[first_new:], name=f"block_{next(self._numbers)}")
+        finally:
+            del self._nodes[first_new:]
+        graph.meta[IS_BLOCK] = True
+        return graph
+
+    def _parameter(self, kind: Kind) -> ir.Value:
+        return _of_kind(ir.Value(name=f"parameter_{next(self._numbers)}"), kind)
+
+    def _control_flow(self, op_type: str, inputs: Sequence[Any], results: Sequence[Kind], **graphs: Any) -> Any:
+        """A Loop or an If, whose types cannot be inferred from the node alone."""
+        attributes = [ir.AttrGraph(name, graph) for name, graph in graphs.items()]
+        return list(map(_of_kind, self._add("", op_type, inputs, attributes, len(results), None).outputs, results))
 
     def _dispatch(self, operator: AnyOperator | str, inputs: list[Any], attributes: dict[str, Any]) -> Any:
         if isinstance(operator, Operator):
@@ -209,3 +231,8 @@ class Emitter:
             if found:
                 value.type = ir.serde.deserialize_type_proto_for_type(found)
                 value.shape = ir.serde.deserialize_type_proto_for_shape(found)
+
+
+def _of_kind(value: ir.Value, kind: Kind) -> ir.Value:
+    dtype, rank = kind
+    return declare(value, TensorSpec(dtype, [None] * rank))

@@ -14,7 +14,7 @@ from ort_lite import TensorSpec
 from ort_lite._base.opsets import OLDEST_WRITTEN_OPSET
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.graphs._builder.called_model import CalledModel, agree, check_input
-from ort_lite.graphs._builder.emitter import Emitter
+from ort_lite.graphs._builder.emitter import Emitter, Kind
 from ort_lite.graphs._builder.portable import attach_functions
 from ort_lite.graphs._builder.standard_forms import Bodies
 from ort_lite.graphs._model import runtime
@@ -170,6 +170,10 @@ class Graph(Emitter):
         for value in values:
             if not isinstance(value, ir.Value) or value not in self._own:
                 raise ValueError(f"{getattr(value, 'name', value)!r} is not one value of this graph")
+
+    def _parameter(self, kind: Kind) -> ir.Value:
+        self._own.add(value := super()._parameter(kind))
+        return value
 
     def _add(
         self,

@@ -1,6 +1,6 @@
 """An operator's standard form, built for one node's opset, types and attributes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ort_lite import TensorSpec
 from ort_lite._custom_ops.operator import AnyOperator
-from ort_lite.graphs._builder.emitter import Emitter
+from ort_lite.graphs._builder.emitter import IS_BLOCK, Emitter
 from ort_lite.graphs._model.catalog import Catalog
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.values import INFERRED, attributes_of, declare, key_of, spec_of, type_of
@@ -24,23 +24,55 @@ class Body:
     def replace(self, node: ir.Node, document: Document) -> list[ir.Node]:
         """Puts a copy of the body in the node's place. Returns the new nodes."""
         copies: dict[Any, Any] = dict(zip(self.graph.inputs, node.inputs, strict=False))
-        made = []
-        for part in self.graph:
-            inputs = [copies.get(value) for value in part.inputs]
-            made.append(
-                ir.Node(part.domain, part.op_type, inputs, part.attributes.values(), num_outputs=len(part.outputs))
-            )
-            for value, copy in zip(part.outputs, made[-1].outputs, strict=True):
-                copies[value], copy.meta[INFERRED] = copy, self.types[value]
-                copy.type, copy.shape = value.type, value.shape
+        stem = node.name or node.op_type
+        made = [self._copy(part, copies, lambda: document.names.fresh(f"{stem}/inner")) for part in self.graph]
         results = {old: copies[new] for old, new in zip(node.outputs, self.graph.outputs, strict=False) if old.name}
         document.replace([node], made, [*results], [*results.values()])
         return made
 
+    def _copy(self, part: ir.Node, copies: dict[Any, Any], fresh_name: Callable[[], str]) -> ir.Node:
+        attributes = [
+            ir.AttrGraph(name, self._copy_block(found.value, copies, fresh_name)) if _is_block(found) else found
+            for name, found in part.attributes.items()
+        ]
+        inputs = [copies.get(value) for value in part.inputs]
+        node = ir.Node(part.domain, part.op_type, inputs, attributes, num_outputs=len(part.outputs))
+        for value, copy in zip(part.outputs, node.outputs, strict=True):
+            self._take_place(value, copy, copies)
+        return node
+
+    def _copy_block(self, block: ir.Graph, copies: dict[Any, Any], fresh_name: Callable[[], str]) -> ir.Graph:
+        """It reads outer values directly, so each copy of the body needs its own, with names that nothing else has."""
+        inputs = [self._take_place(value, ir.Value(name=fresh_name()), copies) for value in block.inputs]
+        nodes = [self._copy(part, copies, fresh_name) for part in block]
+        for named in (*nodes, *(value for node in nodes for value in node.outputs)):
+            named.name = fresh_name()
+        return ir.Graph(inputs, [copies[value] for value in block.outputs], nodes=nodes, name=block.name)
+
+    def _take_place(self, value: ir.Value, copy: ir.Value, copies: dict[Any, Any]) -> ir.Value:
+        copies[value], copy.meta[INFERRED] = copy, self.types[value]
+        copy.type, copy.shape = value.type, value.shape
+        return copy
+
     def typed_nodes(self) -> Iterator[tuple[onnx.NodeProto, list[onnx.TypeProto | None]]]:
         """Each node, with the types of its inputs."""
-        for node in self.graph:
+        for node in _with_nested(self.graph):
             yield ir.serde.serialize_node(node), [self.types[value] if value else None for value in node.inputs]
+
+
+def _is_block(attribute: ir.Attr) -> bool:
+    return attribute.type is ir.AttributeType.GRAPH and IS_BLOCK in attribute.value.meta
+
+
+def _blocks_of(node: ir.Node) -> list[ir.Graph]:
+    return [attribute.value for attribute in node.attributes.values() if _is_block(attribute)]
+
+
+def _with_nested(nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    found = list(nodes)
+    for node in found:
+        found += [inner for block in _blocks_of(node) for inner in block]
+    return found
 
 
 class Bodies:
@@ -92,9 +124,11 @@ class Bodies:
         given = [spec and parameter for parameter, spec in zip(parameters, specs, strict=True)]
         emitter = _Expander(self._opset)
         outputs = emitter.expand(operator, given, attributes, count)
-        made = (value for node in emitter._nodes for value in node.outputs)
-        types = {value: type_of(value) for value in (*parameters, *made)}
-        for value in types:
+        nodes = _with_nested(emitter._nodes)
+        ends = [x for node in nodes for block in _blocks_of(node) for x in (*block.inputs, *block.outputs)]
+        made = (value for node in nodes for value in node.outputs)
+        types = {value: type_of(value) for value in (*parameters, *ends, *made)}
+        for value in types.keys() - set(ends):  # those declare only a type and a rank
             value.type = value.shape = value.const_value = None
         imports = {domain: opset for node in emitter._nodes for domain, opset in emitter._opsets(node.domain).items()}
         return Body(

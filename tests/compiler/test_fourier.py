@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compiling import assert_like_numpy, check, run_on, session_of, with_numpy
+from lowering import lowered, stock_session
 from numpy.lib.stride_tricks import sliding_window_view
 
 rng = np.random.default_rng(0)
@@ -98,3 +99,17 @@ def test_bad_arguments_are_errors(body, message):
     x = normal(6)
     with pytest.raises(Exception, match=message):
         run_on(session_of(body, x, results=[x]), x)
+
+
+@pytest.mark.parametrize("opset", [21, 17])
+def test_the_standard_form_serves_any_length(opset):
+    body, example = along(1), normal(2, 9, 10)
+    session = stock_session(lowered(body, [example, example], is_open=True, opset=opset))
+    for shape in [(1, 1, 1), (2, 2, 3), (2, 7, 1), (1, 16, 2), (1, 1009, 1), (0, 4, 2), (2, 5, 0)]:
+        x, y = normal(*shape), normal(*shape)
+        assert_like_numpy(run_on(session, x, y), with_numpy(body, x, y))
+
+
+def test_an_opset_without_dft_is_refused():
+    with pytest.raises(ValueError, match="needs opset 17"):
+        lowered(np.fft.irfft, [normal(4)], opset=16)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from compiling import assert_like_numpy, check, run_on, session_of, with_numpy
+from lowering import lowered
 
 rng = np.random.default_rng(0)
 
@@ -69,3 +70,8 @@ def test_catching_a_singular_matrix_is_refused():
 
     with pytest.raises(Exception, match="catching an error that depends on the data"):
         session_of(body, normal(3, 3))
+
+
+def test_lowering_says_that_the_model_needs_the_library():
+    with pytest.raises(ValueError, match="inverse, so the model needs the library"):
+        lowered(np.linalg.inv, [normal(3, 3)])

@@ -13,10 +13,10 @@
 
 ``values`` is that array, whose numpy functions make nodes. ``arithmetic``, ``integers`` and ``floats`` say which
 nodes, and importing this package fills their table. ``translation`` goes through a program's steps, with
-``layout``, ``reductions``, ``updates``, ``sorting`` and ``sizes``. Whatever cannot be right raises
-NotImplementedError.
+``layout``, ``reductions``, ``updates``, ``sorting``, ``fourier`` and ``sizes``. Whatever cannot be right
+raises NotImplementedError.
 """
 
-from ort_lite._compiler.standard_form import arithmetic, floats, integers, sorting
+from ort_lite._compiler.standard_form import arithmetic, floats, fourier, integers, sorting
 
-__all__ = ["arithmetic", "floats", "integers", "sorting"]
+__all__ = ["arithmetic", "floats", "fourier", "integers", "sorting"]

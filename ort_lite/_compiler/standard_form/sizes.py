@@ -1,5 +1,6 @@
 """Open sizes, computed from the inputs' shapes."""
 
+import copy
 import functools
 import itertools
 import operator
@@ -25,6 +26,12 @@ class SizeNodes:
             for axis, symbol in enumerate(symbols or ())
         }
         self._atoms: dict[tuple[Atom, int], Value] = {}
+
+    def for_block(self) -> "SizeNodes":
+        """What is bound in a loop or a branch ends with it."""
+        inner = copy.copy(self)
+        inner._atoms = dict(self._atoms)
+        return inner
 
     def bind(self, size: Atom, value: Value) -> None:
         """Give a late size its value, which has rank 0."""

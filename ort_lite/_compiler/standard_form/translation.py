@@ -3,20 +3,30 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.blocks import Binding
+from ort_lite._compiler.program.blocks import Binding, Block, Branch, Check, Guard, Loop
 from ort_lite._compiler.program.expressions import Size
-from ort_lite._compiler.program.program import Guard, Program, name_of
-from ort_lite._compiler.program.sizes import Shape
+from ort_lite._compiler.program.program import Program, name_of
+from ort_lite._compiler.program.sizes import Shape, maximum
 from ort_lite._compiler.program.steps import Special, Step
 from ort_lite._compiler.standard_form import layout, reductions, updates
 from ort_lite._compiler.standard_form.sizes import SizeNodes
-from ort_lite._compiler.standard_form.values import FORMS, INT64, GraphBuilder, Nodes, Value, applied
+from ort_lite._compiler.standard_form.values import (
+    BOOL,
+    FORMS,
+    INT64,
+    GraphBuilder,
+    Kind,
+    Nodes,
+    Subgraph,
+    Value,
+    applied,
+)
 
 DIFFERENCE = (
     "The standard form assumes valid inputs: of the body's errors, it keeps only an index out of range "
@@ -30,34 +40,40 @@ def write(program: Program, graph: GraphBuilder, inputs: Sequence[Any]) -> list[
     nodes = Nodes(graph)
     values = [None if dtype is None else nodes.input(x, dtype) for x, dtype in zip(inputs, program.dtypes, strict=True)]
     with np.errstate(all="ignore"):
-        outputs = _Translation(program, nodes, values).outputs()
+        sizes, effects = SizeNodes(nodes, program, values), (*program.guards, *program.effects)
+        outputs = _Translation(Block(effects, program.outputs, ()), sizes, values, {}).results()
     return [nodes.written(x if x.array is None else x.call("Identity")) for x in outputs]
 
 
 class _Translation:
-    def __init__(self, program: Program, nodes: Nodes, inputs: Sequence[Value | None]) -> None:
-        self._program, self._nodes, self._inputs = program, nodes, inputs
-        self._sizes = SizeNodes(nodes, program, inputs)
-        self._checks = [check.holds for check in program.checks if check.error is OverflowError]
-        self._bindings = [effect for effect in program.effects if isinstance(effect, Binding)]
-        bound = [binding.step for binding in self._bindings]
-        self._steps = steps.in_order([*bound, *program.outputs, *self._checks])
-        self._uses = Counter(
-            [*bound, *program.outputs, *(operand for step in self._steps for operand in step.operands)]
-        )
-        self._values: dict[Step, Value] = {}
+    """Of one block. ``known`` has the values from around it, and its parameters."""
 
-    def outputs(self) -> list[Value]:
+    def __init__(
+        self, block: Block, sizes: SizeNodes, inputs: Sequence[Value | None], known: dict[Step, Value]
+    ) -> None:
+        self._block, self._nodes, self._sizes, self._inputs, self._values = block, sizes.nodes, sizes, inputs, known
+        self._checks = [x.holds for x in block.effects if isinstance(x, Check) and x.error is OverflowError]
+        self._bindings = [effect for effect in block.effects if isinstance(effect, Binding)]
+        needed = [*(binding.step for binding in self._bindings), *block.results]
+        self._steps = steps.in_order([*needed, *self._checks], known)
+        self._uses = Counter([*needed, *(operand for step in self._steps for operand in step.operands), *known])
+
+    def results(self) -> list[Value]:
+        self._bind(self._values)
         for step in self._steps:
             self._values[step] = self._translated(step, [self._values[operand] for operand in step.operands])
-            for binding in (binding for binding in self._bindings if binding.step is step):
-                self._sizes.bind(binding.size, self._values[step])
-        first, *others = (self._values[step] for step in self._program.outputs)
-        return [self._checked(first), *others]
+            self._bind([step])
+        found = [self._values[step] for step in self._block.results]
+        return [*map(self._checked, found[:1]), *found[1:]]
+
+    def _bind(self, translated: Container[Step]) -> None:
+        for binding in self._bindings:
+            if binding.step in translated:
+                self._sizes.bind(binding.size, self._values[binding.step])
 
     def _checked(self, output: Value) -> Value:
         """A Slice for a plain index never fails, nor does a Mul. A Gather does, and the output is made to need it."""
-        guards = [guard for guard in (*self._program.guards, *self._program.effects) if isinstance(guard, Guard)]
+        guards = [guard for guard in self._block.effects if isinstance(guard, Guard)]
         failures = [self._sizes.scalar(guard.margin) < 0 for guard in guards if _is_enforced(guard)]
         failures += [~self._values[holds] for holds in self._checks]
         if not failures:
@@ -110,9 +126,40 @@ class _Translation:
                 return updates.updated(step, operands, self._sizes)
             case steps.Routine() if step.function in FORMS:
                 return FORMS[step.function](step, operands, self._sizes)
+            case Loop():
+                return self._loop(step, operands)
+            case Branch():
+                return self._branch(step, operands)
             case steps.Result():
                 return operands[0][step.position]
         raise NotImplementedError(f"standard ONNX has nothing for its {name_of(step)}, so the model needs the library")
+
+    def _loop(self, loop: Loop, operands: list[Value]) -> list[Value]:
+        nodes, count = self._nodes, len(loop.parameters)
+        turn, goes_on = nodes.input(None, INT64), nodes.input(None, BOOL)
+        carried = {parameter: nodes.input(None, parameter.dtype) for parameter in loop.parameters}
+        sizes = self._sizes.for_block()
+        sizes.bind(loop.turn, turn)
+        nexts = _Translation(loop.body, sizes, self._inputs, self._values | carried).results()
+        ranks = [len(parameter.shape) for parameter in loop.parameters]
+        body = Subgraph(
+            [(turn, 0), (goes_on, 0), *zip(carried.values(), ranks, strict=True)],
+            [(goes_on if loop.flag is None else nexts[loop.flag], 0), *zip(nexts, ranks, strict=True)],
+        )
+        turns = self._sizes.scalar(layout.END if loop.turns is None else maximum(loop.turns, 0))
+        starts = nodes.constant(True) if loop.flag is None else operands[loop.flag]
+        captured = self._captured(loop, operands[count:])
+        return nodes.control_flow("Loop", [turns, starts, *operands[:count]], captured, _kinds(loop.body), body=body)
+
+    def _branch(self, branch: Branch, operands: list[Value]) -> list[Value]:
+        kinds, arms = _kinds(branch.then), {}
+        for name, block in (("then_branch", branch.then), ("else_branch", branch.otherwise)):
+            results = _Translation(block, self._sizes.for_block(), self._inputs, dict(self._values)).results()
+            arms[name] = Subgraph([], [(value, rank) for value, (_, rank) in zip(results, kinds, strict=True)])
+        return self._nodes.control_flow("If", operands[:1], self._captured(branch, operands[1:]), kinds, **arms)
+
+    def _captured(self, barrier: Step, values: list[Value]) -> list[Value]:
+        return [*values, *(self._sizes.scalar(late.size) for late in sorted(barrier.late, key=str))]
 
     def _reshaped(self, source: Step, shape: Shape) -> Any:
         """A reduction or a Gather can often give the new shape itself."""
@@ -159,6 +206,10 @@ class _Translation:
         whole = steps.with_size(step.shape, axis, table.shape[axis])
         source = layout.expanded(self._values[table], table.shape, whole, self._sizes)
         return layout.reshaped(source.call("GatherElements", indices, axis=axis), step.shape, shape, self._sizes)
+
+
+def _kinds(block: Block) -> list[Kind]:
+    return [(step.dtype, len(step.shape)) for step in block.results]
 
 
 def _is_enforced(guard: Guard) -> bool:

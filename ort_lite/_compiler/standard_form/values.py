@@ -1,6 +1,8 @@
 """An array whose numpy functions make standard nodes. Only those that an output needs reach the graph."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -11,6 +13,7 @@ from ort_lite._base.element_types import DType
 from ort_lite._compiler.program.program import function_name
 
 Form = TypeVar("Form", bound=Callable[..., Any])
+Kind = tuple[DType, int]  # with a rank
 
 BOOL, INT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("?", "i4", "i8", "f4", "f8"))
 _OUTPUT = "output"  # in place of an operator
@@ -22,6 +25,8 @@ class GraphBuilder(Protocol):
 
     def call(self, operator: Any, /, *inputs: Any, **attributes: Any) -> Any: ...
     def constant(self, value: Any, dtype: DTypeLike | None = None) -> Any: ...
+    def _subgraph(self, parameters: Sequence[Kind], build: Callable[[list[Any]], list[tuple[Any, Kind]]]) -> Any: ...
+    def _control_flow(self, op_type: str, inputs: Sequence[Any], results: Sequence[Kind], **graphs: Any) -> Any: ...
 
 
 def implements(*functions: Any) -> Callable[[Form], Form]:
@@ -39,6 +44,7 @@ class Value(NDArrayOperatorsMixin):
         self.nodes, self.dtype, self.op_type, self.inputs, self.attributes = nodes, dtype, op_type, inputs, attributes
         self.array: NDArray[Any] | None = None
         self.in_graph: Any = None
+        self.needs = inputs  # all that is written before it
 
     @property
     def opset(self) -> int:
@@ -98,12 +104,25 @@ def where(condition: Value, chosen: Any, other: Any) -> Any:
     return applied(np.where, condition, *(x if isinstance(x, Value) else like.like(x) for x in (chosen, other)))
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Subgraph:
+    """Each parameter and each result comes with its rank."""
+
+    parameters: Sequence[tuple[Value, int]]
+    results: Sequence[tuple[Value, int]]
+
+
+def _kinds(ranked: Iterable[tuple[Value, int]]) -> list[Kind]:
+    return [(value.dtype, rank) for value, rank in ranked]
+
+
 class Nodes:
     """Makes each distinct node once."""
 
     def __init__(self, graph: GraphBuilder) -> None:
         self.graph = graph
         self._made: dict[Any, Value] = {}
+        self._in_scope: list[Value] = []  # those that have been written, in order
 
     def input(self, in_graph: Any, dtype: DType) -> Value:
         value = Value(self, dtype, "", ())
@@ -126,19 +145,52 @@ class Nodes:
         """One of the results of a node that has several."""
         return self._made.setdefault((id(node), position), Value(self, dtype, _OUTPUT, [node], position=position))
 
+    def control_flow(
+        self,
+        op_type: str,
+        inputs: Sequence[Value],
+        captured: Sequence[Value],
+        kinds: Sequence[Kind],
+        **graphs: Subgraph,
+    ) -> list[Value]:
+        """A Loop or an If. What it captures is computed before it, and anything else where it is first needed."""
+        node = Value(self, BOOL, op_type, inputs, kinds=kinds, graphs=graphs)
+        node.needs = [*inputs, *captured]
+        return [self.output(node, position, dtype) for position, (dtype, _) in enumerate(kinds)]
+
     def written(self, result: Value) -> Any:
         """Add it to the graph after all that it needs, with no recursion, since a body may be a long chain."""
         pending = [result]
         while pending:
             value = pending[-1]
-            if missing := [x for x in value.inputs if x.in_graph is None]:
+            if missing := [x for x in value.needs if x.in_graph is None]:
                 pending += reversed(missing)
                 continue
             pending.pop()
-            if value.in_graph is None and value.array is not None:
-                value.in_graph = self.graph.constant(value.array)
-            elif value.op_type == _OUTPUT:
-                value.in_graph = value.inputs[0].in_graph[value.attributes["position"]]
-            elif value.in_graph is None:
-                value.in_graph = self.graph.call(value.op_type, *(x.in_graph for x in value.inputs), **value.attributes)
+            if value.in_graph is None:
+                value.in_graph = self._added(value, [x.in_graph for x in value.inputs])
+                self._in_scope.append(value)
         return result.in_graph
+
+    def _added(self, value: Value, inputs: list[Any]) -> Any:
+        if value.array is not None:
+            return self.graph.constant(value.array)
+        if value.op_type == _OUTPUT:
+            return inputs[0][value.attributes["position"]]
+        if "graphs" not in value.attributes:
+            return self.graph.call(value.op_type, *inputs, **value.attributes)
+        graphs = {
+            name: self.graph._subgraph(_kinds(inner.parameters), functools.partial(self._written_inside, inner))
+            for name, inner in value.attributes["graphs"].items()
+        }
+        return self.graph._control_flow(value.op_type, inputs, value.attributes["kinds"], **graphs)
+
+    def _written_inside(self, inner: Subgraph, parameters: list[Any]) -> list[tuple[Any, Kind]]:
+        """No node outside can read these, so one that needs the same value has it written again."""
+        outer = len(self._in_scope)
+        for (parameter, _), given in zip(inner.parameters, parameters, strict=True):
+            parameter.in_graph = given
+        results = [(self.written(value), (value.dtype, rank)) for value, rank in inner.results]
+        while len(self._in_scope) > outer:
+            self._in_scope.pop().in_graph = None
+        return results

@@ -33,7 +33,7 @@ takes_complex(
     *(np.ascontiguousarray, np.tril, np.triu, np.diag, np.fill_diagonal, np.real, np.imag, np.angle),
     *(np.sum, np.mean, np.std, np.cumsum, np.diff, np.trace, np.any, np.all, np.count_nonzero, np.polyval),
     *(np.matmul, np.linalg.matmul, np.tensordot, np.linalg.tensordot, np.dot, np.inner, np.outer, np.ufunc.outer),
-    *(np.einsum, np.convolve, np.iscomplexobj, np.isrealobj),
+    *(np.einsum, np.convolve, np.iscomplexobj, np.isrealobj, np.compress, np.extract, np.delete, np.put, np.putmask),
 )
 
 implements(np.iscomplexobj, elementwise=True)(lambda x: as_array(x).dtype.kind == "c")
