@@ -64,7 +64,8 @@ _RECORDS = (
     *(functools.partialmethod, functools.singledispatchmethod, functools.cached_property, np.vectorize, np.poly1d),
 )
 _STATELESS_PACKAGES = PURE_PACKAGES.union(
-    {"abc", "builtins", "collections", "contextlib", "copy", "dataclasses", "numbers", "scipy", "types", "warnings"}
+    {"abc", "builtins", "collections", "_collections", "contextlib", "copy", "dataclasses", "numbers"},
+    {"scipy", "types", "warnings"},
 )
 _READING_ANY_MEMBER = frozenset({"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "asdict", "astuple"})
 _READING_FILES = NUMPY_FILE_READERS | {"open"}

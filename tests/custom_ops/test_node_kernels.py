@@ -1,8 +1,10 @@
 """A compiled node gets all of its kernels when the session opens, and what tracing gave is cached but never stale."""
 
+import dataclasses
 import itertools
 import operator
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -147,3 +149,47 @@ def test_an_operators_fingerprint_has_what_decides_its_shapes_and_code():
     assert found[0] == found[1] and len({*found, None}) == 4
     assert operator_fingerprint(unary(lambda x: x * next(state), compiled=True)) is None
     assert operator_fingerprint(unary(lambda x: x * next(state))) is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    gain: float
+    offset: float = 0.0
+
+
+class Record(NamedTuple):
+    gain: float
+
+
+class Slotted:
+    __slots__ = ("_gain",)
+
+    def __init__(self, gain):
+        self._gain = gain
+
+    @property
+    def gain(self):
+        return self._gain
+
+
+class Dotted(dict):
+    def __getattr__(self, name):
+        return self.get(name)
+
+
+def _made_by_exec(gain):
+    exec(f"class Settings: gain = {gain}", namespace := {})
+    return namespace["Settings"]
+
+
+HOLDERS = [Frozen, Record, Slotted, Dotted, SimpleNamespace, _made_by_exec]
+
+
+@pytest.mark.parametrize("holder", HOLDERS, ids=lambda holder: holder.__name__)
+def test_an_object_of_settings_counts_by_its_contents(holder):
+    def scaling(settings):
+        return unary(lambda x: x * settings.gain, compiled=True)
+
+    first, same, other = (operator_fingerprint(scaling(holder(gain=gain))) for gain in (2.0, 2.0, 3.0))
+    assert first == same and len({first, other, None}) == 3
+    assert [run(scaling(holder(gain=gain)), f32([1])) for gain in (2.0, 3.0)] == [2, 3]

@@ -4,7 +4,9 @@ It follows the functions themselves rather than their files, so it also sees a h
 module, a constant read from the environment, and code typed into a notebook.
 """
 
+import argparse
 import builtins
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -14,7 +16,15 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import (
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import llvmlite
@@ -24,11 +34,15 @@ from ort_lite._compiler import bytecode
 from ort_lite._compiler.reachability import NUMPY_FILE_READERS, PURE_PACKAGES, READING_ANY_GLOBAL
 
 _PACKAGES = ("ort_lite", "ort_lite.ops", "ort_lite.graphs")  # in a checkout, three folders side by side
-_PLAIN = {type(None), type(...), bool, int, float, complex, str, bytes, *np.sctypeDict.values()}
+_PLAIN = {type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, *np.sctypeDict.values()}
 _IMPURE_BUILTINS = READING_ANY_GLOBAL | {"open", "input", "vars", "getattr", "__import__"}
 _IMPURE_IN_NUMPY = NUMPY_FILE_READERS | {"random", "fromregex", "open_memmap", "DataSource", "ctypeslib", "datetime64"}
 _WAYS_TO_STATE = _IMPURE_IN_NUMPY | {"InferenceSession", "operators", "__globals__", "__builtins__", "__closure__"}
 _READING_BY_TEXT = {"__dict__", "__getattribute__", "attrgetter", "methodcaller", "hasattr", "dir"}
+_IS_IMMUTABLE_TYPE = 1 << 8  # among a class's flags: it is written in C
+_CONTAINERS = (tuple, list, dict)
+_METHODS_OF_A_DATACLASS = {"__repr__", "__setattr__", "__delattr__", "__replace__"}  # which use its module
+_DESCRIBING_A_CLASS = {"__annotations__", "__dataclass_fields__", "__dataclass_params__", "__orig_bases__"}
 
 
 class Opaque(Exception):
@@ -87,7 +101,7 @@ def python_fingerprint(*parts: Any, compiled_parts: Any = ()) -> str | None:
     They can reach more than a kernel can, so the mere mention of a way to hidden state counts against them.
     ``compiled_parts`` are judged as kernels.
     """
-    walk = _Walk()
+    walk = _PythonWalk()
     try:
         walk.add(parts)
         walk.add_module_members()
@@ -108,6 +122,10 @@ def _has(item: Any, name: str) -> bool:
         return hasattr(item, name)
     except Exception:  # the user's __getattr__, such as a dictionary's that raises KeyError
         raise Opaque from None
+
+
+def _is_python_class(item: Any) -> bool:
+    return isinstance(item, type) and not item.__flags__ & _IS_IMMUTABLE_TYPE
 
 
 class _EmptyRecord(NamedTuple):
@@ -178,7 +196,7 @@ class _Walk:
             self.add((item.func, item.args, item.keywords))
         elif _is_plain_record(item):
             self.add((item.__name__, item._fields, item.__new__.__defaults__))
-        elif _has(item, "py_func"):
+        elif type(item).__module__.startswith("numba.") and hasattr(item, "py_func"):
             self.add(item.py_func)
         elif _is_fixed(type(item).__module__) and hasattr(item, "_body"):  # one operator's body may call another
             self.add(item._body)
@@ -194,8 +212,8 @@ class _Walk:
         if isinstance(item, np.ufunc):
             return getattr(np, item.__name__, None) is item
         module = getattr(item, "__module__", None) or ""
-        if module == "builtins":
-            return item.__name__ not in _IMPURE_BUILTINS
+        if module == "builtins":  # which a class that ``exec`` made also claims
+            return item.__name__ not in _IMPURE_BUILTINS and not _is_python_class(item)
         return _is_fixed(module) and item.__name__ not in _IMPURE_IN_NUMPY
 
     def _add_function(self, function: FunctionType) -> None:
@@ -223,10 +241,6 @@ class _Walk:
         self._note(code.co_filename, code.co_name, code.co_firstlineno, code.co_linetable)  # messages name lines
         self.add(code.co_consts)
 
-    def refuse_hidden_reads(self) -> None:
-        if self._names & _WAYS_TO_STATE or (self._modules and self._names & _READING_BY_TEXT):
-            raise Opaque
-
     def add_module_members(self) -> None:
         """A module can be passed around, so take each of its members whose name any of the code mentions."""
         done: set[tuple[int, str]] = set()
@@ -239,3 +253,57 @@ class _Walk:
             for position, name in pending:
                 done.add((position, name))
                 self.add((position, name, vars(self._modules[position])[name]))
+
+
+class _PythonWalk(_Walk):
+    """It also follows the user's classes and their instances, such as a dataclass of settings."""
+
+    def refuse_hidden_reads(self) -> None:
+        if self._names & _WAYS_TO_STATE or (self._modules and self._names & _READING_BY_TEXT):
+            raise Opaque
+
+    def _add_object(self, item: Any) -> None:
+        kind = type(item)
+        if kind is MethodType:
+            self.add(("method", item.__func__, item.__self__))
+        elif kind in (staticmethod, classmethod):
+            self.add((kind.__name__, item.__func__))
+        elif kind is property:
+            self.add(("property", item.fget, item.fset, item.fdel))
+        elif kind in (SimpleNamespace, argparse.Namespace):
+            self.add((kind.__name__, vars(item)))
+        elif _is_users_class(item) and not _is_plain_record(item):
+            members = {name: member for name, member in vars(item).items() if not _is_generated(name, member)}
+            self.add(("class", item.__qualname__, item.__bases__, tuple(vars(item)), members))
+        elif _is_users_class(kind):
+            self.add(("instance", kind, _state_of(item)))
+        else:
+            super()._add_object(item)
+
+
+def _is_users_class(item: Any) -> bool:
+    """One with no metaclass, and no base in C that could hide state."""
+    if type(item) is not type or not _is_python_class(item) or _is_fixed(item.__module__):
+        return False
+    return all(_is_python_class(base) or base in (object, *_CONTAINERS) for base in item.__mro__)
+
+
+def _is_generated(name: str, member: Any) -> bool:
+    """Whether Python made this member of a class, from what the others show."""
+    if name in _METHODS_OF_A_DATACLASS and type(member) is FunctionType:
+        code = getattr(member, "__wrapped__", member).__code__
+        return code.co_qualname.startswith("__create_fn__.") or member.__globals__ is vars(dataclasses)
+    return name in _DESCRIBING_A_CLASS or type(member) in (MemberDescriptorType, GetSetDescriptorType)
+
+
+def _state_of(instance: Any) -> list[Any]:
+    """Read without its own methods, which may do more."""
+    kind, state = type(instance), list[Any]()
+    for owner in kind.__mro__:
+        if owner in _CONTAINERS:
+            state.append([*(dict.items(instance) if owner is dict else vars(owner)["__iter__"](instance))])
+        for name, slot in vars(owner).items():
+            if type(slot) is MemberDescriptorType or (name == "__dict__" and type(slot) is GetSetDescriptorType):
+                with contextlib.suppress(AttributeError):  # it is still empty
+                    state.append((name, slot.__get__(instance)))
+    return state
