@@ -207,6 +207,19 @@ def test_ties_keep_their_order_and_nan_goes_last(dtype):
         assert_like_numpy(run_on(standard, x), expected, tolerance=0)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.sweep)])
+def test_an_argmax_beside_a_routine_finds_the_first_extreme_or_nan(dtype):
+    def body(x):
+        return x.argmax(1), np.flatnonzero(x.argmin(1, keepdims=True) % 2)
+
+    first = wild(2, 9, dtype=dtype)
+    session, standard = session_of(body, first, shapes="dynamic"), stock_session(lowered(body, [first], is_open=True))
+    for shape in [(0, 5), *((20, length) for length in [*range(1, 140, 3), 1000])]:
+        for x in (numbers(*shape, dtype=dtype), wild(*shape, dtype=dtype), np.fmax(wild(*shape, dtype=dtype), -99)):
+            for runner in (session, standard):
+                assert_like_numpy(run_on(runner, x), with_numpy(body, x))
+
+
 def test_a_sort_that_is_only_sliced_leaves_the_rest_unsorted():
     def body(x):
         ordered = np.sort(x, 0)

@@ -14,13 +14,26 @@ from ort_lite._compiler.vectors.vector import INT64, Vector
 _WORD = 64
 
 
+def _bits(mask: Vector) -> Vector:
+    code = builder()
+    return Vector(INT64, 0, code.zext(code.bitcast(mask.value, ir.IntType(mask.lanes)), I64))
+
+
+def _lowest(word: Vector) -> Vector:
+    return word.holding(trace.external("llvm.cttz.i64", I64, word.value, I1(0)))
+
+
+def first_true(mask: Vector) -> Vector:
+    """The number of that lane, or 64."""
+    return _lowest(_bits(mask))
+
+
 def each_true(mask: Vector, visit: Callable[[Vector], None]) -> None:
     """Call ``visit`` with the number of each true lane, in order."""
-    code = builder()
-    left = Cell(Vector(INT64, 0, code.zext(code.bitcast(mask.value, ir.IntType(mask.lanes)), I64)))
+    left = Cell(_bits(mask))
     with while_loop(lambda: left.get() != 0):
         word = left.get()
-        visit(word.holding(trace.external("llvm.cttz.i64", I64, word.value, I1(1))))
+        visit(_lowest(word))
         left.set(word & (word - 1))
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
-from ort_lite._compiler.routines import compaction, sorting
+from ort_lite._compiler.routines import argmax, compaction, sorting
 from ort_lite._compiler.standard_form import layout
 from ort_lite._compiler.standard_form.sizes import SizeNodes
 from ort_lite._compiler.standard_form.values import FLOAT64, INT32, INT64, Value, implements, where
@@ -18,6 +18,14 @@ _PAST_FLOAT32 = 1e300
 def _nonzero(routine: steps.Routine, operands: list[Value], sizes: SizeNodes) -> list[Value]:
     found = operands[0].call("NonZero", dtype=INT64)
     return [layout.reshaped(found, (1, routine.results[0].count), routine.results[0].shape, sizes)]
+
+
+@implements(argmax.first_extremes)
+def _first_extremes(routine: steps.Routine, operands: list[Any], sizes: SizeNodes) -> list[Value]:
+    x, last = operands[0], len(routine.source.shape) - 1
+    name = "ArgMax" if dict(routine.settings)["ufunc"] is np.maximum else "ArgMin"
+    first_nan = np.isnan(x).cast(INT32).call("ArgMax", dtype=INT64, axis=last)
+    return [where(np.isnan(_taken(x, first_nan)), first_nan, x.call(name, dtype=INT64, axis=last))]
 
 
 @implements(sorting.sort_rows)

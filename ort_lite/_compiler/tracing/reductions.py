@@ -15,6 +15,7 @@ from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, number_for, size_of
 from ort_lite._compiler.tracing.selection import unselected
 from ort_lite._compiler.tracing.shapes import one_axis, some_axes
+from ort_lite._compiler.tracing.top_k import note_extreme
 from ort_lite._compiler.tracing.views import broadcast_to, ravel
 from ort_lite._compiler.vectors.vector import computed_as
 
@@ -162,9 +163,12 @@ def _position_of(ufunc: np.ufunc, a: Any, axis: Any = None, *, keepdims: bool = 
     is_extreme = x == reduce(ufunc, x, at, keepdims=True)
     is_extreme = is_extreme | (x != x) if x.dtype.kind == "f" else is_extreme
     length = x.sizes[at]
-    narrow = np.int32 if isinstance(length, int) and length < 2**31 else np.int64  # twice the lanes
+    narrow = np.int32 if assumptions().assumes(at_least(2**31 - 1, length)) else np.int64  # twice the lanes
     places = new(steps.reshape(steps.counting(length), (length, *[1] * (x.ndim - 1 - at)))).astype(narrow)
-    first = reduce(np.minimum, np.where(is_extreme, places, np.iinfo(narrow).max), at, keepdims=keepdims)
+    first = reduce(np.minimum, np.where(is_extreme, places, np.iinfo(narrow).max), at, keepdims=True)
+    if at == x.ndim - 1:
+        note_extreme(first.step, x.step, ufunc)
+    first = first if keepdims else as_array(first.squeeze(at))
     shape = (1,) * given.ndim if keepdims and x is not given else first.sizes
     return result(steps.reshape(first.astype(np.int64).step, shape))
 

@@ -1,30 +1,55 @@
-"""A sort whose result is only sliced computes only the window that the slices read.
+"""Selection, in a finished program. A sort whose result is only sliced computes only the window that the slices read:
 
-np.argsort(x)[:, 2:5]   ->   the positions of ranks 2, 3 and 4, of which it takes [:, 0:3]
+    np.argsort(x)[:, 2:5]   ->   the positions of ranks 2, 3 and 4, of which it takes [:, 0:3]
+
+``argmax`` is two reductions, which fuse with their neighbours. Where the program has barriers anyway, that of an input
+becomes a routine, which reads it once.
 """
 
 import functools
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+
+import numpy as np
 
 from ort_lite._compiler.program import blocks, steps
 from ort_lite._compiler.program.expressions import Size, late_in
 from ort_lite._compiler.program.program import Program
-from ort_lite._compiler.program.sizes import maximum, minimum
+from ort_lite._compiler.program.sizes import guess, maximum, minimum
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.program.substitution import Substitution
+from ort_lite._compiler.routines.argmax import first_extremes
 from ort_lite._compiler.routines.sorting import sort_rows
 
 Readers = Mapping[Step, list[Step | None]]  # None stands for a use of the whole, such as an output
+_SHORTEST_SEARCHED = 128  # elements in a row, if that is fixed
+_extremes: weakref.WeakKeyDictionary[Step, Step] = weakref.WeakKeyDictionary()
+
+
+def note_extreme(formula: Step, rows: Step, ufunc: np.ufunc) -> None:
+    """``formula`` is the first position of each row's maximum or minimum, with the axis kept."""
+    is_input = isinstance(rows.source if isinstance(rows, steps.Reshape) else rows, steps.Input)
+    if is_input and rows.dtype.char in "fd" and guess(rows.shape[-1]) >= _SHORTEST_SEARCHED:
+        types, settings = ((steps.INT64, formula.shape),), (("ufunc", ufunc),)
+        routine = steps.Routine((rows,), steps.BOOL, (), first_extremes, types, rows.shape[-1:], settings, False)
+        _extremes[formula] = steps.cast(routine.results[0], formula.dtype)
 
 
 def with_narrow_sorts(program: Program) -> Program:
+    if program.is_straight:
+        return program
+    found = {step: _extremes[step] for step in blocks.with_nested(program.steps) if step in _extremes}
+    return _with_windows(Substitution(found).program(program) if found else program)
+
+
+def _with_windows(program: Program) -> Program:
     every = blocks.with_nested(program.steps)
     sorts = [step for step in every if isinstance(step, steps.Routine) and step.function is sort_rows]
     readers = _readers(program, every) if sorts else {}
     for sort in sorts:
         if dict(sort.settings)["is_whole"] and (replacements := _narrowed(sort, readers)):
-            return with_narrow_sorts(Substitution(replacements).program(program))
+            return _with_windows(Substitution(replacements).program(program))
     return program
 
 
