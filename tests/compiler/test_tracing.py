@@ -176,12 +176,6 @@ def writes_to_a_reshaped_einsum(x):
     return y
 
 
-def scatters(x):
-    y = np.zeros_like(x)
-    y[x.argmax(0)[:5], x.argmax(1)] = 1
-    return y
-
-
 def asserts_on_data(x):
     assert np.isfinite(x).all()
     return x
@@ -189,7 +183,7 @@ def asserts_on_data(x):
 
 def catches_the_refusal(x):
     try:
-        return np.sort(x)
+        return np.unwrap(x)
     except TypeError:
         return x
 
@@ -211,12 +205,10 @@ HERE = r".*test_tracing.py:\d+ in "
         (keeps_its_input, "kept from an earlier call.* has no state" + HERE),
         (writes_to_a_reshaped_gather, rf"a write{HERE}writes.* write to a \.copy"),
         (writes_to_a_reshaped_einsum, rf"a write{HERE}writes.* write to a \.copy"),
-        (scatters, "assignment by these arrays of indices.* np.put_along_axis compile" + HERE),
         (asserts_on_data, "an if on the data.* ort_lite.require in place of assert" + HERE),
-        (catches_the_refusal, r"np.sort cannot be compiled; sorting needs a \.kernel" + HERE),
+        (catches_the_refusal, "np.unwrap cannot be compiled; .* leave the body to numpy" + HERE),
         (lambda x: x / float(x.max()), "the data as a Python number.* use numpy's functions" + HERE),
-        (lambda x: x[x > 0].cumsum(), r"x\[mask\].* use np.where" + HERE),
-        (lambda x: np.unique(x), "np.unique.* depends on the data" + HERE),
+        (lambda x: np.histogram(x, "auto")[1], "bins='auto'.* give a count of bins" + HERE),
     ],
     ids=lambda row: getattr(row, "__name__", ""),
 )

@@ -27,8 +27,7 @@ _POSITION_BITS = 30
 # With this added, a packed number has the bits of a positive, normal float64. Those have a minimum and a maximum on
 # every processor, and int64 has not.
 _BIAS = 1 << 62
-_SAMPLE_STRIDE = 32
-_SHORTEST_SAMPLED = 16 * _SAMPLE_STRIDE
+_SHORTEST_SAMPLED = 256
 _COST = 16  # of sorting one element, in simple operations
 _INT32 = np.dtype(np.int32)
 
@@ -249,14 +248,15 @@ def _sort_unless_in_order(room: _Room, count: Number) -> None:
 
 def _enclosing(row: _Row, room: _Room, start: Number, stop: Number) -> tuple[Vector, Vector]:
     """Two values between which the sorted row's ``start:stop`` lies, but for about one time in a thousand."""
-    count, dtype = row.elements.size // _SAMPLE_STRIDE, _key_type(row.elements.dtype)
+    shift, dtype = _sampling_shift(row.elements.size, start, stop), _key_type(row.elements.dtype)
+    count = row.elements.size >> shift
     with for_loop(0, count) as at:
-        jitter = (at * at * 0x9E3779B1 >> 20) & (_SAMPLE_STRIDE - 1)  # so that no period of the data is missed
-        room.keys[at] = _without_nan(row.at(at * _SAMPLE_STRIDE + jitter))
+        jitter = (at * at * 0x9E3779B1 >> 20) & ((1 << shift) - 1)  # so that no period of the data is missed
+        room.keys[at] = _without_nan(row.at((at << shift) + jitter))
     merge_sort(*room, count)
 
     def bound(position: Number, direction: int, beyond: Number) -> Vector:
-        rank = smaller(index(position) // _SAMPLE_STRIDE, count)
+        rank = smaller(index(position) >> shift, count)
         deviation = np.sqrt((rank + 1).astype(FLOAT64) * (count + 1 - rank) / count)
         rank = rank + direction * (3 * deviation + 2).astype(INT64)
         sampled = room.keys[smaller(larger(rank, 0), count - 1)].astype(dtype)
@@ -264,6 +264,12 @@ def _enclosing(row: _Row, room: _Room, start: Number, stop: Number) -> tuple[Vec
 
     lowest, highest = extremes(dtype)
     return bound(start, -1, lowest), bound(stop, 1, highest)
+
+
+def _sampling_shift(length: Vector, start: Number, stop: Number) -> Vector:
+    """The log of the sample's stride, at which it costs about as much to sort as the margins around the window."""
+    bits, depth = bit_length(length), bit_length(smaller(index(stop), length - start))
+    return smaller((2 * bits - depth - 2) // 3, (bits - 2) // 2)
 
 
 def _keep_between(row: _Row, low: Vector, high: Vector, kept: Tensor, places: Tensor) -> tuple[Vector, Vector]:
