@@ -139,6 +139,37 @@ FAMILIES = [
     Family(2, "any", True, STABLE),
     WRITES,
 ]
+# Each has a result that is exact once it is rounded.
+TRANSFORMING = """
+    np.fft.ifft(np.fft.fft({finite} + 1j * {other_finite}, axis={axis}), axis={axis}).imag
+    np.fft.irfft(np.fft.rfft({finite}, {length}, {axis}, {norm}), {length}, {axis}, {norm})
+    np.fft.irfft(np.fft.rfft({wide}, {length}, {axis}) * np.fft.rfft({other_wide}, {length}, {axis}), {length}, {axis})
+    np.fft.irfft2(np.fft.rfft2({wide}) * np.fft.rfft2({other_wide}).conj(), {a}.shape[-2:])
+    np.fft.fftn(np.fft.fftn({finite}, norm="ortho"), norm="ortho").real; np.fft.fft({finite}, 4, {axis}).imag
+    np.fft.fftshift({finite}, {axis}); np.fft.hfft(np.fft.ihfft({finite}, {length}), {length})
+    np.linalg.solve({regular}, {regular} @ {wide}); np.linalg.inv({regular}) @ ({regular} @ {wide})
+    np.linalg.det({wide}[..., :3, :3] * 4); np.linalg.slogdet({regular})[0]
+    np.linalg.cholesky({triangle} @ {triangle}.mT)
+"""
+COMPLEX_ARITHMETIC = """
+    {a} + {b}; {a} * {b}.conj() - {c}; {a} ** 2; {a} * {k}; {a} / 2; {a}.sum({axes}{keep}); {a}.cumsum({axis})
+    np.diff({a}, axis={axis}); np.where({a} == {b}, {c}, 1j); np.sum({a} * {b}, {axes})
+"""
+
+
+def within(outer, lines, array=r"\g<0>"):
+    """Each line in place of the ``LINE`` of ``outer``, and with ``array`` for each of its arrays."""
+    changed = Family(0, "", False, re.sub(r"\{[abc]\}", array, lines))
+    return "\n".join(outer.replace("LINE", line) for line in changed.templates)
+
+
+FIRST_SPECTRAL_SEED = 100_000  # from here on, these come up too
+SPECTRAL = [
+    Family(20, "small", False, within("np.rint(16 * (LINE)) / 16", TRANSFORMING)),
+    Family(15, "exact", False, within("(LINE).{part}", MOVING + GATHERING, r"(\g<0> * (1 + 2j))")),
+    Family(8, "small", False, within("(LINE).{part}", COMPLEX_ARITHMETIC, r"(\g<0> * (1 + 2j))")),
+    Family(5, "small", False, within("(LINE).{part}", MULTIPLYING, r"(np.fmin(np.fmax(\g<0>, -9), 9) * (1 + 2j))")),
+]
 FUNCTIONS = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "tanh", "arctan"]
 TABLE = np.arange(-6, 8, 2, dtype=np.float32) / 4
 TABLE.flags.writeable = False
@@ -239,6 +270,30 @@ class Blanks(dict):
         ends = ["", "", "", 1, 2, -1, -2, 5, f"{self.arrays[0]}.shape[{axis}] // 2"]
         part = f"{choice(ends)}:{choice(ends)}{choice(['', '', '', ':2', ':3', ':-1', ':-2'])}"
         return choice([part, part, part, ":", "::2", "::-1", "None", str(choice([0, -1, 1]))])
+
+    def finite(self):
+        name = self.array(self.takes) if "a" in self else self["a"]
+        return f"np.nan_to_num({name}.astype(np.float32), posinf=9, neginf=-9)"
+
+    def wide(self):
+        return f"{self.finite()}.astype(np.float64)"
+
+    def triangle(self):
+        """A lower one, far from singular."""
+        square = f"({self['wide']} @ {self['wide']}.mT % 2)"
+        return f"(np.tril({square}) + np.eye({self['a']}.shape[-2]) * 4 * {self['a']}.shape[-2])"
+
+    def regular(self):
+        return f"({self['triangle']} + {self['triangle']}.mT)[..., ::-1, :]"
+
+    def length(self):
+        return self.random.choice([self.random.randint(1, 140), f"{self['a']}.shape[-1] + {self.n()}"])
+
+    def norm(self):
+        return self.random.choice([None, "'ortho'", "'forward'"])
+
+    def part(self):
+        return self.random.choice(["real", "imag"])
 
     def keep(self):
         return self.random.choice(["", ", keepdims=True"])
@@ -374,8 +429,9 @@ class Writer:
 
     def body(self, seed):
         count = self.random.randint(2, 6)
+        families = FAMILIES + SPECTRAL * (seed >= FIRST_SPECTRAL_SEED)
         while len(self.lines) < count:
-            (family,) = self.random.choices(FAMILIES, [family.weight for family in FAMILIES])
+            (family,) = self.random.choices(families, [family.weight for family in families])
             for _ in range(6):
                 try:
                     self.add_line(family)
@@ -399,6 +455,11 @@ def as_output(result, narrows):
 
 def most_elements(line, world):
     """Roughly, so that numpy is not asked for all the memory there is."""
+    if "np.linalg" in line and "np.eye" in line:
+        x = world[re.search(r"nan_to_num\((\w+)", line)[1]]
+        return x.size * max(x.shape[-2:-1], default=1) ** 2
+    if "np.fft" in line:
+        return 140 * sum(world[name].size for name in set(re.findall(r"\b[xv]\d\b(?! = )", line)))
     if square := re.search(r"np\.(?:eye|tril|triu)\((\w+)", line):
         x = world[square[1]]
         return max(x.shape[-1:], default=1) ** 2 if "eye" in line or x.ndim == 1 else x.size

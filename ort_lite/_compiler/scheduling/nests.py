@@ -163,6 +163,8 @@ class Lowering:
                 return Apply(step.dtype, operands, (), step.function)
             case steps.Broadcast():
                 return self._broadcast(step.source, index, step.shape)
+            case steps.Windows():
+                return self._in_window(step.source, index)
             case steps.Reshape():
                 return self.value(step.source, _reshaped(index, step.shape, step.source.shape))
             case steps.Transpose():
@@ -179,6 +181,13 @@ class Lowering:
             case steps.Reduce() | steps.MatMul():
                 return self._unrolled(step, index)
         raise NotImplementedError(type(step))
+
+    def _in_window(self, picked: Any, index: Shape) -> Value:
+        """Only a window's start is looked up, so that its elements are contiguous."""
+        (source, lane), axis = picked.operands, picked.axis
+        column, shifts = lane.source.operands
+        start = IndirectIndex(self.value(column, (index[axis], 0)), source.shape[axis] - shifts.count + 1).size
+        return self.value(source, (*index[:axis], start + index[axis + 1], *index[axis + 2 :]))
 
     def _broadcast(self, step: Step, index: Shape, shape: Shape) -> Value:
         skipped = len(shape) - len(step.shape)
