@@ -95,9 +95,19 @@ class Memory:
         pointer = self._pointer(start, stored.llvm_type)
         if mask is None:
             builder().store(stored.value, pointer, align=1)
-        else:
+            return
+
+        def whole() -> None:
+            builder().store(stored.value, pointer, align=1)
+
+        def masked() -> None:
             name = f"llvm.masked.store.{stored.suffix}.p0"
             trace.external(name, ir.VoidType(), stored.value, pointer, I32(1), mask.value)
+
+        if trace.current().unit.target.has_avx512:
+            masked()
+        else:  # there a masked store is many times slower, even with every lane set
+            trace.branch(lanes.any_of(~mask), masked, whole)
 
     def prefetch(self, offset: Vector) -> None:
         """Into the L2 cache. The element may lie outside the tensor."""

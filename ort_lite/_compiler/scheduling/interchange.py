@@ -20,6 +20,7 @@ from ort_lite._compiler.program.blocks import Binding, Block, Effect, Loop
 from ort_lite._compiler.program.expressions import Computed, Size, Symbol, Turn, late_in, substituted
 from ort_lite._compiler.program.sizes import ceiling, guess, maximum, minimum, quotient, unravelled
 from ort_lite._compiler.program.steps import Step, with_size
+from ort_lite._compiler.program.substitution import Substitution
 from ort_lite._compiler.scheduling.materialization import is_tiled_matmul, needs_a_loop, work_of
 
 _TILE_ELEMENTS = 1 << 10  # in one turn; several arrays of this size fit in the first cache
@@ -122,11 +123,15 @@ def _over_tiles(loop: Loop, found: Sequence[Axes], work: Size) -> Loop | None:
     inner = blocks.loop(loop.turns, loop.turn, None, loop.parameters, initial, loop.body)
     for cut in cuts:
         inner = _Restriction(inner, cut).loop()
+    relaid = _with_tile_last(inner, shared, cuts)
+    inner = relaid or inner
     results, before, captured = [], [], list(loop.body.captured)
     for position, (whole, own) in enumerate(zip(wholes, inner.parameters, strict=True)):
         result, places = steps.Result((inner,), own.dtype, own.shape, position), steps.places_of(whole)
         for cut in cuts:
             places = steps.slice_of(places, cut.axes[position], cut.origin, cut.count)
+        if relaid and not shared[position]:
+            result = _moved(result, -1, cuts[-1].axes[position])
         results.append(result if shared[position] else steps.update(whole, places, result))
         before.append(loop.initial[position] if shared[position] else steps.unwritten(whole.shape, whole.dtype))
         captured += [] if shared[position] else [loop.initial[position]]
@@ -139,6 +144,48 @@ def _updated(step: Step) -> Step:
     while isinstance(step, steps.Update):
         step = step.source
     return step
+
+
+def _with_tile_last(loop: Loop, shared: Sequence[bool], cuts: Sequence[_Cut]) -> Loop | None:
+    """Lays out the tile's own arrays along the axis that is contiguous in what the loop updates.
+
+    That pays where the loop mixes along their last axis, as a sum does. Each lane then has a sum of its own.
+    The same goes for the tables that every turn reads, which are copied once. Its results stay in the new layout.
+    """
+    cut, count = cuts[-1], cuts[-1].count
+    ends = [axis == len(x.shape) - 1 for axis, x in zip(cut.axes, loop.parameters, strict=True)]
+    if ends != list(shared) or all(shared) or not any(shared):
+        return None
+    states = [position for position, is_shared in enumerate(shared) if not is_shared]
+    if any(other.axes[at] == len(loop.parameters[at].shape) - 1 for other in cuts for at in states):
+        return None
+    slices = (x for x in loop.body.steps if isinstance(x, steps.Slice) and x.start == cut.origin)
+    tables = {x: x.axis for x in slices if x.axis != len(x.shape) - 1}
+    largest = max(guess(loop.parameters[at].count) for at in states)
+    if any(loop.turn in x.late or x.shape[axis] != count or guess(x.count) > largest for x, axis in tables.items()):
+        return None
+    parameters, initial, replacements = list(loop.parameters), list(loop.initial), dict[Step, Step]()
+    for at in states:
+        old, axis = parameters[at], cut.axes[at]
+        initial[at] = _moved(initial[at], axis, -1)
+        parameters[at] = steps.Parameter((), old.dtype, initial[at].shape, f"{loop.turn} state {at}")
+        replacements[old] = _moved(parameters[at], -1, axis)
+    relaid = tables | {loop.body.results[at]: cut.axes[at] for at in states}
+    substitution = Substitution(replacements)
+    for step in loop.body.steps:
+        if step in relaid and step not in replacements:
+            copy = _moved(substitution(step), relaid[step], -1)
+            copy = steps.Map((copy,), copy.dtype, copy.shape, steps.Special.CAST)  # which, unlike a view, is stored
+            substitution.made[step] = _moved(copy, -1, relaid[step])
+    body = substitution.block(loop.body)
+    results = tuple(x if shared[at] else _moved(x, cut.axes[at], -1) for at, x in enumerate(body.results))
+    return blocks.loop(loop.turns, loop.turn, None, parameters, initial, Block(body.effects, results, body.captured))
+
+
+def _moved(step: Step, source: int, destination: int) -> Step:
+    order = list(range(len(step.shape)))
+    order.insert(destination % len(step.shape), order.pop(source))
+    return steps.transpose(step, order)
 
 
 class _Restriction:

@@ -12,7 +12,7 @@ from typing import Any, Self
 from ort_lite._base.element_types import DType
 from ort_lite._base.errors import describe_exception
 from ort_lite._compiler.program import blocks, steps
-from ort_lite._compiler.program.blocks import Binding, Block, Guard
+from ort_lite._compiler.program.blocks import Binding, Block, Check, Effect, Guard
 from ort_lite._compiler.program.expressions import Computed, Size, Turn, late_in
 from ort_lite._compiler.program.steps import BOOL, INT64, Step
 from ort_lite._compiler.program.substitution import Substitution
@@ -63,7 +63,7 @@ class Arm:
 
     @property
     def fails(self) -> bool:
-        return any(isinstance(effect, Guard) and effect.margin == -1 for effect in self._level.effects)
+        return any(map(_always_fails, self._level.effects))
 
     def has_made(self, result: Step) -> bool:
         return bool(result.late & self.sizes) or not self._level.made.isdisjoint(steps.in_order([result]))
@@ -73,6 +73,12 @@ class Arm:
         roots, outside = [*blocks.steps_of(*effects), *results], _Outside(self._level)
         read = [*roots, *(operand for step in steps.in_order(roots, outside) for operand in step.operands)]
         return Block(effects, tuple(results), tuple(step for step in dict.fromkeys(read) if step in outside))
+
+
+def _always_fails(effect: Effect) -> bool:
+    if isinstance(effect, Check):
+        return effect.holds is steps.constant(False)
+    return isinstance(effect, Guard) and effect.margin == -1
 
 
 class _Outside:
