@@ -10,5 +10,6 @@ For ``x / x.sum(-1, keepdims=True)`` on ``float32[n, 1000]`` and AVX-512, each m
     memory                 load x, and store y
     functions              divide
 
-``elementwise_kernel`` is a second way in, with no schedule, for the bodies that a library serves at any rank.
+A program with loops, branches or routines goes through ``statements``, with its arrays in ``cells``.
+``elementwise_kernel`` is another way in, with no schedule, for the bodies that a library serves at any rank.
 """

@@ -19,4 +19,5 @@ Equal steps are one object, and steps simplify as they are made. So there is no 
     True
 
 A size is a polynomial (``expressions``). ``sizes`` divides them and proves their signs, and ``magnitudes`` bounds them.
+``blocks`` has loops, branches and all else that runs in order.
 """
