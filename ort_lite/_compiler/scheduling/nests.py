@@ -265,6 +265,10 @@ def _reshaped(index: Shape, shape: Shape, source: Shape) -> Shape:
         return index[0], *_reshaped(index[1:], shape[1:], source[1:])
     if shape and source and shape[-1] == source[-1] != 0:
         return *_reshaped(index[:-1], shape[:-1], source[:-1]), index[-1]
+    for new, old in itertools.product(range(1, len(shape)), range(1, len(source))):
+        if math.prod(shape[new:]) == math.prod(source[old:]) != 0:  # the axes on each side are reshaped by themselves
+            leading = _reshaped(index[:new], shape[:new], source[:old])
+            return *leading, *_reshaped(index[new:], shape[new:], source[old:])
     return tuple(
         0 if size == 1 else at for at, size in zip(unravelled(flat_index(index, shape), source), source, strict=True)
     )

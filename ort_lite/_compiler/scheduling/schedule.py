@@ -1,13 +1,14 @@
 """A program as groups of loops, in the order that they run."""
 
+import math
 import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.expressions import Size, exact_quotient
 from ort_lite._compiler.program.program import Program
-from ort_lite._compiler.program.sizes import Shape
+from ort_lite._compiler.program.sizes import Shape, flat_index
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.loop_fusion import Fuser
@@ -67,6 +68,14 @@ def _before_reshape(step: Step) -> Step:
     return step.source if isinstance(step, steps.Reshape) else step
 
 
+def _in_best_order(result: Step) -> Step:
+    """What to loop over. A reshape that only splits and merges axes is free. Any other would divide each index."""
+    source = _before_reshape(result)
+    old, new = ([math.prod(step.shape[axis:]) for axis in range(len(step.shape))] for step in (source, result))
+    is_free = all(exact_quotient(a, b) is not None or exact_quotient(b, a) is not None for a in old for b in new)
+    return result if is_free else source
+
+
 def _schedule(program: Program, partial: set[Step], in_place: set[Step], target: Target) -> Schedule:
     """A step of ``in_place`` that is a result is materialized in that result's output buffer."""
     results = [OutputBuffer((), step.dtype, step.shape, position) for position, step in enumerate(program.results)]
@@ -76,7 +85,8 @@ def _schedule(program: Program, partial: set[Step], in_place: set[Step], target:
         if _before_reshape(step) in in_place and _before_reshape(step) not in output_buffers:
             output_buffers[_before_reshape(step)] = result
         elif step.count != 0:
-            by_shape.setdefault(step.shape, {})[result] = step
+            computed = _in_best_order(step)
+            by_shape.setdefault(computed.shape, {})[result] = computed
     roots: dict[Hashable, list[Step]] = {shape: list(alike.values()) for shape, alike in by_shape.items()}
     readers = materialized_steps(roots | {None: list(output_buffers)}, {*partial, *output_buffers})
     scheduler = _Scheduler(readers, set(output_buffers), partial, target)
@@ -100,10 +110,14 @@ class _Scheduler:
         self._scheduled: set[Hashable] = {None}
 
     def add_results(self, shape: Shape, alike: dict[OutputBuffer, Step], places: Step | None = None) -> None:
-        index = at = tuple(map(self._names.index, shape))
-        if places:
-            at = (Lowering((), self._names).place(places, index, next(iter(alike)).count),)
-        stores = tuple(Load(result.dtype, (), at, result) for result in alike)
+        index = tuple(map(self._names.index, shape))
+
+        def place_in(result: OutputBuffer) -> Shape:
+            if places:
+                return (Lowering((), self._names).place(places, index, result.count),)
+            return index if result.shape == shape else (*[0] * (len(result.shape) - 1), flat_index(index, shape))
+
+        stores = tuple(Load(result.dtype, (), place_in(result), result) for result in alike)
         values = tuple(self._fuser.lowering.value(step, index) for step in alike.values())
         self._add({shape}, Nest(variables_in(*index), stores, values))
 

@@ -7,8 +7,9 @@ reduction's identity. The cut depends on sizes alone, so the result is the same 
 import math
 
 from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size, Symbol
 from ort_lite._compiler.program.program import Program
-from ort_lite._compiler.program.sizes import ceiling
+from ort_lite._compiler.program.sizes import ceiling, maximum, minimum
 from ort_lite._compiler.program.steps import Step, with_size
 from ort_lite._compiler.program.substitution import Substitution
 
@@ -32,7 +33,9 @@ def _in_blocks(step: Step, partial: set[Step]) -> Step:
         partial.add(first := _in_blocks(steps.reduce(function, source, later), partial))
         return _in_blocks(steps.reduce(function, first, [axis]), partial)
     before, length, after = source.shape[:axis], source.shape[axis], source.shape[axis + 1 :]
-    rows = max(_BLOCK // math.prod(after), 64)  # type: ignore[operator]
+    rows: Size = max(_BLOCK // math.prod(after), 64)  # type: ignore[operator]
+    if not isinstance(length, int):  # it may be short, and should not then be padded to a whole block
+        rows = Symbol(f"min({length}, {rows})", 1, minimum(maximum(length, 1), rows)).size
     blocks = ceiling(length, rows)
     identity = steps.constant(steps.identity_of(function, step.dtype))
     filler = steps.broadcast(identity, with_size(source.shape, axis, blocks * rows - length))
