@@ -11,6 +11,7 @@ from ort_lite._compiler.tracing.assumptions import refuse
 MOST_NODES = 512
 MOST_CONSTANT_BYTES = 1 << 20  # of all attributes together
 MOST_FOLDED = 1 << 22  # elements that are computed from constants while it compiles
+MOST_FACTORS = 5  # of a size that a region's signature gives as a product
 LONGEST_LIST = 256  # of sizes, of a node's outputs, and of the parts of a concatenation
 _MOST_OPERANDS = 4 * MOST_NODES  # inputs and outputs of the function and of all its nodes
 _MOST_TRANSPOSES = 32  # between Reshapes, each makes the indices of a loop longer

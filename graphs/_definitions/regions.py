@@ -1,5 +1,7 @@
 """Makes an operator of a function of nodes. The function is data from outside, so nothing in it is trusted."""
 
+import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +17,7 @@ from ort_lite._compiler.tracing.array import Array, is_number_type, new
 from ort_lite._custom_ops.compiled_body import CompiledBody
 from ort_lite._custom_ops.operator import AnyOperator, Operator
 from ort_lite.graphs._definitions.arrays import is_tracing, require_all, require_shape, tensor
-from ort_lite.graphs._definitions.limits import check_function, check_step
+from ort_lite.graphs._definitions.limits import MOST_FACTORS, check_function, check_step
 from ort_lite.graphs._definitions.operators.reductions import softmax_for_a_product
 from ort_lite.graphs._definitions.region_nodes import (
     DefinedNode,
@@ -24,8 +26,10 @@ from ort_lite.graphs._definitions.region_nodes import (
     read_node,
     size_inputs,
 )
+from ort_lite.graphs._definitions.sizes import is_assumed
 from ort_lite.graphs._definitions.table import Tensor
 
+_PRODUCT = re.compile(rf"([0-9]{{1,9}}|n[0-9]+)(\*n[0-9]+){{1,{MOST_FACTORS - 1}}}")
 _QUIET = 0x40  # the bit that keeps a NaN one, whatever is cut from it
 
 
@@ -37,12 +41,14 @@ def region_operator(
     name: str,
     values: Mapping[str, Tensor] | None = None,
     checks_values: bool = True,
+    dims: Sequence[Sequence[int | str | None]] = (),
 ) -> AnyOperator:
     """An operator that computes the function, compiled or with numpy. It is not registered, and returns a tuple.
 
     The function may have ``MOST_NODES`` nodes, which may take ``MOST_CONSTANT_BYTES`` with their constants.
     Its nodes see a bfloat16 input as float32, and a bfloat16 output is rounded from the float32 that they give.
     The inputs in ``values`` count as those constants. With ``checks_values``, a run that brings others fails.
+    ``dims`` has the inputs' usual sizes. A name such as ``6*n0*n1`` says that one is a product of others.
     Raises ValueError if it cannot be a region. What depends on types and shapes is found when it is traced.
     """
     inputs, outputs = (tuple(np.dtype(dtype) for dtype in given) for given in (input_dtypes, output_dtypes))
@@ -54,7 +60,9 @@ def region_operator(
     declared, held = schema(inputs, outputs), schema([*map(held_as, inputs)], [*map(held_as, outputs)])
     constants = values or {}
     calls = _read_calls(function, constants)
-    body = _Region(tuple(function.input), calls, tuple(function.output), inputs, outputs, constants, checks_values)
+    body = _Region(
+        tuple(function.input), calls, tuple(function.output), inputs, outputs, constants, checks_values, dims
+    )
     operator = Operator(body, declared)
     operator._compiled = _CompiledRegion(body, held, copy_inputs=False, is_elementwise=False)
     return operator
@@ -146,8 +154,10 @@ class _Region:
     output_dtypes: tuple[DType, ...]
     constants: Mapping[str, Tensor]
     checks_constants: bool
+    dims: Sequence[Sequence[int | str | None]]
 
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        _assume_products(inputs, self.dims)
         given = zip(self.inputs, inputs, self.input_dtypes, strict=True)
         values = {name: _from_bfloat16(x) if is_bfloat16(dtype) else x for name, x, dtype in given}
         for name, constant in self.constants.items():
@@ -165,6 +175,15 @@ class _Region:
         return tuple(
             _to_bfloat16(values[name], dtype) if is_bfloat16(dtype) else values[name] for name, dtype in wanted
         )
+
+
+def _assume_products(inputs: Sequence[Tensor], dims: Sequence[Sequence[int | str | None]]) -> None:
+    pairs = (pair for x, names in zip(inputs, dims, strict=False) for pair in zip(names, x.shape, strict=False))
+    sizes = {name: size for name, size in pairs if isinstance(name, str)}
+    for product in filter(_PRODUCT.fullmatch, sizes):
+        factors = [int(name) if name.isdigit() else sizes.get(name) for name in product.split("*")]
+        if all(factor is not None for factor in factors):
+            is_assumed(sizes[product] == math.prod(factors))  # type: ignore[arg-type]
 
 
 def _require_constant(x: Tensor, constant: Tensor) -> None:

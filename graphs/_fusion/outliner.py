@@ -16,7 +16,9 @@ from onnx import helper, numpy_helper
 
 from ort_lite import TensorSpec
 from ort_lite._base.opsets import FIRST_OPSET_WITH_SLICE_INPUTS
+from ort_lite._compiler.program.expressions import Size, exact_quotient
 from ort_lite.graphs._definitions import size_inputs
+from ort_lite.graphs._definitions.limits import MOST_FACTORS
 from ort_lite.graphs._fusion.region_code import Signature, name_by_content
 from ort_lite.graphs._model.inference import Inferred, Sizes
 from ort_lite.graphs._model.values import constant_of, standard
@@ -148,15 +150,12 @@ class _Writer:
         self._names[result] = self._add_node("Slice", [shape, *bounds])
 
     def finish(self, outputs: Sequence[ir.Value]) -> OutlinedFunction:
-        function, numbers = self._function, dict[object, int]()
+        function = self._function
         function.output.extend(self._names[value] for value in outputs)
         for domain in sorted({"", *(node.domain for node in function.node)}):
             function.opset_import.add(domain=domain, version=self._facts.opsets.get(domain, 1))
-
-        def renamed(size: object) -> int | str:
-            return size if isinstance(size, int) else f"n{numbers.setdefault(size, len(numbers))}"
-
-        inputs = [TensorSpec(spec.dtype, tuple(map(renamed, spec.shape or ())), spec.contents) for spec in self._specs]
+        dims = _dims_for([size for spec in self._specs for size in spec.shape or ()])
+        inputs = [TensorSpec(spec.dtype, tuple(map(dims.get, spec.shape or ())), spec.contents) for spec in self._specs]
         signature = Signature(inputs, [self._facts.specs[value].dtype for value in outputs])
         name_by_content(function, signature)
         return OutlinedFunction(function, signature, self._inputs, self._specs, list(outputs))
@@ -189,6 +188,36 @@ class _Writer:
         name = f"v{len(self._function.node)}"
         self._function.node.append(helper.make_node(op_type, inputs, [name], **attributes))
         return name
+
+
+def _dims_for(sizes: Sequence[Any]) -> dict[Any, int | str]:
+    """What the signature calls each size: ``[b, h, w, 8, h * w, 8 * b]`` gives n0, n1, n2, 8, n1*n2 and 8*n0.
+
+    The compiler would otherwise have to guess which axes a Reshape merges or splits.
+    """
+    distinct = list(dict.fromkeys(sizes))
+    simplest_first = sorted((size for size in distinct if not isinstance(size, int)), key=lambda size: len(str(size)))
+    plain: list[Size] = []
+    products: dict[Size, list[Size]] = {}
+    for size in simplest_first:
+        if factors := _factors_of(size, plain, MOST_FACTORS - 1):
+            products[size] = factors
+        else:
+            plain.append(size)
+    dims: dict[Any, int | str] = {size: size for size in distinct if isinstance(size, int)}
+    dims |= {size: f"n{number}" for number, size in enumerate(size for size in distinct if size in plain)}
+    return dims | {size: "*".join(sorted(str(dims.get(x, x)) for x in factors)) for size, factors in products.items()}
+
+
+def _factors_of(size: Size, among: Sequence[Size], most: int) -> list[Size]:
+    """Up to ``most`` of these and perhaps a number, or nothing if it is no such product."""
+    for factor in among if most else ():
+        rest = exact_quotient(size, factor)
+        if isinstance(rest, int) and rest >= 1:
+            return [factor] if rest == 1 else [factor, rest]
+        if rest is not None and not isinstance(rest, int) and (others := _factors_of(rest, among, most - 1)):
+            return [factor, *others]
+    return []
 
 
 def _is_a_setting(array: np.ndarray) -> bool:

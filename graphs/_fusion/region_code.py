@@ -81,7 +81,8 @@ class RegionCode:
         named = zip(function.input, inputs, strict=True)
         self._values = {name: spec.value for name, spec in named if spec.value is not None}
         dtypes, name = [spec.dtype for spec in inputs], (function.domain, function.name)
-        self.operator = region_operator(function, dtypes, output_dtypes, *name, self._values, checks_values)
+        dims = [spec.dims or () for spec in inputs]
+        self.operator = region_operator(function, dtypes, output_dtypes, *name, self._values, checks_values, dims)
         node = self.operator._compiled_node([TensorSpec(x.dtype, x.dims) for x in inputs], {}, len(output_dtypes))
         if node is None:
             raise Unfit("no compiled kernel serves its types")

@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -24,8 +25,9 @@ from ort_lite.graphs._model.values import plain
 
 _LONGEST_CONTENTS = 64
 _MOST_TERMS, _MOST_FACTORS, _DEEPEST, _LARGEST_FACTOR = 16, 8, 8, 2**31  # a more intricate size counts as not known
+_LARGEST_DENOMINATOR = 1024
 _FAR = 2**62  # as a bound of a slice, it is past the end of any axis
-_FIXED_RANKS = {"GRU": 4, "Gemm": 2, "LSTM": 4, "NonZero": 2, "RNN": 4, "RoiAlign": 4, "STFT": 4}
+_FIXED_RANKS = {"GRU": 4, "Gemm": 2, "LSTM": 4, "NonZero": 2, "RNN": 4, "RoiAlign": 4}
 
 
 class _NotKnown(Exception):
@@ -254,21 +256,41 @@ def _resize(given: Operands) -> Sizes:
         return sizes
     pairs = zip(given.shape(), given.listed(min(2, len(given.inputs) - 1)), strict=True)
     # The runtime multiplies in float32, which rounds a large size.
-    return [size * int(scale) if given.speculates and scale % 1 == 0 else None for size, scale in pairs]
+    return [_scaled(size, scale) if given.speculates else None for size, scale in pairs]
+
+
+def _scaled(size: Size, scale: float) -> Size | None:
+    """Exact for a whole scale. Any other is taken for the nearest simple fraction, such as 1/300."""
+    ratio = Fraction(scale).limit_denominator(_LARGEST_DENOMINATOR)
+    return quotient(size * ratio.numerator, ratio.denominator) if math.isclose(ratio, scale, rel_tol=1e-6) else None
+
+
+def _short_time_transform(given: Operands) -> Sizes:
+    with contextlib.suppress(*_RULE_DOES_NOT_APPLY):
+        (batch, samples, *_), (step,) = given.shape(), given.listed(1)
+        (length,) = given.listed(3) or given.shape(2)
+        bins = quotient(length, 2) + 1 if given.get("onesided", 1) else length
+        if given.speculates:
+            return [batch, quotient(samples - length, step) + 1, bins, 2]
+    return [None] * 4
 
 
 def _windows(given: Operands) -> Sizes:
     """Of a convolution or a pool. onnx finds the batch and the channels."""
     kernel = given.get("kernel_shape") or given.shape(1)[2:]
     rank, is_transposed = len(kernel), given.node.op_type == "ConvTranspose"
-    is_plain = given.get("auto_pad", "NOTSET") == "NOTSET" and not (given.get("ceil_mode") or given.get("output_shape"))
+    padding, rounds_up = given.get("auto_pad", "NOTSET"), given.get("ceil_mode")
+    # Both settings have exceptions, such as a last window that starts in the padding. So they are only guessed at.
+    is_known = (given.speculates or (padding == "NOTSET" and not rounds_up)) and not given.get("output_shape")
     shape: list[Any] = [None] * (2 + rank)
-    for axis, size in enumerate(given.shape()[2:] if is_plain and given.inputs[0].shape else ()):
+    for axis, size in enumerate(given.shape()[2:] if is_known and given.inputs[0].shape else ()):
         stride, dilation = (given.get(name, [1] * rank)[axis] for name in ("strides", "dilations"))
         margin = (kernel[axis] - 1) * dilation + 1 - sum(given.get("pads", [])[axis::rank])
-        if is_transposed:
+        if padding.startswith("SAME"):
+            shape[2 + axis] = size * stride if is_transposed else ceiling(size, stride)
+        elif is_transposed:
             shape[2 + axis] = (size - 1) * stride + margin + given.get("output_padding", [0] * rank)[axis]
-        elif (steps := given.divided(size - margin, stride)) is not None:
+        elif (steps := given.divided(size - margin + (stride - 1 if rounds_up else 0), stride)) is not None:
             shape[2 + axis] = steps + 1
     return shape
 
@@ -291,6 +313,7 @@ _SHAPE_RULES = _by_name(
         "Range": _range,
         "Reshape": _reshape,
         "Resize": _resize,
+        "STFT": _short_time_transform,
         "Slice": _slice,
         "Squeeze": _squeeze,
         "Tile": _tile,
