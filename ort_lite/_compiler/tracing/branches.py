@@ -14,7 +14,7 @@ from ort_lite._base.errors import describe_exception
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.blocks import Check
 from ort_lite._compiler.program.steps import INT64, Step
-from ort_lite._compiler.reachability import is_compilers
+from ort_lite._compiler.reachability import is_compilers, is_installed
 from ort_lite._compiler.refusals import is_refusal
 from ort_lite._compiler.syntax.backend import Block, Signal, Variable
 from ort_lite._compiler.tracing import barriers
@@ -37,7 +37,6 @@ _OF_NUMPY = (IndexError, ValueError, ArithmeticError, UnboundLocalError)  # erro
 
 class _Side(NamedTuple):
     arm: barriers.Arm
-    signal: Signal
     values: dict[int, Any]  # of the live variables, by position
     table: Table
     facts: set[Fact]
@@ -68,7 +67,7 @@ def branch(
     if all(side.error for side in sides):
         barriers.branch(condition.step, sides[0].arm, [], barriers.Arm(), [])
         raise sides[1].error  # type: ignore[misc]
-    return _merged(condition.step, sides, variables, before)
+    return _merged(condition.step, sides, variables)
 
 
 @contextlib.contextmanager
@@ -86,49 +85,37 @@ def _taking(condition: Step, holds: bool) -> Iterator[None]:
 def _side(
     block: Block, arm: barriers.Arm, variables: Sequence[Variable], watch: Watch, mistakes: tuple[type[Exception], ...]
 ) -> _Side:
-    table, before = Table(watch.seen), [variable.value for variable in variables]
+    table = Table(watch.seen)
     with arm, Journal() as journal:
         with watch.over_a_block():
             signal, error = attempt(block, mistakes)
         if error:
-            return _Side(arm, None, {}, table, set(), {}, error)
+            return _Side(arm, {}, table, set(), {}, error)
         table.add(SIGNAL, signal)
         values = {at: x.value for at, x in enumerate(variables) if any(map(x.is_live, possible(signal)))}
         for at, value in values.items():
-            if value is not before[at]:
-                table.add((at,), value)
-        return _Side(arm, signal, values, table, table.facts(journal.is_outer), journal.changes(), None)
+            table.add((at,), value)
+        return _Side(arm, values, table, table.facts(journal.is_outer), journal.changes(), None)
 
 
-def _merged(condition: Step, sides: list[_Side], variables: Sequence[Variable], before: list[Any]) -> Signal:
+def _merged(condition: Step, sides: list[_Side], variables: Sequence[Variable]) -> Signal:
     """A variable that is dead after one side takes the other's value."""
-    changed = sorted({at for side in sides for at, value in side.values.items() if value is not before[at]})
+    changed = sorted({at for side in sides for at, value in side.values.items() if value is not variables[at].value})
     storages = sorted({storage for side in sides for storage in side.changes}, key=operator.attrgetter("birth"))
-    facts = sides[0].facts | sides[1].facts
-    for side in sides:
-        for at in changed:
-            if at in side.values and side.values[at] is before[at]:
-                side.table.keep(before[at])
-                side.table.add((at,), before[at])
-        facts |= _facts_with_the_unchanged(side)
-        for storage in storages:
-            side.table.add_step((storage,), side.changes.get(storage, storage.state).held)
-    layout = layout_of(*(side.table.steps for side in sides))
+    states = {storage: [side.changes.get(storage, storage.state) for side in sides] for storage in storages}
+    for storage, both in states.items():
+        for side, state in zip(sides, both, strict=True):
+            side.table.add_step((storage,), state.held)
+    roots = {*SIGNAL, *changed, *storages}
+    layout = {path: step for path, step in layout_of(*(x.table.steps for x in sides)).items() if path[0] in roots}
     first, second = (side.table.completed(layout) for side in sides)
     merged = barriers.branch(condition, sides[0].arm, [*first.values()], sides[1].arm, [*second.values()])
-    builder = Builder(layout, dict(zip(first, merged, strict=True)), facts)
-    for storage in storages:
-        doubts = (side.changes.get(storage, storage.state).doubt for side in sides if not side.error)
-        storage.become(builder.step_at((storage,)), next(filter(None, doubts), None))
+    builder = Builder(layout, dict(zip(first, merged, strict=True)), sides[0].facts | sides[1].facts)
+    for storage, (one, other) in states.items():
+        storage.become(builder.step_at((storage,)), one.doubt or other.doubt)
     for at in changed:
         variables[at].value = builder.value((at,))
-    for place, storage in builder.storages.items():
-        storage.doubt_as(side.changes.get(side.table.storage_at(place)) for side in sides)
     return builder.value(SIGNAL)
-
-
-def _facts_with_the_unchanged(side: _Side) -> set[Fact]:
-    return side.table.facts(lambda storage: storage.birth <= side.table.start)
 
 
 def attempt(block: Callable[[], Signal], mistakes: tuple[type[Exception], ...] = ()) -> tuple[Signal, Exception | None]:
@@ -193,12 +180,12 @@ def as_integer(value: Any) -> Any:
     """As an index or a bound, every type of integer means the same."""
     if isinstance(value, slice):
         return slice(*map(as_integer, (value.start, value.stop, value.step)))
-    if isinstance(value, Either) and all(_scalar_kind(option) in ("i", "u") for option in possible(value)):
+    if isinstance(value, Either) and all(scalar_kind(option) in ("i", "u") for option in possible(value)):
         return distributed(value, lambda option: Number(step_as(option, INT64)))
     return value
 
 
-def _scalar_kind(value: Any) -> str | None:
+def scalar_kind(value: Any) -> str | None:
     if isinstance(value, Array):
         return value.dtype.kind if value.is_scalar else None
     return kind and np.dtype(kind).kind if (kind := python_type_of(value)) else None
@@ -209,7 +196,7 @@ def _call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
     """An ``Either`` as an index or an element is merged first, so that the array itself stays outside the branch."""
     if function in (operator.getitem, operator.setitem) and isinstance(array := arguments[0], Array):
         arguments = [array, mapped(arguments[1], as_integer), *arguments[2:]]
-        if function is operator.setitem and all(map(_scalar_kind, possible(arguments[2]))):
+        if function is operator.setitem and all(map(scalar_kind, possible(arguments[2]))):
             arguments[2] = distributed(arguments[2], lambda option: result(step_as(option, array.dtype)))
     whole = next((leaf for leaf in leaves((arguments, keywords)) if isinstance(leaf, Either)), None)
 

@@ -61,6 +61,7 @@ class Columns:
     steps: Mapping[Path, Step]
     memory: Storage
     is_reserved: bool = False
+    origin: object = field(default_factory=object)  # the same as long as items are only appended
 
 
 class ListBase(Intercepting):
@@ -160,7 +161,7 @@ class Table:
 
     def _count_around(self, path: Path) -> Size | None:
         """The length of the list whose column this is."""
-        ends = [end for end in range(1, len(path)) if path[end - 1] == Kind("columns")]
+        ends = [end for end in range(len(path)) if path[:end] in self.counts or path[end - 1 : end] == (Kind("columns"),)]
         return self.counts.get(path[: ends[0]], 0) if ends else None
 
 
@@ -196,7 +197,7 @@ class Builder:
         self, layout: Iterable[Path], found: Mapping[Path, Step], facts: set[Fact], reserved: Mapping[Path, Size] = {}
     ) -> None:
         self._layout, self._steps, self._facts, self._reserved = list(layout), found, facts, reserved
-        self.storages: dict[Path, Storage] = {}
+        self._storages: dict[Path, Storage] = {}
 
     def has(self, path: Path) -> bool:
         return bool(self.kinds_at(path))
@@ -218,7 +219,7 @@ class Builder:
         match kind.name:
             case "number":
                 step = self.step_at(place)
-                return constant_folding.array_of(step).item() if step.is_known else Number(Storage(step).held)
+                return constant_folding.array_of(step).item() if step.is_known else Number(step)
             case "scalar":
                 return Array(Storage(self.step_at(place)), is_scalar=True)
             case "array":
@@ -241,11 +242,11 @@ class Builder:
         return Columns(count, columns, self._storage(place, TRUE), place in self._reserved)
 
     def _storage(self, place: Path, step: Step) -> Storage:
-        storage = self.storages[place] = Storage(step)
+        storage = self._storages[place] = Storage(step)
         storage.may_be_read_only = ("read-only", place) in self._facts
         for name, one, *other in self._facts:
             if name == "alias" and place in (one, *other):
                 relative = other[0] if one == place else one
-                if found := relative if isinstance(relative, Storage) else self.storages.get(relative):
+                if found := relative if isinstance(relative, Storage) else self._storages.get(relative):
                     storage.alias(found)
         return storage

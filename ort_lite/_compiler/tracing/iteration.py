@@ -20,10 +20,13 @@ _RANGE_ITERATOR = type(iter(range(0)))
 
 
 class Items(Iterator[Any]):
-    """An iterator. ``count`` may be negative for none, ``item`` takes a size, and ``source`` is what it reads."""
+    """An iterator. ``count`` may be negative for none, ``item`` takes a size, and ``source`` is what it reads.
 
-    def __init__(self, count: Size, item: Callable[[Size], Any], source: Any = None) -> None:
-        self.count, self.item, self.source = count, item, source
+    ``verify`` refuses a change to the source that would have altered the count.
+    """
+
+    def __init__(self, count: Size, item: Callable[[Size], Any], source: Any = None, verify: Callable[[], Any] = tuple) -> None:
+        self.count, self.item, self.source, self.verify = count, item, source, verify
         self.position: int | None = 0  # None once a loop has taken it
 
     @property
@@ -33,13 +36,14 @@ class Items(Iterator[Any]):
     def __next__(self) -> Any:
         if self.position is None:
             refuse("an iterator that an earlier loop has used", "make a new one for each loop")
+        self.verify()
         if self.position >= assumptions().forced(self.count):
             raise StopIteration
         self.position += 1
         return self.item(self.position - 1)
 
     def backwards(self) -> "Items":
-        return Items(self.count, lambda turn: self.item(self.count - 1 - turn), self.source)
+        return Items(self.count, lambda turn: self.item(self.count - 1 - turn), self.source, self.verify)
 
 
 class OpenRange(Recorded):
@@ -122,7 +126,7 @@ def items_of(iterable: Any, used: list[Iterator[Any]] | None = None) -> Items | 
         return None
     used.append(iterable)
     if type(iterable) is Items and (start := iterable.position) is not None:
-        return Items(iterable.count - start, lambda turn: iterable.item(turn + start), iterable.source)
+        return Items(iterable.count - start, lambda turn: iterable.item(turn + start), iterable.source, iterable.verify)
     if type(iterable) is _RANGE_ITERATOR:
         _, (whole,), position = iterable.__reduce__()
         return items_of(whole[position:])
@@ -144,4 +148,5 @@ def _zipped(found: Sequence[Items | None], counts_from: int = 0, is_strict: bool
         message = "zip() arguments have {} and {} items"
         known.require(equal(part.length, parts[0].length), ValueError, message, parts[0].length, part.length)
     count = functools.reduce(known.smaller, map(operator.attrgetter("count"), counted))
-    return Items(count, lambda turn: tuple(part.item(turn) for part in parts), [part.source for part in parts])
+    sources, verify = [part.source for part in parts], lambda: [part.verify() for part in parts]
+    return Items(count, lambda turn: tuple(part.item(turn) for part in parts), sources, verify)

@@ -18,6 +18,7 @@ class Lessons:
     has_chosen: bool = False  # whether that would have made a difference
     first_refusal: Exception | None = None  # of a loop that was then unrolled
     stays_a_loop: dict[Site, bool] = field(default_factory=dict)
+    by_choice: set[Site] = field(default_factory=set)  # each ``while`` that stays a loop only because it is long
     ragged_axes: dict[Site, tuple[int, ...]] = field(default_factory=dict)  # of each list that grows in a block
     joined_axis: dict[Site, int] = field(default_factory=dict)
 

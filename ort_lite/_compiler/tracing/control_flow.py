@@ -1,0 +1,283 @@
+"""The tracer's backend for a rewritten body. What is known runs as Python, and the rest becomes loops and branches."""
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size, late_in
+from ort_lite._compiler.refusals import is_refusal
+from ort_lite._compiler.syntax.backend import UNBOUND, Backend, Block, Jump, Signal, Variable
+from ort_lite._compiler.tracing import branches, pairs
+from ort_lite._compiler.tracing.alternatives import Either, any_of, either, possible, without
+from ort_lite._compiler.tracing.array import Array
+from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.carried import EVERY_EXIT
+from ort_lite._compiler.tracing.claims import equal
+from ort_lite._compiler.tracing.handlers import tracing
+from ort_lite._compiler.tracing.iteration import Items, OpenRange, items_of
+from ort_lite._compiler.tracing.lists import GrowingList
+from ort_lite._compiler.tracing.loops import Loop
+from ort_lite._compiler.tracing.numbers import BOOL, Number, apply, reads_input, truth_of
+from ort_lite._compiler.tracing.side_effects import Watch
+from ort_lite._compiler.tracing.staging import Site
+
+_MOST_UNROLLED = 16  # turns
+_MOST_WORK = 1000  # of all the turns of an unrolled loop, in arrays
+_MOST_AFTER_A_JUMP = 256  # turns that are unrolled although the data may have ended the loop
+_AMBIGUOUS = "the truth value of an array of shape {} is ambiguous; use .any() or .all()"
+_UNBOUND = "cannot access a local variable where it is not associated with a value"
+
+
+class _Exhausted:
+    """As a signal, this class says that the test of a ``while`` was false."""
+
+
+class ControlFlow(Backend):
+    """A condition is a bool, or a ``Number`` of that type."""
+
+    def truth(self, value: Any) -> Any:
+        if isinstance(value, Either):
+            return branches.distributed(value, self.truth)
+        if isinstance(value, GrowingList):
+            return value.length > 0
+        if isinstance(value, OpenRange):
+            return truth_of(~equal(iter(value).length, 0))
+        if not isinstance(value, Array | Number) or value.step.is_known:
+            return bool(value)
+        if tracing().lessons.prefers_python and not reads_input(value.step):
+            return bool(value)
+        if isinstance(value, Number):
+            return value if value.python_type is bool else value != 0
+        tracing().require(equal(value.step.count, 1), ValueError, _AMBIGUOUS, value.sizes)
+        return Number(pairs.cast(steps.reshape(value.step, ()), BOOL))
+
+    def _settled(self, condition: Any) -> Any:
+        """A question about the inputs' sizes gives a program for each answer, but not in the test of a loop."""
+        known = tracing()
+        if not isinstance(condition, Number):
+            return condition
+        if (truth := known.staging.conditions.get(condition.step)) is not None:
+            return truth
+        if condition.claim and (truth := known.known(condition.claim)) is not None:
+            return truth
+        if condition.claim and not late_in(condition.claim.margin) and not known.staging.is_in_test:
+            return bool(condition)
+        known.lessons.has_chosen |= not reads_input(condition.step)
+        return condition
+
+    def negation(self, condition: Any) -> Any:
+        if not isinstance(condition := self._settled(condition), Number):
+            return not condition
+        return truth_of(~condition.claim) if condition.claim else Number(apply(np.logical_not, BOOL, condition.step))
+
+    def identical(self, left: Any, right: Any) -> Any:
+        for one, other in ((left, right), (right, left)):
+            if isinstance(one, Either) and other is None:
+                flags = [flag for flag, option in one.options if option is None]
+                return Number(any_of(flags)) if flags else False
+            if isinstance(one, Either):
+                return branches.distributed(one, lambda option, other=other: self.identical(option, other))  # type: ignore[misc]
+            if isinstance(one, Number) and one.python_type is bool and type(other) is bool:
+                return self._settled(one) if other else self.negation(one)
+        if isinstance(left, Array) and isinstance(right, Array) and left.storage.may_be(right.storage):
+            refuse("`is` on an array that a loop or a branch on the data has chosen", "keep a flag beside it")
+        return left is right
+
+    def read(self, value: Any) -> Any:
+        value = branches.readable(value)
+        if isinstance(value, Either) or value is UNBOUND:
+            return without(value, lambda option: option is UNBOUND, UnboundLocalError, _UNBOUND)
+        return value
+
+    def listed(self, items: list[Any]) -> Any:
+        known, caller = tracing(), sys._getframe(1)
+        if (site := (caller.f_code, caller.f_lasti)) in known.lessons.ragged_axes:
+            return GrowingList.of(site, items)
+        known.staging.lists[id(items)] = items, site
+        return items
+
+    def branch(self, condition: Any, then: Block, otherwise: Block, variables: Sequence[Variable]) -> Signal:
+        if isinstance(condition := self._settled(condition), Number):
+            return branches.branch(condition, then, otherwise, variables)
+        return then() if condition else otherwise()
+
+    def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        if isinstance(condition := self._settled(condition), Number):
+            return branches.chosen(condition, then, otherwise)
+        return then() if condition else otherwise()
+
+    def proceed(self, signal: Signal, rest: Block, variables: Sequence[Variable]) -> Signal:
+        if not isinstance(signal, Either):
+            return rest() if signal is None else signal
+        if not (flags := [flag for flag, option in signal.options if option is None]):
+            return signal
+        jump = either(option for option in signal.options if option[1] is not None)
+        return branches.branch(Number(any_of(flags)), rest, lambda: jump, variables)
+
+    def returned(self, signal: Signal) -> Any:
+        return branches.distributed(signal, super().returned)
+
+    def iterate(self, iterable: Any, body: Block, orelse: Block | None, variables: Sequence[Variable]) -> Signal:
+        iterable, used = iterable.sole() if isinstance(iterable, Either) else iterable, list[Iterator[Any]]()
+        items = items_of(iterable, used)
+        if items is None or not _stays_a_loop(items, used, body, variables):
+            return self._ended(self._unrolled(iterable, items, body, variables), orelse, variables)
+        for iterator in used:
+            if isinstance(iterator, Items):
+                iterator.position = None
+
+        def turn(position: Size) -> Signal:
+            signal = body(items.item(position))
+            items.verify()
+            return _renamed(signal, {Jump.CONTINUE: None})
+
+        with _unrolled_if_refused(body.__code__, is_possible=isinstance(items.count, int)):
+            signal = Loop(body.__code__, items.count, turn, variables, [body, items.source]).record()
+        return self._ended(signal, orelse, variables)
+
+    def _unrolled(self, iterable: Any, items: Items | None, body: Block, variables: Sequence[Variable]) -> Signal:
+        """Once the data may have ended the loop, each further turn is a branch."""
+        signal, start, in_doubt = None, tracing().staging.clock, 0
+        for item in iterable:
+            signal = self.proceed(signal, lambda item=item: body(item), _live_throughout(variables))
+            signal = _renamed(signal, {Jump.CONTINUE: None})
+            if not any(option is None for option in possible(signal)):
+                break
+            if items and tracing().staging.clock - start > _MOST_WORK:
+                _prefer_a_loop(body.__code__, [body, items.source], variables)
+                items = None
+            in_doubt += signal is not None
+            if in_doubt > _MOST_AFTER_A_JUMP or (in_doubt == 1 and signal is not None and not _may_run_ahead(iterable)):
+                refuse("a break or a return on the data, in a loop over this iterable", "loop over a range or an array")
+        return signal
+
+    def repeat(self, test: Block, body: Block, orelse: Block | None, variables: Sequence[Variable]) -> Signal:
+        site = body.__code__
+        if not tracing().lessons.stays_a_loop.get(site):
+            return self._repeated_in_python(test, body, orelse, variables)
+
+        def turn(position: Size) -> Signal:
+            with _testing():
+                condition = self._settled(test())
+            if not isinstance(condition, Number):
+                return _renamed(body(), {Jump.CONTINUE: None}) if condition else _Exhausted
+            signal = branches.branch(condition, body, lambda: _Exhausted, _live_throughout(variables))
+            return _renamed(signal, {Jump.CONTINUE: None})
+
+        with _unrolled_if_refused(site, is_possible=site in tracing().lessons.by_choice):
+            signal = Loop(site, None, turn, variables, [test, body]).record()
+        ended = [option for option in signal.options if option[1] is not None] if isinstance(signal, Either) else []
+        if not ended:
+            refuse("a loop that never ends", "give it a test or a break")
+        return self._ended(_renamed(either(ended), {_Exhausted: None}), orelse, variables)
+
+    def _repeated_in_python(self, test: Block, body: Block, orelse: Block | None, variables: Sequence[Variable]) -> Signal:
+        known, site, is_short = tracing(), body.__code__, True
+        start = known.staging.clock
+        for count in itertools.count():
+            with _testing():
+                signal = condition = self._settled(test())
+            if condition is False:
+                break
+            if condition is True:
+                signal = _renamed(body(), {Jump.CONTINUE: None})
+            if isinstance(signal, Number) or (isinstance(signal, Either) and any(x is None for x in possible(signal))):
+                known.lessons.stays_a_loop[site] = True
+                known.lessons.by_choice.discard(site)
+                known.start_again()
+            if signal is not None:
+                return self._ended(signal, orelse, variables)
+            if is_short and (count >= _MOST_UNROLLED or known.staging.clock - start > _MOST_WORK):
+                _prefer_a_loop(site, [test, body], variables)
+                is_short = False
+        return orelse() if orelse else None
+
+    def _ended(self, signal: Signal, orelse: Block | None, variables: Sequence[Variable]) -> Signal:
+        """``signal`` is None where the loop ran out."""
+        if orelse is None or not any(option is None for option in possible(signal)):
+            return _renamed(signal, {Jump.BREAK: None})
+        if signal is None:
+            return orelse()
+        flags = [flag for flag, option in signal.options if option is None]
+        left = _renamed(either(option for option in signal.options if option[1] is not None), {Jump.BREAK: None})
+        return branches.branch(Number(any_of(flags)), orelse, lambda: left, _live_throughout(variables))
+
+
+def _renamed(signal: Signal, names: dict[Any, Any]) -> Signal:
+    if isinstance(signal, Either):
+        return either((flag, _renamed(option, names)) for flag, option in signal.options)
+    return names.get(signal, signal)
+
+
+def _live_throughout(variables: Sequence[Variable]) -> list[Variable]:
+    """A loop's variables, for a branch between its turns."""
+    return [Variable(x.name, x.cell, EVERY_EXIT if x.is_live() else ()) for x in variables]
+
+
+@contextlib.contextmanager
+def _testing() -> Iterator[None]:
+    known = tracing()
+    staging = known.staging
+    outer, staging.is_in_test = staging.is_in_test, not known.lessons.prefers_python
+    try:
+        yield
+    finally:
+        staging.is_in_test = outer
+
+
+def _stays_a_loop(items: Items, used: list[Iterator[Any]], body: Block, variables: Sequence[Variable]) -> bool:
+    lessons, count = tracing().lessons, tracing().simplified(items.count)
+    if any(type(iterator) is type(iter(range(0))) for iterator in used) and _body_holds_an_iterator():
+        return False
+    if late_in(count):
+        return True
+    if lessons.prefers_python:
+        return False
+    if isinstance(count, int):
+        is_long = count > 1 and lessons.stays_a_loop.get(body.__code__, count > _MOST_UNROLLED)
+        if not is_long or not Watch([body, items.source], variables).reaches_data:
+            return False
+    lessons.has_chosen = True
+    return True
+
+
+def _prefer_a_loop(site: Site, roots: list[Any], variables: Sequence[Variable]) -> None:
+    """A loop on constants alone costs nothing at run time, however long it is."""
+    lessons = tracing().lessons
+    if not lessons.prefers_python and site not in lessons.stays_a_loop and Watch(roots, variables).reaches_data:
+        lessons.stays_a_loop[site] = lessons.has_chosen = True
+        lessons.by_choice.add(site)
+        tracing().start_again()
+
+
+@contextlib.contextmanager
+def _unrolled_if_refused(site: Site, is_possible: bool) -> Iterator[None]:
+    known = tracing()
+    try:
+        yield
+    except TypeError as error:
+        if is_possible and is_refusal(error) and not known.has_learnt:
+            known.lessons.first_refusal = known.lessons.first_refusal or error
+            known.lessons.stays_a_loop[site] = False
+            known.has_learnt = True
+        raise
+
+
+def _body_holds_an_iterator() -> bool:
+    values = (value for frame in tracing().frames_of_body() for value in list(frame.f_locals.values()))
+    return any(hasattr(type(value), "__next__") for value in values)
+
+
+def _may_run_ahead(iterable: Any) -> bool:
+    """Whether nothing shows that more items were taken from it than Python would take."""
+    if type(iterable) in (enumerate, zip, reversed, itertools.product, Items, type(reversed([])), type(iter(range(0)))):
+        return not _body_holds_an_iterator()
+    return not isinstance(iterable, Iterator)
+
+
+CONTROL_FLOW = ControlFlow()
