@@ -70,6 +70,14 @@ class Backend:
         """Each read of a variable that a block assigns passes through here."""
         return value
 
+    def listed(self, items: list[Any]) -> Any:
+        """Each list that the function writes with brackets passes through here."""
+        return items
+
+    def consumes(self, function: Any) -> bool:
+        """Whether this ``sum``, ``min``, ``max``, ``any`` or ``all`` of a generator expression should get a loop."""
+        return False
+
     def branch(self, condition: Any, then: Block, otherwise: Block, variables: Sequence[Variable]) -> Signal:
         return then() if condition else otherwise()
 

@@ -4,6 +4,7 @@
 """
 
 import ast
+import copy
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from ort_lite._compiler.syntax.scopes import FUNCTIONS, in_scope
 from ort_lite._compiler.syntax.source import definition
 
 BACKEND, RUNTIME = "_ort_backend", "_ort_runtime"
+_CONSUMERS = ("sum", "min", "max", "any", "all")
 BLOCK_MARK = "_ort_block"  # the name of a ``*`` parameter, by which our own functions are told from the user's
 
 
@@ -105,6 +107,10 @@ class Expressions(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> Any:
         return call(BACKEND, "read", node) if isinstance(node.ctx, ast.Load) and node.id in self._watched else node
 
+    def visit_List(self, node: ast.List) -> Any:
+        self.generic_visit(node)
+        return call(BACKEND, "listed", node) if isinstance(node.ctx, ast.Load) else node
+
     def _left_as_it_is(self, node: ast.AST) -> Any:
         return node
 
@@ -127,18 +133,38 @@ class _Hoisting(ast.NodeTransformer):
         has_own_variables = isinstance(node, (*FUNCTIONS, ast.GeneratorExp, ast.SetComp, ast.DictComp))
         return node if has_own_variables else super().visit(node)
 
-    def visit_ListComp(self, node: ast.ListComp) -> Any:
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> Any:
         if not _can_be_deferred([node]):
             return node
-        inner: ast.stmt = ast.copy_location(ast.Expr(call("_ort_list", "append", node.elt)), node.elt)
+        start = ast.Assign([name("_ort_list", ast.Store())], ast.List([], ast.Load()))
+        turn = ast.Expr(call("_ort_list", "append", node.elt))
+        return self._as_call(node, [start], turn, name("_ort_list"))
+
+    def visit_Call(self, node: ast.Call) -> Any:
+        """``sum(x for ...)`` is ``sum([x for ...])``, if the backend knows that ``sum`` to be Python's."""
+        title, source = getattr(node.func, "id", None), node.args[0] if node.args else None
+        if title not in _CONSUMERS or not isinstance(source, ast.GeneratorExp) or not _can_be_deferred([node]):
+            return self.generic_visit(node)
+        other: Any = copy.deepcopy(node)
+        source = other.args[0]
+        if title not in ("any", "all"):
+            other.args[0] = self.visit_ListComp(source)
+        elif len(node.args) == 1 and not node.keywords:  # these stop at the first item that decides
+            decides = source.elt if title == "any" else ast.UnaryOp(ast.Not(), source.elt)
+            turn = ast.If(decides, [ast.Return(ast.Constant(title == "any"))], [])
+            other = self._as_call(source, [], turn, ast.Constant(title == "all"))
+        made = ast.IfExp(call(BACKEND, "consumes", name(title)), other, node)
+        return ast.fix_missing_locations(ast.copy_location(made, node))
+
+    def _as_call(self, node: Any, start: list[ast.stmt], turn: ast.stmt, result: ast.expr) -> ast.expr:
+        inner = ast.copy_location(turn, node.elt)
         for clause in reversed(node.generators):
             for condition in reversed(clause.ifs):
                 inner = ast.copy_location(ast.If(condition, [inner], []), condition)
             source = name("_ort_items") if clause is node.generators[0] else clause.iter
             inner = ast.copy_location(ast.For(clause.target, source, [inner], []), node)
-        start = ast.Assign([name("_ort_list", ast.Store())], ast.List([], ast.Load()))
         title = f"_ort_comprehension{next(self._numbers)}"
-        made: Any = definition(title, parameters("_ort_items"), [start, inner, ast.Return(name("_ort_list"))])
+        made: Any = definition(title, parameters("_ort_items"), [*start, inner, ast.Return(result)])
         made.is_comprehension = True
         self.definitions.append(ast.fix_missing_locations(ast.copy_location(made, node)))
         called: Any = ast.Call(name(title), [self.visit(node.generators[0].iter)], [])

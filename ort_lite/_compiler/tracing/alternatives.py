@@ -15,7 +15,8 @@ import numpy as np
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.reachability import is_compilers, package_of
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
-from ort_lite._compiler.tracing.dispatch import Intercepting, Recorded, record_call
+from ort_lite._compiler.tracing.dispatch import record_call
+from ort_lite._compiler.tracing.recorded import Intercepting, Recorded
 from ort_lite._compiler.tracing.numbers import BOOL, apply
 
 

@@ -25,8 +25,8 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.syntax.backend import Return, Variable
 from ort_lite._compiler.tracing import pairs
 from ort_lite._compiler.tracing.alternatives import Either, Lost, either
-from ort_lite._compiler.tracing.array import Array, as_array, is_number_type
-from ort_lite._compiler.tracing.dispatch import Intercepting
+from ort_lite._compiler.tracing.array import Array, as_array, is_traced_type
+from ort_lite._compiler.tracing.recorded import Intercepting
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import Number
 from ort_lite._compiler.tracing.staging import Site
@@ -115,7 +115,7 @@ class Table:
             return Kind("number", value.python_type if isinstance(value, Number) else kind)
         if isinstance(value, Array | Columns) and (doubt := _storage_of(value).doubt):
             return _lost(*doubt)
-        is_real = (kind is np.ndarray or isinstance(value, np.generic)) and is_number_type(value.dtype)
+        is_real = (kind is np.ndarray or isinstance(value, np.generic)) and is_traced_type(value.dtype)
         if is_real or isinstance(value, Array):
             x = as_array(value)
             return Kind("scalar" if x.is_scalar else "array", (x.dtype, len(x.sizes)))
@@ -179,6 +179,8 @@ def _placeholder(example: Step, count: Size | None) -> Step:
     known = tracing()
     bound = {x.size for level in known.levels for x in level.effects if isinstance(x, Binding)}
     shape = [size if late_in(size) <= bound.union(known.staging.turns) else 0 for size in example.shape]
+    if count is None and shape:
+        return steps.unwritten(shape, example.dtype)
     return steps.broadcast(steps.constant(0, example.dtype), shape if count is None else [count, *shape[1:]])
 
 

@@ -84,7 +84,7 @@ class ControlFlow(Backend):
                 return branches.distributed(one, lambda option, other=other: self.identical(option, other))  # type: ignore[misc]
             if isinstance(one, Number) and one.python_type is bool and type(other) is bool:
                 return self._settled(one) if other else self.negation(one)
-        if isinstance(left, Array) and isinstance(right, Array) and left.storage.may_be(right.storage):
+        if isinstance(left, Array) and isinstance(right, Array) and left.storage in right.storage.aliases:
             refuse("`is` on an array that a loop or a branch on the data has chosen", "keep a flag beside it")
         return left is right
 
@@ -100,6 +100,9 @@ class ControlFlow(Backend):
             return GrowingList.of(site, items)
         known.staging.lists[id(items)] = items, site
         return items
+
+    def consumes(self, function: Any) -> bool:
+        return any(getattr(function, "original", function) is builtin for builtin in (sum, min, max, any, all))
 
     def branch(self, condition: Any, then: Block, otherwise: Block, variables: Sequence[Variable]) -> Signal:
         if isinstance(condition := self._settled(condition), Number):

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -25,9 +25,10 @@ from ort_lite._compiler.tracing.assumptions import SizeNeeded, assumptions, refu
 from ort_lite._compiler.tracing.claims import Claim
 from ort_lite._compiler.tracing.limits import StepCount
 from ort_lite._compiler.tracing.nesting import Nesting
+from ort_lite._compiler.tracing.staging import Lessons, Staging
 
 SETTING_WARNINGS = frozenset({"catch_warnings", "simplefilter", "filterwarnings"})
-_TEST_FIRST = "a kernel cannot go back to a handler, so test the data with np.where, np.isfinite or np.clip"
+_TEST_FIRST = "a kernel cannot go back to a handler, so test the data with an if, np.where, np.isfinite or np.clip"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Tracing(Nesting):
     def __init__(self, actual: Mapping[str, int] | None, speculates: bool, choices: Sequence[bool] = ()) -> None:
         self._is_caught_by: dict[tuple[Any, ...], bool] = {}
         self.rebinds_methods = False
+        self.lessons = Lessons()
         super().__init__(actual, speculates, choices)
 
     def rebind_methods(self) -> None:
@@ -50,9 +52,15 @@ class Tracing(Nesting):
         self.has_learnt |= not self.rebinds_methods
         self.rebinds_methods = True
 
+    def start_again(self) -> NoReturn:
+        """End this pass, which has taught a lesson."""
+        self.has_learnt = True
+        refuse("a pass that must be repeated")
+
     def begin(self, outermost: FrameType) -> None:
         super().begin(outermost)
         self.step_count = StepCount(self.note)
+        self.staging = Staging()
         self.shows_warnings: Any = None  # as it was at the start, if the body may change that
         self._trial: _Trial | None = None
         self._need: SizeNeeded | None = None
@@ -80,10 +88,19 @@ class Tracing(Nesting):
             return
         if not self._is_caught(error, message):
             super().check(holds, error, message, *details)
-        elif steps.reads_data(holds):
+        elif steps.reads_data(holds) or self.is_nested:
             refuse(f"catching an error that depends on the data ({error.__name__})", _TEST_FIRST)
         elif not constant_folding.array_of(holds, self.forced):
             raise error(message)
+
+    @property
+    def is_trying_handlers(self) -> bool:
+        return self._trial is not None
+
+    def refuse_if_caught(self, error: type[Exception]) -> None:
+        """For an error that a loop or a branch on the data raises."""
+        if self._is_caught(error, ""):
+            refuse(f"catching an error that depends on the data ({error.__name__})", _TEST_FIRST)
 
     def decides(self, claim: Claim) -> bool:
         with self._noting_need():
@@ -109,21 +126,21 @@ class Tracing(Nesting):
         handlers = (error, *around)
         if handlers not in self._is_caught_by:
             state = {name: _saved(value) for name, value in vars(self).items()}
-            self._trial = _Trial(handlers, error(message), state)
+            self._trial = _Trial(handlers, error.__new__(error, message), state)
             raise self._trial.error
         return self._is_caught_by[handlers]
 
     def _handlers(self) -> list[Any]:
-        frames = (frame for frame in self._frames_of_body() if frame.f_code.co_exceptiontable)
+        frames = (frame for frame in self.frames_of_body() if frame.f_code.co_exceptiontable)
         found = ((frame.f_code, bytecode.handler_at(frame.f_code, frame.f_lasti)) for frame in frames)
         return [(code, handler) for code, handler in found if handler is not None]
 
     def needs_real_bool(self, comparing: FrameType) -> bool:
         if is_compilers(comparing.f_globals.get("__name__")):
             return False
-        return any(bytecode.tests_for_bool(frame.f_code) for frame in self._frames_of_body())
+        return any(bytecode.tests_for_bool(frame.f_code) for frame in self.frames_of_body())
 
-    def _frames_of_body(self) -> Iterator[FrameType]:
+    def frames_of_body(self) -> Iterator[FrameType]:
         frame: FrameType | None = sys._getframe()
         while frame and frame is not self._outermost:
             if not is_compilers(frame.f_globals.get("__name__")):

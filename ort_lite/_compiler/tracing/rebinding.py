@@ -11,17 +11,20 @@ import functools
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
-from types import CellType, FunctionType, ModuleType, NoneType
+from types import CellType, CodeType, FunctionType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
 
 from ort_lite._compiler import bytecode, type_tests
-from ort_lite._compiler.reachability import LIBRARIES, PURE_PACKAGES
+from ort_lite._compiler.reachability import LIBRARIES, PURE_PACKAGES, is_compilers
 from ort_lite._compiler.snapshot import CACHED_FUNCTION, Snapshot
 from ort_lite._compiler.tracing import stand_ins
 from ort_lite._compiler.tracing.array import constant, is_traced_type, leaves, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler.tracing.control_flow import CONTROL_FLOW
+from ort_lite._compiler.tracing.handlers import tracing
+from ort_lite._compiler.syntax.rewrite import rewritten_code
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
 from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
 
@@ -76,6 +79,8 @@ class Rebinding:
         if key not in self._made:
             self._made[key] = value, value  # for a container that holds itself
             self._made[key] = value, self._stand_in(value, keeps_identity)
+        for watch in tracing().staging.watches:
+            watch.include([self._made[key][1]])
         return self._made[key][1]
 
     def _stand_in(self, value: Any, keeps_identity: bool) -> Any:
@@ -160,11 +165,18 @@ class Rebinding:
         names["__builtins__"]["__import__"] = lambda *given, **named: rebind(load(*given, **named))
         names["__name__"] = function.__globals__.get("__name__")
         cells = tuple(_rebound_cell(cell, rebind) for cell in function.__closure__ or ())
-        rebound = FunctionType(code, names, function.__name__, rebind(function.__defaults__), cells)
+        rebound = FunctionType(_traced_code(function), names, function.__name__, rebind(function.__defaults__), cells)
         rebound.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()}
         if bytecode.tests_identity(code):  # so that a function is the same object, as an argument and as a global
             arguments, keywords = mapped((arguments, keywords), lambda x: rebind(x) if callable(x) else x)
         return mapped(rebound(*arguments, **keywords), original_of)
+
+
+def _traced_code(function: FunctionType) -> CodeType:
+    """A kernel of ``elementwise=True`` has no loops or branches, and the compiler's own functions need none."""
+    if tracing().only_elementwise or is_compilers(function.__globals__.get("__name__")):
+        return function.__code__
+    return rewritten_code(function.__code__, CONTROL_FLOW)
 
 
 class ReboundSnapshot(Snapshot):
@@ -179,6 +191,13 @@ class ReboundSnapshot(Snapshot):
 
     def _array(self, value: Any) -> Any:
         return self._rebind(value) if is_traced_type(value.dtype) else super()._array(value)
+
+    def _function(self, function: Any) -> Any:
+        made = super()._function(function)
+        if made is not function and made.__code__ is function.__code__ and self._is_users(function.__globals__):
+            self._builtins.update(stand_ins.OF_METHODS)
+            made.__code__ = _traced_code(function)
+        return made
 
     def _shared(self, value: Any, module: str) -> Any:
         shared = super()._shared(value, module)

@@ -5,10 +5,12 @@ module they stand in. So that is where a stand-in answers ``np.ndarray`` or ``in
 """
 
 import sys
+from types import FrameType
 from typing import Any
 
-from ort_lite._compiler.reachability import is_compilers
-from ort_lite._compiler.tracing.assumptions import refuse
+from ort_lite._compiler import bytecode
+from ort_lite._compiler.reachability import is_compilers, is_installed
+from ort_lite._compiler.tracing.assumptions import current_assumptions, refuse
 from ort_lite._compiler.type_tests import StandIn
 
 
@@ -27,6 +29,12 @@ class Recorded(StandIn):
             self._refuse_if_mistaken_for(asker.f_locals["cls"])
         return self.real_type
 
+    @staticmethod
+    def is_only_shown(caller: FrameType) -> bool:
+        """Whether the text that this frame asks for goes into a message. It lacks the data, so no more may be done."""
+        is_in_a_body = current_assumptions.get(None) and not is_installed(caller.f_globals)
+        return not is_in_a_body or bytecode.discards_result(caller.f_code, caller.f_lasti)
+
     def __copy__(self) -> Any:
         """A number cannot change, so it is its own copy."""
         return self if self.real_type in (bool, int, float) else refuse("copy.copy of this array")
@@ -42,3 +50,7 @@ class Recorded(StandIn):
             return
         if is_mistaken:
             refuse(f"a test for {abstract.__name__}", "test for int, float, np.generic or np.ndarray")
+
+
+class Intercepting(Recorded):
+    """One that no recording form knows. A call that has it among its arguments goes to the form of its class."""

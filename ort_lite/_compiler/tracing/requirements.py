@@ -14,8 +14,7 @@ from ort_lite._compiler.tracing.numbers import BOOL, Number, claim_of, size_of
 
 def record_requirement(condition: Any, message: str, *details: Any) -> None:
     """A rule about sizes is checked before a run's work, and one about the data along with it."""
-    message, details = _with_blanks(message, details)
-    shown = tuple(map(_as_detail, details))
+    message, shown = with_details(message, details)
     is_on_data = isinstance(condition, Recorded) and not (isinstance(condition, Number) and condition.claim)
     if not is_on_data and not any(isinstance(detail, Step) for detail in shown):
         assumptions().require(claim_of(condition), ValueError, message, *shown)
@@ -26,7 +25,7 @@ def record_requirement(condition: Any, message: str, *details: Any) -> None:
     assumptions().check(steps.reshape(steps.cast(holds, BOOL), ()), ValueError, message, *shown)
 
 
-def _with_blanks(message: str, details: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
+def with_details(message: str, details: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
     """Each open number that an f-string put in the message becomes a detail too."""
     in_text, given, merged = assumptions().in_text, list(details), []
     blank = re.compile("|".join(map(re.escape, ["{}", *in_text])))
@@ -38,7 +37,7 @@ def _with_blanks(message: str, details: tuple[Any, ...]) -> tuple[str, tuple[Any
             merged.append(given.pop(0) if given else text)
     for text in blanks:
         in_text.pop(text, None)
-    return blank.sub("{}", message), tuple(merged)
+    return blank.sub("{}", message), tuple(map(_as_detail, merged))
 
 
 def _as_detail(detail: Any) -> Any:
