@@ -69,6 +69,12 @@ def imported_names(code: CodeType) -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
+def has_jumps(code: CodeType) -> bool:
+    """Whether it has control flow, or a ``not`` or an ``is``."""
+    return any(found.opcode in dis.hasjrel or found.opname in ("UNARY_NOT", "IS_OP") for found in instructions(code))
+
+
+@functools.lru_cache(maxsize=1024)
 def has_handler(code: CodeType) -> bool:
     """Whether it has a ``try`` or a ``with``."""
     return any(found.opname == "PUSH_EXC_INFO" for found in instructions(code))
@@ -96,6 +102,13 @@ def discards_result(code: CodeType, offset: int) -> bool:
     later = (found.opname for found in dis.get_instructions(code) if found.offset > offset)
     ends = ("POP_TOP", "RAISE_VARARGS", "STORE_", "RETURN_", "YIELD_", "POP_JUMP", "JUMP_IF")
     return next((name for name in later if name.startswith(ends)), "") in ends[:2]
+
+
+@functools.lru_cache(maxsize=1024)
+def unpacked_count(code: CodeType, offset: int) -> int | None:
+    """The count of targets, if this instruction is that of ``a, b = x``."""
+    found = (x.arg for x in dis.get_instructions(code) if x.offset == offset and x.opname == "UNPACK_SEQUENCE")
+    return next(found, None)
 
 
 def _span_of(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:

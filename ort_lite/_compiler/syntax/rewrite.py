@@ -5,7 +5,6 @@ jump are a block too.
 """
 
 import ast
-import dis
 import functools
 import inspect
 import itertools
@@ -50,7 +49,7 @@ def why_left_alone(code: CodeType, backend: Backend) -> str | None:
 @functools.lru_cache(maxsize=1024)
 def _attempt(code: CodeType, file: str, backend: Backend) -> tuple[CodeType, str | None]:
     """Code objects of two files may be equal."""
-    if not any(x.opcode in dis.hasjrel or x.opname in ("UNARY_NOT", "IS_OP") for x in bytecode.instructions(code)):
+    if not bytecode.has_jumps(code):
         return code, None
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR) or (tree := tree_of(code)) is None:
         return code, "no source, or source that has changed since it ran"

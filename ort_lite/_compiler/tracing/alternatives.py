@@ -37,14 +37,14 @@ class Either(Intercepting):
     @property
     def real_type(self) -> type:
         kind, *others = {_real_type(value) for _, value in self.options}
-        return self._refuse() if others else kind
+        return self.refuse_use() if others else kind
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         asker = sys._getframe(1).f_globals
         return Either if is_compilers(asker.get("__name__")) or package_of(asker) == "numpy" else self.real_type
 
-    def _refuse(self, *unused: Any) -> NoReturn:
+    def refuse_use(self, *unused: Any) -> NoReturn:
         names = " or ".join(_real_type(value).__name__ for _, value in self.options)
         refuse(f"this use of a value whose type depends on the data ({names})", "give it one type on every path")
 
@@ -55,7 +55,7 @@ class Either(Intercepting):
     def sole(self) -> Any:
         """Its one option other than None, where None would be an error."""
         found = without(self, lambda value: value is None, TypeError, "'NoneType' object is not iterable")
-        return self._refuse() if isinstance(found, Either) else found
+        return self.refuse_use() if isinstance(found, Either) else found
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -80,9 +80,9 @@ class Either(Intercepting):
         return iter(self.sole())
 
     def __repr__(self) -> str:
-        return "<a value from the data>" if self.is_only_shown(sys._getframe(1)) else self._refuse()
+        return "<a value from the data>" if self.is_only_shown(sys._getframe(1)) else self.refuse_use()
 
-    __array__ = __bool__ = __len__ = __hash__ = __index__ = __int__ = __float__ = __contains__ = __copy__ = _refuse
+    __array__ = __bool__ = __len__ = __hash__ = __index__ = __int__ = __float__ = __contains__ = __copy__ = refuse_use
 
 
 def _define(name: str, function: Callable[..., Any], is_reflected: bool = False) -> None:

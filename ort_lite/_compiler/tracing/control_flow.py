@@ -56,7 +56,7 @@ class ControlFlow(Backend):
         tracing().require(equal(value.step.count, 1), ValueError, _AMBIGUOUS, value.sizes)
         return Number(pairs.cast(steps.reshape(value.step, ()), BOOL))
 
-    def _settled(self, condition: Any) -> Any:
+    def settled(self, condition: Any) -> Any:
         """A question about the inputs' sizes gives a program for each answer, but not in the test of a loop."""
         known = tracing()
         if not isinstance(condition, Number):
@@ -71,7 +71,7 @@ class ControlFlow(Backend):
         return condition
 
     def negation(self, condition: Any) -> Any:
-        if not isinstance(condition := self._settled(condition), Number):
+        if not isinstance(condition := self.settled(condition), Number):
             return not condition
         return truth_of(~condition.claim) if condition.claim else Number(apply(np.logical_not, BOOL, condition.step))
 
@@ -83,7 +83,7 @@ class ControlFlow(Backend):
             if isinstance(one, Either):
                 return branches.distributed(one, lambda option, other=other: self.identical(option, other))  # type: ignore[misc]
             if isinstance(one, Number) and one.python_type is bool and type(other) is bool:
-                return self._settled(one) if other else self.negation(one)
+                return self.settled(one) if other else self.negation(one)
         if isinstance(left, Array) and isinstance(right, Array) and left.storage in right.storage.aliases:
             refuse("`is` on an array that a loop or a branch on the data has chosen", "keep a flag beside it")
         return left is right
@@ -105,12 +105,12 @@ class ControlFlow(Backend):
         return any(getattr(function, "original", function) is builtin for builtin in (sum, min, max, any, all))
 
     def branch(self, condition: Any, then: Block, otherwise: Block, variables: Sequence[Variable]) -> Signal:
-        if isinstance(condition := self._settled(condition), Number):
+        if isinstance(condition := self.settled(condition), Number):
             return branches.branch(condition, then, otherwise, variables)
         return then() if condition else otherwise()
 
     def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-        if isinstance(condition := self._settled(condition), Number):
+        if isinstance(condition := self.settled(condition), Number):
             return branches.chosen(condition, then, otherwise)
         return then() if condition else otherwise()
 
@@ -166,7 +166,7 @@ class ControlFlow(Backend):
 
         def turn(position: Size) -> Signal:
             with _testing():
-                condition = self._settled(test())
+                condition = self.settled(test())
             if not isinstance(condition, Number):
                 return _renamed(body(), {Jump.CONTINUE: None}) if condition else _Exhausted
             signal = branches.branch(condition, body, lambda: _Exhausted, _live_throughout(variables))
@@ -184,7 +184,7 @@ class ControlFlow(Backend):
         start = known.staging.clock
         for count in itertools.count():
             with _testing():
-                signal = condition = self._settled(test())
+                signal = condition = self.settled(test())
             if condition is False:
                 break
             if condition is True:

@@ -20,7 +20,7 @@ from ort_lite._compiler import bytecode
 from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.reachability import is_compilers
+from ort_lite._compiler.reachability import is_compilers, is_installed
 from ort_lite._compiler.tracing.assumptions import SizeNeeded, assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
 from ort_lite._compiler.tracing.limits import StepCount
@@ -51,6 +51,15 @@ class Tracing(Nesting):
         """Ask for another pass, in which methods too get stand-ins for numpy and for their tables."""
         self.has_learnt |= not self.rebinds_methods
         self.rebinds_methods = True
+
+    def rewrite_methods(self) -> None:
+        """The same, if the running line needs a real number or bool, and stands in a method that was not rewritten."""
+        if self.rebinds_methods or self.only_elementwise or self.lessons.prefers_python:
+            return
+        frame = next((frame for frame in self.frames_of_body() if not is_installed(frame.f_globals)), None)
+        if frame and type(frame.f_globals) is dict and bytecode.has_jumps(frame.f_code):
+            self.rebinds_methods = self.lessons.has_chosen = True
+            self.start_again()
 
     def start_again(self) -> NoReturn:
         """End this pass, which has taught a lesson."""
@@ -107,6 +116,8 @@ class Tracing(Nesting):
             return super().decides(claim)
 
     def forced(self, size: Size) -> int:
+        if not isinstance(self.simplified(size), int):
+            self.rewrite_methods()
         with self._noting_need():
             return super().forced(size)
 

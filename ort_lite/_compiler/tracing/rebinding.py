@@ -152,7 +152,7 @@ class Rebinding:
 
     def _call_copy(self, function: Any, *arguments: Any, **keywords: Any) -> Any:
         """Stand-ins for types do not cross a call, since the other side may test them with ``is``."""
-        code = function.__code__
+        code = vars(function).get("_own_code", function.__code__)  # as it was before any rewrite
         if bytecode.assigns_outer_name(code):  # a copy would assign to its own, unseen by other functions
             self.may_have_state = True
             return function(*arguments, **keywords)
@@ -165,18 +165,18 @@ class Rebinding:
         names["__builtins__"]["__import__"] = lambda *given, **named: rebind(load(*given, **named))
         names["__name__"] = function.__globals__.get("__name__")
         cells = tuple(_rebound_cell(cell, rebind) for cell in function.__closure__ or ())
-        rebound = FunctionType(_traced_code(function), names, function.__name__, rebind(function.__defaults__), cells)
+        rebound = FunctionType(_traced_code(code, function.__globals__), names, function.__name__, rebind(function.__defaults__), cells)
         rebound.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()}
         if bytecode.tests_identity(code):  # so that a function is the same object, as an argument and as a global
             arguments, keywords = mapped((arguments, keywords), lambda x: rebind(x) if callable(x) else x)
         return mapped(rebound(*arguments, **keywords), original_of)
 
 
-def _traced_code(function: FunctionType) -> CodeType:
+def _traced_code(code: CodeType, namespace: Mapping[str, Any]) -> CodeType:
     """A kernel of ``elementwise=True`` has no loops or branches, and the compiler's own functions need none."""
-    if tracing().only_elementwise or is_compilers(function.__globals__.get("__name__")):
-        return function.__code__
-    return rewritten_code(function.__code__, CONTROL_FLOW)
+    if tracing().only_elementwise or is_compilers(namespace.get("__name__")):
+        return code
+    return rewritten_code(code, CONTROL_FLOW)
 
 
 class ReboundSnapshot(Snapshot):
@@ -186,8 +186,9 @@ class ReboundSnapshot(Snapshot):
     """
 
     def __init__(self, source: Snapshot, rebind: Rebinding) -> None:
-        self._source, self._rebind = source, rebind
+        self._source, self._rebind, self._tests_identity = source, rebind, False
         super().__init__(source.function)
+        self._builtins.update({name: rebind(x.original, self._tests_identity) for name, x in stand_ins.OF_BUILTINS.items()})
 
     def _array(self, value: Any) -> Any:
         return self._rebind(value) if is_traced_type(value.dtype) else super()._array(value)
@@ -195,8 +196,8 @@ class ReboundSnapshot(Snapshot):
     def _function(self, function: Any) -> Any:
         made = super()._function(function)
         if made is not function and made.__code__ is function.__code__ and self._is_users(function.__globals__):
-            self._builtins.update(stand_ins.OF_METHODS)
-            made.__code__ = _traced_code(function)
+            self._tests_identity |= bytecode.tests_identity(function.__code__)
+            made.__code__, made._own_code = _traced_code(function.__code__, function.__globals__), function.__code__
         return made
 
     def _shared(self, value: Any, module: str) -> Any:

@@ -98,15 +98,12 @@ class Storage:
     def _with_part(self, views: tuple[View, ...], new: Step) -> Step:
         """Straight code gets a formula, which fuses. In a loop that would rebuild the whole array in each turn."""
         whole = self.read(())
-        places = _through(views, steps.places_of(whole)) if tracing().is_nested or new.late or self._is_late(views) else None
+        places = _through(views, steps.places_of(whole)) if tracing().is_nested or self.read(views).late - whole.late else None
         if places is not None and places.count != whole.count:
             return updated(whole, places, new)
         for depth in reversed(range(len(views))):
             new = views[depth].write(self.read(views[:depth]), new)  # type: ignore[misc]
         return new
-
-    def _is_late(self, views: tuple[View, ...]) -> bool:
-        return bool(self.read(views).late - self.held.late)
 
     def become(self, held: Step, doubt: tuple[str, str] | None) -> None:
         self._note_change()

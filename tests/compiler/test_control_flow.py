@@ -1,0 +1,395 @@
+"""Loops that stay loops, and branches on the data, against numpy. Each body gets one session for all its sizes."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from compiling import assert_like_numpy, operator_for, run_on, session_of, with_numpy
+
+from ort_lite import TensorSpec
+
+RNG = np.random.default_rng(0)
+sweep = pytest.mark.sweep
+
+
+def floats(*shape):
+    return RNG.standard_normal(shape).astype(np.float32)
+
+
+def agrees(function, *cases, shapes="dynamic", tolerance=4):
+    """With numpy's results, or with its errors."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    session = session_of(function, *cases[0], shapes=shapes)
+    for case in cases:
+        try:
+            expected = with_numpy(function, *case)
+        except Exception as error:
+            with pytest.raises(Exception, match=type(error).__name__):
+                run_on(session, *case)
+        else:
+            assert_like_numpy(run_on(session, *case), expected, tolerance)
+
+
+def program_of(function, *inputs, is_open=True):
+    """It raises unless one program serves every size."""
+    specs = [TensorSpec(x.dtype, [f"n{at}{axis}" for axis in range(x.ndim)]) for at, x in enumerate(inputs)]
+    return operator_for(function, inputs).explain(*(specs if is_open else inputs))
+
+
+def recurrence(x):
+    y = np.empty_like(x)
+    y[0] = x[0]
+    for t in range(1, len(x)):
+        y[t] = 0.25 * x[t] + 0.75 * y[t - 1]
+    return y
+
+
+def stacked_states(x):
+    h, states = np.zeros(x.shape[1], np.float32), []
+    for row in x:
+        h = np.tanh(h + row)
+        states.append(h)
+    return np.stack(states, 1)
+
+
+def state_that_starts_as_none(x):
+    previous, total = None, 0
+    for row in reversed(x):
+        if previous is not None:
+            total = total + abs(row - previous)
+        previous = row
+    return previous + total
+
+
+def in_place_through_views(x):
+    total = np.zeros((2, x.shape[1]), np.float32)
+    first, second = total
+    for i, (one, other) in enumerate(zip(x, x[1:], strict=False), 1):
+        first += one * i
+        if other.sum() > 0:
+            second[::2] -= other[::2]
+    return total
+
+
+def until_it_settles(x):
+    steps = 0
+    while np.abs(x).sum() > 1:
+        x = x / 2
+        steps += 1
+    return x, np.int64(steps)
+
+
+def comprehensions(x):
+    rows = [row * sum(v for v in row if v > 0) for row in x if any(v > 1 for v in row)]
+    return np.array(rows, np.float32).reshape(len(rows), x.shape[1])
+
+
+def every_position(x):
+    y = np.zeros(x.shape[::-1], np.float32)
+    for i, j in itertools.product(range(len(x)), range(x.shape[1])):
+        y[j, i] = x[i, j] if i != j else -1
+    return y
+
+
+def ragged_pieces(x):
+    pieces = [x[:1]]
+    for i in range(len(x)):
+        if x[i, 0] > 0:
+            pieces.append(x[:i])
+    return np.concatenate(pieces), pieces[-1] * 2
+
+
+class Cell:
+    gain = np.float32(0.5)
+
+    def run(self, x):
+        h = np.zeros(x.shape[1:], x.dtype)
+        for t in range(len(x)):
+            h = self.gain * h + x[t] if x[t].sum() > 0 else h
+        return h
+
+
+CELL = Cell()
+
+
+def in_a_method(x):
+    return CELL.run(x)
+
+
+OF_MATRICES = [recurrence, stacked_states, state_that_starts_as_none, in_place_through_views, until_it_settles]
+OF_MATRICES += [comprehensions, every_position, ragged_pieces, in_a_method]
+
+
+def first_peak(x):
+    for i in range(1, len(x) - 1):
+        if x[i] < 0:
+            continue
+        if x[i - 1] < x[i] > x[i + 1] and not x[i] < 0.5:
+            return np.array([i, 1])
+    return np.array([-1, 0])
+
+
+def search_with_else(x):
+    for i in range(len(x) - 1, -1, -2):
+        if x[i] > 1.5:
+            found = x[i] * i
+            break
+    else:
+        found = np.float32(-1)
+    return found
+
+
+def best_so_far(x):
+    best, at = -math.inf, 0
+    for i, value in enumerate(x):
+        if value > best:
+            best, at = value, i
+    return np.array([best, at], np.float64)
+
+
+def last_index(x):
+    for i in range(len(x)):
+        doubled = 2 * x[i]
+    return doubled + i
+
+
+def builtins_on_elements(x):
+    y = np.zeros((len(x), 6))
+    for i in range(len(x)):
+        v = x[i] * 5
+        whole, rest = divmod(int(v), 3)
+        y[i] = whole, rest, round(v), min(max(v, -1), 2.5), math.floor(v) % 4, math.atan2(abs(v), float(v))
+    return y
+
+
+def insertion_sort(x):
+    y = x.copy()
+    for i in range(1, len(y)):
+        value, j = y[i], i - 1
+        while j >= 0 and y[j] > value:
+            y[j + 1] = y[j]
+            j -= 1
+        y[j + 1] = value
+    return y
+
+
+def swapped_rows(x):
+    previous, current = np.zeros(len(x) + 1, np.float32), np.zeros(len(x) + 1, np.float32)
+    for a in x:
+        current[0] = previous[0] + 1
+        for j in range(len(x)):
+            current[j + 1] = min(previous[j + 1], current[j], previous[j]) + abs(a - x[::-1][j])
+        previous, current = current, previous
+    return previous
+
+
+def shrinking(x):
+    kept = []
+    while x.size and len(kept) < 5:
+        kept.append(x[0])
+        x = x[1:][x[1:] > x[0] - 1]
+    return np.array(kept, np.float32), x
+
+
+class Run(NamedTuple):
+    start: int
+    length: int
+
+
+def runs(x):
+    found, run = [], None
+    for i in range(len(x)):
+        if x[i] > 0:
+            run = Run(i, 1) if run is None else Run(run.start, run.length + 1)
+        elif run is not None:
+            found.append(run)
+            run = None
+    return np.array(found, np.int64).reshape(-1, 2)
+
+
+def with_a_stack(x):
+    stack, spans = [], np.zeros(len(x), np.int64)
+    for i in range(len(x)):
+        while stack and x[stack[-1]] <= x[i]:
+            stack.pop()
+        spans[i] = i - stack[-1] if stack else i + 1
+        stack.append(i)
+    return spans
+
+
+def counted_while(x):
+    total, i = np.float32(0), 0
+
+    def add(value):
+        nonlocal total
+        total += value
+
+    while (i := i + 2) < len(x):
+        add(x[i])
+    return total
+
+
+def raising(x):
+    assert x.sum() < 100, "too large"
+    for i in range(len(x)):
+        if x[i] < -50:
+            raise ValueError(f"item {i} is too small")
+    return x[int(abs(x[0]))]
+
+
+OF_VECTORS = [first_peak, search_with_else, best_so_far, last_index, builtins_on_elements, insertion_sort]
+OF_VECTORS += [swapped_rows, shrinking, runs, with_a_stack, counted_while, raising]
+QUICK = (recurrence, first_peak, with_a_stack)
+
+
+def marked(functions):
+    return [pytest.param(function, marks=() if function in QUICK else sweep) for function in functions]
+
+
+@pytest.mark.parametrize("function", marked(OF_MATRICES))
+def test_matrices(function):
+    cases = [floats(*shape) for shape in [(20, 19), (3, 2), (1, 1), (0, 4)]]
+    agrees(function, *cases)
+    assert "= loop(" in program_of(function, cases[0])
+
+
+@pytest.mark.parametrize("function", marked(OF_VECTORS))
+def test_vectors(function):
+    cases = [floats(size) for size in (40, 23, 5, 2, 1, 0)]
+    agrees(function, *cases, np.float32([200, 1]), np.float32([1, -60]), np.float32([7, 1]))
+    assert "= loop(" in program_of(function, cases[0])
+
+
+def test_a_python_number_keeps_its_rules_until_it_is_replaced():
+    def below_the_largest(x):
+        largest = 0
+        for value in x:
+            largest = max(largest, value)
+        return np.int64(largest - 1), np.int64(largest + 255)
+
+    agrees(below_the_largest, np.uint8([3, 9]), np.uint8([0, 0]), np.uint8([]))
+
+
+def test_an_error_shows_its_values_and_its_line():
+    session = session_of(raising, floats(3) / 9, shapes="dynamic")
+    with pytest.raises(Exception, match=r"ValueError: item 2 is too small \(.*test_control_flow.py:\d+ in raising"):
+        run_on(session, np.float32([0, 0, -60]))
+
+
+def test_a_long_fixed_loop_stays_a_loop_and_a_short_one_does_not():
+    assert "= loop(" in program_of(recurrence, floats(1000, 4), is_open=False)
+    assert "= loop(" not in program_of(recurrence, floats(4, 4), is_open=False)
+
+
+def test_a_fixed_loop_that_cannot_stay_one_is_unrolled():
+    weights = {f"w{i}": i / 7 for i in range(20)}
+
+    def weighted(x):
+        total = x * 0
+        for i in range(20):
+            total += weights[f"w{i}"] * x
+        return total
+
+    agrees(weighted, floats(9))
+
+
+def test_unpacking_checks_the_length_of_an_open_axis():
+    def area(boxes):
+        left, right = boxes.T
+        return right - left
+
+    agrees(area, floats(9, 2), floats(9, 3))
+    assert "subtract" in program_of(area, floats(9, 2))
+
+
+def test_a_helper_appends_to_the_list_that_it_is_given():
+    def add(parts, x):
+        parts.append(x)
+
+    def doubled(x):
+        parts = [x]
+        add(parts, x)
+        return np.concatenate(parts)
+
+    agrees(doubled, floats(9))
+
+
+TOTALS = {"sum": 0}
+
+
+class Counter:
+    count = 0
+
+    def step(self):
+        self.count += 1
+
+
+def into_a_dictionary(x):
+    seen = {"count": 0}
+    while x.sum() > 1:
+        x, seen["count"] = x / 2, seen["count"] + 1
+    return x * seen["count"]
+
+
+def into_a_global(x):
+    if x[0] > 0:
+        TOTALS["sum"] = 1
+    return x
+
+
+def into_an_attribute(x):
+    counter = Counter()
+    if x[0] > 0:
+        counter.step()
+    return x * counter.count
+
+
+def from_an_iterator(x):
+    gains = iter([2, 3])
+    if x[0] > 0:
+        x = x * next(gains)
+    return x * next(gains)
+
+
+def through_a_chosen_array(x):
+    one, other = x + 1, x + 2
+    chosen = one if x[0] > 0 else other
+    chosen[0] = 0
+    return one
+
+
+def after_it_was_appended(x):
+    h, states = x * 1, []
+    while len(states) < 2 or h.sum() > 100:
+        states.append(h)
+        h -= 1
+    return np.stack(states)
+
+
+def caught(x):
+    try:
+        if x[0] > 0:
+            raise KeyError
+    except KeyError:
+        return -x
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (into_a_dictionary, "a change to a dict"),
+        (into_a_global, "a change to a dict"),
+        (into_an_attribute, "a change to a Counter"),
+        (from_an_iterator, "list_iterator"),
+        (through_a_chosen_array, "may be another array too"),
+        (after_it_was_appended, "may be another array too"),
+        (caught, "catching an error"),
+    ],
+)
+def test_what_cannot_be_carried_is_refused(function, reason):
+    x = floats(9)
+    with pytest.raises(Exception, match=rf"{reason}.*test_control_flow.py:\d+ in {function.__name__}"):
+        session_of(function, x, results=(x,), shapes="dynamic")
