@@ -208,7 +208,11 @@ def _call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
         has_more = any(isinstance(leaf, Either) for leaf in leaves((given, named)))
         return record_call(function, given, named) if is_recorded or has_more else function(*given, **named)
 
-    return distributed(whole, with_option, [arguments, keywords]) if whole is not None else record_call(function, arguments, keywords)
+    return (
+        distributed(whole, with_option, [arguments, keywords])
+        if whole is not None
+        else record_call(function, arguments, keywords)
+    )
 
 
 def _replaced(leaf: Any, old: Any, new: Any) -> Any:

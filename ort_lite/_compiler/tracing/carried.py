@@ -26,9 +26,9 @@ from ort_lite._compiler.syntax.backend import Return, Variable
 from ort_lite._compiler.tracing import pairs
 from ort_lite._compiler.tracing.alternatives import Either, Lost, either
 from ort_lite._compiler.tracing.array import Array, as_array, is_traced_type
-from ort_lite._compiler.tracing.recorded import Intercepting
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import Number
+from ort_lite._compiler.tracing.recorded import Intercepting
 from ort_lite._compiler.tracing.staging import Site
 from ort_lite._compiler.tracing.storage import Storage
 
@@ -161,7 +161,9 @@ class Table:
 
     def _count_around(self, path: Path) -> Size | None:
         """The length of the list whose column this is."""
-        ends = [end for end in range(len(path)) if path[:end] in self.counts or path[end - 1 : end] == (Kind("columns"),)]
+        ends = [
+            end for end in range(len(path)) if path[:end] in self.counts or path[end - 1 : end] == (Kind("columns"),)
+        ]
         return self.counts.get(path[: ends[0]], 0) if ends else None
 
 

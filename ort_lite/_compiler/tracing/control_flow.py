@@ -179,7 +179,9 @@ class ControlFlow(Backend):
             refuse("a loop that never ends", "give it a test or a break")
         return self._ended(_renamed(either(ended), {_Exhausted: None}), orelse, variables)
 
-    def _repeated_in_python(self, test: Block, body: Block, orelse: Block | None, variables: Sequence[Variable]) -> Signal:
+    def _repeated_in_python(
+        self, test: Block, body: Block, orelse: Block | None, variables: Sequence[Variable]
+    ) -> Signal:
         known, site, is_short = tracing(), body.__code__, True
         start = known.staging.clock
         for count in itertools.count():

@@ -25,7 +25,9 @@ class Items(Iterator[Any]):
     ``verify`` refuses a change to the source that would have altered the count.
     """
 
-    def __init__(self, count: Size, item: Callable[[Size], Any], source: Any = None, verify: Callable[[], Any] = tuple) -> None:
+    def __init__(
+        self, count: Size, item: Callable[[Size], Any], source: Any = None, verify: Callable[[], Any] = tuple
+    ) -> None:
         self.count, self.item, self.source, self.verify = count, item, source, verify
         self.position: int | None = 0  # None once a loop has taken it
 

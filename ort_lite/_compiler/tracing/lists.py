@@ -103,7 +103,9 @@ class GrowingList(ListBase):
             row.steps[LENGTHS] = steps.concatenate([steps.reshape(steps.size_value(n), (1, 1)) for n in lengths], 1)
             return row
         for path, step in row.steps.items():
-            row.steps[path] = step if step is TRUE and isinstance(path[-1], Kind) else steps.reshape(step, (1, *step.shape))
+            row.steps[path] = (
+                step if step is TRUE and isinstance(path[-1], Kind) else steps.reshape(step, (1, *step.shape))
+            )
         return row
 
     def _fitted(self, part: Step, column: Step) -> Step:
@@ -152,13 +154,17 @@ class GrowingList(ListBase):
         columns = self._filled()
         if not columns:
             raise IndexError("list index out of range")
-        found = {path: new(step)[key, ...].step if step.shape else step for path, step in columns.items() if not self._ragged}
+        found = {
+            path: new(step)[key, ...].step if step.shape else step for path, step in columns.items() if not self._ragged
+        }
         found = found or self._ragged_item(columns, key)
         arrays = [path for path in columns if isinstance(path[-1], Kind) and path[-1].name == "array"]
         shared = [self.columns.memory, *self.columns.memory.aliases]
         facts = {("alias", path, storage) for path in arrays for storage in shared}
         facts |= {(name, path) for path in arrays for name in ("read-only", "unordered")}
-        if any(isinstance(path[-1], Kind) and path[-1].name == "record" and path[-1].key[0] is list for path in columns):
+        if any(
+            isinstance(path[-1], Kind) and path[-1].name == "record" and path[-1].key[0] is list for path in columns
+        ):
             refuse("reading an item of a list of lists that grows in a loop", "append tuples")
         return Builder(columns, found, facts).value(())
 
@@ -167,7 +173,9 @@ class GrowingList(ListBase):
         counts = lengths.prod(1)
         start, sizes = (np.cumsum(counts) - counts)[key], [_size(length) for length in lengths[key]]
         pieces = {
-            path: steps.slice_of(step, 0, _size(start), math.prod(sizes)) for path, step in columns.items() if step.shape
+            path: steps.slice_of(step, 0, _size(start), math.prod(sizes))
+            for path, step in columns.items()
+            if step.shape
         }
         return {path: self._unmerged(step, (), sizes).step for path, step in pieces.items()}
 
@@ -200,7 +208,9 @@ class GrowingList(ListBase):
                 part = np.stack(members, 1)
             else:
                 part = new(builder.step_at(place))
-                part = self._unmerged(part.step, (self.columns.count,), self._common_lengths()) if self._ragged else part
+                part = (
+                    self._unmerged(part.step, (self.columns.count,), self._common_lengths()) if self._ragged else part
+                )
                 part = part if dtype is None else _converted(part, dtype, kind.key is int)
             if whole is not None and (whole.dtype != part.dtype or whole.sizes != part.sizes):
                 refuse("an array of a list whose items differ in type", "pass dtype=, or append items of one type")
@@ -298,7 +308,7 @@ def _join(function: Any, items: GrowingList, axis: Any = 0, **options: Any) -> A
     rank = kind.key[1] if kind.name == "array" else items.stacked(options.get("dtype")).ndim - 1
     if axis is None:
         refuse("joining a list that grows in a loop with axis=None", "append flat arrays")
-    if function is np.concatenate or rank >= (1 if function is np.hstack else 2) and function is not np.stack:
+    if function is np.concatenate or (rank >= (1 if function is np.hstack else 2) and function is not np.stack):
         whole = items.joined({np.vstack: 0, np.hstack: min(rank - 1, 1), np.column_stack: 1}.get(function, axis))
     else:
         whole = items.stacked(options.get("dtype"))

@@ -1,9 +1,9 @@
 """Loops that stay loops. The body is traced on parameters, again and again until what it leaves fits them.
 
-    order, total = np.argsort(x), 0
-    while len(order):                       The first trace shows that ``order`` and ``total`` change, the second that
-        total += x[order[0]]                ``order`` shrinks and that ``total`` may be a float32. The third fits.
-        order = order[1:]
+order, total = np.argsort(x), 0
+while len(order):                       The first trace shows that ``order`` and ``total`` change, the second that
+    total += x[order[0]]                ``order`` shrinks and that ``total`` may be a float32. The third fits.
+    order = order[1:]
 """
 
 import operator
@@ -17,11 +17,11 @@ from ort_lite._compiler.program.expressions import Size, as_atom
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.syntax.backend import Jump, Return, Signal, Variable
 from ort_lite._compiler.tracing import barriers, shapes
+from ort_lite._compiler.tracing.alternatives import possible
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.branches import SIGNAL, attempt, scalar_kind
 from ort_lite._compiler.tracing.carried import LENGTHS, Builder, Columns, Fact, Kind, Path, Table, layout_of
-from ort_lite._compiler.tracing.alternatives import possible
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.side_effects import Watch
 from ort_lite._compiler.tracing.staging import Site
@@ -61,7 +61,12 @@ class Loop:
     """``turn`` takes the count of earlier turns. It gives None to go on, and any other signal ends the loop."""
 
     def __init__(
-        self, site: Site, count: Size | None, turn: Callable[[Size], Signal], variables: Sequence[Variable], roots: list[Any]
+        self,
+        site: Site,
+        count: Size | None,
+        turn: Callable[[Size], Signal],
+        variables: Sequence[Variable],
+        roots: list[Any],
     ) -> None:
         self._site, self._count, self._turn, self._roots = site, count, turn, roots
         self._watch = Watch(roots, variables)
@@ -90,7 +95,9 @@ class Loop:
 
     def _named_arrays(self) -> dict[str, Array]:
         functions = (root for root in self._roots if type(root) is FunctionType)
-        cells = {x: cell for f in functions for x, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)}
+        cells = {
+            x: cell for f in functions for x, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+        }
         values = {name: Variable(name, cell, ()).value for name, cell in cells.items()}
         return {name: x for name, x in values.items() if isinstance(x, Array) and x.is_writable and not x.is_scalar}
 
@@ -216,7 +223,9 @@ class Loop:
 
 def _is_needed(variable: Variable, signal: Signal) -> bool:
     """A signal of the caller's own ends the loop as running out does."""
-    ways = (option if option is Jump.BREAK or isinstance(option, Return) else Jump.CONTINUE for option in possible(signal))
+    ways = (
+        option if option is Jump.BREAK or isinstance(option, Return) else Jump.CONTINUE for option in possible(signal)
+    )
     return any(map(variable.is_live, ways))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ort_lite._compiler.maths import erf, erfc
 from ort_lite._compiler.syntax.backend import Variable
 from ort_lite._compiler.tracing import iteration, numbers
-from ort_lite._compiler.tracing.alternatives import Either, without
+from ort_lite._compiler.tracing.alternatives import Either
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.branches import as_integer, distributed, scalar_kind
 from ort_lite._compiler.tracing.carried import EVERY_EXIT

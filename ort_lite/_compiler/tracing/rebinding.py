@@ -19,13 +19,13 @@ import numpy as np
 from ort_lite._compiler import bytecode, type_tests
 from ort_lite._compiler.reachability import LIBRARIES, PURE_PACKAGES, is_compilers
 from ort_lite._compiler.snapshot import CACHED_FUNCTION, Snapshot
+from ort_lite._compiler.syntax.rewrite import rewritten_code
 from ort_lite._compiler.tracing import stand_ins
 from ort_lite._compiler.tracing.array import constant, is_traced_type, leaves, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.control_flow import CONTROL_FLOW
-from ort_lite._compiler.tracing.handlers import tracing
-from ort_lite._compiler.syntax.rewrite import rewritten_code
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
@@ -165,7 +165,9 @@ class Rebinding:
         names["__builtins__"]["__import__"] = lambda *given, **named: rebind(load(*given, **named))
         names["__name__"] = function.__globals__.get("__name__")
         cells = tuple(_rebound_cell(cell, rebind) for cell in function.__closure__ or ())
-        rebound = FunctionType(_traced_code(code, function.__globals__), names, function.__name__, rebind(function.__defaults__), cells)
+        rebound = FunctionType(
+            _traced_code(code, function.__globals__), names, function.__name__, rebind(function.__defaults__), cells
+        )
         rebound.__kwdefaults__ = {name: rebind(value) for name, value in (function.__kwdefaults__ or {}).items()}
         if bytecode.tests_identity(code):  # so that a function is the same object, as an argument and as a global
             arguments, keywords = mapped((arguments, keywords), lambda x: rebind(x) if callable(x) else x)
@@ -188,7 +190,9 @@ class ReboundSnapshot(Snapshot):
     def __init__(self, source: Snapshot, rebind: Rebinding) -> None:
         self._source, self._rebind, self._tests_identity = source, rebind, False
         super().__init__(source.function)
-        self._builtins.update({name: rebind(x.original, self._tests_identity) for name, x in stand_ins.OF_BUILTINS.items()})
+        self._builtins.update(
+            {name: rebind(x.original, self._tests_identity) for name, x in stand_ins.OF_BUILTINS.items()}
+        )
 
     def _array(self, value: Any) -> Any:
         return self._rebind(value) if is_traced_type(value.dtype) else super()._array(value)

@@ -98,7 +98,11 @@ class Storage:
     def _with_part(self, views: tuple[View, ...], new: Step) -> Step:
         """Straight code gets a formula, which fuses. In a loop that would rebuild the whole array in each turn."""
         whole = self.read(())
-        places = _through(views, steps.places_of(whole)) if tracing().is_nested or self.read(views).late - whole.late else None
+        places = (
+            _through(views, steps.places_of(whole))
+            if tracing().is_nested or self.read(views).late - whole.late
+            else None
+        )
         if places is not None and places.count != whole.count:
             return updated(whole, places, new)
         for depth in reversed(range(len(views))):
