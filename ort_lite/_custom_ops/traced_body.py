@@ -16,8 +16,10 @@ from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.snapshot import Snapshot
 from ort_lite._compiler.tracing import bodies, handlers, views
+from ort_lite._compiler.tracing.alternatives import Either, without
 from ort_lite._compiler.tracing.array import Array, as_array
 from ort_lite._compiler.tracing.assumptions import NO_STATE, refuse
+from ort_lite._compiler.tracing.branches import readable
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.rebinding import Rebinding, ReboundSnapshot
 from ort_lite._compiler.tracing.requirements import record_requirement
@@ -80,10 +82,12 @@ class TracedBody:
         function = (ReboundSnapshot(snapshot, rebind) if known.rebinds_methods else snapshot).function
         inputs = [None if x is None else x.step for x in arrays]
         start = known.checkpoint()
+        known.staging.changed_names.clear()
         outputs = self._call(function, rebind, arrays, attributes, count)
         # While a pass still learns about sizes, two calls may spell them differently. Another pass then follows.
         if rebind.may_have_state and not known.has_learnt:
             first_call, known.call = known.call, object()
+            known.staging.changed_names.clear()
             with known.rewound(start):
                 again = [None if x is None else Array(Storage(x, self.copy_inputs), is_in_order=True) for x in inputs]
                 is_alike = self._call(function, rebind, again, attributes, count) == outputs
@@ -104,6 +108,11 @@ class TracedBody:
         given = {name: copy.copy(value) if isinstance(value, list) else value for name, value in attributes.items()}
         given |= {name: rebind(value) for name, value in attributes.items() if isinstance(value, np.ndarray)}
         returned = rebind(function)(*arrays, **given)
+        returned = (
+            without(returned, lambda value: value is None, TypeError, "the body returned None")
+            if isinstance(returned, Either)
+            else returned
+        )
         declared = self.schema.output_dtypes([None if x is None else x.dtype for x in arrays])
         if self.schema.returns_sequence and not isinstance(returned, list | tuple):
             raise TypeError("the body returned one array, but must return a tuple or list of them")
@@ -116,6 +125,10 @@ class TracedBody:
 
 
 def _as_output(result: Any, declared: DType, position: int) -> Step:
+    if isinstance(result := readable(result), Either):
+        message = f"output {position} is not a numpy array of {declared}"
+        result = without(result, lambda x: getattr(x, "dtype", np.dtype(object)) != declared, TypeError, message)
+        result = as_array(result)
     if not isinstance(result, Array | np.ndarray | np.generic):
         raise TypeError(f"output {position} is {type(result).__name__}, but must be a numpy array of {declared}")
     if result.dtype != declared:

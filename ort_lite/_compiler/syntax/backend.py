@@ -78,6 +78,10 @@ class Backend:
         """Whether this ``sum``, ``min``, ``max``, ``any`` or ``all`` of a generator expression should get a loop."""
         return False
 
+    def type_test(self, test: Callable[[Any, Any], Any], value: Any, kinds: Any) -> Any:
+        """``test`` is the function's own call of ``isinstance``."""
+        return test(value, kinds)
+
     def branch(self, condition: Any, then: Block, otherwise: Block, variables: Sequence[Variable]) -> Signal:
         return then() if condition else otherwise()
 

@@ -107,6 +107,14 @@ class Expressions(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> Any:
         return call(BACKEND, "read", node) if isinstance(node.ctx, ast.Load) and node.id in self._watched else node
 
+    def visit_Call(self, node: ast.Call) -> Any:
+        is_type_test = getattr(node.func, "id", None) == "isinstance" and len(node.args) == 2 and not node.keywords
+        self.generic_visit(node)
+        if not is_type_test or any(isinstance(argument, ast.Starred) for argument in node.args):
+            return node
+        test = ast.copy_location(ast.Call(node.func, [name("_ort_a"), name("_ort_b")], []), node)
+        return call(BACKEND, "type_test", _thunk(test, "_ort_a", "_ort_b"), *node.args)
+
     def visit_List(self, node: ast.List) -> Any:
         self.generic_visit(node)
         return call(BACKEND, "listed", node) if isinstance(node.ctx, ast.Load) else node

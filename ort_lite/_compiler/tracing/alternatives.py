@@ -86,7 +86,11 @@ class Either(Intercepting):
 
 
 def _define(name: str, function: Callable[..., Any], is_reflected: bool = False) -> None:
-    applied = (lambda x, y: function(y, x)) if is_reflected else function
+    def applied(*operands: Any) -> Any:
+        if name not in ("eq", "ne", "getitem", "setitem") and any(operand is None for operand in operands):
+            raise TypeError(f"unsupported operand type for {name}: 'NoneType'")
+        return function(*(reversed(operands) if is_reflected else operands))
+
     setattr(Either, f"__{name}__", lambda self, *others: self.each(applied, *others))
 
 

@@ -15,22 +15,26 @@ from ort_lite._compiler import bytecode
 from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.reachability import is_installed
-from ort_lite._compiler.tracing.assumptions import assumptions, current_assumptions, refuse
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, ONLY_ON_DATA, TAKING_OUT, Recorded, record_call, title_of
+from ort_lite._compiler.tracing.dispatch import leaves as leaves
 from ort_lite._compiler.tracing.handlers import tracing
+from ort_lite._compiler.tracing.iteration import Items
 from ort_lite._compiler.tracing.numbers import Number, forced, number_for, reads_input
+from ort_lite._compiler.tracing.recorded import Intercepting
 from ort_lite._compiler.tracing.shapes import require_shape
 from ort_lite._compiler.tracing.storage import Storage, View
 
 _NOT_ELEMENTWISE = "with elementwise=True the body sees one position at a time; pass compiled=True in its place"
 _TESTING_DATA = (
-    "an if on the data, or and, or, not, min or max on it,",
-    "use np.where, &, |, ~, np.minimum or np.maximum, and ort_lite.require in place of assert",
+    "this test of the data",
+    "an if, and, or, not, min or max on the data needs compiled=True, and a function whose source can be read, with no "
+    "yield, class, locals() or jump in a finally; otherwise use np.where, &, |, ~, np.minimum or np.maximum",
 )
 _DATA_AS_NUMBER = (
-    "a use of the data as a Python number, as in the math module or as a size,",
-    "use numpy's functions, and make a size an attribute",
+    "this use of the data as a Python number",
+    "use numpy's functions, and index an array in place of a list or a dictionary",
 )
 _NEEDING_REAL_ARRAY = (
     "code that needs a real array, such as another library's,",
@@ -166,9 +170,26 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return call(np.compress, (condition, self, *arguments), keywords)
 
     def item(self, *position: Any) -> Any:
-        return forced(self.step, _DATA_AS_NUMBER).item(*position)
+        if not reads_input(self.step) or assumptions().only_elementwise:
+            return forced(self.step, _DATA_AS_NUMBER).item(*position)
+        if not position:
+            assumptions().require(
+                equal(self.step.count, 1), ValueError, "the shape {} is not that of one item", self.sizes
+            )
+        key = position[0] if len(position) == 1 else position or 0
+        return (self if isinstance(key, tuple) else self.ravel())[key].as_number()
+
+    def as_number(self) -> Any:
+        """Its one element as a Python number, unless it is a constant."""
+        if self.step.is_known or (assumptions().only_elementwise and reads_input(self.step)):
+            return self
+        if self.dtype == np.uint64:
+            assumptions().check((self < 2**63).step, OverflowError, "{} is out of bounds for int64", self.step)
+        return Number(steps.cast(self.step, np.dtype({"b": bool, "f": float, "c": complex}.get(self.dtype.kind, int))))
 
     def tolist(self) -> Any:
+        if reads_input(self.step) and not assumptions().only_elementwise:
+            return [row.tolist() for row in self] if self.sizes else self.as_number()
         return forced(self.step, _DATA_AS_NUMBER).tolist()
 
     def __getitem__(self, key: Any) -> Any:
@@ -184,7 +205,20 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[position] for position in range(len(self)))
+        if not self.shape:
+            raise TypeError("iteration over a 0-d array")
+        count, caller = self.sizes[0], sys._getframe(1)
+        if (
+            not isinstance(count, int)
+            and (wanted := bytecode.unpacked_count(caller.f_code, caller.f_lasti)) is not None
+        ):
+            message = f"an axis of size {{}} cannot be unpacked into {wanted} values"
+            assumptions().require(equal(count, wanted), ValueError, message, count)
+            count = wanted
+        return Items(count, lambda position: self[number_for(position)], self)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return iter(self[::-1])
 
     def __bool__(self) -> bool:
         return bool(forced(self.step, _TESTING_DATA))
@@ -202,7 +236,17 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return operator.index(forced(self.step, _DATA_AS_NUMBER))
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(forced(self.step, _DATA_AS_NUMBER)[()]) if digits is None else np.round(self, digits)
+        return self._rounded(round) if digits is None else np.round(self, digits)
+
+    def __floor__(self) -> Any:
+        return self._rounded(math.floor)
+
+    def __ceil__(self) -> Any:
+        return self._rounded(math.ceil)
+
+    def _rounded(self, rounding: Callable[[Any], Any]) -> Any:
+        number = self if self.sizes else self.as_number()
+        return rounding(number if isinstance(number, Number) else forced(self.step, _DATA_AS_NUMBER)[()])
 
     def __pow__(self, exponent: Any) -> Any:
         is_square = type(exponent) is int and exponent == 2 and not self.is_scalar  # which keeps a bool narrow
@@ -250,9 +294,7 @@ class Array(Recorded, NDArrayOperatorsMixin):
 
     def __repr__(self) -> str:
         """It lacks the data, so it serves only for a message."""
-        caller = sys._getframe(1)
-        is_in_a_body = current_assumptions.get(None) and not is_installed(caller.f_globals)
-        if is_in_a_body and not bytecode.discards_result(caller.f_code, caller.f_lasti):
+        if not self.is_only_shown(sys._getframe(1)):
             refuse("computing with the text of an array", "put it straight in print, raise or require")
         return f"<{self.dtype} array of shape {list(self.sizes)}>"
 
@@ -260,7 +302,7 @@ class Array(Recorded, NDArrayOperatorsMixin):
 class _Scalar(Array):
     """To ``collections.abc`` it is no collection."""
 
-    __iter__ = __len__ = None  # type: ignore[assignment]
+    __iter__ = __len__ = __reversed__ = None  # type: ignore[assignment]
 
 
 def new(step: Step, is_in_order: bool = False) -> Array:
@@ -303,6 +345,9 @@ def as_array(value: Any) -> Array:
         return value
     if isinstance(value, Number):
         return result(value.step)
+    if isinstance(value, Intercepting):
+        value = record_call(np.asarray, (value,), {})
+        return value if isinstance(value, Array) else value.refuse_use()
     if isinstance(value, list | tuple) and any(isinstance(leaf, Recorded) for leaf in leaves(value)):
         return record_call(np.stack, (value,), {})
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
@@ -310,22 +355,15 @@ def as_array(value: Any) -> Array:
     return constant(np.asarray(value), is_writable=not isinstance(value, np.ndarray))
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple | dict | slice):
-        members = (value.start, value.stop, value.step) if isinstance(value, slice) else value
-        for member in members.values() if isinstance(members, dict) else members:
-            yield from leaves(member)
-    else:
-        yield value
-
-
 def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """With each leaf of plain lists, tuples and dictionaries changed."""
-    if type(value) in (list, tuple):
-        return type(value)(mapped(member, change) for member in value)
-    if type(value) is dict:
-        return {key: mapped(member, change) for key, member in value.items()}
-    return change(value)
+    """With each leaf of plain lists, tuples and dictionaries changed. One in which none changes stays itself."""
+    if type(value) not in (list, tuple, dict):
+        return change(value)
+    old = value.values() if type(value) is dict else value
+    members = [mapped(member, change) for member in old]
+    if all(map(operator.is_, old, members)):
+        return value
+    return dict(zip(value, members, strict=True)) if type(value) is dict else type(value)(members)
 
 
 def _holds_data(value: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ort_lite._base.element_types import DType, held_as
-from ort_lite._base.errors import describe_exception
+from ort_lite._base.errors import describe_exception, place_of
 from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Symbol, as_atom
 from ort_lite._compiler.program.program import Guard, Program
@@ -72,7 +72,7 @@ def program_for(body: Body, shapes: Sequence[Sequence[int] | None]) -> Program:
     actual = {
         symbol.text: size for symbols, shape in given for symbol, size in zip(symbols or (), shape or (), strict=True)
     }
-    return _trace(body, Tracing(actual, speculates=True), fixes_small_sizes=True)
+    return _staged_first(body, Tracing(actual, speculates=True), fixes_small_sizes=True)
 
 
 def programs(body: Body, kind: Kind) -> list[Program]:
@@ -87,7 +87,7 @@ def programs(body: Body, kind: Kind) -> list[Program]:
         choices = pending.pop()
         known = Tracing(None, kind != "general", choices)
         try:
-            found.append(_trace(body, known, fixes_small_sizes=kind == "usual and large"))
+            found.append(_staged_first(body, known, fixes_small_sizes=kind == "usual and large"))
         except Exception as error:
             if is_refusal(error):
                 raise
@@ -112,6 +112,29 @@ def short_names(shapes: Iterable[Sequence[int | str | None]], typical: Mapping[s
                 break
             names |= {declared} if isinstance(declared, str) else set()
     return names
+
+
+def _staged_first(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:
+    """If a loop or a branch that the sizes settle cannot be compiled as one, it may still run as Python."""
+    choices = list(known.choices)
+    try:
+        return _trace(body, known, fixes_small_sizes)
+    except TypeError as error:
+        if not is_refusal(error) or not known.lessons.has_chosen:
+            raise
+        first = known.lessons.first_refusal if "is_too_long" in vars(error) else None
+        refusal = first or error
+    known.__init__(known.actual, known.speculates, choices)  # type: ignore[misc]
+    known.lessons.prefers_python = True
+    try:
+        return _trace(body, known, fixes_small_sizes)
+    except SizeNeeded as need:
+        raise SizeNeeded(f"{need}, since {refusal}{place_of(refusal)}") from None
+    except TypeError as error:
+        if not is_refusal(error):
+            raise
+        vars(refusal).update(vars(error))
+    raise refusal
 
 
 def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:

@@ -87,8 +87,7 @@ def _side(
 ) -> _Side:
     table = Table(watch.seen)
     with arm, Journal() as journal:
-        with watch.over_a_block():
-            signal, error = attempt(block, mistakes)
+        signal, error = watch.run(attempt, block, mistakes)
         if error:
             return _Side(arm, {}, table, set(), {}, error)
         table.add(SIGNAL, signal)

@@ -118,7 +118,7 @@ class Table:
         is_real = (kind is np.ndarray or isinstance(value, np.generic)) and is_traced_type(value.dtype)
         if is_real or isinstance(value, Array):
             x = as_array(value)
-            return Kind("scalar" if x.is_scalar else "array", (x.dtype, len(x.sizes)))
+            return Kind("scalar" if x.is_scalar or isinstance(value, np.generic) else "array", (x.dtype, len(x.sizes)))
         if kind is Columns:
             return Kind("columns")
         if kind in (tuple, Return) or (isinstance(value, tuple) and hasattr(kind, "_make")):

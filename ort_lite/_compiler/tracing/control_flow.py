@@ -104,6 +104,9 @@ class ControlFlow(Backend):
     def consumes(self, function: Any) -> bool:
         return any(getattr(function, "original", function) is builtin for builtin in (sum, min, max, any, all))
 
+    def type_test(self, test: Callable[[Any, Any], Any], value: Any, kinds: Any) -> Any:
+        return branches.distributed(value, lambda option: test(option, kinds))
+
     def branch(self, condition: Any, then: Block, otherwise: Block, variables: Sequence[Variable]) -> Signal:
         if isinstance(condition := self.settled(condition), Number):
             return branches.branch(condition, then, otherwise, variables)

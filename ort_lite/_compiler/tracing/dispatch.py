@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.handlers import refuse_if_trapping
 from ort_lite._compiler.tracing.pairs import ON_PARTS
+from ort_lite._compiler.tracing.recorded import Intercepting
 from ort_lite._compiler.tracing.recorded import Recorded as Recorded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -51,6 +52,15 @@ def _holds_complex(value: Any) -> bool:
     return isinstance(value, complex) or getattr(getattr(value, "dtype", None), "kind", "") == "c"
 
 
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple | dict | slice):
+        members = (value.start, value.stop, value.step) if isinstance(value, slice) else value
+        for member in members.values() if isinstance(members, dict) else members:
+            yield from leaves(member)
+    else:
+        yield value
+
+
 def title_of(function: Any) -> str:
     module = getattr(function, "__module__", None) or ""
     name = getattr(function, "__name__", repr(function))
@@ -66,6 +76,9 @@ _signature = functools.cache(inspect.signature)
 
 def record_call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     refuse_if_trapping()
+    for leaf in leaves((arguments, keywords)):
+        if isinstance(leaf, Intercepting):
+            return FUNCTIONS[type(leaf)](function, arguments, keywords)
     if isinstance(function, np.ufunc) and function not in FUNCTIONS:
         return FUNCTIONS[np.ufunc](function, *arguments, **keywords)
     if function not in FUNCTIONS:

@@ -15,6 +15,7 @@ from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least, equal
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import apply
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import BOOL, number_for
 from ort_lite._compiler.tracing.slicing import Span
 from ort_lite._compiler.tracing.storage import View
@@ -41,6 +42,10 @@ def positions(indices: Array, axis: int, size: Size, uses: Size | None = None) -
             Span.of_position(axis, int(extreme), size)
     elif bounds.is_within(wide.step, size):
         return wide.step
+    elif not wide.sizes and uses == 1 and tracing().is_nested:  # there a check runs before the read
+        known.check(
+            ((wide >= number_for(-size)) & (wide < number_for(size))).step, IndexError, message, wide.step, size
+        )
     else:
         is_unused = equal(uses, 0)
         known.require(at_least(size, 1) | is_unused, IndexError, f"axis {axis} is empty, so no index is in bounds")

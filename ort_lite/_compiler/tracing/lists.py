@@ -19,6 +19,7 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.tracing import shapes
+from ort_lite._compiler.tracing.alternatives import Lost
 from ort_lite._compiler.tracing.array import Array, as_array, leaves, mapped, new
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.branches import as_integer, readable
@@ -88,10 +89,14 @@ class GrowingList(ListBase):
         """The columns of a list of this one item."""
         row = Table()
         if isinstance(item, GrowingList):
-            refuse("a list of lists that grow in a loop", "append np.array(row)")
+            tracing().lessons.lists_of_lists.add(self.site)
+            inner, item = item, item.stacked().copy()
+            inner.content.value = Lost("a list that grows, after it was appended to another,", "append np.array(row)")
         row.add((), item)
         row.counts[()] = 1
         kinds = [path[-1] for path in row.steps if isinstance(path[-1], Kind)]
+        if any(kind.name == "record" and kind.key[0] is list for kind in kinds):
+            tracing().lessons.lists_of_lists.add(self.site)
         if len(kinds) == len(row.steps) or any(kind.name not in _HELD for kind in kinds):
             refuse("a list that grows in a loop or a branch on the data, with such an item", "append numbers or arrays")
         if self._ragged:
@@ -152,6 +157,8 @@ class GrowingList(ListBase):
         if isinstance(key := as_integer(key), slice):
             return GrowingList(self.site, self._part(key))
         columns = self._filled()
+        if self.site in tracing().lessons.lists_of_lists:
+            refuse("reading an item of a list of lists that grows in a loop", "append tuples, or np.array(row)")
         if not columns:
             raise IndexError("list index out of range")
         found = {
@@ -162,10 +169,6 @@ class GrowingList(ListBase):
         shared = [self.columns.memory, *self.columns.memory.aliases]
         facts = {("alias", path, storage) for path in arrays for storage in shared}
         facts |= {(name, path) for path in arrays for name in ("read-only", "unordered")}
-        if any(
-            isinstance(path[-1], Kind) and path[-1].name == "record" and path[-1].key[0] is list for path in columns
-        ):
-            refuse("reading an item of a list of lists that grows in a loop", "append tuples")
         return Builder(columns, found, facts).value(())
 
     def _ragged_item(self, columns: dict[Path, Step], key: Any) -> dict[Path, Step]:

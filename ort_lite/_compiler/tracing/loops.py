@@ -44,6 +44,7 @@ class _Plan:
     facts: set[Fact] = field(default_factory=set)
     varying: dict[Axis, int] = field(default_factory=dict)  # axes with one number have one size
     growth: dict[Path, int] = field(default_factory=dict)  # of the lists that gain as many items in every turn
+    irregular: set[Path] = field(default_factory=set)  # lists that only seemed to
 
 
 @dataclass
@@ -122,8 +123,7 @@ class Loop:
                 counts = {place: entry.counts[place] + growth * turns.turn for place, growth in plan.growth.items()}
                 heads = self._assign(plan, Builder(plan.layout, parameters, plan.facts, counts))
                 start, watch = staging.clock, Watch(self._roots, self._own)
-                with watch.over_a_block():
-                    signal, error = attempt(lambda: self._turn(turns.turn))
+                signal, error = watch.run(attempt, lambda: self._turn(turns.turn))
                 if error:
                     refuse(f"a loop whose first turn always fails ({error!r})", "mend that error")
                 changes = journal.changes()
@@ -175,19 +175,25 @@ class Loop:
         plan.facts |= trace.facts
         if is_new:
             plan.layout = layout_of(self._entry(plan).steps, plan.layout, trace.table.steps)
-            plan.varying, plan.growth = {}, {}
-            self._guess_growth(plan, trace)
+        growth = self._growth(plan, trace)
+        plan.irregular |= plan.growth.keys() - growth.keys()
+        is_new |= growth != plan.growth
+        if is_new:
+            plan.varying, plan.growth = {}, growth
         return is_new
 
-    def _guess_growth(self, plan: _Plan, trace: _Trace) -> None:
+    def _growth(self, plan: _Plan, trace: _Trace) -> dict[Path, int]:
         """A list that gains as many items in every turn gets its room before the loop."""
         if self._count is None or sum(path[:-1] == SIGNAL for path in plan.layout) > 1:
-            return
+            return {}
+        growth = {}
         for at, end in trace.ends.items():
-            head = trace.heads[at]
-            is_plain = isinstance(end, Columns) and end.origin is head.origin and LENGTHS not in end.steps
-            if is_plain and isinstance(growth := end.count - head.count, int) and growth > 0:
-                plan.growth[at, Kind("columns")] = growth
+            head, place = trace.heads[at], (at, Kind("columns"))
+            is_plain = isinstance(end, Columns) and isinstance(head, Columns) and LENGTHS not in end.steps
+            gain = end.count - head.count if is_plain and end.origin is head.origin else 0
+            if isinstance(gain, int) and gain > 0 and place not in plan.irregular:
+                growth[place] = gain
+        return growth
 
     def _learns_sizes(self, plan: _Plan, trace: _Trace) -> bool:
         """Axes share a size as long as they start alike and change alike."""

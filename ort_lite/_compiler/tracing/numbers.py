@@ -10,13 +10,14 @@ import math
 import operator
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from ort_lite._compiler.maths.c_library import IN_C
 from ort_lite._compiler.program import constant_folding, sizes, steps
-from ort_lite._compiler.program.expressions import Expression, Size, nested_atoms, terms_of
+from ort_lite._compiler.program.expressions import Expression, Size, late_in, nested_atoms, terms_of
 from ort_lite._compiler.program.magnitudes import largest_magnitude, magnitude
 from ort_lite._compiler.program.program import Check
 from ort_lite._compiler.program.steps import INT64, Step
@@ -58,7 +59,7 @@ class Number(Recorded):
         return np.asarray(self._forced(), dtype)
 
     def _forced(self) -> Any:
-        return forced(self.step, _ATTRIBUTE_AS_NUMBER).item()
+        return forced(self.step, _ATTRIBUTE_AS_NUMBER if assumptions().only_elementwise else _DATA_AS_NUMBER).item()
 
     def __index__(self) -> int:
         return operator.index(self._forced())
@@ -81,13 +82,20 @@ class Number(Recorded):
 
     def __repr__(self) -> str:
         """A placeholder. ``require`` fills it in on each run; any other use of the text forces the number."""
+        return self._placeholder(sys._getframe(1))
+
+    def _placeholder(self, caller: FrameType) -> str:
         in_text = assumptions().in_text
+        if not assumptions().only_elementwise and reads_input(self.step) and not self.is_only_shown(caller):
+            refuse("computing with the text of a loop's index or of the data", "put it straight in raise or require")
         text = f"<{self.step.size}>" if isinstance(self.step, steps.SizeValue) else f"<number {len(in_text)}>"
         in_text[text] = self.step
         return text
 
     def __format__(self, specification: str) -> str:
-        return format(self._forced(), specification) if specification else repr(self)
+        if specification and not reads_input(self.step):
+            return format(self._forced(), specification)
+        return self._placeholder(sys._getframe(1))
 
     def __neg__(self) -> Any:
         return self * -1
@@ -154,6 +162,10 @@ class Number(Recorded):
 
 
 _TOO_LARGE = "{} is out of bounds for int64"
+_DATA_AS_NUMBER = (
+    "this use of a loop's index, or of a number from the data,",
+    "index an array in place of a list or a dictionary, and give a function that tests it a source file",
+)
 _ATTRIBUTE_AS_NUMBER = (
     "an if on an attribute, or a use of it as a Python number,",
     "a library reads it from each node: use np.where and numpy's functions, or annotate it as bool or Literal",
@@ -163,6 +175,7 @@ _ATTRIBUTE_AS_NUMBER = (
 def forced(step: Step, refusal: tuple[str, str]) -> Any:
     """The array that a step holds, if sizes and constants settle it."""
     if reads_input(step):
+        tracing().rewrite_methods()
         refuse(*refusal)
     return constant_folding.array_of(step, assumptions().forced)
 
@@ -367,6 +380,8 @@ def _polynomial(ufunc: np.ufunc, left: Size, right: Size) -> Size | None:
     if ufunc in SIZE_ARITHMETIC:
         return SIZE_ARITHMETIC[ufunc](left, right)
     if ufunc in (np.floor_divide, np.remainder):
+        if late_in(right) and assumptions().known(claims.at_least(right, 0)) is None:
+            return None
         sign = 1 if assumptions().decides(claims.at_least(right, 0)) else -1
         whole = sizes.quotient(sign * left, sign * right)
         return whole if ufunc is np.floor_divide else left - whole * right
@@ -420,6 +435,9 @@ def _on_integers(ufunc: np.ufunc, left: Any, right: Any) -> Number | None:
             return None
         operands[1] = apply(np.maximum, INT64, operands[1], steps.constant(0))
     result = apply(ufunc, INT64, *operands)
+    if ufunc in (np.add, np.subtract) and not is_formula_of_sizes(result):  # it may be a loop's counter, so be quick
+        _relies_on(_has_not_wrapped(ufunc, *operands, result), OverflowError, "an integer is out of bounds for int64")
+        return Number(result)
     if ufunc is np.left_shift:
         ufunc, wide[1] = np.multiply, apply(np.power, FLOAT64, steps.constant(2.0), wide[1])
     if ufunc in (*SIZE_ARITHMETIC, np.power, np.floor_divide):
@@ -428,6 +446,12 @@ def _on_integers(ufunc: np.ufunc, left: Any, right: Any) -> Number | None:
         if not _relies_on(_is_below(gap, 2.0**62), OverflowError, _TOO_LARGE, estimate):
             return None
     return Number(result)
+
+
+def _has_not_wrapped(ufunc: np.ufunc, left: Step, right: Step, result: Step) -> Step:
+    """The result lies on the side of ``left`` that the sign of ``right`` says."""
+    has_moved_back = apply(np.less if ufunc is np.add else np.greater, BOOL, result, left)
+    return apply(np.equal, BOOL, has_moved_back, apply(np.less, BOOL, right, steps.constant(0)))
 
 
 def _on_floats(ufunc: np.ufunc, left: Any, right: Any) -> Number | None:
@@ -459,11 +483,18 @@ def _operation(ufunc: np.ufunc, left: Any, right: Any) -> Any:
     first, second = size_of(left), size_of(right)
     if first is not None and second is not None and (result := _on_sizes(ufunc, first, second)) is not None:
         return result
-    is_float = float in kinds or ufunc is np.true_divide or (ufunc is np.power and second is not None and right < 0)
+    is_float = float in kinds or ufunc is np.true_divide or (ufunc is np.power and _is_negative(second))
     result = (_on_floats if is_float else _on_integers)(ufunc, left, right)
     if result is None:
         return getattr(operator, f"__{_OPERATORS[ufunc]}__")(_in_python(left), _in_python(right))
     return result
+
+
+def _is_negative(exponent: Size | None) -> bool:
+    """Of one that only a run shows, ``_on_integers`` checks that it is not."""
+    if exponent is None or (late_in(exponent) and assumptions().known(claims.at_least(exponent, 0)) is None):
+        return False
+    return not assumptions().decides(claims.at_least(exponent, 0))
 
 
 def _on_truths(ufunc: np.ufunc, left: Any, right: Any) -> Any:
@@ -476,7 +507,8 @@ def _on_truths(ufunc: np.ufunc, left: Any, right: Any) -> Any:
 def _compared(ufunc: np.ufunc, left: Any, right: Any) -> Any:
     """No stand-in passes ``is True`` or ``case True``, so code that has those gets a real bool."""
     truth = _operation(ufunc, left, right)
-    return bool(truth) if isinstance(truth, Number) and tracing().needs_real_bool(sys._getframe(2)) else truth
+    is_open = isinstance(truth, Number) and (assumptions().only_elementwise or not reads_input(truth.step))
+    return bool(truth) if is_open and tracing().needs_real_bool(sys._getframe(2)) else truth
 
 
 def _define_operator(name: str, ufunc: np.ufunc) -> None:

@@ -12,7 +12,7 @@ import collections
 import contextlib
 import functools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import BuiltinMethodType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -82,13 +82,12 @@ class Watch:
             return []
         return state
 
-    @contextlib.contextmanager
-    def over_a_block(self) -> Iterator[None]:
+    def run(self, block: Callable[..., Any], *arguments: Any) -> Any:
         """Globals join it as the block asks for them."""
         watches = tracing().staging.watches
         watches.append(self)
         try:
-            yield
+            returned = block(*arguments)
         finally:
             watches.pop()
         for value, before in self._states:
@@ -97,6 +96,7 @@ class Watch:
                 _refuse_change(value)
         if self._iterator is not None:
             refuse(f"a {type(self._iterator).__name__} from outside a loop or a branch on the data", "index an array")
+        return returned
 
 
 def _refuse_change(value: Any) -> None:

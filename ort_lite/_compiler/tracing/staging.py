@@ -20,6 +20,7 @@ class Lessons:
     stays_a_loop: dict[Site, bool] = field(default_factory=dict)
     by_choice: set[Site] = field(default_factory=set)  # each ``while`` that stays a loop only because it is long
     ragged_axes: dict[Site, tuple[int, ...]] = field(default_factory=dict)  # of each list that grows in a block
+    lists_of_lists: set[Site] = field(default_factory=set)
     joined_axis: dict[Site, int] = field(default_factory=dict)
 
 

@@ -1,22 +1,17 @@
 """What a traced body gets in place of the functions that would insist on real arrays and numbers."""
 
-import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ort_lite._compiler import type_tests
-from ort_lite._compiler.maths import erf
-from ort_lite._compiler.program import steps
-from ort_lite._compiler.tracing import numbers
 from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
 from ort_lite._compiler.tracing.concatenation import Joiner
 from ort_lite._compiler.tracing.creation import GridIndexer
 from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, Recorded, implements
 from ort_lite._compiler.tracing.elementwise import step_as
-from ort_lite._compiler.tracing.numbers import FLOAT64, Number, python_type_of
+from ort_lite._compiler.tracing.python_builtins import BEHAVIOURS, for_each_option
 
 
 class FunctionProxy:
@@ -77,32 +72,7 @@ def for_scalar_type(kind: type) -> FunctionProxy:
             return with_numpy(kind, arguments, {})
         return result(step_as(arguments[0], np.dtype(kind)))
 
-    return FunctionProxy(kind, behaviour)
-
-
-def _as_number(value: Any) -> Any:
-    """A numpy scalar that sizes settle, such as ``np.sqrt(n)``, as a Python number."""
-    if not isinstance(value, Array) or value.sizes or value.step.is_known:
-        return value
-    if numbers.reads_input(value.step):
-        return value
-    return Number(steps.cast(value.step, np.dtype({"b": bool, "f": float}.get(value.dtype.kind, int))))
-
-
-def _int(*arguments: Any) -> Any:
-    number = _as_number(arguments[0]) if len(arguments) == 1 else None
-    return math.trunc(number) if isinstance(number, Number) else int(*arguments)
-
-
-def _float(value: Any = 0.0) -> Any:
-    number = _as_number(value)
-    if not isinstance(number, Number):
-        return float(value)
-    return Number(numbers.step_as(number, FLOAT64), ratio=number.ratio or numbers.exact_ratio(number))
-
-
-def _len(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Array) and value.sizes else len(value)
+    return FunctionProxy(kind, for_each_option(behaviour))
 
 
 @implements(np.iterable)
@@ -110,37 +80,10 @@ def _iterable(y: Any) -> bool:
     return bool(y.sizes) if isinstance(y, Array) else not isinstance(y, Recorded) or y.real_type is np.ndarray
 
 
-def _extreme(choose: Any, *arguments: Any, **keywords: Any) -> Any:
-    items = list(arguments[0] if len(arguments) == 1 else arguments)
-    if keywords or not any(isinstance(item, Number) for item in items) or not all(map(python_type_of, items)):
-        return choose(items, **keywords)
-    return functools.reduce(functools.partial(numbers.extreme, choose), items)
-
-
-def _in_math(function: Any, ufunc: Any, *arguments: Any) -> Any:
-    arguments = tuple(map(_as_number, arguments))
-    is_recorded = len(arguments) == getattr(ufunc, "nin", 1) and all(map(python_type_of, arguments))
-    if is_recorded and any(isinstance(argument, Number) for argument in arguments):
-        return numbers.in_math(ufunc, *arguments)
-    return function(*arguments)
-
-
-_MATH: dict[Any, Any] = {
-    math.sqrt: np.sqrt, math.exp: np.exp, math.log: np.log, math.log2: np.log2, math.log10: np.log10,
-    math.sin: np.sin, math.cos: np.cos, math.tan: np.tan, math.tanh: np.tanh, math.pow: np.power, math.erf: erf,
-}  # fmt: skip
-_BEHAVIOURS: dict[Any, Callable[..., Any]] = {
-    int: _int,
-    float: _float,
-    len: _len,
-    min: functools.partial(_extreme, min),
-    max: functools.partial(_extreme, max),
-    issubclass: issubclass,
-    **{function: functools.partial(_in_math, function, ufunc) for function, ufunc in _MATH.items()},
-}
 OF_PYTHON: dict[int, Any] = {
-    id(original): FunctionProxy(original, behaviour) for original, behaviour in _BEHAVIOURS.items()
+    id(original): FunctionProxy(original, behaviour) for original, behaviour in BEHAVIOURS.items()
 }
 OF_PYTHON |= type_tests.OF_BUILTINS
+OF_BUILTINS = {x.__name__: OF_PYTHON[id(x)] for x in BEHAVIOURS if x.__module__ == "builtins"}
 OF_INDEXERS: dict[int, Any] = {id(grid): GridIndexer(grid) for grid in (np.mgrid, np.ogrid)}
 OF_INDEXERS |= {id(np.r_): Joiner(makes_columns=False), id(np.c_): Joiner(makes_columns=True)}
