@@ -67,7 +67,7 @@ def state_that_starts_as_none(x):
 def in_place_through_views(x):
     total = np.zeros((2, x.shape[1]), np.float32)
     first, second = total
-    for i, (one, other) in enumerate(zip(x, x[1:], strict=False), 1):
+    for i, (one, other) in enumerate(zip(x, x[:0:-1], strict=False), 1):
         first += one * i
         if other.sum() > 0:
             second[::2] -= other[::2]
