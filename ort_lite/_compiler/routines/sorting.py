@@ -27,7 +27,7 @@ _POSITION_BITS = 30
 # With this added, a packed number has the bits of a positive, normal float64. Those have a minimum and a maximum on
 # every processor, and int64 has not.
 _BIAS = 1 << 62
-_SHORTEST_SAMPLED = 256
+_SHORTEST_SAMPLED, _SHORTEST_COUNTED = 256, 128
 _COST = 16  # of sorting one element, in simple operations
 _INT32 = np.dtype(np.int32)
 
@@ -104,7 +104,7 @@ def _sort_some(
                     elements.set(kept.window(0, found))
                     skipped.set(below)
         row, offset = _Row(elements.get(), is_negated), start - skipped.get()
-        (_sort_positions if gives_positions else _sort_values)(row, room)
+        _sort(row, room, gives_positions)
         sorted_row = room.keys.view(INT64) if gives_positions else room.keys
 
         def write(at: Vector, width: int) -> None:
@@ -128,7 +128,7 @@ def lexsort(keys: Tensor, order: Tensor, length: Number, count: Number) -> None:
     with for_loop(0, count) as number:
         with for_loop(0, length) as at:
             row.elements[at] = keys[number * length + order[at]]
-        _sort_positions(row, room)
+        _sort(row, room, gives_positions=True)
         with for_loop(0, length) as at:
             composed[at] = order[packed[at] & _position_mask(row)]
         order.copy_from(0, composed, 0, length)
@@ -146,6 +146,53 @@ def _key_type(dtype: DType) -> DType:
 def _without_nan(values: Vector) -> Vector:
     """NaN becomes infinity."""
     return smaller(values, np.inf) if values.dtype.kind == "f" else values
+
+
+def _sort(row: _Row, room: _Room, gives_positions: bool) -> None:
+    """Into the room's keys. Integers that span no more values than there are of them are counted instead."""
+    is_done, length = Cell(index(0) != 0), row.elements.size
+    if row.elements.dtype.kind != "f":
+        with when((length >= _SHORTEST_COUNTED) & (length <= 1 << _POSITION_BITS)):
+            lowest, highest = _extent(row)
+            span = (highest - lowest).view(f"u{lowest.dtype.itemsize}")
+            with when(span < length):
+                _counting_sort(row, room, lowest, index(span) + 1, gives_positions)
+                is_done.set(True)
+    with when(~is_done.get()):
+        (_sort_positions if gives_positions else _sort_values)(row, room)
+
+
+def _extent(row: _Row) -> list[Vector]:
+    """Of a row that fills two vectors or more."""
+    width, choices = 2 * lanes.width(_key_type(row.elements.dtype)), (smaller, larger)
+    ends = [Cell(row.load(row.elements.size - width, width)) for _ in choices]
+    with for_loop(0, row.elements.size - width, width) as at:
+        for end, choose in zip(ends, choices, strict=True):
+            end.set(choose(row.load(at, width), end.get()))
+    found = (lanes.lane(lanes.fold(end.get(), choose), 0) for end, choose in zip(ends, choices, strict=True))
+    return [end.astype(end.dtype) for end in found]
+
+
+def _counting_sort(row: _Row, room: _Room, lowest: Vector, span: Vector, gives_positions: bool) -> None:
+    starts, length, total = room.spare.view(_INT32), row.elements.size, Cell(0)
+
+    def bucket(value: Vector) -> Vector:
+        return smaller(larger(index(value - lowest), 0), span - 1)  # in case the caller is changing an input
+
+    with for_loop(0, span) as at:
+        starts[at] = 0
+    with for_loop(0, length) as at:
+        place = bucket(row.at(at))
+        starts[place] = starts[place] + 1
+    with for_loop(0, span) as at:
+        count, starts[at] = starts[at], total.get()
+        total.add(count)
+    with for_loop(0, length) as at:
+        value = row.at(at)
+        place = starts[bucket(value)]
+        starts[bucket(value)] = place + 1
+        target = room.keys.view(INT64) if gives_positions else room.keys
+        target[smaller(index(place), length - 1)] = at if gives_positions else value
 
 
 def _sort_values(row: _Row, room: _Room) -> None:
