@@ -19,7 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-from compiling import assert_like_numpy, operator_for, run_on, session_of, with_numpy
+from compiling import assert_like_numpy, check, operator_for, run_on, session_of, with_numpy
+from numpy.typing import NDArray
 
 from ort_lite import InferenceSession
 from ort_lite._compiler.machine import loader
@@ -258,6 +259,16 @@ def test_each_size_gives_what_numpy_does(body):
     session = session_of(body, WIDE, shapes="dynamic")
     for x in (NARROW, WIDE):
         assert_like_numpy(run_on(session, x), with_numpy(body, x))
+
+
+def test_an_inner_function_may_have_annotations():
+    def body(x):
+        def doubled(rows: NDArray[np.float32], scale: NDArray[np.int64] | None = None) -> NDArray[np.float32]:
+            return rows * 2
+
+        return doubled(x)
+
+    check(body, WIDE)
 
 
 def test_a_handler_for_another_error_changes_nothing():

@@ -40,6 +40,10 @@ class FunctionProxy:
     def __hash__(self) -> int:
         return hash(self.original)
 
+    def __getitem__(self, parameters: Any) -> Any:
+        """For the annotations of an inner function, such as ``NDArray[np.float32]``."""
+        return self.original[mapped(parameters, original_of)]
+
     def __or__(self, other: Any) -> Any:
         return self.original | original_of(other)
 
