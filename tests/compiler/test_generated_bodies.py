@@ -9,7 +9,7 @@ import re
 import numpy as np
 import pytest
 from compiling import operator_for, run_on
-from generated_bodies import FIRST_SPECTRAL_SEED, generate, spread
+from generated_bodies import FIRST_SPECTRAL_SEED, SORTING_SEEDS, generate, spread
 from onnx import helper
 
 import ort_lite
@@ -26,12 +26,16 @@ REORDERED = {
 }
 SEEDS = [seed for seed in range(5000 if IS_SOAK else 24) if seed not in REORDERED]
 SEEDS += range(FIRST_SPECTRAL_SEED, FIRST_SPECTRAL_SEED + (600 if IS_SOAK else BATCH))
+SEEDS += SORTING_SEEDS[: 600 if IS_SOAK else BATCH]
 BATCHES = [
     pytest.param(SEEDS[at : at + BATCH], id=f"from {at}", marks=[pytest.mark.sweep] if at else [])
     for at in range(0, len(SEEDS), BATCH)
 ]
 LEAST_THREADED = 2000  # elements; smaller work is never shared
 REFUSED_IN_A_METHOD = "needs a real array|that a method or another library also holds|may be a view or a copy"
+WITH_NO_STANDARD_FORM = (
+    r"linalg\.(inv|solve|det|slogdet|cholesky)|reduceat|isin|searchsorted|lexsort\(\w|unique\(\w+ > 0"
+)
 OUR_ERRORS = "ValueError|IndexError|ZeroDivisionError|OverflowError|LinAlgError"
 
 
@@ -101,7 +105,7 @@ def check_compiled(body):
 def check_lowered(body):
     """The runtime's functions are accurate in absolute terms only, and it need not refuse what numpy does."""
     is_open = body.seed % 3
-    if re.search(r"linalg\.(inv|solve|det|slogdet|cholesky)", body.source):  # these have no standard form
+    if re.search(WITH_NO_STANDARD_FORM, body.source):
         return
     session = stock(graphs.lower(model_for(body, is_open)).model)
     for trial in body.trials if is_open else body.trials[:1]:

@@ -170,6 +170,46 @@ SPECTRAL = [
     Family(8, "small", False, within("(LINE).{part}", COMPLEX_ARITHMETIC, r"(\g<0> * (1 + 2j))")),
     Family(5, "small", False, within("(LINE).{part}", MULTIPLYING, r"(np.fmin(np.fmax(\g<0>, -9), 9) * (1 + 2j))")),
 ]
+SELECTING = """
+    {a}[{a} > {k}]; {a}[{mask}]; {a}[{mask}, ...]; {a}[..., {mask}]; {a}[{row_mask}]; {a}[{row_mask}, -1]
+    {a}[{a} > {k}].max(initial=0); {a}[{row_mask}].any(0); np.nonzero({a})[{bit} - 1]; np.argwhere({a} > {k})
+    np.flatnonzero({a}); np.where({a} > 0)[0]; np.extract({mask}, {a}); np.compress({row_mask}, {a}, {axis})
+    np.repeat({a}, {row_mask}, 0); np.repeat({a}, ({a} > 0).ravel() * {n}); np.unique({a}); np.union1d({a}, {b})
+    np.unique({a}, True, True, True)[{n}]; np.unique({a} > 0, True, True, True, {axis})[{n}]; np.isin({a}, {b})
+    np.unique({a} > 0, axis={axis}); {a}[{count} :]; {a}[..., : {count}]; {a}[{count} : {other_count} : {k} or 1]
+    np.arange({count}); np.roll({a}, {count}, {axis}); {a}[: round(len({a}) * 0.3)]; np.delete({a}, {row_mask}, 0)
+    np.bincount({index}.ravel() % 9); np.bincount(({a} > 0).ravel(), minlength={n})
+    np.searchsorted(np.unique({a}), {b})
+"""
+SORTING = """
+    np.sort({a}, {axis}); np.sort({a}, None); {a}.argsort({axis}, "stable"); np.sort({a}, {axis})[{key}]
+    np.argsort(-{a}, {axis}, "stable")[{key}]; np.argsort({a}, stable=True)[..., -{n} :]; np.sort({a})[..., : {n}]
+    np.partition({a}, {k})[..., {k}]; np.lexsort(({a}, {a} > 0), {axis}); np.lexsort({a})
+    np.take_along_axis({a}, np.argsort({b}, {axis}, "stable"), {axis}); np.maximum.reduceat({a}, {starts}, {axis})
+    np.quantile({a}, {n} / 4, {axes}, method="higher"{keep})
+"""
+SUMMARIZING = """
+    np.median({a}, {axes}{keep}); np.nanmedian({a}, {axis}{keep}); np.quantile({a}, {n} / 4, {axes}{keep})
+    np.percentile({a}, [0, 25, 100], {axes}{keep}); {a}[{a} > {k}].sum(); ({a}[{row_mask}] * 2).sum({axes})
+    np.histogram({a}, 7, (-1, 1.1))[0]; np.histogram({a}, {n})[{bit}]; np.histogram({a}, [-1, 0, 0.5], weights={a})[0]
+    np.add.reduceat({a}, {starts}, {axis}); np.bincount({index}.ravel() % 5, {a}.ravel(), 3).astype(float)
+"""
+SCATTERING = """
+    {own}[{index} % len({own})] = {n}; {own}[{index} % len({own})] = {b}; {own}[..., {index} % 2] += 1
+    {own}[{index} % len({own}), {index} % {own}.shape[1]] = {b}; np.add.at({own}, {index} % len({own}), {n})
+    np.add.at({own}, {index} % len({own}), {b}); np.maximum.at({own}.T, {index} % {own}.shape[-1], {b})
+    np.put_along_axis({own}, {own}.argsort({axis}, "stable"), {b}, {axis}); {own}.sort({axis}); {own}[{key}].sort()
+    {own}[{own} > 0] = {own}[{own} > 0][::-1]; {own}[{row_mask}] = {own}[{row_mask}] * 2; {own}[{row_mask}, 0] = {n}
+    {own}[{count} :] = {n}; {own}[..., : {count}] += 1; {own}.put({index} % {own}.size, {b}); np.place({own}, {mask}, 1)
+"""
+SCATTERS = Family(12, "small", False, SCATTERING)
+SORTING_SEEDS = range(50_000, 60_000)  # for these, the following come up too
+ORDERING = [
+    Family(15, "exact", False, SELECTING),
+    Family(10, "exact", False, SORTING),
+    Family(8, "small", False, SUMMARIZING),
+    SCATTERS,
+]
 FUNCTIONS = ["exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "sin", "cos", "tan", "tanh", "arctan"]
 TABLE = np.arange(-6, 8, 2, dtype=np.float32) / 4
 TABLE.flags.writeable = False
@@ -233,13 +273,24 @@ class Blanks(dict):
         return self.arrays[-1]
 
     def rank(self):
-        return self.writer.worlds[0][self.arrays[0]].ndim
+        return self.writer.worlds[0][self.arrays[0] if self.arrays else self["a"]].ndim
 
     def own(self):
         return self.array("writable")
 
     def mask(self):
         return f"{self.writer.pick('exact')} {self.compare()} {self.bit()}"
+
+    def row_mask(self):
+        return (
+            f"({self.arrays[0] if self.arrays else self['a']} {self.compare()} 1).all(tuple(range(1, {self.rank()})))"
+        )
+
+    def count(self):
+        return f"(({self.mask()}).sum() % 7 - {self.random.choice([0, 0, 3])})"
+
+    def starts(self):
+        return f"np.array([0, 5, 2, 2, 40]) % {self.arrays[0]}.shape[{self['axis']}]"
 
     def index(self):
         name = self.writer.pick("exact")
@@ -397,7 +448,7 @@ class Writer:
     def add_line(self, family):
         blanks, name = Blanks(self, family.takes), f"v{len(self.lines)}"
         line = self.random.choice(family.templates).format_map(blanks)
-        if family is WRITES:
+        if family in (WRITES, SCATTERS):
             self.add_write(line, blanks.arrays)
         else:
             self.add_value(name, f"{name} = {line}", blanks.arrays, family.rounds)
@@ -429,7 +480,7 @@ class Writer:
 
     def body(self, seed):
         count = self.random.randint(2, 6)
-        families = FAMILIES + SPECTRAL * (seed >= FIRST_SPECTRAL_SEED)
+        families = FAMILIES + SPECTRAL * (seed >= FIRST_SPECTRAL_SEED) + ORDERING * (seed in SORTING_SEEDS)
         while len(self.lines) < count:
             (family,) = self.random.choices(families, [family.weight for family in families])
             for _ in range(6):
