@@ -91,16 +91,19 @@ class CompiledNode:
             raise remembered[key]
         return remembered[key]
 
-    def kernel_programs(self, typical_sizes: Mapping[str, int] | None = None) -> list[Program]:
+    def kernel_programs(
+        self, typical_sizes: Mapping[str, int] | None = None, in_session: bool = False
+    ) -> list[Program]:
         """The programs of its kernels, in the order in which a run tries them. Together they serve every size.
 
         First come those for last axes that are typically short, then the usual ones, and then the general ones
         that the usual ones leave a need for. Raises ``SizeNeeded`` if there is no such list.
+        ``in_session``, they decline sizes whose arithmetic passes int64 or float64, since Python is there to do it.
         """
         typical = typical_sizes or {}
         if self.has_fixed_shapes and (fixed := self.usual_programs()):
             return fixed
-        general = self.without_names().programs("general")
+        general = self.without_names().programs("general and exact" if in_session else "general")
         short = {name: typical[name] for name in self.body.traced().short_names(self.specs, typical)}
         specialized = self.substituted(short).usual_programs() if short else []
         chosen: list[Program] = []
@@ -127,7 +130,7 @@ class CompiledNode:
     def check(self) -> None:
         """Raise what every run would: that the body does not compile, or that the declared shapes do not suit it."""
         try:
-            self.programs("general")
+            self.programs("general and exact")
         except SizeNeeded:
             self._try_made_up_shapes()
 
@@ -169,7 +172,7 @@ class CompiledNode:
 
     def shapes(self) -> list[DeclaredShape | None] | None:
         """Raises what ``programs`` does."""
-        programs = [program for program in self.programs("general") if program.outputs]
+        programs = [program for program in self.programs("general and exact") if program.outputs]
         options = [[self._declared(step.shape, program) for step in program.outputs] for program in programs]
         if len({len(shapes) for shapes in options}) > 1:
             return None

@@ -68,7 +68,7 @@ def load(node: CompiledNode, program: "Program", checked: bool) -> loader.Addres
 
 def _programs(node: CompiledNode, typical_sizes: Mapping[str, int]) -> list["Program"]:
     try:
-        return node.kernel_programs(typical_sizes)
+        return node.kernel_programs(typical_sizes, in_session=True)
     except (SizeNeeded, Exception) as error:
         if is_accident(error):
             raise

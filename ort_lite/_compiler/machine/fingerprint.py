@@ -272,6 +272,8 @@ class _PythonWalk(_Walk):
             self.add(("property", item.fget, item.fset, item.fdel))
         elif kind in (SimpleNamespace, argparse.Namespace):
             self.add((kind.__name__, vars(item)))
+        elif _is_of_scipy_special(item):
+            self._note(item.__name__, sys.modules["scipy"].__version__)
         elif _is_users_class(item) and not _is_plain_record(item):
             members = {name: member for name, member in vars(item).items() if not _is_generated(name, member)}
             self.add(("class", item.__qualname__, item.__bases__, tuple(vars(item)), members))
@@ -279,6 +281,12 @@ class _PythonWalk(_Walk):
             self.add(("instance", kind, _state_of(item)))
         else:
             super()._add_object(item)
+
+
+def _is_of_scipy_special(item: Any) -> bool:
+    """That module or one of its ufuncs. The rest of scipy can read files and draw random numbers."""
+    special = sys.modules.get("scipy.special")
+    return bool(special) and (item is special or (type(item) is np.ufunc and vars(special).get(item.__name__) is item))
 
 
 def _is_users_class(item: Any) -> bool:

@@ -39,6 +39,7 @@ class Assumptions:
         self._truths: dict[Size, bool | None] = {}
         self._asked = 0
         self.only_elementwise = False
+        self.is_exact = speculates  # whether the program declines sizes whose arithmetic only Python gets right
         self.begin(sys._getframe())
 
     def begin(self, outermost: FrameType) -> None:
@@ -156,8 +157,12 @@ class Assumptions:
 
     def fix(self, size: Size, value: Size) -> None:
         """Take a size to be what the model declares."""
-        if self.known(claim := claims.equal(size, value)) is None:
-            self._settle(claim, True)
+        self.insists(claims.equal(size, value))
+
+    def insists(self, claim: Claim) -> bool:
+        """Even a general program then declines sizes that break it. False if all do."""
+        truth = self.known(claim)
+        return self._settle(claim, True) if truth is None else truth
 
     def _settle(self, claim: Claim, truth: bool) -> bool:
         settled = claim if truth else ~claim

@@ -1,5 +1,6 @@
 """From a body to its programs."""
 
+import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Symbol, as_atom
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.refusals import SizeNeeded, is_refusal
+from ort_lite._compiler.refusals import SizeNeeded, is_accident, is_refusal
 from ort_lite._compiler.snapshot import is_opening
 from ort_lite._compiler.tracing import pairs
 from ort_lite._compiler.tracing.array import Array
@@ -30,7 +31,8 @@ _LONGEST_SHORT_ROW = 8
 _MOST_PATHS = 32
 
 # Usual programs decline all but the usual sizes. Large ones also decline a small last axis.
-Kind = Literal["general", "usual", "usual and large"]
+# An exact general program declines only sizes whose arithmetic passes int64 or float64, so that Python can do it.
+Kind = Literal["general", "general and exact", "usual", "usual and large"]
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Body:
     inputs_are_writable: bool = False
     is_elementwise: bool = False
     place: str = ""  # of its definition, as a suffix for a message
+    is_exact: bool = False
 
     @property
     def dtypes(self) -> tuple[DType | None, ...]:
@@ -80,16 +83,17 @@ def programs(body: Body, kind: Kind) -> list[Program]:
 
     Raises ``SizeNeeded`` if there is no such list, and the body's error if it fails whatever the sizes are.
     """
+    body = dataclasses.replace(body, is_exact=kind == "general and exact")
     found: list[Program] = []
     errors: list[Exception] = []
     pending: list[list[bool]] = [[]]
     while pending:
         choices = pending.pop()
-        known = Tracing(None, kind != "general", choices)
+        known = Tracing(None, kind.startswith("usual"), choices)
         try:
             found.append(_staged_first(body, known, fixes_small_sizes=kind == "usual and large"))
         except Exception as error:
-            if is_refusal(error):
+            if is_refusal(error) or is_accident(error):
                 raise
             errors.append(error)
             failure = vars(error).get("guard") or Guard(-1, describe_exception(error))
@@ -140,7 +144,7 @@ def _staged_first(body: Body, known: Tracing, fixes_small_sizes: bool) -> Progra
 def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:
     """Run the body again as long as it teaches something about the sizes, so that every step spells them alike."""
     token, opening = current_assumptions.set(known), is_opening.set(known.actual is None)
-    known.only_elementwise = body.is_elementwise
+    known.only_elementwise, known.is_exact = body.is_elementwise, known.speculates or body.is_exact
     try:
         _fix_declared_sizes(body, known)
         while True:

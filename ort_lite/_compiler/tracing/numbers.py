@@ -208,9 +208,9 @@ def fits(size: Size, limit: int = _LARGEST_SIZE) -> bool:
     for part in parts:
         if largest_magnitude(part) > limit:
             claim = claims.at_least(limit, magnitude(part))
-            if not known.speculates:
+            if not known.speculates and (not known.is_exact or late_in(claim.margin)):
                 known.require(claim, OverflowError, f"arithmetic on sizes passes 2**{limit.bit_length() - 1}")
-            elif not known.assumes(claim):
+            elif not (known.assumes(claim) if known.speculates else known.insists(claim)):
                 return False
     return True
 
@@ -218,7 +218,7 @@ def fits(size: Size, limit: int = _LARGEST_SIZE) -> bool:
 def _relies_on(holds: Step, error: type[Exception] | None = None, message: str = "", *details: Any) -> bool:
     """False where a session's sizes break it. A program that cannot decline fails with the error, if there is one."""
     known = assumptions()
-    if known.speculates and is_formula_of_sizes(holds):
+    if known.is_exact and is_formula_of_sizes(holds):
         if (known.actual is not None or holds.is_known) and not constant_folding.array_of(holds, _value_in_this_run):
             return False
         if not holds.is_known and (check := Check(holds, None)) not in known.checks:
