@@ -511,7 +511,7 @@ def most_elements(line, world):
         return x.size * max(x.shape[-2:-1], default=1) ** 2
     if "np.fft" in line:
         return 140 * sum(world[name].size for name in set(re.findall(r"\b[xv]\d\b(?! = )", line)))
-    if square := re.search(r"np\.(?:eye|tril|triu)\((\w+)", line):
+    if square := re.search(r"np\.(?:eye|tril|triu)\(+(\w+)", line):
         x = world[square[1]]
         return max(x.shape[-1:], default=1) ** 2 if "eye" in line or x.ndim == 1 else x.size
     arrays = [world[name] for name in re.findall(r"\b[xv]\d\b(?!\.shape|\.size| = )", line)]
