@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ort_lite._compiler.tracing.bodies import Kind
 
 _TRIAL_RANKS, _TRIAL_SIZE = (1, 2, 3, 4), 6
+_NEVER = -1  # as the margin of a guard
 _remembered: ContextVar[dict[Any, Any]] = ContextVar("programs")
 
 
@@ -108,7 +109,8 @@ class CompiledNode:
         specialized = self.substituted(short).usual_programs() if short else []
         chosen: list[Program] = []
         for program in (*specialized, *self.usual_programs(), *general):
-            if not any(_declines_on(earlier) <= _declines_on(program) for earlier in chosen):
+            needs = _declines_on(program)
+            if _NEVER not in needs and not any(_declines_on(earlier) <= needs for earlier in chosen):
                 chosen.append(program)
         return chosen
 

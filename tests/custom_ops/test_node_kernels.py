@@ -61,6 +61,15 @@ def test_nor_does_either_side_of_a_branch_or_a_slice_past_the_end(forbid_tracing
         assert_like_numpy(run_on(session, normal(*shape)), [body(normal(*shape))])
 
 
+def test_an_error_that_a_sizes_placeholder_causes_is_not_compiled():
+    def body(x):
+        return x if x.shape[0] > 2 else x * {"1": 5, "2": 7}[str(x.shape[0])]
+
+    session = session_of(body, X, shapes="dynamic")
+    for rows in (3, 2):
+        assert_like_numpy(run_on(session, X[:rows]), [body(X[:rows])])
+
+
 def programs_of(body, *dims, **typical):
     specs = [TensorSpec(np.float32, own) for own in dims]
     return operator_for(body, [X] * len(dims))._compiled_node(specs, {}, None).kernel_programs(typical)

@@ -31,7 +31,7 @@ _LONGEST_SHORT_ROW = 8
 _MOST_PATHS = 32
 
 # Usual programs decline all but the usual sizes. Large ones also decline a small last axis.
-# An exact general program declines only sizes whose arithmetic passes int64 or float64, so that Python can do it.
+# An exact general program declines only what needs Python: arithmetic past int64 or float64, or the text of a size.
 Kind = Literal["general", "general and exact", "usual", "usual and large"]
 
 
@@ -97,6 +97,8 @@ def programs(body: Body, kind: Kind) -> list[Program]:
                 raise
             errors.append(error)
             failure = vars(error).get("guard") or Guard(-1, describe_exception(error))
+            if body.is_exact and known.in_text:  # the message, or the error itself, may come from a placeholder
+                failure = Guard(-1)
             found.append(Program(body.dtypes, body.dimensions, (*known.guards, failure), (), ()))
         pending += [[*known.choices[:at], False] for at in range(len(choices), len(known.choices))]
         if len(found) + len(pending) > _MOST_PATHS:
