@@ -8,6 +8,8 @@ from compiling import assert_like_numpy, operator_for, run_on, session_of, with_
 from lowering import lowered, stock_session
 from numpy.lib.stride_tricks import sliding_window_view
 
+from support import IS_SOAK
+
 generator = np.random.default_rng(0)
 SHAPES = [(7, 11), (3, 700), (70, 1), (1, 1), (2, 2), (0, 3), (3, 0)]
 
@@ -75,6 +77,7 @@ SIZES = {
     ),
     "masks beside indices": lambda x: (x[x[:, 0] > 0, [0]], x[x[:, 0] > 0, -1], assigned(x, (x[:, 0] > 0, [-1]), 50)),
     "nonzero": lambda x: (*np.nonzero(x), np.flatnonzero(x > 2), np.argwhere(x[None] < 0), *np.where(x.T > 3)),
+    "triangles": lambda x: (*np.triu_indices(len(x), 1), *np.tril_indices(len(x), -1, x.shape[1])),
     "compress": lambda x: (x.compress(x[:2, 0] > 0, 0), np.extract(x > 1, x), np.delete(x, rows_of(x)[:2], 0)),
     "repeat": lambda x: (np.repeat(x, counts_of(x)), x.repeat((x > 0).sum(1), 0), np.repeat(x, (x > 8).sum(), 1)),
     "unique": lambda x: np.unique(x, return_index=True, return_inverse=True, return_counts=True),
@@ -143,11 +146,12 @@ WITH_NO_STANDARD_FORM = {
 }
 STANDARD = SIZES | SORTS | SCATTERS
 BODIES = STANDARD | WITH_NO_STANDARD_FORM
-QUICK = ["masks", "windows", "at"]
 
 
-def cases(bodies):
-    return [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.sweep]) for name in bodies]
+def cases(quick, swept=(), soaked=()):
+    """Each kernel here takes a second or more to compile."""
+    slower = [case for case in dict.fromkeys([*swept, *(soaked if IS_SOAK else ())]) if case not in quick]
+    return [*quick, *(pytest.param(case, marks=pytest.mark.sweep) for case in slower)]
 
 
 def trials(function):
@@ -161,7 +165,7 @@ def trials(function):
             yield x, None
 
 
-@pytest.mark.parametrize("name", cases(BODIES))
+@pytest.mark.parametrize("name", cases(["masks that go back"], ["unique", "reduceat", "assignments"], BODIES))
 def test_a_session_gives_what_numpy_does_at_any_size(name):
     (first, results), *_ = tried = [*trials(BODIES[name])]
     session = session_of(BODIES[name], first, results=results, shapes="dynamic")
@@ -173,7 +177,9 @@ def test_a_session_gives_what_numpy_does_at_any_size(name):
             assert_like_numpy(run_on(session, x), expected)
 
 
-@pytest.mark.parametrize("name", cases(STANDARD))
+@pytest.mark.parametrize(
+    "name", cases(["masks", "windows"], ["at", "bincount", "repeat", "medians", "unique"], STANDARD)
+)
 def test_so_do_its_standard_nodes(name):
     (first, results), *_ = tried = [*trials(BODIES[name])]
     session = stock_session(lowered(BODIES[name], [first], is_open=True, results=results))
@@ -188,10 +194,7 @@ def test_lower_says_that_the_others_need_the_library(name):
         lowered(BODIES[name], [numbers(7, 11)], is_open=True)
 
 
-OTHER_TYPES = [np.float64, np.int64, np.uint64, np.int8, np.uint32]
-
-
-@pytest.mark.parametrize("dtype", [np.float32, *(pytest.param(x, marks=pytest.mark.sweep) for x in OTHER_TYPES)])
+@pytest.mark.parametrize("dtype", cases([np.float32], [np.int64], [np.float64, np.uint64, np.int8, np.uint32]))
 def test_ties_keep_their_order_and_nan_goes_last(dtype):
     def body(x):
         middle = x.shape[1] // 2
@@ -202,12 +205,13 @@ def test_ties_keep_their_order_and_nan_goes_last(dtype):
     for length in [*range(1, 140, 7), 64, 128, 512, 513, 5000, 70_001]:
         rising = np.sort(wild(1, length, dtype=dtype))
         x = np.concatenate([wild(2, length, dtype=dtype), rising, rising[:, ::-1], rising[:, np.arange(length) % 32]])
+        x = np.concatenate([x, numbers(1, length, dtype=dtype), abs(numbers(1, length)).astype(dtype)])
         expected = with_numpy(body, x)
         assert [found.tobytes() for found in run_on(session, x)] == [wanted.tobytes() for wanted in expected]
         assert_like_numpy(run_on(standard, x), expected, tolerance=0)
 
 
-@pytest.mark.parametrize("dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("dtype", cases([], [np.float32], [np.float64]))
 def test_an_argmax_beside_a_routine_finds_the_first_extreme_or_nan(dtype):
     def body(x):
         return x.argmax(1), np.flatnonzero(x.argmin(1, keepdims=True) % 2)
@@ -218,6 +222,17 @@ def test_an_argmax_beside_a_routine_finds_the_first_extreme_or_nan(dtype):
         for x in (numbers(*shape, dtype=dtype), wild(*shape, dtype=dtype), np.fmax(wild(*shape, dtype=dtype), -99)):
             for runner in (session, standard):
                 assert_like_numpy(run_on(runner, x), with_numpy(body, x))
+
+
+@pytest.mark.sweep
+def test_a_slice_out_of_bounds_does_not_widen_the_sort():
+    def body(x):
+        ordered = np.sort(x[x > 0])
+        return np.arange(ordered[0].astype(int)), ordered[5000]
+
+    x = numbers(9000)
+    with pytest.raises(Exception, match="IndexError: index 5000 is out of bounds"):
+        run_on(session_of(body, x, results=[np.arange(0), x]), x)
 
 
 def test_a_sort_that_is_only_sliced_leaves_the_rest_unsorted():

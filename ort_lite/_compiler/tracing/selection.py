@@ -16,7 +16,7 @@ from ort_lite._compiler.program.expressions import late_in
 from ort_lite._compiler.program.steps import INT64, Step, with_size
 from ort_lite._compiler.routines import compaction
 from ort_lite._compiler.tracing import barriers, shapes
-from ort_lite._compiler.tracing.array import Array, as_array, new
+from ort_lite._compiler.tracing.array import Array, as_array, call, new
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.handlers import tracing
@@ -114,6 +114,10 @@ def nonzero(a: Any) -> tuple[Array, ...]:
         coordinates.insert(0, flat - outer * size)
         flat = outer
     return flat, *coordinates
+
+
+implements(np.tril_indices, on_data=True)(lambda n, k=0, m=None: nonzero(call(np.tri, (n, m, k, bool), {})))
+implements(np.triu_indices, on_data=True)(lambda n, k=0, m=None: nonzero(~call(np.tri, (n, m, k - 1, bool), {})))
 
 
 @implements(np.argwhere, on_data=True)

@@ -73,7 +73,9 @@ def _narrowed(sort: steps.Routine, readers: Readers) -> dict[Step, Step]:
     if not slices or None in reads:
         return {}
     starts, stops = zip(*map(_extent, slices), strict=True)
-    start, stop = functools.reduce(minimum, starts), functools.reduce(maximum, stops)
+    # The sort may run before the guard of a slice that is out of bounds.
+    stop = maximum(minimum(functools.reduce(maximum, stops), length), 0)
+    start = minimum(maximum(functools.reduce(minimum, starts), 0), stop)
     if stop - start == length or not late_in(start, stop) <= late_in(length):  # a later size may not be known yet
         return {}
     types = ((whole.dtype, (*whole.shape[:-1], stop - start)),)
