@@ -4,9 +4,7 @@ A fused file has it among its functions. The runtime drops those from a model th
 repair, the region's node holds the function in an attribute.
 """
 
-import base64
 import json
-import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,14 +13,13 @@ import onnx_ir as ir
 
 from ort_lite import TensorSpec
 from ort_lite._base.element_types import code_of, from_code
-from ort_lite._base.source import REGION_BODY, Source
+from ort_lite._base.source import Source, decoded_region, encoded_region
 from ort_lite._host.regions import RegionReport
 from ort_lite.graphs._fusion.region_code import Signature
 from ort_lite.graphs._model.values import FOR_FUNCTION
 
 BODY_ATTRIBUTE = f"{FOR_FUNCTION}body"
 UNKNOWN_RANK = (None,)  # in a stored signature, where it may also be one open size
-_SAVED_BODY = re.compile(rf"{re.escape(REGION_BODY)}[A-Za-z0-9+/=]+;")
 
 
 def stored(function: onnx.FunctionProto, signature: Signature) -> onnx.FunctionProto:
@@ -52,22 +49,18 @@ def signature_of(function: onnx.FunctionProto) -> Signature:
 
 
 def body_attribute(function: onnx.FunctionProto, signature: Signature) -> ir.Attr:
-    encoded = base64.b64encode(stored(function, signature).SerializeToString(deterministic=True)).decode()
-    return ir.AttrString(BODY_ATTRIBUTE, f"{REGION_BODY}{encoded};")
-
-
-def _function_from(text: str) -> onnx.FunctionProto:
-    return onnx.FunctionProto.FromString(base64.b64decode(text.removeprefix(REGION_BODY).removesuffix(";")))
+    serialized = stored(function, signature).SerializeToString(deterministic=True)
+    return ir.AttrString(BODY_ATTRIBUTE, encoded_region(serialized))
 
 
 def function_of(node: onnx.NodeProto) -> onnx.FunctionProto | None:
     """The one that the node holds in its attribute."""
-    return next((_function_from(found.s.decode()) for found in node.attribute if found.name == BODY_ATTRIBUTE), None)
+    held = (decoded_region(found.s.decode()) for found in node.attribute if found.name == BODY_ATTRIBUTE)
+    return next(map(onnx.FunctionProto.FromString, held), None)
 
 
 def saved_functions(source: Source) -> Iterator[onnx.FunctionProto]:
-    """All that nodes hold, in any format of model."""
-    return map(_function_from, sorted(source.find_all(_SAVED_BODY)))
+    return map(onnx.FunctionProto.FromString, source.saved_regions())
 
 
 def report_text(report: RegionReport) -> str:

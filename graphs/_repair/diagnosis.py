@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from ort_lite._base.domains import REFERENCE_DOMAIN, REGION_DOMAIN, TYPED_DOMAIN, signature_in
+from ort_lite._base.domains import COMPILED_DOMAIN, REFERENCE_DOMAIN, REGION_DOMAIN, TYPED_DOMAIN, signature_in
 from ort_lite.graphs._fallback import substitution
 from ort_lite.graphs._model import runtime
 from ort_lite.graphs._model.document import Document
@@ -21,6 +21,9 @@ from ort_lite.graphs._repair.verdicts import verdict_on
 _IN_A_SESSION = "ort_lite.InferenceSession runs it"
 _WRITE_IT = "import its definition (--ops), or write it with onnx_op, starting from --stubs"
 _IMPORT_PYTORCH = "it calls torch, so import ort_lite.pytorch first, or pass --ops ort_lite.pytorch"
+_REGISTER_IT = (
+    "the model is already compiled, so register the libmodel.so beside it, or use the model that it came from"
+)
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,8 @@ class _Examiner:
         opsets = self._opsets | ({node.domain: stranded.opset} if stranded and stranded.opset else {})
         if verdict.reason == "unknown operator" and _calls_torch(node):
             return findings | {"remedy": _IMPORT_PYTORCH}
+        if verdict.reason == "unknown operator" and node.domain.startswith(COMPILED_DOMAIN):
+            return findings | {"remedy": _REGISTER_IT}
         if verdict.reason == "unknown operator":
             return findings | {"remedy": _WRITE_IT + self._suggestion(node), "has_stub": True}
         if stranded and not stranded.opset:

@@ -1,5 +1,6 @@
 """A model as the runtime takes it: a path, or bytes and the folder of their external data."""
 
+import base64
 import contextlib
 import mmap
 import os
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     import onnx
 
 REGION_BODY = "ort_lite.region:"  # begins a region's function, where a node holds that as text
+_SAVED_REGION = re.compile(rf"{re.escape(REGION_BODY)}[A-Za-z0-9+/=]+;")
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,10 @@ class Source:
         """The matches of an ASCII pattern, in any format of model."""
         with self.content() as content:
             return {found[0].decode() for found in re.finditer(pattern.pattern.encode(), content)}
+
+    def saved_regions(self) -> list[bytes]:
+        """The serialized functions that its nodes hold, in any format of model."""
+        return [*map(decoded_region, sorted(self.find_all(_SAVED_REGION)))]
 
     def is_in_runtime_format(self) -> bool:
         return self.data.endswith(".ort") if isinstance(self.data, str) else self.data.startswith(b"ORTM", 4)
@@ -94,6 +100,14 @@ class Source:
     def folder_to_name(self) -> str | None:
         """The runtime finds the folder of a path by itself."""
         return self.folder if isinstance(self.data, bytes) else None
+
+
+def encoded_region(function: bytes) -> str:
+    return f"{REGION_BODY}{base64.b64encode(function).decode()};"
+
+
+def decoded_region(text: str) -> bytes:
+    return base64.b64decode(text.removeprefix(REGION_BODY).removesuffix(";"))
 
 
 def graphs_in(model: "onnx.ModelProto") -> Iterator[Any]:

@@ -13,6 +13,8 @@ import numpy as np
 import onnxruntime
 from onnxruntime.capi import _pybind_state
 
+from ort_lite._base.runtime_errors import Complaint
+
 KERNELS_KEY = "ort_lite.kernels"
 _FOLDER_KEY = "session.model_external_initializers_file_folder_path"
 _DISABLED_KEY = "optimization.disable_specified_optimizers"
@@ -67,9 +69,26 @@ def new_options(data_folder: str | None) -> onnxruntime.SessionOptions:
 def trial_options(data_folder: str | None = None) -> onnxruntime.SessionOptions:
     """For a session that is opened only to learn something of its model."""
     options = new_options(data_folder)
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.use_per_session_threads = not _has_a_global_thread_pool()
+    for name, value in trial_settings(options).items():
+        setattr(options, name, value)
     options.add_session_config_entry(_PACKING_KEY, "1")
     return options
+
+
+def trial_settings(options: onnxruntime.SessionOptions) -> dict[str, Any]:
+    """No profile, no log and no threads. The runtime warns of a count of threads where it has a global pool."""
+    counts = ("intra_op_num_threads", "inter_op_num_threads") if options.use_per_session_threads else ()
+    return {"enable_profiling": False, "log_severity_level": 4, **dict.fromkeys(counts, 1)}
+
+
+def _has_a_global_thread_pool() -> bool:
+    """After ``set_global_thread_pool_sizes``, the runtime refuses a session with threads of its own."""
+    try:
+        copy_of(onnxruntime.SessionOptions())
+    except RuntimeError as error:
+        return Complaint.GLOBAL_THREAD_POOL.is_in(error)
+    return False
 
 
 def register_libraries(options: onnxruntime.SessionOptions, paths: Iterable[str]) -> None:
@@ -115,17 +134,15 @@ def saving_to(options: onnxruntime.SessionOptions, path: Path, may_add_entries: 
             options.add_session_config_entry(_PACKING_KEY, "1")
         if may_add_entries and not options.optimized_model_filepath and not _entry(options, WEIGHTS_KEY):
             options.add_session_config_entry(WEIGHTS_KEY, f"{path.name}.data")
-        quiet = {"enable_profiling": False, "log_severity_level": max(options.log_severity_level, 3)}
         as_onnx = {_FORMAT_KEY: "ONNX"} if _entry(options, _FORMAT_KEY) == "ORT" else {}
-        with changed(options, {"optimized_model_filepath": str(path), "intra_op_num_threads": 1, **quiet, **as_onnx}):
+        with changed(options, {"optimized_model_filepath": str(path), **trial_settings(options), **as_onnx}):
             yield bool(_entry(options, WEIGHTS_KEY))
 
 
 def read_with(options: onnxruntime.SessionOptions, model: bytes) -> onnxruntime.SessionOptions:
     """Has the runtime check the model, and make no kernels. Returns the copy of the options that it takes."""
-    brief = {"enable_profiling": False, "intra_op_num_threads": 1, "inter_op_num_threads": 1, "log_severity_level": 4}
     with _lock_of(options):
-        with changed(options, brief):
+        with changed(options, brief := trial_settings(options)):
             copy = _pybind_state.InferenceSession(options, model, False, False).session_options
         for name in brief:
             setattr(copy, name, getattr(options, name))

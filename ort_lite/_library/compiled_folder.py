@@ -21,12 +21,13 @@ from ort_lite._base.domains import COMPILED_DOMAIN
 from ort_lite._base.files import replacing
 from ort_lite._base.protected_files import protect_model
 from ort_lite._base.signals import scratch_folder
-from ort_lite._base.source import graphs_in
+from ort_lite._base.source import Source, graphs_in
 from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._compiler.vectors.target import Target
 from ort_lite._custom_ops.compiled_body import FrozenBodies
 from ort_lite._host.bridge.host import BridgeHost
 from ort_lite._host.host import BoundNode
+from ort_lite._host.options import trial_options
 from ort_lite._host.regions import CompiledRegion
 from ort_lite._library import kernel_choice, linker
 from ort_lite._library.linker import CCompiler, LinkedKernel, Requirements
@@ -45,11 +46,13 @@ Kernels = tuple[LinkedKernel, ...]  # of one node
 def write(
     model: Any, folder: Path, target: Target, may_block: bool, dims: TypicalSizes | None, compiler: CCompiler
 ) -> None:
-    options, disabled = onnxruntime.SessionOptions(), set[str]()
+    options, disabled = trial_options(), set[str]()
     if not may_block:  # the last level has the blocked layout
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     opening = Opening(BridgeHost("auto", disabled), options, None, "auto", disabled, FrozenBodies())
     draft = dataclasses.replace(Draft.of(model, dims, fallback=True, fuse=True), has_spare=False)
+    if draft.source.is_in_runtime_format():
+        raise ValueError("the model is in ONNX Runtime's own format, which cannot be rewritten; compile its ONNX file")
     with _writing(folder, model) as partial:
         compiled, bound = opening.compile(draft, partial, target)
         proto = compiled.source.parse()
@@ -79,9 +82,9 @@ def _writing(folder: Path, model: Any) -> Iterator[Path]:
         raise NotADirectoryError(f"{folder} is a file; name a folder to write")
     for name in (GRAPH_FILE, f"{GRAPH_FILE}.data", LIBRARY_FILE):
         protect_model(folder / name, model)
-    if (folder / GRAPH_FILE).exists() and not (folder / LIBRARY_FILE).exists():
-        raise FileExistsError(f"{folder / GRAPH_FILE} is no compiled model, and would be lost; name another folder")
-    with replacing(folder / GRAPH_FILE) as graph:
+    if (earlier := folder / GRAPH_FILE).exists() and not Source.of(earlier).mentions([COMPILED_DOMAIN]):
+        raise FileExistsError(f"{earlier} is no compiled model, and would be lost; name another folder")
+    with replacing(earlier) as graph:
         yield graph.parent
 
 

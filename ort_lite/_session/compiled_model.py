@@ -3,6 +3,7 @@
 The entry's key is made from what a session is given, so a hit needs no graph analysis and no compiler.
 """
 
+import contextlib
 import dataclasses
 import pickle
 from collections.abc import Iterator
@@ -53,12 +54,19 @@ class Entry:
     def _users_operators(self) -> Iterator[AnyOperator]:
         """Those that the model may use. The operators of a repair follow from the model alone."""
         used = {name for domain, op_type in self.outline.nodes for name in ((domain, op_type), (domain, ANY_NAME))}
-        aliases = self.draft.aliases
+        aliases, in_regions = self.draft.aliases, self._saved_regions()
         for operator in self.draft.operators:
             domain, op_type = operator.schema.key
-            is_used = {(domain, op_type), (aliases.get(domain), op_type)} & used
+            is_used = {(domain, op_type), (aliases.get(domain), op_type)} & used or op_type.encode() in in_regions
             if is_used and not domain.startswith((REFERENCE_DOMAIN, REGION_DOMAIN)):
                 yield operator
+
+    def _saved_regions(self) -> bytes:
+        """The outline does not show the nodes in these."""
+        if any(domain.startswith(REGION_DOMAIN) for domain, _ in self.outline.nodes.keys() - self.outline.functions):
+            with contextlib.suppress(ValueError):  # opening the model will say what is wrong
+                return b"".join(self.draft.source.saved_regions())
+        return b""
 
     def read(self) -> CompiledModel | None:
         if not (folder := self._key and cache.folder(self._key)):

@@ -95,11 +95,10 @@ def overridden_dims(given: onnxruntime.SessionOptions, outline: Outline) -> list
         return []
     inputs = [_declaration(f"x{position}", _float_type([dim])) for position, dim in enumerate(dims)]
     copy = options.copy_of(given)
-    copy.optimized_model_filepath, copy.enable_profiling, copy.log_severity_level = "", False, 4
-    copy.intra_op_num_threads = copy.inter_op_num_threads = 1
     copy.add_session_config_entry(_WRITES_CONTEXT_KEY, "0")
     model = _model([], inputs, inputs, {"": 13})
-    probe = onnxruntime.InferenceSession(model, copy, ["CPUExecutionProvider"], enable_fallback=0)
+    with options.changed(copy, {"optimized_model_filepath": "", **options.trial_settings(copy)}):
+        probe = onnxruntime.InferenceSession(model, copy, ["CPUExecutionProvider"], enable_fallback=0)
     sizes = (found.shape[0] for found in probe.get_inputs())
     pairs = zip(dims, sizes, strict=True)
     return [(dim, size) for dim, size in pairs if isinstance(size, int) and size != dim.get("dim_value")]

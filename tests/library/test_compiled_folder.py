@@ -9,7 +9,7 @@ from test_fusion import FEEDS, SNAKE, assert_like_stock, block, parsed
 from ort_lite import InferenceSession, onnx_op
 from ort_lite._compiler.vectors.target import highest_level, native_target
 from ort_lite.export import compile_model
-from support import assert_same, normal, stock
+from support import assert_same, normal, quiet_options, stock
 
 on_x86 = pytest.mark.skipif(native_target().is_arm, reason="the levels are those of x86-64")
 
@@ -113,6 +113,7 @@ def test_a_folder_that_exists_loses_nothing(tmp_path):
     onnx.save(block(), source := tmp_path / "model.onnx")
     with pytest.raises(ValueError, match="would overwrite the model"):
         compile_model(source, tmp_path)
+    (tmp_path / "libmodel.so").write_text("a library that `export` wrote for it")
     with pytest.raises(FileExistsError, match="is no compiled model"):
         compile_model(block(), tmp_path)
     with pytest.raises(NotADirectoryError):
@@ -126,6 +127,18 @@ def test_a_folder_that_exists_loses_nothing(tmp_path):
         compile_model(model, folder)
     assert_like_stock(opened(folder), block())
     assert (folder / "notes.txt").read_text() == "mine"
+
+
+def test_a_model_that_is_past_compiling_is_told_so(tmp_path):
+    compile_model(block(), tmp_path)
+    for use in (InferenceSession, lambda model: compile_model(model, tmp_path / "again")):
+        with pytest.raises(Exception, match=r"already compiled, so register the libmodel\.so"):
+            use(tmp_path / "model.onnx")
+    options = quiet_options()
+    options.optimized_model_filepath = str(tmp_path / "m.ort")
+    InferenceSession(block(), options)
+    with pytest.raises(ValueError, match="in ONNX Runtime's own format"):
+        compile_model(tmp_path / "m.ort", tmp_path / "again")
 
 
 @pytest.mark.parametrize("arguments", [{"cpu": "avx3"}, {"arch": "riscv"}, {"cpu": "avx2", "arch": "aarch64"}])

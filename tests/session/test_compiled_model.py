@@ -125,6 +125,48 @@ def test_an_operator_with_state_that_cannot_be_hashed_is_traced_at_each_opening(
         np.testing.assert_allclose(y, np.sin(gain(x)) ** 2 + gain(x), 1e-5, 1e-5)
 
 
+def test_an_operator_inside_a_saved_region_counts(tmp_path):
+    model, x = parsed(f"(float[64, 512] x) => (float[64, 512] y) {{ p = test.Gain(x) {SNAKE} }}"), normal(64, 512)
+    options = quiet_options()
+    options.optimized_model_filepath = str(saved := tmp_path / "saved.onnx")
+    for factor in (2.0, 3.0):
+
+        @onnx_op("test::Gain", compiled=True)
+        def gain(x: F32) -> F32:
+            return x * factor  # noqa: B023
+
+        if not saved.exists():
+            assert [record.replaced[0] for record in InferenceSession(model, options, fuse=True).custom_nodes()] == [
+                "p"
+            ]
+        (y,) = InferenceSession(saved, fuse=True).run(None, {"x": x})
+        np.testing.assert_allclose(y, np.sin(x * factor) ** 2 + x * factor, 1e-5, 1e-5)
+
+
+GLOBAL_POOL = """
+    import math, sys, warnings, numpy as np, onnxruntime, ort_lite.export
+
+    onnxruntime.set_global_thread_pool_sizes(2, 1)
+    warnings.filterwarnings("ignore", ".*ort-lite serves")
+    options = onnxruntime.SessionOptions()
+    options.use_per_session_threads = False
+    session = ort_lite.InferenceSession(sys.argv[1], options, fuse=True)
+    ort_lite.export.compile_model(sys.argv[1], sys.argv[2])
+    options = onnxruntime.SessionOptions()
+    options.use_per_session_threads = False
+    options.register_custom_ops_library(f"{sys.argv[2]}/libmodel.so")
+    for opened in (session, onnxruntime.InferenceSession(f"{sys.argv[2]}/model.onnx", options)):
+        y, e = opened.run(None, {"x": np.ones((2, 1), "f"), "z": np.ones((1, 3), "f"), "d": np.ones(1)})
+        np.testing.assert_allclose([*y.ravel(), *e], [math.sin(1) ** 2 + 1] * 6 + [math.erf(1)], 1e-6)
+"""
+
+
+def test_a_process_with_a_global_thread_pool_repairs_fuses_and_compiles(tmp_path):
+    header = "(float[a, b] x, float[c, e] z, double[1] d) => (float[f, g] y, double[1] erf)"
+    onnx.save(parsed(f"{header} {{ p = Mul(x, z) {SNAKE} erf = Erf(d) }}"), path := tmp_path / "m.onnx")
+    assert python(GLOBAL_POOL, path, tmp_path / "compiled").stderr == ""
+
+
 def test_a_model_with_nodes_on_the_fallback_is_compiled_once(plans):
     model = parsed(f"(double[64, 512] x) => (double[64, 512] y) {{ p = Hardmax(x) {SNAKE} }}")
     x = normal(64, 512, dtype=np.float64)
