@@ -248,15 +248,20 @@ class Control(Backend):
         self, loop: _Loop, iteration: sequences.Iteration, state: Any, body: Block, variables: Sequence[Variable]
     ) -> Edge | None:
         """Write the test and the body, and give the edge on which the test fails."""
-        condition, exhausted = iteration.goes_on(state), None
-        if isinstance(condition, Vector):
-            inside, outside = _fork(condition)
-            exhausted = Edge(outside, _edge(variables).held)
-            builder().position_at_end(inside)
-        elif not condition:
-            return _edge(variables)
-        PATHS.get().loops.append(loop)
-        if _reaches_its_end(lambda: body(iteration.item(state))):
-            loop.continues.append(_edge(loop.carried))
-        PATHS.get().loops.pop()
-        return exhausted
+        loops = PATHS.get().loops
+        loops.append(loop)
+        try:
+            condition, exhausted = iteration.goes_on(state), None
+            if isinstance(condition, Vector):
+                inside, outside = _fork(condition)
+                exhausted = Edge(outside, _edge(variables).held)
+                builder().position_at_end(inside)
+            elif not condition:
+                return _edge(variables)
+            if _reaches_its_end(lambda: body(iteration.item(state))):
+                loop.continues.append(_edge(loop.carried))
+            return exhausted
+        except Unreachable:  # the test always fails the kernel
+            return None
+        finally:
+            loops.pop()

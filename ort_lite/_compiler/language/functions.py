@@ -1,6 +1,7 @@
 """Compiles each plain function that a kernel calls to a function of LLVM, once for each combination of types."""
 
 import inspect
+import itertools
 import linecache
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, TracebackType
@@ -37,6 +38,7 @@ class Functions:
         self._unit = unit
         self._compiled: dict[Any, _Compiled] = {}
         self._open: list[Callable[..., Any]] = []
+        self._numbers = itertools.count()
 
     def call(self, function: Callable[..., Any], arguments: Sequence[Any], constants: Mapping[str, Any]) -> Any:
         """Integers passed by keyword stay compile-time constants in the function."""
@@ -60,7 +62,7 @@ class Functions:
     def _compile(self, function: Any, bound: inspect.BoundArguments, kinds: tuple[Any, ...]) -> _Compiled:
         if self._open.count(function) >= _MOST_NESTED:
             raise TypeError(f"{function.__name__} calls itself, and kernels cannot recurse")
-        module, name = ir.Module(), f"{function.__name__}.{len(self._compiled)}.{len(self._open)}"
+        module, name = ir.Module(), f"{function.__name__}.{next(self._numbers)}"
         parameters = [POINTER, *(leaf.llvm_type for leaf in values.leaves(kinds))]
         self._open.append(function)
         token = PATHS.set(Paths())

@@ -13,9 +13,7 @@ from typing import Any, Protocol
 
 import llvmlite
 import llvmlite.binding as llvm
-from llvmlite import ir
 
-from ort_lite._base.signals import uninterrupted
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.target import Target
 
@@ -36,12 +34,10 @@ class Job(Protocol):
     def emit(self, unit: trace.Unit, symbol: str) -> None: ...
 
 
-def _numba_front_end(unit: trace.Unit) -> Any:
-    # Importing numba would be most of a warm start, and an import that is cut short leaves it broken for good.
-    with uninterrupted():
-        from ort_lite._compiler.numba.frontend import Helpers
+def _front_end(unit: trace.Unit) -> Any:
+    from ort_lite._compiler.language.functions import Functions  # a warm start has no need of it
 
-        return Helpers(unit)
+    return Functions(unit)
 
 
 @functools.cache
@@ -68,11 +64,9 @@ class KernelIR:
 
 def ir_of(job: Job, target: Target, checked: bool = False) -> KernelIR:
     with lock, _few_collections():
-        unit = trace.Unit(target, checked, _numba_front_end)
+        unit = trace.Unit(target, checked, _front_end)
         job.emit(unit, _ENTRY)
-        # numba's own modules come last: the linker drops their functions if nothing calls them yet.
-        ordered = sorted(unit.modules, key=lambda module: not isinstance(module, ir.Module))
-        return KernelIR(tuple(map(str, ordered)), target)
+        return KernelIR(tuple(map(str, unit.modules)), target)
 
 
 @contextlib.contextmanager
@@ -130,7 +124,4 @@ def _refuse_foreign_symbols(module: Any) -> None:
     for value in (*module.functions, *module.global_variables):
         name = value.name
         if value.is_declaration and not name.startswith(("llvm.", "ort_lite_")) and not hasattr(c_library, name):
-            raise TypeError(
-                f"the kernel needs {name}, a part of Python or numba; it has only libm, cannot print or make arrays, "
-                "lists or strings, and gets its memory from kernels.scratch"
-            )
+            raise TypeError(f"the kernel needs {name}, which the C library does not have")
