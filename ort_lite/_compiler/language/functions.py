@@ -127,16 +127,11 @@ def _explained(error: Exception, source: Any) -> DoesNotCompile:
     if isinstance(error, Unreadable):
         line, reason = error.line, f"a kernel cannot do what Python's {error.instruction} does, and {values.NO_ARRAYS}"
     else:
-        line = _line_in(error.__traceback__, source) or source.co_firstlineno
-        reason = f"{error.name} has no value here" if _is_unbound(error) else str(error)
+        line, reason = _line_in(error.__traceback__, source) or source.co_firstlineno, str(error)
     where = f'\n  File "{source.co_filename}", line {line}, in {source.co_name}'
     where += f"\n    {text}" if (text := linecache.getline(source.co_filename, line).strip()) else ""
     prefix = "" if isinstance(error, DoesNotCompile) else f"{source.co_name} does not compile: "
     return DoesNotCompile(prefix + reason + where)
-
-
-def _is_unbound(error: Any) -> bool:
-    return isinstance(error, NameError) and "free variable" in str(error)
 
 
 def _line_in(traceback: TracebackType | None, source: Any) -> int | None:

@@ -58,12 +58,14 @@ def _log(number: Any, base: Any = None) -> Any:
 def _pow(base: Any, exponent: Any) -> Any:
     if dtype_of(_numbers("pow", (base, exponent))[1]).kind in "bf":
         return _in_c("pow", base, exponent)
-    return _in_c("pow", typed(base, FLOAT64), exponent)
+    return scalars.binary(operator.pow, typed(base, FLOAT64), exponent)
 
 
 def _whole(ufunc: Any, number: Any) -> Any:
     (number,) = _numbers(ufunc.__name__, (number,))
-    return typed(ufunc(typed(number)), INT64) if dtype_of(number).kind == "f" else typed(number, scalars.widened(number))
+    return (
+        typed(ufunc(typed(number)), INT64) if dtype_of(number).kind == "f" else typed(number, scalars.widened(number))
+    )
 
 
 def _round(number: Any, ndigits: Any = None) -> Any:
@@ -71,6 +73,15 @@ def _round(number: Any, ndigits: Any = None) -> Any:
         return typed(_whole(np.rint, number), INT64)
     (number,) = _floats("round", number)
     return typed(trace.call(_rounded, typed(number, FLOAT64), ndigits), number.dtype)
+
+
+def _np_round(a: Any, decimals: Any = 0) -> Any:
+    if not is_number(a):
+        return np.round(a, decimals)
+    rounded = trace.call(_rounded, typed(a, FLOAT64), decimals)
+    if dtype_of(a).kind == "f":
+        return rounded
+    return np.where(typed(decimals) < 0, typed(rounded, INT64), typed(a, INT64))
 
 
 def _rounded(number: Any, digits: Any) -> Any:
@@ -82,6 +93,14 @@ def _rounded(number: Any, digits: Any) -> Any:
 
 
 def _gcd(first: Any, second: Any) -> Any:
+    dtype = scalars.widened(*_numbers("gcd", (first, second)))
+    if dtype.kind == "f":
+        raise TypeError("gcd() takes integers")
+    found = trace.call(_euclid, typed(first, dtype), typed(second, dtype))
+    return typed(found, dtype_of(first) if dtype_of(first) == dtype_of(second) else dtype)
+
+
+def _euclid(first: Any, second: Any) -> Any:
     while second != 0:
         first, second = second, first % second
     return abs(first)
@@ -185,7 +204,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(math, name): _of_floats(getattr(np, name)) for name in ("isnan", "isinf", "isfinite")},
     **dict.fromkeys((math.degrees, np.degrees, np.rad2deg), functools.partial(_scaled, 180 / math.pi)),
     **dict.fromkeys((math.radians, np.radians, np.deg2rad), functools.partial(_scaled, math.pi / 180)),
-    **dict.fromkeys((math.gcd, np.gcd), lambda *pair: trace.call(_gcd, *_numbers("gcd", pair))),
+    **dict.fromkeys((math.gcd, np.gcd), _gcd),
+    **dict.fromkeys((np.round, np.around), _np_round),
     **dict.fromkeys((math.ldexp, np.ldexp), _ldexp),
     math.frexp: _frexp,
     math.log: _log,

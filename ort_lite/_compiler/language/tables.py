@@ -109,7 +109,9 @@ def _sliced(part: slice, size: Any) -> tuple[Any, Any, Any]:
     low = where(step < 0, -1, 0)
 
     def bound(given: Any, is_low: Any) -> Any:
-        return where(is_low, low, low + size) if given is None else smaller(larger(_wrapped(given, size), low), low + size)
+        return (
+            where(is_low, low, low + size) if given is None else smaller(larger(_wrapped(given, size), low), low + size)
+        )
 
     first, stop = bound(part.start, step > 0), bound(part.stop, step < 0)
     return first, larger(-((first - stop) // step), 0), step

@@ -50,7 +50,11 @@ def present(value: Any) -> Any:
 
 
 def is_number(value: Any) -> bool:
-    return not value.lanes if isinstance(value, Vector) else isinstance(value, int | float | np.integer | np.floating | np.bool_)
+    return (
+        not value.lanes
+        if isinstance(value, Vector)
+        else isinstance(value, int | float | np.integer | np.floating | np.bool_)
+    )
 
 
 def dtype_of(number: Any) -> Any:

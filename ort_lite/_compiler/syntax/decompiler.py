@@ -62,7 +62,10 @@ class _Structure:
     def _find_loops(self) -> dict[int, int]:
         """The last block of each loop, by its first."""
         ends = {
-            target: start for start in sorted(self.blocks) for target in self.blocks[start].successors if target <= start
+            target: start
+            for start in sorted(self.blocks)
+            for target in self.blocks[start].successors
+            if target <= start
         }
         for start, block in self.blocks.items():
             if block.loop:
@@ -130,7 +133,9 @@ class _Structure:
             found.append(ast.If(load(_flag(loop, target)), self._jump(target, loops), []))
         return found, loop.follow
 
-    def _meeting(self, start: int, end: int, until: int | None, targets: Collection[int]) -> tuple[int | None, list[int]]:
+    def _meeting(
+        self, start: int, end: int, until: int | None, targets: Collection[int]
+    ) -> tuple[int | None, list[int]]:
         """The first block after ``end`` that all paths from ``start`` pass, but for those that return or jump to
         one of the ``targets``. Also the targets that they jump to.
         """
