@@ -159,7 +159,6 @@ def _first_run(name: str, is_open: bool) -> None:
     start = time.perf_counter()
     InferenceSession(model, threads=1, kernels="compiled").run(None, feeds)
     print(time.perf_counter() - start)
-    assert "numba" not in sys.modules
 
 
 def seconds_to_compile(name: str, is_open: bool) -> float:

@@ -3,6 +3,7 @@
     tracing ─▶ program ─▶ scheduling ─▶ codegen ─▶ machine
                   └─▶ standard_form (ONNX nodes, in place of machine code)
 
-A hand-written kernel goes from ``numba``, which compiles its control flow, straight to ``machine``. Both ways write
-LLVM through ``vectors``, ``maths`` and ``kernels``: plain Python objects whose methods emit instructions when they run.
+A hand-written kernel goes from ``language`` straight to ``machine``. Both ways have their control flow rewritten by
+``syntax``, and write LLVM through ``vectors``, ``maths`` and ``kernels``: plain Python objects whose methods emit
+instructions when they run.
 """

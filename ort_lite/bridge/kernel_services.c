@@ -87,9 +87,7 @@ static bool step_end(Step* step, int32_t status) {
     step->blocks = next;
   }
   set_current_step(step->outer);
-  if (status && !step->error->length) {
-    text_add(step->error, "RuntimeError: numba raised an exception, as it does for an index outside a global array");
-  }
+  if (status && !step->error->length) text_add(step->error, "RuntimeError: the kernel failed without a message");
   return !status;
 }
 

@@ -30,7 +30,8 @@ def resize(x, out):
 
 if os.environ.get("KILL_AT_RENAME"):
     sys.addaudithook(lambda event, _: event == "os.rename" and os.kill(os.getpid(), signal.SIGKILL))
-print(run(operator, np.ones(1, "f"), kernels="compiled"), "compiled" if "numba" in sys.modules else "cached")
+result = run(operator, np.ones(1, "f"), kernels="compiled")
+print(result, "compiled" if "ort_lite._compiler.language" in sys.modules else "cached")
 """
 HELPERS = "import os\nFACTOR = float(os.environ.get('FACTOR', 2))\ndef scaled(x):\n    return x * FACTOR\n"
 
@@ -134,9 +135,8 @@ def test_state_behind_a_modules_getattr_or_an_alias_of_numpy_is_not_cached():
 
 
 def test_nothing_is_stored_after_an_upgrade_under_the_process(launch, tmp_path):
-    (tmp_path / "helpers.py").write_text(
-        f"{HELPERS}import ort_lite, importlib.metadata\nimportlib.metadata.version = lambda name: 'newer'\n"
-    )
+    upgrade = "from ort_lite._compiler.machine import fingerprint\nfingerprint._SOURCE_FILES[0] = Path(__file__)\n"
+    (tmp_path / "helpers.py").write_text(f"{HELPERS}from pathlib import Path\n{upgrade}")
     assert launch() == "2.0 compiled" and not entries(tmp_path)
 
 
@@ -146,7 +146,7 @@ def test_the_key_covers_every_source_file():
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("module", ["numba.core.types.scalars", "numba.np.arraymath"])
+@pytest.mark.parametrize("module", ["ort_lite._compiler.language.library"])
 def test_a_first_compile_can_be_tried_again_after_ctrl_c(module, tmp_path):
     script = f"""
         import signal, sys, numpy as np

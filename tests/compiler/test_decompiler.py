@@ -36,7 +36,8 @@ def test_random_control_flow(first):
         "items = list((a, b, c)); items[a % 3] += 1; items[:1] = (b, c); return items[1:], items[::2], not not a",
         "return a is None, b is not None, a not in (b, c), (a + 0.5).hex(), ~a",
         "return dict(" + ", ".join(f"k{n}=a + {n}" for n in range(40)) + "), max(" + "a, b, " * 20 + ")",
-        "for n in range(5):\n  while c < n:\n   c += 1\n   if c == a: break\n  else:\n   if b > n: continue\n   break\n return n, c",
+        "for n in range(5):\n  while c < n:\n   c += 1\n   if c == a: break\n"
+        "  else:\n   if b > n: continue\n   break\n return n, c",
     ],
 )
 def test_rarer_instructions(body):

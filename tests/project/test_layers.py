@@ -32,7 +32,7 @@ LAYERS = [
     "_compiler.vectors",
     "_compiler.maths",
     "_compiler.kernels",
-    "_compiler.numba",
+    "_compiler.language",
     "_compiler.routines",
     "_compiler.program",
     "_compiler.tracing",

@@ -176,6 +176,6 @@ def test_only_a_model_that_needs_one_imports_it(tmp_path):
         ort_lite.InferenceSession("1.onnx")
         ort_lite.InferenceSession("2.onnx", onnxruntime.SessionOptions())
         assert "ort_lite.ops._foreign.efficient_nms" in sys.modules
-        assert not {"onnx", "numba"} & set(sys.modules)
+        assert not {"onnx", "ort_lite._compiler.language"} & set(sys.modules)
     """
     python(script, cwd=tmp_path)

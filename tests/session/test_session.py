@@ -128,7 +128,7 @@ def test_limits_are_refused_clearly():
 def test_opening_and_running_a_model_imports_little(tmp_path, model):
     onnx.save(model, tmp_path / "model.onnx")
     script = "import sys, ort_lite; ort_lite.InferenceSession('model.onnx')"
-    script += "; print({'onnx', 'numba', 'onnx_ir', 'ml_dtypes'} & set(sys.modules))"
+    script += "; print({'onnx', 'ort_lite._compiler.language', 'onnx_ir', 'ml_dtypes'} & set(sys.modules))"
     python(script, cwd=tmp_path)
     assert python(script, cwd=tmp_path).stdout == "set()\n"
 

@@ -7,7 +7,7 @@ from support import python
 
 pytestmark = pytest.mark.slow
 HEAVY = (
-    *("onnx", "onnx_ir", "numba", "llvmlite.binding", "rich", "ml_dtypes", "ort_lite.graphs"),
+    *("onnx", "onnx_ir", "ort_lite._compiler.language", "llvmlite.binding", "rich", "ml_dtypes", "ort_lite.graphs"),
     *(f"ort_lite._compiler.{stage}" for stage in ("tracing", "program", "scheduling", "codegen", "standard_form")),
 )
 MAIN = f"""

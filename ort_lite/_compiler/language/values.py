@@ -1,7 +1,8 @@
 """What a variable of a kernel holds, and how two paths' values become one.
 
 A value is a tree. Its leaves are ``Traced`` objects, which exist at run time, and any other Python objects, which are
-constants. It also serves as its own type: ``unified((1, x), (2.5, x))`` is ``(float64, x)``, whose leaves hold nothing yet.
+constants. A value also serves as a type, whose leaves need hold nothing: ``unified((1, x), (2.5, x))`` is
+``(float64, x)``.
 """
 
 import functools

@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -63,13 +62,13 @@ def _python_files(folder: str) -> Iterator[str]:
             yield from _python_files(entry.path)
 
 
-def _installed() -> tuple[str, list[int]]:
+def _installed() -> list[int]:
     """What an upgrade would change of the code that is imported only when it is needed."""
-    return importlib.metadata.version("numba"), [path.stat().st_ctime_ns for path in _SOURCE_FILES]
+    return [path.stat().st_ctime_ns for path in _SOURCE_FILES]
 
 
 def _read_toolchain() -> bytes:
-    digest = hashlib.sha256(f"{sys.version} {np.__version__} {llvmlite.__version__} {_AS_IMPORTED[0]}".encode())
+    digest = hashlib.sha256(f"{sys.version} {np.__version__} {llvmlite.__version__}".encode())
     for path in _SOURCE_FILES:
         digest.update(path.read_bytes())
     return digest.digest()
@@ -84,7 +83,7 @@ def toolchain_is_as_imported() -> bool:
     """After an upgrade under a running process, its code belongs to neither version."""
     try:
         return _installed() == _AS_IMPORTED
-    except (OSError, ImportError):
+    except OSError:
         return False
 
 

@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 POINTER = I8.as_pointer()
-# Every function returns a status, as numba's do.
+# Every function returns a status.
 SUCCESS, FAILURE = I32(0), I32(-1)
 
 
