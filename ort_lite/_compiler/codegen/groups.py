@@ -12,7 +12,6 @@ from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.kernels.resources import parallel
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.program.steps import INT64
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.schedule import Schedule
@@ -21,7 +20,7 @@ from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.vector import Vector, constant, larger
 
 
-def emit_schedule(scheduled: Schedule, scope: Scope, is_threaded: bool = True) -> None:
+def emit_schedule(scheduled: Schedule, scope: Scope) -> None:
     """The scope has the inputs, and the buffers for the results."""
     for step in scheduled.program.steps:
         if isinstance(step, steps.Constant) and step.count != 1:
@@ -29,19 +28,17 @@ def emit_schedule(scheduled: Schedule, scope: Scope, is_threaded: bool = True) -
     for step, buffer in scheduled.whole_arrays.items():
         scope.tensors[step] = scope.tensors[buffer] if buffer else working_memory(step.shape, step.dtype, scope)
     for group in scheduled.groups:
-        _emit_group(group, scope, is_threaded)
+        _emit_group(group, scope)
 
 
 def constant_tensor(step: steps.Constant) -> Tensor:
     return Tensor.over(trace.constant_bytes(step.data), step.count, step.dtype)
 
 
-def _emit_group(group: Group, scope: Scope, is_threaded: bool) -> None:
-    items = math.prod(ceiling(axis.extent, axis.tile) for axis in group.axes)
-    if items == 1 or not is_threaded:
-        count = scope.size(items)
-        with when(count > 0):
-            _tiles(group, scope.size(0), count, scope.inner())
+def _emit_group(group: Group, scope: Scope) -> None:
+    items = math.prod(axis.tile_count for axis in group.axes)
+    if items == 1:
+        _tiles(group, scope.size(0), scope.size(1), scope.inner())
         return
     nests = [nest for stage in group.stages for nest in stage.nests]
     values = [value for nest in nests for value in (*nest.all_values, *nest.prefetches)]
@@ -63,7 +60,7 @@ def _tiles(group: Group, start: Vector, stop: Vector, scope: Scope) -> None:
             taken = scope.tensors[stage.reuses] if stage.reuses else None
             scope.tensors[stage.step] = taken or working_memory(stage.scratch_shape, stage.step.dtype, scope)
     # Unless LLVM can see that a divisor is not 0, it may repeat the division inside the innermost loop.
-    counts = [larger(scope.size(ceiling(axis.extent, axis.tile)).astype(np.uint64), 1) for axis in group.axes]
+    counts = [larger(scope.size(axis.tile_count).astype(np.uint64), 1) for axis in group.axes]
     with trace.loop(start, stop, 1) as item:
         tile, rest = scope.inner(), item.astype(np.uint64)
         has_moved = [constant(True, np.dtype(bool))]  # at [k]: whether the k innermost loops just restarted

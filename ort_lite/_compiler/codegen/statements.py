@@ -114,7 +114,7 @@ class _Function:
             case Compute():
                 buffers = zip(statement.schedule.buffers, statement.arrays, strict=True)
                 scope.tensors.update({buffer: scope.tensors[array] for buffer, array in buffers})
-                emit_schedule(statement.schedule, scope.inner(), statement.is_threaded)
+                emit_schedule(statement.schedule, scope.inner())
             case Scatter():
                 _add_constants(statement.nest.all_values, scope)
                 emit_nest(statement.nest, scope)

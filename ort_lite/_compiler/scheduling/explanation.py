@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ort_lite._compiler.program.blocks import Guard
 from ort_lite._compiler.program.program import Program, name_of
-from ort_lite._compiler.program.sizes import ceiling, value_of
+from ort_lite._compiler.program.sizes import value_of
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
@@ -107,21 +107,20 @@ class _StatementLines:
         titles |= {buffer: self._arrays[x] for buffer, x in zip(scheduled.buffers, statement.arrays, strict=True)}
         titles |= {step: titles[buffer] for step, buffer in scheduled.whole_arrays.items() if buffer}
         for group in scheduled.groups:
-            yield from ("loop group", *_group_lines(group, titles, statement.is_threaded))
+            yield from ("loop group", *_group_lines(group, titles))
 
 
 def _array(step: Step) -> str:
     return f"{step.dtype}{list(step.shape)}"
 
 
-def _group_lines(group: Group, titles: dict[Step, str], is_threaded: bool = True) -> Iterator[str]:
-    tiles = math.prod(ceiling(axis.extent, axis.tile) for axis in group.axes)
+def _group_lines(group: Group, titles: dict[Step, str]) -> Iterator[str]:
+    tiles = math.prod(axis.tile_count for axis in group.axes)
     cut = f"{[axis.extent for axis in group.axes]} in tiles of {[axis.tile for axis in group.axes]}"
-    if not all(isinstance(axis.tile, int) for axis in group.axes):
+    if tiles != 1 and not all(isinstance(axis.tile, int) for axis in group.axes):
         sample = [value_of(axis.tile, defaultdict(lambda: _SAMPLE_SIZE)) for axis in group.axes]
         cut += f", which is {sample} if open sizes are {_SAMPLE_SIZE}"
-    how = "threaded" if is_threaded else "on one thread,"
-    yield "  one tile, on one thread" if tiles == 1 else f"  {how} over {tiles} tiles: {cut}"
+    yield "  one tile, on one thread" if tiles == 1 else f"  threaded over {tiles} tiles: {cut}"
     for stage in group.stages:
         for nest in stage.nests:
             written = ", ".join(dict.fromkeys(titles[access.detail] for access in nest.stores))

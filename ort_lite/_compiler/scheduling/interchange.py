@@ -12,7 +12,7 @@ positions along the axis. An array that the loop only updates stays whole, and e
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ort_lite._compiler.program import blocks, steps
@@ -43,8 +43,8 @@ class _Cut:
     count: Size
 
 
-def interchanged(loop: Loop) -> Loop | None:
-    """A loop over tiles with the same results, whose turns are independent."""
+def interchanged(loop: Loop, needed: Container[int]) -> Loop | None:
+    """A loop over tiles, whose turns are independent. It has the same results at the ``needed`` positions."""
     body = loop.body.steps
     has_rivals = any(isinstance(x, steps.Barrier) or (isinstance(x, steps.MatMul) and is_tiled_matmul(x)) for x in body)
     if has_rivals or len(body) > _MOST_STEPS or not loop.parameters:
@@ -64,7 +64,7 @@ def interchanged(loop: Loop) -> Loop | None:
     if not found:
         return None
     works = (substituted(work_of(step), dict.fromkeys(marks, 1)) for step in trial.body.steps if _is_work(step))
-    return _over_tiles(loop, found, max(works, key=guess, default=1))
+    return _over_tiles(loop, found, max(works, key=guess, default=1), needed)
 
 
 def _is_work(step: Step) -> bool:
@@ -99,7 +99,7 @@ def _tile_sizes(loop: Loop, found: Sequence[Axes], work: Size) -> list[Size]:
     return tiles
 
 
-def _over_tiles(loop: Loop, found: Sequence[Axes], work: Size) -> Loop | None:
+def _over_tiles(loop: Loop, found: Sequence[Axes], work: Size, needed: Container[int]) -> Loop | None:
     extents, tiles = [loop.parameters[0].shape[axes[0]] for axes in found], _tile_sizes(loop, found, work)
     # An empty axis has one tile too, since the body's guards must run.
     counts = [maximum(ceiling(extent, tile), 1) for extent, tile in zip(extents, tiles, strict=True)]
@@ -124,7 +124,7 @@ def _over_tiles(loop: Loop, found: Sequence[Axes], work: Size) -> Loop | None:
     for cut in cuts:
         inner = _Restriction(inner, cut).loop()
     relaid = _with_tile_last(inner, shared, cuts)
-    inner = relaid or inner
+    inner = relaid or _with_packed_tables(inner, cuts)
     results, before, captured = [], [], list(loop.body.captured)
     for position, (whole, own) in enumerate(zip(wholes, inner.parameters, strict=True)):
         result, places = steps.Result((inner,), own.dtype, own.shape, position), steps.places_of(whole)
@@ -132,7 +132,9 @@ def _over_tiles(loop: Loop, found: Sequence[Axes], work: Size) -> Loop | None:
             places = steps.slice_of(places, cut.axes[position], cut.origin, cut.count)
         if relaid and not shared[position]:
             result = _moved(result, -1, cuts[-1].axes[position])
-        results.append(result if shared[position] else steps.update(whole, places, result))
+        if not shared[position]:
+            result = steps.update(whole, places, result) if position in needed else whole
+        results.append(result)
         before.append(loop.initial[position] if shared[position] else steps.unwritten(whole.shape, whole.dtype))
         captured += [] if shared[position] else [loop.initial[position]]
     body = Block((*effects, inner), tuple(results), tuple(dict.fromkeys(captured)))
@@ -174,12 +176,31 @@ def _with_tile_last(loop: Loop, shared: Sequence[bool], cuts: Sequence[_Cut]) ->
     substitution = Substitution(replacements)
     for step in loop.body.steps:
         if step in relaid and step not in replacements:
-            copy = _moved(substitution(step), relaid[step], -1)
-            copy = steps.Map((copy,), copy.dtype, copy.shape, steps.Special.CAST)  # which, unlike a view, is stored
+            copy = _copied(_moved(substitution(step), relaid[step], -1))
             substitution.made[step] = _moved(copy, -1, relaid[step])
     body = substitution.block(loop.body)
     results = tuple(x if shared[at] else _moved(x, cut.axes[at], -1) for at, x in enumerate(body.results))
     return blocks.loop(loop.turns, loop.turn, None, parameters, initial, Block(body.effects, results, body.captured))
+
+
+def _with_packed_tables(loop: Loop, cuts: Sequence[_Cut]) -> Loop:
+    """Copies the tile of an array that each turn reads again. Rows that lie far apart may evict each other."""
+    origins, captured = {cut.origin for cut in cuts}, set(loop.body.captured)
+    has_gaps: dict[Step, bool] = {}  # for each tile of a captured array
+    read_in_part: set[Step] = set()
+    for step in loop.body.steps:
+        if isinstance(step, steps.Slice) and step.start in origins and step.source in {*has_gaps, *captured}:
+            has_gaps[step] = has_gaps.pop(step.source, False) or math.prod(step.shape[: step.axis]) != 1
+        elif isinstance(step, steps.Slice | steps.Gather) and loop.turn not in late_in(step.shape[step.axis]):
+            read_in_part.update(steps.in_order([step.source], captured))
+    packed = {tile: _copied(tile) for tile in has_gaps if has_gaps[tile] and tile not in read_in_part}
+    body = Substitution(packed).block(loop.body)
+    return blocks.loop(loop.turns, loop.turn, None, loop.parameters, loop.initial, body)
+
+
+def _copied(step: Step) -> Step:
+    """Unlike a view, it is stored."""
+    return steps.Map((step,), step.dtype, step.shape, steps.Special.CAST)
 
 
 def _moved(step: Step, source: int, destination: int) -> Step:

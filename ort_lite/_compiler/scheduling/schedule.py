@@ -1,8 +1,9 @@
 """A program as groups of loops, in the order that they run."""
 
+import functools
 import math
 import operator
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from ort_lite._compiler.program import steps
@@ -11,7 +12,7 @@ from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Shape, flat_index
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_body import Load
-from ort_lite._compiler.scheduling.loop_fusion import Fuser
+from ort_lite._compiler.scheduling.loop_fusion import FusedLoops, Fuser
 from ort_lite._compiler.scheduling.materialization import materialized_steps, needs_a_loop
 from ort_lite._compiler.scheduling.nests import Lowering, NameSupply, Nest, variables_in
 from ort_lite._compiler.scheduling.split_reduction import split_reductions
@@ -19,6 +20,8 @@ from ort_lite._compiler.scheduling.tiling import Group, tiled
 from ort_lite._compiler.vectors.target import Target
 
 _MOST_FUSED_HORIZONTALLY = 8  # materialized steps of one shape that a nest computes side by side
+
+Tiler = Callable[[FusedLoops, NameSupply], Group]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,26 +41,32 @@ class Schedule:
     groups: list[Group]
 
 
-def schedule(program: Program, target: Target, into: tuple[Step, Size] | None = None) -> Schedule:
-    """For a straight program. ``into`` has distinct places for its one output, and the size of their array."""
-    program, partial = split_reductions(program)
+def schedule(
+    program: Program, target: Target, into: tuple[Step, Size] | None = None, is_small: bool = False
+) -> Schedule:
+    """For a straight program. ``into`` has distinct places for its one output, and the size of their array.
+
+    A small one runs on one thread, and is not cut into tiles.
+    """
+    program, partial = (program, set()) if is_small else split_reductions(program)
+    tile = functools.partial(tiled, target=target, is_small=is_small)
     if into:
-        return _schedule_update(program, partial, *into, target)
-    scheduled = _schedule(program, partial, {step for step in program.steps if needs_a_loop(step)}, target)
+        return _schedule_update(program, partial, *into, tile)
+    scheduled = _schedule(program, partial, {step for step in program.steps if needs_a_loop(step)}, tile)
     if any(
         buffer is None
         for step, buffer in scheduled.whole_arrays.items()
         if step in map(_before_reshape, program.results)
     ):
         # A result is materialized in full anyway, so compute it in its output buffer and spare the copy.
-        return _schedule(program, partial, {*scheduled.whole_arrays}, target)
+        return _schedule(program, partial, {*scheduled.whole_arrays}, tile)
     return scheduled
 
 
-def _schedule_update(program: Program, partial: set[Step], places: Step, size: Size, target: Target) -> Schedule:
+def _schedule_update(program: Program, partial: set[Step], places: Step, size: Size, tile: Tiler) -> Schedule:
     (values,) = program.outputs
     buffer, readers = OutputBuffer((), values.dtype, (size,), 0), materialized_steps({values.shape: [values]}, partial)
-    scheduler = _Scheduler(readers, set(), partial, target)
+    scheduler = _Scheduler(readers, set(), partial, tile)
     scheduler.add_results(values.shape, {buffer: values}, places)
     scheduler.add_whole_arrays()
     whole: dict[Step, OutputBuffer | None] = {step: None for step in readers if step in scheduler.needed}
@@ -76,7 +85,7 @@ def _in_best_order(result: Step) -> Step:
     return result if is_free else source
 
 
-def _schedule(program: Program, partial: set[Step], in_place: set[Step], target: Target) -> Schedule:
+def _schedule(program: Program, partial: set[Step], in_place: set[Step], tile: Tiler) -> Schedule:
     """A step of ``in_place`` that is a result is materialized in that result's output buffer."""
     results = [OutputBuffer((), step.dtype, step.shape, position) for position, step in enumerate(program.results)]
     output_buffers: dict[Step, OutputBuffer] = {}
@@ -89,7 +98,7 @@ def _schedule(program: Program, partial: set[Step], in_place: set[Step], target:
             by_shape.setdefault(computed.shape, {})[result] = computed
     roots: dict[Hashable, list[Step]] = {shape: list(alike.values()) for shape, alike in by_shape.items()}
     readers = materialized_steps(roots | {None: list(output_buffers)}, {*partial, *output_buffers})
-    scheduler = _Scheduler(readers, set(output_buffers), partial, target)
+    scheduler = _Scheduler(readers, set(output_buffers), partial, tile)
     for shape, alike in reversed(by_shape.items()):
         scheduler.add_results(shape, alike)
     scheduler.add_whole_arrays()
@@ -100,12 +109,10 @@ def _schedule(program: Program, partial: set[Step], in_place: set[Step], target:
 class _Scheduler:
     """It works back from the results, so that each group can fuse the producers that only it reads."""
 
-    def __init__(
-        self, readers: dict[Step, set[Hashable]], needed: set[Step], partial: set[Step], target: Target
-    ) -> None:
+    def __init__(self, readers: dict[Step, set[Hashable]], needed: set[Step], partial: set[Step], tile: Tiler) -> None:
         self.needed = needed  # as whole arrays
         self.groups: list[Group] = []
-        self._readers, self._target, self._names = readers, target, NameSupply()
+        self._readers, self._tile, self._names = readers, tile, NameSupply()
         self._fuser = Fuser(readers, needed | partial, self._names)
         self._scheduled: set[Hashable] = {None}
 
@@ -148,4 +155,4 @@ class _Scheduler:
         producers = {member.step for member in fused.producers}
         self.needed.update({load.detail for nest in fused.nests for load in nest.loads} - producers)
         self._scheduled |= keys | producers
-        self.groups.append(tiled(fused, self._names, self._target))
+        self.groups.append(self._tile(fused, self._names))

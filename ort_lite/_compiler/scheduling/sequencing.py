@@ -223,10 +223,11 @@ class _Sequencer:
         inlined = self._substitution()
         program = Program((), (), (), (), tuple(inlined(step) for step, _ in pairs))
         work = max((work_of(x) for x in program.steps if x in program.outputs or terms_of_reduction(x)), key=guess)
-        scheduled = schedule(program, self._target, places and (inlined(places), arrays[0].count))
+        is_small = not self._is_worth_threads(work) or (self._is_repeated and any(map(_may_broadcast, program.steps)))
+        into = (inlined(places), arrays[0].count) if places else None
+        scheduled = schedule(program, self._target, into, is_small)
         names = {new: old for old, new in inlined.made.items()}
-        is_threaded = self._is_worth_threads(work)
-        self.statements.append(Compute(scheduled, tuple(array for _, array in pairs), names, is_threaded, work))
+        self.statements.append(Compute(scheduled, tuple(array for _, array in pairs), names, work))
 
     def _is_worth_threads(self, work: Size) -> bool:
         return not self._is_in_tile and (not self._is_repeated or guess(work) >= _LEAST_THREADED)
@@ -418,7 +419,8 @@ class _Sequencer:
         self._adopt(targets, self._results_of(branch))
 
     def _repeat(self, original: blocks.Loop) -> None:
-        loop = (None if self._is_in_tile else interchanged(original)) or original
+        results = self._results_of(original)
+        loop = (None if self._is_in_tile else interchanged(original, results)) or original
         with self._awaiting(loop.operands):
             self._settle(loop.body.captured)
             self._store([initial for initial in loop.initial if not initial.shape])
@@ -447,7 +449,7 @@ class _Sequencer:
         assert not isinstance(flag, Cell)
         shared = self._shared(loop, inner.statements, targets, loop is not original)
         self.statements.append(Repeat(loop.turns, loop.turn, flag, tuple(numbers), prologue, inner.statements, shared))
-        self._adopt(targets, self._results_of(original))
+        self._adopt(targets, results)
 
     def _shared(
         self, loop: blocks.Loop, body: list[Statement], targets: Sequence[Stored | Cell], is_over_tiles: bool
@@ -459,6 +461,14 @@ class _Sequencer:
         if self._is_worth_threads(loop.turns * cost_of(body)) and (is_over_tiles or has_independent_turns(loop)):
             return [target for target in targets if isinstance(target, Cell)]
         return None
+
+
+def _may_broadcast(step: Step) -> bool:
+    """As in a general program, which seldom runs, and so should rather be quick to compile."""
+    operands = step.operands if isinstance(step, steps.Map | steps.Broadcast) else ()
+    return any(
+        size not in (1, own) for x in operands for size, own in zip(x.shape[::-1], step.shape[::-1], strict=False)
+    )
 
 
 def _viewed(step: Step) -> Step:

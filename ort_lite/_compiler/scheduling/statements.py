@@ -77,7 +77,6 @@ class Compute:
     schedule: Schedule
     arrays: tuple[Stored, ...]
     names: dict[Step, Step]  # the program's step for each of the schedule's, to explain it
-    is_threaded: bool
     work: Size
 
 

@@ -37,6 +37,10 @@ class Axis:
     extent: Size
     tile: Size
 
+    @property
+    def tile_count(self) -> Size:
+        return 1 if self.tile == self.extent else ceiling(self.extent, self.tile)
+
 
 @dataclass(frozen=True)
 class Stage:
@@ -58,7 +62,8 @@ class Group:
     cost: Size  # of one tile, in the bridge's simple operations
 
 
-def tiled(fused: FusedLoops, names: NameSupply, target: Target) -> Group:
+def tiled(fused: FusedLoops, names: NameSupply, target: Target, is_small: bool = False) -> Group:
+    """Small loops get one tile, which is quicker to enter and to compile."""
     producers = {producer.step: producer for producer in fused.producers}
     whole = {variable: (variable.size, variable.extent) for variable in fused.shared}
     multiples, unrolled = _wanted_multiples(
@@ -66,7 +71,10 @@ def tiled(fused: FusedLoops, names: NameSupply, target: Target) -> Group:
     )
     main = [nest for nest in fused.nests if set(fused.shared) <= set(nest.variables)]
     row = functools.reduce(maximum, [_own_elements(nest, fused.shared) for nest in main])
-    axes = _axes(fused.shared, multiples, maximum(quotient(_TILE_ELEMENTS, _as_symbol(row, names)), 1), names)
+    if is_small:
+        axes = {x: Axis(Symbol(names.name("origin"), 0, None), x.extent, x.extent) for x in fused.shared}
+    else:
+        axes = _axes(fused.shared, multiples, maximum(quotient(_TILE_ELEMENTS, _as_symbol(row, names)), 1), names)
     inside = {variable: names.index(_count(axis, names)) for variable, axis in axes.items()}
     layout = {variable: (Variable(f"{variable} inside", 0).size, axis.tile) for variable, axis in axes.items()}
     replacements = {variable: _origin(axis) + inside[variable] for variable, axis in axes.items()}
@@ -194,6 +202,6 @@ def _origin(axis: Axis) -> Size:
 
 def _count(axis: Axis, names: NameSupply) -> Size:
     """The size of the current tile, which is smaller at the end."""
-    if exact_quotient(axis.extent, axis.tile) is not None:
+    if axis.tile == axis.extent or exact_quotient(axis.extent, axis.tile) is not None:
         return axis.tile
     return _as_symbol(minimum(axis.tile, axis.extent - axis.origin.size), names)

@@ -157,7 +157,7 @@ class Nesting(Assumptions):
             return super()._likely(claim)
         if (truth := self.known(claim)) is not None:
             return truth
-        if self._assumes_in_every_turn(claim, 1):
+        if self._assumes_in_every_turn(claim, 0):
             return True
         return False if self._assumes_in_every_turn(~claim, 1) else None
 
