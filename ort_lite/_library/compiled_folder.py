@@ -57,10 +57,12 @@ def write(
         compiled, bound = opening.compile(draft, partial, target)
         proto = compiled.source.parse()
         nodes = [node for graph in graphs_in(proto) for node in graph.node]
+        is_blocked = any(node.domain == _BLOCKED_DOMAIN for node in nodes)
+        if is_blocked and not may_block:
+            raise ValueError("the model was saved in one processor's blocked layout; compile the one that it came from")
         served = _kernels_of(nodes, compiled, bound, target) or [_marker(proto, target)]
         kernels = _move_to_own_domains(proto, served, partial)
         (partial / GRAPH_FILE).write_bytes(proto.SerializeToString())
-        is_blocked = any(node.domain == _BLOCKED_DOMAIN for node in nodes)
         requirements = Requirements(target, is_blocked, tuple(sorted(disabled)))
         linker.link(compiler, kernels, requirements, partial / LIBRARY_FILE)
     if compiled.libraries:

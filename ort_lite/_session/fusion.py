@@ -76,7 +76,7 @@ def fuse(
     ``save_optimized`` has the runtime write its graph, and returns the folder of that graph's external data. Its last
     argument says whether it may add entries to the options, such as a file for the weights.
     """
-    from ort_lite.graphs._fusion import fused_graph
+    from ort_lite.graphs._fusion import fused_graph, stored_regions
 
     draft, supplied, may_add_entries = _with_a_copy_of(given, draft), fused_graph.Supplied(), True
     if given is not None:
@@ -88,12 +88,17 @@ def fuse(
         del model
     path = folder / GRAPH_FILE
     source = Source(str(path), save_optimized(draft, path, may_add_entries))
+    adopted = draft.fusion
+    if (
+        adopted.regions and target != session_target()
+    ):  # the session that saved the graph needed them for this processor
+        adopted, _ = stored_regions.adopt_saved(draft.source, target, checked)
     fused, fusion = fused_graph.fuse(source, target, checked, draft.dims, supplied)
     if source.folder == str(folder):
         path.write_bytes(fused)
     else:
         source = Source(fused, source.folder)
-    return dataclasses.replace(draft, source=source, fusion=draft.fusion + fusion, is_optimized=True)
+    return dataclasses.replace(draft, source=source, fusion=adopted + fusion, is_optimized=True)
 
 
 def _with_a_copy_of(given: onnxruntime.SessionOptions | None, draft: Draft) -> Draft:

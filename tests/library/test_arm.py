@@ -13,7 +13,7 @@ from compiling import assert_like_numpy, operator_for, run_on, with_numpy
 from emulation import EmulatedSession, requirements
 from functions import anywhere, bases_and_exponents, pairs
 from generated_bodies import generate
-from test_fusion import assert_like_stock, parsed
+from test_fusion import SNAKE, assert_like_stock, parsed
 from test_generated_bodies import check_trials, define, depends_on_strides, export_together, model_for, showing
 from test_generated_loops import CASES as BODIES
 
@@ -192,6 +192,21 @@ def test_a_fused_model(tmp_path, every_region_gains):
     poisoned[1, 5, 69] = np.nan
     feeds = ({"x": x} for x in (poisoned, normal(1, 37, 70), normal(0, 37, 70)))
     assert_like_stock(OnEachThreadCount(model, library), original, *feeds)
+
+
+def test_a_compiled_folder_with_regions_and_a_repair(tmp_path):
+    text = f"""(float[n, 32, h, w] x, float[a, 32, b, c] z, double[k] d) => (float[n, 32, h, w] y, double[k] e) {{
+        convolved = Conv(x, u)  p = Sub(convolved, z)  {SNAKE}  e = Erf(d)
+    }}"""
+    onnx.save(parsed(text, u=normal(32, 32, 1, 1) / 8), source := tmp_path / "source.onnx")
+    python("-m", "ort_lite", "compile", source, "--arch", "aarch64", "-o", folder := tmp_path / "compiled")
+    session = EmulatedSession(onnx.load(folder / "model.onnx"), folder / "libmodel.so")
+    with pytest.warns(UserWarning, match="ort-lite serves"):
+        here = InferenceSession(source)
+    for shape in ((2, 32, 5, 3), (1, 32, 1, 3)):
+        feeds = {"x": normal(2, 32, 5, 3), "z": normal(*shape, seed=1), "d": normal(9, dtype=np.float64)}
+        for found, expected in zip(session.run(None, feeds), here.run(None, feeds), strict=True):
+            np.testing.assert_allclose(found, expected, 1e-5, 1e-5, strict=True)
 
 
 @pytest.mark.parametrize("first", range(7000, 7060 if IS_SOAK else 7004, 4))

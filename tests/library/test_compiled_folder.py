@@ -1,5 +1,9 @@
 """``compile_model``: its folder on a stock runtime, against the model itself there and against a fused session."""
 
+import math
+import re
+import subprocess
+
 import numpy as np
 import onnx
 import pytest
@@ -100,6 +104,25 @@ def test_only_a_folder_for_this_processor_has_the_blocked_layout(tmp_path, monke
         monkeypatch.setenv("ORT_LITE_CPU", "baseline")
         with pytest.raises(Exception, match=f"needs a processor with {level}; .* --cpu baseline"):
             opened(tmp_path / "native")
+
+
+@on_x86
+def test_a_repairs_kernel_is_for_the_processor_that_was_asked_for(tmp_path):
+    with pytest.warns(UserWarning, match="ort-lite serves"):
+        compile_model(parsed("(double[n] x) => (double[n] y) { y = Erf(x) }"), tmp_path, cpu="baseline")
+    code = subprocess.check_output(["objdump", "-d", tmp_path / "libmodel.so"], text=True)
+    assert "%xmm" in code and not re.search("%[yz]mm", code)
+    x = np.linspace(-3, 3, 50)
+    np.testing.assert_allclose(opened(tmp_path).run(None, {"x": x})[0], [*map(math.erf, x)], 1e-14)
+
+
+@on_x86
+def test_a_model_that_has_the_blocked_layout_already_is_refused_for_other_processors(tmp_path):
+    options = quiet_options()
+    options.optimized_model_filepath = str(saved := tmp_path / "saved.onnx")
+    InferenceSession(convolutions(), options)
+    with pytest.raises(ValueError, match="one processor's blocked layout"):
+        compile_model(saved, tmp_path / "compiled", cpu="baseline")
 
 
 @pytest.mark.sweep
