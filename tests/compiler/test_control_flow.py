@@ -2,13 +2,16 @@
 
 import itertools
 import math
+import re
 from typing import NamedTuple
 
+import generated_control_flow as generated
 import numpy as np
 import pytest
 from compiling import assert_like_numpy, operator_for, run_on, session_of, with_numpy
 
 from ort_lite import TensorSpec
+from support import IS_SOAK
 
 RNG = np.random.default_rng(0)
 sweep = pytest.mark.sweep
@@ -18,16 +21,19 @@ def floats(*shape):
     return RNG.standard_normal(shape).astype(np.float32)
 
 
-def agrees(function, *cases, shapes="dynamic", tolerance=4):
+def agrees(function, *cases):
     """With numpy's results, or with its errors."""
     cases = [case if isinstance(case, tuple) else (case,) for case in cases]
     assert "return" in program_of(function, *cases[0])
-    session = session_of(function, *cases[0], shapes=shapes)
+    compare(session_of(function, *cases[0], shapes="dynamic"), function, cases, 4)
+
+
+def compare(session, function, cases, tolerance, message=None):
     for case in cases:
         try:
             expected = with_numpy(function, *case)
         except Exception as error:
-            with pytest.raises(Exception, match=type(error).__name__):
+            with pytest.raises(Exception, match=message or type(error).__name__):
                 run_on(session, *case)
         else:
             assert_like_numpy(run_on(session, *case), expected, tolerance)
@@ -392,3 +398,18 @@ def test_what_cannot_be_carried_is_refused(function, reason):
     x = floats(9)
     with pytest.raises(Exception, match=rf"(?s)(?=.*{reason}).*test_control_flow.py:\d+ in {function.__name__}"):
         session_of(function, x, results=(x,), shapes="dynamic")
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=sweep) for seed in range(600 if IS_SOAK else 3)])
+def test_random_bodies(seed):
+    source, body = generated.generate(seed)
+    cases = list(generated.inputs_for(seed))
+    print(source)
+    operator = operator_for(body, cases[0], generated.TYPES)
+    try:
+        operator.explain(*(TensorSpec(x.dtype, ["n", "k"][: x.ndim]) for x in cases[0]))
+    except (TypeError, ValueError) as error:
+        if re.search("may be another array too|may be an input|depends on sizes that are open", str(error)):
+            pytest.skip(f"it writes to an array that may have another name: {error}")
+        raise
+    compare(session_of(body, *cases[0], results=generated.TYPES, shapes="dynamic"), body, cases, 0, "Error")

@@ -177,7 +177,7 @@ def writes_to_a_reshaped_einsum(x):
 
 
 def asserts_on_data(x):
-    assert np.isfinite(x).all()
+    assert np.isfinite(x).all()  # which pytest has compiled to other code than its source gives
     return x
 
 
@@ -205,9 +205,9 @@ HERE = r".*test_tracing.py:\d+ in "
         (keeps_its_input, "kept from an earlier call.* has no state" + HERE),
         (writes_to_a_reshaped_gather, rf"a write{HERE}writes.* write to a \.copy"),
         (writes_to_a_reshaped_einsum, rf"a write{HERE}writes.* write to a \.copy"),
-        (asserts_on_data, "an if on the data.* ort_lite.require in place of assert" + HERE),
+        (asserts_on_data, "this test of the data.* whose source can be read" + HERE),
         (catches_the_refusal, "np.unwrap cannot be compiled; .* leave the body to numpy" + HERE),
-        (lambda x: x / float(x.max()), "the data as a Python number.* use numpy's functions" + HERE),
+        (lambda x: x * [1, 2][x.argmax()], "the data as a Python number.* use numpy's functions" + HERE),
         (lambda x: np.histogram(x, "auto")[1], "bins='auto'.* give a count of bins" + HERE),
     ],
     ids=lambda row: getattr(row, "__name__", ""),

@@ -93,7 +93,7 @@ def as_stored(value):
 
 def horner(x):
     total = np.zeros(len(x), x.dtype)
-    for column in range(x.shape[1]):
+    for column in list(range(x.shape[1])):  # a list needs the size as a number
         total = total * 2 + x[:, column]
     return total
 
