@@ -31,6 +31,15 @@ def tests_for_bool(code: CodeType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
+def tests_for_none(code: CodeType) -> bool:
+    """Whether it has an ``is`` or a ``case`` with None."""
+    return any(
+        second.opname.endswith("_NONE") or (second.opname == "IS_OP" and first.argval is None)
+        for first, second in itertools.pairwise(instructions(code))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
 def asks_for_type(code: CodeType) -> bool:
     """Whether it uses ``type``, other than in ``type(self)``."""
     return any(

@@ -90,6 +90,7 @@ class Snapshot:
     def _take(self, function: Callable[..., Any], held: dict[int, Any]) -> None:
         self.names: set[str] = set()
         self.handles_errors = False
+        self.functions: list[FunctionType] = []  # the copies of the user's
         self._held = held
         self._uncopied: list[Any] = []
         self._shares_state = False
@@ -267,6 +268,7 @@ class Snapshot:
         if is_users:
             self._mention(bytecode.mentioned_names(function.__code__))
             self._copy_imported(function)
+            self.functions.append(made)
             self.handles_errors |= bytecode.has_handler(function.__code__)
         return made
 

@@ -84,6 +84,7 @@ class TracedBody:
         start = known.checkpoint()
         known.staging.changed_names.clear()
         outputs = self._call(function, rebind, arrays, attributes, count)
+        rebind.verify_identity_tests(snapshot)
         # While a pass still learns about sizes, two calls may spell them differently. Another pass then follows.
         if rebind.may_have_state and not known.has_learnt:
             first_call, known.call = known.call, object()
@@ -108,11 +109,8 @@ class TracedBody:
         given = {name: copy.copy(value) if isinstance(value, list) else value for name, value in attributes.items()}
         given |= {name: rebind(value) for name, value in attributes.items() if isinstance(value, np.ndarray)}
         returned = rebind(function)(*arrays, **given)
-        returned = (
-            without(returned, lambda value: value is None, TypeError, "the body returned None")
-            if isinstance(returned, Either)
-            else returned
-        )
+        if isinstance(returned, Either):
+            returned = without(returned, lambda value: value is None, TypeError, "the body returned None")
         declared = self.schema.output_dtypes([None if x is None else x.dtype for x in arrays])
         if self.schema.returns_sequence and not isinstance(returned, list | tuple):
             raise TypeError("the body returned one array, but must return a tuple or list of them")

@@ -125,8 +125,30 @@ def in_a_method(x):
     return CELL.run(x)
 
 
+class Gate:
+    def step(self, row, h):
+        return row if h is None else h / 2 + row
+
+
+GATE = Gate()
+
+
+def a_state_for_each_layer(x):
+    states = [None, x.sum(0)]
+    for row in x:
+        for layer in range(2):
+            states[layer] = row = GATE.step(row, states[layer])
+    return states[1]
+
+
+def nested_lists(x):
+    table = [[x[i, j] * j for j in range(x.shape[1])] for i in range(len(x))]
+    best = max(range(len(x)), key=lambda i: x[i].max())
+    return np.array(table, np.float32)[best]
+
+
 OF_MATRICES = [recurrence, stacked_states, state_that_starts_as_none, in_place_through_views, until_it_settles]
-OF_MATRICES += [comprehensions, every_position, ragged_pieces, in_a_method]
+OF_MATRICES += [comprehensions, every_position, ragged_pieces, in_a_method, a_state_for_each_layer, nested_lists]
 
 
 def first_peak(x):
@@ -247,7 +269,25 @@ def raising(x):
     return x[int(abs(x[0]))]
 
 
-OF_VECTORS = [first_peak, search_with_else, best_so_far, last_index, builtins_on_elements, insertion_sort]
+def collapsed(x):
+    kept, previous = [], None
+    for token in np.rint(x).astype(np.int8).tolist():
+        if token != previous and token not in (0, -2):
+            kept += [token]
+        previous = token
+    return np.array(kept, np.int64)
+
+
+def escape_time(x):
+    z, c = 0j, complex(x[0], x[-1])
+    for turn in itertools.count():
+        z = z * z + c
+        if abs(z) > 2 or turn == 6:
+            return np.array([turn, z.real])
+
+
+OF_VECTORS = [collapsed, escape_time]
+OF_VECTORS += [first_peak, search_with_else, best_so_far, last_index, builtins_on_elements, insertion_sort]
 OF_VECTORS += [swapped_rows, shrinking, runs, with_a_stack, counted_while, raising]
 QUICK = (recurrence, first_peak, with_a_stack)
 
@@ -284,6 +324,11 @@ def test_an_error_shows_its_values_and_its_line():
         run_on(session, np.float32([0, 0, -60]))
 
 
+def test_a_body_in_a_notebook_may_assert():
+    body = generated.in_a_cell("def body(x):\n    assert x.sum() > 0, 'too low'\n    return x\n")
+    agrees(body, np.float32([1, 2]), np.float32([-3, 2]))
+
+
 def test_a_long_fixed_loop_stays_a_loop_and_a_short_one_does_not():
     assert "= loop(" in program_of(recurrence, floats(1000, 4), is_open=False)
     assert "= loop(" not in program_of(recurrence, floats(4, 4), is_open=False)
@@ -299,6 +344,13 @@ def test_a_fixed_loop_that_cannot_stay_one_is_unrolled():
         return total
 
     agrees(weighted, floats(9))
+
+
+def test_a_loop_over_an_open_size_that_cannot_stay_one_compiles_for_each_size():
+    def numbered(x):
+        return np.array([{0: 5}.get(i, i) for i in range(len(x))]) * x
+
+    compare(session_of(numbered, floats(3), shapes="dynamic"), numbered, [(floats(3),), (floats(5),)], 1)
 
 
 def test_unpacking_checks_the_length_of_an_open_axis():
@@ -373,6 +425,14 @@ def after_it_was_appended(x):
     return np.stack(states)
 
 
+def matched(x):
+    positive = x if x[0] > 0 else None
+    match positive:
+        case None:
+            return -x
+    return x
+
+
 def caught(x):
     try:
         if x[0] > 0:
@@ -388,15 +448,16 @@ def caught(x):
         (into_a_dictionary, "a change to a dict"),
         (into_a_global, "a change to a dict"),
         (into_an_attribute, "a change to a Counter"),
-        (from_an_iterator, "list_iterator"),
+        (from_an_iterator, "an iterator from outside"),
         (through_a_chosen_array, "may be another array too"),
         (after_it_was_appended, "may be another array too"),
+        (matched, "may make None"),
         (caught, "catching an error"),
     ],
 )
 def test_what_cannot_be_carried_is_refused(function, reason):
     x = floats(9)
-    with pytest.raises(Exception, match=rf"(?s)(?=.*{reason}).*test_control_flow.py:\d+ in {function.__name__}"):
+    with pytest.raises(Exception, match=rf"(?s)(?=.*{reason}).*test_control_flow.py:\d+( in {function.__name__}|\))"):
         session_of(function, x, results=(x,), shapes="dynamic")
 
 

@@ -335,7 +335,7 @@ def writes_under(view):
 
 def long_loop(x):
     for step in range(10**9):
-        x = x * 0.5 + step
+        x = x * 0.5 + [1, 2][step % 2]  # a list needs the index as a number, so the loop is unrolled
     return x
 
 
@@ -356,7 +356,7 @@ def long_loop(x):
         (writes_under(lambda t: Tables().kept(t)), "a method or another library also holds" + HERE),
         (lambda x: x * ("nan" in str(x)), "the text of an array" + HERE),
         (lambda x: x * len(f"{x.max()}!"), "the text of an array" + HERE),
-        (long_loop, "over 5000 steps" + HERE + "long_loop"),
+        (long_loop, "a loop's index.* index an array in place of a list" + HERE + "long_loop"),
     ],
     ids=lambda row: getattr(row, "__name__", ""),
 )

@@ -5,6 +5,7 @@ Each takes an int64 matrix ``m``, and a float32 vector ``f`` and a uint8 vector 
 
 import linecache
 import random
+import zlib
 
 import numpy as np
 
@@ -114,12 +115,18 @@ class Writer:
 
 
 def generate(seed):
-    """Its source, and the function as a notebook would hold it."""
+    """Its source, and the function."""
     lines = [*Writer(seed).loop(3 if seed % 4 == 3 else 2, False), f"return {RESULTS}"]
-    source, file, scope = HEADING + "".join(f"    {line}\n" for line in lines), f"<control flow {seed}>", {}
+    source = HEADING + "".join(f"    {line}\n" for line in lines)
+    return source, in_a_cell(source)
+
+
+def in_a_cell(source):
+    """Its function ``body``, as a notebook would hold it."""
+    file, scope = f"<cell {zlib.crc32(source.encode())}>", {}
     linecache.cache[file] = len(source), None, source.splitlines(True), file
     exec(compile(source, file, "exec"), scope)
-    return source, scope["body"]
+    return scope["body"]
 
 
 def inputs_for(seed):

@@ -82,6 +82,10 @@ class Backend:
         """``test`` is the function's own call of ``isinstance``."""
         return test(value, kinds)
 
+    def contains(self, test: Callable[[Any, Any], Any], item: Any, container: Any) -> Any:
+        """``test`` is the function's own ``in``."""
+        return test(item, container)
+
     def branch(self, condition: Any, then: Block, otherwise: Block, variables: Sequence[Variable]) -> Signal:
         return then() if condition else otherwise()
 

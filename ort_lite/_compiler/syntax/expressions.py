@@ -99,10 +99,14 @@ class Expressions(ast.NodeTransformer):
         if len(node.ops) > 1:
             return self._chain(node, is_test=False) if _can_be_deferred(node.comparators) else self.generic_visit(node)
         self.generic_visit(node)
-        if not isinstance(node.ops[0], ast.Is | ast.IsNot):
+        if isinstance(node.ops[0], ast.Is | ast.IsNot):
+            made = call(BACKEND, "identical", node.left, node.comparators[0])
+        elif isinstance(node.ops[0], ast.In | ast.NotIn):
+            test = ast.copy_location(ast.Compare(name("_ort_a"), [ast.In()], [name("_ort_b")]), node)
+            made = call(BACKEND, "contains", _thunk(test, "_ort_a", "_ort_b"), node.left, node.comparators[0])
+        else:
             return node
-        same = call(BACKEND, "identical", node.left, node.comparators[0])
-        return same if isinstance(node.ops[0], ast.Is) else call(BACKEND, "negation", same)
+        return made if isinstance(node.ops[0], ast.Is | ast.In) else call(BACKEND, "negation", made)
 
     def visit_Name(self, node: ast.Name) -> Any:
         return call(BACKEND, "read", node) if isinstance(node.ctx, ast.Load) and node.id in self._watched else node

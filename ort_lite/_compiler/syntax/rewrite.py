@@ -147,7 +147,7 @@ class _Function:
         inner = [x for part in scopes.in_scope(body) if isinstance(part, scopes.FUNCTIONS) for x in ast.walk(part)]
         self._shared = scopes.declared(inner, ast.Nonlocal) & (own | given | outer)  # any call may assign these
         compound = (part for part in scopes.in_scope(body) if isinstance(part, ast.If | ast.For | ast.While))
-        self._watched = watched | scopes.bound_names(body) if any(compound) else watched
+        self._watched = watched | self._shared | (scopes.bound_names(body) if any(compound) else set())
         self._expressions = Expressions(self._watched)
         body = _with_rests_moved(body)
         self._liveness = Liveness(body, frozenset(scopes.captured_names(body) | outer))

@@ -27,6 +27,9 @@ class Lost:
     what: str
     way_out: str
 
+    def __bool__(self) -> NoReturn:
+        refuse(self.what, self.way_out)
+
 
 class Either(Intercepting):
     """Each option has a flag of rank 0, and exactly one flag is true."""
@@ -45,7 +48,7 @@ class Either(Intercepting):
         return Either if is_compilers(asker.get("__name__")) or package_of(asker) == "numpy" else self.real_type
 
     def refuse_use(self, *unused: Any) -> NoReturn:
-        names = " or ".join(_real_type(value).__name__ for _, value in self.options)
+        names = " or ".join(_title(value) for _, value in self.options)
         refuse(f"this use of a value whose type depends on the data ({names})", "give it one type on every path")
 
     def each(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -120,6 +123,11 @@ _define("rdivmod", divmod, is_reflected=True)
 
 def _real_type(value: Any) -> type:
     return value.real_type if isinstance(value, Recorded) else type(value)
+
+
+def _title(value: Any) -> str:
+    kind = _real_type(value)
+    return f"{value.dtype} of rank {value.ndim}" if kind is np.ndarray else kind.__name__
 
 
 def either(options: Iterable[tuple[Step, Any]]) -> Any:

@@ -183,13 +183,16 @@ class Array(Recorded, NDArrayOperatorsMixin):
         """Its one element as a Python number, unless it is a constant."""
         if self.step.is_known or (assumptions().only_elementwise and reads_input(self.step)):
             return self
+        return Number(self.in_python_type())
+
+    def in_python_type(self) -> Step:
         if self.dtype == np.uint64:
-            assumptions().check((self < 2**63).step, OverflowError, "{} is out of bounds for int64", self.step)
-        return Number(steps.cast(self.step, np.dtype({"b": bool, "f": float, "c": complex}.get(self.dtype.kind, int))))
+            assumptions().check((self < 2**63).all().step, OverflowError, "an integer is out of bounds for int64")
+        return steps.cast(self.step, np.dtype({"b": bool, "f": float, "c": complex}.get(self.dtype.kind, int)))
 
     def tolist(self) -> Any:
         if reads_input(self.step) and not assumptions().only_elementwise:
-            return [row.tolist() for row in self] if self.sizes else self.as_number()
+            return record_call(np.ndarray.tolist, (self,), {})
         return forced(self.step, _DATA_AS_NUMBER).tolist()
 
     def __getitem__(self, key: Any) -> Any:

@@ -21,7 +21,7 @@ from ort_lite._compiler.tracing import barriers
 from ort_lite._compiler.tracing.alternatives import Either, Lost, either, possible
 from ort_lite._compiler.tracing.array import Array, leaves, mapped, result
 from ort_lite._compiler.tracing.assumptions import refuse
-from ort_lite._compiler.tracing.carried import EVERY_EXIT, FALSE, Builder, Fact, Table, layout_of
+from ort_lite._compiler.tracing.carried import EVERY_EXIT, FALSE, SIGNAL, Builder, Fact, Table, layout_of
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, implements, record_call
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.handlers import tracing
@@ -30,7 +30,6 @@ from ort_lite._compiler.tracing.requirements import with_details
 from ort_lite._compiler.tracing.side_effects import Watch
 from ort_lite._compiler.tracing.storage import Journal, State, Storage
 
-SIGNAL = ("signal",)
 _COST = 15  # of a branch to the compiler, in arrays
 _OF_NUMPY = (IndexError, ValueError, ArithmeticError, UnboundLocalError)  # errors that the tracer raises as numpy would
 
@@ -54,7 +53,7 @@ def branch(
 ) -> Signal:
     """``roots`` are what the blocks can reach, if not the blocks themselves. ``mistakes`` too fail a run."""
     watch = Watch([then, otherwise] if roots is None else roots, variables)
-    variables = [*variables, *watch.lists]
+    variables = [*variables, *watch.places]
     before = [variable.value for variable in variables]
     tracing().staging.clock += _COST
     sides = []
@@ -185,8 +184,8 @@ def as_integer(value: Any) -> Any:
 
 
 def scalar_kind(value: Any) -> str | None:
-    if isinstance(value, Array):
-        return value.dtype.kind if value.is_scalar else None
+    if isinstance(value, np.generic) or (isinstance(value, Array) and value.is_scalar):
+        return value.dtype.kind
     return kind and np.dtype(kind).kind if (kind := python_type_of(value)) else None
 
 

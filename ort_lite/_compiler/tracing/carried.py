@@ -24,7 +24,7 @@ from ort_lite._compiler.program.expressions import Size, late_in
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.syntax.backend import Return, Variable
 from ort_lite._compiler.tracing import pairs
-from ort_lite._compiler.tracing.alternatives import Either, Lost, either
+from ort_lite._compiler.tracing.alternatives import Either, Lost, either, possible
 from ort_lite._compiler.tracing.array import Array, as_array, is_traced_type
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import Number
@@ -36,7 +36,7 @@ Path = tuple[Any, ...]
 Fact = tuple[Any, ...]  # ("alias", path, path or storage), ("read-only", path) or ("unordered", path)
 TRUE, FALSE = steps.constant(True), steps.constant(False)
 EVERY_EXIT = ("end", "break", "continue", "return")
-LENGTHS = ("lengths",)
+SIGNAL, LENGTHS = ("signal",), ("lengths",)
 _NUMBERS = (bool, int, float, complex)
 _EQUAL_IF_ALIKE = (NoneType, str, bytes, range, enum.Enum, np.dtype, type, Lost)
 
@@ -212,7 +212,12 @@ class Builder:
     def value(self, path: Path) -> Any:
         options = [(self._steps.get((*path, kind), TRUE), kind) for kind in self.kinds_at(path)]
         options = [option for option in options if option[0] is not FALSE] or options[:1]
-        return either((flag, self._option((*path, kind))) for flag, kind in options)
+        value = either((flag, self._option((*path, kind))) for flag, kind in options)
+        if path != SIGNAL:
+            staging = tracing().staging
+            staging.may_be_none |= isinstance(value, Either) and any(x is None for x in possible(value))
+            staging.may_be_bool |= any(isinstance(x, Number) and x.python_type is bool for x in possible(value))
+        return value
 
     def step_at(self, place: Path) -> Step:
         real, imaginary = self._steps[*place, "value"], self._steps.get((*place, "imaginary"))
@@ -231,6 +236,9 @@ class Builder:
                 return Array(storage, is_in_order=("unordered", place) not in self._facts)
             case "record":
                 maker, members = kind.key[0], [self.value((*place, at)) for at in range(kind.key[1])]
+                lost = [x for member in members for x in possible(member) if type(x) is Lost]
+                if lost and maker is not Return:
+                    return lost[0]
                 return maker(members) if maker in (tuple, list) else maker(*members)
             case "list":
                 return kind.key[0](kind.key[1], self.value((*place, 0)))

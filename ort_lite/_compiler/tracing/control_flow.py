@@ -1,7 +1,9 @@
 """The tracer's backend for a rewritten body. What is known runs as Python, and the rest becomes loops and branches."""
 
 import contextlib
+import functools
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,7 +16,7 @@ from ort_lite._compiler.refusals import is_refusal
 from ort_lite._compiler.syntax.backend import UNBOUND, Backend, Block, Jump, Signal, Variable
 from ort_lite._compiler.tracing import branches, pairs
 from ort_lite._compiler.tracing.alternatives import Either, any_of, either, possible, without
-from ort_lite._compiler.tracing.array import Array
+from ort_lite._compiler.tracing.array import Array, as_array
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.carried import EVERY_EXIT
 from ort_lite._compiler.tracing.claims import equal
@@ -94,6 +96,18 @@ class ControlFlow(Backend):
             return without(value, lambda option: option is UNBOUND, UnboundLocalError, _UNBOUND)
         return value
 
+    def contains(self, test: Callable[[Any, Any], Any], item: Any, container: Any) -> Any:
+        if isinstance(item, Either):
+            return branches.distributed(item, lambda option: self.contains(test, option, container), [container])
+        if not branches.scalar_kind(item):
+            return test(item, container)
+        if isinstance(container, Array | GrowingList) and (whole := as_array(container)).ndim == 1:
+            return self.truth((whole == item).any())
+        is_of_numbers = type(container) in (tuple, list, set, frozenset) and all(map(branches.scalar_kind, container))
+        if is_of_numbers and any(isinstance(x, Array | Number) and reads_input(x.step) for x in (item, *container)):
+            return functools.reduce(operator.or_, (self.truth(item == member) for member in container), False)
+        return test(item, container)
+
     def listed(self, items: list[Any]) -> Any:
         known, caller = tracing(), sys._getframe(1)
         if (site := (caller.f_code, caller.f_lasti)) in known.lessons.ragged_axes:
@@ -126,7 +140,7 @@ class ControlFlow(Backend):
         return branches.branch(Number(any_of(flags)), rest, lambda: jump, variables)
 
     def returned(self, signal: Signal) -> Any:
-        return branches.distributed(signal, super().returned)
+        return branches.readable(branches.distributed(signal, super().returned))
 
     def iterate(self, iterable: Any, body: Block, orelse: Block | None, variables: Sequence[Variable]) -> Signal:
         iterable, used = iterable.sole() if isinstance(iterable, Either) else iterable, list[Iterator[Any]]()

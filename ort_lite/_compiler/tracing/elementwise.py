@@ -87,6 +87,9 @@ def _ufunc(ufunc: np.ufunc, *inputs: Any, out: Any = None, where: Any = True, dt
     casting = others.pop("casting", "same_kind")
     if others or (where is not True and out is None):
         refuse(f"{title_of(ufunc)} with {', '.join(others) or 'where'}=", "leave that argument out")
+    if ufunc in (np.equal, np.not_equal) and (inputs[0] is None) != (inputs[1] is None):  # no number equals None
+        other = as_array(inputs[inputs[0] is None])
+        inputs = result(steps.broadcast(steps.constant(True), other.sizes), other), False
     operands = [x if python_type_of(x) else as_array(x) for x in inputs]
     step = _computed(ufunc, operands, dtype, casting, where)
     return result(step, *operands) if out is None else write_out(out, step, where, casting)

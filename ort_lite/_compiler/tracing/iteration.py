@@ -14,8 +14,9 @@ from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.numbers import as_size, number_for
-from ort_lite._compiler.tracing.recorded import Recorded
+from ort_lite._compiler.tracing.recorded import Intercepting, Recorded
 
+_ENDLESS, _LARGEST_STEP = 2**48, 2**10  # so that every item is a size
 _RANGE_ITERATOR = type(iter(range(0)))
 
 
@@ -48,7 +49,7 @@ class Items(Iterator[Any]):
         return Items(self.count, lambda turn: self.item(self.count - 1 - turn), self.source, self.verify)
 
 
-class OpenRange(Recorded):
+class OpenRange(Intercepting):
     """A ``range`` whose bounds only a run will show."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -114,6 +115,13 @@ def product(*factors: Any, repeat: int = 1) -> Iterator[Any]:
         return tuple(part.item(at) for part, at in zip(ranges, sizes.unravelled(turn, shape), strict=True))
 
     return Items(math.prod(shape), item, factors)
+
+
+def counter(start: Any = 0, step: Any = 1) -> Iterator[Any]:
+    """``itertools.count``, for a loop that a break ends."""
+    if type(start) is not int or type(step) is not int or max(abs(start), abs(step)) > _LARGEST_STEP:
+        return itertools.count(start, step)
+    return Items(_ENDLESS, lambda turn: number_for(start + turn * step))
 
 
 def items_of(iterable: Any, used: list[Iterator[Any]] | None = None) -> Items | None:

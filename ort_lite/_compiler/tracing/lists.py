@@ -34,6 +34,7 @@ from ort_lite._compiler.tracing.storage import Storage
 
 _AS_ARRAY = "make an array of it first, with np.array, np.stack or np.concatenate"
 _JOINING = (np.stack, np.concatenate, np.vstack, np.hstack, np.column_stack)
+_LONGEST_LISTED = 16  # of the vectors that ``tolist`` takes apart
 _HELD = ("number", "scalar", "array", "record")
 
 
@@ -60,7 +61,7 @@ class GrowingList(ListBase):
 
     @property
     def _ragged(self) -> tuple[int, ...]:
-        return tracing().lessons.ragged_axes[self.site]
+        return tracing().lessons.ragged_axes.get(self.site, ())
 
     def _learn_ragged(self, axes: Sequence[int]) -> NoReturn:
         tracing().lessons.ragged_axes[self.site] = tuple(dict.fromkeys(axes))
@@ -290,6 +291,17 @@ def _converted(column: Array, dtype: Any, is_python_int: bool) -> Array:
         fits = (converted == column).all()
         tracing().check(fits.step, OverflowError, f"a Python integer is out of bounds for {converted.dtype}")
     return converted
+
+
+@implements(np.ndarray.tolist)
+def _tolist(x: Array) -> Any:
+    if not x.sizes:
+        return x.as_number()
+    if x.ndim > 1 or (isinstance(x.sizes[0], int) and x.sizes[0] <= _LONGEST_LISTED):
+        return [_tolist(row) for row in x]
+    table, place = Table(), (Kind("number", type(x.dtype.type().item())),)
+    table.add_step(place, x.in_python_type())
+    return GrowingList(np.ndarray.tolist, Columns(x.sizes[0], {place: TRUE} | table.steps, Storage(TRUE)))
 
 
 @implements(GrowingList)

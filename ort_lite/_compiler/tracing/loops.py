@@ -20,8 +20,8 @@ from ort_lite._compiler.tracing import barriers, shapes
 from ort_lite._compiler.tracing.alternatives import possible
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import refuse
-from ort_lite._compiler.tracing.branches import SIGNAL, attempt, scalar_kind
-from ort_lite._compiler.tracing.carried import LENGTHS, Builder, Columns, Fact, Kind, Path, Table, layout_of
+from ort_lite._compiler.tracing.branches import attempt, scalar_kind
+from ort_lite._compiler.tracing.carried import LENGTHS, SIGNAL, Builder, Columns, Fact, Kind, Path, Table, layout_of
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.side_effects import Watch
 from ort_lite._compiler.tracing.staging import Site
@@ -71,7 +71,7 @@ class Loop:
     ) -> None:
         self._site, self._count, self._turn, self._roots = site, count, turn, roots
         self._watch = Watch(roots, variables)
-        self._own, self._variables = variables, [*variables, *self._watch.lists]
+        self._own, self._variables = variables, [*variables, *self._watch.places]
         self._initial = [variable.value for variable in self._variables]
 
     def record(self) -> Signal:
@@ -90,7 +90,7 @@ class Loop:
         changed = {
             at
             for at, (variable, value) in enumerate(zip(self._variables, self._initial, strict=True))
-            if variable.is_live() and (variable.name in names or scalar_kind(value))
+            if variable.is_live() and (variable.name in names or (at < len(self._own) and scalar_kind(value)))
         }
         return _Plan(changed, {x.storage for name, x in self._named_arrays().items() if f"{name}[...]" in names})
 

@@ -21,7 +21,7 @@ from ort_lite._compiler.program.expressions import Expression, Size, late_in, ne
 from ort_lite._compiler.program.magnitudes import largest_magnitude, magnitude
 from ort_lite._compiler.program.program import Check
 from ort_lite._compiler.program.steps import INT64, Step
-from ort_lite._compiler.tracing import claims
+from ort_lite._compiler.tracing import claims, pairs
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
 from ort_lite._compiler.tracing.dispatch import Recorded, record_call
@@ -151,6 +151,8 @@ class Number(Recorded):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.python_type, name):
             raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}", name=name)
+        if name in ("real", "imag") and self.python_type is complex:
+            return Number(pairs.parts(self.step)[name == "imag"])
         return getattr(self._forced(), name)
 
     # Filled in below.
@@ -319,6 +321,9 @@ def in_math(function: Any, *arguments: Any) -> Number:
     result = apply(IN_C.get(function, function), FLOAT64, *operands)
     were_finite = functools.reduce(_both, (apply(np.isfinite, BOOL, operand) for operand in operands))
     holds = apply(np.less_equal, BOOL, were_finite, apply(np.isfinite, BOOL, result))
+    if reads_input(result):  # only the data can be infinite
+        were_numbers = functools.reduce(_both, (apply(np.equal, BOOL, operand, operand) for operand in operands))
+        holds = _both(holds, apply(np.less_equal, BOOL, were_numbers, apply(np.equal, BOOL, result, result)))
     assumptions().check(holds, ValueError, f"{function.__name__} of {{}} has no finite, real result", operands[0])
     return Number(result)
 
@@ -507,8 +512,7 @@ def _on_truths(ufunc: np.ufunc, left: Any, right: Any) -> Any:
 def _compared(ufunc: np.ufunc, left: Any, right: Any) -> Any:
     """No stand-in passes ``is True`` or ``case True``, so code that has those gets a real bool."""
     truth = _operation(ufunc, left, right)
-    is_open = isinstance(truth, Number) and (assumptions().only_elementwise or not reads_input(truth.step))
-    return bool(truth) if is_open and tracing().needs_real_bool(sys._getframe(2)) else truth
+    return bool(truth) if isinstance(truth, Number) and tracing().needs_real_bool(sys._getframe(2)) else truth
 
 
 def _define_operator(name: str, ufunc: np.ufunc) -> None:

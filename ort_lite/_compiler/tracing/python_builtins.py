@@ -12,12 +12,13 @@ import numpy as np
 
 from ort_lite._compiler.maths import erf, erfc
 from ort_lite._compiler.syntax.backend import Variable
-from ort_lite._compiler.tracing import iteration, numbers
-from ort_lite._compiler.tracing.alternatives import Either
-from ort_lite._compiler.tracing.array import Array
+from ort_lite._compiler.tracing import iteration, numbers, pairs
+from ort_lite._compiler.tracing.alternatives import Either, without
+from ort_lite._compiler.tracing.array import Array, mapped
 from ort_lite._compiler.tracing.branches import as_integer, distributed, scalar_kind
 from ort_lite._compiler.tracing.carried import EVERY_EXIT
 from ort_lite._compiler.tracing.control_flow import CONTROL_FLOW
+from ort_lite._compiler.tracing.dispatch import implements, record_call
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.lists import GrowingList
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, python_type_of
@@ -40,6 +41,15 @@ def _float(value: Any = 0.0) -> Any:
     if number.python_type is complex:
         raise TypeError("float() argument must be a string or a real number, not 'complex'")
     return Number(numbers.step_as(number, FLOAT64), ratio=number.ratio or numbers.exact_ratio(number))
+
+
+def _complex(*arguments: Any, **keywords: Any) -> Any:
+    parts = [*map(_as_number, arguments)]
+    if keywords or not any(isinstance(x, Number) and numbers.reads_input(x.step) for x in parts):
+        return complex(*arguments, **keywords)
+    if len(parts) == 1 or complex in map(python_type_of, parts):
+        return parts[0] + (parts[1] * 1j if parts[1:] else 0j)
+    return Number(pairs.pair(*(numbers.step_as(_float(part), FLOAT64) for part in parts)))
 
 
 def _bool(value: Any = False) -> Any:
@@ -74,15 +84,30 @@ def _sum(items: Any, /, start: Any = 0) -> Any:
 
 
 def _extreme(choose: Any, *arguments: Any, **keywords: Any) -> Any:
-    items = arguments[0] if len(arguments) == 1 else arguments
-    if isinstance(items, Array | GrowingList) and not keywords and not tracing().only_elementwise:
-        message = f"{choose.__name__}() iterable argument is empty"
-        tracing().require(numbers.claim_of(_len(items) > 0), ValueError, message)
+    items, is_staged = arguments[0] if len(arguments) == 1 else arguments, not tracing().only_elementwise
+    if is_staged and keywords.keys() == {"key"} and keywords["key"] is not None:
+        best = _folded(items, None, functools.partial(_better_by_key, choose, keywords["key"]))
+        return without(best, lambda pair: pair is None, ValueError, f"{choose.__name__}() of no items")[1]
+    if is_staged and isinstance(items, Array | GrowingList) and not keywords:
+        tracing().require(numbers.claim_of(_len(items) > 0), ValueError, f"{choose.__name__}() of no items")
         return _folded(items[1:], items[0], functools.partial(_better, choose))
     items = list(items)
     if keywords or not any(isinstance(item, Recorded) for item in items):
         return choose(items, **keywords)
     return functools.reduce(functools.partial(_better, choose), items)
+
+
+def _better_by_key(choose: Any, key: Callable[[Any], Any], best: Any, item: Any) -> Any:
+    """``best`` is None, or a key and its item."""
+    other = key(item), item
+
+    def better(one: Any) -> Any:
+        if one is None:
+            return other
+        prefers_other = other[0] > one[0] if choose is max else other[0] < one[0]
+        return CONTROL_FLOW.choose(CONTROL_FLOW.truth(prefers_other), lambda: other, lambda: one)
+
+    return distributed(best, better)
 
 
 def _better(choose: Any, one: Any, other: Any) -> Any:
@@ -128,6 +153,15 @@ def for_each_option(behaviour: Callable[..., Any]) -> Callable[..., Any]:
     return functools.partial(_for_each_option, behaviour)
 
 
+@implements(iteration.OpenRange)
+def _with_range(function: Any, arguments: Any, keywords: Any) -> Any:
+    def as_array(x: Any) -> Any:
+        return record_call(np.arange, (x.start, x.stop, x.step), {}) if isinstance(x, iteration.OpenRange) else x
+
+    given, named = mapped((tuple(arguments), dict(keywords)), as_array)
+    return record_call(function, given, named)
+
+
 def _ndindex(*shape: Any) -> Any:
     sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     np.ndindex(*(0 if isinstance(size, Recorded) else min(size, 0) for size in sizes))  # for its errors
@@ -157,6 +191,7 @@ def _in_math_of_data(function: Any, ufunc: Any, *arguments: Any) -> Any:
 _OF_ONE_TYPE: dict[Any, Callable[..., Any]] = {
     int: _int,
     float: _float,
+    complex: _complex,
     bool: _bool,
     len: _len,
     **{function: for_each_option(function) for function in (math.floor, math.ceil, math.trunc)},
@@ -172,6 +207,7 @@ BEHAVIOURS: dict[Any, Callable[..., Any]] = {
     sum: _sum,
     range: lambda *arguments: iteration.any_range(*map(as_integer, arguments)),
     itertools.product: iteration.product,
+    itertools.count: iteration.counter,
     np.ndindex: _ndindex,
     issubclass: issubclass,
 }

@@ -26,11 +26,13 @@ from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.control_flow import CONTROL_FLOW
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
 from ort_lite._compiler.tracing.handlers import tracing
+from ort_lite._compiler.tracing.recorded import Proxy
 from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
 _STATELESS_MODULES = PURE_PACKAGES | {"builtins"}
 _UNCHANGING = (NoneType, int, float, complex, str, bytes, range, slice, enum.Enum, np.generic, np.dtype)
+_PLAIN_TESTS = "test it with `is`, in a function that is no generator and whose source can be read"
 _MOST_MEMBERS_SEEN = 1024  # of a global container, in search of arrays and functions
 
 
@@ -54,7 +56,7 @@ class _Changing:
     __getattr__ = __call__ = _refuse
 
 
-class _Module:
+class _Module(Proxy):
     def __init__(self, module: ModuleType, rebind: Callable[[Any], Any]) -> None:
         self._module, self._rebind = module, rebind
 
@@ -71,6 +73,22 @@ class Rebinding:
     def __init__(self) -> None:
         self._made: dict[tuple[int, bool], tuple[Any, Any]] = {}
         self.may_have_state = False
+        self._called: set[CodeType] = set()
+
+    def verify_identity_tests(self, snapshot: Snapshot) -> None:
+        """Only rewritten code asks the run whether a value is None, True or False."""
+        known = tracing()
+        tests = [bytecode.tests_for_none] * known.staging.may_be_none
+        tests += [bytecode.tests_for_bool] * known.staging.may_be_bool
+        for function in snapshot.functions if tests else ():
+            code = function.__code__
+            if not any(test(code) for test in tests):
+                continue
+            if any(test(_traced_code(code, function.__globals__)) for test in tests):
+                what = f"`is` or `case` in {code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+                refuse(f"{what}, beside a value that the data may make None or a bool,", _PLAIN_TESTS)
+            if code not in self._called:
+                known.rebind_methods()
 
     def __call__(self, value: Any, keeps_identity: bool = False) -> Any:
         """With ``keeps_identity``, types and ufuncs stay themselves, for code that may test them with ``is``."""
@@ -157,6 +175,7 @@ class Rebinding:
             self.may_have_state = True
             return function(*arguments, **keywords)
         self.may_have_state |= bytecode.assigns_attribute(code)
+        self._called.add(code)
         rebind = functools.partial(self, keeps_identity=bytecode.tests_identity(code))
         names = _Names(function.__globals__, rebind)
         # The body of a local class skips ``__missing__`` of the globals, and looks here.

@@ -54,3 +54,7 @@ class Recorded(StandIn):
 
 class Intercepting(Recorded):
     """One that no recording form knows. A call that has it among its arguments goes to the form of its class."""
+
+
+class Proxy:
+    """It stands for a function or a module, so the body may set its attributes."""

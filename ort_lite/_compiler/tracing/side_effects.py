@@ -21,24 +21,44 @@ import numpy as np
 from ort_lite._compiler import bytecode
 from ort_lite._compiler.reachability import is_compilers, is_installed
 from ort_lite._compiler.syntax.backend import Return, Variable
-from ort_lite._compiler.tracing.alternatives import Either, possible
+from ort_lite._compiler.tracing.alternatives import Either, Lost, possible
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import refuse
-from ort_lite._compiler.tracing.carried import ListBase
+from ort_lite._compiler.tracing.carried import EVERY_EXIT, ListBase
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.iteration import Items
-from ort_lite._compiler.tracing.recorded import Recorded
+from ort_lite._compiler.tracing.recorded import Proxy, Recorded
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+_LONGEST_CARRIED = 64  # of the lists whose items a block may replace
 _WAY_OUT = "keep what changes in the function's own variables, in arrays, or in a list that it makes with []"
 
 
+class _Slot(Variable):
+    """An item of a list whose length does not change, such as a state for each layer."""
+
+    def __init__(self, items: list[Any], position: int) -> None:
+        super().__init__(f"item {position}", CellType(), EVERY_EXIT)
+        self._items, self._position = items, position
+
+    @property
+    def value(self) -> Any:
+        return self._items[self._position] if self._position < len(self._items) else None
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        for option in possible(value):
+            if type(option) is Lost:  # since nothing sees a read of it
+                refuse(option.what, option.way_out)
+        self._items[self._position : self._position + 1] = [value]
+
+
 class Watch:
-    """``lists`` has the contents of the growing lists that the blocks can reach, and ``seen`` every object by id."""
+    """``seen`` has every object by id. ``places`` are the lists' contents that a block may change, as variables."""
 
     def __init__(self, roots: Iterable[Any], variables: Iterable[Variable]) -> None:
         self.seen: dict[int, Any] = {}
-        self.lists: list[Variable] = []
+        self.places: list[Variable] = []
         self.reaches_data = False
         self._states: list[tuple[Any, list[Any]]] = []
         self._names: set[str] = set()
@@ -46,6 +66,9 @@ class Watch:
         self._iterator: Any = None
         self._carried = {id(variable.cell) for variable in variables}
         self.include([*roots, *(variable.cell for variable in variables)])
+        short = [x for x in self.seen.values() if type(x) is list and len(x) <= _LONGEST_CARRIED]
+        self.places += [_Slot(items, position) for items in short for position in range(len(items))]
+        self._lists_of_slots = {*map(id, short)}
 
     def include(self, roots: Iterable[Any]) -> None:
         pending = list(roots)[::-1]
@@ -64,7 +87,7 @@ class Watch:
             self.reaches_data = True
             return possible(value)
         if isinstance(value, ListBase):
-            self.lists.append(value.content)
+            self.places.append(value.content)
         if isinstance(value, Recorded):
             step = value.storage.held if isinstance(value, Array) else vars(value).get("step")
             self.reaches_data |= not getattr(step, "is_known", False)
@@ -92,10 +115,12 @@ class Watch:
             watches.pop()
         for value, before in self._states:
             after = _state_of(value)
-            if len(after) != len(before) or not all(map(_is_same, before, after)):
+            if len(after) != len(before) or not (
+                id(value) in self._lists_of_slots or all(map(_is_same, before, after))
+            ):
                 _refuse_change(value)
         if self._iterator is not None:
-            refuse(f"a {type(self._iterator).__name__} from outside a loop or a branch on the data", "index an array")
+            refuse("an iterator from outside a loop or a branch on the data", "index an array")
         return returned
 
 
@@ -105,7 +130,7 @@ def _refuse_change(value: Any) -> None:
         known.lessons.ragged_axes.setdefault(made[1], ())
         known.start_again()
     names = {CellType: "an outer function's variable", FunctionType: "a global", ModuleType: "a global"}
-    what = names.get(type(value), "a class" if isinstance(value, type) else f"a {type(value).__name__}")
+    what = names.get(type(value), "an attribute" if isinstance(value, type | Proxy) else f"a {type(value).__name__}")
     refuse(f"a change to {what} in a loop or a branch on the data", _WAY_OUT)
 
 
@@ -138,7 +163,8 @@ def _state_of(value: Any) -> list[Any]:
             return [value.value]
         case type():
             return [*vars(value).values(), *value.__bases__] if _is_users(value) else []
-    return [] if is_compilers(type(value).__module__) else _state_of_object(value)
+    is_ours = is_compilers(type(value).__module__) and not isinstance(value, Proxy)
+    return [] if is_ours else _state_of_object(value)
 
 
 def _is_users(kind: type) -> bool:

@@ -35,4 +35,6 @@ class Staging:
     conditions: dict[Step, bool] = field(default_factory=dict)  # of the open branches
     lists: dict[int, tuple[list[Any], Site]] = field(default_factory=dict)  # those that the body has made, by id
     changed_names: dict[Site, set[str]] = field(default_factory=dict)  # a loop's first guess at what it carries
+    may_be_none: bool = False  # whether the body has held a value that only a run shows to be None
+    may_be_bool: bool = False
     is_in_test: bool = False  # of a ``while``

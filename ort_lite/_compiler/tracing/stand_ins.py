@@ -12,9 +12,10 @@ from ort_lite._compiler.tracing.creation import GridIndexer
 from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, Recorded, implements
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.python_builtins import BEHAVIOURS, for_each_option
+from ort_lite._compiler.tracing.recorded import Proxy
 
 
-class FunctionProxy:
+class FunctionProxy(Proxy):
     """It is called in place of ``original``, and otherwise passes for it."""
 
     def __init__(self, original: Any, behaviour: Callable[..., Any]) -> None:
