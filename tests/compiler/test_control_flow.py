@@ -144,7 +144,7 @@ def a_state_for_each_layer(x):
 def nested_lists(x):
     table = [[x[i, j] * j for j in range(x.shape[1])] for i in range(len(x))]
     best = max(range(len(x)), key=lambda i: x[i].max())
-    return np.array(table, np.float32)[best]
+    return np.array(table, np.float32)[best:]
 
 
 OF_MATRICES = [recurrence, stacked_states, state_that_starts_as_none, in_place_through_views, until_it_settles]
@@ -271,7 +271,7 @@ def raising(x):
 
 def collapsed(x):
     kept, previous = [], None
-    for token in np.rint(x).astype(np.int8).tolist():
+    for token in np.rint(x).astype(np.int16).tolist():
         if token != previous and token not in (0, -2):
             kept += [token]
         previous = token

@@ -1,14 +1,17 @@
 """Run by test_guard_pages.py in a process of its own, since a stray access ends the process."""
 
+import contextlib
 import ctypes
 import itertools
 import mmap
 import sys
 
+import generated_control_flow
 import numpy as np
 from authoring import session_for
 from compiling import session_of
 from generated_bodies import generate
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 from ort_lite import ops
 from support import normal
@@ -104,5 +107,20 @@ def check_generated(seeds):
     return count
 
 
+def check_control_flow(seeds):
+    count = 0
+    for seed in seeds:
+        source, body = generated_control_flow.generate(seed)
+        print(source, file=sys.stderr, flush=True)
+        trials = list(generated_control_flow.inputs_for(seed))[:3]
+        with contextlib.suppress(RuntimeException, Fail):  # it is refused, or fails as numpy does
+            session = session_of(
+                body, *trials[0], results=generated_control_flow.TYPES, shapes="dynamic", kernels="compiled"
+            )
+            count += sum(check_between_guards(session, inputs) for inputs in trials)
+    return count
+
+
 name, *ends = sys.argv[1:]
-print(check_generated(range(*map(int, ends))) if name == "generated" else check_operator(name))
+of_seeds = {"generated": check_generated, "control flow": check_control_flow}
+print(of_seeds[name](range(*map(int, ends))) if name in of_seeds else check_operator(name))

@@ -128,8 +128,10 @@ def _staged_first(body: Body, known: Tracing, fixes_small_sizes: bool) -> Progra
     except TypeError as error:
         if not is_refusal(error) or not known.lessons.has_chosen:
             raise
-        first = known.lessons.first_refusal if "is_too_long" in vars(error) else None
-        refusal = first or error
+        if "is_too_long" in vars(error) and (first := known.lessons.first_refusal):  # it has been unrolled in vain
+            vars(first).update(vars(error))
+            raise first from None
+        refusal = error
     known.__init__(known.actual, known.speculates, choices)  # type: ignore[misc]
     known.lessons.prefers_python = True
     try:

@@ -21,7 +21,7 @@ from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.carried import EVERY_EXIT
 from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.handlers import tracing
-from ort_lite._compiler.tracing.iteration import Items, OpenRange, items_of
+from ort_lite._compiler.tracing.iteration import ENDLESS, Items, OpenRange, items_of
 from ort_lite._compiler.tracing.lists import GrowingList
 from ort_lite._compiler.tracing.loops import Loop
 from ort_lite._compiler.tracing.numbers import BOOL, Number, apply, reads_input, truth_of
@@ -29,6 +29,7 @@ from ort_lite._compiler.tracing.side_effects import Watch
 from ort_lite._compiler.tracing.staging import Site
 
 _MOST_UNROLLED = 16  # turns
+_MOST_TRIED = 2**16  # turns that are unrolled where a loop is refused
 _MOST_WORK = 1000  # of all the turns of an unrolled loop, in arrays
 _MOST_AFTER_A_JUMP = 256  # turns that are unrolled although the data may have ended the loop
 _AMBIGUOUS = "the truth value of an array of shape {} is ambiguous; use .any() or .all()"
@@ -156,7 +157,7 @@ class ControlFlow(Backend):
             items.verify()
             return _renamed(signal, {Jump.CONTINUE: None})
 
-        with _unrolled_if_refused(body.__code__, is_possible=isinstance(items.count, int)):
+        with _unrolled_if_refused(body.__code__, items.count):
             signal = Loop(body.__code__, items.count, turn, variables, [body, items.source]).record()
         return self._ended(signal, orelse, variables)
 
@@ -189,7 +190,7 @@ class ControlFlow(Backend):
             signal = branches.branch(condition, body, lambda: _Exhausted, _live_throughout(variables))
             return _renamed(signal, {Jump.CONTINUE: None})
 
-        with _unrolled_if_refused(site, is_possible=site in tracing().lessons.by_choice):
+        with _unrolled_if_refused(site, 0 if site in tracing().lessons.by_choice else None):
             signal = Loop(site, None, turn, variables, [test, body]).record()
         ended = [option for option in signal.options if option[1] is not None] if isinstance(signal, Either) else []
         if not ended:
@@ -278,15 +279,18 @@ def _prefer_a_loop(site: Site, roots: list[Any], variables: Sequence[Variable]) 
 
 
 @contextlib.contextmanager
-def _unrolled_if_refused(site: Site, is_possible: bool) -> Iterator[None]:
+def _unrolled_if_refused(site: Site, count: Size | None) -> Iterator[None]:
+    """That needs a count of turns that is a number."""
     known = tracing()
     try:
         yield
     except TypeError as error:
-        if is_possible and is_refusal(error) and not known.has_learnt:
+        if isinstance(count, int) and is_refusal(error) and not known.has_learnt:
             known.lessons.first_refusal = known.lessons.first_refusal or error
-            known.lessons.stays_a_loop[site] = False
-            known.has_learnt = True
+            if _MOST_TRIED < count < ENDLESS:
+                vars(error)["is_too_long"] = True
+            else:
+                known.lessons.stays_a_loop[site], known.has_learnt = False, True
         raise
 
 

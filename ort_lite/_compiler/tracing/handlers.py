@@ -89,6 +89,8 @@ class Tracing(Nesting):
         self, claim: Claim, error: type[Exception], message: str, *details: Any, bounds_an_index: bool = False
     ) -> None:
         if self.known(claim) is None and self._is_caught(error, message):
+            if self._is_late(claim):
+                self.refuse_if_caught(error)
             self.decides(claim)
         super().require(claim, error, message, *details, bounds_an_index=bounds_an_index)
 

@@ -16,7 +16,7 @@ from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.numbers import as_size, number_for
 from ort_lite._compiler.tracing.recorded import Intercepting, Recorded
 
-_ENDLESS, _LARGEST_STEP = 2**48, 2**10  # so that every item is a size
+ENDLESS, _LARGEST_STEP = 2**48, 2**10  # so that every item is a size
 _RANGE_ITERATOR = type(iter(range(0)))
 
 
@@ -121,7 +121,7 @@ def counter(start: Any = 0, step: Any = 1) -> Iterator[Any]:
     """``itertools.count``, for a loop that a break ends."""
     if type(start) is not int or type(step) is not int or max(abs(start), abs(step)) > _LARGEST_STEP:
         return itertools.count(start, step)
-    return Items(_ENDLESS, lambda turn: number_for(start + turn * step))
+    return Items(ENDLESS, lambda turn: number_for(start + turn * step))
 
 
 def items_of(iterable: Any, used: list[Iterator[Any]] | None = None) -> Items | None:
