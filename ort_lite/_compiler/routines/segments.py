@@ -11,8 +11,10 @@ from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.vector import FLOAT64, Vector, index, larger, smaller, where
 
-FUNCTIONS = (np.add, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin, np.logical_and, np.logical_or)
-FUNCTIONS += (np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
+FUNCTIONS = (
+    *(np.add, np.multiply, np.maximum, np.minimum, np.fmax, np.fmin),
+    *(np.logical_and, np.logical_or, np.logical_xor, np.bitwise_and, np.bitwise_or, np.bitwise_xor),
+)
 _BLOCK = 128  # terms that are added up apart, for accuracy
 
 

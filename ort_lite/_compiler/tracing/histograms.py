@@ -41,7 +41,7 @@ def _bincount(x: Any, weights: Any = None, minlength: Any = 0) -> Array:
     if not bounds.is_within(places.step, size):
         native = given if given.dtype.itemsize < 8 else places  # a narrow type is quicker to search
         assumptions().check((native.min(initial=0) >= 0).step, ValueError, "np.bincount takes no negative elements")
-        last = np.where(as_array(given.size > 0), native.max(initial=0).astype(INT64), -1)
+        last: Any = np.where(as_array(given.size > 0), native.max(initial=0).astype(INT64), -1)
         assumptions().check((last < LARGEST_COMPUTED).step, ValueError, "{} bins are too many", last.step)
         size += tracing().computed(np.maximum(last + 1 - number_for(size), 0).step, most=LARGEST_COMPUTED)
     return tally(places, size, None if terms is None else terms.astype(FLOAT64))
@@ -64,7 +64,7 @@ def _bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -
     if isinstance(bins, str):
         refuse(f"a histogram with bins={bins!r}", "give a count of bins, or their edges")
     if np.ndim(as_array(bins)):
-        edges = as_array(bins).copy()
+        edges: Any = as_array(bins).copy()
         if edges.ndim != 1:
             raise ValueError("`bins` must be 1d, when an array")
         known.check((~(edges[:-1] > edges[1:]).any()).step, ValueError, "`bins` must increase monotonically")

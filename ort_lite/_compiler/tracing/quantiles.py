@@ -17,6 +17,7 @@ from ort_lite._compiler.tracing.array import Array, as_array, new, result
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements
+from ort_lite._compiler.tracing.gathers import take_along_axis
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import number_for, python_type_of
 from ort_lite._compiler.tracing.sorting import sorted_window
@@ -104,7 +105,7 @@ class _Samples:
         ordered = np.pad(np.sort(self.rows), [(0, 0)] * len(self.leading) + [(0, 1)], constant_values=np.nan)
         flat = (*self.leading, math.prod(place.sizes[len(self.leading) :]))
         lower, upper = (
-            np.take_along_axis(ordered, new(steps.reshape(each.step, flat)), -1).reshape(place.shape)
+            take_along_axis(ordered, new(steps.reshape(each.step, flat)), -1).reshape(place.shape)
             for each in _neighbours(place, counts)
         )
         return lower, upper, place

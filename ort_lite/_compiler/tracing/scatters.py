@@ -13,6 +13,7 @@ from ort_lite._compiler.tracing.array import Array, as_array, new, number_type
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.dispatch import implements, title_of
 from ort_lite._compiler.tracing.elementwise import step_as
+from ort_lite._compiler.tracing.gathers import take_along_axis
 from ort_lite._compiler.tracing.numbers import BOOL
 from ort_lite._compiler.tracing.views import ravel
 
@@ -38,7 +39,7 @@ def _target(a: Any, function: Any) -> Array:
 
 @implements(np.put_along_axis)
 def _put_along_axis(arr: Any, indices: Any, values: Any, axis: Any) -> None:
-    scatter(_target(arr, np.put_along_axis), lambda places: np.take_along_axis(places, as_array(indices), axis), values)
+    scatter(_target(arr, np.put_along_axis), lambda places: take_along_axis(places, indices, axis), values)
 
 
 def _cycled(values: Any, count: Any, dtype: Any) -> Any:

@@ -17,7 +17,6 @@ from ort_lite._compiler.program.steps import INT64, Step, with_size
 from ort_lite._compiler.routines import compaction
 from ort_lite._compiler.tracing import barriers, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, call, new
-from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import BOOL, number_for
@@ -33,8 +32,7 @@ def true_positions(mask: Step) -> Step:
     flat = flattened(mask)
     if flat.is_known:
         return steps.constant(np.flatnonzero(constant_folding.array_of(flat)))
-    narrow = np.int32 if tracing().assumes(at_least(2**31 - 1, flat.count)) else INT64  # twice the lanes
-    count = tracing().computed(new(flat).sum(dtype=narrow).astype(INT64).step, most=flat.count)
+    count = tracing().computed(new(flat).sum().step, most=flat.count)
     (positions,) = barriers.routine(compaction.nonzero, [flat], [(INT64, (count,))], (flat.count,))
     return positions
 
@@ -123,7 +121,7 @@ implements(np.triu_indices, on_data=True)(lambda n, k=0, m=None: nonzero(~call(n
 @implements(np.argwhere, on_data=True)
 def _argwhere(a: Any) -> Any:
     x = as_array(a)
-    found = np.stack(nonzero(np.atleast_1d(x)), -1)
+    found: Any = np.stack(nonzero(np.atleast_1d(x)), -1)
     return new(found[:, : x.ndim].step)
 
 

@@ -102,7 +102,8 @@ class Span:
 
 def _computed_bound(given: Any, size: Size, low: int) -> Size:
     """It is clamped before it becomes a size, so that the prover knows it to lie on the axis."""
-    position, length = as_array(given), number_for(size)
+    position: Any = as_array(given)
+    length = number_for(size)
     position = (np.minimum(position, _FARTHEST) if position.dtype == np.uint64 else position).astype(np.int64)
     position = np.where(position < 0, position + length, position).clip(low, length + low)
     return tracing().computed((position - low).step, most=size) + low

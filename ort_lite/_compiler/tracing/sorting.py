@@ -14,6 +14,7 @@ from ort_lite._compiler.tracing.array import Array, as_array, new
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least, equal
 from ort_lite._compiler.tracing.dispatch import implements
+from ort_lite._compiler.tracing.gathers import take_along_axis
 from ort_lite._compiler.tracing.numbers import as_size, python_type_of
 from ort_lite._compiler.tracing.views import moveaxis, ravel
 
@@ -37,7 +38,7 @@ def sorted_window(rows: Step, start: Size, count: Size, gives_positions: bool = 
 
 def _by_network(x: Array, axis: int, length: int, gives_positions: bool) -> Step:
     """Only neighbours swap, which keeps ties in their order."""
-    keys = [new(steps.slice_of(x.step, axis, at, 1)) for at in range(length)]
+    keys: list[Any] = [new(steps.slice_of(x.step, axis, at, 1)) for at in range(length)]
     places: list[Any] = [np.full_like(keys[0], at, np.int32) for at in range(length)]
     for turn in range(length):
         for at in range(turn % 2, length - 1, 2):
@@ -110,7 +111,7 @@ def lexsort(keys: Any, axis: int = -1) -> Any:
     order = argsort(first, axis)
     for key in others:
         fitted = new(shapes.require_shape(key.step, first.sizes, ValueError, "all keys need to be the same shape"))
-        order = as_array(np.take_along_axis(order, argsort(np.take_along_axis(fitted, order, axis), axis), axis))
+        order = take_along_axis(order, argsort(take_along_axis(fitted, order, axis), axis), axis)
     return order
 
 
