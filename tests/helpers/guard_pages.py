@@ -17,7 +17,7 @@ from ort_lite import ops
 from support import normal
 
 libc, PAGE, SPAN = ctypes.CDLL(None), mmap.PAGESIZE, 1 << 24
-regions = [np.frombuffer(mmap.mmap(-1, SPAN + 2 * PAGE), np.uint8) for _ in range(8)]
+regions = [np.frombuffer(mmap.mmap(-1, SPAN + 2 * PAGE), np.uint8) for _ in range(11)]
 for region, offset in itertools.product(regions, (0, PAGE + SPAN)):
     assert libc.mprotect(ctypes.c_void_p(region.ctypes.data + offset), PAGE, 0) == 0
 

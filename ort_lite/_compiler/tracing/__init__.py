@@ -19,7 +19,7 @@ The ``if`` on an open size became a guard, and ``second`` is the program for its
 
 ``array`` and ``numbers`` are the stand-ins, ``assumptions`` has the guards, and ``bodies`` runs the passes. A user's
 function is first copied with all that it reaches (``_compiler/snapshot.py``), and gets stand-ins for its globals
-(``rebinding``).
+(``rebinding``). Its loops and branches call ``control_flow``.
 """
 
 # Each adds its functions to the table.
