@@ -57,7 +57,7 @@ class TracedBody:
 
     def _for_node(self, specs: Specs, attributes: Mapping[str, Any], count: int | None) -> bodies.Body:
         operands = (
-            spec and bodies.Operand(name, spec.dtype, spec.dims or ())
+            bodies.Operand(name, spec.dtype, spec.dims or ()) if spec else None
             for name, spec in zip(input_names(self.schema, len(specs)), specs, strict=True)
         )
         return bodies.Body(

@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass
 
 import llvmlite
-from numpy._core import _multiarray_umath
+from numpy._core import _multiarray_umath  # type: ignore[attr-defined]
 
 from ort_lite._base import cache
 
