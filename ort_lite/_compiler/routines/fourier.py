@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ort_lite._base.element_types import DType
 from ort_lite._compiler.kernels.resources import parallel
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines import stockham
@@ -31,56 +32,57 @@ class _Job(NamedTuple):
 
     sources: tuple[Tensor, ...]
     targets: tuple[Tensor, ...]
-    outer: Number
     length: Number
-    inner: Number
-    together: Number  # how many signals a group has, but for the last
+    has_rows: bool  # whether the signals lie along the last axis
+    side_by_side: Vector  # the count of signals in a layer, which is cut into groups
+    together: Number  # how many a group has, but for the last
+    groups_in_a_layer: Vector
     plan: Plan
     halved: Number
     twiddles: Tensor | None
 
-    @property
-    def has_rows(self) -> bool:
-        return isinstance(self.inner, int) and self.inner == 1
-
-    @property
-    def side_by_side(self) -> Number:
-        """The count of signals that are cut into groups."""
-        return self.outer if self.has_rows else self.inner
-
-    @property
-    def groups_in_a_layer(self) -> Vector:
-        return (index(self.side_by_side) + self.together - 1) // self.together
-
 
 @trace.inline
 def fft(real: Tensor, imag: Tensor, to_real: Tensor, to_imag: Tensor, *sizes: Number, working_type: str) -> None:
-    _start(_complex_group, (real, imag), (to_real, to_imag), working_type, *sizes)
+    _call("complex", working_type, real, imag, to_real, to_imag, *sizes)
 
 
 @trace.inline
 def rfft(x: Tensor, to_real: Tensor, to_imag: Tensor, *sizes: Number, working_type: str) -> None:
-    _start(_from_real_group, (x,), (to_real, to_imag), working_type, *sizes)
+    _call("from real", working_type, x, to_real, to_imag, *sizes)
 
 
 @trace.inline
 def irfft(real: Tensor, imag: Tensor, y: Tensor, *sizes: Number, working_type: str) -> None:
-    _start(_to_real_group, (real, imag), (y,), working_type, *sizes)
+    _call("to real", working_type, real, imag, y, *sizes)
 
 
-def _start(
-    run: Any, sources: Any, targets: Any, working_type: str, outer: Number, length: Number, inner: Number
-) -> None:
-    dtype, is_real = np.dtype(working_type), run is not _complex_group
-    with when(index(outer) * inner > 0):
+def _call(kind: str, working_type: str, *arguments: Any) -> None:
+    """A body's transforms share their code, unless they differ in kind or in what is fixed."""
+    length, inner = (size if isinstance(size, int) else None for size in arguments[-2:])
+    _transform(*arguments, kind=kind, dtype=np.dtype(working_type), fixed_length=length, has_rows=inner == 1)
+
+
+@subroutine
+def _transform(*arguments: Any, kind: str, dtype: DType, fixed_length: int | None, has_rows: bool) -> None:
+    *tensors, outer, length, inner = arguments
+    length, is_real = fixed_length or length, kind != "complex"
+    source_count, group = {
+        "complex": (2, _complex_group),
+        "from real": (1, _from_real_group),
+        "to real": (2, _to_real_group),
+    }[kind]
+    with when(outer * inner > 0):
         halved = 1 - (length & 1) if is_real else 0
         plan = stockham.plan_for(length >> halved, dtype)
         twiddles = stockham.roots_of_unity((plan.length + 1) * halved, length, dtype) if is_real else None
-        job = _Job(sources, targets, outer, length, inner, width(dtype), plan, halved, twiddles)
-        if job.has_rows:
-            job = job._replace(together=where(plan.padded > _LONGEST_GROUPED, 1, job.together))
-        groups = job.groups_in_a_layer * (1 if job.has_rows else outer)
-        parallel(_task, groups, plan.padded * job.together * _COST_OF_AN_ELEMENT, job, group=run)
+        together = where(plan.passes.length > _LONGEST_GROUPED, 1, index(width(dtype))) if has_rows else width(dtype)
+        side_by_side = outer if has_rows else inner
+        in_a_layer = (side_by_side + together - 1) // together
+        sources, targets = tuple(tensors[:source_count]), tuple(tensors[source_count:])
+        job = _Job(sources, targets, length, has_rows, side_by_side, together, in_a_layer, plan, halved, twiddles)
+        cost = plan.passes.length * together * _COST_OF_AN_ELEMENT
+        parallel(_task, in_a_layer * (1 if has_rows else outer), cost, job, group=group)
 
 
 class _Group:
@@ -98,7 +100,7 @@ class _Group:
         if job.has_rows:
             start, across, along = self._first * length, length, 1
         else:
-            start, across, along = self._layer * length * job.inner + self._first, 1, job.inner
+            start, across, along = self._layer * length * job.side_by_side + self._first, 1, job.side_by_side
         halved = job.halved if len(arrays) == 1 else 0
         for array, offset in zip(arrays, (0, half_of(buffer)), strict=False):
             sizes = map(index, (start, across, along, length, offset, self.signals, halved))
@@ -112,7 +114,8 @@ class _Group:
 
 @trace.inline
 def _task(start: Vector, stop: Vector, job: _Job, *, group: Callable[[_Job, _Group], None]) -> None:
-    work = Buffers(job.plan.padded + 1, smaller(index(job.side_by_side), job.together), job.plan.roots.dtype)
+    passes = job.plan.passes
+    work = stockham.new_buffers((passes.length + 1) * smaller(job.side_by_side, job.together), passes.roots.dtype)
     with for_loop(start, stop) as number:
         group(job, _Group(job, number, work))
 

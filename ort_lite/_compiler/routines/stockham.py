@@ -25,10 +25,29 @@ from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.lanes import Number, full, through_libm, width
 from ort_lite._compiler.vectors.vector import FLOAT64, INT64, Vector, fma, index, larger, smaller, where
 
-_UNROLLED = (4, 2, 3, 5, 7)
-_LOOPED = (11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)  # past these a convolution is quicker
-_RADICES = (*_UNROLLED, *_LOOPED)
-_OF_CONVOLUTIONS = (4, 2, 3, 5)
+_RADICES = (
+    4,
+    2,
+    3,
+    5,
+    7,
+    11,
+    13,
+    17,
+    19,
+    23,
+    29,
+    31,
+    37,
+    41,
+    43,
+    47,
+    53,
+    59,
+    61,
+)  # past these a convolution is quicker
+_USUAL_RADICES = (4, 2, 3, 5)
+_LARGEST_UNROLLED = 7
 _MOST_PASSES = 64
 _PADDING = 80  # elements after each half of a buffer: room for a vector, and it staggers the halves in the cache
 
@@ -117,8 +136,8 @@ def _root(k: Vector, order: Vector) -> Complex:
 class Buffers:
     """Some signals, and the buffer that the next pass writes them to."""
 
-    def __init__(self, length: Number, signals: Number, dtype: DType) -> None:
-        self._cells = [Cell(new_buffer(index(length) * signals, dtype)) for _ in range(2)]
+    def __init__(self, current: Tensor, spare: Tensor) -> None:
+        self._cells = Cell(current), Cell(spare)
 
     @property
     def current(self) -> Tensor:
@@ -140,41 +159,67 @@ class Buffers:
         self.swap()
 
 
+def new_buffers(count: Number, dtype: DType) -> Buffers:
+    return Buffers(new_buffer(count, dtype), new_buffer(count, dtype))
+
+
+class _Code(NamedTuple):
+    """The passes that a kernel needs code for. One loop serves all the radices that are not unrolled."""
+
+    unrolled: tuple[int, ...]
+    has_loop: bool
+
+
+class _Passes(NamedTuple):
+    length: Vector
+    radices: Tensor
+    number: Vector
+    roots: Tensor
+
+
 class Plan(NamedTuple):
-    """``padded`` is the length of the passes. It differs from ``length`` for a convolution."""
+    """The passes are longer than ``length`` for a convolution."""
 
     length: Vector
-    padded: Vector
-    radices: Tensor
-    passes: Vector
-    roots: Tensor
-    possible_radices: tuple[int, ...]
+    passes: _Passes
+    code: _Code
     chirp: Tensor | None = None
     response: Tensor | None = None  # the transform of the chirp's conjugate
 
 
 def plan_for(length: Number, dtype: DType) -> Plan:
     """Where the length is a Python integer, only the code that it needs is written."""
-    possible, may_convolve = _needs_of(length)
-    length, radices, passes = index(length), local(_MOST_PASSES, INT64), local(1, INT64)
+    code, may_convolve = _needs_of(length)
+    length, radices, count = index(length), local(_MOST_PASSES, INT64), local(1, INT64)
     padded = Cell(length)
-    _factorize(length, radices, passes)
+    _factorize(length, radices, count)
     if may_convolve:
-        with when(passes[0] < 0):
+        with when(count[0] < 0):
             padded.set(_smooth_length(2 * length - 1))
-            _factorize(padded.get(), radices, passes)
-    plan = Plan(length, padded.get(), radices, passes[0], roots_of_unity(padded.get(), padded.get(), dtype), possible)
-    return _with_chirp(plan) if may_convolve else plan
+            _factorize(padded.get(), radices, count)
+    passes = _Passes(padded.get(), radices, count[0], roots_of_unity(padded.get(), padded.get(), dtype))
+    if not may_convolve:
+        return Plan(length, passes, code)
+    is_needed = passes.length != length
+    chirp, work = new_buffer(where(is_needed, length, 0), dtype), new_buffers(where(is_needed, passes.length, 0), dtype)
+    with when(is_needed):
+        _fill_chirp(chirp, work.current, length, passes.length)
+        _run(passes, code, work, index(1))
+    return Plan(length, passes, code, chirp, work.current)
 
 
-def _needs_of(length: Number) -> tuple[tuple[int, ...], bool]:
+def _needs_of(length: Number) -> tuple[_Code, bool]:
+    """Also whether it may be a convolution."""
     if not isinstance(length, int):
-        return _RADICES, True
-    used = []
+        return _Code(_USUAL_RADICES, True), True
+    used: dict[int, None] = {}
     for radix in _RADICES:
         while length % radix == 0:
-            used, length = [*used, radix], length // radix
-    return (tuple(dict.fromkeys(used)), False) if length == 1 else (_OF_CONVOLUTIONS, True)
+            used[radix], length = None, length // radix
+    if length > 1:
+        return _Code(_USUAL_RADICES, False), True
+    unrolled = tuple(radix for radix in used if radix <= _LARGEST_UNROLLED)
+    return _Code(unrolled, len(unrolled) < len(used)), False
 
 
 @subroutine
@@ -197,21 +242,18 @@ def _smooth_length(least: Vector) -> Vector:
     return unit.get() * where(5 * unit.get() >= least, 5, where(6 * unit.get() >= least, 6, 8))
 
 
-def _with_chirp(plan: Plan) -> Plan:
-    dtype, is_needed = plan.roots.dtype, plan.padded != plan.length
-    length, padded = where(is_needed, plan.length, 0), where(is_needed, plan.padded, 0)
-    chirp, work = new_buffer(length, dtype), Buffers(padded, 1, dtype)
-    with when(is_needed):
-        roots, square = roots_of_unity(2 * length, 2 * length, dtype), Cell(0)
-        _clear(work.current, index(0), padded)
-        with for_loop(0, length) as k:
-            z = element(roots, square.get())
-            store(chirp, k, z)
-            for at in (k, where(k == 0, 0, padded - k)):
-                store(work.current, at, z.conjugate().scaled((1 / padded.astype(FLOAT64)).astype(dtype)))
-            square.set(_wrapped(square.get() + 2 * k + 1, 2 * length))
-        _run_passes(plan, work, index(1))
-    return plan._replace(chirp=chirp, response=work.current)
+@subroutine
+def _fill_chirp(chirp: Tensor, conjugate: Tensor, length: Vector, padded: Vector) -> None:
+    """``exp(-1j * pi * k**2 / length)``. Its conjugate wraps around, and has the inverse transform's scale."""
+    roots, square = roots_of_unity(2 * length, 2 * length, chirp.dtype), Cell(0)
+    scale = (1 / padded.astype(FLOAT64)).astype(chirp.dtype)
+    _clear(conjugate, index(0), padded)
+    with for_loop(0, length) as k:
+        z = element(roots, square.get())
+        store(chirp, k, z)
+        for at in (k, where(k == 0, 0, padded - k)):
+            store(conjugate, at, z.conjugate().scaled(scale))
+        square.set(_wrapped(square.get() + 2 * k + 1, 2 * length))
 
 
 def _wrapped(position: Vector, period: Vector) -> Vector:
@@ -225,31 +267,44 @@ def _clear(buffer: Tensor, start: Vector, stop: Vector) -> None:
 
 def transform(plan: Plan, work: Buffers, signals: Vector) -> None:
     """Forward, and not scaled. There is at most one signal for each lane of a vector."""
+
+    def directly() -> None:
+        _run(plan.passes, plan.code, work, signals)
+
+    def convolved() -> None:
+        _convolve(
+            work.current, work.spare, signals, plan.length, plan.chirp, plan.response, *plan.passes, code=plan.code
+        )
+        work.swap()
+
     if plan.chirp is None:
-        _run_passes(plan, work, signals)
+        directly()
     else:
-        is_direct = plan.padded == plan.length
-        trace.branch(is_direct, lambda: _run_passes(plan, work, signals), lambda: _convolve(plan, work, signals))
+        trace.branch(plan.passes.length == plan.length, directly, convolved)
 
 
-def _convolve(plan: Plan, work: Buffers, signals: Vector) -> None:
-    assert plan.chirp is not None and plan.response is not None
-    with work.rewriting(plan.length) as (k, source, target):
-        store(target, k * signals, load(source, k * signals) * element(plan.chirp, k))
-    _clear(work.current, plan.length * signals, plan.padded * signals)
-    _run_passes(plan, work, signals)
-    with work.rewriting(plan.padded) as (k, source, target):
-        store(target, k * signals, load(source, k * signals) * element(plan.response, k))
-    _run_passes(plan, work, signals)
-    with work.rewriting(plan.length) as (k, source, target):  # read backward, a forward transform is the inverse
-        mirrored = where(k == 0, 0, plan.padded - k)
-        store(target, k * signals, load(source, mirrored * signals) * element(plan.chirp, k))
+@subroutine
+def _convolve(
+    first: Tensor, second: Tensor, signals: Vector, length: Vector, chirp: Tensor, response: Tensor, *rest: Any,
+    code: _Code,
+) -> None:  # fmt: skip
+    """It rewrites the signals an odd number of times, so they end in the second buffer."""
+    work, passes = Buffers(first, second), _Passes(*rest)
+    with work.rewriting(length) as (k, source, target):
+        store(target, k * signals, load(source, k * signals) * element(chirp, k))
+    _clear(work.current, length * signals, passes.length * signals)
+    _run(passes, code, work, signals)
+    with work.rewriting(passes.length) as (k, source, target):
+        store(target, k * signals, load(source, k * signals) * element(response, k))
+    _run(passes, code, work, signals)
+    with work.rewriting(length) as (k, source, target):  # read backward, a forward transform is the inverse
+        mirrored = where(k == 0, 0, passes.length - k)
+        store(target, k * signals, load(source, mirrored * signals) * element(chirp, k))
 
 
-def _run_passes(plan: Plan, work: Buffers, signals: Vector) -> None:
-    arguments = work.current, work.spare, signals, plan.padded, plan.radices, plan.passes, plan.roots
-    _passes(*arguments, possible=plan.possible_radices)
-    with when(plan.passes & 1):
+def _run(passes: _Passes, code: _Code, work: Buffers, signals: Vector) -> None:
+    _each_pass(work.current, work.spare, signals, *passes, code=code)
+    with when(passes.number & 1):
         work.swap()
 
 
@@ -272,19 +327,19 @@ class _Pass(NamedTuple):
 
 
 @subroutine
-def _passes(
+def _each_pass(
     first: Tensor, second: Tensor, signals: Vector, length: Vector, radices: Tensor, count: Vector, roots: Tensor,
-    *, possible: tuple[int, ...],
+    *, code: _Code,
 ) -> None:  # fmt: skip
     source, target, done = Cell(first), Cell(second), Cell(1)
     with for_loop(0, count) as number:
         radix, spacing = radices[number], done.get()
         this = _Pass(source.get(), target.get(), roots, signals * spacing, length // (spacing * radix), spacing)
-        for fixed in (candidate for candidate in possible if candidate in _UNROLLED):
+        for fixed in code.unrolled:
             with when(radix == fixed):
                 _unrolled_pass(this, fixed)
-        if set(possible) & set(_LOOPED):
-            with when(radix >= min(_LOOPED)):
+        if code.has_loop:
+            with when(radix > max((*_USUAL_RADICES, *code.unrolled))):
                 _looped_pass(this, radix, length)
         source.set(this.target)
         target.set(this.source)
@@ -326,7 +381,7 @@ def _butterfly(x: Sequence[Complex]) -> list[Complex]:
 def _looped_pass(this: _Pass, radix: Vector, length: Vector) -> None:
     """The odd butterfly again, with its values in memory."""
     lanes, half = width(this.source), radix >> 1
-    folded, results = (local(2 * max(_LOOPED) * lanes, this.source.dtype) for _ in range(2))
+    folded, results = (local(2 * max(_RADICES) * lanes, this.source.dtype) for _ in range(2))
     with for_loop(0, this.rest) as p, this.vectors() as q:
         first = load(this.source, p * this.signals + q)
         with for_loop(1, half + 1) as j:
