@@ -8,6 +8,8 @@ from authoring import session_for
 from compiling import as_tuple, assert_like_numpy, check, operator_for, run_on, session_of, with_numpy
 from numpy.lib.stride_tricks import sliding_window_view
 
+from support import IS_SOAK
+
 pytestmark = pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 
 rng = np.random.default_rng(0)
@@ -84,9 +86,27 @@ def reinterpreted(z):
     return z, pairs, rotated, np.stack([z.imag, z.real], -1).copy().view(np.complex64)[..., 0]
 
 
-@pytest.mark.parametrize("function", [arithmetic, types, totals, products, moves, writes, reinterpreted])
+SWEPT = [pytest.param(function, marks=pytest.mark.sweep) for function in (totals, products, moves, reinterpreted)]
+
+
+@pytest.mark.parametrize("function", [arithmetic, types, writes, *SWEPT])
 def test_complex_values_are_numpys(function):
-    check(in_parts(function), X, Y, shapes=["dynamic"], tolerance=2)
+    """Most hold no logic for open sizes but that of real arrays, which other tests try."""
+    check(in_parts(function), X, Y, shapes=["dynamic" if function is types or IS_SOAK else "static"], tolerance=2)
+
+
+def test_a_loop_carries_complex_arrays_and_numbers():
+    def body(x, y):
+        state, escapes = np.zeros(x.shape[1], np.complex64), np.zeros(len(x), np.int64)
+        for t in range(len(x)):
+            state[1:] = state[:-1] * 0.5j + x[t, 1:]
+            z, c = 0j, complex(x[t, 0], y[t, 0])
+            while z.real**2 + z.imag**2 < 4 and escapes[t] < 20:
+                z = (z * z).conjugate() + c
+                escapes[t] += 1
+        return state.imag, escapes
+
+    check(body, X, Y, shapes=["static"])
 
 
 def transcendental(z):
@@ -104,6 +124,7 @@ def test_special_values_follow_numpy(dtype):
         np.testing.assert_allclose(result, wanted, rtol=8 * info.eps, atol=info.eps)
 
 
+@pytest.mark.sweep
 def test_powers_follow_numpy():
     def powers(z):
         z = np.where(abs(z) < 0.5, 0, z)

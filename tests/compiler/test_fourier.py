@@ -6,6 +6,8 @@ from compiling import assert_like_numpy, check, run_on, session_of, with_numpy
 from lowering import lowered, stock_session
 from numpy.lib.stride_tricks import sliding_window_view
 
+from support import IS_SOAK
+
 rng = np.random.default_rng(0)
 # Each radix alone and mixed, primes that are convolved, twice such a prime, and one that goes a row at a time.
 LENGTHS = [*range(1, 41), 49, 61, 67, 97, 134, 121, 125, 128, 243, 400, 1001, 1009, 2048, 16411, 40000]
@@ -35,9 +37,8 @@ def assert_as_accurate_as_numpy(body, session, *inputs):
         assert np.linalg.norm(found - right) <= allowed, inputs[0].shape
 
 
-@pytest.mark.parametrize(
-    ("axis", "dtype"), [(-1, np.float32), pytest.param(1, np.float64, marks=pytest.mark.sweep)], ids=["rows", "columns"]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize(("axis", "dtype"), [(-1, np.float32), (1, np.float64)], ids=["rows", "columns"])
 def test_one_kernel_transforms_any_length(axis, dtype):
     body, example = along(axis), normal(2, 9, 10, dtype=dtype)
     session = session_of(body, example, example, shapes="dynamic")
@@ -47,21 +48,23 @@ def test_one_kernel_transforms_any_length(axis, dtype):
             assert_as_accurate_as_numpy(body, session, normal(*shape, dtype=dtype), normal(*shape, dtype=dtype))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("length", [1, 26, 37])
+@pytest.mark.parametrize("length", [154, *(pytest.param(length, marks=pytest.mark.sweep) for length in (1, 67))])
 def test_a_fixed_length_has_the_passes_that_it_needs(length):
-    check(along(-1), normal(9, length), normal(9, length), shapes=["static"])
+    check(lambda x: np.fft.irfft(x + 1j * x[::-1], length), normal(9, length), shapes=["static"])
 
 
-@pytest.mark.sweep
 def test_lengths_axes_and_norms_are_numpys():
+    """The tracer settles them, so the standard form shows them too, with no compilation."""
+
     def body(x):
         fft, z = np.fft, x + 1j * x[::-1]
         single = fft.fft(x, 4, 0, "forward"), fft.ifft(z, 8, norm="ortho"), fft.hfft(z), fft.ihfft(x), fft.irfft(x)
         several = fft.fft2(z), fft.irfft2(fft.rfft2(x, (4, 8))), fft.ifftn(z, (-1, 4), (0, 2)), fft.irfftn(z)
         return split(*single, *several, fft.rfft(x > 0), fft.irfft(x.astype(np.float16)))
 
-    check(body, normal(2, 4, 5), shapes=["static"])
+    x = normal(2, 4, 5)
+    session = session_of(body, x) if IS_SOAK else stock_session(lowered(body, [x]))
+    assert_like_numpy(run_on(session, x), with_numpy(body, x))
 
 
 def test_windows_frequencies_and_shifts_take_open_sizes():
@@ -101,7 +104,7 @@ def test_bad_arguments_are_errors(body, message):
         run_on(session_of(body, x, results=[x]), x)
 
 
-@pytest.mark.parametrize("opset", [21, 17])
+@pytest.mark.parametrize("opset", [21, pytest.param(17, marks=pytest.mark.sweep)])
 def test_the_standard_form_serves_any_length(opset):
     body, example = along(1), normal(2, 9, 10)
     session = stock_session(lowered(body, [example, example], is_open=True, opset=opset))

@@ -12,6 +12,7 @@ def normal(*shape, dtype=np.float32):
     return rng.standard_normal(shape).astype(dtype)
 
 
+@pytest.mark.sweep
 def test_one_kernel_solves_systems_of_any_size():
     def body(a, b):
         return np.linalg.solve(a, b), *np.linalg.slogdet(a)
