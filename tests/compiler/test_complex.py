@@ -86,10 +86,12 @@ def reinterpreted(z):
     return z, pairs, rotated, np.stack([z.imag, z.real], -1).copy().view(np.complex64)[..., 0]
 
 
-SWEPT = [pytest.param(function, marks=pytest.mark.sweep) for function in (totals, products, moves, reinterpreted)]
+SWEPT = [
+    pytest.param(function, marks=pytest.mark.sweep) for function in (types, totals, products, moves, reinterpreted)
+]
 
 
-@pytest.mark.parametrize("function", [arithmetic, types, writes, *SWEPT])
+@pytest.mark.parametrize("function", [arithmetic, writes, *SWEPT])
 def test_complex_values_are_numpys(function):
     """Most hold no logic for open sizes but that of real arrays, which other tests try."""
     check(in_parts(function), X, Y, shapes=["dynamic" if function is types or IS_SOAK else "static"], tolerance=2)
