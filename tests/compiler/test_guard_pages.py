@@ -1,6 +1,7 @@
 """Sanitizers do not see compiled kernels, so their tensors lie against pages that cannot be read."""
 
 import pytest
+from generated_bodies import FIRST_SPECTRAL_SEED
 
 from ort_lite import ops
 from support import IS_SOAK, ROOT, python
@@ -17,9 +18,10 @@ def test_no_kernel_touches_memory_beside_its_tensors(name):
 
 @pytest.mark.slow
 @pytest.mark.sweep
-def test_nor_does_the_kernel_of_a_random_body():
-    count = 400 if IS_SOAK else 10
-    runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "generated", 6000, 6000 + count, timeout=3000).stdout
+@pytest.mark.parametrize(("first", "few"), [(6000, 10), (FIRST_SPECTRAL_SEED, 2)])
+def test_nor_does_the_kernel_of_a_random_body(first, few):
+    count = 400 if IS_SOAK else few
+    runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "generated", first, first + count, timeout=3000).stdout
     assert int(runs) >= 2 * count
 
 

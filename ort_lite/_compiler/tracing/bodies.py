@@ -10,7 +10,7 @@ import numpy as np
 
 from ort_lite._base.element_types import DType, held_as
 from ort_lite._base.errors import describe_exception, place_of
-from ort_lite._compiler.program import constant_folding, steps
+from ort_lite._compiler.program import blocks, constant_folding, steps
 from ort_lite._compiler.program.expressions import Symbol, as_atom
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Step
@@ -170,7 +170,7 @@ def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:
         current_assumptions.reset(token)
         is_opening.reset(opening)
     program = Program(body.dtypes, body.dimensions, tuple(known.guards), tuple(known.checks), tuple(outputs))
-    if any(map(pairs.is_complex, program.steps)):
+    if any(map(pairs.is_complex, blocks.with_nested(program.steps))):
         raise refusal(f"this use of a complex array{body.place}", pairs.ON_PARTS)
     if len(program.steps) > MOST_STEPS:
         raise too_many_steps(body.place)
