@@ -31,6 +31,7 @@ class Complaint(enum.Enum):
     BATCH_FIRST_LAYOUT = r"\(layout == 1\) are not supported"
     WIDE_PADS = "Pad should be smaller than kernel"
     INVERSE_OF_ONE_SIDE = "is_onesided and inverse"
+    UNWRITTEN = "Failed to write external initializers|Protobuf serialization failed"
     GLOBAL_THREAD_POOL = "use_per_session_threads must be false"
 
     def is_in(self, error: Exception | str) -> bool:

@@ -136,7 +136,12 @@ def saving_to(options: onnxruntime.SessionOptions, path: Path, may_add_entries: 
             options.add_session_config_entry(WEIGHTS_KEY, f"{path.name}.data")
         as_onnx = {_FORMAT_KEY: "ONNX"} if _entry(options, _FORMAT_KEY) == "ORT" else {}
         with changed(options, {"optimized_model_filepath": str(path), **trial_settings(options), **as_onnx}):
-            yield bool(_entry(options, WEIGHTS_KEY))
+            try:
+                yield bool(_entry(options, WEIGHTS_KEY))
+            except Exception as error:
+                if not Complaint.UNWRITTEN.is_in(error):
+                    raise
+                raise OSError(f"the runtime could not write the model in {path.parent}; is that disk full?") from error
 
 
 def read_with(options: onnxruntime.SessionOptions, model: bytes) -> onnxruntime.SessionOptions:

@@ -13,7 +13,7 @@ from test_fusion import FEEDS, SNAKE, assert_like_stock, block, parsed
 from ort_lite import InferenceSession, onnx_op
 from ort_lite._compiler.vectors.target import highest_level, native_target
 from ort_lite.export import compile_model
-from support import assert_same, normal, quiet_options, stock
+from support import assert_same, normal, python, quiet_options, stock
 
 on_x86 = pytest.mark.skipif(native_target().is_arm, reason="the levels are those of x86-64")
 
@@ -150,6 +150,23 @@ def test_a_folder_that_exists_loses_nothing(tmp_path):
         compile_model(model, folder)
     assert_like_stock(opened(folder), block())
     assert (folder / "notes.txt").read_text() == "mine"
+
+
+FULL_DISK = """
+    import resource, sys, ort_lite.export
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    ort_lite.export.compile_model(*sys.argv[1:])
+"""
+
+
+@pytest.mark.sweep
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path):
+    model = parsed("(float[n, 256] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=normal(256, 256))
+    onnx.save(model, source := tmp_path / "m.onnx")
+    result = python(FULL_DISK, source, tmp_path / "compiled", check=False)
+    assert re.fullmatch(r"OSError: .*; is that disk full\?", result.stderr.splitlines()[-1])
+    assert list(tmp_path.iterdir()) == [source]
 
 
 def test_a_model_that_is_past_compiling_is_told_so(tmp_path):
