@@ -45,8 +45,10 @@ class Body:
         """It reads outer values directly, so each copy of the body needs its own, with names that nothing else has."""
         inputs = [self._take_place(value, ir.Value(name=fresh_name()), copies) for value in block.inputs]
         nodes = [self._copy(part, copies, fresh_name) for part in block]
-        for named in (*nodes, *(value for node in nodes for value in node.outputs)):
-            named.name = fresh_name()
+        for node in nodes:
+            node.name = fresh_name()
+            for value in node.outputs:
+                value.name = fresh_name()
         return ir.Graph(inputs, [copies[value] for value in block.outputs], nodes=nodes, name=block.name)
 
     def _take_place(self, value: ir.Value, copy: ir.Value, copies: dict[Any, Any]) -> ir.Value:

@@ -209,7 +209,7 @@ def _factor(m: _Matrices, a: Tensor, factor: Tensor) -> None:
         with for_loop(row, m.size, m.chunk) as column:
             m.store(row, column, m.reduced(row, column, 0, row, lambda other: m[other, row]))
         m.scatter(m.job.pivots, m.size, row, m[row, row])
-        root = np.sqrt(m[row, row])
+        root: Any = np.sqrt(m[row, row])
         with for_loop(row + 1, m.size, m.chunk) as column:
             m.store(row, column, m.load(row, column, m.chunk) * m.spread(1 / root))
         m.store(row, row, root)

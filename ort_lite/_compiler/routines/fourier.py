@@ -76,7 +76,9 @@ def _transform(*arguments: Any, kind: str, dtype: DType, fixed_length: int | Non
         halved = 1 - (length & 1) if is_real else 0
         plan = stockham.plan_for(length >> halved, dtype)
         twiddles = stockham.roots_of_unity((plan.length + 1) * halved, length, dtype) if is_real else None
-        together = where(plan.passes.length > _LONGEST_GROUPED, 1, index(width(dtype))) if has_rows else width(dtype)
+        together: Number = (
+            where(plan.passes.length > _LONGEST_GROUPED, 1, index(width(dtype))) if has_rows else width(dtype)
+        )
         side_by_side = outer if has_rows else inner
         in_a_layer = (side_by_side + together - 1) // together
         sources, targets = tuple(tensors[:source_count]), tuple(tensors[source_count:])

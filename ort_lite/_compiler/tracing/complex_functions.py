@@ -140,8 +140,8 @@ def _conjugated(x: Array) -> Any:
 
 
 OF_COMPLEX.update({np.ndarray.view: _view, np.var: _var, np.round: _round, np.around: _round})
-for _function in (np.ufunc.reduce, np.ufunc.accumulate, np.ufunc.at):
-    OF_COMPLEX[_function] = functools.partial(_only_adding, _function)
+for _method in (np.ufunc.reduce, np.ufunc.accumulate, np.ufunc.at):
+    OF_COMPLEX[_method] = functools.partial(_only_adding, _method)
 for _function, _position, _change in (
     (np.linalg.norm, 0, abs),
     (np.linalg.vector_norm, 0, abs),

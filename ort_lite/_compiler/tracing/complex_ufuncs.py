@@ -48,9 +48,6 @@ _formula(np.not_equal)(lambda z, w: (z.real != w.real) | (z.imag != w.imag))
 _formula(np.isnan)(lambda z: np.isnan(z.real) | np.isnan(z.imag))
 _formula(np.isinf)(lambda z: np.isinf(z.real) | np.isinf(z.imag))
 _formula(np.isfinite)(lambda z: np.isfinite(z.real) & np.isfinite(z.imag))
-_formula(np.square)(lambda z: _multiply(z, z))
-_formula(np.log2)(lambda z: [part * math.log2(math.e) for part in _log(z)])
-_formula(np.log10)(lambda z: [part * math.log10(math.e) for part in _log(z)])
 
 
 def _where(condition: Any, chosen: Any, other: _Parts) -> _Parts:
@@ -161,3 +158,8 @@ def _integer_power(z: _Parts, exponent: int) -> _Parts:
         squares.append(_multiply(squares[-1], squares[-1]))
     product = functools.reduce(_multiply, (square for bit, square in enumerate(squares) if abs(exponent) >> bit & 1))
     return product if exponent > 0 else _divide(_one_like(z), product)
+
+
+_formula(np.square)(lambda z: _multiply(z, z))
+_formula(np.log2)(lambda z: [part * math.log2(math.e) for part in _log(z)])
+_formula(np.log10)(lambda z: [part * math.log10(math.e) for part in _log(z)])

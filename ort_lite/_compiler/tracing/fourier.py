@@ -148,14 +148,14 @@ def _in_two(last: Any, others: Any, a: Array, s: Any = None, axes: Any = (-2, -1
     return _in_several(last, others, a, s, axes, norm)
 
 
-for _of_two, _of_several, *_forms in (
+for _of_two, _of_several, _last, _others in (
     (np.fft.fft2, np.fft.fftn, _fft, _fft),
     (np.fft.ifft2, np.fft.ifftn, _ifft, _ifft),
     (np.fft.rfft2, np.fft.rfftn, _rfft, _fft),
     (np.fft.irfft2, np.fft.irfftn, _irfft, _ifft),
 ):
-    _transform(_of_two)(functools.partial(_in_two, *_forms))
-    _transform(_of_several)(functools.partial(_in_several, *_forms))
+    _transform(_of_two)(functools.partial(_in_two, _last, _others))
+    _transform(_of_several)(functools.partial(_in_several, _last, _others))
 
 
 def _shifted(direction: int, x: Any, axes: Any = None) -> Any:

@@ -153,6 +153,8 @@ class Number(Recorded):
             raise AttributeError(f"{self.python_type.__name__!r} object has no attribute {name!r}", name=name)
         if name in ("real", "imag") and self.python_type is complex:
             return Number(pairs.parts(self.step)[name == "imag"])
+        if name == "conjugate" and self.python_type is complex:
+            return lambda: Number(record_call(np.conjugate, (self,), {}).step)
         return getattr(self._forced(), name)
 
     # Filled in below.
