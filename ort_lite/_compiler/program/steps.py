@@ -330,6 +330,17 @@ def concatenate(parts: Sequence[Step], axis: int) -> Step:
     return flat[0] if len(flat) == 1 else Concatenate(tuple(flat), flat[0].dtype, shape, axis)
 
 
+def from_start(index: Step, size: Step) -> Step:
+    """Of two int64 of rank 0: a negative index counts from the end."""
+    is_negative = Map((index, constant(0, INT64)), BOOL, (), np.less)
+    return Map((is_negative, Map((index, size), INT64, (), np.add), index), INT64, (), np.where)
+
+
+def is_in_range(index: Step, size: Step) -> Step:
+    """Once a check of this has passed, the index's ``POSITION`` is simply ``from_start``."""
+    return Map(tuple(cast(side, np.dtype(np.uint64)) for side in (from_start(index, size), size)), BOOL, (), np.less)
+
+
 def unwritten(shape: Sequence[Size], dtype: DType) -> Step:
     return Unwritten((), dtype, tuple(shape))
 

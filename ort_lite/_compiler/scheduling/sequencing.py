@@ -73,6 +73,7 @@ class _Sequencer:
         self._positions: Iterator[int] = outer._positions if outer else itertools.count()
         self._is_repeated: bool = outer._is_repeated if outer else False
         self._is_in_tile: bool = outer._is_in_tile if outer else False
+        self._passed: set[Step] = set(outer._passed) if outer else set()  # what checks have shown to hold
         self._owned: dict[Step, Cell] = {}
         self._effects: list[Effect] = []  # that have yet to run
         self._awaited: list[Sequence[Step]] = []  # the block's results, and what the statements in the making need
@@ -100,6 +101,7 @@ class _Sequencer:
             holds, *shown = self._values(effect.steps)
             details = tuple(shown.pop(0) if isinstance(detail, Step) else detail for detail in effect.details)
             self.statements.append(Test(holds, effect.message, details))
+            self._passed.add(effect.holds)
 
     def deliver(self, outputs: Sequence[Step]) -> None:
         """An output that is computed in one cell from the start needs no copy."""
@@ -194,6 +196,10 @@ class _Sequencer:
         self._owned.update(zip(arrays, cells, strict=True))
 
     def _store_number(self, step: Step, is_early: bool) -> None:
+        is_position = isinstance(step, steps.Map) and step.function is steps.Special.POSITION
+        if is_position and steps.is_in_range(*step.operands) in self._passed:  # so it needs no clamp
+            self._stored[step] = self._stored[steps.from_start(*step.operands)]
+            return
         inlined = self._substitution()(step)
         if any(operand.shape for operand in step.operands) and self._needing_loops(inlined):
             kept = [] if is_early else self._worth_keeping([step])

@@ -42,10 +42,9 @@ def positions(indices: Array, axis: int, size: Size, uses: Size | None = None) -
             Span.of_position(axis, int(extreme), size)
     elif bounds.is_within(wide.step, size):
         return wide.step
-    elif not wide.sizes and uses == 1 and tracing().is_nested:  # there a check runs before the read
-        known.check(
-            ((wide >= number_for(-size)) & (wide < number_for(size))).step, IndexError, message, wide.step, size
-        )
+    elif not wide.sizes and uses == 1 and tracing().is_nested:
+        known.require(at_least(size, 1), IndexError, f"axis {axis} is empty, so no index is in bounds")
+        known.check(steps.is_in_range(wide.step, steps.size_value(size)), IndexError, message, wide.step, size)
     else:
         is_unused = equal(uses, 0)
         known.require(at_least(size, 1) | is_unused, IndexError, f"axis {axis} is empty, so no index is in bounds")
