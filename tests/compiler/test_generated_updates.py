@@ -1,15 +1,16 @@
 """Random loops that update arrays from views of themselves and of each other. Integers make every result exact."""
 
-import os
 import random
 import runpy
 
 import numpy as np
 import pytest
 from compiling import assert_like_numpy, run_on, session_of, with_numpy
+from support import IS_SOAK
 
-SEEDS = 300 if os.environ.get("ORT_LITE_SOAK") else 6
+SEEDS = 300 if IS_SOAK else 6
 SHAPE = 7, 6, 200  # turns, and two axes that may be independent
+_DEEPEST = 2
 
 
 class Writer:
@@ -38,11 +39,13 @@ class Writer:
     def statement(self, depth):
         target, value, sign = self.pick([self.row("yz"), *self.states]), self.value(), self.pick(["=", "=", "+="])
         forms = [[f"{target}[...] {sign} {value}"], [f"{target}[1:] {sign} {value}[:-1]"]]
-        forms += [[f"{state} = {value}.copy()"] for state in self.states]
+        if depth == _DEEPEST:  # the tracer refuses a write to what an inner block may have swapped
+            forms += [[f"{state} = {value}.copy()"] for state in self.states]
+            forms += [["y, z = z.copy(), y.copy()"]] * self.mixes
         forms += [[f"kept = {self.row('yz')}.copy()", f"{target}[::2] = {value}[1::2]", f"{self.row('yz')} ^= kept"]]
         if self.mixes:
             forms += [[f"{target}[:, t:] {sign} {value}[:, : x.shape[2] - t]"], [f"{target}[1, t] = {value}[0, 3]"]]
-            forms += [[f"np.add.at({target}, k[1:] % 6, {value})"], ["y, z = z.copy(), y.copy()"]]
+            forms += [[f"np.add.at({target}, k[1:] % 6, {value})"]]
             forms += [["old = y.copy()", f"{self.row('y')} = {value}", f"{self.row('z')} += old[t]"]]
         if self.mixes and depth:
             forms += [[f"if {value}[0, t] % 2:", *self.block(depth - 1), "else:", *self.block(depth - 1)]] * 2
@@ -55,7 +58,7 @@ class Writer:
     def source(self):
         start = self.pick(["x.copy()", "x * 2", "np.zeros_like(x)", "np.cumsum(x, 1, np.int32)"])
         body = [f"first = {start}", "y, z = first.copy(), x + 1", "g, h = x[0].copy(), y[1].copy()"]
-        body += ["for t in range(1, k[0]):", *self.block(2)]
+        body += ["for t in range(1, k[0]):", *self.block(_DEEPEST)]
         results = self.random.sample(["y", "z", "first", *self.states], 2)
         lines = [*body, f"return {', '.join(results)}"]
         return "import numpy as np\ndef body(x, k):\n" + "".join(f"    {line}\n" for line in lines)
