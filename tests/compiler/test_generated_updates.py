@@ -6,6 +6,7 @@ import runpy
 import numpy as np
 import pytest
 from compiling import assert_like_numpy, run_on, session_of, with_numpy
+
 from support import IS_SOAK
 
 SEEDS = 300 if IS_SOAK else 6

@@ -7,9 +7,9 @@ import numpy as np
 import onnxruntime
 import pytest
 from compiling import operator_for, run_on, session_of
-from support import node_model, quiet_options
 
 import ort_lite
+from support import node_model, quiet_options
 
 ENDING, ENDLESS = np.full(2000, 6), np.append(np.full(1999, 6), 0)
 
