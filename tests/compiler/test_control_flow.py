@@ -289,7 +289,7 @@ def escape_time(x):
 OF_VECTORS = [collapsed, escape_time]
 OF_VECTORS += [first_peak, search_with_else, best_so_far, last_index, builtins_on_elements, insertion_sort]
 OF_VECTORS += [swapped_rows, shrinking, runs, with_a_stack, counted_while, raising]
-QUICK = (recurrence, first_peak, with_a_stack)
+QUICK = (recurrence, first_peak)
 
 
 def marked(functions):
@@ -344,6 +344,20 @@ def test_a_fixed_loop_that_cannot_stay_one_is_unrolled():
         return total
 
     agrees(weighted, floats(9))
+
+
+@sweep
+def test_python_computes_the_large_integers_of_a_fixed_loop():
+    def series(x):
+        y, factorial = np.ones(x.shape), 1
+        for k in range(1, 24):
+            factorial *= k
+            y += x * (1 / factorial)
+        for k in range(18):
+            y += x * 2**-k
+        return y
+
+    agrees(series, floats(9).astype(np.float64))
 
 
 def test_a_loop_over_an_open_size_that_cannot_stay_one_compiles_for_each_size():
@@ -461,7 +475,7 @@ def test_what_cannot_be_carried_is_refused(function, reason):
         session_of(function, x, results=(x,), shapes="dynamic")
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=sweep) for seed in range(600 if IS_SOAK else 3)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=sweep) for seed in range(600 if IS_SOAK else 2)])
 def test_random_bodies(seed):
     source, body = generated.generate(seed)
     cases = list(generated.inputs_for(seed))

@@ -6,6 +6,7 @@ for t in range(n):      at the head, ``total`` is live, and ``term`` and ``t`` a
 """
 
 import ast
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ort_lite._compiler.syntax.scopes import bound_names, may_jump, read_names
@@ -86,7 +87,7 @@ class Liveness:
         return live.union(*(self._before_all(block, inner) for block in [getattr(node, "body", []), *blocks]))
 
 
-def _surely_bound(targets: list[ast.expr]) -> set[str]:
+def _surely_bound(targets: Sequence[ast.expr]) -> set[str]:
     """A walrus among them may not run."""
     has_walrus = any(isinstance(part, ast.NamedExpr) for target in targets for part in ast.walk(target))
     return set() if has_walrus else bound_names(targets)

@@ -148,8 +148,8 @@ def _would_be_raised(error: Exception) -> bool:
 def chosen(condition: Number, then: Block, otherwise: Block, roots: Sequence[Any] | None = None, **options: Any) -> Any:
     """``then() if condition else otherwise()``"""
     variable = Variable("the choice", CellType(), EVERY_EXIT)
-    sides = [lambda side=side: setattr(variable, "value", side()) for side in (then, otherwise)]
-    branch(condition, *sides, [variable], [then, otherwise] if roots is None else roots, **options)  # type: ignore[call-arg]
+    first, second = (lambda side=side: setattr(variable, "value", side()) for side in (then, otherwise))
+    branch(condition, first, second, [variable], [then, otherwise] if roots is None else roots, **options)
     return readable(variable.value)
 
 
@@ -186,7 +186,7 @@ def as_integer(value: Any) -> Any:
 def scalar_kind(value: Any) -> str | None:
     if isinstance(value, np.generic) or (isinstance(value, Array) and value.is_scalar):
         return value.dtype.kind
-    return kind and np.dtype(kind).kind if (kind := python_type_of(value)) else None
+    return np.dtype(kind).kind if (kind := python_type_of(value)) else None
 
 
 @implements(Either)

@@ -55,7 +55,7 @@ class ControlFlow(Backend):
         if tracing().lessons.prefers_python and not reads_input(value.step):
             return bool(value)
         if isinstance(value, Number):
-            return value if value.python_type is bool else value != 0
+            return value if value.python_type is bool else operator.ne(value, 0)
         tracing().require(equal(value.step.count, 1), ValueError, _AMBIGUOUS, value.sizes)
         return Number(pairs.cast(steps.reshape(value.step, ()), BOOL))
 

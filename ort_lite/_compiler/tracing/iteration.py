@@ -138,15 +138,20 @@ def items_of(iterable: Any, used: list[Iterator[Any]] | None = None) -> Items | 
     if type(iterable) is Items and (start := iterable.position) is not None:
         return Items(iterable.count - start, lambda turn: iterable.item(turn + start), iterable.source, iterable.verify)
     if type(iterable) is _RANGE_ITERATOR:
-        _, (whole,), position = iterable.__reduce__()
+        _, (whole,), position = _state_of(iterable)
         return items_of(whole[position:])
     if type(iterable) is enumerate:
-        _, (inner, first) = iterable.__reduce__()
+        _, (inner, first) = _state_of(iterable)
         return _zipped([items_of(range(first, first + 1)), items_of(inner, used)], counts_from=1)
     if type(iterable) is zip:
-        _, inner, *is_strict = iterable.__reduce__()
+        _, inner, *is_strict = _state_of(iterable)
         return _zipped([items_of(each, used) for each in inner], is_strict=any(is_strict))
     return None
+
+
+def _state_of(iterator: Any) -> Any:
+    """What Python's own iterators give ``pickle``: a function, its arguments, and a position or a flag."""
+    return iterator.__reduce__()
 
 
 def _zipped(found: Sequence[Items | None], counts_from: int = 0, is_strict: bool = False) -> Items | None:

@@ -23,7 +23,18 @@ from ort_lite._compiler.tracing.alternatives import Lost
 from ort_lite._compiler.tracing.array import Array, as_array, leaves, mapped, new
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.branches import as_integer, readable
-from ort_lite._compiler.tracing.carried import LENGTHS, TRUE, Builder, Columns, Kind, ListBase, Path, Table, layout_of
+from ort_lite._compiler.tracing.carried import (
+    LENGTHS,
+    TRUE,
+    Builder,
+    Columns,
+    Fact,
+    Kind,
+    ListBase,
+    Path,
+    Table,
+    layout_of,
+)
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements, record_call
 from ort_lite._compiler.tracing.handlers import tracing
@@ -31,6 +42,7 @@ from ort_lite._compiler.tracing.iteration import Items
 from ort_lite._compiler.tracing.numbers import number_for
 from ort_lite._compiler.tracing.staging import Site
 from ort_lite._compiler.tracing.storage import Storage
+from ort_lite._compiler.tracing.views import moveaxis
 
 _AS_ARRAY = "make an array of it first, with np.array, np.stack or np.concatenate"
 _JOINING = (np.stack, np.concatenate, np.vstack, np.hstack, np.column_stack)
@@ -103,7 +115,7 @@ class GrowingList(ListBase):
         if self._ragged:
             if not isinstance(x := item, Array | np.ndarray) or max(self._ragged) >= x.ndim:
                 refuse("a list that holds arrays of several shapes, and other items too", "use one list for each")
-            x = np.moveaxis(as_array(x), self._ragged, range(len(self._ragged)))
+            x = moveaxis(as_array(x), self._ragged, range(len(self._ragged)))
             lengths = x.sizes[: len(self._ragged)]
             row.add_step(next(iter(row.steps)), steps.reshape(x.step, (math.prod(lengths), *x.sizes[len(lengths) :])))
             row.steps[LENGTHS] = steps.concatenate([steps.reshape(steps.size_value(n), (1, 1)) for n in lengths], 1)
@@ -126,7 +138,7 @@ class GrowingList(ListBase):
         for item in list(items):
             self.append(item)
 
-    def __iadd__(self, items: Any) -> "GrowingList":
+    def __iadd__(self, items: Any) -> Any:  # type: ignore[misc]
         self.extend(items)
         return self
 
@@ -168,7 +180,7 @@ class GrowingList(ListBase):
         found = found or self._ragged_item(columns, key)
         arrays = [path for path in columns if isinstance(path[-1], Kind) and path[-1].name == "array"]
         shared = [self.columns.memory, *self.columns.memory.aliases]
-        facts = {("alias", path, storage) for path in arrays for storage in shared}
+        facts: set[Fact] = {("alias", path, storage) for path in arrays for storage in shared}
         facts |= {(name, path) for path in arrays for name in ("read-only", "unordered")}
         return Builder(columns, found, facts).value(())
 
@@ -186,7 +198,7 @@ class GrowingList(ListBase):
     def _unmerged(self, column: Step, leading: tuple[Size, ...], lengths: Sequence[Size]) -> Array:
         """With the ragged axes back in their places."""
         whole, first = new(steps.reshape(column, (*leading, *lengths, *column.shape[1:]))), len(leading)
-        return np.moveaxis(whole, range(first, first + len(lengths)), [first + axis for axis in self._ragged])
+        return moveaxis(whole, range(first, first + len(lengths)), [first + axis for axis in self._ragged])
 
     def _common_lengths(self, skipped: int = 0) -> list[Size]:
         if not self._ragged:
@@ -204,7 +216,8 @@ class GrowingList(ListBase):
         return self._stacked((), Builder(columns, columns, set()), columns, dtype)
 
     def _stacked(self, path: Path, builder: Builder, columns: dict[Path, Step], dtype: Any) -> Array:
-        whole = None
+        whole: Any = None
+        part: Any
         for kind in builder.kinds_at(path):
             place = (*path, kind)
             if kind.name == "record":
@@ -220,7 +233,6 @@ class GrowingList(ListBase):
                 refuse("an array of a list whose items differ in type", "pass dtype=, or append items of one type")
             flag = steps.reshape(columns[place], (*columns[place].shape, *[1] * (part.ndim - 1)))
             whole = part if whole is None else np.where(new(flag), part, whole)
-        assert whole is not None
         return whole
 
     def joined(self, axis: int) -> Array:
@@ -229,7 +241,7 @@ class GrowingList(ListBase):
             whole = self.stacked()
             axis = shapes.one_axis(axis, whole.ndim - 1)
             shape = steps.with_size(whole.sizes[1:], axis, whole.sizes[0] * whole.sizes[axis + 1])
-            return new(steps.reshape(np.moveaxis(whole, 0, axis).step, shape))
+            return new(steps.reshape(moveaxis(whole, 0, axis).step, shape))
         columns = self._filled()
         builder = Builder(columns, columns, set())
         kind, *others = builder.kinds_at(())
@@ -328,5 +340,5 @@ def _join(function: Any, items: GrowingList, axis: Any = 0, **options: Any) -> A
     else:
         whole = items.stacked(options.get("dtype"))
         whole = whole[:, None] if rank == 0 and function in (np.vstack, np.column_stack) else whole
-        whole = np.moveaxis(whole, 0, shapes.one_axis(1 if function is np.column_stack else axis, whole.ndim))
+        whole = moveaxis(whole, 0, shapes.one_axis(1 if function is np.column_stack else axis, whole.ndim))
     return record_call(np.concatenate, ([whole],), options)

@@ -13,10 +13,11 @@ from types import FunctionType
 from typing import Any
 
 from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.blocks import Effect
 from ort_lite._compiler.program.expressions import Size, as_atom
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.syntax.backend import Jump, Return, Signal, Variable
-from ort_lite._compiler.tracing import barriers, shapes
+from ort_lite._compiler.tracing import barriers, rehearsal, shapes
 from ort_lite._compiler.tracing.alternatives import possible
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import refuse
@@ -56,6 +57,8 @@ class _Trace:
     table: Table
     facts: set[Fact]
     changes: dict[Storage, State]
+    initial: dict[Path, Step]
+    effects: list[Effect]
 
 
 class Loop:
@@ -132,7 +135,8 @@ class Loop:
                         refuse(*storage.doubt)
                 ends = {at: x.value for at, x in enumerate(self._variables) if _is_needed(x, signal)}
                 table = self._table(plan, signal, ends)
-                return _Trace(turns, parameters, heads, ends, table, table.facts(journal.is_outer), changes)
+                facts, effects = table.facts(journal.is_outer), tracing().levels[-1].effects
+                return _Trace(turns, parameters, heads, ends, table, facts, changes, initial, effects)
             finally:
                 staging.turns.pop()
                 for variable, value in zip(self._variables, self._initial, strict=True):
@@ -219,6 +223,10 @@ class Loop:
         names |= {f"{name}[...]" for name, x in self._named_arrays().items() if x.storage in plan.written}
         tracing().staging.changed_names[self._site] = names
         flag = paths.index(_RUNNING) if _RUNNING in paths else None
+        if isinstance(self._count, int) and flag is None:
+            carried = {trace.parameters[path]: (trace.initial[path], nexts[path]) for path in paths}
+            if rehearsal.fails(self._count, trace.turns.turn, trace.effects, carried):
+                refuse("a loop whose Python numbers fail, or pass what int64 holds,", "mend that, or use floats")
         finals = trace.turns.finish([nexts[path] for path in paths], flag)
         builder = Builder(plan.layout, dict(zip(paths, finals, strict=True)), plan.facts)
         for storage, state in trace.changes.items():

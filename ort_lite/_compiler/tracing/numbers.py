@@ -443,7 +443,7 @@ def _on_integers(ufunc: np.ufunc, left: Any, right: Any) -> Number | None:
         operands[1] = apply(np.maximum, INT64, operands[1], steps.constant(0))
     result = apply(ufunc, INT64, *operands)
     if ufunc in (np.add, np.subtract) and not is_formula_of_sizes(result):  # it may be a loop's counter, so be quick
-        _relies_on(_has_not_wrapped(ufunc, *operands, result), OverflowError, "an integer is out of bounds for int64")
+        _relies_on(_has_not_wrapped(ufunc, operands, result), OverflowError, "an integer is out of bounds for int64")
         return Number(result)
     if ufunc is np.left_shift:
         ufunc, wide[1] = np.multiply, apply(np.power, FLOAT64, steps.constant(2.0), wide[1])
@@ -455,8 +455,9 @@ def _on_integers(ufunc: np.ufunc, left: Any, right: Any) -> Number | None:
     return Number(result)
 
 
-def _has_not_wrapped(ufunc: np.ufunc, left: Step, right: Step, result: Step) -> Step:
+def _has_not_wrapped(ufunc: np.ufunc, operands: list[Step], result: Step) -> Step:
     """The result lies on the side of ``left`` that the sign of ``right`` says."""
+    left, right = operands
     has_moved_back = apply(np.less if ufunc is np.add else np.greater, BOOL, result, left)
     return apply(np.equal, BOOL, has_moved_back, apply(np.less, BOOL, right, steps.constant(0)))
 
@@ -490,18 +491,11 @@ def _operation(ufunc: np.ufunc, left: Any, right: Any) -> Any:
     first, second = size_of(left), size_of(right)
     if first is not None and second is not None and (result := _on_sizes(ufunc, first, second)) is not None:
         return result
-    is_float = float in kinds or ufunc is np.true_divide or (ufunc is np.power and _is_negative(second))
+    is_float = float in kinds or ufunc is np.true_divide or (ufunc is np.power and second is not None and right < 0)
     result = (_on_floats if is_float else _on_integers)(ufunc, left, right)
     if result is None:
         return getattr(operator, f"__{_OPERATORS[ufunc]}__")(_in_python(left), _in_python(right))
     return result
-
-
-def _is_negative(exponent: Size | None) -> bool:
-    """Of one that only a run shows, ``_on_integers`` checks that it is not."""
-    if exponent is None or (late_in(exponent) and assumptions().known(claims.at_least(exponent, 0)) is None):
-        return False
-    return not assumptions().decides(claims.at_least(exponent, 0))
 
 
 def _on_truths(ufunc: np.ufunc, left: Any, right: Any) -> Any:

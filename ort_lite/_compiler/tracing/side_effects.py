@@ -172,7 +172,7 @@ def _is_users(kind: type) -> bool:
 
 
 def _state_of_function(function: FunctionType) -> list[Any]:
-    state = list(function.__closure__ or ())
+    state: list[Any] = list(function.__closure__ or ())
     if is_installed(function.__globals__):
         return state
     # With ``dict.get``, stand-ins for globals are not made before they are needed.
