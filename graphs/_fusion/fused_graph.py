@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx
+import onnx_ir as ir
 import onnxruntime
 from onnx import helper
 
@@ -18,7 +19,7 @@ from ort_lite.graphs._fusion.region_code import compile_all
 from ort_lite.graphs._fusion.stored_regions import initializers_in
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.names import Names
-from ort_lite.graphs._model.values import SUPPLIED, label_of
+from ort_lite.graphs._model.values import SUPPLIED, label_of, spec_of
 
 _PLACE_KEYS = ("location", "offset", "length")
 
@@ -102,6 +103,7 @@ def fuse(
         declined = tuple((label_of(node), reason) for node, reason in plan.declined.items())
         reports = plan.reports()
         calls = replacement.replace(document, plan)
+        _declare_lost_shapes(document)
         if supplied.given and supplied.given.optimized_model_filepath:
             for region, call in zip(plan.regions, calls, strict=True):
                 call.attributes.add(function_format.body_attribute(region.code.function, region.code.signature))
@@ -109,6 +111,16 @@ def fuse(
         supplied.add_placeholders(proto.graph, document.names)
         model = proto.SerializeToString()
     return model, Fusion(tuple(regions.values()), dict(zip(map(label_of, calls), reports, strict=True)), declined)
+
+
+def _declare_lost_shapes(document: Document) -> None:
+    """The runtime's inference loses ranks, as after an operator with a scalar input. A kernel needs them at opening."""
+    for value in (value for node in document.custom_nodes() for value in node.inputs):
+        if value is None or value.shape is not None or value.producer() is None or value.is_graph_output():
+            continue
+        if (spec := spec_of(value)) and spec.dims is not None:
+            value.type = value.type or ir.TensorType(ir.DataType.from_numpy(spec.dtype))
+            value.shape = ir.Shape([size if isinstance(size, int) else None for size in spec.dims])
 
 
 def _drop_packed_weights(model: onnx.ModelProto) -> None:

@@ -7,7 +7,7 @@ the runtime refuses it with any other library.
 import dataclasses
 import hashlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,7 @@ from ort_lite._session.draft import Draft
 from ort_lite._session.fusion import GRAPH_FILE
 from ort_lite._session.opener import Opening
 from ort_lite.graphs._fusion.region_code import RegionCode, Signature, compile_all, name_by_content
-from ort_lite.graphs._model.values import key_of
+from ort_lite.graphs._model.values import key_of, spec_from
 
 LIBRARY_FILE = "libmodel.so"
 _BLOCKED_DOMAIN = "com.microsoft.nchwc"
@@ -56,11 +56,10 @@ def write(
     with _writing(folder, model) as partial:
         compiled, bound = opening.compile(draft, partial, target)
         proto = compiled.source.parse()
-        nodes = [node for graph in graphs_in(proto) for node in graph.node]
-        is_blocked = any(node.domain == _BLOCKED_DOMAIN for node in nodes)
+        is_blocked = any(node.domain == _BLOCKED_DOMAIN for graph in graphs_in(proto) for node in graph.node)
         if is_blocked and not may_block:
             raise ValueError("the model was saved in one processor's blocked layout; compile the one that it came from")
-        served = _kernels_of(nodes, compiled, bound, target) or [_marker(proto, target)]
+        served = _kernels_of(proto, compiled, bound, target) or [_marker(proto, target)]
         kernels = _move_to_own_domains(proto, served, partial)
         (partial / GRAPH_FILE).write_bytes(proto.SerializeToString())
         requirements = Requirements(target, is_blocked, tuple(sorted(disabled)))
@@ -91,7 +90,7 @@ def _writing(folder: Path, model: Any) -> Iterator[Path]:
 
 
 def _kernels_of(
-    nodes: Sequence[onnx.NodeProto], compiled: Draft, bound: Sequence[BoundNode], target: Target
+    model: onnx.ModelProto, compiled: Draft, bound: Sequence[BoundNode], target: Target
 ) -> list[tuple[onnx.NodeProto, Kernels]]:
     """For each custom node. Raises an error that names all that can have none."""
     regions = {region.schema.key: _of_region(region) for region in compiled.fusion.regions}
@@ -100,12 +99,13 @@ def _kernels_of(
         domain, op_type = found.operator.schema.key
         by_operator.setdefault((compiled.aliases.get(domain, domain), op_type), []).append(found)
     served, refusals, known = [], list[str](), dict[Any, Kernels]()
-    for node in nodes:
+    for node, types in _nodes_with_types(model):
         if (name := (node.domain, node.op_type)) in regions:
             served.append((node, regions[name]))
         elif alike := by_operator.get(name):
             own = [found for found in alike if found.record.name == (node.name or node.output[0])] or alike
-            keys = {(x.operator, key_of(_declared(x.specs), x.attributes), x.output_count): x for x in own}
+            own = [_as_declared(found, [*map(types.get, node.input)]) for found in own]
+            keys = {(x.operator, key_of(x.specs, x.attributes), x.output_count): x for x in own}
             for key in keys.keys() - known.keys():
                 known[key] = _of_node(keys[key], compiled, target, refusals)
             served.append((node, tuple(kernel for key in keys for kernel in known[key])))
@@ -114,8 +114,21 @@ def _kernels_of(
     return served
 
 
-def _declared(specs: Sequence[TensorSpec | None]) -> list[TensorSpec | None]:
-    return [spec and TensorSpec(spec.dtype, spec.dims) for spec in specs]
+def _nodes_with_types(model: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, Mapping[str, onnx.TypeProto]]]:
+    """Each with the declarations that it sees. Two subgraphs may use one name."""
+    types: dict[str, onnx.TypeProto] = {}
+    for graph in graphs_in(model):
+        types |= {found.name: found.type for found in graph.value_info}
+        yield from ((node, types) for node in graph.node)
+
+
+def _as_declared(node: BoundNode, types: Sequence[onnx.TypeProto | None]) -> BoundNode:
+    """Without its inputs' values, and with the shapes that only the fused model declares."""
+    specs = [spec and TensorSpec(spec.dtype, spec.dims) for spec in node.specs]
+    for position, (spec, declared) in enumerate(zip(specs, types, strict=False)):
+        if spec and spec.dims is None and (known := spec_from(declared)):
+            specs[position] = TensorSpec(spec.dtype, known.dims)
+    return dataclasses.replace(node, specs=specs)
 
 
 def _of_region(region: CompiledRegion) -> Kernels:
@@ -128,7 +141,7 @@ def _of_node(node: BoundNode, compiled: Draft, target: Target, refusals: list[st
     if shown and shown.path == "reference":
         refusals.append(f"node {record.name!r} ({record.op_type}) runs on the fallback, which needs Python")
         return ()
-    specs = node.operator.schema.padded(_declared(node.specs))
+    specs = node.operator.schema.padded(node.specs)
     try:
         chosen = kernel_choice.for_node(node.operator, specs, node.given, node.output_count, compiled.dims)
         return tuple(linker.compile_kernels(list(chosen), [target]))

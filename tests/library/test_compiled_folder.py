@@ -11,6 +11,7 @@ from authoring import F32
 from test_fusion import FEEDS, SNAKE, assert_like_stock, block, parsed
 
 from ort_lite import InferenceSession, onnx_op
+from ort_lite._compiler.machine import loader
 from ort_lite._compiler.vectors.target import highest_level, native_target
 from ort_lite.export import compile_model
 from support import assert_same, normal, python, quiet_options, stock
@@ -68,6 +69,22 @@ def test_repairs_and_the_users_operators_are_included(tmp_path):
     y, j, total = opened(tmp_path).run(None, {"x": x, "i": np.int16([1, 5]), "large": np.array([2**60, 1])})
     assert_same(y, 2 * x + 4)
     assert (j.tolist(), total.tolist()) == ([3, 5], 2**60 + 1)
+
+
+def test_a_scalar_input_hides_no_rank_from_the_operators_after_it(tmp_path, monkeypatch):
+    @onnx_op("test::Times", compiled=True)
+    def times(x: F32, factor: F32) -> F32:
+        return x * factor
+
+    text = """(float[n, 4] x, float k) => (float[n, 4] y) {
+        a = test.Times(x, k)  b = MatMul(a, w)  c = test.Times(b, k)  y = MatMul(c, w)
+    }"""
+    compile_model(model := parsed(text, w=np.eye(4, dtype="f") * 2), tmp_path)
+    sessions, x = (opened(tmp_path), InferenceSession(model, fuse=True)), normal(3, 4)
+    assert [record.op_type for record in sessions[1].custom_nodes()] == ["Times", "Times"]
+    monkeypatch.setattr(loader, "load", lambda *arguments: pytest.fail("a run has compiled"))
+    for session in sessions:
+        assert_same(session.run(None, {"x": x, "k": np.array(4, "f")})[0], x * 64)
 
 
 def test_what_needs_python_is_named_and_nothing_is_written(tmp_path):
