@@ -24,7 +24,7 @@ from ort_lite._compiler.tracing.handlers import Tracing
 from ort_lite._compiler.tracing.limits import MOST_STEPS, too_many_steps
 from ort_lite._compiler.tracing.numbers import reads_input
 from ort_lite._compiler.tracing.storage import Storage
-from ort_lite._compiler.tracing.top_k import with_narrow_sorts
+from ort_lite._compiler.tracing.top_k import with_selections
 
 LARGEST_SMALL_SIZE = 4  # of the last axes, for which a session makes a program of its own
 _LONGEST_SHORT_ROW = 8
@@ -174,7 +174,7 @@ def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:
         raise refusal(f"this use of a complex array{body.place}", pairs.ON_PARTS)
     if len(program.steps) > MOST_STEPS:
         raise too_many_steps(body.place)
-    return with_narrow_sorts(program)
+    return with_selections(program)
 
 
 def _run_once(body: Body, known: Tracing) -> list[Step]:

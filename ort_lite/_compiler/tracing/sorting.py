@@ -108,6 +108,8 @@ def lexsort(keys: Any, axis: int = -1) -> Any:
         assumptions().require(at_least(keys.sizes[0], 1), TypeError, "need sequence of keys with len > 0 in lexsort")
         return order_of_columns(keys)
     first, *others = map(as_array, keys)
+    if not first.sizes:  # each key is one number
+        return as_array(np.int64(0))[()]
     order = argsort(first, axis)
     for key in others:
         fitted = new(shapes.require_shape(key.step, first.sizes, ValueError, "all keys need to be the same shape"))

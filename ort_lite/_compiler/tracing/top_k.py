@@ -36,7 +36,7 @@ def note_extreme(formula: Step, rows: Step, ufunc: np.ufunc) -> None:
         _extremes[formula] = steps.cast(routine.results[0], formula.dtype)
 
 
-def with_narrow_sorts(program: Program) -> Program:
+def with_selections(program: Program) -> Program:
     if program.is_straight:
         return program
     found = {step: _extremes[step] for step in blocks.with_nested(program.steps) if step in _extremes}
