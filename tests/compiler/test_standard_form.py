@@ -56,6 +56,7 @@ BODIES = {
     "gathered along": lambda x: np.take_along_axis(x, x.astype(int) % x.shape[1], 1),
     "gathered twice": lambda x: x[x.astype(int) % x.shape[0] - 1, x.astype(int) % x.shape[1] - 1],
     "assigned": assigned,
+    "remainders of one": lambda x: (np.fmod(1, abs(x).astype(int) + 1), x + 1 % (len(x) + 1)),
     "unchanged": lambda x: (x, x, np.float32([1, 2])),
 }
 SHAPES = [(4, 6), (3, 5), (1, 1), (1, 4), (2, 1), (2, 2), (0, 4), (3, 0), (0, 0)]

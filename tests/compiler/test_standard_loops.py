@@ -1,5 +1,8 @@
 """Loops and branches on the data, as ONNX's Loop and If on a stock runtime."""
 
+import re
+
+import generated_control_flow as generated
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +10,7 @@ from compiling import assert_like_numpy, operator_for, run_on, with_numpy
 from lowering import lowered, stock_session
 
 from ort_lite import graphs
+from support import IS_SOAK
 
 rng = np.random.default_rng(0)
 
@@ -104,3 +108,24 @@ def test_an_index_is_checked_only_in_the_turns_that_run():
     assert run_on(session, np.float32([1, 2, -3]))[0] == -3
     with pytest.raises(Exception, match="out of data bounds"):
         run_on(session, np.float32([1, 2, 3]))
+
+
+@pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("seed", range(300) if IS_SOAK else [16, 18, 37])
+def test_random_bodies(seed):
+    """The standard form need not fail where numpy does."""
+    source, body = generated.generate(seed)
+    cases = list(generated.inputs_for(seed))
+    print(source)
+    try:
+        session = stock_session(lowered(body, cases[0], is_open=True, results=generated.TYPES))
+    except (TypeError, ValueError) as error:
+        assert re.search("may be another array too|may be an input|depends on sizes that are open", str(error))
+        pytest.skip("the body itself does not compile")
+    for inputs in cases:
+        try:
+            expected = with_numpy(body, *inputs)
+        except (ArithmeticError, IndexError, ValueError):
+            continue
+        assert_like_numpy(run_on(session, *inputs), expected, tolerance=0)

@@ -68,8 +68,8 @@ def remainder(left: Value, right: Value) -> Value:
 
 
 def fmod(left: Value, right: Value) -> Any:
-    """The runtime's own goes through float64."""
-    return left - arithmetic("Div", left, _safe(right)) * _safe(right)
+    """The runtime's own goes through float64. It would also rewrite ``1 / x * x``, so a negation parts the two."""
+    return left + -arithmetic("Div", left, _safe(right)) * _safe(right)
 
 
 def floor_divide(left: Value, right: Value) -> Any:

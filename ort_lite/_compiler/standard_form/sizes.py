@@ -81,7 +81,9 @@ class SizeNodes:
             if not isinstance(atom.divisor, int):  # it may be 0 where the result is not used
                 divisor = larger(divisor, 1)
             whole = dividend if is_nonnegative(atom.dividend) else dividend - dividend.call("Mod", divisor)
-            return whole.call("Div", divisor)
+            if isinstance(atom.divisor, int):
+                return whole.call("Div", divisor)
+            return -(-whole).call("Div", divisor)  # the runtime would take 1 / x * y for y / x, of integers too
         assert isinstance(atom, Symbol)
         if atom.definition is not None:
             return self._computed(atom.definition, rank)
