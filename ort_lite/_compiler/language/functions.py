@@ -26,7 +26,7 @@ class DoesNotCompile(TypeError):
 class _Compiled(NamedTuple):
     """It takes a place for the leaves of its result, and then the leaves of its arguments. It gives a status."""
 
-    name: str
+    function: Any
     result: Any
     parameters: Any  # held, since a key has the ids of constants
 
@@ -50,11 +50,15 @@ class Functions:
         given = tuple(bound.arguments.values())
         kinds = tuple(item if name in constants else values.loosened(item) for name, item in bound.arguments.items())
         key = function, values.type_key(kinds)
-        if key not in self._compiled:
+        # LLVM would inline a function that has one caller anyway, but only after optimizing it, and then start again.
+        if key in self._compiled:
+            self._compiled[key].function.attributes.discard("alwaysinline")
+        else:
             self._compiled[key] = self._compile(function, bound, kinds)
+            self._compiled[key].function.attributes.add("alwaysinline")
         compiled, code = self._compiled[key], builder()
         slot = trace.stack_slot(_struct_for(compiled.result))
-        status = trace.external(compiled.name, I32, code.bitcast(slot, POINTER), *values.contents_as(given, kinds))
+        status = trace.external(compiled.function.name, I32, code.bitcast(slot, POINTER), *values.contents_as(given, kinds))
         trace.return_if(code.icmp_signed("!=", status, SUCCESS))
         fields = (code.load(_field(slot, at)) for at in range(len(slot.allocated_type)))
         return values.filled(compiled.result, fields)
@@ -75,7 +79,7 @@ class Functions:
             PATHS.reset(token)
             self._open.pop()
         self._unit.modules.append(module)
-        return _Compiled(name, result, kinds)
+        return _Compiled(made, result, kinds)
 
 
 def _struct_for(result: Any) -> Any:

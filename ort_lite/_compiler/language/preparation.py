@@ -50,12 +50,12 @@ def prepared(code: CodeType) -> CodeType:
 @functools.lru_cache(maxsize=1024)
 def _prepared(code: CodeType, file: str) -> CodeType:
     tree = tree_of(code)
-    if tree is None or any(map(_is_simpler_as_bytecode, ast.walk(tree))):
+    if tree is None or any(map(_is_simpler_as_bytecode, scopes.in_scope(tree.body))):
         tree = decompiled(code)
     statements = list(scopes.in_scope(tree.body))
     outer = scopes.declared(statements, ast.Global) | scopes.declared(statements, ast.Nonlocal)
     tree.body = _Preparation(outer).statements(tree.body)
-    return rewrite(code, ast.fix_missing_locations(tree), _HOOKS)
+    return rewrite(code, tree, _HOOKS)
 
 
 def _is_simpler_as_bytecode(node: ast.AST) -> bool:

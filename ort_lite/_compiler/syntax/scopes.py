@@ -4,19 +4,35 @@ import ast
 from collections.abc import Iterable, Iterator
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_LEAVES = (ast.Name, ast.Constant)
 
 
 def in_scope(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
     """These nodes and their parts, but not the bodies of nested functions, nor the targets of comprehensions."""
-    for node in nodes:
-        yield node
-        parts = list(ast.iter_child_nodes(node))
+    pending = list(nodes)[::-1]
+    while pending:
+        yield (node := pending.pop())
+        if type(node) in _LEAVES:
+            continue
+        parts = parts_of(node)
         if isinstance(node, FUNCTIONS):
             inner = node.body if isinstance(node.body, list) else [node.body]
             parts = [part for part in parts if part not in inner]
         elif isinstance(node, ast.comprehension):
             parts.remove(node.target)
-        yield from in_scope(parts)
+        pending += reversed(parts)
+
+
+def parts_of(node: ast.AST) -> list[ast.AST]:
+    """As ``ast.iter_child_nodes``, without the marks of loads and stores. It is most of the time of a rewrite."""
+    parts = []
+    for field in node._fields:
+        value = getattr(node, field, None)
+        if type(value) is list:
+            parts += [member for member in value if isinstance(member, ast.AST)]
+        elif field != "ctx" and isinstance(value, ast.AST):
+            parts.append(value)
+    return parts
 
 
 def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
@@ -36,14 +52,16 @@ def bound_names(nodes: Iterable[ast.AST]) -> set[str]:
 
 def read_names(nodes: Iterable[ast.AST]) -> set[str]:
     """Also in nested scopes, where one of the same name may be another variable."""
-    names = set()
-    for node in (part for whole in nodes for part in ast.walk(whole)):
+    names, pending = set(), list(nodes)
+    while pending:
+        if type(node := pending.pop()) not in _LEAVES:
+            pending += parts_of(node)
         if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Store):
             names.add(node.id)
         elif isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
             names.add(node.target.id)
         elif hasattr(node, "comprehension"):  # the call of one that was hoisted
-            names |= read_names([node.comprehension])
+            pending.append(node.comprehension)
     return names
 
 

@@ -3,10 +3,10 @@
 import __future__
 
 import ast
-import copy
 import dis
 import functools
 import linecache
+import pickle
 import warnings
 from collections.abc import Iterator
 from types import CodeType
@@ -21,7 +21,7 @@ def tree_of(code: CodeType) -> ast.FunctionDef | None:
     for lines in _versions(code.co_filename):
         if found := _find(code, "".join(lines)):
             function, owner = found
-            tree: Any = copy.deepcopy(function)
+            tree: Any = pickle.loads(pickle.dumps(function))  # a copy, several times as fast as deepcopy's
             if isinstance(tree, ast.Lambda):
                 tree = ast.copy_location(definition(code.co_name, tree.args, [ast.Return(tree.body)]), tree)
                 ast.copy_location(tree.body[0], function.body)  # type: ignore[arg-type]
