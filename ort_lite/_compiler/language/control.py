@@ -11,11 +11,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 from llvmlite import ir
 
-from ort_lite._compiler.language import operations, sequences, values
-from ort_lite._compiler.language.tables import Table
+from ort_lite._compiler.language import operations, sequences, tables, values
 from ort_lite._compiler.syntax.backend import UNBOUND, Backend, Block, Jump, Return, Signal, Variable
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.trace import builder
@@ -66,13 +64,13 @@ def _unified(name: str, held: Sequence[Any]) -> Any:
     try:
         return functools.reduce(values.unified, held)
     except TypeError as error:
+        name = "an expression" if name.startswith(".") else name
         raise TypeError(f"{name} must have one type, but has {error}") from None
 
 
-def _with_tables(edge: Edge) -> Edge:
-    """Two global arrays can meet only as run-time values."""
+def _with_variables(edge: Edge) -> Edge:
     builder().position_at_end(edge.block)
-    return Edge(edge.block, [Table.of(value) if isinstance(value, np.ndarray) else value for value in edge.held])
+    return Edge(edge.block, [*map(tables.variable, edge.held)])
 
 
 def _jump(edge: Edge, kinds: Sequence[Any], phis: Sequence[Any], target: Any) -> None:
@@ -100,7 +98,7 @@ def join(edges: Sequence[Edge], names: Sequence[str]) -> list[Any]:
         builder().position_at_end(edges[0].block)
         return held
     differing = [at for at, value in enumerate(held) if any(edge.held[at] is not value for edge in edges)]
-    edges = [_with_tables(Edge(edge.block, [edge.held[at] for at in differing])) for edge in edges]
+    edges = [_with_variables(Edge(edge.block, [edge.held[at] for at in differing])) for edge in edges]
     kinds = [_unified(names[at], [edge.held[place] for edge in edges]) for place, at in enumerate(differing)]
     block, phis, met = _meeting_place(kinds)
     for edge in edges:
@@ -205,7 +203,7 @@ class Control(Backend):
     ) -> Signal:
         carried = [variable for variable in variables if variable.is_live(Jump.CONTINUE)]
         results = [variable for variable in variables if variable.is_live(Jump.BREAK)]
-        entry, place = _with_tables(_edge(carried)), trace.current().place
+        entry, place = _with_variables(_edge(carried)), trace.current().place
         kinds, checkpoint = [*map(values.loosened, entry.held)], _Checkpoint()
         for _ in range(_MOST_WIDENINGS):
             head, phis, (state, *held) = _meeting_place([iteration.first, *kinds])
@@ -216,7 +214,7 @@ class Control(Backend):
             loop = _Loop(carried, results)
             exhausted = self._turn(loop, iteration, state, body, variables)
             trace.current().place = place
-            edges = [*map(_with_tables, loop.continues)]
+            edges = [*map(_with_variables, loop.continues)]
             wider = [
                 _unified(variable.name, [kinds[at], *(edge.held[at] for edge in edges)])
                 for at, variable in enumerate(carried)

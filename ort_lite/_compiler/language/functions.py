@@ -16,11 +16,8 @@ from ort_lite._compiler.syntax.blocks import Unreadable
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.trace import I32, POINTER, SUCCESS, builder
 
+_REFUSAL = " does not compile: "
 _MOST_NESTED = 4  # a function may call itself with other types, as one that goes through nested tuples does
-
-
-class DoesNotCompile(TypeError):
-    """Its message names the function and the line."""
 
 
 class _Compiled(NamedTuple):
@@ -58,7 +55,9 @@ class Functions:
             self._compiled[key].function.attributes.add("alwaysinline")
         compiled, code = self._compiled[key], builder()
         slot = trace.stack_slot(_struct_for(compiled.result))
-        status = trace.external(compiled.function.name, I32, code.bitcast(slot, POINTER), *values.contents_as(given, kinds))
+        status = trace.external(
+            compiled.function.name, I32, code.bitcast(slot, POINTER), *values.contents_as(given, kinds)
+        )
         trace.return_if(code.icmp_signed("!=", status, SUCCESS))
         fields = (code.load(_field(slot, at)) for at in range(len(slot.allocated_type)))
         return values.filled(compiled.result, fields)
@@ -127,15 +126,14 @@ def _refuse_captured_values(module: Any) -> None:
                     raise TypeError("it uses a value of another function; pass that as an argument, or in a tuple")
 
 
-def _explained(error: Exception, source: Any) -> DoesNotCompile:
+def _explained(error: Exception, source: Any) -> TypeError:
     if isinstance(error, Unreadable):
         line, reason = error.line, f"a kernel cannot do what Python's {error.instruction} does, and {values.NO_ARRAYS}"
     else:
         line, reason = _line_in(error.__traceback__, source) or source.co_firstlineno, str(error)
     where = f'\n  File "{source.co_filename}", line {line}, in {source.co_name}'
     where += f"\n    {text}" if (text := linecache.getline(source.co_filename, line).strip()) else ""
-    prefix = "" if isinstance(error, DoesNotCompile) else f"{source.co_name} does not compile: "
-    return DoesNotCompile(prefix + reason + where)
+    return TypeError((reason if _REFUSAL in reason else source.co_name + _REFUSAL + reason) + where)
 
 
 def _line_in(traceback: TracebackType | None, source: Any) -> int | None:

@@ -211,6 +211,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     math.log: _log,
     math.pow: _pow,
     math.prod: _product,
+    np.ndenumerate: lambda array: sequences.Zip((sequences.Positions.of(array.shape), array.ravel())),
+    np.ndindex: sequences.Positions.of,
     np.searchsorted: _searchsorted,
     abs: lambda value: abs(operand(value)),
     enumerate: sequences.enumerated,
@@ -222,5 +224,6 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     round: _round,
     slice: slice,
     sum: lambda *arguments: trace.call(_sum, *arguments),
+    type: lambda value: dtype_of(value).type if is_number(value) else type(value),
     zip: lambda *parts: sequences.Zip(parts),
 }

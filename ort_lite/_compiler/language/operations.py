@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.language import library, scalars, sequences
-from ort_lite._compiler.language.tables import Table
+from ort_lite._compiler.language import complexes, library, scalars, sequences
+from ort_lite._compiler.language.tables import Table, item_of_array, variable
 from ort_lite._compiler.language.values import (
     NO_ARRAYS,
     Composite,
     Maybe,
+    Member,
     described,
     dtype_of,
     is_number,
@@ -42,6 +43,8 @@ def truth(value: Any) -> Any:
         raise TypeError("a condition must be a scalar; reduce a vector with simd.any_of")
     if isinstance(value, Vector):
         return typed(value, BOOL)
+    if complexes.is_complex(value):
+        return operate(operator.ne, value, 0)
     if isinstance(value, Traced | Composite):
         raise TypeError(f"{described(value)} is neither true nor false")
     return bool(value)
@@ -57,17 +60,22 @@ def identical(left: Any, right: Any) -> Any:
             return negation(one.is_present) if other is None else one.is_present & identical(one.item, other)
     if is_number(left) and is_number(right):
         return dtype_of(left) == dtype_of(right) and operate(operator.eq, left, right)
+    if isinstance(left, Member) or isinstance(right, Member):
+        left, right = variable((left, right))
+        return getattr(left, "kind", 0) is getattr(right, "kind", 0) and operate(operator.eq, left.value, right.value)
     if leaves(left) and leaves(right):
         raise TypeError(f"'is' compares with None, a number or a constant, not with {described(right)}")
     return left is right
 
 
 def operate(function: Any, *operands: Any) -> Any:
-    if function in (operator.eq, operator.ne) and any(value is None for value in operands):
+    if function in (operator.eq, operator.ne) and any(isinstance(value, Member | None) for value in operands):
         return identical(*operands) if function is operator.eq else negation(identical(*operands))
     operands = tuple(map(present, operands))
     if all(map(is_number, operands)):
         return scalars.unary(function, *operands) if function in _UNARY else scalars.binary(function, *operands)
+    if complexes.concerns(function, operands):
+        return complexes.apply(function, *operands)
     if function in scalars.RELATIONS and all(isinstance(value, tuple) for value in operands):
         return _compare_tuples(function, *operands)
     if any(isinstance(value, np.ndarray | Composite) for value in operands):
@@ -108,13 +116,28 @@ def attribute(owner: Any, name: str) -> Any:
     if is_number(owner):
         parts = {"real": owner, "imag": typed(0, dtype_of(owner)), "item": trace.inline(lambda: owner)}
         return parts[name] if name in parts else getattr(typed(owner), name)
-    return getattr(owner, name)
+    if complexes.is_complex(owner) and name == "conjugate":
+        return functools.partial(np.conjugate, owner)
+    if isinstance(owner, tuple) and name == "index":
+        return functools.partial(_position_of, owner)
+    return owner.ravel() if isinstance(owner, np.ndarray) and name == "flat" else getattr(owner, name)
+
+
+def _position_of(items: tuple[Any, ...], wanted: Any) -> int:
+    for position, item in enumerate(items):
+        if item == wanted:
+            return position
+    raise ValueError("tuple.index(x): x not in tuple")
 
 
 def item_of(owner: Any, position: Any) -> Any:
     owner, position = present(owner), present(position)
+    if isinstance(owner, bytes):
+        owner = np.frombuffer(owner, np.uint8)
     if isinstance(owner, np.ndarray):
-        owner = Table.of(owner)
+        return item_of_array(owner, operand(position))
+    if isinstance(owner, tuple) and isinstance(position, str):  # a record of a structured array
+        return getattr(owner, position)
     if isinstance(owner, Traced | Table):
         return owner[operand(position)]
     if isinstance(owner, tuple) and isinstance(position, Vector):
@@ -148,6 +171,8 @@ def invoke(function: Any, /, *arguments: Any, **keywords: Any) -> Any:
     arguments = tuple(map(present, arguments))
     if function in _OPERATORS:
         return operate(_OPERATORS[function], *arguments)
+    if complexes.concerns(function, arguments) and not keywords:
+        return complexes.apply(function, *arguments)
     if function in _CASTS or (isinstance(function, type) and issubclass(function, np.number | np.bool_)):
         return library.cast(_CASTS.get(function, function), *arguments)
     if isinstance(function, np.ufunc) and not keywords and all(map(is_number, arguments)):

@@ -1,6 +1,7 @@
-"""What a kernel's ``for`` goes through: ranges, tuples, global arrays, ``enumerate`` and ``zip``."""
+"""What a kernel's ``for`` goes through: ranges, tuples, global arrays, ``enumerate``, ``zip`` and ``np.ndindex``."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_lite._compiler.language import values
-from ort_lite._compiler.language.tables import Table
+from ort_lite._compiler.language.tables import Table, item_of_array, variable
 from ort_lite._compiler.language.values import UINT64, Composite, dtype_of, is_number, typed
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
@@ -67,6 +68,28 @@ class Counter(Composite):
     start: Vector
 
 
+@dataclass(frozen=True, eq=False)
+class Positions(Composite):
+    """``np.ndindex``."""
+
+    shape: tuple[Vector, ...]
+
+    @staticmethod
+    def of(*sizes: Any) -> "Positions":
+        sizes = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple) else sizes
+        return Positions(tuple(larger(index(size), 0) for size in sizes))
+
+    def length(self) -> Any:
+        return math.prod(self.shape)
+
+    def at(self, count: Vector) -> tuple[Vector, ...]:
+        position: tuple[Vector, ...] = ()
+        for size in reversed(self.shape):
+            count, along = divmod(count, size)
+            position = along, *position
+        return position
+
+
 class Iteration(NamedTuple):
     """A loop over ``first`` and the states that follow it. A state is a tuple of scalars, or of states."""
 
@@ -81,7 +104,9 @@ def iteration_of(iterable: Any) -> Iteration:
     if isinstance(iterable, range):
         iterable = Range.of(iterable.start, iterable.stop, iterable.step)
     if isinstance(iterable, np.ndarray):
-        iterable = Table.of(iterable)
+        return _through_range(Range.of(len(iterable)))._replace(item=functools.partial(item_of_array, iterable))
+    if isinstance(iterable, Positions):
+        return _through_range(Range.of(iterable.length()))._replace(item=iterable.at)
     if isinstance(iterable, Range):
         return _through_range(iterable)
     if isinstance(iterable, Counter):
@@ -136,9 +161,9 @@ def picked(items: tuple[Any, ...], position: Any) -> Any:
     inside = (position >= 0) & (position < len(items))
     fail_unless(inside, "IndexError: a tuple of {} has no item {}" + trace.current().place, len(items), given)
     try:
-        kind = functools.reduce(values.unified, items)
-    except TypeError as error:
-        raise TypeError(f"the items of {values.described(items)} differ in type, so take them by constants") from error
+        kind = functools.reduce(values.unified, items := variable(items))
+    except TypeError:
+        raise TypeError(f"the items of {values.described(items)} differ in type, so take them by constants") from None
     if len(items) > _MOST_SELECTED and is_number(kind) and not values.leaves(items):
         return Table.of(np.array(items, dtype_of(kind))).elements[position]
     chosen = values.contents_as(items[0], kind)

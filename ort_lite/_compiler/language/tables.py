@@ -1,5 +1,8 @@
 """A global numpy array inside a kernel: a constant of the machine code, read as numpy would."""
 
+import collections
+import enum
+import functools
 import hashlib
 import math
 from collections.abc import Iterator
@@ -10,7 +13,7 @@ import numpy as np
 from llvmlite import ir
 
 from ort_lite._compiler.kernels.tensor import Tensor
-from ort_lite._compiler.language.values import NO_ARRAYS, Composite
+from ort_lite._compiler.language.values import NO_ARRAYS, Complex, Composite, Member, is_number, mapped, typed
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.trace import I8, POINTER
@@ -25,22 +28,20 @@ class Table(Composite):
     start: Any
     shape: tuple[Any, ...]
     steps: tuple[Any, ...]
+    dtype: Any  # if it is complex, ``elements`` has the parts
 
     @staticmethod
     def of(array: np.ndarray[Any, Any]) -> "Table":
-        if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
-            raise TypeError(f"a global array must hold real numbers, not {array.dtype}")
+        if array.dtype.kind not in "biufc" or array.real.itemsize > 8:
+            raise TypeError(f"a global array must hold numbers, not {array.dtype}")
         dtype = array.dtype.newbyteorder("=")
-        elements = Tensor.over(_constant(array.astype(dtype).tobytes()), array.size, dtype)
+        content, part = array.astype(dtype).tobytes(), dtype.type(0).real.dtype
+        elements = Tensor.over(_constant(content), len(content) // part.itemsize, part)
         steps = tuple(math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
-        return Table(elements, 0, array.shape, steps)
+        return Table(elements, 0, array.shape, steps, dtype)
 
     def __repr__(self) -> str:
         return f"global array of {self.dtype} with {self.ndim} axes"
-
-    @property
-    def dtype(self) -> Any:
-        return self.elements.dtype
 
     @property
     def ndim(self) -> int:
@@ -52,7 +53,7 @@ class Table(Composite):
 
     @property
     def T(self) -> "Table":
-        return Table(self.elements, self.start, self.shape[::-1], self.steps[::-1])
+        return Table(self.elements, self.start, self.shape[::-1], self.steps[::-1], self.dtype)
 
     def length(self) -> Any:
         return self.shape[0]
@@ -81,16 +82,45 @@ class Table(Composite):
                     fail_unless((first >= 0) & (first < size), message, part, self.shape)
             start = start + first * step
         rest = slice(len(parts), None)
-        found = Table(self.elements, start, (*shape, *self.shape[rest]), (*steps, *self.steps[rest]))
-        return found if found.ndim else self.elements[start]
+        found = Table(self.elements, start, (*shape, *self.shape[rest]), (*steps, *self.steps[rest]), self.dtype)
+        if found.ndim:
+            return found
+        if self.dtype.kind == "c":
+            return Complex(self.elements[2 * start], self.elements[2 * start + 1])
+        return self.elements[start]
+
+
+def item_of_array(array: np.ndarray[Any, Any], position: Any) -> Any:
+    """Of a structured array, a field or a record."""
+    if not (names := array.dtype.names):
+        return Table.of(array)[position]
+    if isinstance(position, str):
+        return array[position]
+    return _record_class(names)(*(item_of_array(array[name], position) for name in names))
+
+
+@functools.cache
+def _record_class(names: tuple[str, ...]) -> Any:
+    return collections.namedtuple("Record", names)
+
+
+def variable(value: Any) -> Any:
+    """In the form that can meet another value, where a constant of its kind could not."""
+    if isinstance(value, np.ndarray) and not value.dtype.names:
+        return Table.of(value)
+    if isinstance(value, complex | np.complexfloating):
+        return Complex(typed(value.real), typed(value.imag))
+    if isinstance(value, enum.Enum) and is_number(value.value) and not is_number(value):
+        return Member(type(value), value.value)
+    return mapped(variable, value) if isinstance(value, tuple) else value
 
 
 def _constant(content: bytes) -> Any:
     module, name = trace.builder().module, f"table.{hashlib.sha256(content).hexdigest()[:32]}"
     if name not in module.globals:
-        variable = ir.GlobalVariable(module, ir.ArrayType(I8, len(content)), name)
-        variable.linkage, variable.global_constant, variable.unnamed_addr, variable.align = "private", True, True, 16
-        variable.initializer = variable.type.pointee(bytearray(content))
+        table = ir.GlobalVariable(module, ir.ArrayType(I8, len(content)), name)
+        table.linkage, table.global_constant, table.unnamed_addr, table.align = "private", True, True, 16
+        table.initializer = table.type.pointee(bytearray(content))
     return module.globals[name].bitcast(POINTER)
 
 

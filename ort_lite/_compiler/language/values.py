@@ -39,6 +39,20 @@ class Maybe(Composite):
         return iter(present(self))
 
 
+@dataclass(frozen=True, eq=False)
+class Complex(Composite):
+    real: Any
+    imag: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Member(Composite):
+    """Of an Enum of numbers."""
+
+    kind: type
+    value: Any
+
+
 def unwrapped(value: Maybe) -> Any:
     """The kernel fails if it is absent."""
     problem = "TypeError: a value is None" if value.absent is None else "UnboundLocalError: a variable has no value"
@@ -79,14 +93,14 @@ def operand(value: Any) -> Any:
     value = present(value)
     if is_number(value):
         return value if type(value) in (int, bool) else scalar(typed(value).value, dtype_of(value))
-    return _mapped(operand, value) if isinstance(value, tuple | slice) else value
+    return mapped(operand, value) if isinstance(value, tuple | slice) else value
 
 
 def loosened(value: Any) -> Any:
     """Its type, if the numbers in it may be others."""
     if is_number(value):
         return scalar(None, dtype_of(value))
-    return _mapped(loosened, value) if isinstance(value, tuple) else value
+    return mapped(loosened, value) if isinstance(value, tuple) else value
 
 
 def _members(value: Any) -> Sequence[Any]:
@@ -103,7 +117,7 @@ def _like(value: Any, members: Sequence[Any]) -> Any:
     return type(value)(members) if type(value) in (tuple, list) else type(value)(*members)
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
     return _like(value, [*map(function, members)]) if (members := _members(value)) else value
 
 
@@ -116,7 +130,7 @@ def filled(kind: Any, contents: Iterator[Any]) -> Any:
     """A value of this type, with these LLVM values in its leaves."""
     if isinstance(kind, Traced):
         return kind.holding(next(contents))
-    return _mapped(lambda member: filled(member, contents), kind)
+    return mapped(lambda member: filled(member, contents), kind)
 
 
 def contents_as(value: Any, kind: Any) -> list[Any]:
@@ -127,6 +141,8 @@ def contents_as(value: Any, kind: Any) -> list[Any]:
         return [I1(1), *contents_as(value, kind.item)]
     if isinstance(kind, Maybe) and value is kind.absent:
         return [leaf.llvm_type(None) for leaf in leaves(kind)]
+    if isinstance(kind, Complex) and is_number(value):
+        value = Complex(value, False)
     pairs = zip(_members(value), _members(kind), strict=True)
     return [content for pair in pairs for content in contents_as(*pair)]
 
@@ -139,7 +155,7 @@ def type_key(value: Any) -> Any:
         return repr(value.key)  # numpy says that float64 equals None
     if isinstance(value, tuple | list) or _members(value):
         return type(value), *map(type_key, _members(value))
-    return (type(value), repr(value)) if is_number(value) or isinstance(value, str | np.dtype) else id(value)
+    return (type(value), repr(value)) if is_number(value) or isinstance(value, str | complex | np.dtype) else id(value)
 
 
 def _may_be(value: Any, absent: Any) -> bool:
@@ -156,6 +172,8 @@ def unified(first: Any, second: Any) -> Any:
             return Maybe(absent, scalar(None, BOOL), functools.reduce(unified, items))
     if is_number(first) and is_number(second):
         return scalar(None, np.promote_types(dtype_of(first), dtype_of(second)))
+    if isinstance(first, Complex) or isinstance(second, Complex):
+        first, second = (Complex(side, side) if is_number(side) else side for side in (first, second))
     if type(first) is type(second) and len(_members(first)) == len(_members(second)) > 0:
         return _like(first, [*map(unified, _members(first), _members(second))])
     raise TypeError(f"{described(first)} on one path, and {described(second)} on another")
