@@ -1,5 +1,7 @@
 """The plain functions of hand-written kernels: their numbers, tuples, tables and control flow."""
 
+import cmath
+import enum
 import inspect
 import itertools
 import math
@@ -119,6 +121,22 @@ def ranges(a, b, c):
     return total, len(range(a, 9, b + 1))
 
 
+class Mode(enum.Enum):
+    UP = 1
+    DOWN = 2
+
+
+TABLES, RECORDS = (PRIMES, PRIMES[2:]), np.array([(1, 2.5), (3, 4.5)], [("count", "i4"), ("weight", "f8")])
+
+
+def rarer_values(a, b, c):
+    mode, locals = Mode.UP, 0
+    for row, column in np.ndindex(a, b):
+        locals += row * 3 + column if mode is Mode.UP else -column
+        mode = Mode.DOWN if mode == Mode.UP else Mode.UP
+    return locals, mode.value, TABLES[c % 2][-3], RECORDS[c % 2]["weight"], b"abcd"[a], (3, 1, 0, 2).index(b)
+
+
 def rarer_syntax(a, b, c):
     match a:
         case 0 | 1:
@@ -133,7 +151,9 @@ def rarer_syntax(a, b, c):
 
 
 @pytest.mark.parametrize("has_source", [True, pytest.param(False, marks=pytest.mark.sweep)])
-@pytest.mark.parametrize("function", [integers, floats, tuples, tables, absent_values, ranges, rarer_syntax])
+@pytest.mark.parametrize(
+    "function", [integers, floats, tuples, tables, absent_values, ranges, rarer_syntax, rarer_values]
+)
 def test_it_means_what_python_means(function, has_source):
     assert_as_in_python(function if has_source else without_source(function))
 
@@ -155,6 +175,22 @@ def test_random_control_flow(seed, tmp_path):
         file.write_text(source)
     exec(compile(source, str(file), "exec"), namespace)
     assert_as_in_python(namespace["f"])
+
+
+ROOTS = np.exp(-2j * np.pi * np.arange(4) / 7)
+
+
+def test_complex_numbers():
+    def function(a, b, c):
+        total = 0
+        for at in range(a):
+            total += ROOTS[at] * complex(b, c - 1)
+        z = total / (c - 1.5 + b * 1j) + cmath.exp(1j * a) - cmath.sqrt(complex(b - 2, c - 1)).conjugate()
+        power = z**2 + z**0.3
+        return z.real, z.imag, power.real, power.imag, abs(z), cmath.phase(z + 9), total == 0
+
+    expected = [function(*row) for row in TRIPLES]
+    np.testing.assert_allclose(compiled(function, TRIPLES, 7), expected, 1e-13, 1e-13)
 
 
 def test_the_types_of_scalars():

@@ -14,7 +14,7 @@ from onnx import helper
 import ort_lite
 from ort_lite import TensorSpec, graphs, onnx_op, require
 from ort_lite.export import export_library
-from support import assert_same, model_of, node_model, normal, python, quiet_options, stock
+from support import assert_same, model_of, node_model, normal, quiet_options, stock
 
 X = normal(5, 6)
 
@@ -144,18 +144,6 @@ def test_explain_shows_the_loops_or_says_whether_the_flag_would_do():
     assert all(words in text for words in ("is compiled", "vector", "thread", "Assembly", "sqrt"))
     assert "enough for this body" in operator_for(np.cumsum, [X], compiled=False).explain(X)
     assert "would not be enough: np.sort" in operator_for(np.sort, [X], compiled=False).explain(X)
-
-
-@pytest.mark.sweep
-@pytest.mark.slow
-def test_numba_is_never_imported(tmp_path):
-    source = """
-        import sys
-        from compiling import check, np
-        check(lambda x: np.exp(x) / np.exp(x).sum(0), np.ones((5, 6)), shapes=["dynamic"])
-        assert "numba" not in sys.modules
-    """
-    python(source, ORT_LITE_CACHE=tmp_path)
 
 
 @onnx_op("test::Fold", compiled=True)

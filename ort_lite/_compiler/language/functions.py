@@ -3,8 +3,9 @@
 import inspect
 import itertools
 import linecache
+import traceback
 from collections.abc import Callable, Mapping, Sequence
-from types import FunctionType, TracebackType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -12,6 +13,7 @@ from llvmlite import ir
 from ort_lite._compiler.language import values
 from ort_lite._compiler.language.control import PATHS, Edge, Paths, Unreachable, join
 from ort_lite._compiler.language.preparation import prepared
+from ort_lite._compiler.reachability import is_installed
 from ort_lite._compiler.syntax.blocks import Unreadable
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.trace import I32, POINTER, SUCCESS, builder
@@ -100,7 +102,7 @@ def _traced(function: Any, bound: inspect.BoundArguments, slot: Any) -> Any:
             code.store(leaf.value, _field(struct, at))
         _refuse_captured_values(code.module)
     except Exception as error:
-        raise _explained(error, source) from error.__cause__ or error
+        raise _explained(error, source) from None
     return result
 
 
@@ -127,23 +129,15 @@ def _refuse_captured_values(module: Any) -> None:
 
 
 def _explained(error: Exception, source: Any) -> TypeError:
+    """With the user's lines that it passed, innermost first. An error of a function that this one calls has some."""
+    reason, line = str(error), source.co_firstlineno
     if isinstance(error, Unreadable):
-        line, reason = error.line, f"a kernel cannot do what Python's {error.instruction} does, and {values.NO_ARRAYS}"
-    else:
-        line, reason = _line_in(error.__traceback__, source) or source.co_firstlineno, str(error)
-    where = f'\n  File "{source.co_filename}", line {line}, in {source.co_name}'
-    where += f"\n    {text}" if (text := linecache.getline(source.co_filename, line).strip()) else ""
-    return TypeError((reason if _REFUSAL in reason else source.co_name + _REFUSAL + reason) + where)
-
-
-def _line_in(traceback: TracebackType | None, source: Any) -> int | None:
-    """The innermost line of this function at which the error passed."""
-    line = None
-    while traceback:
-        code = traceback.tb_frame.f_code
-        if code is _traced.__code__ and line:
-            break
-        if (code.co_filename, code.co_name) == (source.co_filename, source.co_name):
-            line = traceback.tb_lineno
-        traceback = traceback.tb_next
-    return line
+        reason, line = f"a kernel cannot do what Python's {error.instruction} does, and {values.NO_ARRAYS}", error.line
+    lines = {(source.co_filename, source.co_name): line}
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        function = frame.f_code.co_filename, frame.f_code.co_name
+        if function in lines or not is_installed(frame.f_globals):
+            lines[function] = line
+    for (file, name), line in reversed(lines.items()):
+        reason += f'\n  File "{file}", line {line}, in {name}\n    {linecache.getline(file, line).strip()}'.rstrip()
+    return TypeError(reason if _REFUSAL in reason else source.co_name + _REFUSAL + reason)

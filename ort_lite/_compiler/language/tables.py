@@ -14,6 +14,7 @@ from llvmlite import ir
 
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.language.values import NO_ARRAYS, Complex, Composite, Member, is_number, mapped, typed
+from ort_lite._compiler.syntax.backend import UNBOUND
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
 from ort_lite._compiler.vectors.trace import I8, POINTER
@@ -110,7 +111,7 @@ def variable(value: Any) -> Any:
         return Table.of(value)
     if isinstance(value, complex | np.complexfloating):
         return Complex(typed(value.real), typed(value.imag))
-    if isinstance(value, enum.Enum) and is_number(value.value) and not is_number(value):
+    if isinstance(value, enum.Enum) and value is not UNBOUND and is_number(value.value) and not is_number(value):
         return Member(type(value), value.value)
     return mapped(variable, value) if isinstance(value, tuple) else value
 

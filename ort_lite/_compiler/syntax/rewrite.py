@@ -53,6 +53,8 @@ def _attempt(code: CodeType, file: str, backend: Backend) -> tuple[CodeType, str
         return code, None
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR) or (tree := tree_of(code)) is None:
         return code, "no source, or source that has changed since it ran"
+    if obstacle := _obstacle(tree):
+        return code, obstacle
     try:
         return rewrite(code, tree, backend), None
     except LeftAlone as reason:
@@ -61,8 +63,6 @@ def _attempt(code: CodeType, file: str, backend: Backend) -> tuple[CodeType, str
 
 def rewrite(code: CodeType, tree: ast.FunctionDef, backend: Backend) -> CodeType:
     """Code with the same parameters and closure, made from this tree."""
-    if obstacle := _obstacle(tree):
-        raise LeftAlone(obstacle)
     owner = getattr(tree, "owner", None)
     function = ast.copy_location(definition(_FUNCTION, _bare(tree.args), tree.body), tree)
     if code.co_freevars:
