@@ -89,7 +89,7 @@ def fuse(
     """The fused model has the same external data."""
     proto = optimized.parse()
     _drop_packed_weights(proto)
-    _drop_unused_imports(proto)
+    drop_unused_imports(proto)
     shared = supplied.shared_in(proto)
     with without_collection():
         document = Document(proto, optimized.folder)
@@ -131,7 +131,7 @@ def _drop_packed_weights(model: onnx.ModelProto) -> None:
                 del tensor.external_data[position]
 
 
-def _drop_unused_imports(model: onnx.ModelProto) -> None:
+def drop_unused_imports(model: onnx.ModelProto) -> None:
     """The runtime lists every domain that this process has registered so far, which the model may not need."""
     used = {"", "ai.onnx", *(node.domain for graph in graphs_in(model) for node in graph.node)}
     versions = {found.domain: found.version for found in model.opset_import if found.domain in used}

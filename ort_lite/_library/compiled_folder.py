@@ -34,6 +34,7 @@ from ort_lite._library.linker import CCompiler, LinkedKernel, Requirements
 from ort_lite._session.draft import Draft
 from ort_lite._session.fusion import GRAPH_FILE
 from ort_lite._session.opener import Opening
+from ort_lite.graphs._fusion.fused_graph import drop_unused_imports
 from ort_lite.graphs._fusion.region_code import RegionCode, Signature, compile_all, name_by_content
 from ort_lite.graphs._model.values import key_of, spec_from
 
@@ -175,8 +176,6 @@ def _move_to_own_domains(
     domains = {own: f"{COMPILED_DOMAIN}{digest.hexdigest()[:16]}.{number}" for number, own in enumerate(distinct)}
     for node, kernels in served:
         node.domain = domains[kernels]
-    used = {"", *(node.domain for graph in graphs_in(model) for node in graph.node)}
-    versions = {found.domain: found.version for found in model.opset_import} | dict.fromkeys(domains.values(), 1)
-    del model.opset_import[:]
-    model.opset_import.extend(helper.make_opsetid(*pair) for pair in versions.items() if pair[0] in used)
+    model.opset_import.extend(helper.make_opsetid(domain, 1) for domain in domains.values())
+    drop_unused_imports(model)
     return {domain: kernels for kernels, domain in domains.items()}

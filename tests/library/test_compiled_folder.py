@@ -134,6 +134,7 @@ def test_a_repairs_kernel_is_for_the_processor_that_was_asked_for(tmp_path):
 
 
 @on_x86
+@pytest.mark.sweep
 def test_a_model_that_has_the_blocked_layout_already_is_refused_for_other_processors(tmp_path):
     options = quiet_options()
     options.optimized_model_filepath = str(saved := tmp_path / "saved.onnx")

@@ -161,6 +161,7 @@ GLOBAL_POOL = """
 """
 
 
+@pytest.mark.sweep
 def test_a_process_with_a_global_thread_pool_repairs_fuses_and_compiles(tmp_path):
     header = "(float[a, b] x, float[c, e] z, double[1] d) => (float[f, g] y, double[1] erf)"
     onnx.save(parsed(f"{header} {{ p = Mul(x, z) {SNAKE} erf = Erf(d) }}"), path := tmp_path / "m.onnx")
