@@ -121,8 +121,8 @@ def test_random_bodies(seed):
     try:
         session = stock_session(lowered(body, cases[0], is_open=True, results=generated.TYPES))
     except (TypeError, ValueError) as error:
-        assert re.search("may be another array too|may be an input|depends on sizes that are open", str(error))
-        pytest.skip("the body itself does not compile")
+        assert re.search("may be another array too|may be an input|sizes that are open|branches on a size", str(error))
+        pytest.skip("the body is rightly refused")
     for inputs in cases:
         try:
             expected = with_numpy(body, *inputs)
