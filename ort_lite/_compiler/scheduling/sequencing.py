@@ -51,7 +51,7 @@ from ort_lite._compiler.scheduling.statements import (
 )
 from ort_lite._compiler.vectors.target import Target
 
-_LEAST_THREADED = 1 << 16  # elements; inside a loop, less work is not even offered to the threads
+_LEAST_THREADED = 1 << 16  # elements; inside a loop, or with a size from the data, less is not offered to the threads
 _LEAVES = (steps.Input, steps.Constant, steps.SizeValue, steps.Range, steps.Places)
 
 
@@ -150,7 +150,7 @@ class _Sequencer:
         needed = steps.in_order([result], self._stored)
         if not result.late <= self._bound or any(isinstance(x, steps.Barrier | steps.Update) for x in needed):
             return False
-        if not result.shape and not self._needing_loops(self._substitution()(result)):
+        if not result.shape and not self._needing_loops(result):
             return True
         atoms = set(nested_atoms(*(size for step in needed for x in (step, *step.operands) for size in x.sizes)))
         guards = (effect for effect in self._effects if isinstance(effect, Guard))
@@ -165,7 +165,10 @@ class _Sequencer:
         return Substitution(self._stored)
 
     def _needing_loops(self, *results: Step) -> list[Step]:
-        return list(materialized_steps({None: results}, set()))
+        """What must be stored before an element of these is a plain formula."""
+        inlined = self._substitution()
+        readers = materialized_steps({None: [*map(inlined, results)]}, set())
+        return [old for old, new in inlined.made.items() if None in readers.get(new, ())]
 
     def _values(self, numbers: Sequence[Step]) -> list[Value]:
         self._store(numbers)
@@ -200,13 +203,12 @@ class _Sequencer:
         if is_position and steps.is_in_range(*step.operands) in self._passed:  # so it needs no clamp
             self._stored[step] = self._stored[steps.from_start(*step.operands)]
             return
-        inlined = self._substitution()(step)
-        if any(operand.shape for operand in step.operands) and self._needing_loops(inlined):
-            kept = [] if is_early else self._worth_keeping([step])
-            self._store_arrays([step, *kept])
+        while any(operand.shape for operand in step.operands) and (needed := self._needing_loops(step)):
+            self._store_arrays([*needed, *([] if is_early else self._worth_keeping([step]))])
+        if step in self._owned:
             self._hold_as_number(step)
             return
-        value = Lowering((), NameSupply()).value(inlined, ())
+        value = Lowering((), NameSupply()).value(self._substitution()(step), ())
         if is_early and any(isinstance(effect, Guard) for effect in self._effects):
             value = Rewriter({}, _within_bounds)(value)
         self._stored[step] = number = self._new(step)
@@ -236,7 +238,8 @@ class _Sequencer:
         self.statements.append(Compute(scheduled, tuple(array for _, array in pairs), names, work))
 
     def _is_worth_threads(self, work: Size) -> bool:
-        return not self._is_in_tile and (not self._is_repeated or guess(work) >= _LEAST_THREADED)
+        is_often_small = self._is_repeated or bool(late_in(work))
+        return not self._is_in_tile and (not is_often_small or guess(work) >= _LEAST_THREADED)
 
     def _settle(self, shared: Iterable[Step]) -> None:
         """Stores what a block would otherwise compute again and again. Views cost nothing, and stay as they are."""
@@ -355,9 +358,8 @@ class _Sequencer:
 
     def _write(self, array: Stored, places: Step, values: Step, function: object = None) -> None:
         is_view = places.count != 1 and steps.part_at(array, places) is not None
-        inlined = self._substitution()
-        needed = set(self._needing_loops(*map(inlined, [places] if is_view else [places, values])))
-        self._store_arrays([old for old, new in inlined.made.items() if new in needed and old.shape])
+        while needed := [x for x in self._needing_loops(*([places] if is_view else [places, values])) if x.shape]:
+            self._store_arrays(needed)
         if is_view:
             self._compute([values], [array], places)
             return
