@@ -120,7 +120,7 @@ def scatters_its_own_values(x):
         (shifted_over_itself, (12, 37)),
         (old_copy_read_later, (19,)),
         (arrays_rotate, (12, 21)),
-        (grows_from_itself, (40, 11)),
+        pytest.param(grows_from_itself, (40, 11), marks=pytest.mark.sweep),
         pytest.param(rows_swapped, (12, 37), marks=pytest.mark.sweep),
         pytest.param(start_is_kept, (12, 37), marks=pytest.mark.sweep),
         pytest.param(one_array_twice, (12, 21), marks=pytest.mark.sweep),
@@ -163,6 +163,7 @@ def test_hoisted_work_does_not_run_in_a_loop_of_no_turns():
         run_on(session, normal(1), normal(2))
 
 
+@pytest.mark.sweep
 def test_a_hoisted_read_waits_for_the_check_of_an_empty_axis():
     def sum_of_one(x, at, table):
         total = np.float32(0)
@@ -183,6 +184,20 @@ def state_space_scan(x, decay, mix):
     return y, state
 
 
+def filtered(x):
+    y, last = np.empty_like(x), x[:, 0]
+    for t in range(x.shape[1]):
+        last = y[:, t] = last * 0.5 + x[:, t]
+    return y, last
+
+
+def shifted_products(x):
+    y = np.zeros((len(x), x.shape[3], *x.shape[2:]), np.float32)
+    for shift in range(x.shape[3]):
+        y[:, shift, :, shift:] = (x[..., shift:] * x[..., : x.shape[3] - shift]).sum(1)
+    return y
+
+
 def running_sums(x):
     y = x.copy()
     for channel in range(len(y)):
@@ -194,7 +209,14 @@ def running_sums(x):
 @pytest.mark.parametrize(
     ("function", "shapes", "others"),
     [
-        (state_space_scan, [(3, 20, 150), (150, 13), (3, 20, 13)], [(0, 4, 70), (70, 9), (0, 4, 9)]),
+        (filtered, [(9, 20, 300)], [(0, 4, 70)]),
+        pytest.param(
+            state_space_scan,
+            [(3, 20, 150), (150, 13), (3, 20, 13)],
+            [(0, 4, 70), (70, 9), (0, 4, 9)],
+            marks=pytest.mark.sweep,
+        ),
+        pytest.param(shifted_products, [(2, 9, 11, 40)], [(1, 3, 0, 2)], marks=pytest.mark.sweep),
         (running_sums, [(50, 3000)], [(1, 0)]),
     ],
 )
@@ -229,7 +251,10 @@ def transposed_state(x):
     return state
 
 
-@pytest.mark.parametrize("function", [mixes_neighbours, overlapping_rows, transposed_state])
+@pytest.mark.parametrize(
+    "function",
+    [overlapping_rows, *(pytest.param(x, marks=pytest.mark.sweep) for x in (mixes_neighbours, transposed_state))],
+)
 def test_turns_and_axes_that_depend_on_each_other_keep_their_order(function):
     x = normal(70, 2500)
     assert "threaded" not in inside_loops(statements_of(function, x)).splitlines()[0]
@@ -237,6 +262,7 @@ def test_turns_and_axes_that_depend_on_each_other_keep_their_order(function):
     assert_like_numpy(run_on(session, x), with_numpy(function, x), tolerance=10)
 
 
+@pytest.mark.sweep
 def test_the_earliest_turns_error_is_reported_on_any_count_of_threads():
     def looked_up(table, places):
         y = np.zeros(places.shape, np.float32)

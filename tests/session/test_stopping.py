@@ -66,6 +66,7 @@ def test_ctrl_c(threads):
     np.testing.assert_array_equal(run_on(session, ENDING)[0], collatz_steps(ENDING))
 
 
+@pytest.mark.sweep
 def test_an_error_ends_the_endless_turns_after_it():
     def checked_steps(starts):
         counts = np.zeros_like(starts)

@@ -27,7 +27,7 @@ and divides them while they are still in the cache. Each stage vectorizes its lo
 5. ``tiling`` cuts those loops into tiles, and ``prefetch`` asks for the next tile's memory.
 6. ``vectorization`` picks each nest's vector loop and register block, with ``loop_transforms``.
 
-That is all for a straight program. ``sequencing`` turns any other into ``statements``, and calls ``schedule`` for the
-steps between its barriers. ``liveness`` and ``updates`` let it write in place, and ``interchange`` and ``independence``
-find work for the threads in a loop.
+That is all for a straight program. ``sequencing`` turns any other into ``statements``, and ``storing`` calls
+``schedule`` for the steps between its barriers. ``liveness`` and ``updates`` let it write in place, and ``interchange``
+and ``independence`` find work for the threads in a loop.
 """
