@@ -23,6 +23,7 @@ SUITES = {
     "fused": ("fusion", list),
     "written": ("fusion", list),
     "serving": ("serving", list),
+    "regions": ("regions", list),
     "profiles": ("profiles", list),
     "pytorch": ("wrapped", list),
     "accuracy": ("accuracy", list),

@@ -1,116 +1,247 @@
 """Estimates, in nanoseconds on one core, what nodes cost in the runtime and what a program costs.
 
-Nothing is timed, so a model always fuses in the same way. The figures are from ONNX Runtime 1.32 on a 2 GHz Xeon.
+Each estimate counts kinds of work, such as bytes moved or elements gathered, and gives each kind a price. Nothing is
+timed, so a model always fuses in the same way. The prices are from ONNX Runtime 1.32 on a Xeon and an EPYC, and
+``python -m benchmarks regions`` checks the choices that follow from them.
 """
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.expressions import Size, constant_part, nested_atoms
 from ort_lite._compiler.program.program import Program
-from ort_lite._compiler.program.sizes import value_of
+from ort_lite._compiler.program.sizes import Quotient, value_of
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.materialization import terms_of_reduction
 from ort_lite._compiler.scheduling.nests import Nest
-from ort_lite._compiler.scheduling.schedule import schedule
+from ort_lite._compiler.scheduling.schedule import Schedule
 from ort_lite._compiler.scheduling.tiling import Group, Stage
 from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite.graphs._fusion.outliner import Facts, Role
 from ort_lite.graphs._model.values import constant_of
 
-_CALL = 1000.0
-_BYTE = 0.04  # read or written, between the second and the third level of cache
-_INSTRUCTION = 0.2  # on a vector
-_GATHERED_LOAD, _TRANSPOSED_LOAD = 0.5, 0.15  # of one element
-_OUR_MULTIPLY_ADD, _RUNTIME_MULTIPLY_ADD = 0.025, 0.022
+Work = dict[str, float]  # how much of each kind
+Number = Callable[[Size], int]
 
+_PRICES = {
+    "call": 1000.0,
+    "byte": 0.03,  # read or written, between the second and the third level of cache
+    "distant byte": 0.03,  # more, in an array too large for those
+    # In the runtime
+    "span": 20.0,  # one call of the loop of an elementwise node that broadcasts
+    "row": 40.0,  # of a Softmax or a normalization
+    "runtime multiply-add": 0.02,
+    # In a kernel
+    "instruction": 0.16,  # on a vector
+    "strided": 0.33,  # a vector's worth of memory that is loaded or stored, and shuffled
+    "transposed": 0.17,  # this and the next three are for one element
+    "gathered": 0.45,
+    "scattered": 0.7,
+    "multiply-add": 0.022,
+    "loop": 0.4,  # one start of an innermost loop, for each of its values
+    "tail": 2.0,  # a masked load or store
+    "horizontal": 2.5,  # a reduction across the lanes
+}
 # For each element of the largest tensor, beyond the time that its memory takes.
 _ARITHMETIC = {
-    0.15: "Div Sqrt Reciprocal Pow ReduceMean ReduceSum ReduceMax ReduceMin Clip LeakyRelu HardSigmoid Cast",
-    0.3: "Transpose ReorderInput ReorderOutput Sigmoid Tanh HardSwish PRelu Pad",
-    0.6: "Exp Log Erf QuickGelu Gelu FastGelu BiasGelu LayerNormalization InstanceNormalization Where",
-    1.0: "Softmax LogSoftmax SimplifiedLayerNormalization RMSNormalization Sin Cos",
-    1.5: "SkipLayerNormalization SkipSimplifiedLayerNormalization",
-    2.0: "ReduceL1 ReduceL2 ReduceSumSquare ReduceProd ReduceLogSumExp GatherElements Resize Softplus Mish Elu Atan",
+    0.1: "ReorderInput ReorderOutput Pad",
+    0.15: "ReduceMean ReduceSum ReduceMax ReduceMin Clip HardSigmoid Cast InstanceNormalization",
+    0.3: "Div Sqrt Reciprocal Pow LeakyRelu Transpose HardSwish PRelu Softmax",
+    0.4: "Exp Erf Sigmoid Tanh Gelu",
+    0.7: "QuickGelu LayerNormalization Where GatherElements",
+    1.0: "BiasGelu FastGelu LogSoftmax SimplifiedLayerNormalization RMSNormalization ReduceL1 ReduceL2 ReduceSumSquare",
+    1.5: "SkipLayerNormalization SkipSimplifiedLayerNormalization Resize Sin Cos Atan",
+    2.0: "ReduceProd ReduceLogSumExp Softplus Mish Elu Log",
 }
-_PER_ELEMENT = {op_type: cost for cost, op_types in _ARITHMETIC.items() for op_type in op_types.split()}
-_GENERAL_POWER = 5.0
+_PRICES |= {op_type: price for price, op_types in _ARITHMETIC.items() for op_type in op_types.split()}
+_PRICES["general power"] = 5.0
+_BROADCASTING = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Where", "Equal", "Less", "Greater"})
+_BY_ROWS = ("Softmax", "LayerNormalization")  # ends of names
+_LARGEST_CACHED = 8 << 20  # bytes
+_SECONDS_A_KERNEL, _SECONDS_A_VALUE = 0.2, 0.0045  # to compile
+_MULTIPLY_ADDS_IN_FLIGHT = 8
+_FEWEST_TRANSPOSED = 4  # neighbouring loads that are served by one transpose
+
+
+def _price_of(work: Work) -> float:
+    return sum(_PRICES.get(kind, 0.0) * amount for kind, amount in work.items())
+
+
+def _passes(byte_counts: Sequence[float]) -> Work:
+    """One over each of these arrays."""
+    return {"byte": sum(byte_counts), "distant byte": sum(count for count in byte_counts if count > _LARGEST_CACHED)}
 
 
 def in_the_runtime(facts: Facts, node: ir.Node, op_type: str = "") -> float:
     """``op_type`` is that of the node into which the runtime merges it, if it does."""
-    if facts.roles.get(node) in (Role.SIZE, Role.VIEW):
-        return _CALL
+    return _price_of(_work_of_node(facts, node, op_type or node.op_type))
 
-    def count(value: ir.Value | None) -> int:
-        return math.prod(facts.usual_shape(facts.specs[value].shape)) if value and value in facts.specs else 0
 
+def _work_of_node(facts: Facts, node: ir.Node, op_type: str) -> Work:
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value in facts.specs]
-    written = sum(map(count, node.outputs))
+    if facts.roles.get(node) in (Role.SIZE, Role.VIEW) or not values:
+        return {"call": 1}
+    shapes = [facts.usual_shape(facts.specs[value].shape) for value in values]
+    written = sum(math.prod(shape) for value, shape in zip(values, shapes, strict=True) if value in node.outputs)
     # A node that picks elements reads no more than it writes.
     most = written if node.op_type.startswith(("Gather", "Slice")) else math.inf
-    memory = sum(min(count(value), most) * facts.specs[value].dtype.itemsize for value in values) * _BYTE
+    counts = [min(math.prod(shape), most) for shape in shapes]
+    work = _passes([count * facts.specs[value].dtype.itemsize for value, count in zip(values, counts, strict=True)])
+    work["call"] = 1
     if facts.roles.get(node) is Role.PRODUCT:
-        rows, columns = (facts.usual_shape(facts.specs[value].shape)[-2:] for value in (values[0], values[-1]))
-        terms = math.prod(rows) / max(columns[0], 1) if columns else 1
-        return _CALL + memory + written * terms * _RUNTIME_MULTIPLY_ADD
-    return _CALL + memory + min(max(map(count, values), default=0), most) * _per_element(node, op_type or node.op_type)
+        terms = math.prod(shapes[0][-2:]) / max(shapes[-1][-2:][0], 1) if shapes[-1] else 1
+        return work | {"runtime multiply-add": written * terms}
+    work["general power" if op_type == "Pow" and not _is_a_small_power(node) else op_type] = max(counts)
+    if op_type == node.op_type and op_type in _BROADCASTING:
+        work["span"] = written / _span(shapes)
+    elif op_type == node.op_type and op_type.endswith(_BY_ROWS) and shapes[0]:
+        work["row"] = written / max(shapes[0][node.attributes.get_int("axis", -1)], 1)
+    return work
 
 
-def _per_element(node: ir.Node, op_type: str) -> float:
-    if op_type == node.op_type == "Pow":
-        exponent = constant_of(node.inputs[1])
-        if exponent is None or exponent.size != 1 or exponent.item() not in (2, 3):
-            return _GENERAL_POWER
-    return _PER_ELEMENT.get(op_type, 0.0)
+def _is_a_small_power(node: ir.Node) -> bool:
+    exponent = constant_of(node.inputs[1]) if node.op_type == "Pow" else None
+    return exponent is not None and exponent.size == 1 and exponent.item() in (2, 3)
 
 
-def compiled(program: Program, shapes: Sequence[Sequence[int]]) -> float:
-    if not program.is_straight:
-        raise NotImplementedError("it has a loop, a branch, a scatter, a routine or a size from the data")
+def _span(shapes: Sequence[Sequence[int]]) -> int:
+    """The runtime's loop covers the last axes, for as long as each operand keeps either moving or standing still."""
+    axes = [sizes for sizes in itertools.zip_longest(*map(reversed, shapes), fillvalue=1) if max(sizes) > 1]
+    runs = itertools.groupby(axes, key=lambda sizes: [size > 1 for size in sizes])
+    return math.prod(map(max, next(runs)[1])) if axes else 1
+
+
+def _symbols_of(program: Program, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
     pairs = zip(program.dimensions, shapes, strict=True)
-    given = {symbol.text: size for symbols, shape in pairs for symbol, size in zip(symbols or (), shape, strict=True)}
-
-    def number(size: Size) -> int:
-        return max(value_of(size, given), 0)
-
-    return _CALL + sum(_of_group(group, number) for group in schedule(program, session_target()).groups)
+    return {symbol.text: size for symbols, shape in pairs for symbol, size in zip(symbols or (), shape, strict=True)}
 
 
-def _of_group(group: Group, number: Callable[[Size], int]) -> float:
+def takes(program: Program, shapes: Sequence[Sequence[int]]) -> bool:
+    """Whether the compiler's guesses hold of these shapes. Being made up, they need not divide like real ones."""
+    given = _symbols_of(program, shapes)
+    for guard in program.guards:
+        if value_of(guard.margin, given) < 0:
+            divides = (
+                isinstance(atom, Quotient) and isinstance(atom.divisor, int) for atom in nested_atoms(guard.margin)
+            )
+            return bool(guard.message) or any(divides)
+    return True
+
+
+def compiled(scheduled: Schedule, shapes: Sequence[Sequence[int]]) -> float:
+    given = _symbols_of(scheduled.program, shapes)
+    return _price_of(_total([{"call": 1}, *(work for group in scheduled.groups for work in _work_of(group, given))]))
+
+
+def seconds_to_compile(scheduled: Schedule) -> float:
+    """A loop with a narrower tail is emitted twice."""
+    nests = (nest for group in scheduled.groups for stage in group.stages for nest in stage.nests)
+    values = sum(len(nest.all_values) * (1 + (nest.lanes > nest.tail_lanes)) for nest in nests)
+    return _SECONDS_A_KERNEL + _SECONDS_A_VALUE * values
+
+
+def _total(parts: Sequence[Work], factor: float = 1) -> Work:
+    total: Work = {}
+    for kind, amount in (item for part in parts for item in part.items()):
+        total[kind] = total.get(kind, 0) + amount * factor
+    return total
+
+
+def _numbers(given: Mapping[str, int]) -> Number:
+    return functools.cache(lambda size: size if isinstance(size, int) else value_of(size, given))
+
+
+def _work_of(group: Group, given: Mapping[str, int]) -> Iterator[Work]:
     """It passes once over each array that is not one of its own tiles."""
-    tiles = {stage.step for stage in group.stages}
+    number, tiles = _numbers(given), {stage.step for stage in group.stages}
+    samples = _sample_tiles(group, given)
     touched: dict[Step, int] = {}
-    arithmetic = 0.0
     for stage in group.stages:
-        turns = _turns(stage, number)
+        elements = _elements(stage, number)
         for nest in stage.nests:
             for access in (*nest.loads, *nest.stores):
                 if access.detail not in tiles:
-                    count = min(number(access.detail.count), turns * len(nest.loads) + turns)
+                    count = min(number(access.detail.count), elements * len(nest.loads) + elements)
                     touched[access.detail] = max(touched.get(access.detail, 0), count)
-        # Of the pieces of a loop, the one that takes the most values at a time is the main one.
-        main = max(stage.nests, key=lambda nest: len(nest.values), default=None)
-        arithmetic += turns * _of_element(main) if main else 0
-    return arithmetic + _BYTE * sum(count * step.dtype.itemsize for step, count in touched.items())
+        sampled = _total([_work_of_nest(nest, in_tile) for in_tile in samples for nest in stage.nests])
+        yield _total([sampled], elements / max(sampled.get("element", 0), 1))
+    yield _passes([count * step.dtype.itemsize for step, count in touched.items()])
 
 
-def _turns(stage: Stage, number: Callable[[Size], int]) -> int:
-    """How many elements it computes, or terms it sums, over all tiles."""
+def _sample_tiles(group: Group, given: Mapping[str, int]) -> list[Number]:
+    """The sizes in a few tiles, spread over each loop. They differ where a loop is cut into pieces."""
+    number = _numbers(given)
+
+    def origins(share: float) -> Iterator[tuple[str, int]]:
+        for axis in group.axes:
+            tile = max(number(axis.tile), 1)
+            yield axis.origin.text, int(share * number(axis.extent)) // tile * tile
+
+    distinct = dict.fromkeys(tuple(origins(share)) for share in (1 / 8, 3 / 8, 5 / 8, 7 / 8))
+    return [_numbers({**given, **dict(found)}) for found in distinct]
+
+
+def _elements(stage: Stage, number: Number) -> int:
+    """How many it computes, or terms it sums, over all tiles."""
     written = {stage.step or access.detail for nest in stage.nests for access in nest.stores}
     return sum(number(step.count) * number(terms_of_reduction(step) or 1) for step in written)
 
 
-def _of_element(nest: Nest) -> float:
-    if nest.is_matmul:
-        return _OUR_MULTIPLY_ADD * session_target().vector_bytes / (4 * max(nest.tail_lanes, 1))
+def _work_of_nest(nest: Nest, number: Number) -> Work:
+    """In one tile."""
+    turns = math.prod(max(number(variable.extent), 0) for variable in nest.loops)
+    if not turns or any(number(condition) < 0 for condition in nest.conditions):
+        return {}
     if nest.vector is None:
-        return nest.cost * _INSTRUCTION / len(nest.values)
-    strides = [stride_of(access.sizes[0], nest.vector) for access in (*nest.loads, *nest.stores)]
-    scattered = sum(stride != 0 and not is_dense(stride) for stride in strides)
-    each = _TRANSPOSED_LOAD if len(nest.values) >= 8 else _GATHERED_LOAD
-    return (nest.cost * _INSTRUCTION / nest.tail_lanes + scattered * each) / len(nest.values)
+        return {"element": turns * len(nest.values), "instruction": turns * nest.cost}
+    length = number(nest.vector.extent)
+    rows = turns // length
+    vectors = rows * math.ceil(length / nest.tail_lanes)
+    work: Work = {"element": turns * len(nest.values)}
+    if nest.is_matmul and nest.vector in nest.variables:
+        main, tail = length // nest.lanes, math.ceil(length % nest.lanes / nest.tail_lanes)
+        return work | {"multiply-add": rows * (main * _block(nest, nest.lanes) + tail * _block(nest, nest.tail_lanes))}
+    terms = math.prod(number(variable.extent) for variable in nest.reduced) if not nest.is_scan else 1
+    loads, stores = (_accesses(nest, kind) for kind in (True, False))
+    is_masked = length % nest.tail_lanes > 0
+    return work | {
+        "instruction": vectors * nest.cost,
+        "strided": vectors * (loads["strided"] + stores["strided"] / terms),
+        "transposed": turns * loads["transposed"],
+        "gathered": turns * loads["gathered"],
+        "scattered": turns * (stores["transposed"] + stores["gathered"]) / terms,
+        "loop": rows * len(nest.values),
+        "tail": rows * is_masked * (len(nest.loads) + len(nest.stores) / terms),
+        "horizontal": turns / terms * len(nest.values) * (nest.vector in nest.reduced),
+    }
+
+
+def _block(nest: Nest, lanes: int) -> int:
+    """The floats in a matrix product's registers. Each multiply-add waits for the last, so a few are no faster."""
+    register = session_target().vector_bytes
+    width = math.ceil(lanes * nest.values[0].dtype.itemsize / register)
+    return max(len(nest.values) * width, _MULTIPLY_ADDS_IN_FLIGHT) * register // 4
+
+
+def _accesses(nest: Nest, of_loads: bool) -> Counter[str]:
+    """Those that are not contiguous, by kind. Neighbours in memory share one run of it."""
+    assert nest.vector is not None
+    offsets = [(access.detail, access.sizes[0]) for access in (nest.loads if of_loads else nest.stores)]
+    families = Counter((array, offset - constant_part(offset)) for array, offset in offsets)
+    found = Counter[str]()
+    for (_, offset), members in families.items():
+        stride = stride_of(offset, nest.vector)
+        if stride in (0, 1):
+            continue
+        if isinstance(stride, int) and is_dense(stride) and (of_loads or members >= stride):
+            found["strided"] += max(abs(stride), members)
+        else:
+            found["transposed" if stride is not None and members >= _FEWEST_TRANSPOSED else "gathered"] += members
+    return found
