@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from ort_lite._compiler.program.expressions import Size, constant_part, nested_atoms
+from ort_lite._compiler.program.expressions import Size, Symbol, constant_part, nested_atoms
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Quotient, value_of
 from ort_lite._compiler.program.steps import Step
@@ -124,15 +124,17 @@ def _symbols_of(program: Program, shapes: Sequence[Sequence[int]]) -> dict[str, 
 
 
 def takes(program: Program, shapes: Sequence[Sequence[int]]) -> bool:
-    """Whether the compiler's guesses hold of these shapes. Being made up, they need not divide like real ones."""
+    """False if the compiler has guessed a relation between sizes that these shapes contradict.
+
+    The shapes are made up, so it means nothing if one is too large or does not divide by some number.
+    """
     given = _symbols_of(program, shapes)
-    for guard in program.guards:
-        if value_of(guard.margin, given) < 0:
-            divides = (
-                isinstance(atom, Quotient) and isinstance(atom.divisor, int) for atom in nested_atoms(guard.margin)
-            )
-            return bool(guard.message) or any(divides)
-    return True
+    failed = next((guard for guard in program.guards if value_of(guard.margin, given) < 0), None)
+    if failed is None or failed.message:
+        return True
+    atoms = list(nested_atoms(failed.margin))
+    divides = any(isinstance(atom, Quotient) and isinstance(atom.divisor, int) for atom in atoms)
+    return divides or len({atom.text for atom in atoms if isinstance(atom, Symbol)}) < 2
 
 
 def compiled(scheduled: Schedule, shapes: Sequence[Sequence[int]]) -> float:

@@ -137,7 +137,8 @@ class ShapeAnalysis:
         one, other = self._simplified(one), self._simplified(other)
         for loser, winner in sorted([(other, one), (one, other)], key=lambda pair: firmness(pair[0])):
             symbol = as_atom(loser)
-            is_free = loser not in self.names or winner in self.names
+            made_up = [x for x in _atoms_in(winner) if isinstance(x, Symbol) and x.size not in self.names]
+            is_free = loser not in self.names or not (made_up or isinstance(winner, int))
             if isinstance(symbol, Symbol) and is_free and symbol not in _atoms_in(winner):
                 self._equal = {atom: substituted(size, {symbol: winner}) for atom, size in self._equal.items()}
                 self._equal[symbol] = winner

@@ -56,12 +56,20 @@ def test_regions_that_share_a_kernel_are_each_weighed_at_their_own_sizes():
 
 
 def test_a_region_stays_if_its_kernel_would_decline_the_typical_sizes():
-    text = (
-        """(float[rows, n] x) => (float[rows, m] y) { part = Slice(x, start, stop, axis)  s = Sin(part)  y = Abs(s) }"""
-    )
-    model = parsed(text, start=[0], stop=[100], axis=[1])
-    assert regions_of(model, {"rows": 1000, "n": 200})
-    assert not regions_of(model, {"rows": 1000, "n": 50})
+    text = """(float[rows, n] x, float[k] z) => (float[rows, m] y) {
+        stop = Shape(z)  part = Slice(x, start, stop, axis)  s = Sin(part)  y = Abs(s)
+    }"""
+    model = parsed(text, start=[0], axis=[1])
+    assert regions_of(model, {"rows": 1000, "n": 200, "k": 100})
+    assert not regions_of(model, {"rows": 1000, "n": 50, "k": 100})
+
+
+def test_a_mask_is_as_long_as_the_cache_and_the_new_tokens_together():
+    text = """(float[64, past] cache, float[64, new] keys, float[1, total] mask) => (float[64, all] y) {
+        joined = Concat <axis = 1> (cache, keys)  masked = Add(joined, mask)  y = Sin(masked)
+    }"""
+    (region,) = regions_of(parsed(text))
+    assert passes_guards(region.code.program, [(64, 9), (64, 1), (1, 10)])
 
 
 @pytest.mark.parametrize(
