@@ -171,7 +171,7 @@ def test_a_form_attached_by_hand_wins():
 @pytest.mark.parametrize(
     ("body", "dims", "flags", "reason"),
     [
-        (lambda x: sum(x[k] for k in range(len(x))), [None, 3], {}, r"needs x0.shape\[0\] as a number.*declare"),
+        (lambda x: sum(list(x)), [None, 3], {}, r"needs x0.shape\[0\] as a number.*declare"),
         (lambda x: x * 2 if x.shape[0] > 2 else x, [None, 3], {}, "branches on a size"),
         (lambda x: x.sum(0), None, {}, "needs the rank of x0"),
         (lambda x: x.view(np.int32), [4, 3], {}, "a view of float32 as int32 needs opset 26"),

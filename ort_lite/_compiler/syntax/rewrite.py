@@ -234,8 +234,8 @@ class _Function:
         match node:
             case ast.Global() | ast.Nonlocal() | ast.AnnAssign(target=ast.Name(), value=None):
                 return [ast.Pass()]
-            case ast.AnnAssign(target=ast.Name()):  # which a nonlocal cannot have
-                node = ast.copy_location(ast.Assign([node.target], node.value), node)
+            case ast.AnnAssign(target=ast.Name(), value=ast.expr() as value):  # which a nonlocal cannot have
+                node = ast.copy_location(ast.Assign([node.target], value), node)
             case ast.AugAssign(target=ast.Name(id=target)) if target in self._watched:
                 read = ast.Assign([name(target, ast.Store())], call(BACKEND, "read", name(target)))
                 return [read, self._expressions.visit(node)]

@@ -33,7 +33,7 @@ _TESTING_DATA = (
     "yield, class, locals() or jump in a finally; otherwise use np.where, &, |, ~, np.minimum or np.maximum",
 )
 _DATA_AS_NUMBER = (
-    "this use of the data as a Python number",
+    "this use of the data as a Python number, as by the math module or as a key,",
     "use numpy's functions, and index an array in place of a list or a dictionary",
 )
 _NEEDING_REAL_ARRAY = (
