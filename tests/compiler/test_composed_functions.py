@@ -135,6 +135,8 @@ def test_the_elementwise_ones_work_under_that_flag():
     [
         (one_hot, X, PLACES * 3, "index 12 is out of bounds for axis 1 with size 11"),
         (lambda x, i: np.unravel_index(i, (2, 3)), X, PLACES * 2, "out of bounds for the shape"),
+        (lambda x, i: np.ravel_multi_index((i, i), x.shape), X, PLACES * 2, "out of bounds for the shape"),
+        (lambda x, i: np.insert(i, i[0], 1), X, PLACES * 2, "outside an axis of size 5"),
         (lambda x, i: np.average(x, 0, i), X, PLACES * 0, "Weights sum to zero"),
         (lambda x, i: np.nanargmax(x, 1), X * np.nan, PLACES, "All-NaN slice"),
         (lambda x, i: x[x > 0].max(), -abs(X), PLACES, "is empty"),
@@ -146,3 +148,46 @@ def test_it_fails_where_numpy_does(body, x, places, message):
         body(x, places)
     with pytest.raises(Exception, match=message):
         run_on(session_of(body, X, PLACES, kernels="compiled"), x, places)
+
+
+def in_fortran_order(x, i):
+    y = x.ravel().copy()
+    y.reshape((-1, len(x)), order="F")[0] = 7
+    return x.flatten(order="F"), x.reshape((x.shape[1], -1), order="F"), y
+
+
+def equal_arrays(x, i):
+    tests = np.array_equal(i, i[::-1]), np.array_equal(i[i > 2], i[i > 1]), np.array_equal(i[i > 3], i[i > 0])
+    tests += np.array_equal(x, i), np.array_equal(x, x), np.array_equal(x, x, equal_nan=True)
+    return np.array([*tests, np.allclose(i, i + 1e-9), np.allclose(x, x), np.allclose(i, 3) + np.allclose(i, i)])
+
+
+def inserted(x, i):
+    return np.insert(i, 0, 9), np.insert(x, -i[0], i, 1), np.insert(i, i - 2, i * 10), np.insert(x, [1], 2.5, 0)
+
+
+def from_parts(x, i):
+    blocks = np.block([[x, i[:, None]], [x[0], 1]])
+    return blocks, np.kron(x[:2], i), np.ediff1d(i, 5, [1, 2]), np.trim_zeros(i // 4), np.trim_zeros(i * 0, "f")
+
+
+def of_square_matrices(x, i):
+    square = np.outer(i, i[::-1]) % 3
+    square[np.diag_indices(len(i))] += i
+    powers = [np.linalg.matrix_power(square, n) for n in (0, 1, 5)]
+    places = np.ravel_multi_index(np.diag_indices_from(square), x.shape)
+    return *powers, places, square[np.triu_indices_from(square, 1)]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        in_fortran_order,
+        equal_arrays,
+        *(pytest.param(body, marks=pytest.mark.sweep) for body in (inserted, from_parts, of_square_matrices)),
+    ],
+)
+def test_one_session_gives_numpys_results_for_two_sizes(body):
+    session = session_of(body, SPECIAL, PLACES, shapes="dynamic")
+    for inputs in (SPECIAL, PLACES), (X[:3, :4].copy(), np.array([2, 4, 2])):
+        assert_like_numpy(run_on(session, *inputs), with_numpy(body, *inputs), tolerance=0)

@@ -12,7 +12,7 @@ from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import quotient, remainder
 from ort_lite._compiler.program.steps import Step, with_size
 from ort_lite._compiler.tracing import shapes
-from ort_lite._compiler.tracing.array import Array, as_array, new, number_type
+from ort_lite._compiler.tracing.array import Array, as_array, leaves, new, number_type
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least, divisible
 from ort_lite._compiler.tracing.creation import GridIndexer
@@ -60,6 +60,46 @@ implements(np.column_stack)(
     lambda tup: _concatenate([x if x.ndim > 1 else np.atleast_2d(x).T for x in map(as_array, tup)], 1)
 )
 implements(np.append)(lambda arr, values, axis=None: _concatenate([arr, values], axis))
+
+
+@implements(np.block)
+def _block(arrays: Any) -> Array:
+    def depth_of(part: Any) -> int:
+        if isinstance(part, tuple):
+            raise TypeError("np.block takes nested lists, and no tuple")
+        depths = {*map(depth_of, part)} if isinstance(part, list) else {-1}
+        if len(depths) != 1:
+            raise ValueError("the lists of np.block must not be empty, and must be equally deep")
+        return depths.pop() + 1
+
+    def joined(part: Any, depth: int) -> Array:
+        if not depth:
+            return with_shape(x := as_array(part), (1,) * (rank - x.ndim) + x.sizes)
+        return _concatenate([joined(member, depth - 1) for member in part], -depth, dtype=dtype)
+
+    depth, blocks = depth_of(arrays), [*map(as_array, leaves(arrays))]
+    rank, dtype = max(depth, *(x.ndim for x in blocks)), np.result_type(*(x.dtype for x in blocks))
+    return new(joined(arrays, depth).step)
+
+
+@implements(np.insert, on_data=True)
+def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
+    x, axis = (ravel(arr), 0) if axis is None else (as_array(arr), one_axis(axis, np.ndim(arr)))
+    if isinstance(obj, slice) or as_array(obj).dtype.kind not in "iu" or as_array(obj).ndim > 1:
+        refuse("np.insert at these places", "give an integer, or a vector of integers")
+    places, size, lead = as_array(obj).astype(np.int64), x.shape[axis], (slice(None),) * axis
+    is_inside = ((places >= -size) & (places <= size)).all()
+    assumptions().check(is_inside.step, IndexError, "np.insert at a place outside an axis of size {}", x.sizes[axis])
+    added = new(step_as(values, x.dtype))
+    added = with_shape(added, (1,) * (x.ndim - added.ndim) + added.sizes)
+    if places.sizes in ((), (1,)):
+        added, at = (added, places[0]) if places.ndim else (np.moveaxis(added, 0, axis), obj)
+        middle = new(shapes.broadcast_to(added.step, with_size(x.sizes, axis, added.sizes[axis])))
+        return new(_concatenate([x[*lead, :at], middle, x[*lead, at:]], axis).step)
+    added = new(shapes.broadcast_to(added.step, with_size(x.sizes, axis, places.sizes[0])))
+    # Sorted by place, each new element comes before the old one that stood there.
+    keys = _concatenate([np.where(places < 0, places + size, places), new(steps.counting(x.sizes[axis]))])
+    return new(taken(_concatenate([added, x], axis).step, axis, np.argsort(keys, kind="stable").step))
 
 
 def _split(must_be_equal: bool, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
@@ -207,6 +247,13 @@ def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any =
         later, earlier = (new(Span(axis, start, count).read(a.step)) for start in (a.sizes[axis] - count, 0))
         a = later != earlier if a.dtype.kind == "b" else later - earlier
     return a
+
+
+@implements(np.ediff1d)
+def _ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Array:
+    x = ravel(ary)
+    parts = [ravel(part) for part in (to_begin, x[1:] - x[:-1], to_end) if part is not None]
+    return _concatenate(parts, dtype=x.dtype)
 
 
 class Joiner:

@@ -182,3 +182,15 @@ def _fill_diagonal(a: Any, val: Any) -> None:
     if not isinstance(a, Array) or a.ndim != 2 or as_array(val).ndim:
         refuse("this use of np.fill_diagonal", "it compiles for a matrix that the body made, and one value")
     a[_diagonals(*a.shape) == 0] = val
+
+
+implements(np.diag_indices)(lambda n, ndim=2: (_arange(n),) * ndim)
+
+
+@implements(np.diag_indices_from)
+def _diag_indices_from(arr: Any) -> tuple[Array, ...]:
+    x = as_array(arr)
+    if x.ndim < 2:
+        raise ValueError("input array must be at least 2-d")
+    shapes.require_shape(x.step, x.sizes[:1] * x.ndim, ValueError, "All dimensions of input must be of equal length")
+    return (_arange(x.shape[0]),) * x.ndim

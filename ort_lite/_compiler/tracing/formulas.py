@@ -9,6 +9,7 @@ from ort_lite._compiler.maths import erfc, expit
 from ort_lite._compiler.maths.power import power
 from ort_lite._compiler.tracing import numbers
 from ort_lite._compiler.tracing.array import Array, as_array, new, result
+from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.elementwise import apply_in_floats, choose, common_type, step_as, write_out
 from ort_lite._compiler.tracing.numbers import BOOL, Number, python_type_of
@@ -79,6 +80,29 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
     a, b = as_array(a), b if python_type_of(b) else as_array(b) * 1.0
     is_close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return is_close | (np.isnan(a) & np.isnan(b)) if equal_nan else is_close
+
+
+@implements(np.allclose)
+def _allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
+    return _as_bool(_isclose(a, b, rtol, atol, equal_nan).all())
+
+
+@implements(np.array_equal)
+def _array_equal(a1: Any, a2: Any, equal_nan: bool = False) -> Any:
+    """It compares the part that both have, so that unequal sizes need no program of their own."""
+    a, b = as_array(a1), as_array(a2)
+    if a.ndim != b.ndim:
+        return False
+    common = tuple(slice(numbers.number_for(n)) for n in map(assumptions().smaller, a.sizes, b.sizes))
+    left, right = a[*common, ...], b[*common, ...]
+    is_equal = ((left == right) | (np.isnan(left) & np.isnan(right)) if equal_nan else left == right).all()
+    for one, other in zip(a.shape, b.shape, strict=True):
+        is_equal = is_equal & (one == other)
+    return _as_bool(is_equal)
+
+
+def _as_bool(truth: Array) -> Any:
+    return bool(truth) if truth.step.is_known else Number(truth.step)
 
 
 @implements(np.modf)

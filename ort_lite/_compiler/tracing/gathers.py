@@ -150,3 +150,18 @@ def _unravel_index(indices: Any, shape: Any) -> tuple[Any, ...]:
         coordinates.insert(0, flat % size)
         flat = flat // size
     return tuple(coordinates)
+
+
+@implements(np.ravel_multi_index)
+def _ravel_multi_index(multi_index: Any, dims: Any) -> Any:
+    shape, flat = shapes.as_shape(dims), as_array(0)
+    if len(multi_index) != len(shape):
+        raise ValueError(f"parameter multi_index must be a sequence of length {len(shape)}")
+    for index, size in zip(multi_index, map(number_for, shape), strict=True):
+        wide = as_array(index).astype(INT64, casting="same_kind")
+        is_inside = ((wide >= 0) & (wide < size)).all()
+        assumptions().check(is_inside.step, ValueError, "an index is out of bounds for the shape {}", shape)
+        flat = flat * size + wide
+    is_small = math.prod((as_array(number_for(size)).astype(float) for size in shape), start=as_array(1.0)) < 2.0**63
+    assumptions().check(is_small.step, ValueError, "the shape {} has more positions than int64 holds", shape)
+    return flat

@@ -1,6 +1,7 @@
 """Inverses, solutions, determinants and Cholesky factors of stacks of matrices."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.routines import elimination
 from ort_lite._compiler.tracing import barriers, shapes
-from ort_lite._compiler.tracing.array import Array, as_array, new, result, with_numpy
+from ort_lite._compiler.tracing.array import Array, as_array, call, new, result, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.complex_functions import joined
@@ -131,3 +132,20 @@ def _cholesky(a: Any, /, *, upper: bool = False) -> Any:
     factors, pivots = _eliminated(elimination.cholesky, [matrices.step], matrices.sizes)
     assumptions().check((~(pivots <= 0).any()).step, LinAlgError, "Matrix is not positive definite")
     return new(factors.mT.step) if upper else factors
+
+
+@implements(np.linalg.matrix_power)
+def _matrix_power(a: Any, n: Any) -> Any:
+    """By repeated squaring."""
+    x, count = as_array(a), operator.index(n)
+    square: Any = new(_square(x, x.dtype))
+    if count == 0:
+        return new(shapes.broadcast_to(call(np.eye, (x.shape[-1],), {"dtype": x.dtype}).step, square.sizes))
+    if count == 1:
+        return x
+    square, count, product = _inv(square) if count < 0 else square, abs(count), None
+    while count:
+        if count & 1:
+            product = square if product is None else product @ square
+        square, count = square @ square, count >> 1
+    return product

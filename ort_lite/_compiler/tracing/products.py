@@ -142,6 +142,16 @@ def _outer(ufunc: np.ufunc, a: Any, b: Any) -> Any:
     return ufunc(as_array(a)[(..., *[None] * np.ndim(b))], as_array(b))
 
 
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Any:
+    left, right = as_array(a), as_array(b)
+    rank = max(left.ndim, right.ndim)
+    outer, inner = ((1,) * (rank - x.ndim) + x.shape for x in (left, right))
+    left = left.reshape([size for n in outer for size in (n, 1)])
+    right = right.reshape([size for n in inner for size in (1, n)])
+    return (left * right).reshape([m * n for m, n in zip(outer, inner, strict=True)])
+
+
 @implements(np.vecdot, np.linalg.vecdot)
 def _vecdot(x1: Any, x2: Any, *, axis: int = -1) -> Array:
     left, right = (moveaxis(x, axis, -1) for x in (x1, x2))

@@ -17,6 +17,7 @@ from ort_lite._compiler.program.steps import INT64, Step, with_size
 from ort_lite._compiler.routines import compaction
 from ort_lite._compiler.tracing import barriers, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, call, new
+from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import BOOL, number_for
@@ -116,6 +117,27 @@ def nonzero(a: Any) -> tuple[Array, ...]:
 
 implements(np.tril_indices, on_data=True)(lambda n, k=0, m=None: nonzero(call(np.tri, (n, m, k, bool), {})))
 implements(np.triu_indices, on_data=True)(lambda n, k=0, m=None: nonzero(~call(np.tri, (n, m, k - 1, bool), {})))
+
+
+def _implement_from_matrix(function: Any, from_sizes: Any) -> None:
+    @implements(function, on_data=True)
+    def from_matrix(arr: Any, k: Any = 0) -> Any:
+        rows, columns = as_array(arr).shape
+        return call(from_sizes, (rows, k, columns), {})
+
+
+_implement_from_matrix(np.tril_indices_from, np.tril_indices)
+_implement_from_matrix(np.triu_indices_from, np.triu_indices)
+
+
+@implements(np.trim_zeros, on_data=True)
+def _trim_zeros(filt: Any, trim: str = "fb") -> Any:
+    if not isinstance(filt, Array) or filt.ndim != 1 or trim.lower() not in ("fb", "bf", "f", "b"):
+        refuse("this use of np.trim_zeros", 'it compiles for a vector, with trim "f", "b" or "fb"')
+    counted, is_kept = new(steps.counting(filt.sizes[0])), filt.astype(BOOL)
+    start = np.where(is_kept, counted, filt.size).min(initial=np.iinfo(INT64).max) if "f" in trim.lower() else None
+    stop = np.where(is_kept, counted + 1, 0).max(initial=0) if "b" in trim.lower() else None
+    return filt[start if start is None else np.minimum(start, filt.size) : stop]
 
 
 @implements(np.argwhere, on_data=True)

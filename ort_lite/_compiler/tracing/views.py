@@ -30,10 +30,14 @@ def with_shape(x: Array, shape: Shape) -> Array:
 
 @implements(np.reshape)
 def reshape(a: Any, shape: Any, order: str = "C") -> Array:
-    if order != "C":
-        refuse(f"reshaping with order={order!r}", "transpose before and after")
+    if order not in ("C", "F"):
+        refuse(f"reshaping with order={order!r}", 'pass "C" or "F"')
     a = as_array(a)
     shape = shapes.reshaped(a.sizes, shapes.as_shape(shape, may_have_gap=True))
+    return transpose(_reshaped(transpose(a), shape[::-1])) if order == "F" else _reshaped(a, shape)
+
+
+def _reshaped(a: Array, shape: Shape) -> Array:
     if a.is_scalar and not shape:
         return a
     return with_shape(a, shape) if a.is_in_order else a.view_or_copy(steps.reshape(a.step, shape))
