@@ -387,6 +387,40 @@ def test_a_helper_appends_to_the_list_that_it_is_given():
     agrees(doubled, floats(9))
 
 
+def run_lengths(x):
+    counts = []
+    for i in range(len(x)):
+        if i and x[i] * x[i - 1] > 0:
+            counts[-1] += 1
+        else:
+            counts.append(1)
+    return np.array(counts, np.int64)
+
+
+def extended(x):
+    kept, signs = [], []
+    for i in range(len(x)):
+        kept.extend(x[:i][x[:i] > x[i]])
+        signs.insert(i // 2, int(x[i] > 0))
+        if x[i] > 1:
+            signs.clear()
+    both = [7] + signs + signs.copy()  # noqa: RUF005
+    return np.array(kept, np.float32), np.array(both), np.array(signs, np.int64)
+
+
+def replaced_rows(x):
+    rows = []
+    for i in range(len(x)):
+        rows.extend(np.stack([x, -x]))
+        rows[i] = rows[-1] * x[i]
+    return np.stack(rows)
+
+
+@pytest.mark.parametrize("function", [run_lengths, *(pytest.param(f, marks=sweep) for f in (extended, replaced_rows))])
+def test_other_changes_to_a_list_that_grows(function):
+    agrees(function, *map(floats, (9, 0, 1, 40)))
+
+
 TOTALS = {"sum": 0}
 
 
@@ -439,6 +473,39 @@ def after_it_was_appended(x):
     return np.stack(states)
 
 
+def one_row_for_all(x):
+    rows, row = [], [0, 0]
+    while len(rows) < 2 or x.sum() > 100:
+        row[0], x = x[0], x / 2
+        rows.append(row)
+    return np.array(rows, np.float32)[0]
+
+
+def longer_after_it_was_appended(x):
+    rows = []
+    if x[0] > 0:
+        rows.append((row := [x[0]],))
+        row.append(x[1])
+    return np.array(rows).ravel()
+
+
+def changed_after_the_branch(x):
+    rows, row = [], [x[1]]
+    if x[0] > 0:
+        row = [x[0]]
+        rows.append(row)
+    row[0] = x[2]
+    return np.array(rows).ravel()
+
+
+def list_plus_array(x):
+    items = [x[1]]
+    if x[0] > 0:
+        items.append(x[0])
+    items += x[:1]
+    return np.array(items)
+
+
 def matched(x):
     positive = x if x[0] > 0 else None
     match positive:
@@ -465,6 +532,10 @@ def caught(x):
         (from_an_iterator, "an iterator from outside"),
         (through_a_chosen_array, "may be another array too"),
         (after_it_was_appended, "may be another array too"),
+        (one_row_for_all, "after it was appended"),
+        (longer_after_it_was_appended, "after it was appended"),
+        (changed_after_the_branch, "after it was appended"),
+        (list_plus_array, "this use of a list"),
         (matched, "may make None"),
         (caught, "catching an error"),
     ],

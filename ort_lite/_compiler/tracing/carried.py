@@ -33,7 +33,7 @@ from ort_lite._compiler.tracing.staging import Site
 from ort_lite._compiler.tracing.storage import Storage
 
 Path = tuple[Any, ...]
-Fact = tuple[Any, ...]  # ("alias", path, path or storage), ("read-only", path) or ("unordered", path)
+Fact = tuple[Any, ...]  # ("alias", path, path or storage), or "read-only", "unordered" or "appended", and a path
 TRUE, FALSE = steps.constant(True), steps.constant(False)
 EVERY_EXIT = ("end", "break", "continue", "return")
 SIGNAL, LENGTHS = ("signal",), ("lengths",)
@@ -78,6 +78,7 @@ class Table:
         self.steps: dict[Path, Step] = {}
         self.counts: dict[Path, Size] = {}  # of the lists
         self.arrays: dict[Path, Any] = {}  # and the contents of lists
+        self.lists: dict[Path, list[Any]] = {}  # the plain ones, which were taken apart
         self._old, self._lists = old, set[int]()
 
     def add(self, path: Path, value: Any, flag: Step = TRUE) -> None:
@@ -95,6 +96,7 @@ class Table:
             self.add_step(place, step)
             self.arrays.update({place: as_array(value)} if kind.name == "array" else {})
         elif kind.name == "record":
+            self.lists.update({place: value} if type(value) is list else {})
             for position, member in enumerate([value.value] if isinstance(value, Return) else value):
                 self.add((*place, position), member)
         elif kind.name == "list":
@@ -113,7 +115,7 @@ class Table:
             return _lost("an integer that int64 cannot hold")
         if kind in _NUMBERS or isinstance(value, Number):
             return Kind("number", value.python_type if isinstance(value, Number) else kind)
-        if isinstance(value, Array | Columns) and (doubt := _storage_of(value).doubt):
+        if isinstance(value, Array | Columns) and (doubt := storage_of(value).doubt):
             return _lost(*doubt)
         is_real = (kind is np.ndarray or isinstance(value, np.generic)) and is_traced_type(value.dtype)
         if is_real or isinstance(value, Array):
@@ -134,11 +136,12 @@ class Table:
 
     def facts(self, is_outer: Callable[[Storage], bool]) -> set[Fact]:
         """What the arrays that are built from it must respect."""
-        found: set[Fact] = set()
+        appended = {id(items) for items, _ in tracing().staging.appended}
+        found: set[Fact] = {("appended", place) for place, items in self.lists.items() if id(items) in appended}
         for place, value in self.arrays.items():
-            storage = _storage_of(value)
+            storage = storage_of(value)
             shared = storage.relatives()
-            found |= {("alias", place, at) for at, x in self.arrays.items() if at != place and _storage_of(x) in shared}
+            found |= {("alias", place, at) for at, x in self.arrays.items() if at != place and storage_of(x) in shared}
             found |= {("alias", place, x.family[0]) for x in shared if x.is_writable and is_outer(x.family[0])}
             if storage.may_be_read_only or (isinstance(value, Array) and not value.is_writable):
                 found.add(("read-only", place))
@@ -171,7 +174,7 @@ def _lost(what: str, way_out: str = "carry arrays, numbers and tuples of them") 
     return Kind("object", lost := Lost(what, way_out), lost)
 
 
-def _storage_of(value: Any) -> Storage:
+def storage_of(value: Any) -> Storage:
     return value.memory if isinstance(value, Columns) else value.storage
 
 
@@ -239,7 +242,10 @@ class Builder:
                 lost = [x for member in members for x in possible(member) if type(x) is Lost]
                 if lost and maker is not Return:
                     return lost[0]
-                return maker(members) if maker in (tuple, list) else maker(*members)
+                made = maker(members) if maker in (tuple, list) else maker(*members)
+                if ("appended", place) in self._facts:
+                    tracing().staging.appended.append((made, members))
+                return made
             case "list":
                 return kind.key[0](kind.key[1], self.value((*place, 0)))
             case "columns":

@@ -10,7 +10,7 @@ Where arrays differ in the sizes of some axes, those are merged into the first, 
 import dataclasses
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -34,12 +34,14 @@ from ort_lite._compiler.tracing.carried import (
     Path,
     Table,
     layout_of,
+    storage_of,
 )
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements, record_call
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.iteration import Items
 from ort_lite._compiler.tracing.numbers import number_for
+from ort_lite._compiler.tracing.selection import taken
 from ort_lite._compiler.tracing.staging import Site
 from ort_lite._compiler.tracing.storage import Storage
 from ort_lite._compiler.tracing.views import moveaxis
@@ -65,6 +67,8 @@ class GrowingList(ListBase):
     def columns(self) -> Columns:
         columns: Columns = readable(self.content.value)
         columns.memory.read(())
+        if self.site in tracing().lessons.lists_of_lists:
+            _refuse_changed_items()
         return columns
 
     @property
@@ -80,23 +84,42 @@ class GrowingList(ListBase):
         tracing().start_again()
 
     def append(self, item: Any) -> None:
-        old, row = self.columns, self._as_row(item)
-        layout = layout_of(old.steps, row.steps)
-        whole = Table()
+        self._append_rows(self._as_row(item))
+
+    def _append_rows(self, rows: Table) -> None:
+        old, count = self.columns, rows.counts[()]
+
+        def longer(column: Step, part: Step) -> Step:
+            if not old.is_reserved:
+                return steps.concatenate([column, part], 0)
+            return steps.update(column, steps.slice_of(steps.places_of(column), 0, old.count, count), part)
+
+        self._merge(rows, longer, old.count + count)
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        if isinstance(key := as_integer(key), slice) or self._ragged:
+            refuse("this assignment to a list that grows in a loop", "assign one item, to items of one shape")
+        count = self.columns.count
+        place = new(steps.counting(count))[key]
+
+        def replaced(column: Step, part: Step) -> Step:
+            return steps.update(column, taken(steps.places_of(column), 0, place.step), part)
+
+        self._merge(self._as_row(item), replaced, count)
+
+    def _merge(self, rows: Table, combine: Callable[[Step, Step], Step], count: Size) -> None:
+        """``combine`` makes each new column from the old one, and that of the rows."""
+        old, whole = self.columns, Table()
+        layout = layout_of(old.steps, rows.steps)
         whole.steps, whole.counts[()] = dict(old.steps), _capacity(old)
-        joined, added = whole.completed(layout), row.completed(layout)
-        for path, part in added.items():
-            part = self._fitted(part, joined[path])
-            if old.is_reserved:
-                places = steps.slice_of(steps.places_of(joined[path]), 0, old.count, 1)
-                joined[path] = Storage(steps.update(joined[path], places, part)).held
-            else:
-                joined[path] = Storage(steps.concatenate([joined[path], part], 0)).held
+        joined = whole.completed(layout)
+        for path, part in rows.completed(layout).items():
+            joined[path] = Storage(combine(joined[path], self._fitted(part, joined[path]))).held
         memory = Storage(TRUE)
-        for storage in (*old.memory.aliases, *(x for array in row.arrays.values() for x in array.storage.relatives())):
+        for storage in (*old.memory.aliases, *(x for y in rows.arrays.values() for x in storage_of(y).relatives())):
             memory.alias(storage)
         columns = dict.fromkeys(layout, TRUE) | joined
-        self.content.value = dataclasses.replace(old, count=old.count + 1, steps=columns, memory=memory)
+        self.content.value = dataclasses.replace(old, count=count, steps=columns, memory=memory)
 
     def _as_row(self, item: Any) -> Table:
         """The columns of a list of this one item."""
@@ -108,8 +131,9 @@ class GrowingList(ListBase):
         row.add((), item)
         row.counts[()] = 1
         kinds = [path[-1] for path in row.steps if isinstance(path[-1], Kind)]
-        if any(kind.name == "record" and kind.key[0] is list for kind in kinds):
+        for items in row.lists.values():
             tracing().lessons.lists_of_lists.add(self.site)
+            tracing().staging.appended.append((items, list(items)))
         if len(kinds) == len(row.steps) or any(kind.name not in _HELD for kind in kinds):
             refuse("a list that grows in a loop or a branch on the data, with such an item", "append numbers or arrays")
         if self._ragged:
@@ -135,12 +159,44 @@ class GrowingList(ListBase):
         return part
 
     def extend(self, items: Any) -> None:
-        for item in list(items):
-            self.append(item)
+        rows, lessons = Table(), tracing().lessons
+        if isinstance(items, GrowingList) and not self._ragged and not items._ragged:
+            rows.steps, rows.counts[()], rows.arrays[()] = items._filled(), items.columns.count, items.columns
+            lessons.lists_of_lists |= {self.site} if items.site in lessons.lists_of_lists else set()
+        elif isinstance(items, Array) and items.ndim and not self._ragged:
+            place = (Kind("array" if items.ndim > 1 else "scalar", (items.dtype, items.ndim - 1)),)
+            rows.steps[place], rows.counts[()] = TRUE, items.sizes[0]
+            rows.add_step(place, items.step)
+            rows.arrays.update({place: items} if items.ndim > 1 else {})
+        else:
+            for item in list(items):
+                self.append(item)
+        if rows.steps:
+            self._append_rows(rows)
 
-    def __iadd__(self, items: Any) -> Any:  # type: ignore[misc]
+    def insert(self, index: Any, item: Any) -> None:
+        rest = self[index:]
+        self.content.value = self[:index].columns
+        self.append(item)
+        self.extend(rest)
+
+    def clear(self) -> None:
+        self.content.value = Columns(0, {}, Storage(TRUE))
+
+    def copy(self) -> "GrowingList":
+        return GrowingList(self.site, Columns(self.columns.count, self._filled(), self.columns.memory))
+
+    def __iadd__(self, items: Any) -> Any:
+        if isinstance(items, Array | np.ndarray):  # numpy adds then
+            self._refuse()
         self.extend(items)
         return self
+
+    def __add__(self, other: Any) -> Any:
+        return self.copy().__iadd__(other) if isinstance(other, list | GrowingList) else self._refuse()
+
+    def __radd__(self, other: Any) -> Any:
+        return GrowingList.of(self.site, other).__iadd__(self) if type(other) is list else self._refuse()
 
     def pop(self, index: Any = -1) -> Any:
         if type(index) is not int or index not in (0, -1) or self._ragged:
@@ -285,8 +341,15 @@ class GrowingList(ListBase):
     def _refuse(self, *unused: Any, **ignored: Any) -> NoReturn:
         refuse("this use of a list that grows in a loop or a branch on the data", _AS_ARRAY)
 
-    __array__ = __setitem__ = __delitem__ = __contains__ = __repr__ = _refuse
-    __add__ = __radd__ = __mul__ = __rmul__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __array__ = __delitem__ = __contains__ = __repr__ = _refuse
+    __mul__ = __rmul__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+
+def _refuse_changed_items() -> None:
+    """The columns hold what an inner list had when it was appended, but Python's list would follow it."""
+    for items, then in tracing().staging.appended:
+        if len(items) != len(then) or not all(map(operator.is_, items, then)):
+            refuse("a change to a list after it was appended to one that grows in a loop", "append list(row)")
 
 
 def _capacity(columns: Columns) -> Size:

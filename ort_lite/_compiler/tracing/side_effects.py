@@ -20,6 +20,7 @@ import numpy as np
 
 from ort_lite._compiler import bytecode
 from ort_lite._compiler.reachability import is_compilers, is_installed
+from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._compiler.syntax.backend import Return, Variable
 from ort_lite._compiler.tracing.alternatives import Either, Lost, possible
 from ort_lite._compiler.tracing.array import Array
@@ -111,6 +112,9 @@ class Watch:
         watches.append(self)
         try:
             returned = block(*arguments)
+        except (Exception, SizeNeeded):
+            self._let_empty_lists_grow()
+            raise
         finally:
             watches.pop()
         for value, before in self._states:
@@ -122,6 +126,14 @@ class Watch:
         if self._iterator is not None:
             refuse("an iterator from outside a loop or a branch on the data", "index an array")
         return returned
+
+    def _let_empty_lists_grow(self) -> None:
+        """A block may fail before it shows that a list grows, as with ``counts[-1] += 1`` or ``keep.extend(rows)``."""
+        known = tracing()
+        made = [known.staging.lists.get(id(value)) for value, before in self._states if len(before) == 1]  # its type
+        if not known.has_learnt and (sites := [site for _, site in filter(None, made)]):
+            known.lessons.ragged_axes |= dict.fromkeys(sites, ())
+            known.start_again()
 
 
 def _refuse_change(value: Any) -> None:

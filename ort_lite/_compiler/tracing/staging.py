@@ -34,6 +34,7 @@ class Staging:
     turns: list[Late] = field(default_factory=list)  # of the open loops
     conditions: dict[Step, bool] = field(default_factory=dict)  # of the open branches
     lists: dict[int, tuple[list[Any], Site]] = field(default_factory=dict)  # those that the body has made, by id
+    appended: list[tuple[list[Any], list[Any]]] = field(default_factory=list)  # inner lists, and their items then
     changed_names: dict[Site, set[str]] = field(default_factory=dict)  # a loop's first guess at what it carries
     may_be_none: bool = False  # whether the body has held a value that only a run shows to be None
     may_be_bool: bool = False
