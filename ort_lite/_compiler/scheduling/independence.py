@@ -9,7 +9,7 @@ They may if it carries only arrays, and each turn reads and updates its own slab
 
 from ort_lite._compiler.program import blocks, steps
 from ort_lite._compiler.program.blocks import Binding, Block, Loop
-from ort_lite._compiler.program.expressions import Size, late_in, linear_in
+from ort_lite._compiler.program.expressions import Late, Size, late_in, linear_in
 from ort_lite._compiler.program.sizes import is_nonnegative
 from ort_lite._compiler.program.steps import Step
 
@@ -36,7 +36,7 @@ class _Slabs:
         ((start, length),), turn = self._runs, self._loop.turn
         nested = blocks.with_nested(self._loop.body.steps)
         bodies = [self._loop.body, *(block for step in nested for block in blocks.blocks_of(step))]
-        own = {turn, *(step.turn for step in nested if isinstance(step, Loop))}
+        own: set[Late] = {turn, *(step.turn for step in nested if isinstance(step, Loop))}
         own |= {effect.size for body in bodies for effect in body.effects if isinstance(effect, Binding)}
         if not (line := linear_in(start, turn)) or late_in(*line) & own:
             return False

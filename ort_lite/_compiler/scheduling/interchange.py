@@ -127,7 +127,8 @@ def _over_tiles(loop: Loop, found: Sequence[Axes], work: Size, needed: Container
     inner = relaid or _with_packed_tables(inner, cuts)
     results, before, captured = [], [], list(loop.body.captured)
     for position, (whole, own) in enumerate(zip(wholes, inner.parameters, strict=True)):
-        result, places = steps.Result((inner,), own.dtype, own.shape, position), steps.places_of(whole)
+        result: Step = steps.Result((inner,), own.dtype, own.shape, position)
+        places = steps.places_of(whole)
         for cut in cuts:
             places = steps.slice_of(places, cut.axes[position], cut.origin, cut.count)
         if relaid and not shared[position]:
