@@ -34,7 +34,7 @@ class _Job(NamedTuple):
     targets: tuple[Tensor, ...]
     length: Number
     has_rows: bool  # whether the signals lie along the last axis
-    side_by_side: Vector  # the count of signals in a layer, which is cut into groups
+    side_by_side: Number  # the count of signals in a layer, which is cut into groups
     together: Number  # how many a group has, but for the last
     groups_in_a_layer: Vector
     plan: Plan
