@@ -244,7 +244,7 @@ def test_ctrl_c_runs_a_users_finally_and_exit_handlers():
         "    finally: print('finally')\n"
     )
     onnx.save(node_model("test::Stop", [W], shapes="static")[0], "custom.onnx")
-    result = command_with_default_signals(["-m", "ort_lite", "run", "custom.onnx", "--ops", "stopping.py"])
+    result = command_with_default_signals(["-m", "ort_lite", "compare", *["custom.onnx"] * 2, "--ops", "stopping.py"])
     assert (result.returncode, result.stderr) == (130, "") and result.stdout.endswith("finally\nat exit\n")
 
 

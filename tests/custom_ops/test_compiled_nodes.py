@@ -143,7 +143,7 @@ def test_explain_shows_the_loops_or_says_whether_the_flag_would_do():
     text = norm.explain(TensorSpec(np.float32, ["rows", 768]), assembly=True)
     assert all(words in text for words in ("is compiled", "vector", "thread", "Assembly", "sqrt"))
     assert "enough for this body" in operator_for(np.cumsum, [X], compiled=False).explain(X)
-    assert "would not be enough: np.sort" in operator_for(np.sort, [X], compiled=False).explain(X)
+    assert "would not be enough: np.linalg.pinv" in operator_for(np.linalg.pinv, [X], compiled=False).explain(X)
 
 
 @onnx_op("test::Fold", compiled=True)

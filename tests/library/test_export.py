@@ -143,8 +143,8 @@ def test_another_architecture_needs_its_own_compiler(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("body", "advice"),
     [
-        (np.linalg.inv, r"attach a \.kernel, since compiled=True would not be enough: np.linalg.inv cannot"),
-        (np.sort, r"attach a \.kernel, since compiled=True would not be enough: np.sort cannot"),
+        (np.linalg.pinv, r"attach a \.kernel, since compiled=True would not be enough: np.linalg.pinv cannot"),
+        (np.sort, "pass compiled=True"),
         (np.cumsum, "pass compiled=True"),
         (lambda x: x - x.mean(), "pass compiled=True"),
         (lambda x: x.T, "pass compiled=True"),

@@ -12,6 +12,7 @@ from onnx import helper
 
 from ort_lite import _bridge, register
 from ort_lite._base.source import Source
+from ort_lite._custom_ops import registry
 from ort_lite._host.options import read_with
 from ort_lite._session.cache_key import key_of
 from ort_lite._session.option_probes import faulty_model
@@ -131,7 +132,10 @@ def test_the_surroundings_count(monkeypatch):
     assert len({*keys, key()}) == 5
 
 
-def test_a_library_counts_if_the_model_uses_an_operator_of_it():
+def test_a_library_counts_if_the_model_uses_an_operator_of_it(monkeypatch):
+    # With another test's operator in the default domain, register would turn an optimizer off.
+    built_in = [operator for operator in registry.operators() if operator.schema.domain == DOMAIN]
+    monkeypatch.setattr(registry, "operators", lambda: built_in)
     custom, _ = node_model(f"{DOMAIN}::LogSoftmax", [WEIGHTS])
     register(options := quiet_options())
     assert key(given=options) == key() and key(custom, options) is None

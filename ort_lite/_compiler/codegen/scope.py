@@ -111,6 +111,8 @@ class Scope:
         if key not in self._emitted:
             terms = []
             for monomial, factor in sorted_terms(size):
+                if not -(2**63) <= factor < 2**63:
+                    raise ValueError(f"the size {size} is too large")
                 factors = [self._atom(atom, per_lane) for atom in monomial]
                 terms.append(_combined("mul", factors + [constant(factor, INT64)] * (factor != 1 or not factors)))
             self._emitted[key] = _combined("add", terms)
