@@ -139,7 +139,7 @@ def item_of(owner: Any, position: Any) -> Any:
     if isinstance(owner, tuple) and isinstance(position, str):  # a record of a structured array
         return getattr(owner, position)
     if isinstance(owner, Traced | Table):
-        return owner[operand(position)]
+        return owner[operand(position)]  # type: ignore[index]
     if isinstance(owner, tuple) and isinstance(position, Vector):
         return sequences.picked(owner, position)
     if leaves(position):

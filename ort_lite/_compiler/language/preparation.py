@@ -26,7 +26,7 @@ from ort_lite._compiler.syntax.rewrite import rewrite
 from ort_lite._compiler.syntax.source import tree_of
 from ort_lite._compiler.vectors import failure, trace
 
-_OPERATORS = {
+_OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.LShift: "lshift", ast.RShift: "rshift", ast.MatMult: "matmul"},
     **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
@@ -118,7 +118,7 @@ class _Preparation(ast.NodeTransformer):
         elif type(node.ops[0]) in _OPERATORS:
             return _operation(node.ops[0], left, *others)
         elif isinstance(node.ops[0], ast.In | ast.NotIn):
-            found = call(BACKEND, "contains", left, *others)
+            found = call(BACKEND, "is_in", left, *others)
             return found if isinstance(node.ops[0], ast.In) else ast.UnaryOp(ast.Not(), ast.copy_location(found, node))
         return ast.Compare(left, node.ops, others)
 
@@ -184,7 +184,7 @@ class _Operand:
         operations.set_item(self.value, position, value)
 
     __lt__, __le__, __gt__, __ge__ = map(_relation, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__ = map(_relation, (operator.eq, operator.ne))  # type: ignore[assignment]
+    __eq__, __ne__ = map(_relation, (operator.eq, operator.ne))
 
 
 class Hooks(Control):
@@ -192,7 +192,7 @@ class Hooks(Control):
         _locate()
         return operations.operate(getattr(operator, sign), *operands)
 
-    def contains(self, item: Any, container: Any) -> Any:
+    def is_in(self, item: Any, container: Any) -> Any:
         _locate()
         return operations.contains(container, item)
 

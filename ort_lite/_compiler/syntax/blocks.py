@@ -69,8 +69,8 @@ def blocks_of(code: CodeType) -> dict[int, Block]:
         if start not in blocks:
             first = positions[start]
             end = next((at for at in range(first + 1, len(instructions)) if instructions[at].offset in starts), None)
-            following = instructions[end].offset if end else -1
-            blocks[start], stacks = reader.read(instructions[first:end], following, stack)
+            after = instructions[end].offset if end else -1
+            blocks[start], stacks = reader.read(instructions[first:end], after, stack)
             pending += zip(blocks[start].successors, stacks, strict=True)
     return blocks
 
