@@ -19,7 +19,7 @@ class Contender(NamedTuple):
     @staticmethod
     def of(path: str, options: Namespace, sizes: Sizes, fuse: bool) -> "Contender":
         if not os.path.isdir(path):
-            keywords = {"kernels": options.kernels, "fuse": fuse, "dims": sizes.typical}
+            keywords = {"kernels": options.kernels, "fuse": fuse, "dims": sizes.middle()}
             return Contender(path, options.threads, keywords)
         model, library = os.path.join(path, "model.onnx"), os.path.abspath(os.path.join(path, "libmodel.so"))
         if not (os.path.isfile(model) and os.path.isfile(library)):
