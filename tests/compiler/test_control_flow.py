@@ -421,6 +421,29 @@ def test_other_changes_to_a_list_that_grows(function):
     agrees(function, *map(floats, (9, 0, 1, 40)))
 
 
+def test_a_scalar_must_fit_the_signed_integers_that_it_is_stored_in():
+    def stored(x, k):
+        y, wrapped = np.zeros((3, len(x)), np.int8), np.zeros(len(x), np.uint8)
+        for i in range(len(x)):
+            y[0, i], y[1, i], y[2, i], wrapped[i] = x[i], k[i], max(-1, x[i]), k[i]
+        return y, wrapped
+
+    cases = [(np.float32([x]), np.int64([k])) for x, k in ((-128.5, -128), (127.9, 127), (128, 0), (0, -129))]
+    agrees(stored, *cases, (np.float32([np.inf]), np.int64([0])))
+
+
+def test_the_largest_of_an_array_that_a_loop_carries():
+    def greedy(x):
+        x, found = x.copy(), []
+        for _ in range(len(x)):
+            i, j = np.unravel_index(x.argmax(), x.shape)
+            found.append((i, j))
+            x[i] = x[:, j] = -np.inf
+        return np.array(found)
+
+    agrees(greedy, floats(9, 40).round(), floats(1, 1), np.where(floats(9, 40) > 2, np.float32("nan"), 0), floats(2, 0))
+
+
 TOTALS = {"sum": 0}
 
 

@@ -23,7 +23,7 @@ from ort_lite._compiler.tracing.array import Array, leaves, mapped, result
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.carried import EVERY_EXIT, FALSE, SIGNAL, Builder, Fact, Table, layout_of
 from ort_lite._compiler.tracing.dispatch import FUNCTIONS, implements, record_call
-from ort_lite._compiler.tracing.elementwise import step_as
+from ort_lite._compiler.tracing.elementwise import step_as, stored_as
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import Number, python_type_of
 from ort_lite._compiler.tracing.requirements import with_details
@@ -195,7 +195,7 @@ def _call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
     if function in (operator.getitem, operator.setitem) and isinstance(array := arguments[0], Array):
         arguments = [array, mapped(arguments[1], as_integer), *arguments[2:]]
         if function is operator.setitem and all(map(scalar_kind, possible(arguments[2]))):
-            arguments[2] = distributed(arguments[2], lambda option: result(step_as(option, array.dtype)))
+            arguments[2] = distributed(arguments[2], lambda option: result(stored_as(option, array.dtype)))
     whole = next((leaf for leaf in leaves((arguments, keywords)) if isinstance(leaf, Either)), None)
 
     def with_option(option: Any) -> Any:

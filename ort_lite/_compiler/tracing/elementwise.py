@@ -1,5 +1,6 @@
 """Ufuncs, casts and ``np.where``. numpy itself decides every type."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -42,6 +43,15 @@ def step_as(operand: Any, dtype: DType) -> Step:
         else:
             assumptions().check(fits.step, OverflowError, f"{{}} is out of bounds for {dtype}", operand.step)
     return constant_folding.folded(pairs.cast(as_array(operand).step, dtype))
+
+
+def stored_as(value: Any, dtype: DType) -> Step:
+    """For ``y[i] = value``. numpy stores a scalar in signed integers through Python's ``int``, so it must fit."""
+    is_scalar = isinstance(value, np.generic) or (isinstance(value, Array) and value.is_scalar)
+    if is_scalar and dtype.kind == "i" and value.dtype.kind in "iuf" and not np.can_cast(value.dtype, dtype):
+        value = value.as_number() if isinstance(value, Array) and not value.step.is_known else value.item()
+    is_truncated = python_type_of(value) is float and dtype.kind in "iu"
+    return step_as(math.trunc(value) if is_truncated else value, dtype)
 
 
 def apply(function: Any, operands: Sequence[Step], dtype: DType) -> Step:

@@ -11,7 +11,7 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, leaves, new, result, with_numpy
 from ort_lite._compiler.tracing.dispatch import Recorded, implements
-from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, write_out
+from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, stored_as, write_out
 from ort_lite._compiler.tracing.gathers import gather, line_at, short_list
 from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of
 from ort_lite._compiler.tracing.scatters import scatter
@@ -138,7 +138,7 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
     picked = _pick(x, key)
     view = picked.view
     if not picked.arrays:
-        view.assign(constant_folding.folded(shapes.broadcast_to(step_as(value, x.dtype), view.sizes)))
+        view.assign(constant_folding.folded(shapes.broadcast_to(stored_as(value, x.dtype), view.sizes)))
     elif not _assigns_by_formula(picked, step_as(value, x.dtype)):
         scatter(x, lambda places: places[key], value)
 

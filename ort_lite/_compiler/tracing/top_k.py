@@ -2,8 +2,8 @@
 
     np.argsort(x)[:, 2:5]   ->   the positions of ranks 2, 3 and 4, of which it takes [:, 0:3]
 
-``argmax`` is two reductions, which fuse with their neighbours. Where the program has barriers anyway, that of an input
-becomes a routine, which reads it once.
+``argmax`` is two reductions, which fuse with their neighbours. Where the program has barriers anyway, that of a stored
+array becomes a routine, which reads it once.
 """
 
 import functools
@@ -29,8 +29,10 @@ _extremes: weakref.WeakKeyDictionary[Step, Step] = weakref.WeakKeyDictionary()
 
 def note_extreme(formula: Step, rows: Step, ufunc: np.ufunc) -> None:
     """``formula`` is the first position of each row's maximum or minimum, with the axis kept."""
-    is_input = isinstance(rows.source if isinstance(rows, steps.Reshape) else rows, steps.Input)
-    if is_input and rows.dtype.char in "fd" and guess(rows.shape[-1]) >= _SHORTEST_SEARCHED:
+    whole = rows.source if isinstance(rows, steps.Reshape) else rows
+    # Several rows that a loop carries keep the formula, with which the loop can be cut into tiles.
+    is_stored = isinstance(whole, steps.Input) or (isinstance(whole, steps.Parameter) and formula.count == 1)
+    if is_stored and rows.dtype.char in "fd" and guess(rows.shape[-1]) >= _SHORTEST_SEARCHED:
         types, settings = ((steps.INT64, formula.shape),), (("ufunc", ufunc),)
         routine = steps.Routine((rows,), steps.BOOL, (), first_extremes, types, rows.shape[-1:], settings, False)
         _extremes[formula] = steps.cast(routine.results[0], formula.dtype)
