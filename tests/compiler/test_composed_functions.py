@@ -139,7 +139,7 @@ def test_the_elementwise_ones_work_under_that_flag():
         (lambda x, i: np.insert(i, i[0], 1), X, PLACES * 2, "outside an axis of size 5"),
         (lambda x, i: np.average(x, 0, i), X, PLACES * 0, "Weights sum to zero"),
         (lambda x, i: np.nanargmax(x, 1), X * np.nan, PLACES, "All-NaN slice"),
-        (lambda x, i: x[x > 0].max(), -abs(X), PLACES, "is empty"),
+        (lambda x, i: x[x > 0].max(), -abs(X), PLACES, "cannot reduce the empty axis"),
         (lambda x, i: np.digitize(x, i.cumsum()), X, PLACES - 2, "monotonically"),
     ],
 )

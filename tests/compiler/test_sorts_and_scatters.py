@@ -80,6 +80,7 @@ SIZES = {
     "triangles": lambda x: (*np.triu_indices(len(x), 1), *np.tril_indices(len(x), -1, x.shape[1])),
     "compress": lambda x: (x.compress(x[:2, 0] > 0, 0), np.extract(x > 1, x), np.delete(x, rows_of(x)[:2], 0)),
     "repeat": lambda x: (np.repeat(x, counts_of(x)), x.repeat((x > 0).sum(1), 0), np.repeat(x, (x > 8).sum(), 1)),
+    "repeat by a truth": lambda x: (np.repeat(x, x.sum() > 0, 1), np.repeat(x.sum(), 2, 0)),
     "unique": lambda x: np.unique(x, return_index=True, return_inverse=True, return_counts=True),
     "sets": lambda x: (np.union1d(x[:1], x[1:2]), np.intersect1d(x[:1], x[1:2]), *np.unique_counts(x)),
     "computed bounds": lambda x: (
@@ -178,7 +179,7 @@ def test_a_session_gives_what_numpy_does_at_any_size(name):
 
 
 @pytest.mark.parametrize(
-    "name", cases(["masks", "windows"], ["at", "bincount", "repeat", "medians", "unique"], STANDARD)
+    "name", cases(["masks", "windows"], ["at", "bincount", "repeat", "repeat by a truth", "medians"], STANDARD)
 )
 def test_so_do_its_standard_nodes(name):
     (first, results), *_ = tried = [*trials(BODIES[name])]

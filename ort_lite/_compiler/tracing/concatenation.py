@@ -221,14 +221,15 @@ def _tile(A: Any, reps: Any) -> Array:
 
 @implements(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    a, axis = (ravel(a), 0) if axis is None else (as_array(a), one_axis(axis, np.ndim(a)))
-    counts = as_array(repeats)
+    a = ravel(a) if axis is None or not np.ndim(a) else as_array(a)
+    axis, counts = one_axis(axis or 0, a.ndim), as_array(repeats)
     if counts.ndim > 1:
         raise ValueError("the repeats must have one dimension, or none")
     if counts.sizes not in ((), (1,)):
         step = shapes.broadcast_to(counts.astype(np.int64, casting="safe").step, (a.sizes[axis],))
         return new(taken(a.step, axis, repeated_positions(new(step))), is_in_order=True)
-    repeats = counts[0] if counts.ndim else repeats
+    if counts.ndim or counts.dtype.kind == "b":
+        repeats = ravel(counts)[0] + 0  # which makes a bool an integer
     return new(_repeated(a.step, axis, shapes.as_shape(repeats)[0], is_tiled=False), is_in_order=True)
 
 
