@@ -416,7 +416,17 @@ def replaced_rows(x):
     return np.stack(rows)
 
 
-@pytest.mark.parametrize("function", [run_lengths, *(pytest.param(f, marks=sweep) for f in (extended, replaced_rows))])
+def rows_with_zeros(x):
+    rows = [(0, 1, np.float64(2))]
+    for value in x.astype(np.float64):
+        rows.append((value, 0, -value))
+        rows.append((0, x[0], value))
+    return np.array(rows)
+
+
+@pytest.mark.parametrize(
+    "function", [run_lengths, rows_with_zeros, *(pytest.param(f, marks=sweep) for f in (extended, replaced_rows))]
+)
 def test_other_changes_to_a_list_that_grows(function):
     agrees(function, *map(floats, (9, 0, 1, 40)))
 

@@ -269,7 +269,8 @@ class GrowingList(ListBase):
         columns = self._filled()
         if not columns:
             return new(steps.constant(np.array([], dtype)))
-        return self._stacked((), Builder(columns, columns, set()), columns, dtype)
+        builder = Builder(columns, columns, set())
+        return self._stacked((), builder, columns, _settled_type(builder, columns) if dtype is None else dtype)
 
     def _stacked(self, path: Path, builder: Builder, columns: dict[Path, Step], dtype: Any) -> Array:
         whole: Any = None
@@ -350,6 +351,18 @@ def _refuse_changed_items() -> None:
     for items, then in tracing().staging.appended:
         if len(items) != len(then) or not all(map(operator.is_, items, then)):
             refuse("a change to a list after it was appended to one that grows in a loop", "append list(row)")
+
+
+def _settled_type(builder: Builder, columns: dict[Path, Step]) -> Any:
+    """The type of the array, if the members that every item has decide it, as ``x`` does in ``(x, 0 if c else x)``."""
+    types = {path[:-1]: builder.step_at(path[:-1]).dtype for path in columns if path[-1] == "value"}
+
+    def is_in_every_item(place: Path) -> bool:
+        return all(len(builder.kinds_at(place[:at])) == 1 for at in range(0, len(place), 2))
+
+    certain = [dtype for place, dtype in types.items() if is_in_every_item(place)]
+    common = np.result_type(*types.values())
+    return common if certain and np.result_type(*certain) == common else None
 
 
 def _capacity(columns: Columns) -> Size:
