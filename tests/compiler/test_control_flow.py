@@ -334,6 +334,16 @@ def test_a_long_fixed_loop_stays_a_loop_and_a_short_one_does_not():
     assert "= loop(" not in program_of(recurrence, floats(4, 4), is_open=False)
 
 
+def test_a_short_loop_of_many_reductions_stays_a_loop():
+    def balanced(x):
+        for _ in range(16):
+            x = x / x.sum(0)
+            x = x / x.sum(1, keepdims=True)
+        return x
+
+    assert "= loop(" in program_of(balanced, floats(9, 9))
+
+
 def test_a_fixed_loop_that_cannot_stay_one_is_unrolled():
     weights = {f"w{i}": i / 7 for i in range(20)}
 

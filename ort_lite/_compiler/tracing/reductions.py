@@ -12,6 +12,7 @@ from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.dispatch import implements, record_call
 from ort_lite._compiler.tracing.elementwise import step_as
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import BOOL, FLOAT64, Number, number_for, size_of
 from ort_lite._compiler.tracing.selection import unselected
 from ort_lite._compiler.tracing.shapes import one_axis, some_axes
@@ -21,6 +22,7 @@ from ort_lite._compiler.vectors.vector import computed_as
 
 _ON_TRUTHS = {np.logical_or: np.maximum, np.logical_and: np.minimum}
 _COMBINING = (np.add, np.multiply, np.maximum, np.minimum)
+_COST = 30  # to the compiler of a reduction over an open size, in arrays
 
 
 def _axes(axis: Any, x: Array) -> tuple[int, ...]:
@@ -68,6 +70,8 @@ def reduce(
         identity = steps.identity_of(function, step.dtype)
         step = as_array(np.where(broadcast_to(where, x.sizes), new(step), identity)).step
     total = new(steps.reduce(function, _without_selection(step, axes, function), axes))
+    if not all(isinstance(x.sizes[at], int) for at in axes):
+        tracing().staging.clock += _COST
     if initial is not None:
         total = function(total, new(step_as(initial, dtype)))
     shape = tuple(size for at, size in enumerate(total.sizes) if keepdims or at not in axes)
