@@ -23,7 +23,8 @@ from ort_lite._compiler.tracing.numbers import as_size, number_for
 from ort_lite._compiler.tracing.selection import taken
 from ort_lite._compiler.tracing.shapes import one_axis
 from ort_lite._compiler.tracing.slicing import Span
-from ort_lite._compiler.tracing.views import broadcast_to, ravel, with_shape
+from ort_lite._compiler.tracing.sorting import argsort
+from ort_lite._compiler.tracing.views import broadcast_to, moveaxis, ravel, with_shape
 
 
 @implements(np.concatenate)
@@ -93,13 +94,13 @@ def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
     added = new(step_as(values, x.dtype))
     added = with_shape(added, (1,) * (x.ndim - added.ndim) + added.sizes)
     if places.sizes in ((), (1,)):
-        added, at = (added, places[0]) if places.ndim else (np.moveaxis(added, 0, axis), obj)
+        added, at = (added, places[0]) if places.ndim else (moveaxis(added, 0, axis), obj)
         middle = new(shapes.broadcast_to(added.step, with_size(x.sizes, axis, added.sizes[axis])))
         return new(_concatenate([x[*lead, :at], middle, x[*lead, at:]], axis).step)
     added = new(shapes.broadcast_to(added.step, with_size(x.sizes, axis, places.sizes[0])))
     # Sorted by place, each new element comes before the old one that stood there.
     keys = _concatenate([np.where(places < 0, places + size, places), new(steps.counting(x.sizes[axis]))])
-    return new(taken(_concatenate([added, x], axis).step, axis, np.argsort(keys, kind="stable").step))
+    return new(taken(_concatenate([added, x], axis).step, axis, argsort(keys).step))
 
 
 def _split(must_be_equal: bool, ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
