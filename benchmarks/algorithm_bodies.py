@@ -4,6 +4,9 @@
 # mypy: ignore-errors
 # ruff: noqa: E741, RUF046, RUF059
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -253,7 +256,7 @@ def _mel():
     return (np.maximum(0, np.minimum(up, down)) * 2 / (edges[2:] - edges[:-2])[:, None]).astype(np.float32)
 
 
-CASES = {
+CASES: dict[Callable[..., Any], tuple[NDArray[Any], ...]] = {
     selective_scan: (
         _n(1, 256, 512),
         _n(1, 256, 512) - 3,

@@ -65,7 +65,7 @@ class _CrossStage(nn.Module):
         self.bottleneck = nn.Sequential(_with_silu(half, half, 3), _with_silu(half, half, 3))
 
     def forward(self, x: Any) -> Any:
-        kept, changed = self.first(x).split(self.last[0].out_channels // 2, 1)  # type: ignore[index, union-attr]
+        kept, changed = self.first(x).split(self.last[0].out_channels // 2, 1)
         return self.last(torch.cat([kept, changed, changed + self.bottleneck(changed)], 1))
 
 
