@@ -151,7 +151,7 @@ def link(
         (folder / "tables.c").write_text(_tables(by_domain, requirements))
         (folder / "exports").write_text("{ global: RegisterCustomOps; local: *; };\n")
         linking = "-Wl,--version-script=exports,-z,defs,-z,nodelete,-z,noexecstack,--as-needed"
-        inputs = "-I", _BRIDGE, "tables.c", *sorted(folder.glob("*.o"))
+        inputs: list[str | Path] = ["-I", _BRIDGE, "tables.c", *sorted(folder.glob("*.o"))]
         compiler.run(folder, *_FLAGS, "-shared", "-s", *inputs, linking, "-lm", "-o", "ops.so")
         shutil.move(folder / "ops.so", library)
 

@@ -26,7 +26,8 @@ REORDERED = {
 }
 SEEDS = [seed for seed in range(5000 if IS_SOAK else 24) if seed not in REORDERED]
 SEEDS += range(FIRST_SPECTRAL_SEED, FIRST_SPECTRAL_SEED + (600 if IS_SOAK else BATCH))
-SEEDS += SORTING_SEEDS[: 600 if IS_SOAK else BATCH]
+SEEDS += SORTING_SEEDS[: 600 if IS_SOAK else BATCH - 1]
+SEEDS.append(51293)  # a choice that settles while its loads are laid out
 BATCHES = [
     pytest.param(SEEDS[at : at + BATCH], id=f"from {at}", marks=[pytest.mark.sweep] if at else [])
     for at in range(0, len(SEEDS), BATCH)

@@ -146,5 +146,6 @@ class Rewriter:
                 rebuilt = choice(sizes[0], operands[0], operands[1], value.detail)
             else:
                 rebuilt = type(value)(value.dtype, operands, sizes, value.detail)
-            self._values[value] = self._finish(rebuilt) if self._finish else rebuilt
+            # A choice that is settled becomes one of its operands, which is finished already.
+            self._values[value] = self._finish(rebuilt) if self._finish and rebuilt not in operands else rebuilt
         return self._values[value]

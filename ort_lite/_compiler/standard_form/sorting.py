@@ -1,11 +1,13 @@
 """The routines that sort and select. TopK keeps ties in their order, but has no place for NaN."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.program.sizes import Shape, minimum
 from ort_lite._compiler.routines import argmax, compaction, sorting
 from ort_lite._compiler.standard_form import layout
 from ort_lite._compiler.standard_form.sizes import SizeNodes
@@ -32,7 +34,7 @@ def _first_extremes(routine: steps.Routine, operands: list[Any], sizes: SizeNode
 def _sort_rows(routine: steps.Routine, operands: list[Value], sizes: SizeNodes) -> list[Value]:
     (length, start, count), settings = routine.arguments, dict(routine.settings)
     x = -operands[0] if settings["is_negated"] else operands[0]
-    order = _order(x, length, start + count, sizes)
+    order = _order(x, (*routine.source.shape[:-1], length), start + count, sizes)
     if start != 0:
         order = order.call("Slice", sizes.listed([start]), [layout.END], [len(routine.source.shape) - 1])
     return [order if settings["gives_positions"] else _taken(x, order)]
@@ -45,7 +47,7 @@ def _lexsort(routine: steps.Routine, operands: list[Value], sizes: SizeNodes) ->
         raise NotImplementedError("standard ONNX cannot sort by an open count of keys, so the model needs the library")
     order = sizes.counting(length)
     for row in range(count):
-        order = _taken(order, _order(_taken(operands[0].call("Gather", row, axis=0), order), length, length, sizes))
+        order = _taken(order, _order(_taken(operands[0].call("Gather", row, axis=0), order), (length,), length, sizes))
     return [order]
 
 
@@ -53,11 +55,14 @@ def _taken(x: Value, order: Value) -> Value:
     return x.call("GatherElements", order, axis=-1)
 
 
-def _order(x: Any, length: Size, count: Size, sizes: SizeNodes) -> Value:
+def _order(x: Any, shape: Shape, count: Size, sizes: SizeNodes) -> Value:
     """The positions of the first ``count`` along the last axis."""
+    *rows, length = shape
 
     def smallest(keys: Value, some: Size) -> Value:
-        return keys.nodes.output(keys.call("TopK", sizes.listed([some]), largest=0), 1, INT64)
+        asked = some * minimum(math.prod(rows), 1)  # of no rows, runtime 1.24 can take none without crashing
+        found = keys.nodes.output(keys.call("TopK", sizes.listed([asked]), largest=0), 1, INT64)
+        return layout.reshaped(found, (*rows, asked), (*rows, some), sizes)
 
     if x.dtype.kind != "f":
         return smallest((x + 2**63 if x.dtype == np.uint64 else x).cast(INT64), count)

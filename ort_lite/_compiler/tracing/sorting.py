@@ -103,10 +103,10 @@ implements(np.argpartition, on_data=True)(
 
 @implements(np.lexsort, on_data=True)
 def lexsort(keys: Any, axis: int = -1) -> Any:
-    if isinstance(keys, Array) and keys.ndim == 2:
+    if isinstance(keys, Array) and keys.ndim in (1, 2):
         shapes.one_axis(axis, 1)
         assumptions().require(at_least(keys.sizes[0], 1), TypeError, "need sequence of keys with len > 0 in lexsort")
-        return order_of_columns(keys)
+        return order_of_columns(keys) if keys.ndim == 2 else as_array(np.int64(0))[()]
     first, *others = map(as_array, keys)
     if not first.sizes:  # each key is one number
         return as_array(np.int64(0))[()]
