@@ -297,7 +297,10 @@ def adder(amount):
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("x = a if b else (a, b)", r"must have one type, but has int64 on one path, and \(int64, int64\) on another"),
+        (
+            "x = a if b else (a, b); x = x, x, x",
+            r"must have one type, but has int64 on one path, and \(int64, int64\) on another",
+        ),
         ("x = ()\nfor _ in range(a): x = (x,)", "x must have one type"),
         ("x = [a, b]", "no arrays, lists or strings"),
         ("x = f'{a}'", "no arrays, lists or strings"),
