@@ -107,8 +107,12 @@ class CompiledNode:
         general = self.without_names().programs("general and exact" if in_session else "general")
         short = {name: typical[name] for name in self.body.traced().short_names(self.specs, typical)}
         specialized = self.substituted(short).usual_programs() if short else []
+        usual = self.usual_programs()
+        if len(usual) >= sum(bool(program.outputs) for program in general):  # else usual sizes may need a general one
+            # Straight ones are quick to compile anyway, and serve the commonest broadcasts.
+            general = [dataclasses.replace(program, is_fallback=not program.is_straight) for program in general]
         chosen: list[Program] = []
-        for program in (*specialized, *self.usual_programs(), *general):
+        for program in (*specialized, *usual, *general):
             needs = _declines_on(program)
             if _NEVER not in needs and not any(_declines_on(earlier) <= needs for earlier in chosen):
                 chosen.append(program)

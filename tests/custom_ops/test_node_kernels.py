@@ -83,6 +83,29 @@ def test_a_kernel_that_no_run_would_reach_is_left_out():
     assert [program.outputs[0].shape[1] == 4 for program in programs_of(np.tanh, ["n", "m"], m=4)] == [True, False]
 
 
+def test_only_a_general_program_with_barriers_is_a_fallback():
+    assert [x.is_fallback for x in programs_of(lambda x, y: np.sort(x + y), ["n", "m"], ["k", "l"])] == [False, True]
+    assert [x.is_fallback for x in programs_of(np.add, ["n", "m"], ["k", "l"])] == [False, False]
+    assert [x.is_fallback for x in programs_of(lambda x: np.sort(x), ["n", "m"])] == [False]
+
+
+def test_a_fallback_gives_the_same_bits_as_the_usual_kernel():
+    def body(x, y):
+        state = np.zeros_like(x + y)
+        for _ in range(x.shape[0]):
+            state = np.tanh(state / 3 + x) * y
+        return state
+
+    operator_for(body, [X, X])
+    inputs = {"x0": (np.float32, ["n", "m"]), "x1": (np.float32, ["k", "l"])}
+    model = model_of([helper.make_node("Body", ["x0", "x1"], ["y"], domain="test")], inputs, ["y"])
+    session = ort_lite.InferenceSession(model, quiet_options())
+    for x, y in [(normal(5, 77), normal(1, 77)), (normal(3, 64), normal(3, 1))]:
+        found = run_on(session, x, y)
+        assert_like_numpy(found, [body(x, y)])
+        np.testing.assert_array_equal(found, run_on(session, x, np.broadcast_to(y, x.shape).copy()))
+
+
 def test_typical_sizes_add_a_kernel_and_change_no_result(monkeypatch):
     operator_for(lambda x: x / x.sum(-1, keepdims=True), [X])
     model = model_of([helper.make_node("Body", ["x0"], ["y"], domain="test")], {"x0": (np.float32, ["n", "m"])}, ["y"])

@@ -42,9 +42,10 @@ class CompiledProgram:
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return self.program.text, self.attributes
+        return self.program.text, self.program.is_fallback, self.attributes
 
     def emit(self, unit: Unit, symbol: str) -> None:
+        unit.is_fallback = self.program.is_fallback
         with entry_point(unit, symbol) as frame:
             for position, expected in enumerate(self.attributes):
                 _decline_unless_equal(Tensor(None, False, tensor_at(frame.attributes, position)), expected)

@@ -106,7 +106,7 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
         body(_with_neighbours(scope.at(variable, at.get(), nest.tail_lanes, tail), nest), nest)
         at.set(at.get() + nest.tail_lanes)
 
-    if isinstance(variable.extent, int) and variable.extent < nest.lanes:
+    if _needs_no_main_loop(nest, variable):
         with loop_while(lambda: at.get() < stop):
             masked_iteration()
     elif margins:
@@ -119,6 +119,13 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
         if exact_quotient(variable.extent, nest.lanes) is None:
             with loop_while(lambda: at.get() < stop):
                 masked_iteration()
+
+
+def _needs_no_main_loop(nest: Nest, vector: Variable) -> bool:
+    """A fallback keeps it where its width decides the order of a sum, and for a matrix product's register block."""
+    if isinstance(vector.extent, int) and vector.extent < nest.lanes:
+        return True
+    return trace.current().unit.is_fallback and vector not in nest.reduced and not nest.is_matmul
 
 
 def _outside_choices(nest: Nest, through_usual: bool) -> list[Value]:

@@ -41,11 +41,11 @@ def _front_end(unit: trace.Unit) -> Any:
 
 
 @functools.cache
-def machine_for(target: Target) -> Any:
+def machine_for(target: Target, is_fallback: bool = False) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=3, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=1 if is_fallback else 3, reloc="pic", codemodel="small"
     )
 
 
@@ -55,6 +55,7 @@ class KernelIR:
 
     modules: tuple[str, ...]
     target: Target
+    is_fallback: bool = False
 
     @functools.cached_property
     def symbol(self) -> str:
@@ -66,7 +67,7 @@ def ir_of(job: Job, target: Target, checked: bool = False) -> KernelIR:
     with lock, _few_collections():
         unit = trace.Unit(target, checked, _front_end)
         job.emit(unit, _ENTRY)
-        return KernelIR(tuple(map(str, unit.modules)), target)
+        return KernelIR(tuple(map(str, unit.modules)), target, unit.is_fallback)
 
 
 @contextlib.contextmanager
@@ -82,12 +83,13 @@ def _few_collections() -> Iterator[None]:
 
 def compile_object(kernel_ir: KernelIR) -> bytes:
     with lock, _optimized(kernel_ir, kernel_ir.symbol) as module:
-        return machine_for(kernel_ir.target).emit_object(module)
+        return machine_for(kernel_ir.target, kernel_ir.is_fallback).emit_object(module)
 
 
 def assembly(job: Job, target: Target) -> str:
-    with lock, _optimized(ir_of(job, target), _ENTRY) as module:
-        return machine_for(target).emit_assembly(module)
+    kernel_ir = ir_of(job, target)
+    with lock, _optimized(kernel_ir, _ENTRY) as module:
+        return machine_for(target, kernel_ir.is_fallback).emit_assembly(module)
 
 
 @contextlib.contextmanager
@@ -96,11 +98,11 @@ def _optimized(kernel_ir: KernelIR, symbol: str) -> Iterator[Any]:
     with llvm.create_context() as context, _parsed(kernel_ir.modules[0], kernel_ir.target, context) as linked:
         for text in kernel_ir.modules[1:]:
             linked.link_in(_parsed(text, kernel_ir.target, context))
-        _optimize(linked, kernel_ir.target, symbol)
+        _optimize(linked, kernel_ir, symbol)
         yield linked
 
 
-def _optimize(linked: Any, target: Target, symbol: str) -> None:
+def _optimize(linked: Any, kernel_ir: KernelIR, symbol: str) -> None:
     for value in (*linked.functions, *linked.global_variables):
         if not value.is_declaration and value.name != _ENTRY:
             value.linkage = "internal"
@@ -108,9 +110,23 @@ def _optimize(linked: Any, target: Target, symbol: str) -> None:
     linked.verify()
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.slp_vectorization = options.loop_unrolling = False
-    with llvm.create_pass_builder(machine_for(target), options) as passes, passes.getModulePassManager() as manager:
+    with (
+        llvm.create_pass_builder(machine_for(kernel_ir.target), options) as passes,
+        _few_passes() if kernel_ir.is_fallback else passes.getModulePassManager() as manager,
+    ):
         manager.run(linked, passes)
     _refuse_foreign_symbols(linked)
+
+
+def _few_passes() -> Any:
+    """They put variables in registers and fold constants. The back end still hoists and shares instructions."""
+    manager = llvm.create_new_module_pass_manager()
+    manager.add_always_inliner_pass()
+    manager.add_sroa_pass()
+    manager.add_simplify_cfg_pass()
+    manager.add_instruction_combine_pass()
+    manager.add_simplify_cfg_pass()
+    return manager
 
 
 def _parsed(text: str, target: Target, context: Any) -> Any:

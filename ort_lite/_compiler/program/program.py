@@ -22,6 +22,7 @@ class Program:
 
     The guards run first, in their order. The steps' shapes are in terms that hold only after them.
     A program with no outputs ends in a guard that always fails.
+    A fallback serves only the unusual sizes that other programs decline, so it should above all be quick to compile.
     """
 
     dtypes: tuple[DType | None, ...]
@@ -29,6 +30,7 @@ class Program:
     guards: tuple[Guard, ...]
     effects: tuple[Effect, ...]
     outputs: tuple[Step, ...]
+    is_fallback: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "effects", blocks.live_effects(self.effects, self.outputs))

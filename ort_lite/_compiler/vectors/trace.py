@@ -47,6 +47,7 @@ class Unit:
     checked: bool
     make_front_end: Callable[["Unit"], Any]
     modules: list[Any] = field(default_factory=list)
+    is_fallback: bool = False  # it seldom runs, so it gets short code and few optimizations
 
     @functools.cached_property
     def front_end(self) -> Any:
