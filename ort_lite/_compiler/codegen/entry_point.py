@@ -125,7 +125,8 @@ def _read_sizes(program: Program, frame: Frame) -> dict[str, Vector]:
         _decline_unless(tensor.type_code == (0 if dtype is None else code_of(dtype)))
         if symbols is not None:
             _decline_unless(tensor.ndim == len(symbols))
-            sizes |= {symbol.text: as_vector(tensor.shape[axis], INT64) for axis, symbol in enumerate(symbols)}
+            shape = Tensor.over(tensor.shape.pointer, len(symbols), INT64)  # which needs no test of each index
+            sizes |= {symbol.text: as_vector(shape[axis], INT64) for axis, symbol in enumerate(symbols)}
     return sizes
 
 

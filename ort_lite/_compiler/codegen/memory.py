@@ -133,7 +133,7 @@ class Memory:
     def _pointer(self, offset: Vector, pointee: Any) -> Any:
         element = ir.IntType(8 * self.tensor.dtype.itemsize).as_pointer()
         address = builder().gep(builder().bitcast(self.tensor.pointer, element), [offset.value])
-        return builder().bitcast(builder().bitcast(address, POINTER), pointee.as_pointer())
+        return builder().bitcast(address, pointee.as_pointer())
 
     def _pointers(self, start: Vector, offsets: Vector) -> Any:
         if trace.current().unit.checked:

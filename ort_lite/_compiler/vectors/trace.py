@@ -55,6 +55,17 @@ class Unit:
         return self.make_front_end(self)
 
 
+class _FoldingBuilder(ir.IRBuilder):  # type: ignore[misc]
+    """Writing an instruction costs far more than seeing that it is not needed."""
+
+    def extract_value(self, aggregate: Any, position: int, name: str = "") -> Any:
+        while isinstance(aggregate, ir.InsertValue) and len(aggregate.indices) == 1:
+            if aggregate.indices[0] == position:
+                return aggregate.value
+            aggregate = aggregate.aggregate
+        return super().extract_value(aggregate, position, name)
+
+
 @dataclass
 class Trace:
     unit: Unit
@@ -91,7 +102,7 @@ def tracing(trace: Trace) -> Iterator[None]:
 @contextmanager
 def new_function(unit: Unit, module: Any, name: str, parameters: Sequence[Any]) -> Iterator[Any]:
     function = ir.Function(module, ir.FunctionType(I32, parameters), module.get_unique_name(name))
-    code = ir.IRBuilder(function.append_basic_block())
+    code = _FoldingBuilder(function.append_basic_block())
     outer = _current.get()
     with tracing(Trace(unit, code, outer.place if outer else "")):
         yield function
@@ -132,9 +143,12 @@ def stack_slot(llvm_type: Any) -> Any:
 
 
 def struct(llvm_type: Any, *fields: Any) -> Any:
-    value = llvm_type(ir.Undefined)
+    """Its constant fields take no instruction."""
+    known = [item if isinstance(item, ir.Constant) else item.type(ir.Undefined) for item in fields]
+    value = llvm_type(known or ir.Undefined)
     for position, item in enumerate(fields):
-        value = builder().insert_value(value, item, position)
+        if item is not known[position]:
+            value = builder().insert_value(value, item, position)
     return value
 
 
