@@ -55,7 +55,7 @@ class Unit:
         return self.make_front_end(self)
 
 
-class _FoldingBuilder(ir.IRBuilder):  # type: ignore[misc]
+class _FoldingBuilder(ir.IRBuilder):
     """Writing an instruction costs far more than seeing that it is not needed."""
 
     def extract_value(self, aggregate: Any, position: int, name: str = "") -> Any:
