@@ -48,7 +48,7 @@ def _start_up(options: Namespace) -> Iterator[Row]:
                 for _ in range(3)
             ]
             name, warm = case.operator.schema.op_type, statistics.median(ours for ours, _ in pairs)
-            yield _row(f"Cold compile, {name}", f"{statistics.median(colds) - warm:.1f} s", "under 5 s")
+            yield _row(f"Cold compile, {name}", f"{statistics.median(colds) - warm:.1f} s", "under 1 s")
         ratio = statistics.median(ours / bare for ours, bare in pairs)
         yield _row(
             "Warm start, over importing onnxruntime and numba and compiling an empty function",
