@@ -172,6 +172,8 @@ typedef struct {
   void* pool;
   Watch* watch;
   _Atomic int64_t first_failure, taken, finished;
+  _Atomic int64_t turns_of_pool; /* calls of run_watched_tasks so far */
+  _Atomic bool has_watcher;
   pthread_mutex_t failure_lock;
 } Job;
 
@@ -206,8 +208,15 @@ static void run_task(void* shared, size_t position) {
 static void run_watched_tasks(void* shared, size_t unused) {
   (void)unused;
   Job* job = shared;
+  bool is_watcher = pthread_equal(job->watch->thread, pthread_self());
+  job->turns_of_pool++;
+  if (is_watcher) job->has_watcher = true;
   for (int64_t index; (index = job->taken++) < job->tasks; job->finished++) run_task(job, (size_t)index);
-  if (!pthread_equal(job->watch->thread, pthread_self())) return;
+  if (!is_watcher) {
+    /* If the others used up all the turns, the run's own thread would never get here. */
+    while (!job->has_watcher && job->finished < job->tasks && job->turns_of_pool < MAX_TASKS) sched_yield();
+    return;
+  }
   for (int64_t start = now(); job->finished < job->tasks; ask_host(job->watch)) {
     if (now() - start < LONGEST_SPIN) {
       sched_yield();
@@ -229,7 +238,7 @@ int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64
   Step* step = current_step();
   int64_t tasks = step->pool ? count_tasks(items, cost) : 1;
   Job job = {task, arguments, items, tasks, step->error, items == 1 ? step->pool : NULL, step->watch, INT64_MAX, 0, 0,
-             PTHREAD_MUTEX_INITIALIZER};
+             0, false, PTHREAD_MUTEX_INITIALIZER};
   if (tasks == 1) {
     run_task(&job, 0);
   } else {

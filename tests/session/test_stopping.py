@@ -40,8 +40,9 @@ def terminating_soon():
 @pytest.mark.parametrize(("function", "threads"), [(collatz_steps, 1), (collatz_steps, 4), (halved_to_ones, 1)])
 def test_terminate(function, threads):
     session = session_of(function, ENDING, shapes="dynamic", threads=threads)
-    with pytest.raises(Exception, match="terminate flag"):
-        session.run(None, {"x0": ENDLESS}, terminating_soon())
+    for _ in range(threads):  # the pool's threads may start before the run's own does
+        with pytest.raises(Exception, match="terminate flag"):
+            session.run(None, {"x0": ENDLESS}, terminating_soon())
     np.testing.assert_array_equal(run_on(session, ENDING)[0], function(ENDING))
 
 
