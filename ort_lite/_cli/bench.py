@@ -62,6 +62,7 @@ def bench(options: Namespace) -> None:
     sessions = {plain_label: plain.open(quiet_options() if options.fuse or sizes.ranges else None)}
     feeds = Feeds(options.input, sizes, sessions[plain_label])
     feeds.print()
+    sessions[plain_label].run(None, feeds.usual)  # so that an error comes from this process, as it is
 
     start = functools.partial(startup.measure_start, feeds=feeds.usual, operators=options.ops)
     starts = {} if subject.library else _start_on_stock(stock, start)

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import subprocess
 import sys
 import time
@@ -30,12 +31,24 @@ def measure_start(contender: Contender, feeds: Any, operators: Sequence[str]) ->
         (folder / "feeds.pickle").write_bytes(pickle.dumps(feeds))
         job = contender._asdict() | {"operators": operators, "path": sys.path, "started": time.monotonic()}
         (folder / "job.json").write_text(json.dumps(job))
-        command = [sys.executable, "-P", str(_SCRIPT), str(folder)]
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-        if result.returncode:
-            reason = result.stderr.strip().rpartition("\n")[2] or f"its status is {result.returncode}"
+        status, errors = _run([sys.executable, "-P", str(_SCRIPT), str(folder)])
+        if status:
+            reason = errors.strip().rpartition("\n")[2] or f"its status is {status}"
             raise ChildProcessError(f"a new process could not run {contender.model}: {reason}")
         return Start(*json.loads((folder / "costs.json").read_text()))
+
+
+def _run(command: Sequence[str]) -> tuple[int, str]:
+    """Ctrl-C reaches it once, from here and not from the terminal, and its operators get to clean up."""
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE, process_group=0) as process:
+        try:
+            errors = process.communicate()[1]
+        except KeyboardInterrupt:
+            process.send_signal(signal.SIGINT)
+            process.communicate()
+            raise
+    return process.returncode, errors.decode(errors="replace")
 
 
 def print_starts(starts: Mapping[str, Start]) -> None:

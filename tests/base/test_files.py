@@ -244,8 +244,24 @@ def test_ctrl_c_runs_a_users_finally_and_exit_handlers():
         "    finally: print('finally')\n"
     )
     onnx.save(node_model("test::Stop", [W], shapes="static")[0], "custom.onnx")
-    result = command_with_default_signals(["-m", "ort_lite", "compare", *["custom.onnx"] * 2, "--ops", "stopping.py"])
+    result = command_with_default_signals(["-m", "ort_lite", "bench", "custom.onnx", "--ops", "stopping.py"])
     assert (result.returncode, result.stderr) == (130, "") and result.stdout.endswith("finally\nat exit\n")
+
+
+@pytest.mark.sweep
+def test_ctrl_c_runs_a_users_finally_in_a_process_that_bench_started():
+    Path("stopping.py").write_text(
+        "import os, signal, sys, time, numpy as np, ort_lite\n"
+        "@ort_lite.onnx_op('test::Stop')\n"
+        "def stop(x: np.typing.NDArray[np.float32]) -> np.typing.NDArray[np.float32]:\n"
+        "    if sys.argv[0].endswith('fresh_process.py'):\n"
+        "        try: os.kill(os.getppid(), signal.SIGINT), time.sleep(30)\n"
+        "        finally: open('finished', 'w').close()\n"
+        "    return x\n"
+    )
+    onnx.save(node_model("test::Stop", [W], shapes="static")[0], "custom.onnx")
+    result = command_with_default_signals(["-m", "ort_lite", "bench", "custom.onnx", "--ops", "stopping.py"])
+    assert (result.returncode, result.stderr) == (130, "") and Path("finished").exists()
 
 
 def test_a_program_that_imports_the_package_keeps_its_keyboard_interrupt():
