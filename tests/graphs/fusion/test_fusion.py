@@ -369,8 +369,8 @@ def test_old_opsets_fuse_with_sizes_from_other_tensors(opset):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize(("first", "replaced"), [("Cos", ("a", "columns", *"sqy")), ("Hardmax", (*"sqy",))])
-def test_a_reshape_that_parts_batches_from_heads_fuses_or_has_a_plain_reason(first, replaced):
+@pytest.mark.parametrize(("first", "replaced"), [("Cos", ("a", "columns", *"sqy")), ("Hardmax", ("columns", *"sqy"))])
+def test_a_reshape_that_parts_batches_from_heads_fuses(first, replaced):
     """As torch writes the transposed keys of attention."""
     text = """(float[b, 3, n, 64] k) => (float[b, 3, 64, n] y) {
         first = Shape<end = 2>(k)  length = Shape<start = 2, end = 3>(k)
