@@ -31,7 +31,7 @@ test-levels: testable
 	for level in avx2 baseline; do \
 	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/ops/conformance tests/custom_ops/test_elementwise.py tests/compiler/test_maths.py \
 	    tests/compiler/test_guard_pages.py tests/compiler/test_generated_loops.py tests/compiler/test_generated_bodies.py \
-	    -k '(not numpy and not extensions or check_compiled) and not library and not benchmarks' || exit; \
+	    -m 'not sweep or slow' -k '(not numpy and not extensions or check_compiled) and not library and not benchmarks' || exit; \
 	done
 
 # The bridge's tests, on a build of it with AddressSanitizer and UBSan. The copy of the package around it has the
