@@ -272,3 +272,16 @@ def test_what_numpy_raises_fails_the_run_with_the_line(function, message):
     result = np.zeros(0, np.int64) if "bin" in message else x
     with pytest.raises(Exception, match=f"{message}.*test_sorts_and_scatters.py"):
         run_on(session_of(function, x, results=[result]), x)
+
+
+@pytest.mark.sweep
+def test_a_weight_that_is_not_finite_spoils_the_bins_that_it_does_in_numpy():
+    def weighed(x, weights):
+        return np.histogram(x, [0, 1, 2, 3], weights=weights)[0]
+
+    x = np.float32([-1, 0.5, 1.5, 3, 4, np.nan])
+    session = session_of(weighed, x, x, shapes="dynamic")
+    for position in range(len(x)):
+        for value in (2, np.inf, np.nan):
+            weights = np.where(np.arange(len(x)) == position, value, 1).astype(np.float32)
+            assert_like_numpy(run_on(session, x, weights), with_numpy(weighed, x, weights))

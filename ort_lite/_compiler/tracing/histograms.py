@@ -116,6 +116,11 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, w
     is_inside = (x >= edges[0]) & (x <= edges[-1]) & (places >= 0)
     wide = None if terms is None else terms.astype(FLOAT64 if terms.dtype.kind == "f" else INT64)
     totals = tally(np.where(is_inside, places, count), edges.sizes[0], wide)[:-1]
+    if wide is not None and wide.dtype.kind == "f" and np.ndim(as_array(bins)):
+        # numpy subtracts running sums here, so a weight that is not finite spoils every bin after its own.
+        spoilers = as_array(np.where(np.isfinite(wide), 0.0, np.nan))
+        before = np.where(x < edges[0], 0, np.where(is_inside, places + 1, count))
+        totals = totals + tally(before, edges.sizes[0], spoilers).cumsum()[:-1]
     totals = totals.astype(INT64 if terms is None else terms.dtype)
     return (totals / np.diff(edges).astype(FLOAT64) / totals.sum() if density else totals), edges
 
