@@ -7,12 +7,13 @@ import numpy as np
 
 from ort_lite._compiler.codegen.cells import working_memory
 from ort_lite._compiler.codegen.functions import as_vector
-from ort_lite._compiler.codegen.loops import emit_nest, when
+from ort_lite._compiler.codegen.loops import emit_nest
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.kernels.resources import parallel
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.steps import INT64
+from ort_lite._compiler.routines.control import when
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.schedule import Schedule
 from ort_lite._compiler.scheduling.tiling import Group

@@ -9,8 +9,8 @@ import functools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import numpy as np
 
@@ -26,11 +26,11 @@ from ort_lite._compiler.program.expressions import (
     variables_of,
 )
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.routines.control import when, while_loop
 from ort_lite._compiler.scheduling.loop_body import Apply, Choice, IndirectIndex, Load, Value
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
 from ort_lite._compiler.vectors import lanes, trace
-from ort_lite._compiler.vectors.trace import builder
 from ort_lite._compiler.vectors.vector import Vector, computed_as, larger, shuffle, smaller, where
 
 Body = Callable[[Scope, Nest], None]
@@ -47,25 +47,6 @@ def emit_nest(nest: Nest, scope: Scope) -> None:
             _matmul_in_blocks(nest, scope)
         else:
             _loops(nest.variables, scope.inner(), nest, body)
-
-
-@contextmanager
-def when(condition: Vector) -> Iterator[None]:
-    with builder().if_then(condition.value):
-        yield
-
-
-@contextmanager
-def loop_while(condition: Callable[[], Vector]) -> Iterator[None]:
-    code = builder()
-    test, body, after = (code.append_basic_block() for _ in range(3))
-    code.branch(test)
-    code.position_at_end(test)
-    code.cbranch(condition().value, body, after)
-    code.position_at_end(body)
-    yield
-    code.branch(test)
-    code.position_at_end(after)
 
 
 def _loops(variables: Sequence[Variable], scope: Scope, nest: Nest, body: Body) -> None:
@@ -95,7 +76,7 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
 
     def main_loop() -> None:
         plain = nest.rewritten({}, finish=lambda value: _usual_side(value, margins)) if margins else nest
-        with loop_while(is_inside):
+        with while_loop(is_inside):
             body(_with_neighbours(scope.at(variable, at.get(), nest.lanes), plain), plain)
             at.set(at.get() + nest.lanes)
 
@@ -107,17 +88,17 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
         at.set(at.get() + nest.tail_lanes)
 
     if _needs_no_main_loop(nest, variable):
-        with loop_while(lambda: at.get() < stop):
+        with while_loop(lambda: at.get() < stop):
             masked_iteration()
     elif margins:
-        with loop_while(lambda: at.get() < stop):
+        with while_loop(lambda: at.get() < stop):
             main_loop()
             with when(at.get() < stop):
                 masked_iteration()
     else:
         main_loop()
         if exact_quotient(variable.extent, nest.lanes) is None:
-            with loop_while(lambda: at.get() < stop):
+            with while_loop(lambda: at.get() < stop):
                 masked_iteration()
 
 

@@ -9,7 +9,7 @@ from ort_lite._compiler.codegen.accumulators import LoopCarried
 from ort_lite._compiler.codegen.cells import Allocation
 from ort_lite._compiler.codegen.functions import as_vector
 from ort_lite._compiler.codegen.groups import constant_tensor, emit_schedule
-from ort_lite._compiler.codegen.loops import emit_nest, loop_while, when
+from ort_lite._compiler.codegen.loops import emit_nest
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.kernels.arguments import Output
 from ort_lite._compiler.kernels.resources import parallel
@@ -17,6 +17,7 @@ from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.blocks import Guard
 from ort_lite._compiler.program.steps import BOOL, INT64, Step
+from ort_lite._compiler.routines.control import when, while_loop
 from ort_lite._compiler.scheduling.loop_body import Load, Value, walk
 from ort_lite._compiler.scheduling.statements import (
     Bind,
@@ -183,11 +184,11 @@ class _Function:
             self.emit(statement.body, scope)
             turn.set(at + 1)
 
-        with loop_while(lambda: self._goes_on(statement, turn.get(), stop)):
+        with while_loop(lambda: self._goes_on(statement, turn.get(), stop)):
             first = turn.get()
             if is_plain:
                 last = first + smaller(stop - first, _WORK_BETWEEN_POLLS)
-                with loop_while(lambda: self._goes_on(statement, turn.get(), last)):
+                with while_loop(lambda: self._goes_on(statement, turn.get(), last)):
                     make_turn()
             else:
                 make_turn()
