@@ -17,15 +17,15 @@ from ort_lite._compiler.vectors.vector import index, scalar
 _LARGEST_LOCAL = 1 << 16
 
 
-def _run_time_values(item: Any) -> list[Any]:
+def run_time_values(item: Any) -> list[Any]:
     if isinstance(item, tuple):
-        return [value for member in item for value in _run_time_values(member)]
+        return [value for member in item for value in run_time_values(member)]
     return [item.value] if isinstance(item, Traced) else []
 
 
-def _rebuilt(item: Any, values: Iterator[Any]) -> Any:
+def rebuilt(item: Any, values: Iterator[Any]) -> Any:
     if isinstance(item, tuple):
-        members = tuple(_rebuilt(member, values) for member in item)
+        members = tuple(rebuilt(member, values) for member in item)
         return item._make(members) if hasattr(item, "_make") else members
     return item.holding(next(values)) if isinstance(item, Traced) else item
 
@@ -38,14 +38,14 @@ def parallel(run: Callable[..., Any], items: Number, cost: Number, *arguments: A
     depend on these two numbers alone, never on the thread count, and small work stays on this thread.
     """
     code, carried = builder(), (arguments, tuple(constants.values()))
-    values = _run_time_values(carried)
+    values = run_time_values(carried)
     parcel = ir.LiteralStructType([value.type for value in values])
     slot = trace.stack_slot(parcel)
     code.store(trace.struct(parcel, *values), slot)
     with trace.new_function(trace.current().unit, code.module, "task", [POINTER, I64, I64]) as task:
         task.linkage = "internal"
         received = builder().load(builder().bitcast(task.args[0], parcel.as_pointer()))
-        positional, named = _rebuilt(carried, (builder().extract_value(received, at) for at in range(len(values))))
+        positional, named = rebuilt(carried, (builder().extract_value(received, at) for at in range(len(values))))
         trace.call(
             run,
             scalar(task.args[1]),

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from ort_lite._compiler.kernels.resources import rebuilt, run_time_values
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.trace import SUCCESS, Traced, builder
@@ -70,19 +71,29 @@ def in_vectors(count: Number, lanes: int, body: Callable[[Vector, int], None]) -
 
 
 def subroutine(function: Callable[..., None]) -> Callable[..., None]:
-    """Emit it once for each set of types and constants, however often it is called. Its keywords are the constants."""
+    """Emit it once for each set of types and constants, however often it is called.
+
+    The constants are its keywords, and whatever in a tuple is no run-time value.
+    """
 
     @trace.inline
     @functools.wraps(function)
     def called(*given: Any, **constants: Any) -> None:
-        arguments = [x if isinstance(x, Traced) else index(x) for x in given]
-        code, variant = builder(), repr([function.__module__, [x.key for x in arguments], constants])
+        arguments = tuple(x if isinstance(x, Traced | tuple) else index(x) for x in given)
+        code, values = builder(), run_time_values(arguments)
+        variant = repr([function.__module__, _key_of(arguments), constants])
         name = f"{function.__name__}.{hashlib.sha256(variant.encode()).hexdigest()[:16]}"
         if name not in code.module.globals:
-            with trace.new_function(trace.current().unit, code.module, name, [x.llvm_type for x in arguments]) as made:
+            with trace.new_function(trace.current().unit, code.module, name, [x.type for x in values]) as made:
                 made.linkage = "internal"
-                function(*(x.holding(value) for x, value in zip(arguments, made.args, strict=True)), **constants)
-        status = code.call(code.module.globals[name], [x.value for x in arguments])
+                function(*rebuilt(arguments, iter(made.args)), **constants)
+        status = code.call(code.module.globals[name], values)
         trace.return_if(code.icmp_signed("!=", status, SUCCESS))
 
     return called
+
+
+def _key_of(item: Any) -> Any:
+    if isinstance(item, tuple):
+        return type(item), *map(_key_of, item)
+    return item.key if isinstance(item, Traced) else item

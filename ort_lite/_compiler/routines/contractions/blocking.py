@@ -1,0 +1,64 @@
+"""How a product is cut into blocks: for the registers, for the caches and for the threads."""
+
+from typing import Any, NamedTuple
+
+from ort_lite._base.element_types import DType
+from ort_lite._compiler.vectors.lanes import Number
+from ort_lite._compiler.vectors.target import Target
+from ort_lite._compiler.vectors.vector import larger, smaller
+
+PANEL = 16  # columns of packed weights that lie together, on every processor
+_IN_FLIGHT = 9  # sums that keep two pipelines of four stages busy, with one to spare
+_MOST_ROWS = 10  # each needs a register for its address
+
+
+def ceiling(dividend: Number, divisor: Number) -> Number:
+    return (dividend + divisor - 1) // divisor
+
+
+def rounded_up(number: Number, multiple: Number) -> Number:
+    return ceiling(number, multiple) * multiple
+
+
+def least(one: Number, other: Number) -> Number:
+    """An ``int`` if both are."""
+    return min(one, other) if is_fixed(one, other) else smaller(one, other)
+
+
+def most(one: Number, other: Number) -> Number:
+    return max(one, other) if is_fixed(one, other) else larger(one, other)
+
+
+def is_fixed(*numbers: Any) -> bool:
+    return all(isinstance(number, int) for number in numbers)
+
+
+class RegisterBlock(NamedTuple):
+    """The part of a result that the microkernel holds in registers."""
+
+    rows: int
+    columns: int
+    tail: int  # the columns of a narrower block, for those that are left over
+
+
+def register_block(target: Target, dtype: DType, columns: Number) -> RegisterBlock:
+    """The fastest for so many columns, which may be a run-time value. For many, it is 6 by 16 on AVX2."""
+    lanes = target.vector_bytes // dtype.itemsize
+    needed = max(ceiling(columns, lanes), 1) if is_fixed(columns) else 4 * PANEL
+
+    def block(vectors: int) -> RegisterBlock:
+        # Beside the sums there are the weights, one element of a row, and without FMA a product.
+        free = target.vector_registers - vectors - (1 if target.has_fma else 2)
+        tail = needed % vectors if is_fixed(columns) else 1
+        return RegisterBlock(min(free // vectors, _MOST_ROWS), vectors * lanes, (tail or vectors) * lanes)
+
+    def time_of_a_row(vectors: int) -> tuple[float, int]:
+        rows = block(vectors).rows
+        widths = [(needed // vectors, vectors), (needed % vectors > 0, needed % vectors)]
+        return sum(count * max(rows * width, rows + width, _IN_FLIGHT) for count, width in widths) / rows, -vectors
+
+    def suits_panels(vectors: int) -> bool:
+        return vectors == needed or vectors * lanes % PANEL == 0 or PANEL % (vectors * lanes) == 0
+
+    widest = min(needed, 4 if target.vector_registers == 32 else 3)
+    return block(min(filter(suits_panels, range(1, widest + 1)), key=time_of_a_row))
