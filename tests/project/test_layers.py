@@ -37,6 +37,7 @@ LAYERS = [
     "_compiler.program",
     "_compiler.tracing",
     "_compiler.standard_form",
+    "_compiler.contractions",
     "_compiler.scheduling",
     "_compiler.codegen",
     "_compiler.machine",
