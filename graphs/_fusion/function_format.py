@@ -23,13 +23,15 @@ UNKNOWN_RANK = (None,)  # in a stored signature, where it may also be one open s
 
 
 def stored(function: onnx.FunctionProto, signature: Signature) -> onnx.FunctionProto:
-    inputs, output_dtypes = signature
+    inputs, output_dtypes = signature.inputs, signature.output_dtypes
     written: dict[str, object] = {
         "inputs": [[code_of(spec.dtype), spec.dims] for spec in inputs],
         "outputs": [code_of(dtype) for dtype in output_dtypes],
     }
     if values := {at: spec.value.tobytes().hex() for at, spec in enumerate(inputs) if spec.value is not None}:
         written["values"] = values
+    if signature.typical_shapes:
+        written["typical"] = [[*map(int, shape)] for shape in signature.typical_shapes]
     copy = onnx.FunctionProto()
     copy.CopyFrom(function)
     copy.doc_string = json.dumps(written)
@@ -45,7 +47,8 @@ def signature_of(function: onnx.FunctionProto) -> Signature:
         inputs[int(position)] = TensorSpec(spec.dtype, spec.dims, value)
     if (len(inputs), len(written["outputs"])) != (len(function.input), len(function.output)):
         raise ValueError("its doc string does not describe its inputs and outputs")
-    return Signature(inputs, [from_code(code) for code in written["outputs"]])
+    typical = [[*map(int, shape)] for shape in written.get("typical", ())]
+    return Signature(inputs, [from_code(code) for code in written["outputs"]], typical_shapes=typical)
 
 
 def body_attribute(function: onnx.FunctionProto, signature: Signature) -> ir.Attr:

@@ -23,9 +23,10 @@ from ort_lite._base.kernel_faults import WRONG_ON_LARGE_INT64
 from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.program.program import Guard, Program
+from ort_lite._compiler.scheduling.schedule import Schedule, schedule
 from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._compiler.tracing.bodies import Kind
-from ort_lite._compiler.vectors.target import Target
+from ort_lite._compiler.vectors.target import Target, session_target
 from ort_lite._host import failures
 from ort_lite._host.regions import CompiledRegion
 from ort_lite.graphs._definitions import nodes_on_data, region_operator
@@ -52,16 +53,21 @@ class Signature(NamedTuple):
     """The shapes are guesses. A kernel checks them, so only its speed depends on them.
 
     In a file, an initializer stays an input, so that options can replace it. A kernel holds its spec's ``value``.
+    ``weights`` has the positions of the inputs that never change, so that a kernel may take them in another form.
+    ``typical_shapes`` is empty, or has a shape for each input. It helps to choose a contraction's algorithm.
     """
 
     inputs: Sequence[TensorSpec]
     output_dtypes: Sequence[DType]
+    weights: frozenset[int] = frozenset()
+    typical_shapes: Sequence[Sequence[int]] = ()
 
 
 def name_by_content(function: onnx.FunctionProto, signature: Signature) -> None:
     """Each gets a domain of its own, since options that have been used cannot gain an operator in an old one."""
     inputs = [(x.dtype, x.dims, None if x.value is None else x.value.tobytes()) for x in signature.inputs]
-    content = function.SerializeToString(deterministic=True) + repr((inputs, signature.output_dtypes)).encode()
+    facts = inputs, signature.output_dtypes, sorted(signature.weights), [*map(list, signature.typical_shapes)]
+    content = function.SerializeToString(deterministic=True) + repr(facts).encode()
     digest = hashlib.sha256(content).hexdigest()[:16]
     function.domain, function.name = f"{REGION_DOMAIN}{digest}", f"Fused_{digest[:8]}"
 
@@ -77,7 +83,7 @@ class RegionCode:
         self, function: onnx.FunctionProto, signature: Signature, checks_values: bool = False, is_a_repair: bool = False
     ) -> None:
         self.function, self.signature, self._is_a_repair = function, signature, is_a_repair
-        inputs, output_dtypes = signature
+        inputs, output_dtypes = signature.inputs, signature.output_dtypes
         named = zip(function.input, inputs, strict=True)
         self._values = {name: spec.value for name, spec in named if spec.value is not None}
         dtypes, name = [spec.dtype for spec in inputs], (function.domain, function.name)
@@ -97,6 +103,15 @@ class RegionCode:
     @functools.cached_property
     def program(self) -> Program:
         return self.usual_program("usual")
+
+    @functools.cached_property
+    def schedule(self) -> Schedule:
+        """Of ``program``, if that is straight."""
+        return schedule(self.program, session_target())
+
+    def shapes_for(self, shapes: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+        """Those of the inputs of ``program``, from those of the function's."""
+        return shapes
 
     @functools.cached_property
     def programs(self) -> list[Program]:

@@ -33,6 +33,18 @@ def constant_of(value: ir.Value | None) -> NDArray[Any] | None:
     return tensor.numpy()
 
 
+def is_weight(value: ir.Value | None) -> bool:
+    """Whether it is a constant of any size."""
+    if value is None or value.is_graph_input() or SUPPLIED in value.meta:
+        return False
+    producer = value.producer()
+    return (
+        value.is_initializer()
+        if producer is None
+        else standard(producer, "Constant") and "value" in producer.attributes
+    )
+
+
 def type_of(value: ir.Value | None) -> onnx.TypeProto | None:
     if value is None:
         return None
