@@ -215,7 +215,7 @@ def _check_arguments(definition: Definition, node: onnx.NodeProto) -> None:
         if attribute.name not in definition.keywords or type(parameters[attribute.name].default) is not default_type:
             raise NotCompilable(f"its attribute {attribute.name} is unknown, or of the wrong type")
     try:
-        given = definition.signature.bind(*node.input).arguments
+        given = definition.signature.bind(*node.input, **dict.fromkeys(definition.keywords, True)).arguments
     except TypeError as error:
         raise NotCompilable(f"its inputs do not fit: {error}") from None
     if missing := [name for name, x in given.items() if not x and parameters[name].default is not None]:

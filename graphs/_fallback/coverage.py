@@ -11,7 +11,7 @@ from ort_lite.graphs._definitions.table import CLASSICAL, Objection, not_on
 # The operators that need no definition, because ``onnx.reference`` computes them rightly.
 _ON_REFERENCE = {
     "": """
-        BitCast BlackmanWindow CausalConvWithState CenterCropPad Col2Im Compress Conv DFT DequantizePacked Det Einsum
+        BitCast BlackmanWindow CausalConvWithState CenterCropPad Col2Im Compress DFT DequantizePacked Det Einsum
         EyeLike GeGLU GroupedMatMul HammingWindow HannWindow Hardmax ImageDecoder LRN LinearAttention LogCumSumExp
         MaxUnpool MelWeightMatrix NegativeLogLikelihoodLoss NonZero OptionalGetElement OptionalHasElement Pack
         ReverseSequence RoiAlign RotaryEmbedding STFT ScatterElements ScatterND SoftmaxCrossEntropyLoss SwiGLU

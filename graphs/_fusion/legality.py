@@ -20,7 +20,8 @@ from ort_lite.graphs._model.shapes import ShapeAnalysis, bare_proto
 from ort_lite.graphs._model.values import constant_of, standard, subgraphs_of
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "Einsum")
+_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum")
+_WINDOWED = ("AveragePool", "Conv", "ConvTranspose", "FusedConv", "LpPool", "MaxPool")
 _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FARTHEST_FROM_SOFTMAX = 8
 
@@ -72,6 +73,8 @@ class _Classifier:
             raise Unfit("it computes on constants alone")
         if node.op_type in _PRODUCTS and not _is_in_attention(node):
             raise Unfit("the runtime's matrix products are faster, outside attention")
+        if node.op_type in _WINDOWED:
+            raise Unfit("the runtime's convolutions and pools are faster")
         self._trace(node)
         if node in self._barred:
             raise Unfit(self._barred[node])

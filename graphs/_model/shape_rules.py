@@ -27,7 +27,7 @@ _LONGEST_CONTENTS = 64
 _MOST_TERMS, _MOST_FACTORS, _DEEPEST, _LARGEST_FACTOR = 16, 8, 8, 2**31  # a more intricate size counts as not known
 _LARGEST_DENOMINATOR = 1024
 _FAR = 2**62  # as a bound of a slice, it is past the end of any axis
-_FIXED_RANKS = {"GRU": 4, "Gemm": 2, "LSTM": 4, "NonZero": 2, "RNN": 4, "RoiAlign": 4}
+_FIXED_RANKS = {"GRU": 4, "LSTM": 4, "NonZero": 2, "RNN": 4, "RoiAlign": 4}
 
 
 class _NotKnown(Exception):
@@ -150,6 +150,11 @@ def _matmul(given: Operands) -> Sizes:
     left, right = given.shape(0), given.shape(1)
     columns = right[-1:] if len(right) > 1 else []
     return [*_broadcast(given, [left[:-2], right[:-2]]), *left[-2:-1], *columns]
+
+
+def _gemm(given: Operands) -> Sizes:
+    left, right = (given.inputs[position].shape or (None, None) for position in range(2))
+    return [left[-1] if given.get("transA") else left[-2], right[-2] if given.get("transB") else right[-1]]
 
 
 def _reshape(given: Operands) -> Sizes:
@@ -303,11 +308,12 @@ _SHAPE_RULES = _by_name(
     {
         "Add Sub Mul Div Mod Pow Min Max Sum Mean Where And Or Xor": _elementwise,
         "Equal Less LessOrEqual Greater GreaterOrEqual BitShift BitwiseAnd BitwiseOr BitwiseXor": _elementwise,
-        "AveragePool Conv ConvTranspose FusedConv MaxPool": _windows,
+        "AveragePool Conv ConvTranspose FusedConv LpPool MaxPool": _windows,
         "Concat": _concat,
         "ConstantOfShape": lambda given: given.listed(0),
         "Expand": lambda given: _broadcast(given, [given.shape(), given.listed(1)]),
         "Flatten": _flatten,
+        "FusedGemm Gemm": _gemm,
         "MatMul": _matmul,
         "Pad": _pad,
         "Range": _range,

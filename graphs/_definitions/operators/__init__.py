@@ -5,17 +5,18 @@ from ort_lite.graphs._definitions.operators import (  # noqa: F401
     arithmetic,
     blocked,
     classical,
+    convolutions,
     creation,
     gathers,
     layout,
     normalizations,
+    pools,
     products,
     quantized,
     recurrent,
     reductions,
     resizing,
     sampling,
-    windows,
 )
 from ort_lite.graphs._definitions.table import DEFINITIONS
 

@@ -58,7 +58,7 @@ def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 
 defines("Swish")(lambda x, *, alpha=1.0: _swish(x, alpha))
-defines("HardSwish")(lambda x: x * hard_sigmoid(x, alpha=1 / 6))
+hard_swish = defines("HardSwish")(lambda x: x * hard_sigmoid(x, alpha=1 / 6))
 defines("Mish")(lambda x: x * np.tanh(softplus(x)))
 defines("QuickGelu", MICROSOFT)(lambda x, *, alpha=1.702: _swish(x, alpha))
 defines("Gelu", MICROSOFT)(lambda x: _gelu(x))

@@ -8,9 +8,11 @@ from ort_lite.graphs._definitions.arrays import require_rank
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.table import (
+    DEFINITIONS,
     MICROSOFT,
     Tensor,
     defines,
+    one_of,
     only_floats,
 )
 
@@ -46,13 +48,43 @@ def _scales_integers(node: Node, dtypes: DTypes) -> str | None:
     return f"with a fractional alpha or beta {reason}"
 
 
-@defines("Gemm", compiles=False, unless=_scales_integers)
+@defines("Gemm", unless=_scales_integers)
 def _gemm(a: Tensor, b: Tensor, c: Tensor = None, *, alpha: Any, beta: Any, transA: int, transB: int) -> Tensor:
     """onnx's own takes integers through floats."""
     if a.dtype.kind in "iu":
         alpha, beta = (np.array(int(factor)).astype(a.dtype) for factor in (alpha, beta))
     product = _fused_mat_mul(a, b, alpha=alpha, transA=transA, transB=transB)
-    return product if c is None or beta == 0 else product + beta * np.broadcast_to(c, product.shape)
+    if c is None or beta == 0:
+        return product
+    return product + np.broadcast_to(c if beta == 1 else c * beta, product.shape)
+
+
+_GEMM_ACTIVATIONS = "Celu Elu HardSigmoid LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh ThresholdedRelu"
+
+
+@defines("FusedGemm", MICROSOFT, unless=one_of("activation", "", *_GEMM_ACTIVATIONS.split()))
+def _fused_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor = None,
+    *,
+    node: Node,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    activation: str = "",
+    # These are the activation's own attributes, and it has their defaults.
+    activation_alpha: float = 0.0,
+    activation_beta: float = 0.0,
+    activation_gamma: float = 0.0,
+) -> Tensor:
+    y = _gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    if not activation:
+        return y
+    after = DEFINITIONS["", activation]
+    given = {name: node[f"activation_{name}"] for name in after.keywords if f"activation_{name}" in node.given}
+    return after.function(y, **given)
 
 
 @defines("Attention", compiles=False)

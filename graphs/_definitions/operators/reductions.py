@@ -132,16 +132,16 @@ def spatial_axes(x: Tensor) -> Axes:
     return tuple(range(2, x.ndim))
 
 
-def _pooled_axes(x: Tensor) -> Axes:
+def pooled_axes(x: Tensor) -> Axes:
     for size in x.shape[1:]:
         require((size > 0) | (x.shape[0] == 0), "the shape {} has nothing to pool", x.shape)
     return spatial_axes(x)
 
 
-defines("GlobalAveragePool")(lambda x: mean(x, _pooled_axes(x)))
-defines("GlobalMaxPool")(lambda x: _extreme(np.maximum, x, _pooled_axes(x)))
+defines("GlobalAveragePool")(lambda x: mean(x, pooled_axes(x)))
+defines("GlobalMaxPool")(lambda x: _extreme(np.maximum, x, pooled_axes(x)))
 # No upgrade holds the first version's fractional p.
-defines("GlobalLpPool", since=1)(lambda x, *, p: total(abs(x) ** float(p), _pooled_axes(x)) ** (1 / p))
+defines("GlobalLpPool", since=1)(lambda x, *, p: total(abs(x) ** float(p), pooled_axes(x)) ** (1 / p))
 
 
 @defines("Softmax")

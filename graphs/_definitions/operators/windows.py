@@ -1,135 +1,74 @@
-"""Pools and transposed convolution. onnx's own misplace the windows for several kinds of padding."""
+"""The windows that convolutions and pools slide over ``[batch, channels, *sizes]``.
 
-import dataclasses
-import functools
-import itertools
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+Two taps with a stride of 2 and a padding of 1 before see ``[1, 2, 3]`` as ``[[0, 1], [2, 3]]``.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from ort_lite.graphs._definitions.arrays import from_axis
+from ort_lite.graphs._definitions.arrays import require_rank
 from ort_lite.graphs._definitions.node import Node
-from ort_lite.graphs._definitions.table import Tensor, defines
+from ort_lite.graphs._definitions.sizes import larger
+from ort_lite.graphs._definitions.table import Size, Tensor, one_of
+
+has_unknown_padding = one_of("auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-@dataclasses.dataclass(frozen=True)
-class WindowAxis:
+class WindowAxis(NamedTuple):
     """How a window slides along one spatial axis."""
 
-    size: int
+    size: Size
     taps: int
     stride: int
     dilation: int
-    before: int
-    after: int
+    before: Size
+    after: Size
 
     @property
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
 
-    def padded_by(self, total: int, node: Node) -> "WindowAxis":
-        before = total // 2 if node["auto_pad"] == "SAME_UPPER" else total - total // 2
-        return dataclasses.replace(self, before=before, after=total - before)
+    @property
+    def room(self) -> Size:
+        """How far the window can slide."""
+        return self.before + self.size + self.after - self.span
+
+    def padded_by(self, total: Size, auto_pad: str) -> "WindowAxis":
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        return self._replace(before=before, after=total - before)
 
 
-def _axes(node: Node, x: Tensor, kernel: Sequence[int]) -> list[WindowAxis]:
+def given_axes(node: Node, x: Tensor, kernel: Sequence[int]) -> list[WindowAxis]:
+    """With the padding that ``pads`` gives, and none for an ``auto_pad``."""
+    require_rank(x, 3)
     rank = x.ndim - 2
     strides, dilations = (node.get(name) or [1] * rank for name in ("strides", "dilations"))
-    pads = (node.get("pads") if node["auto_pad"] in ("NOTSET", "") else None) or [0] * 2 * rank
-    return [
-        WindowAxis(*found)
-        for found in zip(x.shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:], strict=True)
-    ]
+    pads = (node.get("pads") if node.get("auto_pad", "") in ("NOTSET", "") else None) or [0] * 2 * rank
+    if {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
+        raise ValueError(f"the kernel's shape, the strides, the dilations or the pads do not suit {rank} spatial axes")
+    if min(*kernel, *strides, *dilations) < 1 or min(pads) < 0:
+        raise ValueError("the kernel's sizes, the strides and the dilations must be positive, and no pad negative")
+    return list(map(WindowAxis, x.shape[2:], kernel, strides, dilations, pads[:rank], pads[rank:]))
 
 
-def _pool_axes(node: Node, x: Tensor) -> list[WindowAxis]:
-    axes = _axes(node, x, node["kernel_shape"])
-    if not node["auto_pad"].startswith("SAME"):
+def padded_axes(node: Node, x: Tensor, kernel: Sequence[int]) -> list[WindowAxis]:
+    """``SAME_*`` pads so that a window starts at each stride of the input."""
+    axes, auto_pad = given_axes(node, x, kernel), node.get("auto_pad", "")
+    if not auto_pad.startswith("SAME"):
         return axes
-    return [
-        axis.padded_by(max((axis.size - 1) // axis.stride * axis.stride + axis.span - axis.size, 0), node)
-        for axis in axes
-    ]
+    return [axis.padded_by(larger(axis.span - 1 - _past_last_start(axis), 0), auto_pad) for axis in axes]
 
 
-def _places(node: Node, axis: WindowAxis) -> Tensor:
-    """For each tap and each window, its place in the unpadded input."""
-    room = axis.before + axis.size + axis.after - axis.span
-    count = room // axis.stride + 1
-    if node.get("ceil_mode"):
-        count = -(-room // axis.stride) + 1
-        if (count - 1) * axis.stride >= axis.before + axis.size:  # the last window would start in the padding
-            count -= 1
-    return np.add.outer(np.arange(axis.taps) * axis.dilation, np.arange(count) * axis.stride) - axis.before
+def _past_last_start(axis: WindowAxis) -> Size:
+    return 0 if axis.stride == 1 else (axis.size - 1) % axis.stride
 
 
-def _taps(node: Node, x: Tensor) -> Iterator[tuple[Tensor, Tensor, tuple[Tensor, ...]]]:
-    """For each tap of the kernel: its element in each window, whether that is inside the input, and where it is."""
-    for places in itertools.product(*(_places(node, axis) for axis in _pool_axes(node, x))):
-        grids = np.ix_(*places)
-        clipped = tuple(grid.clip(0, size - 1) for grid, size in zip(grids, x.shape[2:], strict=True))
-        yield x[..., *clipped], functools.reduce(np.logical_and, map(np.equal, grids, clipped)), clipped
-
-
-def _window_sums(node: Node, x: Tensor) -> Tensor:
-    return functools.reduce(np.add, (np.where(is_inside, values, 0) for values, is_inside, _ in _taps(node, x)))
-
-
-@defines("AveragePool", compiles=False)
-def _average_pool(x: Tensor, *, node: Node) -> Tensor:
-    counts = []
-    for axis in _pool_axes(node, x):
-        low, high = (-axis.before, axis.size + axis.after) if node.get("count_include_pad") else (0, axis.size)
-        places = _places(node, axis)
-        counts.append(((low <= places) & (places < high)).sum(0))
-    return _window_sums(node, x) / np.maximum(functools.reduce(np.multiply.outer, counts), 1)
-
-
-@defines("LpPool", compiles=False, since=1)  # no upgrade holds a fractional p
-def _lp_pool(x: Tensor, *, node: Node) -> Tensor:
-    return _window_sums(node, abs(x) ** node["p"]) ** (1 / node["p"])
-
-
-@defines("MaxPool", compiles=False)
-def _max_pool(x: Tensor, *, node: Node) -> tuple[Tensor, Tensor]:
-    limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
-    largest, found_at = np.array(limits.min, x.dtype), np.array(-1)
-    for values, is_inside, places in _taps(node, x):
-        wins = is_inside & ((found_at < 0) | (values > largest) | np.isnan(values))
-        place = np.ravel_multi_index(places, x.shape[2:], order="F" if node.get("storage_order") else "C")
-        largest, found_at = np.where(wins, values, largest), np.where(wins, place, found_at)
-    planes = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2]) * math.prod(x.shape[2:])
-    return largest, found_at + from_axis(planes, 0, x.ndim)
-
-
-@defines("ConvTranspose", compiles=False)
-def _transposed_convolution(x: Tensor, weights: Tensor, bias: Tensor = None, *, node: Node) -> Tensor:
-    axes, groups = _axes(node, x, weights.shape[2:]), node["group"]
-    extras = node.get("output_padding") or [0] * len(axes)
-    sizes = [(axis.size - 1) * axis.stride + axis.span + extra for axis, extra in zip(axes, extras, strict=True)]
-    whole: Any = np.zeros((len(x), groups * weights.shape[1], *sizes), x.dtype)
-    columns = x.reshape(len(x), groups, x.shape[1] // groups, math.prod(x.shape[2:]))
-    for tap in np.ndindex(weights.shape[2:]):
-        matrices = weights[..., *tap].reshape(groups, -1, weights.shape[1]).mT
-        reached = [
-            slice(at * axis.dilation, at * axis.dilation + axis.size * axis.stride, axis.stride)
-            for at, axis in zip(tap, axes, strict=True)
-        ]
-        whole[..., *reached] += (matrices @ columns).reshape(*whole.shape[:2], *x.shape[2:])
-    if wanted := node.get("output_shape"):
-        totals = [size - kept for size, kept in zip(sizes, wanted[-len(axes) :], strict=True)]
-        axes = [_trimmed(axis, total, node) for axis, total in zip(axes, totals, strict=True)]
-    elif node["auto_pad"].startswith("SAME"):
-        axes = [
-            axis.padded_by(max(size - axis.size * axis.stride, 0), node) for axis, size in zip(axes, sizes, strict=True)
-        ]
-    whole = np.pad(whole, [(0, 0), (0, 0), *((0, max(-axis.after, 0)) for axis in axes)])
-    y = whole[..., *(slice(axis.before, size - axis.after) for axis, size in zip(axes, sizes, strict=True))]
-    return y if bias is None else y + from_axis(bias, 1, y.ndim)
-
-
-def _trimmed(axis: WindowAxis, total: int, node: Node) -> WindowAxis:
-    """An ``output_shape`` that is larger than the result adds zeros at the end."""
-    return axis.padded_by(total, node) if total >= 0 else dataclasses.replace(axis, before=0, after=total)
+def windows(x: Tensor, axes: Sequence[WindowAxis], fill: Any = 0) -> Tensor:
+    """A view, ``[batch, channels, *positions, *taps]``."""
+    padded = np.pad(x, [(0, 0), (0, 0), *((axis.before, axis.after) for axis in axes)], constant_values=fill)
+    every = sliding_window_view(padded, [axis.span for axis in axes], tuple(range(2, x.ndim)))
+    steps = [axis.stride for axis in axes] + [axis.dilation for axis in axes]
+    return every[..., *(slice(None, None, step) for step in steps)]
