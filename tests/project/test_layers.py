@@ -38,6 +38,7 @@ LAYERS = [
     "_compiler.tracing",
     "_compiler.standard_form",
     "_compiler.contractions",
+    "_compiler.contractions",
     "_compiler.scheduling",
     "_compiler.codegen",
     "_compiler.machine",

@@ -12,6 +12,7 @@ from ort_lite._compiler.codegen.groups import emit_schedule
 from ort_lite._compiler.codegen.memory import Memory
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.codegen.statements import detail_of, emit_statements, test_guard
+from ort_lite._compiler.contractions.lowering import lowered
 from ort_lite._compiler.kernels.arguments import Output, tensor_at
 from ort_lite._compiler.kernels.entry import Frame, entry_point
 from ort_lite._compiler.kernels.tensor import LARGEST_CACHED, Tensor
@@ -63,10 +64,10 @@ class CompiledProgram:
                 for step in self.program.steps:
                     if isinstance(step, steps.Input):
                         scope.tensors[step] = Tensor(step.dtype, False, tensor_at(frame.inputs, step.position))
-                if self.program.is_straight:
-                    _compute(schedule(self.program, unit.target), scope)
+                if (program := lowered(self.program)).is_straight:
+                    _compute(schedule(program, unit.target), scope)
                 else:
-                    emit_statements(sequence(self.program, unit.target), scope)
+                    emit_statements(sequence(program, unit.target), scope)
 
 
 def _formula(result: Step, scope: Scope) -> Vector:

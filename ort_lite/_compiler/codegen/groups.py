@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.codegen.cells import working_memory
+from ort_lite._compiler.codegen.contractions import emit_contraction
 from ort_lite._compiler.codegen.functions import as_vector
 from ort_lite._compiler.codegen.loops import emit_nest
 from ort_lite._compiler.codegen.scope import Scope
@@ -14,6 +15,7 @@ from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.steps import INT64
 from ort_lite._compiler.routines.control import when
+from ort_lite._compiler.scheduling.epilogues import ContractionGroup
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.schedule import Schedule
 from ort_lite._compiler.scheduling.tiling import Group
@@ -23,13 +25,17 @@ from ort_lite._compiler.vectors.vector import Vector, constant, larger
 
 def emit_schedule(scheduled: Schedule, scope: Scope) -> None:
     """The scope has the inputs, and the buffers for the results."""
+    stored = {x for step in scheduled.program.steps if isinstance(step, steps.Contraction) for x in step.operands}
     for step in scheduled.program.steps:
-        if isinstance(step, steps.Constant) and step.count != 1:
+        if isinstance(step, steps.Constant) and (step.count != 1 or step in stored):
             scope.tensors[step] = constant_tensor(step)
     for step, buffer in scheduled.whole_arrays.items():
         scope.tensors[step] = scope.tensors[buffer] if buffer else working_memory(step.shape, step.dtype, scope)
     for group in scheduled.groups:
-        _emit_group(group, scope)
+        if isinstance(group, ContractionGroup):
+            emit_contraction(group, scope)
+        else:
+            _emit_group(group, scope)
 
 
 def constant_tensor(step: steps.Constant) -> Tensor:

@@ -144,7 +144,7 @@ def name_of(step: Step) -> str:
         return f"{step.function.__name__}.{'reduce' if isinstance(step, steps.Reduce) else 'accumulate'}"
     if isinstance(step, steps.Update) and step.function:
         return f"{step.function.__name__}.at"
-    if isinstance(step, steps.Routine):
+    if isinstance(step, steps.Routine | steps.Contraction):
         return f"{step.function.__module__.removeprefix('ort_lite._compiler.')}.{step.function.__qualname__}"
     return type(step).__name__.lower()
 
@@ -157,6 +157,9 @@ def _settings(step: Step) -> Iterator[str]:
     if isinstance(step, steps.Constant):
         is_plain = step.array.size <= 8 and all(item == item for item in step.array.flat)  # NaNs differ in their bits
         yield str(step.array.tolist()) if is_plain else f"sha256 {hashlib.sha256(step.data).hexdigest()}"
+        return
+    if isinstance(step, steps.Contraction):
+        yield from (f"{name}={value!r}" for name, value in (*step.layer._asdict().items(), *step.settings))
         return
     if isinstance(step, steps.Routine):
         yield from map(str, step.arguments)

@@ -16,6 +16,7 @@ from ort_lite._base.element_types import DType
 from ort_lite._compiler.program.expressions import Late, Size, late_in
 from ort_lite._compiler.program.interning import Interning
 from ort_lite._compiler.program.sizes import Shape
+from ort_lite._compiler.routines.contractions.layer import Layer
 
 INT64, BOOL = np.dtype(np.int64), np.dtype(np.bool_)
 
@@ -138,6 +139,20 @@ class MatMul(Step):
     """Of two operands of its own rank, which is 2 or more. Their leading axes broadcast."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Contraction(Step):
+    """A product, a convolution or a pool, as ``function(*operands, layer, epilogue, **settings)`` computes it."""
+
+    function: Callable[..., Any]
+    layer: Layer
+    settings: tuple[tuple[str, Any], ...]
+    can_be_known = False
+
+    @property
+    def sizes(self) -> Shape:
+        return self.layer.batch, *(size for axis in self.layer.axes for size in axis), *self.layer[2:]
+
+
 class Broadcast(Step):
     pass
 
@@ -245,6 +260,25 @@ def reduce(function: np.ufunc, source: Step, axes: Iterable[int]) -> Step:
     axes = tuple(sorted(axes))
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
     return Reduce((source,), source.dtype, shape, function, axes) if axes else source
+
+
+def contraction(function: Callable[..., Any], operands: Sequence[Step], layer: Layer, **settings: Any) -> Contraction:
+    """The function takes flat arrays in memory, so an operand's shape does not count."""
+
+    def stored(operand: Step) -> Step:
+        source = before_reshapes(operand)
+        source = source if source.shape else Reshape((source,), source.dtype, (1,))
+        is_computed = bool(source.operands) or isinstance(source, Input | Constant)
+        return source if is_computed else Map((source,), source.dtype, source.shape, np.positive)
+
+    shape = layer.rows, layer.columns
+    return Contraction(tuple(map(stored, operands)), operands[0].dtype, shape, function, layer, tuple(settings.items()))
+
+
+def before_reshapes(step: Step) -> Step:
+    while type(step) is Reshape:
+        step = step.source
+    return step
 
 
 def broadcast(source: Step, shape: Sequence[Size]) -> Step:
@@ -371,6 +405,12 @@ def part_at(whole: Step, places: Step) -> Step | None:
 
 def _is_uniform(source: Step) -> bool:
     return isinstance(source, Broadcast) and source.source.shape == ()
+
+
+def uniform_value(step: Step) -> Step | None:
+    """The constant of rank 0 that all its elements are, if it is made of one."""
+    value = before_reshapes(step.source if isinstance(step, Broadcast) else step)
+    return value if isinstance(value, Constant) and not value.shape else None
 
 
 def with_size(shape: Sequence[Size], axis: int, *sizes: Size) -> Shape:

@@ -5,10 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from ort_lite._compiler.contractions.lowering import lowered
 from ort_lite._compiler.program.blocks import Guard
 from ort_lite._compiler.program.program import Program, name_of
 from ort_lite._compiler.program.sizes import value_of
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.epilogues import ContractionGroup
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
 from ort_lite._compiler.scheduling.schedule import schedule
@@ -36,6 +38,7 @@ _SAMPLE_SIZE = 1024
 
 
 def explanation(program: Program, target: Target) -> str:
+    program = lowered(program)
     if not program.is_straight:
         statements = _StatementLines(program).block(sequence(program, target))
         return "\n".join(["Program", *_indented(program.text.splitlines()), "", "Statements", *statements])
@@ -120,7 +123,10 @@ def _group_lines(group: Group, titles: dict[Step, str]) -> Iterator[str]:
     if tiles != 1 and not all(isinstance(axis.tile, int) for axis in group.axes):
         sample = [value_of(axis.tile, defaultdict(lambda: _SAMPLE_SIZE)) for axis in group.axes]
         cut += f", which is {sample} if open sizes are {_SAMPLE_SIZE}"
-    yield "  one tile, on one thread" if tiles == 1 else f"  threaded over {tiles} tiles: {cut}"
+    if isinstance(group, ContractionGroup):
+        yield f"  {titles[group.contraction]}, threaded, and on each of its tiles:"
+    else:
+        yield "  one tile, on one thread" if tiles == 1 else f"  threaded over {tiles} tiles: {cut}"
     for stage in group.stages:
         for nest in stage.nests:
             written = ", ".join(dict.fromkeys(titles[access.detail] for access in nest.stores))

@@ -30,6 +30,8 @@ def terms_of_reduction(step: Step) -> Size | None:
     """How many terms go into each result, if it is a reduction or a matrix product."""
     if isinstance(step, steps.Reduce):
         return math.prod(step.source.shape[axis] for axis in step.axes)
+    if isinstance(step, steps.Contraction):
+        return step.layer.taps * step.layer.channels  # type: ignore[no-any-return]
     return step.source.shape[-1] if isinstance(step, steps.MatMul) else None
 
 
@@ -40,7 +42,7 @@ def work_of(step: Step) -> Size:
 
 def needs_a_loop(step: Step) -> bool:
     terms = terms_of_reduction(step)
-    return isinstance(step, steps.Scan) or (terms is not None and not is_short(terms))
+    return isinstance(step, steps.Scan | steps.Contraction) or (terms is not None and not is_short(terms))
 
 
 @dataclass
@@ -70,6 +72,7 @@ def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Ste
             materialized[step], use = use.readers, _Uses({step}, {step})
         for position, operand in enumerate(step.operands):
             _propagate_use(use, step, position, uses[operand])
+            uses[operand].needs_memory |= isinstance(step, steps.Contraction)
             if isinstance(step, steps.MatMul) and is_tiled_matmul(step):
                 uses[operand].needs_memory |= costs[operand] > 0 or (position == 1 and not _is_row_major(operand))
             if isinstance(step, steps.Gather) and position == 0:

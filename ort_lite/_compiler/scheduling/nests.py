@@ -127,7 +127,7 @@ class Lowering:
             others = tuple(variable for variable in variables if variable not in along)
             return Nest(others, stores, (self.value(first.source, index),), along, first.function, is_scan=True)
         if not needs_a_loop(first):
-            return Nest(variables, stores, tuple(self._computed(step, index) for step in siblings))
+            return Nest(variables, stores, tuple(self.computed(step, index) for step in siblings))
         inner = tuple(map(self._names.index, _reduced_shape(first)))
         terms, is_matmul = tuple(self._term(step, index, inner) for step in siblings), isinstance(first, steps.MatMul)
         return Nest(variables, stores, terms, variables_in(*inner), _combining(first), is_matmul=is_matmul)
@@ -136,7 +136,7 @@ class Lowering:
         if (step, index) not in self._values:
             is_materialized = step in self._materialized
             self._values[step, index] = (
-                Load(step.dtype, (), index, step) if is_materialized else self._computed(step, index)
+                Load(step.dtype, (), index, step) if is_materialized else self.computed(step, index)
             )
         return self._values[step, index]
 
@@ -144,7 +144,8 @@ class Lowering:
         """The value of a step of positions, as an index."""
         return _as_index(self.value(places, index), extent)
 
-    def _computed(self, step: Step, index: Shape) -> Value:
+    def computed(self, step: Step, index: Shape) -> Value:
+        """From its operands, even if it is materialized."""
         match step:
             case steps.Constant() if step.count == 1:
                 return _literal(step.array.reshape(()))

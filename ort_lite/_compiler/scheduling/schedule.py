@@ -1,18 +1,19 @@
 """A program as groups of loops, in the order that they run."""
 
-import functools
 import math
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size, exact_quotient
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Shape, flat_index
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.epilogues import ends_of_epilogues, with_epilogue
 from ort_lite._compiler.scheduling.loop_body import Load
-from ort_lite._compiler.scheduling.loop_fusion import FusedLoops, Fuser
+from ort_lite._compiler.scheduling.loop_fusion import Fuser
 from ort_lite._compiler.scheduling.materialization import materialized_steps, needs_a_loop
 from ort_lite._compiler.scheduling.nests import Lowering, NameSupply, Nest, variables_in
 from ort_lite._compiler.scheduling.split_reduction import split_reductions
@@ -21,7 +22,10 @@ from ort_lite._compiler.vectors.target import Target
 
 _MOST_FUSED_HORIZONTALLY = 8  # materialized steps of one shape that a nest computes side by side
 
-Tiler = Callable[[FusedLoops, NameSupply], Group]
+
+class _Settings(NamedTuple):
+    target: Target
+    is_small: bool
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,24 +53,24 @@ def schedule(
     A small one runs on one thread, and is not cut into tiles.
     """
     program, partial = (program, set()) if is_small else split_reductions(program)
-    tile = functools.partial(tiled, target=target, is_small=is_small)
+    ends, settings = ends_of_epilogues(program), _Settings(target, is_small)
     if into:
-        return _schedule_update(program, partial, *into, tile)
-    scheduled = _schedule(program, partial, {step for step in program.steps if needs_a_loop(step)}, tile)
+        return _schedule_update(program, partial | ends, *into, settings)
+    scheduled = _schedule(program, partial | ends, ends | set(filter(needs_a_loop, program.steps)), settings)
     if any(
         buffer is None
         for step, buffer in scheduled.whole_arrays.items()
         if step in map(_before_reshape, program.results)
     ):
         # A result is materialized in full anyway, so compute it in its output buffer and spare the copy.
-        return _schedule(program, partial, {*scheduled.whole_arrays}, tile)
+        return _schedule(program, partial | ends, {*scheduled.whole_arrays}, settings)
     return scheduled
 
 
-def _schedule_update(program: Program, partial: set[Step], places: Step, size: Size, tile: Tiler) -> Schedule:
+def _schedule_update(program: Program, unfused: set[Step], places: Step, size: Size, settings: _Settings) -> Schedule:
     (values,) = program.outputs
-    buffer, readers = OutputBuffer((), values.dtype, (size,), 0), materialized_steps({values.shape: [values]}, partial)
-    scheduler = _Scheduler(readers, set(), partial, tile)
+    buffer, readers = OutputBuffer((), values.dtype, (size,), 0), materialized_steps({values.shape: [values]}, unfused)
+    scheduler = _Scheduler(readers, set(), unfused, settings)
     scheduler.add_results(values.shape, {buffer: values}, places)
     scheduler.add_whole_arrays()
     whole: dict[Step, OutputBuffer | None] = {step: None for step in readers if step in scheduler.needed}
@@ -85,8 +89,11 @@ def _in_best_order(result: Step) -> Step:
     return result if is_free else source
 
 
-def _schedule(program: Program, partial: set[Step], in_place: set[Step], tile: Tiler) -> Schedule:
-    """A step of ``in_place`` that is a result is materialized in that result's output buffer."""
+def _schedule(program: Program, unfused: set[Step], in_place: set[Step], settings: _Settings) -> Schedule:
+    """A step of ``in_place`` that is a result is materialized in that result's output buffer.
+
+    One of ``unfused`` is materialized as a whole array.
+    """
     results = [OutputBuffer((), step.dtype, step.shape, position) for position, step in enumerate(program.results)]
     output_buffers: dict[Step, OutputBuffer] = {}
     by_shape: dict[Shape, dict[OutputBuffer, Step]] = {}
@@ -97,8 +104,8 @@ def _schedule(program: Program, partial: set[Step], in_place: set[Step], tile: T
             computed = _in_best_order(step)
             by_shape.setdefault(computed.shape, {})[result] = computed
     roots: dict[Hashable, list[Step]] = {shape: list(alike.values()) for shape, alike in by_shape.items()}
-    readers = materialized_steps(roots | {None: list(output_buffers)}, {*partial, *output_buffers})
-    scheduler = _Scheduler(readers, set(output_buffers), partial, tile)
+    readers = materialized_steps(roots | {None: list(output_buffers)}, {*unfused, *output_buffers})
+    scheduler = _Scheduler(readers, set(output_buffers), unfused, settings)
     for shape, alike in reversed(by_shape.items()):
         scheduler.add_results(shape, alike)
     scheduler.add_whole_arrays()
@@ -109,11 +116,14 @@ def _schedule(program: Program, partial: set[Step], in_place: set[Step], tile: T
 class _Scheduler:
     """It works back from the results, so that each group can fuse the producers that only it reads."""
 
-    def __init__(self, readers: dict[Step, set[Hashable]], needed: set[Step], partial: set[Step], tile: Tiler) -> None:
+    def __init__(
+        self, readers: dict[Step, set[Hashable]], needed: set[Step], unfused: set[Step], settings: _Settings
+    ) -> None:
         self.needed = needed  # as whole arrays
         self.groups: list[Group] = []
-        self._readers, self._tile, self._names = readers, tile, NameSupply()
-        self._fuser = Fuser(readers, needed | partial, self._names)
+        self._readers, self._settings, self._names = readers, settings, NameSupply()
+        self._contractions = [step for step in reversed(readers) if isinstance(step, steps.Contraction)]
+        self._fuser = Fuser(readers, needed | unfused | set(self._contractions), self._names)
         self._scheduled: set[Hashable] = {None}
 
     def add_results(self, shape: Shape, alike: dict[OutputBuffer, Step], places: Step | None = None) -> None:
@@ -130,7 +140,8 @@ class _Scheduler:
 
     def add_whole_arrays(self) -> None:
         for step in reversed(self._readers):
-            if step in self.needed and step not in self._scheduled and step.count != 0:
+            is_due = step in self.needed and step not in self._scheduled and step.count != 0
+            if is_due and not self._add_as_epilogue(step):
                 alike = [
                     other
                     for other in reversed(self._readers)
@@ -140,9 +151,25 @@ class _Scheduler:
                 self._add(set(siblings), self._fuser.lowering.nest_for(siblings, index, variables_in(*index)))
             self._scheduled.add(step)
 
+    def _add_as_epilogue(self, step: Step) -> bool:
+        for contraction in self._contractions:
+            is_private = self._readers[contraction] == {step} and contraction not in self.needed
+            may_follow = is_private and isinstance(step, steps.Map) and step.count == contraction.count
+            if contraction is not step and not may_follow:
+                continue
+            if group := with_epilogue(contraction, step, self._fuser.lowering, self._names, self._settings.target):
+                self.needed.update(load.detail for nest in group.stages[0].nests for load in nest.loads)
+                self.needed.update(contraction.operands)
+                self._scheduled.add(contraction)
+                self.groups.append(group)
+                return True
+        return False
+
     def _can_fuse_horizontally(self, other: Step, step: Step) -> bool:
         """Whether ``other`` needs the same loops, and all its consumers are already scheduled."""
         is_ready = other in self.needed and other not in self._scheduled and self._readers[other] <= self._scheduled
+        if any(other in self._readers[contraction] for contraction in self._contractions):
+            return False
         if not is_ready or other.shape != step.shape or needs_a_loop(other) != needs_a_loop(step):
             return False
         if isinstance(step, steps.Reduce) and isinstance(other, steps.Reduce):
@@ -155,4 +182,4 @@ class _Scheduler:
         producers = {member.step for member in fused.producers}
         self.needed.update({load.detail for nest in fused.nests for load in nest.loads} - producers)
         self._scheduled |= keys | producers
-        self.groups.append(self._tile(fused, self._names))
+        self.groups.append(tiled(fused, self._names, *self._settings))

@@ -1,0 +1,98 @@
+"""Moves transposes after the steps that read them, where they meet and cancel.
+
+    relu(y.transpose(0, 3, 1, 2) + bias[:, None, None]).transpose(0, 2, 3, 1)    ─▶    relu(y + bias)
+
+So what lies between two layers is computed, and stored, channels-last.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.program import Program
+from ort_lite._compiler.program.sizes import Shape
+from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.program.substitution import Substitution
+
+_ALONG_AN_AXIS = (steps.Slice, steps.Concatenate, steps.Gather, steps.Scan)
+
+
+def with_late_transposes(program: Program) -> Program:
+    """Without a contraction, it changes a program only if that leaves fewer transposes."""
+    if not program.is_straight or not _count(program, steps.Transpose) or _count(program, steps.Windows):
+        return program
+    moved = Substitution({}, _before_its_transpose).program(program)
+    gains = _count(program, steps.Contraction) or _count(moved, steps.Transpose) < _count(program, steps.Transpose)
+    return moved if gains else program
+
+
+def _count(program: Program, kind: type[Step]) -> int:
+    return sum(isinstance(step, kind) for step in program.steps)
+
+
+def _before_its_transpose(step: Step) -> Step:
+    match step:
+        case steps.Transpose():
+            return steps.transpose(step.source, step.order)
+        case steps.Reshape():
+            source = steps.before_reshapes(step)
+            return (
+                _reshaped(source, step.shape)
+                if isinstance(source, steps.Transpose)
+                else steps.reshape(source, step.shape)
+            )
+        case steps.Contraction():
+            return steps.contraction(step.function, step.operands, step.layer, **dict(step.settings))
+    leader = _leader(step)
+    if leader is None:
+        return step
+    inverse, rank = _inverse(leader.order), len(step.shape)
+    changes: dict[str, object] = {"shape": tuple(step.shape[axis] for axis in inverse)}
+    if isinstance(step, _ALONG_AN_AXIS):
+        changes["axis"] = leader.order[step.axis]
+    elif isinstance(step, steps.Reduce):
+        changes["axes"] = tuple(sorted(leader.order[axis] for axis in step.axes))
+    operands = [
+        steps.transpose(steps.reshape(x, (1,) * (rank - len(x.shape)) + x.shape), inverse) if x.shape else x
+        for x in step.operands
+    ]
+    return steps.transpose(steps.with_operands(step, operands, **changes), leader.order)
+
+
+def _leader(step: Step) -> steps.Transpose | None:
+    """The operand in whose order to compute the step. A contraction's goes first, so that the step is its epilogue."""
+    if isinstance(step, steps.Map):
+        operands = [operand for operand in step.operands if operand.shape == step.shape]
+    elif isinstance(step, (*_ALONG_AN_AXIS, steps.Reduce, steps.Broadcast)):
+        operands = list(step.operands[:1] if isinstance(step, steps.Gather) else step.operands)
+    else:
+        return None
+    transposed = [x for x in operands if isinstance(x, steps.Transpose) and len(x.shape) == len(step.shape)]
+    return max(transposed, key=lambda x: not isinstance(steps.before_reshapes(x.source), steps.Input), default=None)
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _reshaped(transposed: steps.Transpose, shape: Shape) -> Step:
+    """A reshape works on runs of axes. Each run is reshaped where it is stored, and then they are put in order."""
+    if 0 in shape:
+        return steps.reshape(transposed, shape)
+    order = transposed.order
+    runs = sorted(
+        _runs(transposed.shape, shape),
+        key=lambda run: max((order[axis] for axis in run[0] if transposed.shape[axis] != 1), default=-1),
+    )
+    source = steps.transpose(transposed.source, [order[axis] for old, _ in runs for axis in old])
+    stored = [axis for _, new in runs for axis in new]
+    return steps.transpose(steps.reshape(source, [shape[axis] for axis in stored]), _inverse(stored))
+
+
+def _runs(old: Shape, new: Shape) -> list[tuple[range, range]]:
+    """The shortest runs of axes that have the same elements in both shapes."""
+    before, after = ([math.prod(shape[:axis]) for axis in range(len(shape) + 1)] for shape in (old, new))
+    common = [count for count in dict.fromkeys(before) if count in after and count != before[-1]]
+    cuts = [*((before.index(count), after.index(count)) for count in common), (len(old), len(new))]
+    return [(range(start[0], stop[0]), range(start[1], stop[1])) for start, stop in itertools.pairwise(cuts)]
