@@ -10,7 +10,7 @@ import numpy as np
 
 from ort_lite._compiler.contractions.hints import Hints
 from ort_lite._compiler.contractions.layout import with_late_transposes
-from ort_lite._compiler.contractions.recognition import Found, has_zero_fill, recognized
+from ort_lite._compiler.contractions.recognition import Found, recognized
 from ort_lite._compiler.contractions.views import View, Views
 from ort_lite._compiler.program import blocks, steps
 from ort_lite._compiler.program.program import Program
@@ -18,6 +18,7 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.program.substitution import Substitution
 
 _ALGORITHMS: list[Callable[[Found, Hints], steps.Contraction | None]] = []  # the first that takes a layer gets it
+_TYPES = np.dtype(np.float32), np.dtype(np.float64)
 _FEWEST_CHANNELS = 4  # with fewer on both sides, vectors are better filled with neighbouring pixels
 _LEAST_REPAYING = 64  # rows, terms and columns, from which a plain product repays packing its right operand in each run
 
@@ -36,12 +37,12 @@ def lowered(program: Program, hints: Hints | None = None) -> Program:
 
 class _Lowering:
     def __init__(self, program: Program, hints: Hints) -> None:
-        self._hints, self._views = hints, Views()
+        self._hints, self._views = hints, {dtype: Views(steps.constant(0, dtype)) for dtype in _TYPES}
         reduced = steps.in_order(step for step in program.steps if isinstance(step, steps.Reduce))
         self._reduces_a_product = any(isinstance(step, steps.MatMul) for step in reduced)
 
     def replacement(self, product: Step) -> Step:
-        if product.dtype not in (np.float32, np.float64) or 0 in (*product.shape, product.source.shape[-1]):
+        if product.dtype not in _TYPES or 0 in (*product.shape, product.source.shape[-1]):
             return product
         left, right = product.operands
         if self._has_windows(right) or (self._hints.is_weight(left) and not self._hints.is_weight(right)):
@@ -50,7 +51,7 @@ class _Lowering:
         return self._contracted(left, right) or product
 
     def _has_windows(self, operand: Step) -> bool:
-        *_, rows, terms = ({factor.source for factor in axis} for axis in self._views.of(operand).axes)
+        *_, rows, terms = ({factor.source for factor in axis} for axis in self._views[operand.dtype].of(operand).axes)
         return bool(rows & terms)
 
     def _contracted(self, left: Step, right: Step) -> Step | None:
@@ -72,8 +73,7 @@ class _Lowering:
 
     def _ways_to_see(self, left: Step) -> Iterator[View]:
         """Windows that are no layer's are not copied out, since the copy would be many times their source."""
-        if has_zero_fill(view := self._views.of(left)):
-            yield view
+        yield (view := self._views[left.dtype].of(left))
         if view.base is not left and not self._has_windows(left):
             yield View.whole(left)
 

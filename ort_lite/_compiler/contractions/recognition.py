@@ -6,10 +6,8 @@ is a window's: the row gives its stride, and the term its taps. One along which 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
-
-import numpy as np
 
 from ort_lite._compiler.contractions.views import Factor, Factors, View
 from ort_lite._compiler.program import steps
@@ -33,6 +31,9 @@ class Found:
 def recognized(view: View, groups: Factors, rows: Factors, terms: Factors, weights: Step) -> Found | None:
     """The factors are those of the view. ``weights`` is ``[groups, terms, outputs]``."""
     groups, rows, terms = map(_merged, (groups, rows, terms))
+    group_count, _, outputs = weights.shape
+    weights = steps.reshape(weights, (group_count, *(factor.extent for factor in terms), outputs))
+    view, terms, weights = _with_forward_terms(view, terms, weights)
     moving = [factor.source for factor in rows]
     channel_axes = [
         axis
@@ -50,11 +51,20 @@ def recognized(view: View, groups: Factors, rows: Factors, terms: Factors, weigh
     batch: Size = 1
     while axes and axes[0] == WindowAxis(axes[0].size, axes[0].size, 0, 1, 1, 1):
         batch *= axes.pop(0).size
-    group_count, _, outputs = weights.shape
     layer = Layer(batch, tuple(axes), group_count, _count(channels), outputs, pitch, first)
-    by_term = steps.reshape(weights, (group_count, *(factor.extent for factor in terms), outputs))
-    ordered = steps.transpose(by_term, (0, *(1 + terms.index(factor) for factor in taps + channels), 1 + len(terms)))
+    ordered = steps.transpose(weights, (0, *(1 + terms.index(factor) for factor in taps + channels), 1 + len(terms)))
     return Found(x, steps.reshape(ordered, (group_count, layer.taps, layer.channels, outputs)), layer)
+
+
+def _with_forward_terms(view: View, terms: Factors, weights: Step) -> tuple[View, Factors, Step]:
+    """Where the view is reversed, reverse the weights instead. They have an axis for each term."""
+    origin, forward = list(view.origin), list(terms)
+    for position, (source, extent, step) in enumerate(terms):
+        if isinstance(step, int) and step < 0:
+            origin[source] += (extent - 1) * step
+            forward[position] = Factor(source, extent, -step)
+            weights = steps.slice_of(weights, 1 + position, extent - 1, extent, -1)
+    return replace(view, origin=tuple(origin)), tuple(forward), weights
 
 
 def _count(factors: Sequence[Factor]) -> Size:
@@ -103,7 +113,3 @@ def _channels_last(
         return x.source, x.source.shape[rank], x.start  # type: ignore[attr-defined]
     x = steps.reshape(x, (*x.shape[:rank], *(factor.extent for factor in stored)))
     return steps.transpose(x, (*range(rank), *(rank + stored.index(factor) for factor in wanted))), _count(wanted), 0
-
-
-def has_zero_fill(view: View) -> bool:
-    return view.fill is None or (isinstance(view.fill, steps.Constant) and not np.any(view.fill.array))

@@ -14,6 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size, exact_quotient
 from ort_lite._compiler.program.sizes import Shape, is_nonnegative
@@ -36,7 +38,6 @@ class View:
     base: Step
     origin: Shape  # on each axis of the base
     axes: tuple[Factors, ...]
-    fill: Step | None = None  # a constant of rank 0
     padded: frozenset[int] = frozenset()  # the axes of the base that it may reach beyond
 
     @staticmethod
@@ -45,18 +46,19 @@ class View:
         return View(base, (0,) * len(axes), axes)
 
     def changed(self, axis: int, shift: Size, *factors: Factor) -> "View":
-        """The axis has one factor. It starts so many steps later, and becomes an axis for each of ``factors``."""
+        """The axis has one factor. It starts so many steps later, and gets these."""
         ((source, _, step),) = self.axes[axis]
         origin = with_size(self.origin, source, self.origin[source] + shift * step)
-        axes = (*self.axes[:axis], *((factor,) for factor in factors), *self.axes[axis + 1 :])
+        axes = (*self.axes[:axis], factors, *self.axes[axis + 1 :])
         return dataclasses.replace(self, origin=origin, axes=axes)
 
 
 class Views:
-    """Remembers what it has found, since all the slices of a window lead to the same steps."""
+    """It sees through padding with ``fill``, a constant of rank 0, and no other."""
 
-    def __init__(self) -> None:
-        self._found: dict[tuple[Step, Step | None], View] = {}
+    def __init__(self, fill: Step) -> None:
+        self._fill = fill
+        self._found: dict[tuple[Step, Step | None], View] = {}  # all the slices of a window lead to the same steps
 
     def of(self, step: Step, base: Step | None = None) -> View:
         """It looks no further than ``base``. A step that it cannot see through is its own base."""
@@ -66,8 +68,8 @@ class Views:
 
     def _through(self, step: Step, base: Step | None) -> View | None:
         match step:
-            case steps.Windows():
-                return self._gathered_windows(step.source, base)
+            case steps.Gather():
+                return self._gathered_windows(step, base)
             case steps.Slice():
                 view, factor = self._with_one_factor(step.source, step.axis, base)
                 kept = Factor(factor.source, step.shape[step.axis], factor.step * step.stride)
@@ -90,19 +92,19 @@ class Views:
         return view, view.axes[axis][0]
 
     def _padding(self, step: steps.Concatenate, base: Step | None) -> View | None:
-        fills = [steps.uniform_value(part) for part in step.operands]
-        if fills.count(None) != 1 or len(set(fills)) != 2:
+        are_fill = [steps.uniform_value(part) is self._fill for part in step.operands]
+        if are_fill.count(False) != 1:
             return None
-        position, fill, axis = fills.index(None), next(filter(None, fills)), step.axis
+        position, axis = are_fill.index(False), step.axis
         view, factor = self._with_one_factor(inner := step.operands[position], axis, base)
         start, size = view.origin[factor.source], view.base.shape[factor.source]
         sharing = [other for factors in view.axes for other in factors if other.source == factor.source]
         covers = factor.step == 1 and is_nonnegative(-start) and is_nonnegative(start + factor.extent - size)
-        if not covers or len(sharing) > 1 or view.fill not in (None, fill):
+        if not covers or len(sharing) > 1:
             view = View.whole(inner)
         source, before = view.axes[axis][0].source, sum(part.shape[axis] for part in step.operands[:position])
         view = view.changed(axis, -before, Factor(source, step.shape[axis], 1))
-        return dataclasses.replace(view, fill=fill, padded=view.padded | {source})
+        return dataclasses.replace(view, padded=view.padded | {source})
 
     def _stacked_windows(self, step: steps.Concatenate, base: Step | None) -> View | None:
         """A stack of equal slices that start at equal distances."""
@@ -112,21 +114,24 @@ class Views:
         # A slice of a padded array may be just the array, which shows neither the padding nor the base.
         for end in (parts[0], parts[-1]):
             views = [self.of(part, self.of(end, base).base) for part in parts]
-            if (factor := _progression(views)) and len(fills := {view.fill for view in views} - {None}) < 2:
+            if factor := _progression(views):
                 axes = (*views[0].axes[: step.axis], (factor,), *views[0].axes[step.axis :])
                 padded = frozenset().union(*(view.padded for view in views))
-                return View(views[0].base, views[0].origin, axes, next(iter(fills), None), padded)
+                return View(views[0].base, views[0].origin, axes, padded)
         return None
 
-    def _gathered_windows(self, picked: Step, base: Step | None) -> View | None:
-        assert isinstance(picked, steps.Gather)
-        column, shifts = picked.operands[1].source.operands
-        starts = self.of(column.source)
-        if not isinstance(starts.base, steps.Range) or starts.padded or [*map(len, starts.axes)] != [1]:
+    def _gathered_windows(self, picked: steps.Gather, base: Step | None) -> View | None:
+        """As ``steps.windows`` gathers them, if they start at equal distances."""
+        grid = steps.before_reshapes(lane := picked.operands[1])
+        if not isinstance(grid, steps.Map) or grid.function is not np.add or lane.count != lane.shape[picked.axis]:
+            return None
+        column, shifts = grid.operands
+        starts = self.of(steps.before_reshapes(column))
+        are_counted = isinstance(starts.base, steps.Range) and isinstance(shifts, steps.Range) and not starts.padded
+        if not are_counted or [*map(len, starts.axes)] != [1] or column.shape != (column.count, 1):
             return None
         view, (source, _, step) = self._with_one_factor(picked.source, picked.axis, base)
-        _, count, stride = starts.axes[0][0]
-        factors = Factor(source, count, step * stride), Factor(source, shifts.count, step)
+        factors = Factor(source, column.count, step * starts.axes[0][0].step), Factor(source, shifts.count, step)
         return view.changed(picked.axis, starts.origin[0], *factors)
 
 
