@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from ort_lite._base.typical_sizes import require_names
+
 
 class Sizes(NamedTuple):
     typical: dict[str, int]
@@ -29,10 +31,7 @@ class Sizes(NamedTuple):
         return sizes
 
     def require_among(self, names: Collection[str]) -> None:
-        for name in (*self.typical, *self.ranges):
-            if name not in names:
-                known = f"they have {', '.join(map(repr, names))}" if names else "they name none"
-                raise ValueError(f"--dim gives the size {name!r}, which no input of the model has; {known}")
+        require_names("--dim", (*self.typical, *self.ranges), names)
 
     def middle(self) -> dict[str, int]:
         return self.typical | {name: sizes[len(sizes) // 2] for name, sizes in self.ranges.items()}

@@ -1,4 +1,4 @@
-"""Values that a loop carries, and the running totals of reductions."""
+"""The running totals of reductions."""
 
 from typing import Any
 
@@ -6,23 +6,8 @@ import numpy as np
 
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.program.steps import identity_of
-from ort_lite._compiler.vectors import trace
-from ort_lite._compiler.vectors.trace import builder
+from ort_lite._compiler.routines.control import Cell
 from ort_lite._compiler.vectors.vector import Vector, constant, fma, shuffle, where
-
-
-class LoopCarried:
-    """A variable that changes from one iteration to the next: a stack slot, which LLVM promotes to a register."""
-
-    def __init__(self, start: Vector) -> None:
-        self._like, self._slot = start, trace.stack_slot(start.llvm_type)
-        self.set(start)
-
-    def get(self) -> Vector:
-        return self._like.holding(builder().load(self._slot))
-
-    def set(self, value: Vector) -> None:
-        builder().store(value.value, self._slot)
 
 
 def identity(function: np.ufunc, dtype: DType, count: int) -> Vector:
@@ -33,8 +18,8 @@ class Accumulator:
     """With ``compensates``, it is a compensated sum: it also adds up each addition's rounding error."""
 
     def __init__(self, function: np.ufunc, dtype: DType, count: int, compensates: bool = False) -> None:
-        self._function, self._total = function, LoopCarried(identity(function, dtype, count))
-        self._compensation = LoopCarried(constant(0, dtype, count)) if compensates else None
+        self._function, self._total = function, Cell(identity(function, dtype, count))
+        self._compensation = Cell(constant(0, dtype, count)) if compensates else None
 
     def add(self, term: Vector) -> None:
         before = self._total.get()

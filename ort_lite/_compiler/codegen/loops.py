@@ -14,7 +14,7 @@ from contextlib import nullcontext
 
 import numpy as np
 
-from ort_lite._compiler.codegen.accumulators import Accumulator, LoopCarried, identity, prefix_scan
+from ort_lite._compiler.codegen.accumulators import Accumulator, identity, prefix_scan
 from ort_lite._compiler.codegen.functions import applied
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.program.expressions import (
@@ -26,7 +26,7 @@ from ort_lite._compiler.program.expressions import (
     variables_of,
 )
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.routines.control import when, while_loop
+from ort_lite._compiler.routines.control import Cell, when, while_loop
 from ort_lite._compiler.scheduling.loop_body import Apply, Choice, IndirectIndex, Load, Value
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
@@ -64,7 +64,7 @@ def _loop(variable: Variable, start: Vector, stop: Vector, scope: Scope, nest: N
         with trace.loop(start, stop, 1) as index:
             body(scope.at(variable, index), nest)
         return
-    margins, at = _usual_margins(nest, scope.bound | {variable}), LoopCarried(start)
+    margins, at = _usual_margins(nest, scope.bound | {variable}), Cell(start)
 
     def is_inside() -> Vector:
         first = at.get()
@@ -244,7 +244,7 @@ def _add_terms(scope: Scope, nest: Nest, totals: list[Accumulator]) -> None:
 def _scan(scope: Scope, nest: Nest) -> None:
     is_across_lanes, dtype = nest.vector in nest.reduced, computed_as(nest.values[0].dtype)
     carried = [
-        LoopCarried(identity(nest.function, dtype, nest.lanes if is_across_lanes else scope.lanes)) for _ in nest.values
+        Cell(identity(nest.function, dtype, nest.lanes if is_across_lanes else scope.lanes)) for _ in nest.values
     ]
 
     def iteration(scope: Scope, nest: Nest) -> None:

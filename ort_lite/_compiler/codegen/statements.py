@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from ort_lite._compiler.codegen.accumulators import LoopCarried
 from ort_lite._compiler.codegen.cells import Allocation
 from ort_lite._compiler.codegen.functions import as_vector
 from ort_lite._compiler.codegen.groups import constant_tensor, emit_schedule
@@ -17,6 +16,7 @@ from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.blocks import Guard
 from ort_lite._compiler.program.steps import BOOL, INT64, Step
+from ort_lite._compiler.routines import control
 from ort_lite._compiler.routines.control import when, while_loop
 from ort_lite._compiler.scheduling.loop_body import Load, Value, walk
 from ort_lite._compiler.scheduling.statements import (
@@ -81,8 +81,8 @@ class _Function:
 
     def __init__(self) -> None:
         self._allocations: dict[Cell, Allocation] = {}
-        self._variables: dict[Step, LoopCarried] = {}
-        self._allowance = LoopCarried(constant(_WORK_BETWEEN_POLLS, INT64))
+        self._variables: dict[Step, control.Cell] = {}
+        self._allowance = control.Cell(constant(_WORK_BETWEEN_POLLS, INT64))
 
     def _allocation(self, cell: Cell) -> Allocation:
         if cell not in self._allocations:
@@ -151,7 +151,7 @@ class _Function:
 
     def _choose(self, statement: Choose, scope: Scope) -> None:
         for number in statement.numbers:
-            self._variables[number] = LoopCarried(constant(0, computed_as(number.dtype)))
+            self._variables[number] = control.Cell(constant(0, computed_as(number.dtype)))
         with builder().if_else(_number(statement.condition, scope).value) as arms:
             for arm, statements in zip(arms, (statement.then, statement.otherwise), strict=True):
                 with arm:
@@ -160,7 +160,7 @@ class _Function:
 
     def _repeat(self, statement: Repeat, outside: Scope) -> None:
         for number, value in statement.numbers:
-            self._variables[number] = LoopCarried(_number(value, outside))
+            self._variables[number] = control.Cell(_number(value, outside))
         count = outside.size(_ENDLESS if statement.turns is None else statement.turns)
         with when(self._goes_on(statement, outside.size(0), count)):
             self.emit(statement.prologue, scope := outside.inner())
@@ -175,7 +175,7 @@ class _Function:
 
     def _turns(self, statement: Repeat, start: Vector, stop: Vector, scope: Scope) -> None:
         """A loop of scalar code polls between runs of turns, which leaves LLVM a plain loop to optimize."""
-        turn, scope.is_repeated = LoopCarried(start), True
+        turn, scope.is_repeated = control.Cell(start), True
         is_plain = not any(isinstance(x, Repeat) or work_in(x) not in (0, 1) for x in with_nested(statement.body))
 
         def make_turn() -> None:

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ort_lite._compiler.kernels.resources import rebuilt, run_time_values
@@ -53,13 +53,9 @@ def while_loop(condition: Callable[[], Number]) -> Iterator[None]:
     code.position_at_end(after)
 
 
-@contextmanager
-def for_loop(start: Number, stop: Number, step: Number = 1) -> Iterator[Vector]:
+def for_loop(start: Number, stop: Number, step: Number = 1) -> AbstractContextManager[Vector]:
     """The step is positive, and need not be a constant."""
-    position = Cell(index(start))
-    with while_loop(lambda: position.get() < stop):
-        yield position.get()
-        position.add(step)
+    return trace.loop(index(start), index(stop), step if isinstance(step, int) else index(step))
 
 
 def in_vectors(count: Number, lanes: int, body: Callable[[Vector, int], None]) -> None:

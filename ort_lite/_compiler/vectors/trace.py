@@ -192,7 +192,7 @@ def branch(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
 
 
 @contextmanager
-def loop(start: Any, stop: Any, step: int) -> Iterator[Any]:
+def loop(start: Any, stop: Any, step: Any) -> Iterator[Any]:
     """A run-time ``for`` over 64-bit scalars."""
     code = builder()
     before = code.block
@@ -204,6 +204,6 @@ def loop(start: Any, stop: Any, step: int) -> Iterator[Any]:
     code.cbranch(code.icmp_signed("<", index, stop.value), body, after)
     code.position_at_end(body)
     yield start.holding(index)
-    index.add_incoming(code.add(index, I64(step)), code.block)
+    index.add_incoming(code.add(index, I64(step) if isinstance(step, int) else step.value), code.block)
     code.branch(test)
     code.position_at_end(after)
