@@ -106,6 +106,10 @@ _BUILDERS: dict[str, Callable[[], Any]] = {
     "segformer": lambda: _FirstOutput(_segformer()),
     "deberta": lambda: _FirstOutput(_deberta()),
     "decoder": _CachedDecoder,
+    "resnet18": small_architectures.resnet18,
+    "resnet50": small_architectures.resnet50,
+    "mobilenet": small_architectures.mobilenet,
+    "volumes": small_architectures.VolumeSegmenter,
     "detector": small_architectures.Detector,
     "unet": small_architectures.UNet,
     "shufflenet": small_architectures.shufflenet,
@@ -117,7 +121,8 @@ _BUILDERS: dict[str, Callable[[], Any]] = {
 
 def _make_lifelike(network: Any, samples: tuple[Any, ...]) -> None:
     """Fresh weights are unlike trained ones in two ways that change the timing."""
-    normalizations = [layer for layer in network.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    kinds = torch.nn.BatchNorm2d, torch.nn.BatchNorm3d
+    normalizations = [layer for layer in network.modules() if isinstance(layer, kinds)]
     network.eval()
     # Without statistics of its real inputs, each layer shrinks its values, down to subnormal ones.
     for layer in normalizations:

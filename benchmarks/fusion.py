@@ -23,6 +23,7 @@ Opener = Callable[[int], Callable[[zoo.Feeds], Any]]  # opens a model for a thre
 _SECONDS = 7  # for one model and thread count, unless the fewest rounds take longer
 _STOCK, _OURS, _OPENVINO = "stock", "ours", "OpenVINO"
 _WITH, _WITHOUT = "with the library", "without the library"
+_AVERAGED = zoo.FAMILIES | {"in float32": tuple(model.name for model in zoo.MODELS if model is not zoo.QUANTIZED)}
 
 
 @dataclass(frozen=True)
@@ -92,23 +93,26 @@ def _table(races: list[_Race], ratios: Mapping[str, tuple[str, str]], own: str) 
             }
             for race in alike
         ]
-        if floats := [race for race in alike if race.model is not zoo.QUANTIZED]:
-            mean = dict.fromkeys(rows[0], "") | {"Model": f"Geometric mean of the {len(floats)} in float32"}
+        for title, names in _AVERAGED.items():
+            if not (members := [race for race in alike if race.model.name in names]):
+                continue
+            mean = dict.fromkeys(rows[0], "") | {"Model": f"Geometric mean of the {len(members)} {title}"}
             for heading, pair in ratios.items():
-                mean[heading] = f"{statistics.geometric_mean(race.ratio(*pair) for race in floats):.2f}"
+                mean[heading] = f"{statistics.geometric_mean(race.ratio(*pair) for race in members):.2f}"
             rows.append(mean | {"Threads": str(threads)})
     return rows
 
 
 def fused(options: Namespace) -> list[Row]:
-    peers: dict[str, Callable[[str], Opener]] = {_STOCK: stock, _OURS: ours}
     ratios = {"Stock's time over ours": (_STOCK, _OURS)}
     if importlib.util.find_spec("openvino"):
-        peers[_OPENVINO] = lambda path: functools.partial(open_in_openvino, path)
         ratios["OpenVINO's time over ours"] = (_OPENVINO, _OURS)
     races: list[_Race] = []
     for model in shown(zoo.chosen(options.only), "Fused"):
-        races += _races(model, {name: peer(model.path()) for name, peer in peers.items()}, options)
+        openers = {_STOCK: stock(model.path()), _OURS: ours(model.path())}
+        if (_OPENVINO, _OURS) in ratios.values():
+            openers[_OPENVINO] = functools.partial(open_in_openvino, model.path(), model.inputs())
+        races += _races(model, openers, options)
     return _table(races, ratios, _OURS)
 
 

@@ -142,8 +142,8 @@ def xla(body: Callable[..., Any], inputs: Sequence[Any]) -> dict[str, Peer]:
     return {XLA: lambda threads: lambda: jax.block_until_ready(compiled(*arrays))}
 
 
-def open_in_openvino(model: str | bytes, threads: int) -> Callable[[dict[str, Any]], Any]:
-    """Takes a path, or a file's content, and gives a function of the feeds."""
+def open_in_openvino(model: str | bytes, feeds: dict[str, Any], threads: int) -> Callable[[dict[str, Any]], Any]:
+    """Takes a path, or a file's content, and gives a function of the feeds. Their sizes are fixed, as suits it best."""
     os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or its import reports itself to a server
     import openvino
 
@@ -155,7 +155,8 @@ def open_in_openvino(model: str | bytes, threads: int) -> Callable[[dict[str, An
         "ENABLE_CPU_PINNING": False,  # or it may pin the thread that the others run on
     }
     core = openvino.Core()
-    source = model if isinstance(model, str) else core.read_model(io.BytesIO(model))
+    source = core.read_model(model if isinstance(model, str) else io.BytesIO(model))
+    source.reshape({name: openvino.PartialShape(array.shape) for name, array in feeds.items()})
     request = core.compile_model(source, "CPU", settings).create_infer_request()
     return functools.partial(request.infer, share_inputs=True, share_outputs=True)
 
@@ -167,7 +168,7 @@ def under_openvino(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, P
 
     @functools.cache
     def open_peer(threads: int) -> Call:
-        infer = open_in_openvino(model.SerializeToString(), threads)
+        infer = open_in_openvino(model.SerializeToString(), feeds, threads)
         return lambda: infer(feeds).to_tuple()
 
     return {OPENVINO: open_peer}

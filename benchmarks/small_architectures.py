@@ -1,5 +1,6 @@
-"""Small architectures of common kinds, written in PyTorch alone."""
+"""Architectures of common kinds, written in PyTorch alone."""
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +15,10 @@ def _convolution(before: int, after: int, kernel: int = 1, stride: int = 1, grou
 
 def _with_silu(before: int, after: int, kernel: int = 1, stride: int = 1) -> nn.Module:
     return nn.Sequential(*_convolution(before, after, kernel, stride), nn.SiLU())
+
+
+def _classifier(channels: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(channels, 1000)]
 
 
 def small_cnn() -> nn.Module:
@@ -53,8 +58,61 @@ def shufflenet() -> nn.Module:
     layers = [*_convolution(3, 24, 3, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     for (before, after), count in zip(pairwise([24, 116, 232, 464]), [4, 8, 4], strict=True):
         layers += [_ShuffleUnit(before, after, 2), *(_ShuffleUnit(after, after, 1) for _ in range(count - 1))]
-    layers += [*_convolution(464, 1024), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1024, 1000)]
-    return nn.Sequential(*layers)
+    return nn.Sequential(*layers, *_convolution(464, 1024), nn.ReLU(), *_classifier(1024))
+
+
+class _Residual(nn.Module):
+    def __init__(self, branch: list[nn.Module], shortcut: list[nn.Module]) -> None:
+        super().__init__()
+        self.branch, self.shortcut = nn.Sequential(*branch), nn.Sequential(*shortcut)
+
+    def forward(self, x: Any) -> Any:
+        return self.branch(x) + self.shortcut(x)
+
+
+def _basic_block(before: int, after: int, stride: int) -> list[nn.Module]:
+    return [*_convolution(before, after, 3, stride), nn.ReLU(), *_convolution(after, after, 3)]
+
+
+def _bottleneck(before: int, after: int, stride: int) -> list[nn.Module]:
+    width = after // 4
+    layers = [*_convolution(before, width), nn.ReLU(), *_convolution(width, width, 3, stride), nn.ReLU()]
+    return [*layers, *_convolution(width, after)]
+
+
+def _resnet(block: Callable[[int, int, int], list[nn.Module]], widths: list[int], depths: list[int]) -> nn.Module:
+    layers, before = [*_convolution(3, 64, 7, 2), nn.ReLU(), nn.MaxPool2d(3, 2, 1)], 64
+    for after, depth, first_stride in zip(widths, depths, [1, 2, 2, 2], strict=True):
+        for stride in [first_stride] + [1] * (depth - 1):
+            shortcut = _convolution(before, after, 1, stride) if before != after else []
+            layers += [_Residual(block(before, after, stride), shortcut), nn.ReLU()]
+            before = after
+    return nn.Sequential(*layers, *_classifier(before))
+
+
+def resnet18() -> nn.Module:
+    return _resnet(_basic_block, [64, 128, 256, 512], [2, 2, 2, 2])
+
+
+def resnet50() -> nn.Module:
+    return _resnet(_bottleneck, [256, 512, 1024, 2048], [3, 4, 6, 3])
+
+
+def _inverted_residual(before: int, after: int, stride: int, expansion: int = 6) -> nn.Module:
+    wide = before * expansion
+    layers = [*_convolution(before, wide), nn.ReLU6()] if expansion > 1 else []
+    layers += [*_convolution(wide, wide, 3, stride, wide), nn.ReLU6(), *_convolution(wide, after)]
+    return _Residual(layers, []) if before == after else nn.Sequential(*layers)
+
+
+def mobilenet() -> nn.Module:
+    """MobileNetV2 at width 1.0."""
+    layers = [*_convolution(3, 32, 3, 2), nn.ReLU6(), _inverted_residual(32, 16, 1, expansion=1)]
+    stages = zip(pairwise([16, 24, 32, 64, 96, 160, 320]), [2, 3, 4, 3, 3, 1], [2, 2, 2, 1, 2, 1], strict=True)
+    for (before, after), depth, stride in stages:
+        layers.append(_inverted_residual(before, after, stride))
+        layers += [_inverted_residual(after, after, 1) for _ in range(depth - 1)]
+    return nn.Sequential(*layers, *_convolution(320, 1280), nn.ReLU6(), *_classifier(1280))
 
 
 class _CrossStage(nn.Module):
@@ -133,6 +191,33 @@ class UNet(nn.Module):
             skipped.append(x)
         for stage, skip in zip(self.up, skipped[-2::-1], strict=True):
             x = stage(torch.cat([functional.interpolate(x, scale_factor=2.0, mode="bilinear"), skip], 1))
+        return self.head(x).softmax(1)
+
+
+def _double_convolution_3d(before: int, after: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for channels in (before, after):
+        layers += [nn.Conv3d(channels, after, 3, padding=1, bias=False), nn.BatchNorm3d(after), nn.ReLU()]
+    return nn.Sequential(*layers)
+
+
+class VolumeSegmenter(nn.Module):
+    """In the manner of 3D U-Net, with transposed convolutions on the way up."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.down = nn.ModuleList(_double_convolution_3d(*pair) for pair in pairwise([1, 16, 32, 64]))
+        self.enlarge = nn.ModuleList(nn.ConvTranspose3d(2 * width, width, 2, 2) for width in (32, 16))
+        self.up = nn.ModuleList(_double_convolution_3d(2 * width, width) for width in (32, 16))
+        self.head = nn.Conv3d(16, 4, 1)
+
+    def forward(self, x: Any) -> Any:
+        skipped: list[Any] = []
+        for stage in self.down:
+            x = stage(functional.max_pool3d(x, 2) if skipped else x)
+            skipped.append(x)
+        for enlarge, stage, skip in zip(self.enlarge, self.up, skipped[-2::-1], strict=True):
+            x = stage(torch.cat([enlarge(x), skip], 1))
         return self.head(x).softmax(1)
 
 

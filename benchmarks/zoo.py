@@ -183,6 +183,8 @@ _TOKEN_SIZES = {"batch": Size(1, 3), "length": Size(256, 64)}
 _TOKENS = {"input_ids": Tensor(_TEXT, _integers(0, 49152))}
 _STREAM_SIZES = {"batch": Size(1, 8), "frames": Size(4, 100)}
 _STREAM = {"spectrum": Tensor(("batch", "frames", 257, 2)), "state": Tensor((4, "batch", 128, 4))}
+_VOLUME_SIZES = {"batch": Size(1, 2), **dict.fromkeys(("depth", "height", "width"), Size(32, 40, 4))}
+_VOLUME = {"x": Tensor(("batch", 1, "depth", "height", "width"))}
 _TABLE = {"numbers": Tensor(("batch", 13)), "categories": Tensor(("batch", 8), _integers(0, 1000))}
 
 QUANTIZED = Model(
@@ -203,17 +205,29 @@ MODELS = [
     Model("detector", "A detector like YOLOv8n, 320x320", TORCHSCRIPT, *_images(320, 320, 32)),
     Model("unet", "A U-Net, 128x128", DYNAMO, *_images(128, 160, 4)),
     Model("shufflenet", "ShuffleNetV2", TORCHSCRIPT, *_images(224, 256, 1)),
+    Model("resnet18", "ResNet-18", TORCHSCRIPT, *_images(224, 256, 1)),
+    Model("resnet50", "ResNet-50", DYNAMO, *_images(224, 256, 32)),
+    Model("mobilenet", "MobileNetV2", DYNAMO, *_images(224, 256, 32)),
+    Model("volumes", "A 3-D segmenter, 32x32x32", TORCHSCRIPT, _VOLUME_SIZES, _VOLUME),
     Model("small_cnn", "A small CNN, 32x32", DYNAMO, {"batch": Size(1, 64)}, {"x": Tensor(("batch", 3, 32, 32))}),
     Model("denoiser", "A streaming denoiser, 4 frames", DYNAMO, _STREAM_SIZES, _STREAM),
     Model("tabular", "A tabular network, 32 rows", TORCHSCRIPT, {"batch": Size(32, 2048)}, _TABLE),
     QUANTIZED,
 ]
 BY_NAME = {model.name: model for model in MODELS}
+_CLASSIFIERS = ("resnet18", "resnet50", "mobilenet", "efficientnet", "shufflenet", "convnext")
+FAMILIES = {
+    "convolutional": (*_CLASSIFIERS, "detector", "unet", "volumes", "piper", "kokoro"),
+    "transformers": ("minilm", "smollm2", "whisper", "swin", "segformer", "deberta", "decoder"),
+}
 
 
 def chosen(only: str) -> list[Model]:
-    """Those whose names or titles hold one of the comma-separated texts."""
-    found = [model for model in MODELS if any(text in f"{model.name} {model.title}" for text in only.split(","))]
+    """Those whose names or titles hold one of the comma-separated texts, or whose family is one."""
+    texts = only.split(",")
+    named = {name for text in texts for name in FAMILIES.get(text, ())}
+    named |= {model.name for model in MODELS if any(text in f"{model.name} {model.title}" for text in texts)}
+    found = [model for model in MODELS if model.name in named]
     if missing := [model.name for model in found if not model.is_available()]:
         print(f"Left out, since exporting them needs the bench-models extra: {', '.join(missing)}", file=sys.stderr)
     return [model for model in found if model.is_available()]

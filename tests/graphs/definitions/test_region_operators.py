@@ -33,7 +33,7 @@ def chain(link, count, first="v0 = Identity(x0)"):
         ("y = Add(a, b)", "ff", 6, "opset 6 is older than 7"),
         ("y = Add(a, b)", "ff", 999, "opset 999 is newer than onnx"),
         ("y = Gelu(a)", "f", 17, "opset 17 has no Gelu"),
-        ("y = Conv(a, b)", "ff", 17, "Conv does not fuse"),
+        ("y = Det(a)", "f", 17, "Det does not fuse"),
         ("y = os.system(a)", "f", 17, "system does not fuse"),
         ("y = Add(a, b)", "fd", 17, "at opset 17 its input B cannot be float64"),
         ("y = Add(a, b)", ["f", None], 17, "the type of an input is not known"),
@@ -49,7 +49,7 @@ def chain(link, count, first="v0 = Identity(x0)"):
         ('y = Sum(a, "")', ["f", None], 17, "at opset 17 it needs the input data_0"),
         ("y = com.microsoft.QuickGelu<alpha = 1>(a)", "f", 17, "its attribute alpha is unknown, or of the wrong type"),
         ('y = com.microsoft.BiasGelu(a, "")', ["f", None], 17, "its input bias is missing"),
-        ("y = Gemm(a, b)", "ff", 17, "Gemm does not fuse"),
+        ("y = DeformConv(a, b, c)", "fff", 19, "DeformConv does not fuse"),
         ("y = com.microsoft.Gelu(a)", "i", 17, "its inputs are not all of one floating type"),
     ],
 )

@@ -17,11 +17,13 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
 def served(op_type, *inputs, opset=21, outputs=1, **attributes):
-    """For a node that a session brings to the reference by itself."""
+    """For a node that a session compiles by itself. Its numpy form must agree."""
     model, feeds = node_model(op_type, inputs, outputs, opset=opset, **attributes)
     session = InferenceSession(model)
-    assert [found.path for found in session.custom_nodes()] == ["reference"]
-    return session.run(None, feeds)
+    assert [found.path for found in session.custom_nodes()] == ["repaired"]
+    results = session.run(None, feeds)
+    np.testing.assert_allclose(forced(op_type, *inputs, opset=opset, **attributes)(), results[0], 1e-15)
+    return results
 
 
 def forced(op_type, *inputs, opset=21, gives=None, **attributes):
