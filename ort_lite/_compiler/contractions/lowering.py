@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ort_lite._compiler.contractions import direct
 from ort_lite._compiler.contractions.hints import Hints
 from ort_lite._compiler.contractions.layout import with_late_transposes
 from ort_lite._compiler.contractions.recognition import Found, recognized
@@ -17,7 +18,9 @@ from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.program.substitution import Substitution
 
-_ALGORITHMS: list[Callable[[Found, Hints], steps.Contraction | None]] = []  # the first that takes a layer gets it
+_ALGORITHMS: list[Callable[[Found, Hints], steps.Contraction | None]] = [  # the first that takes a layer gets it
+    direct.plan,
+]
 _TYPES = np.dtype(np.float32), np.dtype(np.float64)
 _FEWEST_CHANNELS = 4  # with fewer on both sides, vectors are better filled with neighbouring pixels
 _LEAST_REPAYING = 64  # rows, terms and columns, from which a plain product repays packing its right operand in each run

@@ -10,6 +10,9 @@ from ort_lite._compiler.vectors.vector import larger, smaller
 PANEL = 16  # columns of packed weights that lie together, on every processor
 _IN_FLIGHT = 9  # sums that keep two pipelines of four stages busy, with one to spare
 _MOST_ROWS = 10  # each needs a register for its address
+_CACHED_WEIGHTS, _SMALL_TILE = 160 << 10, 12 << 10  # bytes
+_SHORTEST_TILE, _TALLEST_TILE, _WIDEST_TILE = 24, 200, 256
+_MOST_PARTS = 32
 
 
 def ceiling(dividend: Number, divisor: Number) -> Number:
@@ -62,3 +65,19 @@ def register_block(target: Target, dtype: DType, columns: Number) -> RegisterBlo
 
     widest = min(needed, 4 if target.vector_registers == 32 else 3)
     return block(min(filter(suits_panels, range(1, widest + 1)), key=time_of_a_row))
+
+
+class Blocks(NamedTuple):
+    """The rows and columns of a tile, roughly, and the most parts that the threads share."""
+
+    rows: int
+    columns: int
+    parts: int
+
+
+def blocks_for(depth: int, columns: int, itemsize: int) -> Blocks:
+    """Each tile reads all its columns' weights. If they stay in the L2 cache, it is small enough for the L1 cache."""
+    if depth * columns * itemsize <= _CACHED_WEIGHTS:
+        rows = max(_SMALL_TILE // (max(min(columns, _WIDEST_TILE), PANEL) * itemsize), _SHORTEST_TILE)
+        return Blocks(min(rows, _TALLEST_TILE), _WIDEST_TILE, _MOST_PARTS)
+    return Blocks(_TALLEST_TILE, _WIDEST_TILE // 2, _MOST_PARTS)

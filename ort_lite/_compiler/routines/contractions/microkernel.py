@@ -88,6 +88,7 @@ def multiply(
     length: Number,
     columns: Number,
     block: RegisterBlock | None = None,
+    chunk: int = CHUNK,
 ) -> None:
     """``tile[:rows, :columns] = left[:rows] @ weights[:, :columns]``, where each run of ``left`` has this ``length``.
 
@@ -96,7 +97,7 @@ def multiply(
     """
     block = block or register_block(trace.current().unit.target, tile.tensor.dtype, columns)
     tile, left, weights = (part._replace(start=index(part.start)) for part in (tile, left, weights))
-    _multiply(tile, left, weights, (length,), rows, columns, block=block)
+    _multiply(tile, left, weights, (length,), rows, columns, block=block, most_terms=chunk)
 
 
 class _Chunk(NamedTuple):
@@ -119,12 +120,13 @@ def _multiply(
     columns: Vector,
     *,
     block: RegisterBlock,
+    most_terms: int,
 ) -> None:
     builder().function.attributes.add("noinline")  # its loops need every register
     (length,) = run
-    parts = most(ceiling(length, CHUNK), 1)
+    parts = most(ceiling(length, most_terms), 1)
     part = most(rounded_up(ceiling(length, parts), _unrolling(length)), 1)
-    together = most(CHUNK // part, 1)
+    together = most(most_terms // part, 1)
     with for_loop(0, left.runs, together) as first_run, for_loop(0, most(length, 1), part) as start:
         last_run = first_run + 1 if is_fixed(together) and together == 1 else least(first_run + together, left.runs)
         span = (0, length) if is_fixed(parts) and parts == 1 else (start, least(start + part, length))
