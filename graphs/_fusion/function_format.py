@@ -47,7 +47,7 @@ def signature_of(function: onnx.FunctionProto) -> Signature:
         inputs[int(position)] = TensorSpec(spec.dtype, spec.dims, value)
     if (len(inputs), len(written["outputs"])) != (len(function.input), len(function.output)):
         raise ValueError("its doc string does not describe its inputs and outputs")
-    typical = [[*map(int, shape)] for shape in written.get("typical", ())]
+    typical = [[max(int(size), 1) for size in shape] for shape in written.get("typical", ())]
     return Signature(inputs, [from_code(code) for code in written["outputs"]], typical_shapes=typical)
 
 

@@ -1,7 +1,10 @@
 """Fuses the graph that the runtime has optimized, for a session or a compiled folder."""
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -12,13 +15,14 @@ from ort_lite._base.source import Source, graphs_in, tensors_in
 from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._compiler.vectors.target import Target
 from ort_lite._host import options
-from ort_lite._host.regions import Fusion
-from ort_lite.graphs._fusion import function_format, planner, replacement
+from ort_lite._host.regions import CompiledRegion, Fusion
+from ort_lite.graphs._fusion import function_format, packing, planner, replacement
 from ort_lite.graphs._fusion.legality import classify_nodes
-from ort_lite.graphs._fusion.region_code import compile_all
+from ort_lite.graphs._fusion.region_code import RegionCode, compile_all
 from ort_lite.graphs._fusion.stored_regions import initializers_in
 from ort_lite.graphs._model.document import Document, without_collection
-from ort_lite.graphs._model.names import Names
+from ort_lite.graphs._model.external import ExternalData, point_at
+from ort_lite.graphs._model.names import Names, value_names
 from ort_lite.graphs._model.values import SUPPLIED, label_of, spec_of
 
 _PLACE_KEYS = ("location", "offset", "length")
@@ -37,9 +41,10 @@ class Supplied:
     injected: Sequence[onnx.TensorProto] = ()  # each has only a name, a type and a shape
 
     @staticmethod
-    def to(model: onnx.ModelProto, given: onnxruntime.SessionOptions) -> "Supplied":
-        names = options.injected_among(given, (tensor.name for tensor in model.graph.initializer))
-        return Supplied(given, [_placeholder(found) for found in model.graph.initializer if found.name in names])
+    def to(initializers: Sequence[Mapping[str, Any]], given: onnxruntime.SessionOptions) -> "Supplied":
+        """``initializers`` are the main graph's, from its outline."""
+        names = options.injected_among(given, (tensor.get("name", "") for tensor in initializers))
+        return Supplied(given, [_placeholder(tensor) for tensor in initializers if tensor.get("name", "") in names])
 
     def shared_in(self, model: onnx.ModelProto) -> frozenset[str]:
         return options.shared_among(self.given, initializers_in(model))
@@ -51,7 +56,7 @@ class Supplied:
             if value is not None and not (value.is_graph_input() or value.is_graph_output() or tensor.name in shared):
                 value.name = document.names.fresh(f"{tensor.name}/optimized")
 
-    def add_placeholders(self, graph: onnx.GraphProto, names: Names) -> None:
+    def add_placeholders(self, graph: onnx.GraphProto) -> None:
         """The runtime wants an external initializer for each injected value, and first drops those that no node reads.
 
         So they are read in a branch that is never taken.
@@ -59,6 +64,7 @@ class Supplied:
         if not self.injected:
             return
         injected = {tensor.name for tensor in self.injected}
+        names = Names([*value_names(graph), *injected, *(node.name for node in graph.node)])
         for position in reversed(range(len(graph.initializer))):
             if graph.initializer[position].name in injected:
                 del graph.initializer[position]
@@ -76,17 +82,40 @@ class Supplied:
         graph.node.append(helper.make_node("If", [never.name], [name], name, **branches))
 
 
-def _placeholder(tensor: onnx.TensorProto) -> onnx.TensorProto:
-    made = onnx.TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-    made.data_location = made.EXTERNAL
-    made.external_data.add(key="location", value="supplied")
+def _placeholder(tensor: Mapping[str, Any]) -> onnx.TensorProto:
+    made = onnx.TensorProto(name=tensor.get("name"), data_type=tensor.get("data_type"), dims=tensor.get("dims"))
+    point_at(made, location="supplied")
     return made
 
 
-def fuse(
-    optimized: Source, target: Target, checked: bool, dims: TypicalSizes, supplied: Supplied
-) -> tuple[bytes, Fusion]:
-    """The fused model has the same external data."""
+@dataclass(frozen=True)
+class FusedGraph:
+    """``model`` has the optimized graph's external data, and each region's node has its function's inputs."""
+
+    model: onnx.ModelProto
+    fusion: Fusion
+    codes: Sequence[RegionCode]
+    supplied: Supplied
+    external: ExternalData
+
+    def stored(self) -> tuple[bytes, Fusion]:
+        """For the runtime to save, and never to run. Each region's node holds its function."""
+        model = copy.deepcopy(self.model)
+        bodies = {x.operator.schema.key: function_format.body_attribute(x.function, x.signature) for x in self.codes}
+        for node in (node for graph in graphs_in(model) for node in graph.node):
+            if (body := bodies.get((node.domain, node.op_type))) and not function_format.function_of(node):
+                node.attribute.append(ir.serde.serialize_attribute(body))
+        self.supplied.add_placeholders(model.graph)
+        return model.SerializeToString(), Fusion(tuple(CompiledRegion(x.operator.schema, (), b"") for x in self.codes))
+
+    def packed(self, weights: Path | None, others: Iterable[RegionCode]) -> bytes:
+        """It changes ``model``. ``others`` are regions that the model had already."""
+        packing.pack(self.model, [*self.codes, *others], self.external, weights)
+        self.supplied.add_placeholders(self.model.graph)
+        return self.model.SerializeToString()
+
+
+def fuse(optimized: Source, target: Target, checked: bool, dims: TypicalSizes, supplied: Supplied) -> FusedGraph:
     proto = optimized.parse()
     _drop_packed_weights(proto)
     drop_unused_imports(proto)
@@ -104,13 +133,9 @@ def fuse(
         reports = plan.reports()
         calls = replacement.replace(document, plan)
         _declare_lost_shapes(document)
-        if supplied.given and supplied.given.optimized_model_filepath:
-            for region, call in zip(plan.regions, calls, strict=True):
-                call.attributes.add(function_format.body_attribute(region.code.function, region.code.signature))
         proto = document.to_proto()[0]
-        supplied.add_placeholders(proto.graph, document.names)
-        model = proto.SerializeToString()
-    return model, Fusion(tuple(regions.values()), dict(zip(map(label_of, calls), reports, strict=True)), declined)
+    fusion = Fusion(tuple(regions.values()), dict(zip(map(label_of, calls), reports, strict=True)), declined)
+    return FusedGraph(proto, fusion, list(regions), supplied, document.external)
 
 
 def _declare_lost_shapes(document: Document) -> None:

@@ -3,37 +3,41 @@
 A region gets one kernel, for the usual case: sizes that broadcast together are equal, and slices lie inside their
 arrays. It takes such inputs at any size, and declines all others. Those go to the region's own nodes, which the
 runtime runs as an inner model. Only where it cannot, or might be wrong, does the region get general kernels.
+
+What depends on weights alone is no part of any kernel. It is computed once, and is an operand of the region's node.
 """
 
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
-from onnx import helper
+from numpy.typing import NDArray
 
 from ort_lite import TensorSpec
 from ort_lite._base.domains import REGION_DOMAIN
-from ort_lite._base.element_types import DType, code_of
+from ort_lite._base.element_types import DType, code_of, held_as
 from ort_lite._base.errors import describe_exception
-from ort_lite._base.kernel_faults import WRONG_ON_LARGE_INT64
+from ort_lite._base.schema import Schema, Slot
 from ort_lite._compiler.codegen.entry_point import CompiledProgram
+from ort_lite._compiler.contractions.hints import Hints
+from ort_lite._compiler.contractions.lowering import lowered
 from ort_lite._compiler.machine import loader
+from ort_lite._compiler.program import precomputation
+from ort_lite._compiler.program.precomputation import Operand
 from ort_lite._compiler.program.program import Guard, Program
+from ort_lite._compiler.program.steps import Input, Step
 from ort_lite._compiler.scheduling.schedule import Schedule, schedule
 from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._compiler.tracing.bodies import Kind
 from ort_lite._compiler.vectors.target import Target, session_target
 from ort_lite._host import failures
 from ort_lite._host.regions import CompiledRegion
-from ort_lite.graphs._definitions import nodes_on_data, region_operator
-from ort_lite.graphs._model import runtime
-
-_MAY_TRAP = ("Div", "Mod")  # an integer divided by zero ends the process in some runtimes
-_INNER_IR_VERSION = 8
+from ort_lite.graphs._definitions import region_operator
+from ort_lite.graphs._fusion import inner_model
 
 
 class Unfit(Exception):
@@ -42,8 +46,7 @@ class Unfit(Exception):
     @staticmethod
     def because_of(error: Exception) -> "Unfit":
         """Raises the error instead, if a signal's handler raised it."""
-        if failures.is_interruption(error):
-            raise error
+        failures.reraise_if_stopped(error)
         if "guard" in vars(error):  # a rule about sizes, in the compiler's own names for them
             return Unfit("its shapes, as far as they can be told before a run, do not fit together")
         return error if isinstance(error, Unfit) else Unfit(f"it does not compile: {describe_exception(error)}")
@@ -82,7 +85,8 @@ class RegionCode:
     def __init__(
         self, function: onnx.FunctionProto, signature: Signature, checks_values: bool = False, is_a_repair: bool = False
     ) -> None:
-        self.function, self.signature, self._is_a_repair = function, signature, is_a_repair
+        self.function, self.signature = function, signature
+        self._checks_values, self._is_a_repair = checks_values, is_a_repair
         inputs, output_dtypes = signature.inputs, signature.output_dtypes
         named = zip(function.input, inputs, strict=True)
         self._values = {name: spec.value for name, spec in named if spec.value is not None}
@@ -101,80 +105,141 @@ class RegionCode:
             raise Unfit(f"it {need}, so each size would need a kernel") from None
 
     @functools.cached_property
-    def program(self) -> Program:
+    def traced(self) -> Program:
         return self.usual_program("usual")
+
+    def with_weights(self, weights: frozenset[int]) -> "RegionCode":
+        other = RegionCode(
+            self.function, self.signature._replace(weights=weights), self._checks_values, self._is_a_repair
+        )
+        other.traced = self.traced
+        return other
+
+    @functools.cached_property
+    def weights(self) -> frozenset[int]:
+        """Those of the signature that numpy can pack."""
+        specs = {position: self.signature.inputs[position] for position in self.signature.weights}
+        return frozenset(
+            position
+            for position, spec in specs.items()
+            if spec.value is None and held_as(spec.dtype) == spec.dtype and spec.dims is not None
+            if all(isinstance(size, int) and size > 0 for size in spec.dims)
+        )
+
+    def _lowered(self, program: Program) -> Program:
+        pairs = zip(program.dimensions, self.signature.typical_shapes, strict=False)
+        sizes = {symbol.text: n for symbols, shape in pairs for symbol, n in zip(symbols or (), shape, strict=True)}
+        return lowered(program, Hints(self.weights, sizes))
+
+    @functools.cached_property
+    def _usual(self) -> Program:
+        return self._lowered(self.traced)
+
+    @functools.cached_property
+    def _usual_operands(self) -> list[Operand]:
+        return self._operands_of([self._usual])
+
+    def _operands_of(self, programs: Sequence[Program]) -> list[Operand]:
+        """They are the function's own inputs, unless something is precomputed."""
+        found = dict.fromkeys(x for program in programs for x in precomputation.operands_of(program, self.weights))
+        return list(found if any(isinstance(x, Step) for x in found) else range(len(self.signature.inputs)))
+
+    @functools.cached_property
+    def program(self) -> Program:
+        """What a run does in the usual case: with its contractions lowered, and with no step of weights alone."""
+        return precomputation.taking(self._usual, self._usual_operands)
 
     @functools.cached_property
     def schedule(self) -> Schedule:
         """Of ``program``, if that is straight."""
         return schedule(self.program, session_target())
 
-    def shapes_for(self, shapes: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    def shapes_for(self, shapes: Sequence[Sequence[int]]) -> list[Any]:
         """Those of the inputs of ``program``, from those of the function's."""
-        return shapes
+        return [shapes[x] if isinstance(x, int) else x.shape for x in self._usual_operands]
 
     @functools.cached_property
-    def programs(self) -> list[Program]:
-        """In the order in which a run tries them."""
+    def _has_an_inner_model(self) -> bool:
+        """Not if the runtime lacks one of the nodes, or cannot be trusted with it."""
+        if self._is_a_repair:
+            return False
+        inputs = self.signature.inputs
+        dtypes, constants = [x.dtype for x in inputs], [at for at, x in enumerate(inputs) if x.value is not None]
+        model = inner_model.model_of(self.function, dtypes, self.signature.output_dtypes, range(len(inputs)))
+        return inner_model.can_be_trusted(model, constants)
+
+    @functools.cached_property
+    def _whole_programs(self) -> list[Program]:
+        """On the function's own inputs."""
         # The first declines shapes that break a rule, since the runtime's own nodes accept some of those.
-        usual = replace(self.program, guards=tuple(Guard(guard.margin) for guard in self.program.guards))
-        if self.inner_model:
+        usual = replace(self._usual, guards=tuple(Guard(guard.margin) for guard in self._usual.guards))
+        if self._has_an_inner_model:
             return [usual]
+        node = self._node.with_dims(lambda at, dims: dims if at in self.weights else [None] * len(dims or ()))
         try:
-            return [usual, *self._node.with_dims(lambda _, dims: [None] * len(dims or ())).programs("general")]
+            return [usual, *map(self._lowered, node.programs("general"))]
         except SizeNeeded as need:
             raise Unfit(f"it {need}, so each size would need a kernel") from None
 
     @functools.cached_property
-    def inner_model(self) -> bytes:
-        """Empty if the runtime lacks one of the nodes, or cannot be trusted with it."""
-        if self._is_a_repair:
-            return b""
-        model = _as_model(self.function, self.signature)
-        doubtful = {
-            node.output[0]: node.op_type
-            for node in nodes_on_data(model.graph, [f"x{list(self.function.input).index(x)}" for x in self._values])
-            if node.op_type in (*_MAY_TRAP, *WRONG_ON_LARGE_INT64)
-        }
-        serialized = model.SerializeToString()
-        shown = doubtful.keys() - {output.name for output in model.graph.output}
-        model.graph.output.extend(map(helper.make_empty_tensor_value_info, sorted(shown)))
-        try:
-            types = {output.name: output.type for output in runtime.open_unoptimized(model).get_outputs()}
-        except Exception as error:
-            failures.reraise_interrupt(error)
-            return b""
-        is_safe = all(("int" if op in _MAY_TRAP else "int64") not in types[name] for name, op in doubtful.items())
-        return serialized if is_safe else b""
+    def operands(self) -> list[Operand]:
+        """The inputs of the region's node. A weight that the inner model cannot unpack is there as it is, too."""
+        operands = self._operands_of(self._whole_programs)
+        lacking = set(range(len(self.signature.inputs))).difference(_arguments_among(operands))
+        return [*operands, *sorted(lacking)] if self._has_an_inner_model else operands
 
     @property
+    def is_packed(self) -> bool:
+        return any(isinstance(operand, Step) for operand in self.operands)
+
+    @functools.cached_property
+    def multiplied(self) -> set[Step]:
+        """The operands that contractions read."""
+        multiplied = set[Step]().union(*map(precomputation.multiplied_in, self._whole_programs))
+        return multiplied.intersection(self.operands)
+
+    def packed(self, weight_at: Callable[[int], NDArray[Any]]) -> Iterator[tuple[Step, NDArray[Any]]]:
+        """The operands that are steps, with their values. ``weight_at`` gives an input of the function."""
+        for step, array in precomputation.values_of([x for x in self.operands if isinstance(x, Step)], weight_at):
+            yield step, precomputation.without_subnormals(array) if step in self.multiplied else array
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        """Of the region's node. With packed weights it is no call of the function, so it has another domain."""
+        schema = self.operator.schema
+        if not self.is_packed:
+            return schema
+        slots = tuple(Slot(f"input{at}", (code_of(dtype),)) for at, dtype in enumerate(self._operand_dtypes))
+        domain = f"{schema.domain}.packed_{'_'.join(map(str, sorted(self.weights)))}"
+        return replace(schema, domain=domain, inputs=slots)
+
+    @property
+    def _operand_dtypes(self) -> list[DType]:
+        return [(self.signature.inputs[x] if isinstance(x, int) else x).dtype for x in self.operands]
+
+    @functools.cached_property
+    def inner_model(self) -> bytes:
+        """Empty if the region has general kernels."""
+        if not self._has_an_inner_model:
+            return b""
+        arguments = [argument for _, argument in sorted(_arguments_among(self.operands).items())]
+        model = inner_model.model_of(self.function, self._operand_dtypes, self.signature.output_dtypes, arguments)
+        return model.SerializeToString()
+
+    @functools.cached_property
     def jobs(self) -> list[CompiledProgram]:
-        return [CompiledProgram(self.function.name, program) for program in self.programs]
+        """In the order in which a run tries their kernels."""
+        programs = (precomputation.taking(program, self.operands) for program in self._whole_programs)
+        return [CompiledProgram(self.function.name, program) for program in programs]
 
 
-def _as_model(function: onnx.FunctionProto, signature: Signature) -> onnx.ModelProto:
-    """With the names that the bridge expects, and with no shapes."""
-    names = {"": "", **{name: f"x{position}" for position, name in enumerate(function.input)}}
-    nodes = []
-    for position, name in enumerate(function.output):
-        if name in names:
-            nodes.append(helper.make_node("Identity", [names[name]], [f"y{position}"]))
-        names.setdefault(name, f"y{position}")
-
-    def renamed(given: Iterable[str]) -> list[str]:
-        return [names.setdefault(name, f"v{len(names)}") for name in given]
-
-    def declared(letter: str, dtypes: Iterable[DType]) -> list[onnx.ValueInfoProto]:
-        return [helper.make_tensor_value_info(f"{letter}{at}", code_of(x), None) for at, x in enumerate(dtypes)]
-
-    graph = helper.make_graph(
-        [], "region", declared("x", (x.dtype for x in signature.inputs)), declared("y", signature.output_dtypes)
-    )
-    for node in function.node:
-        operands = {"input": renamed(node.input), "output": renamed(node.output)}
-        graph.node.add(domain=node.domain, op_type=node.op_type, attribute=node.attribute, **operands)
-    graph.node.extend(nodes)
-    return onnx.ModelProto(ir_version=_INNER_IR_VERSION, graph=graph, opset_import=function.opset_import)
+def _arguments_among(operands: Sequence[Operand]) -> dict[int, int | Step]:
+    """For those of the function's inputs that they hold: the position of an operand, or views of one."""
+    found: dict[int, int | Step] = {}
+    for position, operand in enumerate(operands):
+        if isinstance(operand, Step):
+            found.update(precomputation.unpackings(operand, Input((), operand.dtype, operand.shape, position)))
+    return found | {operand: position for position, operand in enumerate(operands) if isinstance(operand, int)}
 
 
 class Compiled(NamedTuple):
@@ -190,7 +255,7 @@ def compile_all(codes: Iterable[RegionCode], target: Target, checked: bool = Fal
         try:
             keyed = ((job, loader.key_of(job, target, checked)) for job in code.jobs)
             kernels = tuple(loader.object_code(job, target, key, checked) for job, key in keyed)
-            compiled.regions[code] = CompiledRegion(code.operator.schema, kernels, code.inner_model)
+            compiled.regions[code] = CompiledRegion(code.schema, kernels, code.inner_model)
         except Exception as error:  # whatever went wrong, the runtime still has the nodes
             compiled.failures[code] = f"in its region, {Unfit.because_of(error)}"
     show("")

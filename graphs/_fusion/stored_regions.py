@@ -1,7 +1,11 @@
-"""Compiles the regions that a model already has: the functions of a fused file, or those that its nodes hold."""
+"""Compiles the regions that a model already has: the functions of a fused file, or those that its nodes hold.
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+Such a model has the original weights. Where a region multiplies by one, a session opens a packed copy of the model.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
@@ -10,41 +14,71 @@ from numpy.typing import NDArray
 
 from ort_lite import TensorSpec
 from ort_lite._base.domains import REGION_DOMAIN
+from ort_lite._base.element_types import code_of
 from ort_lite._base.opsets import canonical_domain
 from ort_lite._base.source import REGION_BODY, Source, graphs_in
+from ort_lite._compiler.program.steps import MatMul
 from ort_lite._compiler.vectors.target import Target
 from ort_lite._custom_ops.operator import AnyOperator
-from ort_lite._host import options
-from ort_lite._host.regions import DamagedRegion, Fusion
-from ort_lite.graphs._fusion import function_format
-from ort_lite.graphs._fusion.region_code import RegionCode, Signature, Unfit, compile_all
+from ort_lite._host import failures, options
+from ort_lite._host.regions import CompiledRegion, DamagedRegion, Fusion
+from ort_lite.graphs._fusion import function_format, packing
+from ort_lite.graphs._fusion.region_code import Compiled, RegionCode, Signature, Unfit, compile_all
+from ort_lite.graphs._model.external import ExternalData
+from ort_lite.graphs._model.normalization import settle_tensors
 
 Name = tuple[str, str]  # a domain and an operator
+Call = tuple[onnx.NodeProto, packing.Scope]
 
 
-def adopt_saved(source: Source, target: Target | None, checked: bool) -> tuple[Fusion, list[AnyOperator]]:
+class Adoption(NamedTuple):
+    """``new_path`` gives a place for the packed copy. Without it, the kernels pack their weights in each run."""
+
+    target: Target
+    checked: bool
+    given: onnxruntime.SessionOptions | None = None
+    new_path: Callable[[], Path] | None = None
+
+
+def adopt_saved(source: Source, adoption: Adoption | None) -> tuple[Source, Fusion, list[AnyOperator]]:
     """For a model that a session saved, or that was repaired. It has no functions, so nothing else can run its regions.
 
-    One that cannot have its kernels now, as where a rank is unknown, becomes an ordinary compiled operator. Without a
-    target they all do.
+    One that cannot have its kernels now, as where a rank is unknown, becomes an ordinary compiled operator. Without
+    ``adoption`` they all do.
     """
+    codes = _saved_codes(source)
+    regions: dict[RegionCode, CompiledRegion] = {}
+    if adoption:
+        ranked = [code for code in codes if all(x.dims != function_format.UNKNOWN_RANK for x in code.signature.inputs)]
+        source, (regions, _) = _compile(source, ranked, adoption)
+    operators = [code.operator for code in codes if code not in regions]
+    for operator in operators:  # the model declares their shapes
+        operator.shape(lambda *inputs: None)
+    return source, Fusion(tuple(regions.values())), operators
+
+
+def adopt_again(
+    source: Source, adopted: Fusion, fused: onnx.ModelProto, adoption: Adoption
+) -> dict[RegionCode, CompiledRegion]:
+    """The regions that ``adopt_saved`` found in ``source``, for the fused graph that has been made from it."""
+    names = {region.schema.key for region in adopted.regions}
+    codes = [code for code in _saved_codes(source) if code.operator.schema.key in names] if names else []
+    weighted = _with_weights(fused, codes, adoption.given)
+    regions = compile_all(weighted.values(), adoption.target, adoption.checked).regions
+    others = (code for code in codes if weighted.get(code) not in regions)
+    return regions | compile_all(others, adoption.target, adoption.checked).regions
+
+
+def _saved_codes(source: Source) -> list[RegionCode]:
     try:
         functions = list(function_format.saved_functions(source))
         if len({(function.domain, function.name) for function in functions}) < len(functions):
             raise ValueError("two different ones have the same name")
         if not all(function.domain.startswith(REGION_DOMAIN) for function in functions):
             raise ValueError("one is in another domain than its own")
-        codes = [*map(_code_of_saved, functions)]
+        return [*map(_code_of_saved, functions)]
     except Exception as error:
         raise DamagedRegion(f"the model holds a fused region that cannot be used: {error}") from error
-    ranked = (
-        code for code in codes if all(spec.dims != function_format.UNKNOWN_RANK for spec in code.signature.inputs)
-    )
-    regions = compile_all(ranked, target, checked).regions if target else {}
-    operators = [code.operator for code in codes if code not in regions]
-    for operator in operators:  # the model declares their shapes
-        operator.shape(lambda *inputs: None)
-    return Fusion(tuple(regions.values())), operators
 
 
 def _code_of_saved(function: onnx.FunctionProto) -> RegionCode:
@@ -52,14 +86,12 @@ def _code_of_saved(function: onnx.FunctionProto) -> RegionCode:
     return RegionCode(function, function_format.signature_of(function), checks_values=True, is_a_repair=may_be_a_repair)
 
 
-def adopt_functions(
-    source: Source, target: Target, checked: bool, given: onnxruntime.SessionOptions | None
-) -> tuple[Source, Fusion]:
+def adopt_functions(source: Source, adoption: Adoption) -> tuple[Source, Fusion]:
     """For a model from ``optimize``. A function that does not compile is left for the runtime to inline."""
-    model = source.parse()
+    model, given = source.parse(), adoption.given
     codes, declined = codes_of(model, options.shared_among(given, initializers_in(model)))
-    regions, failures = compile_all(codes.values(), target, checked)
-    declined += [(name[1], failures[code]) for name, code in codes.items() if code in failures]
+    source, (regions, reasons) = _compile(source, codes.values(), adoption)
+    declined += [(name[1], reasons[code]) for name, code in codes.items() if code in reasons]
     nodes = (node for graph in graphs_in(model) for node in graph.node)
     calls = [(node, code) for node in nodes if (code := codes.get((node.domain, node.op_type))) in regions]
     reports = {node.name: function_format.report_in(node.doc_string) for node, _ in calls}
@@ -69,6 +101,76 @@ def adopt_functions(
             node.attribute.append(ir.serde.serialize_attribute(body))
         source = source.replaced_by(model)
     return source, Fusion(tuple(regions.values()), reports, tuple(declined))
+
+
+def _compile(source: Source, codes: Collection[RegionCode], adoption: Adoption) -> tuple[Source, Compiled]:
+    try:
+        source, packed = _packed_copy(source, codes, adoption)
+    except Exception as error:  # as on a full disk. If the fault is the model's, the runtime will say so.
+        failures.reraise_if_stopped(error)
+        packed = {}
+    compiled = compile_all((code for code in codes if code not in packed), adoption.target, adoption.checked)
+    compiled.regions.update(packed)
+    return source, compiled
+
+
+def _packed_copy(
+    source: Source, codes: Collection[RegionCode], adoption: Adoption
+) -> tuple[Source, dict[RegionCode, CompiledRegion]]:
+    if adoption.new_path is None or not any(map(_has_a_product, codes)):
+        return source, {}
+    model = source.parse()
+    weighted = _with_weights(model, codes, adoption.given)
+    regions = compile_all(weighted.values(), adoption.target, adoption.checked).regions
+    if not regions:
+        return source, {}
+    path = adoption.new_path()
+    external = ExternalData(
+        Path(source.folder or "").absolute(), Path(source.data) if isinstance(source.data, str) else None
+    )
+    settle_tensors(model, external)
+    packing.pack(model, regions, external, path.with_name(f"{path.name}.data"))
+    path.write_bytes(model.SerializeToString())
+    packed = {code: regions[other] for code, other in weighted.items() if other in regions}
+    return Source(str(path), str(path.parent)), packed
+
+
+def _has_a_product(code: RegionCode) -> bool:
+    try:
+        return any(isinstance(step, MatMul) for step in code.traced.steps)
+    except Exception as error:  # compiling it will say why
+        failures.reraise_if_stopped(error)
+        return False
+
+
+def _with_weights(
+    model: onnx.ModelProto, codes: Iterable[RegionCode], given: onnxruntime.SessionOptions | None
+) -> dict[RegionCode, RegionCode]:
+    """For those that multiply by an input which is a weight in all their calls: the code that knows this."""
+    calls, found = _calls_in(model, options.shared_among(given, initializers_in(model))), {}
+    for code in filter(_has_a_product, codes):
+        own, specs = calls.get(code.operator.schema.key, []), code.signature.inputs
+        if own and all(len(node.input) == len(specs) for node, _ in own):
+            weights = (at for at, spec in enumerate(specs) if all(_fits(x, spec) for x in _tensors_at(own, at)))
+            if (other := code.with_weights(frozenset(weights))).multiplied:
+                found[code] = other
+    return found
+
+
+def _calls_in(model: onnx.ModelProto, replaced: Collection[str]) -> dict[Name, list[Call]]:
+    calls: dict[Name, list[Call]] = {}
+    for node, scope in packing.nodes_with_scopes(model, replaced):
+        if node.domain.startswith(REGION_DOMAIN):
+            calls.setdefault((node.domain, node.op_type), []).append((node, scope))
+    return calls
+
+
+def _tensors_at(calls: Sequence[Call], position: int) -> list[onnx.TensorProto | None]:
+    return [scope.get(node.input[position]) for node, scope in calls]
+
+
+def _fits(tensor: onnx.TensorProto | None, spec: TensorSpec) -> bool:
+    return tensor is not None and (tensor.data_type, tuple(tensor.dims)) == (code_of(spec.dtype), spec.dims)
 
 
 def initializers_in(model: onnx.ModelProto) -> list[str]:
@@ -82,52 +184,34 @@ def codes_of(
 
     ``replaced`` names the initializers that options supply. With None, each kernel checks those that it holds.
     """
-    constants = _constants_by_name(model, replaced or frozenset())
-    calls: dict[Name, list[onnx.NodeProto]] = {}
-    for node in (node for graph in graphs_in(model) for node in graph.node if node.domain.startswith(REGION_DOMAIN)):
-        calls.setdefault((node.domain, node.op_type), []).append(node)
     codes, declined = {}, []
-    for name, nodes in calls.items():
+    for name, calls in _calls_in(model, replaced or ()).items():
         functions = [function for function in model.functions if (function.domain, function.name) == name]
         try:
             if functions:
-                _require_plain_calls(functions, nodes)
+                _require_plain_calls(functions, [node for node, _ in calls])
                 _use_opsets(functions[0], model.opset_import)
-                signature = _with_true_values(function_format.signature_of(functions[0]), nodes, constants)
+                signature = _with_true_values(function_format.signature_of(functions[0]), calls)
                 codes[name] = RegionCode(functions[0], signature, checks_values=replaced is None)
         except Exception as error:  # the function is data from outside
             declined.append((name[1], str(Unfit.because_of(error))))
     return codes, declined
 
 
-def _constants_by_name(model: onnx.ModelProto, replaced: frozenset[str]) -> dict[str, list[onnx.TensorProto]]:
-    """The initializers whose values are sure. Two subgraphs may use one name."""
-    found: dict[str, list[onnx.TensorProto]] = {}
-    others = set(replaced)
-    for graph in graphs_in(model):
-        for tensor in getattr(graph, "initializer", ()):
-            found.setdefault(tensor.name, []).append(tensor)
-        others.update(given if isinstance(given, str) else given.name for given in graph.input)
-        others.update(name for node in graph.node for name in node.output)
-    return {name: tensors for name, tensors in found.items() if name not in others}
-
-
-def _with_true_values(
-    signature: Signature, calls: Sequence[onnx.NodeProto], constants: Mapping[str, Sequence[onnx.TensorProto]]
-) -> Signature:
+def _with_true_values(signature: Signature, calls: Sequence[Call]) -> Signature:
     """An input for which a call has another value than the signature's becomes a plain one."""
 
-    def holds(name: str, value: NDArray[Any]) -> bool:
-        return name in constants and all(
-            tensor.data_location != tensor.EXTERNAL
+    def holds(tensor: onnx.TensorProto | None, value: NDArray[Any]) -> bool:
+        return (
+            tensor is not None
+            and tensor.data_location != tensor.EXTERNAL
             and tuple(tensor.dims) == value.shape
             and onnx.numpy_helper.to_array(tensor).tobytes() == value.tobytes()
-            for tensor in constants[name]
         )
 
     inputs = list(signature.inputs)
     for position, spec in enumerate(inputs):
-        if spec.value is not None and not all(holds(call.input[position], spec.value) for call in calls):
+        if spec.value is not None and not all(holds(tensor, spec.value) for tensor in _tensors_at(calls, position)):
             inputs[position] = TensorSpec(spec.dtype, spec.dims)
     return signature._replace(inputs=inputs)
 

@@ -7,8 +7,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnx
 import onnx_ir as ir
+from numpy.typing import NDArray
 from onnx.external_data_helper import ExternalDataInfo
 
 from ort_lite import LoadError
@@ -32,7 +34,8 @@ def _checked_place(tensor: onnx.TensorProto) -> ExternalDataInfo:
     return place
 
 
-def _point(tensor: onnx.TensorProto, **place: object) -> None:
+def point_at(tensor: onnx.TensorProto, **place: object) -> None:
+    tensor.data_location = tensor.EXTERNAL
     tensor.ClearField("external_data")
     for key, value in place.items():
         tensor.external_data.add(key=key, value=str(value))
@@ -84,6 +87,11 @@ class ExternalData:
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
 
+    def mapped(self, tensor: onnx.TensorProto) -> NDArray[np.uint8]:
+        """Its bytes, which take memory only for as long as the array lives."""
+        file, length = self._open(tensor), _length(tensor)
+        return np.memmap(file, np.uint8, "r", file.tell(), length).view(np.ndarray) if length else np.empty(0, np.uint8)
+
     def size(self, tensors: Iterable[onnx.TensorProto]) -> int:
         return sum(map(_length, tensors))
 
@@ -108,4 +116,4 @@ class ExternalData:
                 offset = target.tell()
                 for done in range(0, length, _CHUNK):
                     target.write(source.read(min(_CHUNK, length - done)))
-                _point(tensor, location=path.name, offset=offset, length=target.tell() - offset)
+                point_at(tensor, location=path.name, offset=offset, length=target.tell() - offset)

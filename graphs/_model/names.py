@@ -29,7 +29,7 @@ class Renamer:
     """Gives values names that occur nowhere in a graph or its subgraphs."""
 
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self._names = Names(_value_names(graph))
+        self._names = Names(value_names(graph))
 
     def bind(self, names: Iterable[str], scope: Scope) -> None:
         scope.update({name: self._names.fresh(name) for name in dict.fromkeys(names) if name})
@@ -61,10 +61,10 @@ def _bound_names(graph: onnx.GraphProto) -> Iterator[str]:
     yield from (name for node in graph.node for name in node.output)
 
 
-def _value_names(graph: onnx.GraphProto) -> Iterator[str]:
+def value_names(graph: onnx.GraphProto) -> Iterator[str]:
     yield from _bound_names(graph)
     yield from (declared.name for declared in (*graph.output, *graph.value_info))
     for node in graph.node:
         yield from node.input
         for subgraph in subgraphs_in(node):
-            yield from _value_names(subgraph)
+            yield from value_names(subgraph)

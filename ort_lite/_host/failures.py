@@ -50,6 +50,13 @@ def reraise_interrupt(error: Exception) -> None:
         raise KeyboardInterrupt from None
 
 
+def reraise_if_stopped(error: Exception) -> None:
+    """For code that goes on after any other error: raises what Ctrl-C or a signal's handler raised."""
+    reraise_interrupt(error)
+    if is_interruption(error):
+        raise error
+
+
 def is_from_a_node(error: Exception) -> bool:
     """Whether a node's own fault is the cause. Only for one that has crossed the runtime does the text count."""
     return isinstance(error, InvalidNode) if isinstance(error, LoadError) else bool(_FROM_A_NODE.search(str(error)))

@@ -13,7 +13,7 @@ from ort_lite._base.source import Source
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint
 from ort_lite._compiler.vectors.target import native_target, session_target
 from ort_lite._host import options
-from ort_lite._session.option_probes import a_copy_serves, overridden_dims
+from ort_lite._session.option_probes import a_copy_serves, overridden_dims, supplies_external_data
 from ort_lite._session.outline import Outline
 
 _ATTRIBUTES = ("graph_optimization_level", "execution_mode", "execution_order", "use_deterministic_compute")
@@ -80,9 +80,9 @@ def _bring_their_own(
     given: onnxruntime.SessionOptions, outline: Outline, registered: Collection[tuple[str, str]]
 ) -> bool:
     """Whether they have providers, weights for the optimizer, or operators."""
-    names = (found.get("name", "") for found in outline.given_values())
-    supply_weights = options.injected_among(given, names) or options.in_memory_among(given, outline.data_files())
-    return given.has_providers() or bool(supply_weights) or not a_copy_serves(given, outline, registered)
+    return (
+        given.has_providers() or supplies_external_data(given, outline) or not a_copy_serves(given, outline, registered)
+    )
 
 
 def _hidden_in(given: onnxruntime.SessionOptions, outline: Outline) -> list[object]:

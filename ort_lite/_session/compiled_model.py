@@ -38,9 +38,10 @@ class CompiledModel:
 class Entry:
     """Of the model that ``draft`` compiles to. ``settings`` has all else that bears on that, besides the options."""
 
-    def __init__(self, draft: Draft, given: onnxruntime.SessionOptions | None, *settings: object) -> None:
-        self.draft, self._given, self._settings = draft, given, settings
-        self.outline = Outline(draft.source)
+    def __init__(
+        self, draft: Draft, outline: Outline, given: onnxruntime.SessionOptions | None, *settings: object
+    ) -> None:
+        self.draft, self.outline, self._given, self._settings = draft, outline, given, settings
         self.has_failed = False  # to open, so that a new one must replace it
         self._key = self._current_key()
 

@@ -1,5 +1,6 @@
 """Opens a model: passes it through the steps, and tries the remedies for as long as the runtime refuses it."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -56,16 +57,25 @@ class Opening:
         self._host, self._given_options, self._threads = host, given_options, threads
         self._data_folder: str | None = None
         self._unfused_nodes: list[BoundNode] = []
+        self._last_read: tuple[Source, Outline] | None = None
 
     def open(self, draft: Draft, open_model: Open) -> Draft:
         """Returns the draft that opened."""
         draft = dataclasses.replace(draft, source=self._with_callers_folder(draft.source))
-        with sharing_globals(self._frozen_bodies):
-            opened = self._open(draft, open_model)
-            source = shared_initializers.with_overridable_initializers(draft.source, self._given_options, self.records)
-            if source:
-                return self._open(dataclasses.replace(draft, source=source), open_model)
-        return opened
+        try:
+            with sharing_globals(self._frozen_bodies):
+                opened = self._open(draft, open_model)
+                given = self._given_options
+                if source := shared_initializers.with_overridable_initializers(draft.source, given, self.records):
+                    return self._open(dataclasses.replace(draft, source=source), open_model)
+            return opened
+        finally:
+            self._last_read = None  # it is large, and the file may change
+
+    def _outline_of(self, source: Source) -> Outline:
+        if self._last_read is None or self._last_read[0] is not source:
+            self._last_read = source, Outline(source)
+        return self._last_read[1]
 
     def compile(self, draft: Draft, folder: Path, target: Target) -> tuple[Draft, list[BoundNode]]:
         """Writes the fused model, which need not suit this processor. Also returns the nodes that were not regions."""
@@ -81,7 +91,7 @@ class Opening:
     def _open(self, draft: Draft, open_model: Open) -> Draft:
         if not draft.fuse:
             return self._with_remedies(draft, functools.partial(self._open_as_it_is, open_model=open_model))
-        entry = Entry(draft, self._given_options, *self._settings)
+        entry = Entry(draft, self._outline_of(draft.source), self._given_options, *self._settings)
         if self._opens_cached(entry, open_model):
             return draft
         return self._with_remedies(draft, functools.partial(self._open_fused, entry=entry, open_model=open_model))
@@ -114,7 +124,8 @@ class Opening:
     def _try(self, draft: Draft, use: Callable[[Draft], None]) -> Exception | None:
         """Returns the error, unless it is one that no change to the model can fix."""
         try:
-            use(self._prepared(draft))
+            with contextlib.ExitStack() as folders:
+                use(self._prepared(draft, lambda: folders.enter_context(cache.new_folder()).path))
         except Exception as error:
             failures.reraise_interrupt(error)
             if failures.is_from_a_node(error):
@@ -122,16 +133,20 @@ class Opening:
             return error
         return None
 
-    def _prepared(self, draft: Draft) -> Draft:
+    def _prepared(self, draft: Draft, new_folder: Callable[[], Path]) -> Draft:
         draft = self._screen(draft)
         draft = output_types.fix_slots(draft)
         draft = coexistence.move_contested_nodes(draft)
-        draft = fusion.adopt_regions(draft, self._checked, self._given_options)
+        if fusion.has_regions(draft):
+            outline = self._outline_of(draft.source)
+            draft = fusion.adopt_regions(draft, outline, self._checked, self._given_options, new_folder)
         return dataclasses.replace(draft, source=self._host.adapt(draft))
 
     def _screen(self, draft: Draft) -> Draft:
         """Looks for what the runtime would accept in silence."""
-        outline = Outline(draft.source, served={operator.schema.key for operator in draft.operators})
+        outline = self._outline_of(draft.source)
+        if served := outline.functions & {operator.schema.key for operator in draft.operators}:
+            outline = Outline(draft.source, served)
         check_attributes(outline, draft.operators)
         if outline.nodes and not any(domain.startswith(REGION_DOMAIN) for domain, _ in outline.nodes):
             draft = dataclasses.replace(draft, may_have_regions=False)
@@ -144,16 +159,18 @@ class Opening:
     def _open_fused(self, draft: Draft, entry: Entry, open_model: Open) -> None:
         """``entry`` is that of the model as it was given."""
         if not entry.can_hold(draft):
-            entry = Entry(draft, self._given_options, *self._settings)
+            entry = Entry(draft, self._outline_of(draft.source), self._given_options, *self._settings)
             if self._opens_cached(entry, open_model, is_screened=True):
                 return
-        for in_cache in (True, False):  # the cache's disk may be full
+        for in_cache in (True, False):
             try:
                 with cache.new_folder(in_cache=in_cache) as new:
                     return self._compile_and_open(draft, entry, new, open_model)
             except Exception as error:  # if the fault is the model's, opening it unfused raises it again
-                _reraise_if_stopped(error)
+                failures.reraise_if_stopped(error)
                 refusal = describe_exception(error)
+                if not isinstance(error, OSError):  # which may be from the cache's disk, if that is full
+                    break
         self._open_as_it_is(draft, open_model)
         self.refusal = refusal
 
@@ -170,7 +187,7 @@ class Opening:
             self._disabled_optimizers.update(compiled.disabled_optimizers)
             self._open_as_it_is(compiled.draft, open_model)
         except Exception as error:  # another process may have evicted it
-            _reraise_if_stopped(error)
+            failures.reraise_if_stopped(error)
             entry.has_failed = True
             return False
         if not is_screened:
@@ -178,24 +195,35 @@ class Opening:
         return True
 
     def _fuse(self, draft: Draft, folder: Path, target: Target) -> Draft:
-        return fusion.fuse(draft, folder, target, self._checked, self._given_options, self._save_optimized)
+        outline = self._outline_of(draft.source)
+        return fusion.fuse(draft, outline, folder, target, self._checked, self._given_options, self)
 
-    def _save_optimized(self, draft: Draft, path: Path, may_add_entries: bool) -> str:
+    def save_optimized(self, draft: Draft, path: Path, may_add_entries: bool) -> str:
         session_options = self._options_for(draft)
+        with options.saving_to(session_options, path, may_add_entries) as has_own_weights:
+            self._unfused_nodes = self._load_to_save(draft, session_options)
+        return str(path.parent) if has_own_weights else draft.source.folder or os.getcwd()
+
+    def save_for_caller(self, draft: Draft) -> None:
+        session_options = self._options_for(draft)
+        settings = {"graph_optimization_level": _NO_OPTIMIZATION, **options.trial_settings(session_options)}
+        with options.changed(session_options, settings):
+            self._load_to_save(draft, session_options)
+
+    def _load_to_save(self, draft: Draft, session_options: onnxruntime.SessionOptions) -> list[BoundNode]:
         keywords = {"disabled_optimizers": self._disabled_optimizers, "enable_fallback": 0}
         open_model = functools.partial(
             onnxruntime.InferenceSession, draft.source.data, session_options, ["CPUExecutionProvider"], **keywords
         )
-        with options.saving_to(session_options, path, may_add_entries) as has_own_weights:
-            self._unfused_nodes = self.load(session_options, open_model)
-        return str(path.parent) if has_own_weights else draft.source.folder or os.getcwd()
+        return self.load(session_options, open_model)
 
     def _open_as_it_is(self, draft: Draft, open_model: Open) -> None:
         if draft.is_optimized and options.data_folder_in(self._given_options):
             draft = dataclasses.replace(draft, source=draft.source.as_bytes())  # the options name another folder
         session_options = self._options_for(draft)
-        level = _NO_OPTIMIZATION if draft.is_optimized else session_options.graph_optimization_level
-        with options.changed(session_options, {"graph_optimization_level": level}):
+        # A fused graph has packed weights, so it has been saved before it got those.
+        settings = {"graph_optimization_level": _NO_OPTIMIZATION, "optimized_model_filepath": ""}
+        with options.changed(session_options, settings if draft.is_optimized else {}):
             nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
         self.records, self.fusion = draft.records_of(nodes), draft.fusion
         self.refusal, self.warning = "", draft.warning
@@ -221,12 +249,6 @@ class Opening:
         if self._given_options and missing and missing[1] in {operator.schema.op_type for operator in draft.operators}:
             return LoadError(f"these SessionOptions were used before an operator was defined; make new ones ({error})")
         return error
-
-
-def _reraise_if_stopped(error: Exception) -> None:
-    failures.reraise_interrupt(error)
-    if failures.is_interruption(error):
-        raise error
 
 
 def _remedied(draft: Draft, remedy: remedies.Remedy, error: Exception) -> Draft:

@@ -79,6 +79,12 @@ def a_copy_serves(
     return True
 
 
+def supplies_external_data(given: onnxruntime.SessionOptions | None, outline: Outline) -> bool:
+    """Whether the options have values or files that the runtime takes in place of those on disk."""
+    names = (found.get("name", "") for found in outline.given_values())
+    return bool(options.injected_among(given, names) or options.in_memory_among(given, outline.data_files()))
+
+
 def _complaint(session_options: onnxruntime.SessionOptions, trial: bytes) -> str:
     try:
         options.read_with(session_options, trial)
