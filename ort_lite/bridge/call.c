@@ -7,7 +7,7 @@
 
 #include "core.h"
 
-enum { TENSORS_ON_STACK = 12, SURE_TO_FIT = 1 << 28, STRING_SIZE = 32 };
+enum { TENSORS_ON_STACK = 12, STRING_SIZE = 32 };
 
 _Atomic bool runs_fail;
 

@@ -115,6 +115,7 @@ typedef struct {
   _Atomic(Kernel) late_kernels[LATE_KERNELS]; /* compiled for the shapes of a run; up to a NULL */
   _Atomic size_t late_kernels_added;
   InnerSession* inner; /* may be NULL */
+  void* arena;         /* the session's allocator */
   void* host;
 } Node;
 
@@ -170,6 +171,25 @@ int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64
 /* A long loop calls this now and then, and fails if it is not 0. */
 int32_t ort_lite_poll(void);
 void ort_lite_fail(const char* template_text, const Detail* details, int64_t count);
+
+/* ---- scratch.c: memory that lasts for one step of a kernel ---- */
+
+enum { ALIGNMENT = 64, SMALL_SCRATCH = 2048, SURE_TO_FIT = 1 << 28 };
+
+typedef struct ScratchBlock ScratchBlock;
+
+typedef struct {
+  void* arena;
+  char* workspace;
+  ScratchBlock* blocks;
+  size_t small_used, workspace_used;
+  _Alignas(ALIGNMENT) char small[SMALL_SCRATCH];
+} Scratch;
+
+void scratch_begin(Scratch* scratch, void* arena);
+/* NULL when out of memory. */
+void* scratch_take(Scratch* scratch, size_t bytes);
+void scratch_end(Scratch* scratch);
 
 /* ---- inner_session.c: a fused region on the runtime's own nodes ---- */
 

@@ -10,7 +10,7 @@
 #include "core.h"
 
 /* In simple operations: the work that repays waking the pool, and the least that one task gets. */
-enum { SHARED_COST = 1 << 16, TASK_COST = 1 << 14, MAX_TASKS = 128, ALIGNMENT = 64, SMALL_SCRATCH = 2048 };
+enum { SHARED_COST = 1 << 16, TASK_COST = 1 << 14, MAX_TASKS = 128 };
 
 /* In nanoseconds. To ask Python takes the GIL, for which a busy thread may make us wait 5 ms. */
 enum { BETWEEN_QUESTIONS = 100000000, LONGEST_SPIN = 1000000, NAP = 200000 };
@@ -34,9 +34,7 @@ typedef struct Step {
   const _Atomic int64_t* first_failure; /* of the job whose task this is, if the threads share it */
   int64_t task;
   struct Step* outer;
-  void* blocks; /* each starts with a pointer to the next */
-  size_t small_used;
-  _Alignas(ALIGNMENT) char small[SMALL_SCRATCH];
+  Scratch scratch;
 } Step;
 
 #ifdef __aarch64__
@@ -65,15 +63,14 @@ static Step* current_step(void) { return has_key ? pthread_getspecific(step_key)
 static bool set_current_step(Step* step) { return has_key && !pthread_setspecific(step_key, step); }
 #endif
 
-static bool step_begin(Step* step, Call* call, Watch* watch, Text* error) {
+static bool step_begin(Step* step, Call* call, Watch* watch, void* arena, Text* error) {
   step->call = call;
   step->pool = call ? call->context : NULL;
   step->watch = watch;
   step->first_failure = NULL;
   step->error = error;
   step->outer = current_step();
-  step->blocks = NULL;
-  step->small_used = 0;
+  scratch_begin(&step->scratch, arena);
   return set_current_step(step) || text_add(error, "MemoryError: no thread-local storage is left");
 }
 
@@ -81,11 +78,7 @@ static bool step_end(Step* step, int32_t status) {
 #ifdef __x86_64__
   __builtin_ia32_sfence(); /* orders the stores that went past the cache; on Arm the pool's own barriers do */
 #endif
-  while (step->blocks) {
-    void* next = *(void**)step->blocks;
-    free(step->blocks);
-    step->blocks = next;
-  }
+  scratch_end(&step->scratch);
   set_current_step(step->outer);
   if (status && !step->error->length) text_add(step->error, "RuntimeError: the kernel failed without a message");
   return !status;
@@ -97,7 +90,7 @@ int32_t run_kernel(Call* call, Kernel kernel) {
   watch.thread = pthread_self();
   watch.last_asked = 0;
   atomic_init(&watch.is_stopped, false);
-  if (!step_begin(&step, call, &watch, &call->error)) return KERNEL_FAILED;
+  if (!step_begin(&step, call, &watch, call->node->arena, &call->error)) return KERNEL_FAILED;
   int32_t status = kernel(&call->frame);
   bool is_declined = status == KERNEL_DECLINED;
   return !step_end(&step, is_declined ? 0 : status) ? KERNEL_FAILED : is_declined ? KERNEL_DECLINED : KERNEL_SUCCEEDED;
@@ -112,22 +105,10 @@ Tensor* ort_lite_allocate(int64_t position, const int64_t* shape, int64_t rank) 
 
 void* ort_lite_scratch(int64_t count, int64_t itemsize) {
   Step* step = current_step();
-  void* block = NULL;
-  if (count >= 0 && count < (INT64_C(1) << 56)) {
-    size_t bytes = ((size_t)(count * itemsize) + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
-    if (step->small_used + bytes <= SMALL_SCRATCH) {
-      step->small_used += bytes;
-      return step->small + step->small_used - bytes;
-    }
-    block = malloc(bytes + 2 * ALIGNMENT);
-  }
-  if (!block) {
-    text_add(step->error, "MemoryError: cannot allocate %" PRId64 " items of scratch memory", count);
-    return NULL;
-  }
-  *(void**)block = step->blocks;
-  step->blocks = block;
-  return (char*)block + 2 * ALIGNMENT - (uintptr_t)block % ALIGNMENT;
+  bool is_sane = count >= 0 && count < (INT64_C(1) << 56);
+  void* memory = is_sane ? scratch_take(&step->scratch, (size_t)(count * itemsize)) : NULL;
+  if (!memory) text_add(step->error, "MemoryError: cannot allocate %" PRId64 " items of scratch memory", count);
+  return memory;
 }
 
 static int64_t now(void) {
@@ -169,7 +150,7 @@ typedef struct {
   const void* arguments;
   int64_t items, tasks;
   Text* error;
-  void* pool;
+  void *pool, *arena;
   Watch* watch;
   _Atomic int64_t first_failure, taken, finished;
   _Atomic int64_t turns_of_pool; /* calls of run_watched_tasks so far */
@@ -190,7 +171,7 @@ static void run_task(void* shared, size_t position) {
   Text error;
   text_clear(&error);
   Step step;
-  if (step_begin(&step, NULL, job->watch, &error)) {
+  if (step_begin(&step, NULL, job->watch, job->arena, &error)) {
     step.first_failure = &job->first_failure;
     step.task = index;
     step.pool = job->pool;
@@ -237,8 +218,8 @@ int32_t ort_lite_parallel(Task task, const void* arguments, int64_t items, int64
   if (items <= 0) return 0;
   Step* step = current_step();
   int64_t tasks = step->pool ? count_tasks(items, cost) : 1;
-  Job job = {task, arguments, items, tasks, step->error, items == 1 ? step->pool : NULL, step->watch, INT64_MAX, 0, 0,
-             0, false, PTHREAD_MUTEX_INITIALIZER};
+  Job job = {task, arguments, items, tasks, step->error, items == 1 ? step->pool : NULL, step->scratch.arena,
+             step->watch, INT64_MAX, 0, 0, 0, false, PTHREAD_MUTEX_INITIALIZER};
   if (tasks == 1) {
     run_task(&job, 0);
   } else {

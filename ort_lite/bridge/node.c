@@ -86,7 +86,8 @@ static bool read_node(Node* node, const void* info, Text* error) {
     if (i < node->given_inputs && !read_input_type(info, (size_t)i, &node->input_types[i], error)) return false;
     if (!check_input_type(node, i, error)) return false;
   }
-  return attributes_read(node, info, error);
+  return checked(ort.KernelInfoGetAllocator(info, DEFAULT_MEMORY, &node->arena), error) &&
+         attributes_read(node, info, error);
 }
 
 Status* node_create(const CustomOp* table, const void* api, const void* info, void** created) {
@@ -124,6 +125,7 @@ void node_destroy(void* created) {
   host_release(node);
   inner_session_detach(node);
   attributes_free(node);
+  if (node->arena) ort.ReleaseAllocator(node->arena);
   free(node->kernels);
   free(node->input_types);
   free(node->name);

@@ -14,7 +14,7 @@
 typedef struct Status Status; /* NULL means success */
 
 enum { API_VERSION = 24, API_VERSION_WITH_STRING_LISTS = 25, STRING_LIST_SLOT = 417 };
-enum { STATUS_FAIL = 1, LOG_FATAL = 4, OPTIMIZE_NOTHING = 0 };
+enum { STATUS_FAIL = 1, LOG_FATAL = 4, OPTIMIZE_NOTHING = 0, DEFAULT_MEMORY = 0 };
 enum { TYPE_FLOAT32 = 1, TYPE_INT64 = 7, TYPE_STRING = 8, TYPE_FLOAT64 = 11, TYPE_COUNT = 21 };
 enum { SLOT_REQUIRED, SLOT_OPTIONAL, SLOT_VARIADIC };
 enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRINGS, ATTR_TENSOR = 8 };
@@ -45,6 +45,7 @@ enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRIN
   F(61, Status*, GetDimensionsCount, (const void*, size_t*))                                       \
   F(62, Status*, GetDimensions, (const void*, int64_t*, size_t))                                   \
   F(63, Status*, GetSymbolicDimensions, (const void*, const char**, size_t))                       \
+  F(75, Status*, AllocatorAlloc, (void*, size_t, void**))                                          \
   F(76, Status*, AllocatorFree, (void*, void*))                                                    \
   F(78, Status*, GetAllocatorWithDefaultOptions, (void**))                                         \
   F(85, Status*, KernelInfoGetAttribute_float, (const void*, const char*, float*))                 \
@@ -62,6 +63,7 @@ enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRIN
   F(127, Status*, GetStringTensorElementLength, (const void*, size_t, size_t*))                    \
   F(128, Status*, GetStringTensorElement, (const void*, size_t, size_t, void*))                    \
   F(130, Status*, AddSessionConfigEntry, (void*, const char*, const char*))                        \
+  F(132, void, ReleaseAllocator, (void*))                                                          \
   F(162, Status*, KernelInfoGetAttributeArray_float, (const void*, const char*, float*, size_t*))  \
   F(163, Status*, KernelInfoGetAttributeArray_int64, (const void*, const char*, int64_t*, size_t*))\
   F(230, Status*, KernelInfo_GetInputCount, (const void*, size_t*))                                \
@@ -81,6 +83,7 @@ enum { ATTR_INT = 1, ATTR_INTS, ATTR_FLOAT, ATTR_FLOATS, ATTR_STRING, ATTR_STRIN
   F(272, Status*, ReadOpAttr, (const void*, int, void*, size_t, size_t*))                          \
   F(274, Status*, KernelContext_ParallelFor,                                                       \
     (const void*, void (*)(void*, size_t), size_t, size_t, void*))                                 \
+  F(278, Status*, KernelInfoGetAllocator, (const void*, int, void**))                              \
   F(297, const char*, GetKeyValue, (const void*, const char*))                                     \
   F(298, void, GetKeyValuePairs, (const void*, const char* const**, const char* const**, size_t*)) \
   F(300, void, ReleaseKeyValuePairs, (void*))                                                      \
