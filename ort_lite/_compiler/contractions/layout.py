@@ -27,6 +27,12 @@ def with_late_transposes(program: Program) -> Program:
     return moved if gains else program
 
 
+def innermost_axis(step: Step) -> int:
+    """Along which its elements will be neighbours in memory."""
+    moved, last = Substitution({}, _before_its_transpose)(step), len(step.shape) - 1
+    return moved.order.index(last) if isinstance(moved, steps.Transpose) else last
+
+
 def _count(program: Program, kind: type[Step]) -> int:
     return sum(isinstance(step, kind) for step in program.steps)
 

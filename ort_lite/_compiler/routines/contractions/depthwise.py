@@ -14,21 +14,22 @@ vector overlaps the one before it, so nothing is masked. The lines are cut into 
 next begins, which keeps the lines that neighbouring windows share in L1.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ort_lite._compiler.kernels.resources import local, parallel
+from ort_lite._base.element_types import DType
+from ort_lite._compiler.kernels.resources import local, parallel, scratch
 from ort_lite._compiler.kernels.tensor import Tensor
+from ort_lite._compiler.routines.contractions.blocking import ceiling
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer, WindowAxis
 from ort_lite._compiler.routines.control import Cell, for_loop, when, while_loop
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.trace import I64, POINTER, builder
-from ort_lite._compiler.vectors.vector import FLOAT32, Vector, fma, index, larger, scalar, shuffle, smaller, where
+from ort_lite._compiler.vectors.vector import Vector, fma, index, larger, scalar, shuffle, smaller, where
 
 _BLOCK = 8  # outputs in registers: two units, each with a latency of four
 _MOST_HELD_TAPS = 7  # weights in registers beside them
@@ -44,12 +45,14 @@ class _Pooling(NamedTuple):
     """What stands for the weights of a pool."""
 
     ufunc: np.ufunc
+    start: float
     padding: float
 
 
 class _Tiling(NamedTuple):
     """Output ``p`` of a strip finds its tap ``t`` at ``p * per_output + t * per_tap`` in a row of the table."""
 
+    dtype: DType
     groups: int  # that a tile has room for
     strip: int  # outputs, likewise
     per_output: int
@@ -89,16 +92,16 @@ def depthwise(x: Tensor, weights: Tensor, layer: Layer, epilogue: Epilogue) -> N
 
 
 @trace.inline
-def pool(x: Tensor, layer: Layer, epilogue: Epilogue, *, ufunc: np.ufunc, padding: float) -> None:
-    """The sum or the maximum of each window."""
-    _share(x, _Pooling(ufunc, padding), layer, epilogue)
+def pool(x: Tensor, layer: Layer, epilogue: Epilogue, *, ufunc: np.ufunc, start: float, padding: float) -> None:
+    """Reduces each window, beginning with ``start``."""
+    _share(x, _Pooling(ufunc, start, padding), layer, epilogue)
 
 
 def _share(x: Tensor, weights: Tensor | _Pooling, layer: Layer, epilogue: Epilogue) -> None:
     lines = _LINES_IN_AN_ITEM if len(layer.axes) > 1 else 1
     item = smaller(index(layer.axes[-1].count), _LONGEST_LINE_IN_AN_ITEM) * lines
     cost = item * layer.columns * (layer.taps + _PRODUCTS_AN_OPERATION) // _PRODUCTS_AN_OPERATION
-    parallel(_some_items, _quotient(layer.rows + item - 1, item), cost, item, x, weights, layer, epilogue)
+    parallel(_some_items, ceiling(layer.rows, item), cost, item, x, weights, layer, epilogue)
 
 
 @trace.inline
@@ -106,10 +109,10 @@ def _some_items(
     first: Number, last: Number, item: Number, x: Tensor, weights: Tensor | _Pooling, layer: Layer, epilogue: Epilogue
 ) -> None:
     first, last = first * item, smaller(last * item, layer.rows)
-    tiling, width = _tiling(layer), layer.axes[-1].count
+    tiling, width = _tiling(layer, x.dtype), layer.axes[-1].count
     pitch = tiling.groups * layer.outputs
-    tile, padding = local(tiling.strip * pitch, FLOAT32), local(tiling.groups, FLOAT32)
-    table = local(layer.taps // layer.axes[-1].taps * tiling.entries + lanes.width(np.int64), np.int64)
+    tile, padding = local(tiling.strip * pitch, x.dtype), local(tiling.groups, x.dtype)
+    table = scratch(layer.taps // layer.axes[-1].taps * tiling.entries + lanes.width(np.int64), np.int64)
     with for_loop(0, tiling.groups) as group:
         padding[group] = weights.padding if isinstance(weights, _Pooling) else 0
     first_line, last_line = _quotient(first, width), _quotient(last - 1, width)
@@ -132,7 +135,7 @@ def _some_items(
         first_group.add(groups)
 
 
-def _tiling(layer: Layer) -> _Tiling:
+def _tiling(layer: Layer, dtype: DType) -> _Tiling:
     axis, groups = layer.axes[-1], _MOST_COLUMNS // layer.outputs
     if isinstance(layer.groups, int):
         whole_lines = range(_MOST_COLUMNS, _FEWEST_COLUMNS - 1, -16)
@@ -142,15 +145,15 @@ def _tiling(layer: Layer) -> _Tiling:
     strip = blocks * _BLOCK
     reach = (strip - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
     if reach <= strip * axis.taps:
-        return _Tiling(groups, strip, axis.stride, axis.dilation, reach)
-    return _Tiling(groups, strip, 1, strip, strip * axis.taps)
+        return _Tiling(dtype, groups, strip, axis.stride, axis.dilation, reach)
+    return _Tiling(dtype, groups, strip, 1, strip, strip * axis.taps)
 
 
 def _even_block(width: Number) -> Number:
     """The outputs in a block. There are fewer if a line then needs no more blocks."""
-    blocks = (width + _BLOCK - 1) // _BLOCK
+    blocks = ceiling(width, _BLOCK)
     if isinstance(width, int):
-        return math.ceil(width / blocks)
+        return ceiling(width, blocks)
     return where(blocks * (_BLOCK - 1) >= width, _BLOCK - 1, _BLOCK)
 
 
@@ -175,7 +178,7 @@ def _fill_table(table: Tensor, x: Tensor, padding: Tensor, layer: Layer, tiling:
         origins.insert(0, (place - image * other.count) * other.stride - other.before)
     origin = piece.start * axis.stride - axis.before
     end = smaller(origin + (piece.count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1, axis.size)
-    nearest, width, pixel_bytes = larger(origin, 0), lanes.width(table), layer.pitch * FLOAT32.itemsize
+    nearest, width, pixel_bytes = larger(origin, 0), lanes.width(table), layer.pitch * x.itemsize
     span = (end - 1 - nearest) * layer.pitch + piece.groups
     is_dense = (tiling.per_output, tiling.per_tap) == (axis.stride, axis.dilation)
     runs, length, step = (1, tiling.entries, 1) if is_dense else (axis.taps, tiling.strip, axis.stride)
@@ -185,7 +188,7 @@ def _fill_table(table: Tensor, x: Tensor, padding: Tensor, layer: Layer, tiling:
         start = line * axis.size * layer.pitch + layer.first + piece.first_group
 
         x.window(start + nearest * layer.pitch, where(nearest < limit, span, 0))  # the checked mode tests this
-        for_column_0 = _address_of(x) + (start + origin * layer.pitch) * FLOAT32.itemsize
+        for_column_0 = _address_of(x) + (start + origin * layer.pitch) * x.itemsize
         steps = lanes.arange(width, np.int64) * step
         with for_loop(0, runs) as run, for_loop(0, length, width) as entry:
             distance = run * axis.dilation + entry * step
@@ -229,7 +232,7 @@ def _fill_tile(
         else:
             trace.branch(piece.block == _BLOCK, *(partial(in_blocks, size, groups) for size in (_BLOCK, _BLOCK - 1)))
 
-    most = max(1, lanes.width(FLOAT32) // layer.outputs)
+    most = max(1, lanes.width(tiling.dtype) // layer.outputs)
     if isinstance(layer.groups, int):
         in_vectors(min(most, layer.groups))
     else:
@@ -240,8 +243,8 @@ def _totals(
     table: Tensor, weights: Tensor | _Pooling, layer: Layer, tiling: _Tiling, piece: _Piece, block: _Block
 ) -> list[Vector]:
     taps, width = layer.axes[-1].taps, block.groups * layer.outputs
-    is_maximum = isinstance(weights, _Pooling) and weights.ufunc is np.maximum
-    totals = [Cell(lanes.full(width, -np.inf if is_maximum else 0, FLOAT32)) for _ in range(block.outputs)]
+    empty = lanes.full(width, weights.start if isinstance(weights, _Pooling) else 0, tiling.dtype)
+    totals = [Cell(empty) for _ in range(block.outputs)]
 
     def add_taps(row: Vector, first_tap: Number, count: int) -> None:
         readers: dict[int, list[tuple[int, int]]] = {}
@@ -254,7 +257,7 @@ def _totals(
         sums = [total.get() for total in totals]
         first_entry = row * tiling.entries + block.first_output * tiling.per_output + first_tap * tiling.per_tap
         for entry in sorted(readers):
-            pixel = Tensor.over(builder().inttoptr(table[first_entry + entry].value, POINTER), piece.groups, FLOAT32)
+            pixel = Tensor.over(builder().inttoptr(table[first_entry + entry].value, POINTER), piece.groups, tiling.dtype)
             values = pixel.load(block.first_group, block.groups)
             if layer.outputs > 1:
                 values = shuffle(values, values, [lane // layer.outputs for lane in range(width)])
@@ -266,7 +269,7 @@ def _totals(
         for total, value in zip(totals, sums, strict=True):
             total.set(value)
 
-    run = math.ceil(taps / math.ceil(taps / _MOST_HELD_TAPS))
+    run = ceiling(taps, ceiling(taps, _MOST_HELD_TAPS))
     with for_loop(0, layer.taps // taps) as row:
         with for_loop(0, taps - taps % run, run) as first_tap:
             add_taps(row, first_tap, run)

@@ -1,0 +1,60 @@
+"""Depthwise layers and pools on channels-last arrays, against numpy in float64."""
+
+import numpy as np
+import pytest
+from compiling import assert_like_numpy, operator_for, run_on, session_of
+from generated_depthwise import Layer, generate
+from numpy.lib.stride_tricks import sliding_window_view
+
+from support import IS_SOAK, ROOT, python
+
+SAME = (1, 1), (1, 1), ((1, 1), (1, 1))
+
+
+def is_depthwise(body, *inputs):
+    return "contractions.depthwise" in operator_for(body, inputs).explain(*inputs)
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.sweep if seed > 1 else ()) for seed in range(200 if IS_SOAK else 12)]
+)
+def test_a_random_layer_matches_numpy(seed):
+    layer, trials = generate(seed)
+    assert is_depthwise(layer.body, *trials[0])
+    session = session_of(layer.body, *trials[0], shapes="dynamic" if seed % 2 else "static", threads=2)
+    for inputs in trials if seed % 2 else trials[:1]:
+        assert_like_numpy(run_on(session, *inputs), [layer.expected(*inputs)])
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("weighted", np.float64), ("max", np.float32)])
+def test_what_is_not_finite_reaches_only_its_windows(kind, dtype):
+    layer, random = Layer(kind, (3, 3), *SAME, 20), np.random.default_rng(0)
+    x, w = layer.inputs(random, dtype=dtype)
+    x.flat[random.choice(x.size, 30)] = [np.nan, np.inf, -np.inf] * 10
+    w[19, 0, 0] = np.inf
+    assert_like_numpy(run_on(session_of(layer.body, x, w), x, w), [layer.expected(x, w)])
+
+
+@pytest.mark.parametrize("shape", [(40, 40), (16, 40, 40), (40, 40, 3)])
+def test_a_stencil_keeps_its_vectors_of_pixels(shape):
+    def dilated(x):
+        return sliding_window_view(x, (3, 3), [axis for axis, size in enumerate(shape) if size == 40]).max((-2, -1))
+
+    assert not is_depthwise(dilated, np.zeros(shape, np.float32))
+
+
+def test_weights_that_vary_with_the_position_make_no_layer():
+    def filtered(x, w):
+        return (sliding_window_view(x, 3, 0) * w).sum(-1)
+
+    x = np.zeros((10, 16), np.float32)
+    assert is_depthwise(filtered, x, np.zeros(3, np.float32))
+    assert not is_depthwise(filtered, x, np.zeros((8, 16, 3), np.float32))
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_no_layer_touches_memory_beside_its_tensors():
+    count = 200 if IS_SOAK else 6
+    runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "depthwise", 500, 500 + count, timeout=3000).stdout
+    assert int(runs) >= 2 * count
