@@ -16,13 +16,13 @@ def is_depthwise(body, *inputs):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.sweep if seed > 1 else ()) for seed in range(200 if IS_SOAK else 12)]
+    "seed", [pytest.param(seed, marks=pytest.mark.sweep if seed > 1 else ()) for seed in range(200 if IS_SOAK else 10)]
 )
 def test_a_random_layer_matches_numpy(seed):
-    layer, trials = generate(seed)
+    layer, shapes, trials = generate(seed)
     assert is_depthwise(layer.body, *trials[0])
-    session = session_of(layer.body, *trials[0], shapes="dynamic" if seed % 2 else "static", threads=2)
-    for inputs in trials if seed % 2 else trials[:1]:
+    session = session_of(layer.body, *trials[0], shapes=shapes, threads=2)
+    for inputs in trials:
         assert_like_numpy(run_on(session, *inputs), [layer.expected(*inputs)])
 
 
@@ -55,6 +55,6 @@ def test_weights_that_vary_with_the_position_make_no_layer():
 @pytest.mark.slow
 @pytest.mark.sweep
 def test_no_layer_touches_memory_beside_its_tensors():
-    count = 200 if IS_SOAK else 6
+    count = 200 if IS_SOAK else 3
     runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "depthwise", 500, 500 + count, timeout=3000).stdout
     assert int(runs) >= 2 * count

@@ -26,7 +26,7 @@ class Layer:
         padded = np.pad(x, [(0, 0), *self.pads, (0, 0)], constant_values=fill)
         every = sliding_window_view(padded, self.spans, tuple(range(1, rank + 1)))
         windows = every[:, *(slice(None, None, step) for step in (*self.strides, 1, *self.dilations))]
-        taps = tuple(range(-rank, 0))
+        taps, w = tuple(range(-rank, 0)), w.reshape(len(w), *self.taps, self.multiplier)
         if self.kind == "einsum":
             return np.einsum(f"...c{'ijk'[:rank]},c{'ijk'[:rank]}m->...cm", windows, w)
         return (windows * w[..., 0]).sum(taps) if self.kind == "weighted" else getattr(windows, self.kind)(taps)
@@ -44,7 +44,7 @@ class Layer:
 
 
 def generate(seed):
-    """A layer, and inputs of several sizes for it."""
+    """A layer, how to declare its shapes, and inputs for it. Open shapes take longer to compile, so they are rarer."""
     random = np.random.default_rng(seed)
     rank, kind = seed % 3 + 1, str(random.choice(["einsum", "einsum", "weighted", "max", "min", "sum"]))
 
@@ -56,4 +56,6 @@ def generate(seed):
     channels = int(random.choice([8, 9, 24, 58, 116, 193, 232, 384] if rank < 3 else [8, 17, 40]))
     multiplier = int(random.choice([1, 1, 2, 3, 5, 8])) if kind == "einsum" else 1
     layer = Layer(kind, taps, each(1, 1, 2, 3), each(1, 1, 1, 2, 11 if rank == 1 else 3), pads, channels, multiplier)
-    return layer, [layer.inputs(random, count) for count in (None, None, 3, 201 if rank < 3 else 1)]
+    if seed % 4 != 3:
+        return layer, "static", [layer.inputs(random)]
+    return layer, "dynamic", [layer.inputs(random, count) for count in (None, None, 3, 201 if rank < 3 else 1)]

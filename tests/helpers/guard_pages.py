@@ -7,6 +7,7 @@ import mmap
 import sys
 
 import generated_control_flow
+import generated_depthwise
 import numpy as np
 from authoring import session_for
 from compiling import session_of
@@ -121,6 +122,16 @@ def check_control_flow(seeds):
     return count
 
 
+def check_depthwise(seeds):
+    count = 0
+    for seed in seeds:
+        layer, shapes, trials = generated_depthwise.generate(seed)
+        print(layer, file=sys.stderr, flush=True)
+        session = session_of(layer.body, *trials[0], shapes=shapes, kernels="compiled")
+        count += sum(check_between_guards(session, inputs) for inputs in trials)
+    return count
+
+
 name, *ends = sys.argv[1:]
-of_seeds = {"generated": check_generated, "control flow": check_control_flow}
+of_seeds = {"generated": check_generated, "control flow": check_control_flow, "depthwise": check_depthwise}
 print(of_seeds[name](range(*map(int, ends))) if name in of_seeds else check_operator(name))

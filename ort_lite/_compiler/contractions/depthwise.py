@@ -6,6 +6,7 @@ from ort_lite._compiler.contractions.hints import Hints
 from ort_lite._compiler.contractions.packing import padded
 from ort_lite._compiler.contractions.recognition import Found
 from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.sizes import ceiling
 from ort_lite._compiler.routines.contractions.depthwise import depthwise, pitch_of_weights
 from ort_lite._compiler.routines.contractions.layer import WindowAxis
 
@@ -22,4 +23,4 @@ def plan(found: Found, hints: Hints) -> steps.Contraction | None:
         line = WindowAxis(layer.batch, layer.batch, 0, 1, 1, 1)
         found = dataclasses.replace(found, layer=layer._replace(batch=1, axes=(line,)))
     by_tap = steps.reshape(steps.transpose(found.weights, (1, 0, 2, 3)), (layer.taps, layer.columns))
-    return found.computed_by(depthwise, padded(by_tap, 1, pitch_of_weights(layer.columns)))
+    return found.computed_by(depthwise, padded(by_tap, 1, pitch_of_weights(layer.columns, ceiling)))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ort_lite._compiler.contractions import direct
+from ort_lite._compiler.contractions import depthwise, direct, pools
 from ort_lite._compiler.contractions.hints import Hints
 from ort_lite._compiler.contractions.layout import with_late_transposes
 from ort_lite._compiler.contractions.recognition import Found, recognized
@@ -19,6 +19,7 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.program.substitution import Substitution
 
 _ALGORITHMS: list[Callable[[Found, Hints], steps.Contraction | None]] = [  # the first that takes a layer gets it
+    depthwise.plan,
     direct.plan,
 ]
 _TYPES = np.dtype(np.float32), np.dtype(np.float64)
@@ -31,11 +32,11 @@ def lowered(program: Program, hints: Hints | None = None) -> Program:
     if any(isinstance(step, steps.Contraction) for step in program.steps):
         return program
     nested = blocks.with_nested(program.steps)[len(program.steps) :]
-    products = [step for step in program.steps if isinstance(step, steps.MatMul) and step not in nested]
+    sums = [step for step in program.steps if isinstance(step, steps.MatMul | steps.Reduce) and step not in nested]
     lowering, substitution = _Lowering(program, hints or Hints()), Substitution({})
-    for product in products:
-        substitution.made[product] = lowering.replacement(substitution(product))
-    return with_late_transposes(substitution.program(program) if products else program)
+    for step in sums:
+        substitution.made[step] = lowering.replacement(substitution(step))
+    return with_late_transposes(substitution.program(program) if sums else program)
 
 
 class _Lowering:
@@ -44,7 +45,12 @@ class _Lowering:
         reduced = steps.in_order(step for step in program.steps if isinstance(step, steps.Reduce))
         self._reduces_a_product = any(isinstance(step, steps.MatMul) for step in reduced)
 
-    def replacement(self, product: Step) -> Step:
+    def replacement(self, step: Step) -> Step:
+        if not isinstance(step, steps.Reduce):
+            return self._for_product(step)
+        return (pools.as_layer(step, self._hints) if step.dtype in _TYPES else None) or step
+
+    def _for_product(self, product: Step) -> Step:
         if product.dtype not in _TYPES or 0 in (*product.shape, product.source.shape[-1]):
             return product
         left, right = product.operands

@@ -1,7 +1,7 @@
 """Finds the reductions that are pools or depthwise layers.
 
-With ``windows`` of the shape ``[n, h, w, c, 3, 3]``, ``windows.max((4, 5))`` is a pool, and ``(windows * w).sum((4, 5))``
-a depthwise layer. Only an array that is stored channels-last counts. In any other, the scheduler fills its vectors with
+With ``windows`` of the shape ``[n, t, c, 3]``, ``windows.max(3)`` is a pool, and ``(windows * w).sum(3)`` a depthwise
+layer. Only an array that is stored channels-last counts. In any other, the scheduler fills its vectors with
 neighbouring pixels.
 """
 

@@ -9,9 +9,9 @@ outside the input gets that of some padding. For 3 taps, and the first 4 outputs
     output 2                w0    w1    w2
     output 3                      w0    w1    w2
 
-The table has such a row for each line of the input that the window covers, and serves every vector of channels. The last
-vector overlaps the one before it, so nothing is masked. The lines are cut into strips, and a strip is finished before the
-next begins, which keeps the lines that neighbouring windows share in L1.
+The table has such a row for each line of the input that the window covers, and serves every vector of channels. The
+last vector overlaps the one before it, so nothing is masked. The lines are cut into strips, and a strip is finished
+before the next begins, which keeps the lines that neighbouring windows share in L1.
 """
 
 from collections.abc import Callable
@@ -80,9 +80,9 @@ class _Block(NamedTuple):
     groups: int
 
 
-def pitch_of_weights(columns: Any) -> Any:
+def pitch_of_weights(columns: Any, divided_up: Callable[[Any, int], Any] = ceiling) -> Any:
     """An odd number of cache lines, so that the taps of a channel spread over the cache's sets."""
-    return (columns + _LINE - 1) // (2 * _LINE) * 2 * _LINE + _LINE
+    return divided_up(columns + _LINE, 2 * _LINE) * 2 * _LINE - _LINE
 
 
 @trace.inline
@@ -257,7 +257,9 @@ def _totals(
         sums = [total.get() for total in totals]
         first_entry = row * tiling.entries + block.first_output * tiling.per_output + first_tap * tiling.per_tap
         for entry in sorted(readers):
-            pixel = Tensor.over(builder().inttoptr(table[first_entry + entry].value, POINTER), piece.groups, tiling.dtype)
+            pixel = Tensor.over(
+                builder().inttoptr(table[first_entry + entry].value, POINTER), piece.groups, tiling.dtype
+            )
             values = pixel.load(block.first_group, block.groups)
             if layer.outputs > 1:
                 values = shuffle(values, values, [lane // layer.outputs for lane in range(width)])
