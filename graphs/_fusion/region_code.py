@@ -7,6 +7,7 @@ runtime runs as an inner model. Only where it cannot, or might be wrong, does th
 What depends on weights alone is no part of any kernel. It is computed once, and is an operand of the region's node.
 """
 
+import contextlib
 import functools
 import hashlib
 import sys
@@ -26,6 +27,7 @@ from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.contractions.hints import Hints
 from ort_lite._compiler.contractions.lowering import lowered
 from ort_lite._compiler.machine import loader
+from ort_lite._compiler.machine.loader import ObjectCode
 from ort_lite._compiler.program import precomputation
 from ort_lite._compiler.program.precomputation import Operand
 from ort_lite._compiler.program.program import Guard, Program
@@ -230,7 +232,10 @@ class RegionCode:
     def jobs(self) -> list[CompiledProgram]:
         """In the order in which a run tries their kernels."""
         programs = (precomputation.taking(program, self.operands) for program in self._whole_programs)
-        return [CompiledProgram(self.function.name, program) for program in programs]
+        usual, *general = (CompiledProgram(self.function.name, program) for program in programs)
+        if "schedule" in vars(self) and usual.program.results == self.program.results:  # the planner has made it
+            usual = replace(usual, schedules={session_target(): self.schedule})
+        return [usual, *general]
 
 
 def _arguments_among(operands: Sequence[Operand]) -> dict[int, int | Step]:
@@ -248,16 +253,30 @@ class Compiled(NamedTuple):
 
 
 def compile_all(codes: Iterable[RegionCode], target: Target, checked: bool = False) -> Compiled:
-    distinct, compiled = list(dict.fromkeys(codes)), Compiled({}, {})
-    show = _progress()
-    for number, code in enumerate(distinct, 1):
-        show(f"ort-lite: compiling region {number} of {len(distinct)}")
+    compiled, show = Compiled({}, {}), _progress()
+
+    @contextlib.contextmanager
+    def noting_failure(code: RegionCode) -> Iterator[None]:
         try:
-            keyed = ((job, loader.key_of(job, target, checked)) for job in code.jobs)
-            kernels = tuple(loader.object_code(job, target, key, checked) for job, key in keyed)
-            compiled.regions[code] = CompiledRegion(code.schema, kernels, code.inner_model)
+            yield
         except Exception as error:  # whatever went wrong, the runtime still has the nodes
             compiled.failures[code] = f"in its region, {Unfit.because_of(error)}"
+
+    keyed: dict[RegionCode, list[tuple[CompiledProgram, str | None]]] = {}
+    for code in dict.fromkeys(codes):
+        with noting_failure(code):
+            keyed[code] = [(job, loader.key_of(job, target, checked)) for job in code.jobs]
+    jobs = {key: job for own in keyed.values() for job, key in own if key}
+    made: dict[str | None, ObjectCode] = {}
+    with contextlib.closing(loader.compiled_ahead(jobs, target, checked)) as ahead:
+        for key, kernel in ahead:
+            made[key] = kernel
+            show(f"ort-lite: compiling region {len(made)} of {len(jobs)}")
+    for number, (code, own) in enumerate(keyed.items(), 1):
+        show(f"ort-lite: compiling region {number} of {len(keyed)}")
+        with noting_failure(code):
+            kernels = tuple(made.get(key) or loader.object_code(job, target, key, checked) for job, key in own)
+            compiled.regions[code] = CompiledRegion(code.schema, kernels, code.inner_model)
     show("")
     return compiled
 

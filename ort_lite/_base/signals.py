@@ -34,6 +34,16 @@ def is_interruption(error: BaseException) -> bool:
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
+@contextmanager
+def suppressing(*kinds: type[Exception]) -> Iterator[None]:
+    """As ``contextlib.suppress``, but for what a signal's handler raises, such as a ``TimeoutError``."""
+    try:
+        yield
+    except kinds as error:
+        if is_interruption(error):
+            raise
+
+
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Ctrl-C, and any other signal that Python handles, takes effect when the block ends."""

@@ -6,7 +6,7 @@ import platform
 
 import pytest
 
-from ort_lite._compiler.machine import backend, linking
+from ort_lite._compiler.machine import linking, optimizer
 from ort_lite._compiler.vectors.target import native_target
 
 SIMPLE = """
@@ -34,8 +34,9 @@ define double @ort_lite_kernel(i64 %at) {
 
 
 def linked(text):
-    kernel_ir = backend.KernelIR((text,), native_target())
-    code = linking.linked(kernel_ir.symbol, backend.compile_object(kernel_ir))
+    target = native_target()
+    kernel_ir = optimizer.KernelIR((text,), optimizer.Processor(target.triple, target.cpu, target.features))
+    code = linking.linked(kernel_ir.symbol, optimizer.compile_object(kernel_ir))
     return code, ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_int64)(code.entry)
 
 

@@ -1,6 +1,7 @@
 """A program's entry point: its guards, its memory, its groups of loops, and its checks."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from ort_lite._compiler.scheduling.schedule import Schedule, schedule
 from ort_lite._compiler.scheduling.sequencing import sequence
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.failure import fail_unless
+from ort_lite._compiler.vectors.target import Target
 from ort_lite._compiler.vectors.trace import I32, I64, POINTER, Unit, builder
 from ort_lite._compiler.vectors.vector import BOOL, Vector, convert, scalar
 
@@ -40,6 +42,7 @@ class CompiledProgram:
     title: str
     program: Program
     attributes: tuple[Any, ...] = ()
+    schedules: Mapping[Target, Schedule] = field(default_factory=dict, compare=False)  # those that are made already
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -64,7 +67,9 @@ class CompiledProgram:
                 for step in self.program.steps:
                     if isinstance(step, steps.Input):
                         scope.tensors[step] = Tensor(step.dtype, False, tensor_at(frame.inputs, step.position))
-                if (program := lowered(self.program)).is_straight:
+                if unit.target in self.schedules:
+                    _compute(self.schedules[unit.target], scope)
+                elif (program := lowered(self.program)).is_straight:
                     _compute(schedule(program, unit.target), scope)
                 else:
                     emit_statements(sequence(program, unit.target), scope)

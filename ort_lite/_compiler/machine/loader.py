@@ -4,15 +4,18 @@ import collections
 import sys
 import threading
 import weakref
+from collections.abc import Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ort_lite._base import cache
+from ort_lite._base.signals import suppressing
 from ort_lite._compiler.machine import linking
 from ort_lite._compiler.machine.fingerprint import Opaque, fingerprint, toolchain_is_as_imported
 from ort_lite._compiler.vectors.target import Target, session_target
 
 if TYPE_CHECKING:
     from ort_lite._compiler.machine.backend import Job
+    from ort_lite._compiler.machine.optimizer import KernelIR
 
 _LARGEST_RETAINED = 1 << 17  # bytes of an object file; a larger one holds a table
 
@@ -55,20 +58,58 @@ def object_code(
     The key's entry holds the symbol, and the symbol's entry holds the code. So a kernel with a new key but the same
     instructions, as after an upgrade of numpy or an edit to a comment, is not optimized again.
     """
-    if key and (name := cache.read(key)) and (code := cache.read(name.decode())):
-        return ObjectCode(name.decode(), code)
-    from ort_lite._compiler.machine import backend  # and with it LLVM, which a hit does not need
+    if code := _cached(key):
+        return code
+    from ort_lite._compiler.machine import backend, optimizer  # and with them LLVM, which a hit does not need
 
     if announce and sys.stderr and sys.stderr.isatty():
         print(f"ort-lite: compiling {job.title}", file=sys.stderr)
     kernel_ir = backend.ir_of(job, target, checked)
     found = cache.read(kernel_ir.symbol)
-    code = found or backend.compile_object(kernel_ir)
+    code = ObjectCode(kernel_ir.symbol, found or optimizer.compile_object(kernel_ir))
+    _store(key, code, is_new=not found)
+    return code
+
+
+def compiled_ahead(
+    jobs: Mapping[str, "Job"], target: Target, checked: bool
+) -> Generator[tuple[str, ObjectCode], None, None]:
+    """Those that the cache has or other processes can compile, by key. ``object_code`` must make the rest."""
+    missing = {}
+    for key, job in jobs.items():
+        if code := _cached(key):
+            yield key, code
+        else:
+            missing[key] = job
+    if len(missing) < 2:
+        return
+    from ort_lite._compiler.machine import backend, workers
+
+    def emitted() -> Iterator[tuple[str, "KernelIR"]]:
+        for key, job in missing.items():
+            with suppressing(Exception):  # object_code will raise it again
+                kernel_ir = backend.ir_of(job, target, checked)
+                if found := cache.read(kernel_ir.symbol):
+                    _store(key, ObjectCode(kernel_ir.symbol, found), is_new=False)
+                else:
+                    yield key, kernel_ir
+
+    for key, symbol, data in workers.compiled(emitted(), len(missing)):
+        _store(key, code := ObjectCode(symbol, data), is_new=True)
+        yield key, code
+
+
+def _cached(key: str | None) -> ObjectCode | None:
+    if key and (name := cache.read(key)) and (code := cache.read(name.decode())):
+        return ObjectCode(name.decode(), code)
+    return None
+
+
+def _store(key: str | None, code: ObjectCode, is_new: bool) -> None:
     if key and toolchain_is_as_imported():
-        if not found:
-            cache.write(kernel_ir.symbol, code)
-        cache.write(key, kernel_ir.symbol.encode())
-    return ObjectCode(kernel_ir.symbol, code)
+        if is_new:
+            cache.write(code.symbol, code.data)
+        cache.write(key, code.symbol.encode())
 
 
 def load(job: "Job", checked: bool) -> Address:
