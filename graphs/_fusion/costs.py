@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -17,6 +17,7 @@ from ort_lite._compiler.program.expressions import Size, Symbol, constant_part, 
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Quotient, value_of
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.epilogues import TILE, ContractionGroup, Tile
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.materialization import terms_of_reduction
 from ort_lite._compiler.scheduling.nests import Nest
@@ -24,14 +25,16 @@ from ort_lite._compiler.scheduling.schedule import Schedule
 from ort_lite._compiler.scheduling.tiling import Group, Stage
 from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import session_target
+from ort_lite.graphs._fusion import layer_costs
 from ort_lite.graphs._fusion.outliner import Facts, Role
-from ort_lite.graphs._model.values import constant_of
+from ort_lite.graphs._model.values import constant_of, is_weight
 
 Work = dict[str, float]  # how much of each kind
 Number = Callable[[Size], int]
 
 _PRICES = {
     "call": 1000.0,
+    "layer": 1.0,  # as ``layer_costs`` has it
     "byte": 0.03,  # read or written, between the second and the third level of cache
     "distant byte": 0.03,  # more, in an array too large for those
     # In the runtime
@@ -51,7 +54,7 @@ _PRICES = {
 }
 # For each element of the largest tensor, beyond the time that its memory takes.
 _ARITHMETIC = {
-    0.1: "ReorderInput ReorderOutput Pad",
+    0.1: "reordered Pad",
     0.15: "ReduceMean ReduceSum ReduceMax ReduceMin Clip HardSigmoid Cast InstanceNormalization",
     0.3: "Div Sqrt Reciprocal Pow LeakyRelu Transpose HardSwish PRelu Softmax",
     0.4: "Exp Erf Sigmoid Tanh Gelu",
@@ -65,7 +68,7 @@ _PRICES["general power"] = 5.0
 _BROADCASTING = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Where", "Equal", "Less", "Greater"})
 _BY_ROWS = ("Softmax", "LayerNormalization")  # ends of names
 _LARGEST_CACHED = 8 << 20  # bytes
-_SECONDS_A_KERNEL, _SECONDS_A_VALUE = 0.2, 0.0045  # to compile
+_SECONDS_A_KERNEL, _SECONDS_A_VALUE, _SECONDS_A_CONTRACTION = 0.2, 0.0045, 0.15  # to compile
 _MULTIPLY_ADDS_IN_FLIGHT = 8
 _FEWEST_TRANSPOSED = 4  # neighbouring loads that are served by one transpose
 
@@ -84,6 +87,21 @@ def in_the_runtime(facts: Facts, node: ir.Node, op_type: str = "") -> float:
     return _price_of(_work_of_node(facts, node, op_type or node.op_type))
 
 
+def of_transposing(facts: Facts, values: Iterable[ir.Value]) -> float:
+    return _of_copying(facts, values, "transposed")
+
+
+def of_reordering(facts: Facts, values: Iterable[ir.Value]) -> float:
+    """Into or out of the runtime's blocked layout, for those that are images of enough channels to need it."""
+    images = (value for value in values if not is_weight(value) and len(facts.shape_of(value)) == 4)
+    return _of_copying(facts, (value for value in images if facts.shape_of(value)[1] >= layer_costs.BLOCK), "reordered")
+
+
+def _of_copying(facts: Facts, values: Iterable[ir.Value], kind: str) -> float:
+    counts = [(math.prod(facts.shape_of(value)), facts.specs[value].dtype.itemsize) for value in values]
+    return sum(_price_of(_passes([count * size] * 2) | {"call": 1, kind: count}) for count, size in counts)
+
+
 def _work_of_node(facts: Facts, node: ir.Node, op_type: str) -> Work:
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value in facts.specs]
     if facts.roles.get(node) in (Role.SIZE, Role.VIEW) or not values:
@@ -95,7 +113,9 @@ def _work_of_node(facts: Facts, node: ir.Node, op_type: str) -> Work:
     counts = [min(math.prod(shape), most) for shape in shapes]
     work = _passes([count * facts.specs[value].dtype.itemsize for value, count in zip(values, counts, strict=True)])
     work["call"] = 1
-    if facts.roles.get(node) is Role.PRODUCT:
+    if facts.is_layer(node):
+        return work | {"layer": layer_costs.in_the_runtime(facts, node)}
+    if facts.roles.get(node) is Role.ATTENTION:
         terms = math.prod(shapes[0][-2:]) / max(shapes[-1][-2:][0], 1) if shapes[-1] else 1
         return work | {"runtime multiply-add": written * terms}
     work["general power" if op_type == "Pow" and not _is_a_small_power(node) else op_type] = max(counts)
@@ -146,7 +166,8 @@ def seconds_to_compile(scheduled: Schedule) -> float:
     """A loop with a narrower tail is emitted twice."""
     nests = (nest for group in scheduled.groups for stage in group.stages for nest in stage.nests)
     values = sum(len(nest.all_values) * (1 + (nest.lanes > nest.tail_lanes)) for nest in nests)
-    return _SECONDS_A_KERNEL + _SECONDS_A_VALUE * values
+    contractions = sum(isinstance(group, ContractionGroup) for group in scheduled.groups)
+    return _SECONDS_A_KERNEL + _SECONDS_A_VALUE * values + _SECONDS_A_CONTRACTION * contractions
 
 
 def _total(parts: Sequence[Work], factor: float = 1) -> Work:
@@ -162,6 +183,9 @@ def _numbers(given: Mapping[str, int]) -> Number:
 
 def _work_of(group: Group, given: Mapping[str, int]) -> Iterator[Work]:
     """It passes once over each array that is not one of its own tiles."""
+    if isinstance(group, ContractionGroup):
+        yield from _work_of_contraction(group, given)
+        return
     number, tiles = _numbers(given), {stage.step for stage in group.stages}
     samples = _sample_tiles(group, given)
     touched: dict[Step, int] = {}
@@ -175,6 +199,18 @@ def _work_of(group: Group, given: Mapping[str, int]) -> Iterator[Work]:
         sampled = _total([_work_of_nest(nest, in_tile) for in_tile in samples for nest in stage.nests])
         yield _total([sampled], elements / max(sampled.get("element", 0), 1))
     yield _passes([count * step.dtype.itemsize for step, count in touched.items()])
+
+
+def _work_of_contraction(group: ContractionGroup, given: Mapping[str, int]) -> Iterator[Work]:
+    """Its epilogue is counted as if one tile held the whole result."""
+    contraction, nests = group.contraction, group.stages[0].nests
+    rows, columns = map(_numbers(given), contraction.shape)
+    whole = {symbol.text: size for symbol, size in zip(TILE, (columns, 0, rows, 0, columns), strict=True)}
+    number = _numbers({**given, **whole})
+    yield {"layer": layer_costs.compiled(contraction, number)}
+    yield from (_work_of_nest(nest, number) for nest in nests)
+    accessed = {access.detail for nest in nests for access in (*nest.loads, *nest.stores)} - {Tile.of(contraction)}
+    yield _passes([number(step.count) * step.dtype.itemsize for step in (*contraction.operands, *accessed)])
 
 
 def _sample_tiles(group: Group, given: Mapping[str, int]) -> list[Number]:

@@ -1,10 +1,12 @@
 """Fuses a model for a file: each region becomes a local function, which a stock runtime inlines.
 
-The graph stays the model's own, since the runtime's optimized one may suit only this processor.
+The graph stays the model's own, since the runtime's optimized one may suit only this processor. Convolutions, pools and
+products outside attention stay as they are: they gain from packed weights, which a portable file cannot hold.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 
@@ -15,7 +17,7 @@ from ort_lite._host.regions import RegionReport
 from ort_lite.graphs._definitions import compiles
 from ort_lite.graphs._definitions.table import BLOCKED
 from ort_lite.graphs._fusion import costs, function_format, planner, replacement
-from ort_lite.graphs._fusion.legality import classify_nodes
+from ort_lite.graphs._fusion.legality import classify_nodes, is_a_layer
 from ort_lite.graphs._fusion.region_code import compile_all
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.runtime import standard_schema
@@ -35,14 +37,14 @@ def fuse(
     model = document.model
     facts = classify_nodes(document, {**dict(_barred_from_files(document, counterparts)), **barred}, dims)
     facts.keeps_initializers = True
+    for node in [*filter(facts.is_layer, facts.roles)]:
+        facts.bar(node, "a file leaves convolutions, pools and matrix products to the runtime")
     merged = {
         node: costs.in_the_runtime(facts, node, counterpart.op_type) if _is_work(counterpart) else 0.0
         for node, counterpart in counterparts.items()
         if node in facts.roles
     }
-    plan = planner.plan(model, facts, merged)
-    failures = compile_all((region.code for region in plan.regions), session_target()).failures
-    plan.keep(lambda region: failures.get(region.code))
+    plan = planner.plan(model, facts, merged, partial(compile_all, target=session_target()))
     reports, left = plan.reports(), plan.left()
     calls = replacement.replace(document, plan)
     for region, call, report in zip(plan.regions, calls, reports, strict=True):
@@ -67,8 +69,15 @@ def _barred_from_files(
             yield node, "a region in a file holds only standard nodes"
         elif other and other.domain == BLOCKED:
             yield node, "the runtime runs it in its blocked layout"
-        elif other and (other.op_type == "Constant" or not compiles(*other[:2])) and other.op_type != "Gemm":
+        elif other and _gains_from_merging(other):
             yield node, other.description
+
+
+def _gains_from_merging(counterpart: Counterpart) -> bool:
+    """Whether a region in a file could not do the work of the runtime's node. A product saves little by merging."""
+    domain, op_type, _ = counterpart
+    is_the_runtimes = op_type == "Constant" or not compiles(domain, op_type) or is_a_layer(domain, op_type)
+    return is_the_runtimes and op_type not in ("Gemm", "FusedMatMul")
 
 
 def _is_work(counterpart: Counterpart) -> bool:

@@ -126,16 +126,15 @@ def fuse(optimized: Source, target: Target, checked: bool, dims: TypicalSizes, s
             for name in shared.intersection(graph.initializers):
                 graph.initializers[name].meta[SUPPLIED] = True
         supplied.rename_injected(document, shared)
-        plan = planner.plan(document.model, classify_nodes(document, {}, dims), {})
-        regions, failures = compile_all((region.code for region in plan.regions), target, checked)
-        plan.keep(lambda region: failures.get(region.code))
+        facts = classify_nodes(document, {}, dims)
+        plan = planner.plan(document.model, facts, {}, lambda codes: compile_all(codes, target, checked))
         declined = tuple((label_of(node), reason) for node, reason in plan.declined.items())
         reports = plan.reports()
         calls = replacement.replace(document, plan)
         _declare_lost_shapes(document)
         proto = document.to_proto()[0]
-    fusion = Fusion(tuple(regions.values()), dict(zip(map(label_of, calls), reports, strict=True)), declined)
-    return FusedGraph(proto, fusion, list(regions), supplied, document.external)
+    fusion = Fusion(tuple(plan.compiled.values()), dict(zip(map(label_of, calls), reports, strict=True)), declined)
+    return FusedGraph(proto, fusion, list(plan.compiled), supplied, document.external)
 
 
 def _declare_lost_shapes(document: Document) -> None:

@@ -1,6 +1,7 @@
 """Gives each node of a model its role in a region, or the reason why it can have none.
 
-A node that has a definition is traced alone, which shows whether it compiles.
+A node that has a definition is traced alone, which shows whether it compiles. A layer is not, since it is seldom like
+another, and its region shows as much.
 """
 
 import math
@@ -11,7 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from ort_lite._base.typical_sizes import TypicalSizes
+from ort_lite._compiler.program import steps
 from ort_lite.graphs._definitions import size_inputs, why_not
+from ort_lite.graphs._definitions.table import MICROSOFT
 from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, Role, outline, reads_only_a_shape
 from ort_lite.graphs._fusion.region_code import RegionCode, Unfit
 from ort_lite.graphs._model.document import Document
@@ -22,6 +25,7 @@ from ort_lite.graphs._model.values import constant_of, standard, subgraphs_of
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum")
 _WINDOWED = ("AveragePool", "Conv", "ConvTranspose", "FusedConv", "LpPool", "MaxPool")
+_STEPS_OF_A_MAP = steps.Input, steps.Constant, steps.SizeValue, steps.Map, steps.Broadcast, steps.Reshape
 _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FARTHEST_FROM_SOFTMAX = 8
 
@@ -30,22 +34,30 @@ def classify_nodes(document: Document, barred: Mapping[ir.Node, str], dims: Typi
     """``barred`` has the nodes that must stay out of regions, with the reasons. ``dims`` has typical sizes."""
     classifier = _Classifier(document, barred, dims)
     classifier.visit(document.model.graph)
-    roles = classifier.facts.roles
-    for node in roles:
-        readers = node.successors()
-        is_shared = len(readers) > 1 and all(roles.get(reader) is Role.WORK for reader in readers)
-        if node.op_type == "ReorderOutput" and is_shared and not node.outputs[0].is_graph_output():
-            roles[node] = Role.REORDER
+    _mark_parts(classifier.facts.roles)
     return classifier.facts
+
+
+def _mark_parts(roles: dict[ir.Node, Role]) -> None:
+    """Where a convolution reads a part of a tensor, so do the readers of its other parts."""
+
+    def is_read_by_work(node: ir.Node) -> bool:
+        is_output = any(value.is_graph_output() for value in node.outputs)
+        return not is_output and all(roles.get(x) in (Role.MAP, Role.WORK, Role.WINDOWED) for x in node.successors())
+
+    cuts = [node for node in roles if standard(node, "Slice", "Split") and roles[node] is not Role.SIZE]
+    cuts = list(filter(is_read_by_work, cuts))
+    wholes = {node.inputs[0] for node in cuts if any(roles[x] is Role.WINDOWED for x in node.successors())}
+    roles.update({node: Role.PART for node in cuts if node.inputs[0] in wholes})
 
 
 class _Classifier:
     def __init__(self, document: Document, barred: Mapping[ir.Node, str], dims: TypicalSizes | None) -> None:
         shapes = ShapeAnalysis(document.model, document.catalog, document.prober, speculates=True, dims=dims)
         tensors = {value: found for value, found in shapes.values.items() if found.dtype is not None}
-        self.facts = Facts(document.model.opset_imports, tensors, shapes.usual_shape)
+        self.facts = Facts(document.model.opset_imports, tensors, shapes.usual_shape, document.names)
         self._barred = barred
-        self._refusals: dict[tuple[str, str], str | None] = {}
+        self._traces: dict[tuple[str, str], Role | str] = {}
         self._chain_lengths: dict[ir.Value | None, int] = {}
 
     def visit(self, graph: ir.Graph) -> None:
@@ -71,14 +83,10 @@ class _Classifier:
             return Role.SIZE
         if all(constant_of(value) is not None or _is_weight(value) for value in inputs):
             raise Unfit("it computes on constants alone")
-        if node.op_type in _PRODUCTS and not _is_in_attention(node):
-            raise Unfit("the runtime's matrix products are faster, outside attention")
-        if node.op_type in _WINDOWED:
-            raise Unfit("the runtime's convolutions and pools are faster")
-        self._trace(node)
+        role = _role_of_a_layer(node) or self._traced_role(node)
         if node in self._barred:
             raise Unfit(self._barred[node])
-        return Role.VIEW if standard(node, *_VIEWS) else Role.PRODUCT if node.op_type in _PRODUCTS else Role.WORK
+        return role
 
     def _require_a_definition(self, node: ir.Node) -> None:
         facts = self.facts
@@ -109,24 +117,37 @@ class _Classifier:
         self._chain_lengths.update(dict.fromkeys(node.outputs, length))
         return all(value in facts.specs and _is_short(facts.specs[value]) for value in node.outputs)
 
-    def _trace(self, node: ir.Node) -> None:
+    def _traced_role(self, node: ir.Node) -> Role:
         alone = outline(self.facts, [node], [value for value in node.outputs if value.name])
-        reason = self._refusal(alone, "usual")
-        if reason and standard(node, "Reshape"):  # such as one that parts batches from heads
-            reason = self._refusal(alone, "general")
+        found = self._trace(alone, "usual")
+        if isinstance(found, str) and standard(node, "Reshape"):  # such as one that parts batches from heads
+            found = self._trace(alone, "general")
             self.facts.unusual.add(node)
-        if reason:
-            raise Unfit(reason)
+        if isinstance(found, str):
+            raise Unfit(found)
+        return Role.VIEW if standard(node, *_VIEWS) else Role.ATTENTION if node.op_type in _PRODUCTS else found
 
-    def _refusal(self, alone: OutlinedFunction, kind: Literal["usual", "general"]) -> str | None:
+    def _trace(self, alone: OutlinedFunction, kind: Literal["usual", "general"]) -> Role | str:
+        """Whether it is a map or other work, or why it does not compile."""
         key = alone.function.domain, kind
-        if key not in self._refusals:
-            self._refusals[key] = None
+        if key not in self._traces:
             try:
-                RegionCode(alone.function, alone.signature).usual_program(kind)
+                program = RegionCode(alone.function, alone.signature).usual_program(kind)
+                is_a_map = all(isinstance(step, _STEPS_OF_A_MAP) for step in program.steps)
+                self._traces[key] = Role.MAP if is_a_map else Role.WORK
             except Exception as error:  # whatever went wrong, the runtime still has the node
-                self._refusals[key] = str(Unfit.because_of(error))
-        return self._refusals[key]
+                self._traces[key] = str(Unfit.because_of(error))
+        return self._traces[key]
+
+
+def _role_of_a_layer(node: ir.Node) -> Role | None:
+    if not is_a_layer(node.domain, node.op_type):
+        return None
+    return Role.WINDOWED if node.op_type in _WINDOWED else None if _is_in_attention(node) else Role.PRODUCT
+
+
+def is_a_layer(domain: str, op_type: str) -> bool:
+    return domain in ("", MICROSOFT) and op_type in (*_PRODUCTS, *_WINDOWED)
 
 
 def _size_operands(node: ir.Node, facts: Facts) -> list[ir.Value]:

@@ -1,7 +1,8 @@
 """Writes a set of nodes as a function.
 
 Views and arithmetic on sizes cost nothing in a kernel, so a function gets its own copy of those that it needs.
-The originals stay for as long as anything else uses them.
+The originals stay for as long as anything else uses them. A value that has a twin (see ``layouts``) enters and leaves
+through a Transpose.
 """
 
 import enum
@@ -21,7 +22,8 @@ from ort_lite.graphs._definitions import size_inputs
 from ort_lite.graphs._definitions.limits import MOST_FACTORS
 from ort_lite.graphs._fusion.region_code import Signature, name_by_content
 from ort_lite.graphs._model.inference import Inferred, Sizes
-from ort_lite.graphs._model.values import constant_of, standard
+from ort_lite.graphs._model.names import Names
+from ort_lite.graphs._model.values import constant_of, is_weight, standard
 
 _LONGEST_INNER_INTEGERS = 8  # a longer constant is an input, so that regions with different weights share a kernel
 _LAST = 2**63 - 1
@@ -30,9 +32,12 @@ _LAST = 2**63 - 1
 class Role(enum.Enum):
     SIZE = enum.auto()  # a few numbers, from shapes and constants alone
     VIEW = enum.auto()
-    REORDER = enum.auto()  # a change of layout that each of its readers makes for itself, and may then undo
+    PART = enum.auto()  # a Split or a Slice that each of its readers makes for itself, as a convolution can for free
+    MAP = enum.auto()  # it works element by element
     WORK = enum.auto()
-    PRODUCT = enum.auto()  # a MatMul of attention, which the runtime may do better
+    ATTENTION = enum.auto()  # one of its two products, which the runtime may do better
+    PRODUCT = enum.auto()  # any other
+    WINDOWED = enum.auto()  # a convolution or a pool
 
 
 @dataclass
@@ -40,21 +45,61 @@ class Facts:
     """What is known of a model's nodes. One that has no role cannot be in a region, and has a reason."""
 
     opsets: Mapping[str, int]
-    specs: Mapping[ir.Value, Inferred]  # of the tensors, in the usual case
+    specs: dict[ir.Value, Inferred]  # of the tensors, in the usual case
     usual_shape: Callable[[Sizes | None], list[int]]
+    names: Names
     roles: dict[ir.Node, Role] = field(default_factory=dict)
     reasons: dict[ir.Node, str] = field(default_factory=dict)
     protos: dict[ir.Node, onnx.NodeProto] = field(default_factory=dict)  # with no name and no metadata
     positions: dict[ir.Node, int] = field(default_factory=dict)
     unusual: set[ir.Node] = field(default_factory=set)  # alone, they defy the compiler's guesses about sizes
     keeps_initializers: bool = False  # as inputs of the functions, where options can still replace them
+    _twins: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
     def is_free(self, node: ir.Node | None) -> bool:
-        return node is not None and self.roles.get(node) in (Role.SIZE, Role.VIEW, Role.REORDER)
+        return node is not None and self.roles.get(node) in (Role.SIZE, Role.VIEW, Role.PART)
+
+    def is_layer(self, node: ir.Node) -> bool:
+        return self.roles.get(node) in (Role.PRODUCT, Role.WINDOWED)
+
+    def bar(self, node: ir.Node, reason: str) -> None:
+        del self.roles[node]
+        self.reasons[node] = reason
 
     def is_size(self, value: ir.Value) -> bool:
         producer = value.producer()
         return constant_of(value) is not None or (producer is not None and self.roles.get(producer) is Role.SIZE)
+
+    def shape_of(self, value: ir.Value | None) -> list[int]:
+        """Numbers to estimate costs with."""
+        return [] if value is None else self.usual_shape(self.specs[value].shape)
+
+    def is_a_view_of(self, value: ir.Value | None, sources: Collection[ir.Value]) -> bool:
+        """Whether it is one of them, or a region can make it from one by views and parts."""
+        while value is not None and value not in sources:
+            node = value.producer()
+            if node is None or self.roles.get(node) not in (Role.VIEW, Role.PART) or node in self.unusual:
+                return False
+            value = node.inputs[0]
+        return value is not None
+
+    def twin_of(self, value: ir.Value) -> ir.Value:
+        """The same tensor with its channels last. It is in no graph, and a region's output may take its place."""
+        if value not in self._twins:
+            dtype, shape = self.specs[value].dtype, self.specs[value].shape or ()
+            name = self.names.fresh(f"{value.name}/channels_last")
+            twin = self._twins[value] = ir.Value(name=name, type=ir.TensorType(ir.DataType.from_numpy(dtype)))
+            self.specs[twin] = Inferred(dtype, tuple(shape[axis] for axis in to_last(len(shape))))
+        return self._twins[value]
+
+
+def to_last(rank: int) -> list[int]:
+    """The order of axes that moves the channels to the end."""
+    return [0, *range(2, rank), 1]
+
+
+def from_last(rank: int) -> list[int]:
+    return [0, rank - 1, *range(1, rank - 1)]
 
 
 class RegionInput(NamedTuple):
@@ -78,22 +123,30 @@ def reads_only_a_shape(node: ir.Node) -> bool:
 
 
 def outline(
-    facts: Facts, nodes: Collection[ir.Node], outputs: Sequence[ir.Value], derived: Collection[ir.Node] = ()
+    facts: Facts,
+    nodes: Collection[ir.Node],
+    outputs: Sequence[ir.Value],
+    derived: Collection[ir.Node] = (),
+    twinned: Collection[ir.Value] = (),
 ) -> OutlinedFunction:
-    """``derived`` has the free nodes that depend on ``nodes``, and whose results therefore cannot be inputs."""
-    included, sizes = _with_free_nodes(facts, nodes, derived)
+    """``derived`` has the free nodes that depend on ``nodes``, and whose results therefore cannot be inputs.
+
+    The function reads the twins of the values in ``twinned``. After ``outputs``, it gives those that its nodes make.
+    """
+    included, sizes = _with_free_nodes(facts, nodes, derived, twinned)
     present = {value for node in included if not standard(node, "Shape") for value in (*node.inputs, *node.outputs)}
-    writer = _Writer(facts, sizes)
-    for node in sorted(included, key=facts.positions.__getitem__):
+    writer, in_order = _Writer(facts, sizes, twinned), sorted(included, key=facts.positions.__getitem__)
+    for node in in_order:
         if standard(node, "Shape") and node not in derived and node.inputs[0] not in present:
             writer.add_carried_shape(node)
         else:
             writer.add(node)
-    return writer.finish(outputs)
+    twins = [writer.add_twin(value) for node in in_order for value in node.outputs if value in twinned]
+    return writer.finish([*outputs, *twins], has_a_layer=any(map(facts.is_layer, nodes)))
 
 
 def _with_free_nodes(
-    facts: Facts, nodes: Collection[ir.Node], derived: Collection[ir.Node]
+    facts: Facts, nodes: Collection[ir.Node], derived: Collection[ir.Node], twinned: Collection[ir.Value]
 ) -> tuple[set[ir.Node], set[ir.Value]]:
     """The nodes of the function, and the values that it must know before it runs."""
     included, sizes, pending = set(nodes), set[ir.Value](), list(nodes)
@@ -110,7 +163,9 @@ def _with_free_nodes(
             if producer is None or producer in included:
                 continue
             is_size = position in positions and constant_of(value) is None
-            if is_size or producer in derived or facts.roles.get(producer) is Role.REORDER:
+            shows_a_twin = value not in twinned and facts.is_a_view_of(value, twinned)
+            is_copied = facts.roles.get(producer) is Role.PART or (shows_a_twin and not reads_only_a_shape(node))
+            if is_size or producer in derived or is_copied:
                 included.add(producer)
                 pending.append(producer)
     return included, sizes
@@ -119,8 +174,8 @@ def _with_free_nodes(
 class _Writer:
     """Names go by position, so that equal regions get equal functions."""
 
-    def __init__(self, facts: Facts, sizes: Collection[ir.Value]) -> None:
-        self._facts, self._sizes = facts, sizes
+    def __init__(self, facts: Facts, sizes: Collection[ir.Value], twinned: Collection[ir.Value]) -> None:
+        self._facts, self._sizes, self._twinned = facts, sizes, twinned
         self._function = onnx.FunctionProto()
         self._names: dict[ir.Value, str] = {}
         self._inputs: list[RegionInput] = []
@@ -149,14 +204,26 @@ class _Writer:
         bounds = [self._add_constant(np.array([bound], np.int64)) for bound in (1, _LAST)]
         self._names[result] = self._add_node("Slice", [shape, *bounds])
 
-    def finish(self, outputs: Sequence[ir.Value]) -> OutlinedFunction:
-        function = self._function
+    def add_twin(self, value: ir.Value) -> ir.Value:
+        twin, rank = self._facts.twin_of(value), len(self._facts.shape_of(value))
+        self._names[twin] = self._add_node("Transpose", [self._names[value]], perm=to_last(rank))
+        return twin
+
+    def finish(self, outputs: Sequence[ir.Value], has_a_layer: bool) -> OutlinedFunction:
+        """Only a layer's kernel depends on the typical sizes. Any other serves regions of all sizes."""
+        function, facts = self._function, self._facts
         function.output.extend(self._names[value] for value in outputs)
         for domain in sorted({"", *(node.domain for node in function.node)}):
             function.opset_import.add(domain=domain, version=self._facts.opsets.get(domain, 1))
         dims = _dims_for([size for spec in self._specs for size in spec.shape or ()])
         inputs = [TensorSpec(spec.dtype, tuple(map(dims.get, spec.shape or ())), spec.contents) for spec in self._specs]
-        signature = Signature(inputs, [self._facts.specs[value].dtype for value in outputs])
+        weights = (at for at, given in enumerate(self._inputs) if is_weight(given.value))
+        signature = Signature(
+            inputs,
+            [facts.specs[value].dtype for value in outputs],
+            frozenset(() if facts.keeps_initializers else weights),
+            [facts.usual_shape(spec.shape) for spec in self._specs] if has_a_layer else (),
+        )
         name_by_content(function, signature)
         return OutlinedFunction(function, signature, self._inputs, self._specs, list(outputs))
 
@@ -165,7 +232,10 @@ class _Writer:
             return ""
         if value not in self._names:
             array = constant_of(value)
-            if array is None or not (value in self._sizes or _is_a_setting(array)):
+            if value in self._twinned:
+                twin, rank = self._facts.twin_of(value), len(self._facts.shape_of(value))
+                self._names[value] = self._add_node("Transpose", [self._name_of(twin)], perm=from_last(rank))
+            elif array is None or not (value in self._sizes or _is_a_setting(array)):
                 self._names[value] = self._add_input(
                     RegionInput(value), self._facts.specs[value]._replace(contents=None)
                 )

@@ -1,35 +1,126 @@
-"""Finds sets of nodes that can each become one node without making a cycle."""
+"""Finds sets of nodes that can each become one node without making a cycle.
 
+A layer (a convolution, a pool or a product) starts a group, and takes the maps after it as its epilogue. For
+
+    a = Conv(x)  r = Relu(a)  b = Conv(r)  c = Conv(x)  s = Add(b, c)  t = Concat(s, x)  u = Sin(t)  y = Softmax(u)
+
+the groups are ``a r``, ``c``, and ``b s``, since ``b`` is the later of the two that Add needs. The other nodes join
+their neighbours: ``t u y``. If a convolution alone read those, they would join its group.
+"""
+
+import enum
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import onnx_ir as ir
 
-from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, outline
+from ort_lite.graphs._fusion import layouts
+from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, Role, outline
 from ort_lite.graphs._model.values import standard, subgraphs_of
+
+Group = list[ir.Node]
 
 _MOST_WORK = 64  # nodes in a region, besides the free ones; a larger one is slow to compile and seldom repeats
 
 
 @dataclass(frozen=True)
 class Candidate:
+    group: Group
     work: list[ir.Node]  # the nodes that it replaces
     outline: OutlinedFunction
+    twins: list[ir.Value]  # among its inputs and outputs
 
 
-def groups(facts: Facts, nodes: Sequence[ir.Node], fusing: Collection[ir.Node]) -> list[list[ir.Node]]:
+class _Kind(enum.IntEnum):
+    BETWEEN_LAYERS = enum.auto()
+    OUTSIDE = enum.auto()
+    LAYER = enum.auto()  # or its epilogue
+
+
+class _Turn(NamedTuple):
+    """When a node runs. None runs before a node that it reads, so those with one turn can join without a cycle.
+
+    The stage counts the layers, and the nodes that stay outside, on the longest way to the node.
+    """
+
+    stage: int
+    kind: _Kind
+    position: int = 0  # of the layer
+
+
+def groups(
+    facts: Facts,
+    nodes: Sequence[ir.Node],
+    fusing: Collection[ir.Node],
+    last: Collection[ir.Value] = (),
+    bare: Collection[ir.Node] = (),
+) -> list[Group]:
     """``nodes`` are of one graph, in order. Those that are in ``fusing`` are shared out.
 
-    A node's stage counts the nodes that stay outside on the longest way to it. So no way between two nodes
-    of one stage leads through such a node, and neighbours of one stage can always join.
+    ``last`` has the values that are channels-last, and ``bare`` the layers that take no nodes from before them.
     """
-    stages: dict[ir.Node, int] = {}
+    turns = _turns(facts, nodes, fusing, last)
+    layers = defaultdict[_Turn, Group](list)
+    for node in (node for node in nodes if turns[node].kind is _Kind.LAYER):
+        layers[turns[node]].append(node)
+    stages = {node: turn.stage for node, turn in turns.items() if turn.kind is _Kind.BETWEEN_LAYERS}
+    between = _joined_to_their_readers(_connected(list(stages), stages), lambda group, reader: True)
+
+    def is_a_prologue(group: Group, reader: Group) -> bool:
+        """It would save a product no pass, and might hide that the runtime's is faster."""
+        takes_one = facts.roles[reader[0]] is Role.WINDOWED and reader[0] not in bare
+        has_its_own_region = any(facts.is_layer(node) or facts.roles[node] is Role.ATTENTION for node in group)
+        return takes_one and not has_its_own_region
+
+    joined = _joined_to_their_readers([*between, *layers.values()], is_a_prologue)
+    parts = [part for group in joined for part in _within_limit(facts, sorted(group, key=facts.positions.__getitem__))]
+    return sorted(parts, key=lambda group: facts.positions[group[0]])
+
+
+def _turns(
+    facts: Facts, nodes: Sequence[ir.Node], fusing: Collection[ir.Node], last: Collection[ir.Value]
+) -> dict[ir.Node, _Turn]:
+    turns: dict[ir.Node, _Turn] = {}
+    tiled: dict[ir.Value | None, _Turn] = {}  # the values that a layer's epilogue can compute, tile by tile
     for node in nodes:
-        before = [stages[found] + (found not in fusing) for found in _predecessors(node) if found in stages]
-        stages[node] = max(before, default=0)
-    joined = _joined_to_their_readers(_connected([node for node in nodes if node in fusing], stages))
-    return [part for group in joined for part in _within_limit(facts, sorted(group, key=facts.positions.__getitem__))]
+        latest = max((turns[found] for found in _predecessors(node) if found in turns), default=None)
+        stage = 0 if latest is None else latest.stage + (latest.kind is not _Kind.BETWEEN_LAYERS)
+        follows_a_layer = latest is not None and latest.kind is _Kind.LAYER
+        if node not in fusing:
+            turns[node] = _Turn(stage, _Kind.OUTSIDE)
+        elif facts.is_layer(node):
+            turns[node] = tiled[node.outputs[0]] = _Turn(stage, _Kind.LAYER, facts.positions[node])
+        elif latest and any(tiled.get(x) == latest and _keeps_tiles(facts, node, x, last) for x in node.inputs):
+            turns[node] = tiled[node.outputs[0]] = latest
+        elif latest and follows_a_layer and facts.is_free(node):
+            turns[node] = latest
+        else:
+            turns[node] = _Turn(stage, _Kind.BETWEEN_LAYERS)
+    for node in reversed(nodes):
+        if facts.roles.get(node) is Role.MAP and _only_adds_an_output(facts, node, turns):
+            turns[node] = _Turn(turns[node].stage + 1, _Kind.BETWEEN_LAYERS)
+    return turns
+
+
+def _keeps_tiles(facts: Facts, node: ir.Node, operand: ir.Value | None, last: Collection[ir.Value]) -> bool:
+    """Whether each element of the result needs only the one of this operand that has the same place in memory."""
+    if facts.roles[node] is Role.MAP:
+        return facts.shape_of(operand) == facts.shape_of(node.outputs[0])
+    is_a_view = facts.roles[node] is Role.VIEW or standard(node, "Transpose")
+    return is_a_view and operand is node.inputs[0] and layouts.moves_nothing(facts, node, last)
+
+
+def _only_adds_an_output(facts: Facts, node: ir.Node, turns: dict[ir.Node, _Turn]) -> bool:
+    """As the square does for a variance: its operand leaves the epilogue anyway, and its reader makes a pass."""
+    own, readers = turns[node], node.successors()
+    if own.kind is not _Kind.LAYER or len(readers) != 1 or node.outputs[0].is_graph_output():
+        return False
+    if readers[0] not in turns or turns[readers[0]].kind is not _Kind.BETWEEN_LAYERS:
+        return False
+    sources = (source for source in node.predecessors() if turns.get(source) == own)
+    return all(any(turns.get(other) != own for other in source.successors()) for source in sources)
 
 
 def _predecessors(node: ir.Node) -> Iterator[ir.Node]:
@@ -39,7 +130,7 @@ def _predecessors(node: ir.Node) -> Iterator[ir.Node]:
             yield from _predecessors(inner)
 
 
-def _connected(nodes: Sequence[ir.Node], stages: dict[ir.Node, int]) -> list[list[ir.Node]]:
+def _connected(nodes: Sequence[ir.Node], stages: dict[ir.Node, int]) -> list[Group]:
     unseen, found = set(nodes), []
     for first in nodes:
         if first not in unseen:
@@ -55,22 +146,23 @@ def _connected(nodes: Sequence[ir.Node], stages: dict[ir.Node, int]) -> list[lis
     return sorted(found, key=lambda group: stages[group[0]])
 
 
-def _joined_to_their_readers(found: list[list[ir.Node]]) -> list[list[ir.Node]]:
+def _joined_to_their_readers(found: list[Group], may_join: Callable[[Group, Group], bool]) -> list[Group]:
     """A group that only one other reads can wait for it, as the branches before a Concat can."""
     group_of = {node: position for position, group in enumerate(found) for node in group}
     for position in reversed(range(len(found))):
         group = found[position]
         readers = {group_of.get(reader) for node in group for reader in node.successors()} - {position}
-        is_output = any(value.is_graph_output() for node in group for value in node.outputs)
-        if len(readers) == 1 and not is_output and (reader := readers.pop()) is not None:
+        if len(readers) != 1 or any(value.is_graph_output() for node in group for value in node.outputs):
+            continue
+        if (reader := readers.pop()) is not None and may_join(group, found[reader]):
             group_of.update(dict.fromkeys(group, reader))
             found[reader], found[position] = found[reader] + group, []
     return [group for group in found if group]
 
 
-def _within_limit(facts: Facts, group: list[ir.Node]) -> Iterator[list[ir.Node]]:
+def _within_limit(facts: Facts, group: Group) -> Iterator[Group]:
     """A run of consecutive nodes makes no cycle either."""
-    runs, work = defaultdict[int, list[ir.Node]](list), 0
+    runs, work = defaultdict[int, Group](list), 0
     for node in group:
         runs[work // _MOST_WORK].append(node)
         work += not facts.is_free(node)
@@ -79,33 +171,66 @@ def _within_limit(facts: Facts, group: list[ir.Node]) -> Iterator[list[ir.Node]]
             yield sorted(part, key=facts.positions.__getitem__)
 
 
-def candidate_for(facts: Facts, group: Sequence[ir.Node]) -> Candidate | None:
-    """None if it does no work whose result is used."""
-    work = [node for node in group if not facts.is_free(node)]
+class _Results(NamedTuple):
+    """What a group must give."""
+
+    work: list[ir.Node]  # with the Shape nodes that move in
+    derived: set[ir.Node]  # its free nodes that depend on its work
+    outputs: list[ir.Value]  # in their declared layout
+    twinned: list[ir.Value]
+
+
+def candidates(facts: Facts, all_groups: Sequence[Group], last: Collection[ir.Value]) -> list[Candidate]:
+    """For each group that does work whose result is used. They fit together only if all become regions."""
+    fused = {node for group in all_groups for node in _work_in(facts, group, last)}
+    passable = {value for value in last if value.producer() in fused and layouts.has_two_layouts(facts, value)}
+    results = [_results_of(facts, group, fused, passable) for group in all_groups]
+    twinned = {value for found in results for value in found.twinned}
+    twins, made = set(map(facts.twin_of, twinned)), []
+    for group, found in zip(all_groups, results, strict=True):
+        if found.outputs or found.twinned:
+            function = outline(facts, set(found.work), found.outputs, found.derived, twinned)
+            edges = (*(given.value for given in function.inputs), *function.outputs)
+            made.append(Candidate(group, found.work, function, [value for value in edges if value in twins]))
+    return made
+
+
+def _work_in(facts: Facts, group: Group, last: Collection[ir.Value]) -> set[ir.Node]:
+    """A view is work too if it makes its result channels-last, as the Reshape that ends a channel shuffle does."""
+    work = set[ir.Node]()
+    for node in group:
+        is_a_view = facts.roles[node] is Role.VIEW and node.inputs[0] and node.inputs[0].producer() in work
+        moves = is_a_view and node.outputs[0] in last and not layouts.moves_nothing(facts, node, last)
+        if moves or not facts.is_free(node):
+            work.add(node)
+    return work
+
+
+def _results_of(facts: Facts, group: Group, fused: Collection[ir.Node], passable: Collection[ir.Value]) -> _Results:
+    """A free node whose result is needed stays outside, and so needs its own inputs. A Shape node moves in."""
+    work = [node for node in group if node in fused]
     inside = set(work)
     for node in group:
         if not inside.isdisjoint(node.predecessors()):
             inside.add(node)
     derived = inside.difference(work)
-    needed = _needed_outside(group, derived, inside)
+    needed, passed = set[ir.Value | None](), set[ir.Value | None]()
+    for node in reversed(group):
+        for value in node.outputs:
+            if value.is_graph_output():
+                needed.add(value)
+            for reader in (use.node for use in value.uses() if use.node not in inside):
+                (passed if reader in fused and facts.is_a_view_of(value, passable) else needed).add(value)
+        if node in derived and not standard(node, "Shape"):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+            if not passed.isdisjoint(node.outputs):  # the region that reads this view makes it
+                passed.add(node.inputs[0])
+                needed.update(node.inputs[1:])
     shapes = [
         node
         for node in group
         if node in derived and standard(node, "Shape") and node.outputs[0] in needed and node.inputs[0] not in needed
     ]
-    outputs = [value for node in (*work, *shapes) for value in node.outputs if value in needed]
-    if not work or not outputs:
-        return None
-    return Candidate([*work, *shapes], outline(facts, {*work, *shapes}, outputs, derived))
-
-
-def _needed_outside(group: Sequence[ir.Node], derived: set[ir.Node], inside: set[ir.Node]) -> set[ir.Value]:
-    """A free node whose result is needed stays outside, and so needs its own inputs. A Shape node moves in."""
-    needed: set[ir.Value] = set()
-    for node in reversed(group):
-        for value in node.outputs:
-            if value.is_graph_output() or any(use.node not in inside for use in value.uses()):
-                needed.add(value)
-        if node in derived and not standard(node, "Shape") and not needed.isdisjoint(node.outputs):
-            needed.update(value for value in node.inputs if value is not None)
-    return needed
+    values = [value for node in (*work, *shapes) for value in node.outputs]
+    return _Results([*work, *shapes], derived, [x for x in values if x in needed], [x for x in values if x in passed])

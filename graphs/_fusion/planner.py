@@ -1,26 +1,30 @@
-"""Chooses the regions of a model."""
+"""Chooses the regions of a model.
+
+It starts with every node that can fuse, and works in rounds. Each partitions the nodes, weighs the regions, and gives
+up some part of those that lose. That changes the layouts at their neighbours' edges, so another round follows.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from ort_lite._compiler.scheduling.schedule import Schedule, schedule
-from ort_lite._compiler.vectors.target import session_target
-from ort_lite._host.regions import RegionReport
-from ort_lite.graphs._fusion import costs, partition
+from ort_lite._host.regions import CompiledRegion, RegionReport
+from ort_lite.graphs._fusion import costs, layer_costs, layouts, partition
 from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, Role
-from ort_lite.graphs._fusion.partition import Candidate
-from ort_lite.graphs._fusion.region_code import RegionCode, Unfit
+from ort_lite.graphs._fusion.partition import Candidate, Group
+from ort_lite.graphs._fusion.region_code import Compiled, RegionCode, Unfit
 from ort_lite.graphs._model.values import label_of, standard
 
 LEAST_GAIN = 5000.0  # nanoseconds a run, over all regions that share a kernel; less is not worth compiling
 LEAST_SHARE = 0.1  # of the nodes' time, since both estimates are rough
+_DOUBTFUL_SHARE_OF_A_LAYER = 0.1  # the estimates of its arithmetic err alike, so only this much of it counts there
 # Past the first few seconds of compiling, each further one must bring a share of the whole gain.
-_FREE_SECONDS, _LEAST_SHARE_OF_GAINS = 8, 0.01
+_FREE_SECONDS, _FREE_SECONDS_WITH_CONVOLUTIONS, _LEAST_SHARE_OF_GAINS = 8, 24, 0.01
 # A group is tried whole, then without its matrix products, and then without the nodes likeliest to be slow.
 _RISKY = frozenset({"Gather", "GatherElements", "GatherND", "Resize", "CumSum", "Pad", "Tile"})
+_TOO_SMALL, _NO_FASTER = "its region is too small to gain", "its region would be no faster than the runtime's nodes"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Region:
     candidate: Candidate
     code: RegionCode
     gain: float
+    doubt: float  # the time of which the gain must be a share
     seconds: float  # to compile its kernel
 
     @property
@@ -38,18 +43,10 @@ class Region:
 @dataclass
 class FusionPlan:
     facts: Facts
-    regions: list[Region] = field(default_factory=list)
-    declined: dict[ir.Node, str] = field(default_factory=dict)  # nodes that could be in a region, but are not
-    weighed: list[Region] = field(default_factory=list)  # each that got an estimate, whatever came of it
-
-    def keep(self, objection: Callable[[Region], str | None]) -> None:
-        kept = []
-        for region in self.regions:
-            if reason := objection(region):
-                self.declined.update(dict.fromkeys(region.candidate.work, reason))
-            else:
-                kept.append(region)
-        self.regions = kept
+    regions: list[Region]
+    declined: dict[ir.Node, str]  # nodes that could be in a region, but are not
+    weighed: list[Region]  # each that got an estimate, whatever came of it
+    compiled: dict[RegionCode, CompiledRegion] = field(default_factory=dict)
 
     def reports(self) -> list[RegionReport]:
         reasons = self.facts.reasons | self.declined
@@ -75,95 +72,160 @@ class FusionPlan:
             while pending:
                 reached = set(step(pending.pop())) - seen
                 seen |= reached
-                pending += [node for node in reached if self.facts.roles.get(node) in (Role.VIEW, Role.REORDER)]
+                pending += [node for node in reached if self.facts.roles.get(node) in (Role.VIEW, Role.PART)]
             found |= seen
         return sorted((node for node in found if not standard(node, "Constant")), key=self.facts.positions.__getitem__)
 
 
-def plan(model: ir.Model, facts: Facts, runtime_costs: Mapping[ir.Node, float]) -> FusionPlan:
-    """``runtime_costs`` corrects the estimates, for nodes that the runtime would merge."""
-    planner = _Planner(facts, runtime_costs)
-    regions = [region for graph in model.graphs() for region in planner.regions_of(list(graph))]
+def plan(
+    model: ir.Model,
+    facts: Facts,
+    runtime_costs: Mapping[ir.Node, float],
+    compile_all: Callable[[Iterable[RegionCode]], Compiled] | None = None,
+) -> FusionPlan:
+    """``runtime_costs`` corrects the estimates, for nodes that the runtime would merge.
+
+    With ``compile_all``, the plan has only regions that compile, and their machine code.
+    """
+    planner, compiled = _Planner(model, facts, runtime_costs), Compiled({}, {})
+    while True:
+        regions = planner.settled_regions()
+        if compile_all:
+            new = compile_all(region.code for region in regions if region.code not in compiled.regions)
+            compiled.regions.update(new.regions)
+            compiled.failures.update(new.failures)
+        failed = [region for region in regions if region.code in compiled.failures]
+        if not failed:
+            break
+        for region in failed:
+            planner.give_up(region.candidate, compiled.failures[region.code])
     chosen = {node for region in regions for node in region.candidate.work}
     declined = {node: why for node, why in planner.declined.items() if node not in chosen}
-    result = FusionPlan(facts, regions, declined, planner.weighed)
-    worthwhile = set(_worth_compiling(regions))
-    result.keep(lambda region: None if region.code in worthwhile else "its region is too small to gain")
-    return result
-
-
-def _worth_compiling(regions: Sequence[Region]) -> Iterator[RegionCode]:
-    gains, seconds = defaultdict[RegionCode, float](float), {region.code: region.seconds for region in regions}
-    for region in regions:
-        gains[region.code] += region.gain
-    least_for_a_second, spent = _LEAST_SHARE_OF_GAINS * sum(gains.values()), 0.0
-    for code in sorted(gains, key=lambda code: -gains[code] / seconds[code]):
-        if gains[code] >= LEAST_GAIN and (spent < _FREE_SECONDS or gains[code] >= least_for_a_second * seconds[code]):
-            spent += seconds[code]
-            yield code
+    kernels = {region.code: compiled.regions[region.code] for region in regions if compile_all}
+    return FusionPlan(facts, regions, declined, list(planner.weighed.values()), kernels)
 
 
 class _Planner:
-    def __init__(self, facts: Facts, runtime_costs: Mapping[ir.Node, float]) -> None:
+    def __init__(self, model: ir.Model, facts: Facts, runtime_costs: Mapping[ir.Node, float]) -> None:
         self.declined: dict[ir.Node, str] = {}
-        self.weighed: list[Region] = []
+        self.weighed: dict[tuple[ir.Node, ...], Region] = {}
         self._facts, self._runtime_costs = facts, runtime_costs
-        self._kernels: dict[str, tuple[RegionCode, Schedule] | str] = {}
+        self._graphs = [list(graph) for graph in model.graphs()]
+        self._left: set[ir.Node] = set()  # the layers that stay with the runtime
+        self._bare: set[ir.Node] = set()  # those that take no nodes from before them
+        self._parts: dict[frozenset[ir.Node], list[Group]] = {}  # what is tried in place of a group with no layer
+        self._kernels: dict[str, RegionCode | str] = {}
+        self._times: dict[tuple[object, ...], float | None] = {}
 
-    def regions_of(self, nodes: Sequence[ir.Node]) -> Iterator[Region]:
-        for group in partition.groups(self._facts, nodes, self._facts.roles):
-            yield from self._best_of(group)
+    def settled_regions(self) -> list[Region]:
+        while (regions := self._round()) is None:
+            pass
+        return regions
 
-    def _best_of(self, group: Sequence[ir.Node]) -> list[Region]:
-        if whole := self._if_profitable(group):
-            return [whole]
-        doubtful = [node for node in group if self._facts.roles[node] is Role.PRODUCT]
-        if not doubtful:
-            doubtful = [node for node in group if node.op_type in _RISKY and not self._facts.is_free(node)]
-            doubtful += [node for node in group if node in self._facts.unusual]
-        if not doubtful:
-            return []
-        parts = partition.groups(self._facts, group, set(group).difference(doubtful))
-        for node in doubtful:
-            self.declined.setdefault(node, "its neighbours gain more without it")
-        return [region for part in parts for region in self._best_of(part)]
-
-    def _if_profitable(self, group: Sequence[ir.Node]) -> Region | None:
-        """The group as a region, unless it would not gain."""
-        candidate = partition.candidate_for(self._facts, group)
-        if candidate is None:
+    def _round(self) -> list[Region] | None:
+        """None if it gave something up. What takes no tracing to tell comes first."""
+        candidates = self._candidates()
+        hopeless = [(candidate, why) for candidate in candidates if (why := self._objection(candidate))]
+        for candidate, why in hopeless:
+            self._try_less(candidate, why)
+        if hopeless:
             return None
-        before = self._in_the_runtime(candidate)
-        verdict = self._weigh(candidate, before) if before > LEAST_GAIN / 2 else "its region is too small to gain"
-        if isinstance(verdict, Region):
-            self.weighed.append(verdict)
-            if verdict.gain > LEAST_SHARE * max(before, 1):
-                return verdict
-            verdict = "its region would be no faster than the runtime's nodes"
-        self.declined.update(dict.fromkeys(candidate.work, verdict))
-        return None
+        verdicts = [self._weigh(candidate) for candidate in candidates]
+        for candidate, verdict in zip(candidates, verdicts, strict=True):
+            if isinstance(verdict, str):
+                self._try_less(candidate, verdict)
+        regions = [verdict for verdict in verdicts if isinstance(verdict, Region)]
+        if len(regions) < len(candidates):
+            return None
+        losers = [*self._losing_networks(regions)] or [*self._not_worth_compiling(regions)]
+        for region, why in losers:
+            self.give_up(region.candidate, why)
+        return None if losers else regions
+
+    def _candidates(self) -> list[Candidate]:
+        facts, nodes = self._facts, list(self._facts.positions)
+        blocked = layer_costs.kept_blocked(facts, nodes, self._left).intersection(facts.roles)
+        self.declined.update(dict.fromkeys(blocked, "the runtime runs it in its blocked layout"))
+        fusing = facts.roles.keys() - self._left - blocked
+        last = layouts.channels_last(facts, nodes, fusing)
+        pending = [
+            group for graph in self._graphs for group in partition.groups(facts, graph, fusing, last, self._bare)
+        ]
+        groups = []
+        for group in pending:  # grows
+            if frozenset(group) in self._parts:
+                pending += self._parts[frozenset(group)]
+            else:
+                groups.append(group)
+        return partition.candidates(facts, sorted(groups, key=lambda group: facts.positions[group[0]]), last)
+
+    def _try_less(self, candidate: Candidate, why: str) -> None:
+        facts, group = self._facts, candidate.group
+        layers = [node for node in group if facts.is_layer(node)]
+        if layers and (len(layers) > 1 or candidate.work[0] is not layers[0]) and not self._bare.issuperset(layers):
+            self._bare.update(layers)
+            return
+        self.give_up(candidate, why)
+        doubtful = [node for node in group if facts.roles[node] is Role.ATTENTION]
+        if not doubtful:
+            doubtful = [node for node in group if node.op_type in _RISKY and not facts.is_free(node)]
+            doubtful += [node for node in group if node in facts.unusual]
+        if doubtful and not layers:
+            self._parts[frozenset(group)] = partition.groups(facts, group, set(group).difference(doubtful))
+
+    def give_up(self, candidate: Candidate, why: str) -> None:
+        """If it has layers, its other nodes may still find a place in other regions."""
+        layers = [node for node in candidate.work if self._facts.is_layer(node)]
+        self.declined.update(dict.fromkeys(layers or candidate.work, why))
+        self._left.update(layers)
+        if not layers:
+            self._parts[frozenset(candidate.group)] = []
 
     def _in_the_runtime(self, candidate: Candidate) -> float:
         facts, total = self._facts, 0.0
         for node in candidate.work:
             total += self._runtime_costs.get(node, costs.in_the_runtime(facts, node))
             for source in node.predecessors():
-                if facts.roles.get(source) is Role.REORDER:  # its readers share its cost
+                if facts.roles.get(source) is Role.PART:  # its readers share its cost
                     total += costs.in_the_runtime(facts, source) / len(source.successors())
+        if any(layer_costs.is_blocked(facts, node) for node in candidate.work):
+            edges = [*(given.value for given in candidate.outline.inputs), *candidate.outline.outputs]
+            total += costs.of_reordering(facts, [value for value in edges if value not in candidate.twins])
         return total
 
-    def _weigh(self, candidate: Candidate, before: float) -> Region | str:
-        """The candidate with its code and its gain, or why it has none."""
-        kernel = self._kernel(candidate.outline)
-        if isinstance(kernel, str):
-            return kernel
-        code, scheduled = kernel
-        shapes = [self._facts.usual_shape(spec.shape) for spec in candidate.outline.specs]
-        if not costs.takes(code.program, shapes):
-            return "its region's kernel would decline the usual sizes"
-        return Region(candidate, code, before - costs.compiled(scheduled, shapes), costs.seconds_to_compile(scheduled))
+    def _kept_layout(self, candidate: Candidate) -> float:
+        """What changes of layout would cost at its edges, if it stayed with the runtime."""
+        facts, twins = self._facts, candidate.twins
+        is_blocked = any(layer_costs.is_blocked(facts, node) for node in candidate.work)
+        return costs.of_transposing(facts, twins) * (2 if is_blocked else 1)
 
-    def _kernel(self, outline: OutlinedFunction) -> tuple[RegionCode, Schedule] | str:
+    def _objection(self, candidate: Candidate) -> str | None:
+        return _TOO_SMALL if not candidate.twins and self._in_the_runtime(candidate) <= LEAST_GAIN / 2 else None
+
+    def _weigh(self, candidate: Candidate) -> Region | str:
+        """The candidate with its code and its gain, or why it should be no region."""
+        code = self._kernel(candidate.outline)
+        if isinstance(code, str):
+            return code
+        after = self._time_of(code, candidate.outline)
+        if after is None:
+            return "its region's kernel would decline the usual sizes"
+        facts, before = self._facts, self._in_the_runtime(candidate)
+        arithmetic = sum(layer_costs.in_the_runtime(facts, node) for node in candidate.work if facts.is_layer(node))
+        doubt = max(before - arithmetic * (1 - _DOUBTFUL_SHARE_OF_A_LAYER), 1)
+        region = Region(candidate, code, before - after, doubt, costs.seconds_to_compile(code.schedule))
+        self.weighed[tuple(candidate.work)] = region
+        least_share = -abs(LEAST_SHARE) if candidate.twins else LEAST_SHARE  # a network has the benefit of the doubt
+        return region if region.gain + self._kept_layout(candidate) > least_share * doubt else _NO_FASTER
+
+    def _time_of(self, code: RegionCode, outline: OutlinedFunction) -> float | None:
+        shapes = code.shapes_for([self._facts.usual_shape(spec.shape) for spec in outline.specs])
+        key = code, *map(tuple, shapes)
+        if key not in self._times:
+            self._times[key] = costs.compiled(code.schedule, shapes) if costs.takes(code.program, shapes) else None
+        return self._times[key]
+
+    def _kernel(self, outline: OutlinedFunction) -> RegionCode | str:
         """Regions of different sizes share one, if those sizes are open."""
         key = outline.function.domain
         if key not in self._kernels:
@@ -171,7 +233,54 @@ class _Planner:
                 code = RegionCode(outline.function, outline.signature)
                 if not code.program.is_straight:
                     raise Unfit("it has a loop, a branch, a scatter, a routine or a size from the data")
-                self._kernels[key] = code, schedule(code.program, session_target())
+                code.schedule  # noqa: B018, since it may fail
+                self._kernels[key] = code
             except Exception as error:  # whatever went wrong, the runtime still has the nodes
                 self._kernels[key] = f"in its region, {Unfit.because_of(error)}"
         return self._kernels[key]
+
+    def _losing_networks(self, regions: Sequence[Region]) -> Iterator[tuple[Region, str]]:
+        """Regions that pass twins may each be kept only for the others' sake, so they must also gain together."""
+        for network in _networks(regions):
+            gain, doubt = sum(region.gain for region in network), sum(region.doubt for region in network)
+            if len(network) > 1 and gain <= LEAST_SHARE * doubt:
+                layers = [region for region in network if any(map(self._facts.is_layer, region.candidate.work))]
+                yield from ((region, _NO_FASTER) for region in layers or network)
+
+    def _not_worth_compiling(self, regions: Sequence[Region]) -> Iterator[tuple[Region, str]]:
+        """A small region among others that pass twins is worth its share of their gain."""
+        gains, seconds = defaultdict[RegionCode, float](float), {region.code: region.seconds for region in regions}
+        enough = set[RegionCode]()
+        for network in _networks(regions):
+            for region in network:
+                gains[region.code] += region.gain + self._kept_layout(region.candidate)
+            if sum(region.gain for region in network) >= LEAST_GAIN:
+                enough.update(region.code for region in network)
+        has_convolutions = any(self._facts.roles[x] is Role.WINDOWED for r in regions for x in r.candidate.work)
+        free = _FREE_SECONDS_WITH_CONVOLUTIONS if has_convolutions else _FREE_SECONDS
+        least_for_a_second = _LEAST_SHARE_OF_GAINS * sum(region.gain for region in regions)
+        spent, worthwhile = 0.0, set[RegionCode]()
+        for code in sorted(gains, key=lambda code: -gains[code] / seconds[code]):
+            is_affordable = spent < free or gains[code] >= least_for_a_second * seconds[code]
+            if is_affordable and (code in enough or gains[code] >= LEAST_GAIN):
+                spent += seconds[code]
+                worthwhile.add(code)
+        return ((region, _TOO_SMALL) for region in regions if region.code not in worthwhile)
+
+
+def _networks(regions: Sequence[Region]) -> Iterator[list[Region]]:
+    """The sets of regions that twins connect."""
+    holders = defaultdict[ir.Value, list[int]](list)
+    for position, region in enumerate(regions):
+        for twin in region.candidate.twins:
+            holders[twin].append(position)
+    seen = set[int]()
+    for first in range(len(regions)):
+        network = [] if first in seen else [first]
+        seen.add(first)
+        for position in network:  # grows
+            reached = {other for twin in regions[position].candidate.twins for other in holders[twin]} - seen
+            seen |= reached
+            network += sorted(reached)
+        if network:
+            yield [regions[position] for position in network]

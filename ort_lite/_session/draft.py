@@ -28,6 +28,7 @@ class Draft(HostedModel):
     obstacle: str = ""  # why the session cannot gain from regions
     may_have_regions: bool = True  # False spares a search of the whole file
     is_optimized: bool = False  # already, by the runtime
+    needs_layout: bool = False  # it is optimized, but lacks the runtime's layout for convolutions that it still has
     copies_options: bool = False  # so that its regions leave no trace in the caller's
     shown_as: Mapping[AnyOperator, ShownAs] = field(default_factory=dict)
     repaired: tuple[CustomNode, ...] = ()

@@ -1,7 +1,8 @@
 """The step of opening that fuses a model, or compiles the regions that it already has.
 
 To fuse, the runtime first optimizes the model and saves the result. So nothing is guessed about what it would do,
-and the fused graph is then opened with its optimizer off.
+and the fused graph is then opened with its optimizer off. The exception is the runtime's layout for convolutions, which
+would hide them. That waits for the fused graph, and so serves just those that stay with the runtime.
 """
 
 import dataclasses
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 import onnxruntime
 
 from ort_lite._base.domains import REGION_DOMAIN
-from ort_lite._base.source import REGION_BODY, Source
+from ort_lite._base.source import REGION_BODY, Source, graphs_in
 from ort_lite._compiler.vectors.target import Target, session_target
 from ort_lite._host import options
 from ort_lite._host.host import Kernels
@@ -23,6 +24,8 @@ from ort_lite._session.outline import Outline
 
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = f"{GRAPH_FILE}.data"
+LAYOUT_OPTIMIZERS = frozenset({"NchwcTransformer", "ConvAddActivationFusion"})  # the second takes what the first leaves
+_TAKE_A_LAYOUT = frozenset({"AveragePool", "Conv", "FusedConv", "MaxPool"})
 _TAKE_NO_NODES = ("CPUExecutionProvider", "AzureExecutionProvider")
 
 
@@ -130,7 +133,8 @@ def fuse(
         for leftover in {*folder.iterdir()} - {path, folder / WEIGHTS_FILE}:  # the options may have named another file
             leftover.unlink()
     fusion = Fusion(tuple(adopted.values())) + fused.fusion
-    return dataclasses.replace(draft, source=source, fusion=fusion, is_optimized=True)
+    needs_layout = any(node.op_type in _TAKE_A_LAYOUT for graph in graphs_in(fused.model) for node in graph.node)
+    return dataclasses.replace(draft, source=source, fusion=fusion, is_optimized=True, needs_layout=needs_layout)
 
 
 def _with_a_copy_of(given: onnxruntime.SessionOptions | None, draft: Draft, outline: Outline) -> Draft:

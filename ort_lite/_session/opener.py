@@ -200,8 +200,13 @@ class Opening:
 
     def save_optimized(self, draft: Draft, path: Path, may_add_entries: bool) -> str:
         session_options = self._options_for(draft)
-        with options.saving_to(session_options, path, may_add_entries) as has_own_weights:
-            self._unfused_nodes = self._load_to_save(draft, session_options)
+        postponed = fusion.LAYOUT_OPTIMIZERS - self._disabled_optimizers
+        self._disabled_optimizers |= postponed  # in place, since the host may add to it while the model loads
+        try:
+            with options.saving_to(session_options, path, may_add_entries) as has_own_weights:
+                self._unfused_nodes = self._load_to_save(draft, session_options)
+        finally:
+            self._disabled_optimizers -= postponed
         return str(path.parent) if has_own_weights else draft.source.folder or os.getcwd()
 
     def save_for_caller(self, draft: Draft) -> None:
@@ -222,7 +227,8 @@ class Opening:
             draft = dataclasses.replace(draft, source=draft.source.as_bytes())  # the options name another folder
         session_options = self._options_for(draft)
         # A fused graph has packed weights, so it has been saved before it got those.
-        settings = {"graph_optimization_level": _NO_OPTIMIZATION, "optimized_model_filepath": ""}
+        level = session_options.graph_optimization_level if draft.needs_layout else _NO_OPTIMIZATION
+        settings = {"graph_optimization_level": level, "optimized_model_filepath": ""}
         with options.changed(session_options, settings if draft.is_optimized else {}):
             nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
         self.records, self.fusion = draft.records_of(nodes), draft.fusion

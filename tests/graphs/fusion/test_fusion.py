@@ -49,12 +49,13 @@ def regions_of(session):
 
 
 def test_a_region_is_reported_with_its_nodes_and_its_neighbours():
-    assert not InferenceSession(block()).custom_nodes()
-    session = InferenceSession(block(), fuse=True)
+    model = parsed(f"(float[n, 128, 64] x) => (float[n, 128, 64] y) {{ p = Hardmax(x) {SNAKE} }}")
+    assert not InferenceSession(model).custom_nodes()
+    session = InferenceSession(model, fuse=True)
     (record,) = session.custom_nodes()
-    assert (record.name, record.path, record.replaced) == ("sine", "compiled", ("sine", "square", "y"))
-    assert [(name, "matrix products" in reason) for name, reason in record.left_out] == [("product", True)]
-    assert_like_stock(session, block(), *({"x": normal(n, 128, 64)} for n in (2, 1, 0, 7)))
+    assert (record.name, record.path, record.replaced) == ("s", "compiled", ("s", "q", "y"))
+    assert record.left_out == (("p", "Hardmax does not fuse"),)
+    assert_like_stock(session, model, *({"x": normal(n, 128, 64)} for n in (2, 1, 0, 7)))
 
 
 def test_the_cache_gives_the_same_regions_and_never_another_models_constants():
@@ -107,10 +108,10 @@ def test_a_bad_index_is_an_error(every_region_gains):
 def test_sizes_pass_into_and_out_of_regions_and_no_cycle_forms(every_region_gains):
     text = """(float[n, m] x) => (float[n, m] y, int64[2] sizes) {
         a = Sin(x)  b = Neg(a)  sizes = Shape(a)
-        product = MatMul(b, w)  back = MatMul(product, v)
+        back = Hardmax(b)
         c = Tanh(back)  flat = Flatten<axis = 0>(c)  d = Abs(flat)  e = Reshape(d, sizes)  y = Add(e, b)
     }"""
-    model = parsed(text, w=normal(6, 3), v=normal(3, 6))
+    model = parsed(text)
     rewrite = graphs.optimize(model, fuse=True)
     for session in (InferenceSession(model, fuse=True), InferenceSession(rewrite.model)):
         assert regions_of(session) == [("a", "b", "sizes"), ("c", "d", "y")]
@@ -219,8 +220,9 @@ def test_a_fused_file_runs_on_a_stock_runtime_and_is_compiled_by_a_session():
     (function,) = rewrite.model.functions
     assert [(found.domain, found.op_type) for found in function.node] == [("", "Sin"), ("", "Mul"), ("", "Add")]
     onnx.checker.check_model(rewrite.model, full_check=True)
-    for session in (InferenceSession(rewrite.model), InferenceSession(rewrite.model, fuse=True)):
-        assert [len(replaced) for replaced in regions_of(session)] == [3]
+    for fuses_again, count in [(False, 3), (True, 4)]:  # a session also takes the product
+        session = InferenceSession(rewrite.model, fuse=fuses_again)
+        assert [len(replaced) for replaced in regions_of(session)] == [count]
         assert_like_stock(session, block())
     assert_like_stock(stock(rewrite.model), block())
 

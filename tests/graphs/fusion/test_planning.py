@@ -32,11 +32,11 @@ def passes_guards(program, shapes):
 
 def test_a_kernel_knows_that_tokens_are_the_pixels_of_an_image():
     text = """(float[b, 8, h, w] x) => (float[b, 8, h, w] y) {
-        flat = Reshape(x, merged)  tokens = Transpose <perm = [0, 2, 1]> (flat)  mixed = MatMul(tokens, weights)
+        flat = Reshape(x, merged)  tokens = Transpose <perm = [0, 2, 1]> (flat)  mixed = Hardmax(tokens)
         sine = Sin(mixed)  planes = Transpose <perm = [0, 2, 1]> (sine)  s = Shape(x)  image = Reshape(planes, s)
         y = Abs(image)
     }"""
-    model = parsed(text, merged=[0, 8, -1], weights=normal(8, 8))
+    model = parsed(text, merged=[0, 8, -1])
     (region,) = (found for found in regions_of(model) if found.candidate.work[0].op_type == "Sin")
     assert [spec.dims for spec in region.code.signature.inputs] == [("n0", "n1*n2", 8), (0, "n0", 8, "n1", "n2")]
     session = InferenceSession(model, fuse=True)

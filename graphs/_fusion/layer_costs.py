@@ -1,0 +1,110 @@
+"""Estimates, in nanoseconds on one core, the arithmetic of a convolution, a pool or a product. ``costs`` adds memory.
+
+The runtime has two kinds of convolution. In its blocked layout one runs near the processor's peak, and takes in the sum
+and the activation after it. Any other first unfolds its input, and multiplies matrices for each group.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.vectors.target import session_target
+from ort_lite.graphs._fusion.outliner import Facts, Role
+from ort_lite.graphs._model.values import is_weight
+
+_MULTIPLY_ADD = 0.022  # in a full tile of registers, the runtime's or a kernel's
+_BLOCKED_MULTIPLY_ADD = 0.024
+_TAP = 0.06  # of a depthwise convolution or a pool, with channels across the lanes
+# In the runtime
+_UNFOLDED = 0.25  # an element that is copied for the product, or added from it
+_GROUP = 500.0
+_PLAIN_TAP = 0.25  # of a pool outside the blocked layout
+BLOCK = 8  # channels, at least
+_BLOCKED_MULTIPLE = 4  # of the channels that can enter the blocked layout
+_FEW_ROWS = 6  # a product pays as for so many more rows, since it waits for its weights
+_POOLS = ("AveragePool", "LpPool", "MaxPool")
+_KEEP_BLOCKS = frozenset(
+    {"Add", "Sum", "Mul", "Concat", "BatchNormalization", "Resize", "Upsample", "Transpose"}
+    | {"Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "QuickGelu"}
+    | {"AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"}
+)
+# In a kernel
+_WINOGRAD_SHARE = 0.6  # of a direct convolution's time
+
+
+def in_the_runtime(facts: Facts, node: ir.Node) -> float:
+    x, y = facts.shape_of(node.inputs[0]), facts.shape_of(node.outputs[0])
+    if facts.roles[node] is not Role.WINDOWED:
+        return _product(facts, node)
+    if node.op_type in _POOLS:
+        taps = math.prod(y) * math.prod(node.attributes.get_ints("kernel_shape", ()))
+        return taps * (_TAP if is_blocked(facts, node) else _PLAIN_TAP)
+    groups, (_, depth, *kernel) = node.attributes.get_int("group", 1), facts.shape_of(node.inputs[1])
+    taps = math.prod(kernel)
+    if node.op_type == "ConvTranspose":
+        spread = x[0] * math.prod(x[2:]) * y[1] * taps
+        return math.prod(x) * depth * taps * _MULTIPLY_ADD + spread * _UNFOLDED + x[0] * groups * _GROUP
+    terms = math.prod(y) * depth * taps
+    if is_blocked(facts, node):
+        padded = terms * _rounded_up(y[1], BLOCK) / max(y[1], 1)
+        return padded * (_TAP if depth == 1 and groups > 1 else _BLOCKED_MULTIPLY_ADD)
+    unfolded = 0 if taps == 1 and x[2:] == y[2:] else y[0] * math.prod(y[2:]) * x[1] * taps
+    return terms * _MULTIPLY_ADD + unfolded * _UNFOLDED + x[0] * groups * _GROUP
+
+
+def _product(facts: Facts, node: ir.Node) -> float:
+    """Of ``[rows, terms]`` and ``[terms, columns]``, the three counts multiply to the square of the work."""
+    x, weights, y = (math.prod(facts.shape_of(value)) for value in (*node.inputs[:2], node.outputs[0]))
+    if node.op_type == "MatMulNBits":
+        weights = node.attributes.get_int("K", 1) * node.attributes.get_int("N", 1)
+    elif not is_weight(node.inputs[1]):
+        shape = facts.shape_of(node.inputs[0])
+        return y * shape[-2 if node.attributes.get_int("transA") and len(shape) > 1 else -1] * _MULTIPLY_ADD
+    return (math.sqrt(x * weights * y) + _FEW_ROWS * weights) * _MULTIPLY_ADD
+
+
+def is_blocked(facts: Facts, node: ir.Node) -> bool:
+    """Whether the runtime would run this convolution or pool in its blocked layout, on a processor that has one."""
+    if facts.roles.get(node) is not Role.WINDOWED or node.op_type in ("ConvTranspose", "LpPool"):
+        return False
+    x, y = facts.shape_of(node.inputs[0]), facts.shape_of(node.outputs[0])
+    if len(x) != 4 or facts.specs[node.outputs[0]].dtype != np.float32:
+        return False
+    if node.op_type in _POOLS:
+        return x[1] % BLOCK == 0
+    groups = node.attributes.get_int("group", 1)
+    if groups == 1:
+        fits = x[1] < BLOCK or x[1] % _BLOCKED_MULTIPLE == 0
+    elif groups == x[1] == y[1]:
+        fits = groups % _BLOCKED_MULTIPLE == 0
+    else:
+        fits = x[1] % (groups * BLOCK) == y[1] % (groups * BLOCK) == 0
+    return fits and is_weight(node.inputs[1])
+
+
+def kept_blocked(facts: Facts, nodes: Iterable[ir.Node], left: Collection[ir.Node]) -> set[ir.Node]:
+    """The nodes that the runtime can run in its blocked layout, after the convolutions that are ``left`` to it."""
+    found = {node for node in left if node.op_type not in _POOLS and is_blocked(facts, node)}
+    for node in nodes if found else ():
+        sources = [value.producer() for value in node.inputs if value is not None and not is_weight(value)]
+        if node.op_type in _KEEP_BLOCKS and sources and found.issuperset(sources):
+            found.add(node)
+    return found.difference(left)
+
+
+def compiled(contraction: steps.Contraction, number: Callable[[Size], int]) -> float:
+    layer = contraction.layer.with_numbers(number)
+    lanes = session_target().vector_bytes // contraction.dtype.itemsize
+    if layer.channels == layer.outputs == 1:
+        return float(layer.rows * _rounded_up(layer.groups, lanes) * layer.taps * _TAP)
+    weights = layer.groups * layer.taps * layer.channels * _rounded_up(layer.outputs, lanes)
+    share = _WINOGRAD_SHARE if contraction.function.__module__.endswith("winograd") else 1
+    return float((layer.rows + _FEW_ROWS) * weights * share * _MULTIPLY_ADD)
+
+
+def _rounded_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
