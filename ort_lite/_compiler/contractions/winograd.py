@@ -1,0 +1,153 @@
+"""Chooses Winograd's algorithm for the layers that gain by it, and transforms their weights.
+
+Larger tiles save multiplications, but have more weights to read and larger rounding errors. For 3 by 3 taps:
+
+    tile      multiplications an output    weights    rounding errors
+    direct    9                            1          1
+    2 by 2    4                            1.8        1.7
+    4 by 4    2.25                         4          7.1
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ort_lite._compiler.contractions import direct
+from ort_lite._compiler.contractions.hints import Hints
+from ort_lite._compiler.contractions.packing import in_panels, padded
+from ort_lite._compiler.contractions.recognition import Found
+from ort_lite._compiler.program import sizes, steps
+from ort_lite._compiler.program.steps import BOOL, Step
+from ort_lite._compiler.routines.contractions.blocking import PANEL, rounded_up
+from ort_lite._compiler.routines.contractions.layer import Layer, WindowAxis
+from ort_lite._compiler.routines.contractions.microkernel import CHUNK
+from ort_lite._compiler.routines.contractions.toom_cook import MOST_POINTS, Scheme
+from ort_lite._compiler.routines.contractions.winograd import FEWEST_CHANNELS, winograd
+from ort_lite._compiler.routines.contractions.winograd_tiles import Tiling
+
+_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_MOST_AXES, _MOST_DILATION, _MOST_OUTPUTS, _MOST_TILE_POINTS = 3, 48, 6, 160
+_ROUNDING, _MOST_ERROR = 2.5e-8, 5.5e-6  # root mean squares, over that of the result
+# Transformed weights may take twice the memory of the plain ones, or else this many elements.
+_MOST_GROWTH, _FEW_WEIGHTS = 2, 3 << 20
+# Costs, in multiply-adds of the microkernel.
+_SUM_COST = 8  # to begin and store a sum
+_TRANSFORM_COST = 6  # of an element that a transform stores
+_FETCH_COST = 7  # of a weight that comes from memory
+_PACKING_COST = 100  # of a weight that is transformed in each run
+_LEAST_GAIN = 1.2
+_GRID = 256  # weights that are multiples of its reciprocal give exact sums
+_NEGLIGIBLE = 2.0**-20
+
+
+def plan(found: Found, hints: Hints) -> steps.Contraction | None:
+    layer = found.layer.with_numbers(hints.typical)
+    if found.x.dtype != _FLOAT32 or layer.taps == 1 or len(layer.axes) > _MOST_AXES:
+        return None
+    if min(layer.channels, layer.outputs) < FEWEST_CHANNELS or layer.axes[-1].dilation > _MOST_DILATION:
+        return None
+    strip = _strip_for(layer.outputs)
+    time_of = functools.partial(_time, strip=strip, is_packed=hints.is_weight(found.weights))
+    best = min(filter(_is_allowed, _tilings(layer)), key=time_of, default=None)
+    if best is None or time_of(best) * _LEAST_GAIN > _direct_time(layer):
+        return None
+    fallback = direct.plan(found, hints)
+    packed = _transformed(found, best.schemes, strip), _needs_direct(found.weights), *fallback.operands[1:]
+    return found.computed_by(winograd, *packed, schemes=best.schemes, strip=strip, **dict(fallback.settings))
+
+
+def _strip_for(outputs: int) -> int:
+    """The columns that are computed together. A narrow strip reads the inputs more often, and a wide one pads more."""
+    return min(range(PANEL, 6 * PANEL, PANEL), key=lambda strip: rounded_up(outputs, strip) * (1 + 4 / strip))
+
+
+def _tilings(layer: Layer) -> Iterator[Tiling]:
+    for schemes in itertools.product(*map(_schemes, layer.axes)):
+        if all(scheme.parts == 1 for scheme in schemes[:-1]):
+            yield Tiling(layer, schemes)
+
+
+def _schemes(axis: WindowAxis) -> Iterator[Scheme]:
+    if axis.stride > 1 and axis.dilation > 1:
+        return
+    if axis.taps == 1:
+        yield Scheme(1, 1, stride=axis.stride)
+        return
+    for outputs in range(2, _MOST_OUTPUTS + 1):
+        if outputs + math.ceil(axis.taps / axis.stride) - 1 <= MOST_POINTS and axis.stride < axis.taps:
+            yield Scheme(outputs, axis.taps, stride=axis.stride)
+        # With two taps of padding, an input that no output of a tile reads could blur them unnoticed.
+        if axis.stride == 1 and axis.taps > outputs and -axis.taps % outputs <= 1:
+            yield Scheme(outputs, outputs, parts=math.ceil(axis.taps / outputs))
+
+
+def _is_allowed(tiling: Tiling) -> bool:
+    layer, matrices = tiling.layer, tiling.points * tiling.parts
+    is_small = matrices <= _MOST_GROWTH * layer.taps or matrices * layer.channels * layer.columns <= _FEW_WEIGHTS
+    depth = tiling.parts * layer.channels
+    roundings = (min(depth, CHUNK) + depth / CHUNK) / 2 + 10  # in the sums, which grow as they go, and the transforms
+    error = _ROUNDING * math.sqrt(roundings) * math.prod(scheme.error_growth for scheme in tiling.schemes)
+    return is_small and error <= _MOST_ERROR and tiling.points <= _MOST_TILE_POINTS
+
+
+def _time(tiling: Tiling, strip: int, is_packed: bool) -> float:
+    """For one group."""
+    layer, schemes = tiling.layer, tiling.schemes
+    tiles, columns = tiling.cells * tiling.tiles_of_cell, rounded_up(layer.outputs, strip)
+    depth = tiling.parts * layer.channels
+    products = rounded_up(tiles, 6) * tiling.points * (depth + _SUM_COST) * columns
+    stored = _stored([s.of_inputs.shape for s in schemes]) * layer.channels
+    stored += _stored([s.of_products.shape for s in schemes]) * columns
+    weights = tiling.points * depth * columns * (_FETCH_COST if is_packed else _PACKING_COST)
+    return float(products + tiles * stored * _TRANSFORM_COST + weights)
+
+
+def _stored(shapes: list[tuple[int, ...]]) -> int:
+    """The elements that a tile's transform by matrices of these shapes stores, for each channel."""
+    made, taken = zip(*shapes, strict=True)
+    return sum(math.prod(made[: axis + 1] + taken[axis + 1 :]) for axis in range(len(shapes)) if taken[axis] > 1)
+
+
+def _direct_time(layer: Layer) -> float:
+    return float((layer.rows + _FETCH_COST) * (layer.taps * layer.channels + _SUM_COST) * layer.outputs)
+
+
+def _transformed(found: Found, schemes: tuple[Scheme, ...], strip: int) -> Step:
+    """``[groups, panels, points * parts * channels, 16]``, rounded only once."""
+    groups, taps, channels, outputs = found.weights.shape
+    matrix = functools.reduce(np.kron, map(_of_taps, schemes, found.layer.axes))
+    flat = steps.reshape(steps.cast(found.weights, _FLOAT64), (groups, taps, channels * outputs))
+    product = steps.MatMul((steps.constant(matrix[None]), flat), _FLOAT64, (groups, len(matrix), channels * outputs))
+    rows = steps.reshape(steps.cast(product, _FLOAT32), (groups, len(matrix) * channels, outputs))
+    return in_panels(padded(rows, 2, sizes.ceiling(outputs, strip) * strip))
+
+
+def _of_taps(scheme: Scheme, axis: WindowAxis) -> Any:
+    """``[points * parts, taps]``"""
+    parts = np.eye(scheme.parts * scheme.taps, axis.taps).reshape(scheme.parts, scheme.taps, axis.taps)
+    return (scheme.of_weights @ parts).swapaxes(0, 1).reshape(-1, axis.taps)
+
+
+def _needs_direct(weights: Step) -> Step:
+    """Whether a filter is not finite, or looks made by hand: on a coarse grid, or of one size wherever it is not 0.
+
+    Users count on such a filter's exact sums, and on its ties.
+    """
+    size = _map(np.absolute, weights)
+    peak, scaled = steps.reduce(np.maximum, size, (1, 2)), _map(np.multiply, size, _GRID)
+    is_on_grid = _map(np.equal, scaled, _map(np.floor, scaled))
+    is_flat = _map(np.logical_or, _map(np.equal, size, peak), _map(np.equal, size, 0))
+    is_plain = _map(np.logical_or, *(steps.reduce(np.minimum, test, (1, 2)) for test in (is_on_grid, is_flat)))
+    is_made = _map(np.logical_and, is_plain, _map(np.greater, peak, _NEGLIGIBLE))
+    is_odd = _map(np.logical_or, is_made, _map(np.logical_not, _map(np.isfinite, peak)))
+    return steps.reshape(steps.reduce(np.maximum, is_odd, (0, 3)), (1,))
+
+
+def _map(function: np.ufunc, first: Step, *others: Step | float) -> Step:
+    operands = first, *(x if isinstance(x, Step) else steps.constant(x, first.dtype) for x in others)
+    dtype = first.dtype if function in (np.absolute, np.multiply, np.floor) else BOOL
+    return steps.Map(operands, dtype, first.shape, function)

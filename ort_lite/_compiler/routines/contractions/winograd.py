@@ -1,0 +1,294 @@
+"""Winograd's algorithm: a convolution as one matrix product at each point of a transform.
+
+With F(4, 3) on two axes, a tile of 4 by 4 outputs has 36 points, where the direct way multiplies 144 times:
+
+    for each span of tiles:
+        inputs[point, tile, :] = the transform of the tile's 6 by 6 pixels
+        for each block of its tiles, and each strip of the columns:
+            products[point] = inputs[point] @ weights[point]
+            results = the inverse transform of each tile's products
+
+A span is one block, unless the layer has too few blocks for the threads. They then share one span of all the tiles.
+
+The transforms mix a tile's inputs. So a NaN would reach all its outputs, and the rounding error of a huge value would
+drown its neighbours, or stand where 0 belongs. ``_is_sound`` finds such cells, and they are computed again directly.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ort_lite._compiler.kernels.resources import local, parallel, scratch
+from ort_lite._compiler.kernels.tensor import Tensor
+from ort_lite._compiler.routines.contractions.blocking import (
+    PANEL,
+    RegisterBlock,
+    ceiling,
+    is_fixed,
+    least,
+    most,
+    register_block,
+    rounded_up,
+)
+from ort_lite._compiler.routines.contractions.direct import direct
+from ort_lite._compiler.routines.contractions.indirection import Reading, Windows
+from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
+from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, multiply
+from ort_lite._compiler.routines.contractions.toom_cook import Scheme
+from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch, Run, Tiling, loops, transform
+from ort_lite._compiler.routines.control import Cell, for_loop, when
+from ort_lite._compiler.vectors import lanes, trace
+from ort_lite._compiler.vectors.lanes import Number
+from ort_lite._compiler.vectors.vector import FLOAT32, Vector, constant, index, larger, smaller, where
+
+FEWEST_CHANNELS = 16
+_FEWEST_TILES, _MOST_TILES = 24, 96  # of a block. With fewer, its weights would not arrive from the L3 cache in time.
+_BLOCK_ELEMENTS = 1 << 15  # of a block's inputs and products, which share the L2 cache with the weights
+_RESULT_ELEMENTS = 1 << 12  # that wait for the epilogue, in the L1 cache
+_MOST_SHARED_BLOCKS = 4
+_WIDEST_TRANSFORM = 64  # channels, so that a tile stays in the L1 cache between its axes
+_MENDING_BLOCK = RegisterBlock(rows=2, columns=PANEL, tail=PANEL)  # it seldom runs, so its code is short
+_LEAST_SHARE = 2.0**-13  # of a cell's largest pixel. Rounding errors are about 2**-20 of it.
+
+
+class _Job(NamedTuple):
+    x: Tensor
+    weights: Tensor  # [groups, panels, points, parts, channels, 16]
+    direct_weights: Tensor
+    tiling: Tiling
+    strip: int
+    epilogue: Epilogue
+
+    @property
+    def strips(self) -> Number:
+        return ceiling(self.tiling.layer.outputs, self.strip)
+
+    @property
+    def registers(self) -> RegisterBlock:
+        return register_block(trace.current().unit.target, FLOAT32, self.strip)
+
+    @property
+    def work_of_cell(self) -> Number:
+        """For one strip."""
+        tiling = self.tiling
+        return tiling.tiles_of_cell * tiling.points * tiling.parts * tiling.layer.channels * self.strip // PANEL
+
+
+class _Span(NamedTuple):
+    """The cells ``first:last`` of a group, in blocks of ``block`` cells."""
+
+    group: Number
+    first: Number
+    last: Number
+    block: Number
+    inputs: Tensor  # [points, tiles, channels]
+    point_pitch: Number
+    tile_pitch: Number
+
+
+class _Shifted(NamedTuple):
+    """A left operand of the microkernel. Each further run of a row is the row ``shift`` further down."""
+
+    tensor: Tensor
+    start: Number
+    pitch: Number
+    runs: int
+    shift: int
+
+    def run_of(self, row: Number, run: Number, length: Number, dtype: np.dtype) -> Tensor:
+        return self.tensor.window(self.start + (row + run * self.shift) * self.pitch, length)
+
+
+@trace.inline
+def winograd(
+    x: Tensor,
+    weights: Tensor,
+    needs_direct: Tensor,
+    direct_weights: Tensor,
+    layer: Layer,
+    epilogue: Epilogue,
+    *,
+    schemes: tuple[Scheme, ...],
+    strip: int,
+    **direct_settings: Any,
+) -> None:
+    """``weights`` has zeros up to a multiple of ``strip`` columns."""
+    job = _Job(x, weights, direct_weights, Tiling(layer, schemes), strip, epilogue)
+    trace.branch(
+        ~needs_direct[0] & _gains(job.tiling),
+        lambda: _share_out(job),
+        lambda: direct(x, direct_weights, layer, epilogue, **direct_settings),
+    )
+
+
+def _gains(tiling: Tiling) -> Number:
+    """Whether the real sizes fill enough of the tiles. The batch has no say, so it cannot change a sample's result."""
+    layer = tiling.layer._replace(batch=1)
+    tiles = tiling._replace(layer=layer).cells * tiling.tiles_of_cell
+    return (tiles * tiling.points * tiling.parts < layer.rows * layer.taps) & (layer.channels >= FEWEST_CHANNELS)
+
+
+def _share_out(job: _Job) -> None:
+    tiling, layer = job.tiling, job.tiling.layer
+    fitting = _BLOCK_ELEMENTS // (tiling.points * (layer.channels + job.strip))
+    unit = job.registers.rows // math.gcd(job.registers.rows, tiling.tiles_of_cell)  # cells that fill the registers
+    largest = rounded_up(ceiling(least(most(fitting, _FEWEST_TILES), _MOST_TILES), tiling.tiles_of_cell), unit)
+    block = rounded_up(ceiling(tiling.cells, most((tiling.cells + largest // 4) // largest, 1)), unit)
+    is_shared = (tiling.cells <= _MOST_SHARED_BLOCKS * block) & (job.strips > 1)
+    span = where(index(is_shared) != 0, index(tiling.cells), block)
+    spans = ceiling(tiling.cells, span)
+    parallel(_some_spans, layer.groups * spans, span * job.strips * job.work_of_cell, job, spans, span, block)
+
+
+@trace.inline
+def _some_spans(start: Vector, stop: Vector, job: _Job, spans: Vector, length: Vector, block: Number) -> None:
+    tiling, halo = job.tiling, job.tiling.parts - 1
+    channels = rounded_up(tiling.layer.channels, PANEL)
+    tile_pitch = channels + PANEL * (channels >= 16 * PANEL)
+    point_pitch = _staggered((length + halo) * tiling.tiles_of_cell * tile_pitch)
+    inputs = scratch(tiling.points * point_pitch, FLOAT32)
+    with for_loop(start, stop) as item:
+        first = item % spans * length
+        span = _Span(item // spans, first, least(first + length, tiling.cells), block, inputs, point_pitch, tile_pitch)
+        count = span.last - first
+        parallel(_transform_inputs, count + halo, tiling.tiles_of_cell * tiling.points * channels, job, span)
+        parallel(_some_blocks, job.strips * ceiling(count, block), block * job.work_of_cell, job, span)
+
+
+def _staggered(pitch: Number) -> Number:
+    """An odd count of cache lines, so that a tile's points fall into different sets."""
+    return pitch | PANEL
+
+
+@trace.inline
+def _transform_inputs(start: Vector, stop: Vector, job: _Job, span: _Span) -> None:
+    tiling, layer = job.tiling, job.tiling.layer
+    width = _width_of_transform(layer.channels, tiling.points)
+    zeros = local(width, FLOAT32)
+    zeros.store(0, constant(0, FLOAT32, width))
+    with (
+        tiling.runs(span.first + start, span.first + stop, stop) as run,
+        loops([run.count, tiling.tiles_of_cell]) as (cell, phase),
+        for_loop(0, layer.channels, width) as step,
+    ):
+        channel = least(step, layer.channels - width)  # the last ones overlap those before them
+        corner = (*run.corner[:-1], run.corner[-1] + cell * tiling.cell_length + phase)
+        patch = Patch(job.x, zeros, layer, run.sample, corner, layer.first + span.group * layer.channels + channel)
+        tile = (run.first - span.first + cell) * tiling.tiles_of_cell + phase
+        target = _points_of(tiling, span.inputs, tile * span.tile_pitch + channel, span.point_pitch)
+        transform([scheme.of_inputs for scheme in tiling.schemes], patch, target, width)
+
+
+def _width_of_transform(channels: Number, points: int) -> int:
+    if not is_fixed(channels):
+        return FEWEST_CHANNELS
+    widest = min(_WIDEST_TRANSFORM, channels, max(_RESULT_ELEMENTS // points, PANEL)) // PANEL * PANEL
+    return int(rounded_up(ceiling(channels, ceiling(channels, widest)), PANEL))
+
+
+def _points_of(tiling: Tiling, tensor: Tensor, start: Number, pitch: Number) -> Grid:
+    return Grid.dense(tensor, start, [scheme.points for scheme in tiling.schemes], pitch)
+
+
+@trace.inline
+def _some_blocks(start: Vector, stop: Vector, job: _Job, span: _Span) -> None:
+    tiling, blocks = job.tiling, ceiling(span.last - span.first, span.block)
+    pitch = _staggered(span.block * tiling.tiles_of_cell * job.strip)
+    products, results = scratch(tiling.points * pitch, FLOAT32), _Results(job)
+    with for_loop(start, stop) as item:
+        column, first = item // blocks * job.strip, span.first + item % blocks * span.block
+        last = least(first + span.block, span.last)
+        _multiply_points(job, span, first, last, column, products, pitch)
+        with tiling.runs(first, last, results.cells) as run:
+            results.fill(run, products, (run.first - first) * tiling.tiles_of_cell * job.strip, pitch)
+            results.mend(run, span.group, column)
+            results.hand_over(run, span.group, column)
+
+
+def _multiply_points(
+    job: _Job, span: _Span, first: Vector, last: Vector, column: Vector, products: Tensor, pitch: Number
+) -> None:
+    tiling, channels = job.tiling, job.tiling.layer.channels
+    depth, tiles = tiling.parts * channels, tiling.tiles_of_cell
+    panels = Panels.packed(job.weights, tiling.points * depth, (span.group * job.strips * job.strip + column) // PANEL)
+    with for_loop(0, tiling.points) as point:
+        start = point * span.point_pitch + (first - span.first) * tiles * span.tile_pitch
+        left = _Shifted(span.inputs, start, span.tile_pitch, tiling.parts, tiles)
+        right = panels._replace(start=panels.position(point * depth, 0))
+        multiply(Matrix(products, point * pitch, job.strip), left, right, (last - first) * tiles, channels, job.strip)
+
+
+class _Results:
+    """The outputs of a run of cells, for one strip: ``[*a tile's outputs on the other axes, pixels, columns]``."""
+
+    def __init__(self, job: _Job) -> None:
+        self._job, self._tiling, self._strip = job, job.tiling, job.strip
+        heights, cell = [scheme.outputs for scheme in job.tiling.schemes[:-1]], job.tiling.cell_length * job.strip
+        self.cells = max(_RESULT_ELEMENTS // (math.prod(heights) * cell), 1)
+        self._tensor = scratch(math.prod(heights) * self.cells * cell, FLOAT32)
+        self._strides = Grid.dense(self._tensor, 0, heights, self.cells * cell).strides
+        self._windows = Windows(job.x, job.tiling.layer, Reading.TAPS, job.tiling.cell_length)
+
+    def fill(self, run: Run, products: Tensor, start: Vector, pitch: Number) -> None:
+        tiling, strip, tiles = self._tiling, self._strip, self._tiling.tiles_of_cell
+        with loops([run.count, tiles]) as (cell, phase):
+            source = _points_of(tiling, products, start + (cell * tiles + phase) * strip, pitch)
+            target = Grid(self._tensor, (cell * tiling.cell_length + phase) * strip, (*self._strides, tiles * strip))
+            transform([scheme.of_products for scheme in tiling.schemes], source, target, strip)
+
+    def mend(self, run: Run, group: Number, column: Vector) -> None:
+        layer, length, pixels = self._tiling.layer, self._tiling.cell_length, self._pixels(run)
+        with for_loop(0, pixels, length) as first:
+            count = least(pixels - first, length)
+            with when(~self._is_sound(run, first, count), likely=False), self._rows(run) as (start, row):
+                tile = Matrix(self._tensor, start + first * self._strip, self._strip)
+                left = self._windows.rows(row + first, count)._replace(start=group * layer.channels)
+                panel = group * ceiling(layer.outputs, PANEL) + column // PANEL
+                right = Panels.packed(self._job.direct_weights, layer.taps * layer.channels, panel)
+                multiply(tile, left, right, count, layer.channels, self._columns(column), _MENDING_BLOCK)
+
+    def _is_sound(self, run: Run, first: Vector, count: Vector) -> Vector:
+        """Whether all of a cell is finite, and no pixel is tiny beside another."""
+        vector = lanes.width(FLOAT32)
+        total, lowest = (Cell(constant(start, FLOAT32, vector)) for start in (0, np.inf))
+        with self._rows(run) as (start, _), for_loop(first, first + count) as pixel:
+            at = start + pixel * self._strip
+            size, *others = (abs(self._tensor.load(at + part, vector)) for part in range(0, self._strip, vector))
+            size = sum(others, size)
+            total.add(size)
+            lowest.set(smaller(size, lowest.get()))
+        whole = lanes.total(total.get())
+        return (whole < np.inf) & (lanes.total(lowest.get()) >= whole * np.float32(_LEAST_SHARE))
+
+    def hand_over(self, run: Run, group: Number, column: Vector) -> None:
+        pixels, columns = self._pixels(run), self._columns(column)
+        with when(pixels > 0), self._rows(run) as (start, row):
+            tile = self._tensor.window(start, pixels * self._strip)
+            self._job.epilogue(tile, self._strip, row, pixels, group * self._tiling.layer.outputs + column, columns)
+
+    def _pixels(self, run: Run) -> Vector:
+        return smaller(run.count * self._tiling.cell_length, self._tiling.layer.axes[-1].count - run.corner[-1])
+
+    def _columns(self, first: Vector) -> Number:
+        outputs = self._tiling.layer.outputs
+        if is_fixed(outputs) and (outputs < self._strip or outputs % self._strip == 0):
+            return min(outputs, self._strip)
+        return least(outputs - first, self._strip)
+
+    @contextmanager
+    def _rows(self, run: Run) -> Iterator[tuple[Number, Vector]]:
+        """A loop over the outputs on the other axes. It gives where their pixels start, here and in the result."""
+        *axes, last = self._tiling.layer.axes
+        counts = [
+            least(ceiling(axis.count - corner, axis.dilation), scheme.outputs)
+            for axis, scheme, corner in zip(axes, self._tiling.schemes, run.corner, strict=False)
+        ]
+        with loops(counts) as place:
+            row = run.sample
+            for axis, corner, at in zip(axes, run.corner, place, strict=False):
+                row = row * axis.count + corner + at * axis.dilation
+            start = sum(at * stride for at, stride in zip(place, self._strides, strict=True))
+            yield start, row * last.count + run.corner[-1]
