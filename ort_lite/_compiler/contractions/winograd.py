@@ -12,7 +12,6 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -25,13 +24,16 @@ from ort_lite._compiler.program.steps import BOOL, Step
 from ort_lite._compiler.routines.contractions.blocking import PANEL, rounded_up
 from ort_lite._compiler.routines.contractions.layer import Layer, WindowAxis
 from ort_lite._compiler.routines.contractions.microkernel import CHUNK
-from ort_lite._compiler.routines.contractions.toom_cook import MOST_POINTS, Scheme
+from ort_lite._compiler.routines.contractions.toom_cook import MOST_POINTS, Matrix, Scheme
 from ort_lite._compiler.routines.contractions.winograd import FEWEST_CHANNELS, winograd
 from ort_lite._compiler.routines.contractions.winograd_tiles import Tiling
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _MOST_AXES, _MOST_DILATION, _MOST_OUTPUTS, _MOST_TILE_POINTS = 3, 48, 6, 160
-_ROUNDING, _MOST_ERROR = 2.5e-8, 5.5e-6  # root mean squares, over that of the result
+_CHUNKS = CHUNK, CHUNK // 2, CHUNK // 4  # shorter sums have smaller errors
+# Root mean squares, over that of the result. The worst error, over the result's peak, is up to twice as much.
+_ROUNDING, _MOST_ERROR = 2.5e-8, 4.4e-6
+_ROUNDINGS_OF_TRANSFORMS = 10
 # Transformed weights may take twice the memory of the plain ones, or else this many elements.
 _MOST_GROWTH, _FEW_WEIGHTS = 2, 3 << 20
 # Costs, in multiply-adds of the microkernel.
@@ -50,25 +52,26 @@ def plan(found: Found, hints: Hints) -> steps.Contraction | None:
         return None
     if min(layer.channels, layer.outputs) < FEWEST_CHANNELS or layer.axes[-1].dilation > _MOST_DILATION:
         return None
-    strip = _strip_for(layer.outputs)
-    time_of = functools.partial(_time, strip=strip, is_packed=hints.is_weight(found.weights))
+    time_of = functools.partial(_time, is_packed=hints.is_weight(found.weights))
     best = min(filter(_is_allowed, _tilings(layer)), key=time_of, default=None)
     if best is None or time_of(best) * _LEAST_GAIN > _direct_time(layer):
         return None
     fallback = direct.plan(found, hints)
-    packed = _transformed(found, best.schemes, strip), _needs_direct(found.weights), *fallback.operands[1:]
-    return found.computed_by(winograd, *packed, schemes=best.schemes, strip=strip, **dict(fallback.settings))
+    packed = _transformed(found, best), _needs_direct(found.weights), *fallback.operands[1:]
+    settings = {"schemes": best.schemes, "strip": best.strip, "chunk": best.chunk, **dict(fallback.settings)}
+    return found.computed_by(winograd, *packed, **settings)
 
 
 def _strip_for(outputs: int) -> int:
-    """The columns that are computed together. A narrow strip reads the inputs more often, and a wide one pads more."""
+    """A narrow strip reads the inputs more often, and a wide one pads more."""
     return min(range(PANEL, 6 * PANEL, PANEL), key=lambda strip: rounded_up(outputs, strip) * (1 + 4 / strip))
 
 
 def _tilings(layer: Layer) -> Iterator[Tiling]:
+    strip = _strip_for(layer.outputs)
     for schemes in itertools.product(*map(_schemes, layer.axes)):
         if all(scheme.parts == 1 for scheme in schemes[:-1]):
-            yield Tiling(layer, schemes)
+            yield from (Tiling(layer, schemes, strip, chunk) for chunk in _CHUNKS)
 
 
 def _schemes(axis: WindowAxis) -> Iterator[Scheme]:
@@ -88,18 +91,22 @@ def _schemes(axis: WindowAxis) -> Iterator[Scheme]:
 def _is_allowed(tiling: Tiling) -> bool:
     layer, matrices = tiling.layer, tiling.points * tiling.parts
     is_small = matrices <= _MOST_GROWTH * layer.taps or matrices * layer.channels * layer.columns <= _FEW_WEIGHTS
-    depth = tiling.parts * layer.channels
-    roundings = (min(depth, CHUNK) + depth / CHUNK) / 2 + 10  # in the sums, which grow as they go, and the transforms
-    error = _ROUNDING * math.sqrt(roundings) * math.prod(scheme.error_growth for scheme in tiling.schemes)
-    return is_small and error <= _MOST_ERROR and tiling.points <= _MOST_TILE_POINTS
+    return is_small and tiling.points <= _MOST_TILE_POINTS and _error(tiling) <= _MOST_ERROR
 
 
-def _time(tiling: Tiling, strip: int, is_packed: bool) -> float:
+def _error(tiling: Tiling) -> float:
+    depth = tiling.parts * tiling.layer.channels
+    # A sum grows as it goes, so its roundings count half.
+    roundings = (min(depth, tiling.chunk) + depth // tiling.chunk) / 2 + _ROUNDINGS_OF_TRANSFORMS
+    return _ROUNDING * math.sqrt(roundings) * math.prod(scheme.error_growth for scheme in tiling.schemes)
+
+
+def _time(tiling: Tiling, is_packed: bool) -> float:
     """For one group."""
     layer, schemes = tiling.layer, tiling.schemes
-    tiles, columns = tiling.cells * tiling.tiles_of_cell, rounded_up(layer.outputs, strip)
+    tiles, columns = tiling.cells * tiling.tiles_of_cell, tiling.strips * tiling.strip
     depth = tiling.parts * layer.channels
-    products = rounded_up(tiles, 6) * tiling.points * (depth + _SUM_COST) * columns
+    products = rounded_up(tiles, 6) * tiling.points * (depth + _SUM_COST * math.ceil(depth / tiling.chunk)) * columns
     stored = _stored([s.of_inputs.shape for s in schemes]) * layer.channels
     stored += _stored([s.of_products.shape for s in schemes]) * columns
     weights = tiling.points * depth * columns * (_FETCH_COST if is_packed else _PACKING_COST)
@@ -116,17 +123,17 @@ def _direct_time(layer: Layer) -> float:
     return float((layer.rows + _FETCH_COST) * (layer.taps * layer.channels + _SUM_COST) * layer.outputs)
 
 
-def _transformed(found: Found, schemes: tuple[Scheme, ...], strip: int) -> Step:
+def _transformed(found: Found, tiling: Tiling) -> Step:
     """``[groups, panels, points * parts * channels, 16]``, rounded only once."""
     groups, taps, channels, outputs = found.weights.shape
-    matrix = functools.reduce(np.kron, map(_of_taps, schemes, found.layer.axes))
+    matrix = functools.reduce(np.kron, map(_of_taps, tiling.schemes, found.layer.axes))
     flat = steps.reshape(steps.cast(found.weights, _FLOAT64), (groups, taps, channels * outputs))
     product = steps.MatMul((steps.constant(matrix[None]), flat), _FLOAT64, (groups, len(matrix), channels * outputs))
     rows = steps.reshape(steps.cast(product, _FLOAT32), (groups, len(matrix) * channels, outputs))
-    return in_panels(padded(rows, 2, sizes.ceiling(outputs, strip) * strip))
+    return in_panels(padded(rows, 2, sizes.ceiling(outputs, tiling.strip) * tiling.strip))
 
 
-def _of_taps(scheme: Scheme, axis: WindowAxis) -> Any:
+def _of_taps(scheme: Scheme, axis: WindowAxis) -> Matrix:
     """``[points * parts, taps]``"""
     parts = np.eye(scheme.parts * scheme.taps, axis.taps).reshape(scheme.parts, scheme.taps, axis.taps)
     return (scheme.of_weights @ parts).swapaxes(0, 1).reshape(-1, axis.taps)

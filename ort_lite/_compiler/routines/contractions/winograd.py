@@ -59,22 +59,17 @@ class _Job(NamedTuple):
     weights: Tensor  # [groups, panels, points, parts, channels, 16]
     direct_weights: Tensor
     tiling: Tiling
-    strip: int
     epilogue: Epilogue
 
     @property
-    def strips(self) -> Number:
-        return ceiling(self.tiling.layer.outputs, self.strip)
-
-    @property
     def registers(self) -> RegisterBlock:
-        return register_block(trace.current().unit.target, FLOAT32, self.strip)
+        return register_block(trace.current().unit.target, FLOAT32, self.tiling.strip)
 
     @property
     def work_of_cell(self) -> Number:
         """For one strip."""
         tiling = self.tiling
-        return tiling.tiles_of_cell * tiling.points * tiling.parts * tiling.layer.channels * self.strip // PANEL
+        return tiling.tiles_of_cell * tiling.points * tiling.parts * tiling.layer.channels * tiling.strip // PANEL
 
 
 class _Span(NamedTuple):
@@ -113,10 +108,11 @@ def winograd(
     *,
     schemes: tuple[Scheme, ...],
     strip: int,
+    chunk: int,
     **direct_settings: Any,
 ) -> None:
     """``weights`` has zeros up to a multiple of ``strip`` columns."""
-    job = _Job(x, weights, direct_weights, Tiling(layer, schemes), strip, epilogue)
+    job = _Job(x, weights, direct_weights, Tiling(layer, schemes, strip, chunk), epilogue)
     trace.branch(
         ~needs_direct[0] & _gains(job.tiling),
         lambda: _share_out(job),
@@ -133,14 +129,14 @@ def _gains(tiling: Tiling) -> Number:
 
 def _share_out(job: _Job) -> None:
     tiling, layer = job.tiling, job.tiling.layer
-    fitting = _BLOCK_ELEMENTS // (tiling.points * (layer.channels + job.strip))
+    fitting = _BLOCK_ELEMENTS // (tiling.points * (layer.channels + tiling.strip))
     unit = job.registers.rows // math.gcd(job.registers.rows, tiling.tiles_of_cell)  # cells that fill the registers
     largest = rounded_up(ceiling(least(most(fitting, _FEWEST_TILES), _MOST_TILES), tiling.tiles_of_cell), unit)
     block = rounded_up(ceiling(tiling.cells, most((tiling.cells + largest // 4) // largest, 1)), unit)
-    is_shared = (tiling.cells <= _MOST_SHARED_BLOCKS * block) & (job.strips > 1)
+    is_shared = (tiling.cells <= _MOST_SHARED_BLOCKS * block) & (tiling.strips > 1)
     span = where(index(is_shared) != 0, index(tiling.cells), block)
     spans = ceiling(tiling.cells, span)
-    parallel(_some_spans, layer.groups * spans, span * job.strips * job.work_of_cell, job, spans, span, block)
+    parallel(_some_spans, layer.groups * spans, span * tiling.strips * job.work_of_cell, job, spans, span, block)
 
 
 @trace.inline
@@ -155,7 +151,7 @@ def _some_spans(start: Vector, stop: Vector, job: _Job, spans: Vector, length: V
         span = _Span(item // spans, first, least(first + length, tiling.cells), block, inputs, point_pitch, tile_pitch)
         count = span.last - first
         parallel(_transform_inputs, count + halo, tiling.tiles_of_cell * tiling.points * channels, job, span)
-        parallel(_some_blocks, job.strips * ceiling(count, block), block * job.work_of_cell, job, span)
+        parallel(_some_blocks, tiling.strips * ceiling(count, block), block * job.work_of_cell, job, span)
 
 
 def _staggered(pitch: Number) -> Number:
@@ -196,14 +192,14 @@ def _points_of(tiling: Tiling, tensor: Tensor, start: Number, pitch: Number) -> 
 @trace.inline
 def _some_blocks(start: Vector, stop: Vector, job: _Job, span: _Span) -> None:
     tiling, blocks = job.tiling, ceiling(span.last - span.first, span.block)
-    pitch = _staggered(span.block * tiling.tiles_of_cell * job.strip)
+    pitch = _staggered(span.block * tiling.tiles_of_cell * tiling.strip)
     products, results = scratch(tiling.points * pitch, FLOAT32), _Results(job)
     with for_loop(start, stop) as item:
-        column, first = item // blocks * job.strip, span.first + item % blocks * span.block
+        column, first = item // blocks * tiling.strip, span.first + item % blocks * span.block
         last = least(first + span.block, span.last)
         _multiply_points(job, span, first, last, column, products, pitch)
         with tiling.runs(first, last, results.cells) as run:
-            results.fill(run, products, (run.first - first) * tiling.tiles_of_cell * job.strip, pitch)
+            results.fill(run, products, (run.first - first) * tiling.tiles_of_cell * tiling.strip, pitch)
             results.mend(run, span.group, column)
             results.hand_over(run, span.group, column)
 
@@ -213,24 +209,27 @@ def _multiply_points(
 ) -> None:
     tiling, channels = job.tiling, job.tiling.layer.channels
     depth, tiles = tiling.parts * channels, tiling.tiles_of_cell
-    panels = Panels.packed(job.weights, tiling.points * depth, (span.group * job.strips * job.strip + column) // PANEL)
+    panel = (span.group * tiling.strips * tiling.strip + column) // PANEL
+    panels = Panels.packed(job.weights, tiling.points * depth, panel)
     with for_loop(0, tiling.points) as point:
         start = point * span.point_pitch + (first - span.first) * tiles * span.tile_pitch
         left = _Shifted(span.inputs, start, span.tile_pitch, tiling.parts, tiles)
         right = panels._replace(start=panels.position(point * depth, 0))
-        multiply(Matrix(products, point * pitch, job.strip), left, right, (last - first) * tiles, channels, job.strip)
+        target = Matrix(products, point * pitch, tiling.strip)
+        multiply(target, left, right, (last - first) * tiles, channels, tiling.strip, chunk=tiling.chunk)
 
 
 class _Results:
     """The outputs of a run of cells, for one strip: ``[*a tile's outputs on the other axes, pixels, columns]``."""
 
     def __init__(self, job: _Job) -> None:
-        self._job, self._tiling, self._strip = job, job.tiling, job.strip
-        heights, cell = [scheme.outputs for scheme in job.tiling.schemes[:-1]], job.tiling.cell_length * job.strip
+        tiling = job.tiling
+        self._job, self._tiling, self._strip = job, tiling, tiling.strip
+        heights, cell = [scheme.outputs for scheme in tiling.schemes[:-1]], tiling.cell_length * tiling.strip
         self.cells = max(_RESULT_ELEMENTS // (math.prod(heights) * cell), 1)
         self._tensor = scratch(math.prod(heights) * self.cells * cell, FLOAT32)
         self._strides = Grid.dense(self._tensor, 0, heights, self.cells * cell).strides
-        self._windows = Windows(job.x, job.tiling.layer, Reading.TAPS, job.tiling.cell_length)
+        self._windows = Windows(job.x, tiling.layer, Reading.TAPS, tiling.cell_length)
 
     def fill(self, run: Run, products: Tensor, start: Vector, pitch: Number) -> None:
         tiling, strip, tiles = self._tiling, self._strip, self._tiling.tiles_of_cell

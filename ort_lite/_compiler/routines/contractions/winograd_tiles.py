@@ -40,6 +40,8 @@ class Run(NamedTuple):
 class Tiling(NamedTuple):
     layer: Layer
     schemes: tuple[Scheme, ...]  # for each axis. Only the last may have several parts.
+    strip: int  # the columns that are computed together
+    chunk: int  # the most terms that are summed in a register
 
     @property
     def points(self) -> int:
@@ -48,6 +50,10 @@ class Tiling(NamedTuple):
     @property
     def parts(self) -> int:
         return self.schemes[-1].parts
+
+    @property
+    def strips(self) -> Number:
+        return ceiling(self.layer.outputs, self.strip)
 
     @property
     def tiles_of_cell(self) -> int:
