@@ -1,0 +1,114 @@
+"""Winograd's algorithm against float64, and what it must leave to the direct one."""
+
+import itertools
+
+import numpy as np
+import pytest
+from compiling import run_on, session_of
+from winograd_layers import CASES
+
+from ort_lite._compiler.routines.contractions.toom_cook import MOST_POINTS, Scheme
+from support import ROOT, normal, python
+
+IMAGE = CASES["image"]
+
+
+def convolver(case, **options):
+    session = session_of(case.convolved, *case.inputs(), **options)
+    return lambda x, w: run_on(session, x, w)[0]
+
+
+def assert_close(found, expected):
+    """What is not finite, and what is exactly 0, is so in both."""
+    is_finite = np.isfinite(expected)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5 * abs(expected[is_finite]).max())
+    assert not found[expected == 0].any()
+
+
+@pytest.fixture(scope="module")
+def convolve():
+    return convolver(IMAGE)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_the_matrices_of_every_scheme_give_the_convolution(stride):
+    for outputs, taps in itertools.product(range(1, 7), range(1, 12)):
+        if outputs + taps - 1 <= MOST_POINTS:
+            scheme = Scheme(outputs, taps, stride=stride)
+            x, w = normal(scheme.inputs, dtype=np.float64), normal(taps, dtype=np.float64, seed=1)
+            found = scheme.of_products @ ((scheme.of_weights @ w) * (scheme.of_inputs @ x))
+            np.testing.assert_allclose(found, np.correlate(x, w)[::stride], atol=1e-9)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "image" else pytest.mark.sweep) for x in CASES])
+def test_a_layer_matches_float64(name):
+    case = CASES[name]
+    convolve, (x, w) = convolver(case, threads=3), case.inputs()
+    with_a_box = np.where(np.arange(case.outputs) == 0, 1, w)
+    assert (convolve(x, w) != convolve(x, with_a_box))[..., 1:].any(), "the direct algorithm computed both"
+    x[0, : x.shape[1] // 3] = 0
+    x[1].flat[[5, x[1].size // 2, -1]] = np.nan, np.inf, -np.inf
+    assert_close(convolve(x, w), case.exactly(x, w))
+
+
+@pytest.mark.sweep
+def test_open_sizes_may_be_of_any_size():
+    convolve = convolver(IMAGE, shapes="dynamic")
+    for sizes, channels, outputs in [((1, 1), 20, 70), ((9, 10), 3, 5), ((30, 2), 16, 1), ((23, 26), 37, 70)]:
+        x, w = IMAGE._replace(sizes=sizes, channels=channels, outputs=outputs).inputs()
+        assert_close(convolve(x, w), IMAGE.exactly(x, w))
+
+
+@pytest.mark.parametrize("mean", [0, 10])
+def test_a_mean_that_the_weights_cancel_leaves_a_small_error(convolve, mean):
+    x, w = IMAGE.inputs()
+    x, w = x + mean, w - w.mean((2, 3), keepdims=True)
+    assert_close(convolve(x, w)[:, 1:-1, 1:-1], IMAGE.exactly(x, w)[:, 1:-1, 1:-1])
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 1e9, 3e37])
+def test_an_outlier_reaches_only_the_windows_that_hold_it(convolve, value):
+    x, w = IMAGE.inputs()
+    spoilt = x.copy()
+    spoilt[0, ::7, ::11, 3] = value
+    found, expected, usual = convolve(spoilt, w), IMAGE.exactly(spoilt, w), IMAGE.exactly(x, w)
+    assert_close(found, expected)
+    assert_close(found[expected == usual], usual[expected == usual])
+    np.testing.assert_array_equal(found[1], convolve(x, w)[1])
+
+
+def test_a_masked_part_gives_exact_zeros(convolve):
+    x, w = IMAGE.inputs()
+    x[:, 10:13], x[:, :, 30:] = 0, 0
+    assert_close(convolve(x, w), IMAGE.exactly(x, w))
+
+
+@pytest.mark.parametrize("step", [1, 1 / 16])
+def test_sums_of_small_integers_are_exact_also_for_one_filter_among_others(convolve, step):
+    x, w = IMAGE.inputs()
+    x, w[..., 7] = np.rint(x * 20), np.rint(w[..., 7] * 3) * step
+    np.testing.assert_array_equal(convolve(x, w)[..., 7], IMAGE.exactly(x, w)[..., 7])
+
+
+def test_a_box_filter_keeps_a_flat_image_flat(convolve):
+    x, w = IMAGE.inputs()
+    assert np.ptp(convolve(np.full_like(x, 0.7), np.full_like(w, 1 / 9))[:, 1:-1, 1:-1]) == 0
+
+
+def test_an_infinite_weight_keeps_its_sign(convolve):
+    x, w = IMAGE.inputs()
+    w[0, 2, 1, 1, 4] = np.inf
+    assert_close(convolve(x, w), IMAGE.exactly(x, w))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["image", "few tiles"])
+def test_threads_change_no_bit(name):
+    inputs = CASES[name].inputs()
+    np.testing.assert_array_equal(*(convolver(CASES[name], threads=threads)(*inputs) for threads in (1, 3)))
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_it_touches_no_memory_beside_its_tensors():
+    assert int(python(str(ROOT / "tests/helpers/guard_pages.py"), "winograd").stdout) == 4
