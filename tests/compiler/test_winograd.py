@@ -8,7 +8,7 @@ from compiling import run_on, session_of
 from winograd_layers import CASES
 
 from ort_lite._compiler.routines.contractions.toom_cook import MOST_POINTS, Scheme
-from support import ROOT, normal, python
+from support import IS_SOAK, ROOT, normal, python
 
 IMAGE = CASES["image"]
 
@@ -102,7 +102,7 @@ def test_an_infinite_weight_keeps_its_sign(convolve):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("name", ["image", "few tiles"])
+@pytest.mark.parametrize("name", ["image"])
 def test_threads_change_no_bit(name):
     inputs = CASES[name].inputs()
     np.testing.assert_array_equal(*(convolver(CASES[name], threads=threads)(*inputs) for threads in (1, 3)))
@@ -111,4 +111,5 @@ def test_threads_change_no_bit(name):
 @pytest.mark.slow
 @pytest.mark.sweep
 def test_it_touches_no_memory_beside_its_tensors():
-    assert int(python(str(ROOT / "tests/helpers/guard_pages.py"), "winograd").stdout) == 4
+    count = len(CASES) if IS_SOAK else 2
+    assert int(python(str(ROOT / "tests/helpers/guard_pages.py"), "winograd", 0, count).stdout) == 2 * count

@@ -13,6 +13,7 @@ from authoring import session_for
 from compiling import session_of
 from generated_bodies import generate
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
+from winograd_layers import CASES
 
 from ort_lite import ops
 from support import normal
@@ -132,6 +133,20 @@ def check_depthwise(seeds):
     return count
 
 
+def check_winograd(numbers):
+    count = 0
+    for case in ([*CASES.values()][number] for number in numbers):
+        x, w = case.inputs()
+        x.flat[[0, -1]] = np.nan  # the cells at both ends are computed twice
+        count += check_between_guards(session_of(case.convolved, x, w, kernels="compiled"), [x, w])
+    return count
+
+
 name, *ends = sys.argv[1:]
-of_seeds = {"generated": check_generated, "control flow": check_control_flow, "depthwise": check_depthwise}
+of_seeds = {
+    "generated": check_generated,
+    "control flow": check_control_flow,
+    "depthwise": check_depthwise,
+    "winograd": check_winograd,
+}
 print(of_seeds[name](range(*map(int, ends))) if name in of_seeds else check_operator(name))

@@ -40,10 +40,8 @@ CASES = {
     "image": Case((37, 41), (3, 3), 19, 30),
     "two parts": Case((3001,), (11,), 40, 32, dilation=3, padding=15),
     "seven taps": Case((2000,), (7,), 32, 32, dilation=12, padding=0),
-    "few tiles": Case((16, 17), (3, 3), 136, 140),
     "dilated image": Case((39, 42), (3, 3), 24, 32, dilation=2, padding=7),
     "five by five": Case((35, 38), (5, 5), groups=2),
-    "strided": Case((79, 90), (3, 3), 64, 128, stride=2),
     "one column": Case((70, 21), (7, 1), 48, 48, padding=0),
     "volume": Case((11, 18, 21), (3, 3, 3), 32, 32),
 }

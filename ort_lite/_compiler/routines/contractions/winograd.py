@@ -42,7 +42,7 @@ from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch,
 from ort_lite._compiler.routines.control import Cell, for_loop, when
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
-from ort_lite._compiler.vectors.vector import FLOAT32, Vector, constant, index, larger, smaller, where
+from ort_lite._compiler.vectors.vector import FLOAT32, Vector, constant, index, smaller, where
 
 FEWEST_CHANNELS = 16
 _FEWEST_TILES, _MOST_TILES = 24, 96  # of a block. With fewer, its weights would not arrive from the L3 cache in time.
