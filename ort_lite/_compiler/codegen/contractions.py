@@ -9,11 +9,12 @@ from ort_lite._compiler.codegen.loops import emit_nest
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program.expressions import Size
-from ort_lite._compiler.program.steps import INT64
+from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.routines.contractions.layer import Epilogue
 from ort_lite._compiler.routines.control import when
 from ort_lite._compiler.scheduling.epilogues import TILE, ContractionGroup, Tile
 from ort_lite._compiler.scheduling.loop_body import Load
+from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.vectors import trace
 
 
@@ -42,4 +43,14 @@ def _epilogue(group: ContractionGroup, scope: Scope) -> Epilogue:
         for nest in stage.nests:
             emit_nest(nest, inside.inner())
 
-    return Epilogue(emit, parcel)
+    return Epilogue(emit, parcel, tuple(scope.tensors[step] for step in _like_the_result(group)))
+
+
+def _like_the_result(group: ContractionGroup) -> list[Step]:
+    found = [
+        value.detail
+        for nest in group.stages[0].nests
+        for value in nest.all_values
+        if isinstance(value, Load) and nest.vector and stride_of(value.offset, nest.vector) == 1
+    ]
+    return [step for step in dict.fromkeys(found) if step.shape and step.count == group.contraction.count]

@@ -29,7 +29,7 @@ from ort_lite._compiler.routines.contractions.blocking import (
 )
 from ort_lite._compiler.routines.contractions.indirection import Reading, Windows
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
-from ort_lite._compiler.routines.contractions.microkernel import Indirect, Matrix, Panels, multiply
+from ort_lite._compiler.routines.contractions.microkernel import Indirect, Matrix, Panels, Prefetches, multiply
 from ort_lite._compiler.routines.control import Cell, for_loop, while_loop
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.lanes import Number
@@ -133,20 +133,27 @@ def _compute_parts(
     layer = grid.layer
     height = least(ceiling(blocks.rows, grid.block.rows), ceiling(grid.down.count, down))
     strip = least(grid.strip_columns, layer.outputs)
-    width = least(ceiling(blocks.columns, strip), ceiling(grid.across.count, across))
+    width = least(ceiling(blocks.columns, strip), grid.across.count)
     windows = Windows(x, layer, reading, height * grid.block.rows)
     pitch = rounded_up(width * strip, PANEL) + PANEL  # a group's last block may write past its columns
     tile = scratch(height * grid.block.rows * pitch, x.dtype)
+    streams_rows = reading is Reading.ROWS and blocks.keeps_weights
     with for_loop(first, last) as part:
         part_down, part_across = grid.down.share(part // across, down), grid.across.share(part % across, across)
         tiles_down, tiles_across = ceiling(part_down.count, height), ceiling(part_across.count, width)
         with for_loop(0, tiles_down) as number:
             top, bottom = map(grid.row, part_down.share(number, tiles_down))
             left = windows.rows(top, bottom - top)
+            results = tuple(Matrix(array, top * layer.columns, layer.columns) for array in epilogue.arrays)
+            ahead = Prefetches(results, _next_rows(x, layer, top, bottom) if streams_rows else None)
             with for_loop(0, tiles_across) as number:
                 start, stop = map(grid.column, part_across.share(number, tiles_across))
-                fill(Matrix(tile, 0, pitch), left, windows.length, weights, layer, bottom - top, start, stop)
+                fill(Matrix(tile, 0, pitch), left, windows.length, weights, layer, bottom - top, start, stop, ahead)
                 epilogue(tile, pitch, top, bottom - top, start, stop - start)
+
+
+def _next_rows(x: Tensor, layer: Layer, top: Vector, bottom: Vector) -> Tensor:
+    return x[bottom * layer.pitch : (2 * bottom - top) * layer.pitch]
 
 
 def fill(
@@ -158,6 +165,7 @@ def fill(
     rows: Number,
     start: Number,
     stop: Number,
+    prefetches: Prefetches | None = None,
 ) -> None:
     """With the result's columns ``start:stop``, of rows that ``Windows`` gave. It may write 15 columns more.
 
@@ -168,8 +176,8 @@ def fill(
     def multiply_group(group: Number, first: Number, last: Number) -> None:
         panel = group * ceiling(layer.outputs, PANEL) + (first - group * layer.outputs) // PANEL
         panels = Panels.packed(weights, layer.taps * layer.channels, panel)
-        channels = left._replace(start=left.start + group * layer.channels)
-        multiply(tile._replace(start=tile.start + first - start), channels, panels, rows, length, last - first, block)
+        channels, ahead = left.moved(group * layer.channels), prefetches and prefetches.moved(first)
+        multiply(tile.moved(first - start), channels, panels, rows, length, last - first, block, prefetches=ahead)
 
     if is_fixed(layer.groups) and layer.groups == 1:
         multiply_group(0, start, stop)

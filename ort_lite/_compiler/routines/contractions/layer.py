@@ -56,6 +56,7 @@ class Epilogue(NamedTuple):
 
     emit: Callable[..., None]
     carried: tuple[Any, ...]
+    arrays: tuple[Any, ...] = ()  # tensors of the result's layout that it reads or writes, which are worth prefetching
 
     def __call__(self, tile: Any, pitch: Any, first_row: Any, rows: Any, first_column: Any, columns: Any) -> None:
         """Takes a finished part of the result, whose element ``[r, c]`` is ``tile[r * pitch + c]``.

@@ -1,4 +1,4 @@
-"""Multiplies rows by packed weights, into a tile. It is serial, and takes no memory.
+"""Multiplies rows by packed weights, into a tile. It is serial.
 
 The weights ``[depth, columns]`` are packed as ``[panels, depth, 16]``. With blocks of 2 rows and 16 columns:
 
@@ -12,10 +12,14 @@ Each chunk's sums start from 0, which keeps the error small. The chunks depend o
 depend on where in a tile it lies.
 """
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
+from ort_lite._compiler.kernels.resources import scratch
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines.contractions.blocking import (
     PANEL,
@@ -30,10 +34,13 @@ from ort_lite._compiler.routines.contractions.blocking import (
 from ort_lite._compiler.routines.control import Cell, for_loop, subroutine, when
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
-from ort_lite._compiler.vectors.trace import POINTER, builder
-from ort_lite._compiler.vectors.vector import Vector, constant, convert, fma, index, where
+from ort_lite._compiler.vectors.trace import I32, POINTER, builder
+from ort_lite._compiler.vectors.vector import FLOAT64, Vector, constant, convert, fma, index, where
 
 CHUNK = 256  # the most terms that are summed in a register
+_MOST_CHUNKS = 64  # that are summed in the tile
+_FEWEST_SUMS = 8  # with fewer, a block would take no less time: each addition waits for the one before
+_LINE = 64  # bytes
 
 
 class Matrix(NamedTuple):
@@ -47,6 +54,9 @@ class Matrix(NamedTuple):
     def runs(self) -> int:
         return 1
 
+    def moved(self, columns: Number) -> "Matrix":
+        return self._replace(start=index(self.start + columns))
+
     def run_of(self, row: Number, run: Number, length: Number, dtype: np.dtype) -> Tensor:
         return self.tensor.window(self.start + row * self.pitch, length)
 
@@ -58,6 +68,9 @@ class Indirect(NamedTuple):
     start: Number
     pitch: Number
     runs: Number
+
+    def moved(self, columns: Number) -> "Indirect":
+        return self._replace(start=index(self.start + columns))
 
     def run_of(self, row: Number, run: Number, length: Number, dtype: np.dtype) -> Tensor:
         pointer = builder().inttoptr(self.addresses[run * self.pitch + row].value, POINTER)
@@ -80,6 +93,16 @@ class Panels(NamedTuple):
         return self.start + column // PANEL * self.pitch + k * PANEL + column % PANEL
 
 
+class Prefetches(NamedTuple):
+    """What the caller will need next. Its fetching is spread over the product, whose arithmetic hides it."""
+
+    matrices: tuple[Matrix, ...] = ()  # of each, the part that the tile has of the result
+    run: Tensor | None = None  # all of it. Without one, the microkernel fetches its own weights ahead.
+
+    def moved(self, columns: Number) -> "Prefetches":
+        return self._replace(matrices=tuple(matrix.moved(columns) for matrix in self.matrices))
+
+
 def multiply(
     tile: Matrix,
     left: Matrix | Indirect,
@@ -89,6 +112,7 @@ def multiply(
     columns: Number,
     block: RegisterBlock | None = None,
     chunk: int = CHUNK,
+    prefetches: Prefetches | None = None,
 ) -> None:
     """``tile[:rows, :columns] = left[:rows] @ weights[:, :columns]``, where each run of ``left`` has this ``length``.
 
@@ -96,111 +120,193 @@ def multiply(
     their machine code if their ``int``s agree, so pass ``index(number)`` for one that differs.
     """
     block = block or register_block(trace.current().unit.target, tile.tensor.dtype, columns)
-    tile, left, weights = (part._replace(start=index(part.start)) for part in (tile, left, weights))
-    _multiply(tile, left, weights, (length,), rows, columns, block=block, most_terms=chunk)
+    weights = weights._replace(start=index(weights.start))
+    product = _Product(tile.moved(0), left.moved(0), weights, length, prefetches or Prefetches())
+    _multiply(product, rows, columns, block=block, most_terms=chunk)
+
+
+class _Product(NamedTuple):
+    tile: Matrix
+    left: Matrix | Indirect
+    weights: Panels
+    length: Number
+    prefetches: Prefetches
+
+    def from_column(self, column: Vector) -> "_Product":
+        weights = self.weights._replace(start=self.weights.position(0, column))
+        return self._replace(tile=self.tile.moved(column), weights=weights, prefetches=self.prefetches.moved(column))
 
 
 class _Chunk(NamedTuple):
-    """The elements ``start:stop`` of the runs ``first_run:last_run``, each of which has ``length``."""
+    """The elements ``start:stop`` of the runs ``first_run:last_run``."""
 
     first_run: Number
     last_run: Number
     start: Number
     stop: Number
-    length: Number
+    is_added: Vector  # to what the tile has
+    is_last: Vector
+
+
+class _Stream(NamedTuple):
+    """Prefetches ``pace`` bytes of a tensor for each term that a block of registers adds."""
+
+    tensor: Tensor
+    position: Cell  # in bytes
+    pace: Vector
+
+    def advance(self, terms: int, offsets: Sequence[Number]) -> None:
+        for offset in offsets:
+            _prefetch(self.tensor, self.position.get() + offset * self.tensor.itemsize)
+        self.position.add(self.pace * terms)
+
+
+def _prefetch(tensor: Tensor, byte: Vector) -> None:
+    """Into the L2 cache. It may lie outside the tensor."""
+    pointer = builder().gep(tensor.pointer, [byte.value])
+    trace.external("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
 @subroutine
-def _multiply(
-    tile: Matrix,
-    left: Matrix | Indirect,
-    weights: Panels,
-    run: tuple[Number],
-    rows: Vector,
-    columns: Vector,
-    *,
-    block: RegisterBlock,
-    most_terms: int,
-) -> None:
+def _multiply(product: _Product, rows: Vector, columns: Vector, *, block: RegisterBlock, most_terms: int) -> None:
     builder().function.attributes.add("noinline")  # its loops need every register
-    (length,) = run
+    runs, length, fetched = product.left.runs, product.length, product.prefetches.run
     parts = most(ceiling(length, most_terms), 1)
     part = most(rounded_up(ceiling(length, parts), _unrolling(length)), 1)
     together = most(most_terms // part, 1)
-    with for_loop(0, left.runs, together) as first_run, for_loop(0, most(length, 1), part) as start:
-        last_run = first_run + 1 if is_fixed(together) and together == 1 else least(first_run + together, left.runs)
-        span = (0, length) if is_fixed(parts) and parts == 1 else (start, least(start + part, length))
-        chunk = _Chunk(first_run, last_run, *span, length)
-        next_k = (last_run - 1) * length + chunk.stop
-        wide = columns if block.tail == block.columns else _in_wide_blocks(columns, block, tile)
-        for first, last, width in [(0, wide, block.columns), (wide, columns, block.tail)][: len({*block[1:]})]:
-            with for_loop(first, last, width) as column:
-                following = weights.position(first_run * length + chunk.start, column + width)
-                ahead = where(column + width < columns, following, weights.position(next_k, 0))
-                strip = tile._replace(start=tile.start + column)
-                panels = weights._replace(start=weights.position(0, column))
-                _multiply_strip(strip, left, panels, chunk, rows, ahead, block.rows, width)
+    terms = ceiling(rows, block.rows) * ceiling(columns, block.columns) * runs * length
+    stream = None if fetched is None else _Stream(fetched, Cell(0), ceiling(fetched.size * fetched.itemsize, terms))
+
+    def is_one(count: Number) -> bool:
+        return is_fixed(count) and count == 1
+
+    is_short = is_fixed(runs, length) and parts * ceiling(runs, together) <= _MOST_CHUNKS
+    totals = None if is_short else _Totals(product.tile, rows, columns, parts * ceiling(runs, together))
+    with for_loop(0, runs, together) as first_run, for_loop(0, most(length, 1), part) as start:
+        last_run = first_run + 1 if is_one(together) else least(first_run + together, runs)
+        span = (0, length) if is_one(parts) else (start, least(start + part, length))
+        is_added = totals.has_room() if totals else (first_run | start) != 0
+        chunk = _Chunk(first_run, last_run, *span, is_added, (last_run == runs) & (span[1] == length))
+        _multiply_chunk(product, chunk, rows, columns, block, stream)
+        if totals:
+            totals.count_chunk(chunk.is_last)
 
 
-def _in_wide_blocks(columns: Vector, block: RegisterBlock, tile: Matrix) -> Vector:
-    """The columns that fill all the registers of their blocks."""
-    return (columns + lanes.width(tile.tensor) - 1) // block.columns * block.columns
+class _Totals:
+    """Of a very long sum, in float64. The tile itself adds up only so many chunks, or its rounding would show."""
+
+    def __init__(self, tile: Matrix, rows: Vector, columns: Vector, chunks: Number) -> None:
+        self._tile, self._rows, self._columns, self._chunks = tile, rows, columns, Cell(0)
+        self._is_needed = index(chunks) > _MOST_CHUNKS
+        self._totals = scratch(where(self._is_needed, rows * columns, 0), FLOAT64)
+
+    def has_room(self) -> Vector:
+        """Whether the tile holds a sum to which the next chunk is added."""
+        return self._chunks.get() % _MOST_CHUNKS != 0
+
+    def count_chunk(self, is_last: Vector) -> None:
+        self._chunks.add(1)
+        with when(self._is_needed & (is_last | ~self.has_room()), likely=False):
+            _add_to_totals(self._totals, self._tile, self._rows, self._columns, self._chunks.get() > _MOST_CHUNKS)
+
+
+def _add_to_totals(totals: Tensor, tile: Matrix, rows: Vector, columns: Vector, has_earlier: Vector) -> None:
+    """The tile gets them back, rounded."""
+    with for_loop(0, rows * columns) as at:
+        row, column = divmod(at, columns)
+        place = tile.start + row * tile.pitch + column
+        total = where(has_earlier, totals[at], 0.0) + tile.tensor[place].astype(FLOAT64)
+        totals[at] = tile.tensor[place] = total
 
 
 def _unrolling(length: Number) -> int:
-    return next((count for count in (4, 3, 2) if is_fixed(length) and length % count == 0), 2)
+    return 3 if is_fixed(length) and length % 6 == 3 else 2
 
 
-def _multiply_strip(
-    tile: Matrix,
-    left: Matrix | Indirect,
-    weights: Panels,
-    chunk: _Chunk,
-    rows: Vector,
-    ahead: Vector,
-    height: int,
-    width: int,
+def _multiply_chunk(
+    product: _Product, chunk: _Chunk, rows: Vector, columns: Vector, block: RegisterBlock, stream: _Stream | None
 ) -> None:
-    """All the rows, by one block of columns. Meanwhile it fetches the next block's weights, from ``ahead`` on."""
-    dtype, unrolling = tile.tensor.dtype, _unrolling(chunk.length)
-    vector = lanes.width(dtype)
-    columns = range(0, width, vector)
-    fetched, pace = Cell(ahead), least(ceiling(unrolling * PANEL * height, most(rows, 1)), unrolling * PANEL)
-    with for_loop(0, rows, height) as top:
-        sums = [[Cell(constant(0, dtype, vector)) for _ in columns] for _ in range(height)]
-        # A block that reaches past the last row repeats it.
-        numbers = [top, *(least(top + row, rows - 1) for row in range(1, height))]
-        with for_loop(chunk.first_run, chunk.last_run) as run:
-            sources = [left.run_of(number, run, chunk.length, dtype) for number in numbers]
-            origin = weights.position(run * chunk.length, 0)
+    weights, vector = product.weights, lanes.width(product.tile.tensor)
+    first_k, next_k = chunk.first_run * product.length + chunk.start, (chunk.last_run - 1) * product.length + chunk.stop
+    after = where(chunk.is_last, weights.position(0, rounded_up(columns, PANEL)), weights.position(next_k, 0))
+    pace = ceiling(PANEL * weights.tensor.itemsize * block.rows, most(rows, block.rows))
 
-            def add_term(k: Vector) -> None:
-                at = origin + k * PANEL
-                factors = [weights.tensor.load(at + c // PANEL * weights.pitch + c % PANEL, vector) for c in columns]
-                for source, row in zip(sources, sums, strict=True):
-                    element = convert(source[k], dtype, vector)
-                    for factor, total in zip(factors, row, strict=True):
-                        total.set(fma(element, factor, total.get()))
+    def strip(column: Vector, width: int) -> _Strip:
+        """Unless the caller has a better use for it, its stream fetches the next strip's weights."""
+        ahead = where(column + width < columns, weights.position(first_k, column + width), after)
+        of_weights = _Stream(weights.tensor, Cell(ahead * weights.tensor.itemsize), pace)
+        return _Strip(product.from_column(column), chunk, width, stream or of_weights)
+
+    wide = columns if block.tail == block.columns else (columns + vector - 1) // block.columns * block.columns
+    short, tall = _rows_in_tall_blocks(rows, block, vector)
+    with for_loop(0, wide, block.columns) as column:
+        whole = strip(column, block.columns)
+        with for_loop(0, tall, block.rows) as top:
+            whole.multiply([top + row for row in range(block.rows)], _unrolling(product.length))
+        whole.multiply_rest(tall, rows, short)
+    if block.tail != block.columns:
+        with for_loop(wide, columns, block.tail) as column:
+            strip(column, block.tail).multiply_rest(0, rows, block.rows)
+
+
+def _rows_in_tall_blocks(rows: Vector, block: RegisterBlock, vector: int) -> tuple[int, Vector]:
+    """The height of a short block too. 20 rows are 2 blocks of 6 and 2 of 4, rather than 3 and 1."""
+    short = min(ceiling(_FEWEST_SUMS * vector, block.columns), block.rows)
+    left_over = rows % block.rows
+    gives_one_up = (rows >= block.rows) & (-(left_over + block.rows) % short < -left_over % short)
+    return short, rows - left_over - where(gives_one_up, block.rows, 0)
+
+
+class _Strip(NamedTuple):
+    """A chunk of one block of columns."""
+
+    product: _Product
+    chunk: _Chunk
+    width: int
+    stream: _Stream
+
+    def multiply_rest(self, first: Number, rows: Vector, height: int) -> None:
+        """A block that reaches past the last row repeats it."""
+        with for_loop(first, rows, height) as top:
+            self.multiply([top, *(least(top + row, rows - 1) for row in range(1, height))], 1)
+
+    def multiply(self, rows: list[Vector], unrolling: int) -> None:
+        """One block of registers."""
+        (tile, left, weights, length, prefetches), chunk = self.product, self.chunk
+        dtype, vector = tile.tensor.dtype, lanes.width(tile.tensor)
+        columns = range(0, self.width, vector)
+        offsets = [column // PANEL * weights.pitch + column % PANEL for column in columns]
+        self._prefetch_matrices(rows)
+        sums = [Cell(constant(0, dtype, vector)) for _ in range(len(rows) * len(columns))]
+        with for_loop(chunk.first_run, chunk.last_run) as run:
+            sources = [left.run_of(row, run, length, dtype) for row in rows]
+            origin = weights.position(run * length, 0)
+
+            def add_terms(first: Vector, count: int) -> None:
+                totals = [total.get() for total in sums]
+                for k in (first + step for step in range(count)):
+                    factors = [weights.tensor.load(origin + k * PANEL + offset, vector) for offset in offsets]
+                    elements = (convert(source[k], dtype, vector) for source in sources)
+                    pairs = ((element, factor) for element in elements for factor in factors)
+                    totals = [fma(*pair, total) for pair, total in zip(pairs, totals, strict=True)]
+                for cell, total in zip(sums, totals, strict=True):
+                    cell.set(total)
 
             with for_loop(chunk.start, chunk.stop - (unrolling - 1), unrolling) as k:
-                for panel in range(ceiling(width, PANEL)):
-                    weights.tensor.prefetch(fetched.get() + panel * weights.pitch)
-                fetched.add(pace)
-                for step in range(unrolling):
-                    add_term(k + step)
-            if not is_fixed(chunk.length) or chunk.length % unrolling:
+                self.stream.advance(unrolling, offsets[:: PANEL // vector] if prefetches.run is None else [0])
+                add_terms(k, unrolling)
+            if unrolling > 1 and not (is_fixed(length) and length % unrolling == 0):
                 with when((index(chunk.stop - chunk.start) & 1) != 0):
-                    add_term(index(chunk.stop - 1))
-        _store(tile, top, rows, sums, (chunk.first_run | chunk.start) != 0)
+                    add_terms(index(chunk.stop - 1), 1)
+        places = [at + column for at in (tile.start + row * tile.pitch for row in rows) for column in columns]
+        with when(chunk.is_added):  # before any store, since a row may repeat
+            for place, total in zip(places, sums, strict=True):
+                total.add(tile.tensor.load(place, vector))
+        for place, total in zip(places, sums, strict=True):
+            tile.tensor.store(place, total.get())
 
-
-def _store(tile: Matrix, top: Vector, rows: Vector, sums: list[list[Cell]], is_added: Vector) -> None:
-    for number, row in enumerate(sums):
-        with when(top + number < rows, likely=True):
-            vector = row[0].get().lanes
-            origin = tile.start + (top + number) * tile.pitch
-            with when(is_added):
-                for at, total in enumerate(row):
-                    total.add(tile.tensor.load(origin + at * vector, vector))
-            for at, total in enumerate(row):
-                tile.tensor.store(origin + at * vector, total.get())
+    def _prefetch_matrices(self, rows: list[Vector]) -> None:
+        with when(self.chunk.is_last):
+            for (tensor, start, pitch), row in itertools.product(self.product.prefetches.matrices, rows):
+                for byte in range(0, self.width * tensor.itemsize, _LINE):
+                    _prefetch(tensor, (start + row * pitch) * tensor.itemsize + byte)
