@@ -74,13 +74,8 @@ def object_code(
 def compiled_ahead(
     jobs: Mapping[str, "Job"], target: Target, checked: bool
 ) -> Generator[tuple[str, ObjectCode], None, None]:
-    """Those that the cache has or other processes can compile, by key. ``object_code`` must make the rest."""
-    missing = {}
-    for key, job in jobs.items():
-        if code := _cached(key):
-            yield key, code
-        else:
-            missing[key] = job
+    """Has other processes compile what the cache lacks, and gives that by key. ``object_code`` must make the rest."""
+    missing = {key: job for key, job in jobs.items() if not _cached(key)}
     if len(missing) < 2:
         return
     from ort_lite._compiler.machine import backend, workers
