@@ -124,13 +124,14 @@ def _direct_time(layer: Layer) -> float:
 
 
 def _transformed(found: Found, tiling: Tiling) -> Step:
-    """``[groups, panels, points * parts * channels, 16]``, rounded only once."""
+    """``[groups, strips, points, panels, parts * channels, 16]``, rounded only once."""
     groups, taps, channels, outputs = found.weights.shape
     matrix = functools.reduce(np.kron, map(_of_taps, tiling.schemes, found.layer.axes))
     flat = steps.reshape(steps.cast(found.weights, _FLOAT64), (groups, taps, channels * outputs))
     product = steps.MatMul((steps.constant(matrix[None]), flat), _FLOAT64, (groups, len(matrix), channels * outputs))
-    rows = steps.reshape(steps.cast(product, _FLOAT32), (groups, len(matrix) * channels, outputs))
-    return in_panels(padded(rows, 2, sizes.ceiling(outputs, tiling.strip) * tiling.strip))
+    shape, strips = (groups, tiling.points, tiling.parts * channels), sizes.ceiling(outputs, tiling.strip)
+    wide = padded(steps.reshape(steps.cast(product, _FLOAT32), (*shape, outputs)), 3, strips * tiling.strip)
+    return in_panels(steps.transpose(steps.reshape(wide, (*shape, strips, tiling.strip)), (0, 3, 1, 2, 4)))
 
 
 def _of_taps(scheme: Scheme, axis: WindowAxis) -> Matrix:

@@ -56,7 +56,7 @@ _LEAST_SHARE = 2.0**-13  # of a cell's largest pixel. Rounding errors are about 
 
 class _Job(NamedTuple):
     x: Tensor
-    weights: Tensor  # [groups, panels, points, parts, channels, 16]
+    weights: Tensor  # [groups, strips, points, panels, parts * channels, 16]
     direct_weights: Tensor
     tiling: Tiling
     epilogue: Epilogue
@@ -92,6 +92,9 @@ class _Shifted(NamedTuple):
     pitch: Number
     runs: int
     shift: int
+
+    def moved(self, columns: Number) -> "_Shifted":
+        return self._replace(start=index(self.start + columns))
 
     def run_of(self, row: Number, run: Number, length: Number, dtype: np.dtype) -> Tensor:
         return self.tensor.window(self.start + (row + run * self.shift) * self.pitch, length)
@@ -209,12 +212,11 @@ def _multiply_points(
 ) -> None:
     tiling, channels = job.tiling, job.tiling.layer.channels
     depth, tiles = tiling.parts * channels, tiling.tiles_of_cell
-    panel = (span.group * tiling.strips * tiling.strip + column) // PANEL
-    panels = Panels.packed(job.weights, tiling.points * depth, panel)
+    panel = (span.group * tiling.strips * tiling.strip + column) // PANEL * tiling.points
     with for_loop(0, tiling.points) as point:
         start = point * span.point_pitch + (first - span.first) * tiles * span.tile_pitch
         left = _Shifted(span.inputs, start, span.tile_pitch, tiling.parts, tiles)
-        right = panels._replace(start=panels.position(point * depth, 0))
+        right = Panels.packed(job.weights, depth, panel + point * (tiling.strip // PANEL))
         target = Matrix(products, point * pitch, tiling.strip)
         multiply(target, left, right, (last - first) * tiles, channels, tiling.strip, chunk=tiling.chunk)
 
