@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ort_lite._compiler.contractions import depthwise, direct, pools, winograd
+from ort_lite._compiler.contractions import depthwise, direct, narrow, pools, winograd
 from ort_lite._compiler.contractions.hints import Hints
 from ort_lite._compiler.contractions.layout import with_late_transposes
 from ort_lite._compiler.contractions.recognition import Found, recognized
@@ -19,6 +19,7 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.program.substitution import Substitution
 
 _ALGORITHMS: list[Callable[[Found, Hints], steps.Contraction | None]] = [  # the first that takes a layer gets it
+    narrow.plan,
     depthwise.plan,
     winograd.plan,
     direct.plan,
@@ -95,7 +96,7 @@ class _Lowering:
     def _gains(self, found: Found) -> bool:
         layer = found.layer
         rows, channels, columns = map(self._hints.typical, (layer.rows, layer.channels, layer.columns))
-        if layer.taps > 1 or self._hints.is_weight(found.weights):
+        if layer.taps > 1 or self._hints.is_weight(found.weights) or narrow.has_nibbles(found.weights):
             return max(channels, columns) >= _FEWEST_CHANNELS
         return layer.groups == 1 and not self._reduces_a_product and min(rows, channels, columns) >= _LEAST_REPAYING
 

@@ -1,0 +1,253 @@
+"""A matrix product whose weights stay narrow in memory: float16, or ``(code - zero) * scale`` with 8 or 4 bits a code.
+
+A few rows read each weight about once, so they widen it in a register. Each block's scale is applied to its sum:
+
+    for each panel of 16 columns:
+        for each block of the depth:
+            total += scale[block] * sum(x[k] * (code[k] - zero[block]) for k in the block)
+
+More rows widen a strip of columns into scratch memory, and use the microkernel. So do a few rows whose result is not
+finite, since only the weights themselves tell an infinity from a NaN or from an overflow of a block's sum.
+
+A nibble becomes a float with no conversion. In a word whose exponent has every bit set, one mask keeps a nibble and
+those bits of the exponent that give it the place value 1:
+
+    0xFFFF4A31 & 0x47000F00 = 0x47000A00, which is 32768.0 + 10
+
+Subtracting ``32768.0 + zero`` is then exact. With the multiply-add that makes three instructions for each vector.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ort_lite._compiler.kernels.resources import parallel, scratch
+from ort_lite._compiler.kernels.tensor import Tensor
+from ort_lite._compiler.routines.contractions.blocking import (
+    PANEL,
+    ceiling,
+    is_fixed,
+    least,
+    register_block,
+    rounded_up,
+)
+from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
+from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, multiply
+from ort_lite._compiler.routines.control import Cell, for_loop, when
+from ort_lite._compiler.vectors import lanes, trace
+from ort_lite._compiler.vectors.lanes import Number
+from ort_lite._compiler.vectors.vector import FLOAT32, Vector, constant, fma, index, where
+
+RUN = 8  # terms that are widened together: the nibbles of one word
+_WORD = np.dtype(np.uint32)
+_FEW_ROWS = 4  # for more, it is quicker to widen the weights once
+_MOST_ROWS = 288  # that share one widening
+_LINE, _AHEAD = 64, 2048  # bytes
+_WEIGHTS_AN_OPERATION = 4  # in the units of ``parallel``
+
+
+class Format(NamedTuple):
+    """How the weights are stored. The depth is padded to whole runs.
+
+    The codes are ``[panels, depth, 16]``, and nibbles ``[panels, depth / 8, 16]`` in words, lowest first. Scales and
+    zero points are ``[panels, blocks, 16]``.
+    """
+
+    has_nibbles: bool
+    is_by_columns: bool  # the words are ``[columns, depth / 8]`` instead, as they come, and a task transposes them
+    block: int | None  # terms that share a scale and a zero point; None for all
+    has_scales: bool
+    zero: int | None  # None if there is a tensor of them
+
+
+class _Weights(NamedTuple):
+    codes: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    depth: Number
+    form: Format
+
+    @property
+    def padded_depth(self) -> Number:
+        return rounded_up(self.depth, RUN)
+
+    @property
+    def blocks(self) -> Number:
+        return ceiling(self.depth, self.form.block) if self.form.block else 1
+
+
+@trace.inline
+def narrow_product(x: Tensor, codes: Tensor, *operands: Any, form: Format, strip: int) -> None:
+    """``operands`` are the scales and the zero points, if there are any, the layer and the epilogue.
+
+    A tile has ``strip`` columns.
+    """
+    *tensors, layer, epilogue = operands
+    scales, zeros = tensors[0] if form.has_scales else None, tensors[-1] if form.zero is None else None
+    weights = _Weights(codes.view(_WORD) if form.has_nibbles else codes, scales, zeros, layer.channels, form)
+    bands = ceiling(layer.rows, _MOST_ROWS)
+    height = ceiling(layer.rows, bands)
+    cost = height * strip * layer.channels // _WEIGHTS_AN_OPERATION
+    parallel(_compute_tiles, bands * ceiling(layer.columns, strip), cost, x, weights, layer, epilogue, height, strip)
+
+
+@trace.inline
+def _compute_tiles(
+    first: Number,
+    last: Number,
+    x: Tensor,
+    weights: _Weights,
+    layer: Layer,
+    epilogue: Epilogue,
+    height: Number,
+    strip: int,
+) -> None:
+    depth, strips = weights.padded_depth, ceiling(layer.columns, strip)
+    tile, wide = scratch(height * strip, FLOAT32), scratch(depth * strip, FLOAT32)
+    transposed = scratch(depth // RUN * strip, _WORD) if weights.form.is_by_columns else None
+    with for_loop(first, last) as number:
+        top, column = number // strips * height, number % strips * strip
+        rows, columns = least(layer.rows - top, height), least(layer.columns - column, strip)
+        left = Matrix(x, top * layer.pitch + layer.first, layer.pitch)
+        if transposed is not None:
+            _transpose_words(transposed, weights, column, columns)
+
+        def panel_at(offset: Vector) -> _Panel:
+            own = (column + offset) // PANEL
+            if transposed is None:
+                return _Panel(weights, own, own)
+            return _Panel(weights._replace(codes=transposed), offset // PANEL, own)
+
+        needs_widening = Cell(index(layer.rows) > _FEW_ROWS)
+        with when(~needs_widening.get()), for_loop(0, columns, PANEL) as offset, for_loop(0, rows) as row:
+            total = panel_at(offset).times(left.run_of(row, 0, weights.depth, FLOAT32))
+            tile.store(row * strip + offset, total)
+            if weights.form.has_scales:
+                needs_widening.set(needs_widening.get() | lanes.any_of(~np.isfinite(total)))
+        with when(needs_widening.get()):
+            with for_loop(0, columns, PANEL) as offset:
+                panel_at(offset).widen_into(wide, offset * depth)
+            block = register_block(trace.current().unit.target, FLOAT32, strip)
+            multiply(
+                Matrix(tile, 0, strip),
+                left,
+                Panels.packed(wide, depth),
+                rows,
+                weights.depth,
+                rounded_up(columns, PANEL),
+                block,
+            )
+        epilogue(tile, strip, top, rows, column, columns)
+
+
+def _transpose_words(target: Tensor, weights: _Weights, first: Vector, columns: Vector) -> None:
+    """Some columns, into panels. The last column also fills the rest of its panel."""
+    words, side = weights.padded_depth // RUN, min(lanes.width(_WORD), RUN)
+
+    def copy_square(offset: Vector, word: Vector, count: Number | None) -> None:
+        starts = [(first + least(offset + at, columns - 1)) * words + word for at in range(side)]
+        for line in range(0, side * side, _LINE // _WORD.itemsize):  # the next columns lie in one piece
+            weights.codes.prefetch((first + offset + 2 * side) * words + word * side + line)
+        square = lanes.transpose([weights.codes.load(start, side, count) for start in starts])
+        for at, row in enumerate(square):
+            with when(count is None or at < count):
+                target.store((offset // PANEL * words + word + at) * PANEL + offset % PANEL, row)
+
+    whole = words // side * side
+    with for_loop(0, rounded_up(columns, PANEL), side) as offset:
+        with for_loop(0, whole, side) as word:
+            copy_square(offset, word, None)
+        if not is_fixed(words) or whole < words:
+            with when(index(whole) < words):
+                copy_square(offset, index(whole), index(words - whole))
+
+
+class _Panel(NamedTuple):
+    """16 columns of the weights. ``place`` counts the panels of the codes, and ``number`` those of the matrix."""
+
+    weights: _Weights
+    place: Vector
+    number: Vector
+
+    def times(self, row: Tensor) -> Vector:
+        """The product of one row with these columns."""
+        zero, total = constant(0, FLOAT32, PANEL), Cell(constant(0, FLOAT32, PANEL))
+        chains = min(4 * lanes.width(FLOAT32) // PANEL, 4)  # four registers of sums hide the wait for each
+        depth = self.weights.depth
+        is_ragged = not is_fixed(depth) or depth % RUN
+
+        def add_block(block: Vector, start: Number, stop: Number) -> None:
+            sums, zeros = [Cell(zero) for _ in range(chains)], self._zeros(block)
+
+            def add_run(k: Vector, element: Callable[[Vector], Vector]) -> None:
+                for at, weight in enumerate(self._run(k, zeros)):
+                    sums[at % chains].set(fma(element(k + at), weight, sums[at % chains].get()))
+
+            whole = least(stop, depth // RUN * RUN) if is_ragged else stop
+            with for_loop(start, whole, RUN) as k:
+                add_run(k, row.__getitem__)
+            if is_ragged:
+                with when(index(whole) < stop):
+                    add_run(index(whole), lambda k: where(k < depth, row[least(k, depth - 1)], 0))
+            summed = sum((part.get() for part in sums[1:]), sums[0].get())
+            total.set(fma(summed, self._scales(block), total.get()))
+
+        self._for_each_block(add_block)
+        return total.get()
+
+    def widen_into(self, wide: Tensor, origin: Vector) -> None:
+        def widen_block(block: Vector, start: Number, stop: Number) -> None:
+            zeros, scales = self._zeros(block), self._scales(block)
+            with for_loop(start, stop, RUN) as k:
+                for at, weight in enumerate(self._run(k, zeros)):
+                    wide.store(origin + (k + at) * PANEL, weight * scales)
+
+        self._for_each_block(widen_block)
+
+    def _for_each_block(self, body: Callable[[Vector, Number, Number], None]) -> None:
+        depth, size = self.weights.padded_depth, self.weights.form.block
+        if size is None:
+            body(index(0), 0, depth)
+            return
+        with for_loop(0, self.weights.blocks) as block:
+            stop = (block + 1) * size
+            body(block, block * size, stop if is_fixed(depth) and depth % size == 0 else least(stop, depth))
+
+    def _of_block(self, tensor: Tensor, block: Vector) -> Vector:
+        at = (self.number * self.weights.blocks + block) * PANEL
+        tensor.prefetch(at + _AHEAD // 2 // tensor.itemsize)
+        return tensor.load(at, PANEL)
+
+    def _scales(self, block: Vector) -> Vector:
+        scales = self.weights.scales
+        return constant(1, FLOAT32, PANEL) if scales is None else self._of_block(scales, block)
+
+    def _zeros(self, block: Vector) -> Vector:
+        """They are int32 unless they may be fractions."""
+        if self.weights.zeros is None:
+            return constant(self.weights.form.zero, np.dtype(np.int32), PANEL)
+        zeros = self._of_block(self.weights.zeros, block)
+        return zeros if zeros.dtype.kind == "f" else zeros.astype(np.int32)
+
+    def _run(self, k: Vector, zeros: Vector) -> Iterator[Vector]:
+        """``code - zero`` for the terms from ``k`` on."""
+        codes, has_nibbles = self.weights.codes, self.weights.form.has_nibbles
+        rows = 1 if has_nibbles else RUN
+        start = (self.place * (self.weights.padded_depth // RUN) + (k >> 3)) * rows * PANEL
+        for offset in range(0, rows * PANEL * codes.itemsize, _LINE):
+            codes.prefetch(start + (offset + _AHEAD) // codes.itemsize)
+        if has_nibbles:
+            yield from _nibbles(codes.load(start, PANEL), zeros)
+            return
+        for row in range(rows):
+            yield codes.load(start + row * PANEL, PANEL).astype(FLOAT32) - zeros.astype(FLOAT32)
+
+
+def _nibbles(words: Vector, zeros: Vector) -> Iterator[Vector]:
+    for half in (words, words >> 16):
+        filled = half | 0xFFFF0000
+        for shift in range(0, 16, 4):
+            base = np.float32(2 ** (23 - shift))
+            raised = (filled & (int(base.view(_WORD)) | 0xF << shift)).view(FLOAT32)
+            yield raised - base - zeros if zeros.dtype.kind == "f" else raised - (zeros.astype(FLOAT32) + base)
