@@ -72,7 +72,8 @@ class DefinedNode:
         if tuple(dtypes) in self._fitting:
             return
         _check_are_numbers(dtypes)
-        problem = misfit(self.node.call, dtypes) if self.node.schema else _mixed_types(dtypes)
+        without_schema = self.definition.types or _mixed_types
+        problem = misfit(self.node.call, dtypes) if self.node.schema else without_schema(self.node, dtypes)
         if reason := problem or any_of(self.definition.compiles_unless, self.definition.unless)(self.node, dtypes):
             raise NotCompilable(reason)
         self._fitting.add(tuple(dtypes))
@@ -83,7 +84,7 @@ class DefinedNode:
         return [x.astype(np.float16) if is_half and x is not None and x.dtype == np.float32 else x for x in results]
 
 
-def _mixed_types(dtypes: DTypes) -> str | None:
+def _mixed_types(node: Node, dtypes: DTypes) -> str | None:
     kinds = {dtype for dtype in dtypes if dtype is not None}
     return "its inputs are not all of one floating type" if len(kinds) > 1 or kinds.pop().kind != "f" else None
 

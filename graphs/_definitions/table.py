@@ -34,6 +34,7 @@ class Definition:
     sizes: tuple[int, ...] = ()  # the positions of the inputs whose values are sizes, axes or settings
     lists_sizes: bool = True  # whether it takes each of those as a list of numbers, or as a tensor
     widens: bool = True  # whether 16-bit floats reach it as float32. Its results are then rounded.
+    types: Objection | None = None  # for an operator with no schema. By default all inputs have one floating type.
     outputs: Container[int] = (0,)  # the positions of those that it gives in a region
 
     @functools.cached_property

@@ -3,46 +3,135 @@
 import ml_dtypes
 import numpy as np
 import onnx
+from numpy.lib.array_utils import normalize_axis_index
 
-from ort_lite._base.element_types import DType, from_code
-from ort_lite.graphs._definitions.arrays import from_axis
+from ort_lite._base.element_types import DType, from_code, name_of
+from ort_lite.graphs._definitions.arrays import along, from_axis, require, require_rank, require_shape, tensor
+from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
-from ort_lite.graphs._definitions.table import Tensor, defines, not_on
+from ort_lite.graphs._definitions.table import MICROSOFT, Size, Tensor, any_of, defines, not_on, one_of
+
+_CODES = onnx.TensorProto
+_SMALLEST_BLOCK = 16
 
 
 def _spread(node: Node, parameter: Tensor, x: Tensor) -> Tensor:
     """A scale or a zero point, for the whole tensor, for each index of an axis, or for each block of it."""
     if parameter is None:
-        return np.zeros((), np.int8)
-    if parameter.size == 1:
+        return tensor(0, np.int8)
+    block, name = node.get("block_size"), "a scale or a zero point"
+    if parameter.ndim == 0 or (parameter.ndim == 1 and parameter.size == 1):
         return parameter.reshape(())
-    axis = node.get("axis", 1)
-    if block := node.get("block_size"):
-        return parameter.take(np.arange(x.shape[axis]) // block, axis)
-    return from_axis(parameter, axis, x.ndim)
+    axis = normalize_axis_index(node.get("axis", 1), x.ndim)
+    if not block:
+        require_shape(parameter, x.shape[axis : axis + 1], name)
+        return from_axis(parameter, axis, x.ndim)
+    require(block > 0, "the block_size is negative")
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    count = _ceiling(length, block)
+    require_shape(parameter, (*before, count, *after), name)
+    repeated = np.broadcast_to(np.expand_dims(parameter, axis + 1), (*before, count, block, *after))
+    return repeated.reshape(*before, count * block, *after)[along(axis, slice(length))]
+
+
+def _ceiling(dividend: Size, divisor: int) -> Size:
+    return (dividend + divisor - 1) // divisor
 
 
 def _saturated(x: Tensor, zero: Tensor, dtype: DType) -> Tensor:
-    return np.clip(np.rint(x) + zero.astype(np.float32), np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
+    """NaN becomes the lowest value, as in the runtime."""
+    shifted, limits = np.rint(x) + zero.astype(np.float32), np.iinfo(dtype)
+    return np.minimum(np.where(shifted > limits.min, shifted, limits.min), limits.max).astype(dtype)
 
 
-@defines("QuantizeLinear", compiles=False, widens=False)
+def _divides_in_another_type(node: Node, dtypes: DTypes) -> str | None:
+    return None if dtypes[1] == np.float32 else f"its scale is {name_of(dtypes[1])}"
+
+
+_GIVES_INTEGERS = one_of("output_dtype", 0, _CODES.UINT8, _CODES.INT8, _CODES.UINT16, _CODES.INT16)
+
+
+@defines(
+    "QuantizeLinear",
+    widens=False,
+    compiles_unless=any_of(_divides_in_another_type, one_of("precision", 0, _CODES.FLOAT), _GIVES_INTEGERS),
+)
 def _quantize(x: Tensor, scale: Tensor, zero: Tensor = None, *, node: Node) -> Tensor:
-    dtype = from_code(node.get("output_dtype") or onnx.TensorProto.UINT8) if zero is None else zero.dtype
+    dtype = from_code(node.get("output_dtype") or _CODES.UINT8) if zero is None else zero.dtype
     precision = from_code(node["precision"]) if node.get("precision") else scale.dtype
     precision = np.dtype(np.float64) if precision.kind == "i" else precision
-    steps = (x.astype(precision) / _spread(node, scale, x).astype(precision)).astype(np.float64)
+    steps = x.astype(precision) / _spread(node, scale, x).astype(precision)
     if dtype.kind in "iu":
-        return _saturated(steps, _spread(node, zero, x), dtype)
+        return _saturated(steps if precision.itemsize > 2 else steps.astype(np.float32), _spread(node, zero, x), dtype)
+    steps = steps.astype(np.float64)
     steps = np.where(_spread(node, zero, x) == 0, steps, steps + _spread(node, zero, x).astype(np.float64))
     largest = float(ml_dtypes.finfo(dtype).max)
     return np.clip(steps, -largest, largest) if node["saturate"] else steps
 
 
-@defines("DequantizeLinear", compiles=False)
+@defines("DequantizeLinear", widens=False, compiles_unless=one_of("output_dtype", 0, _CODES.FLOAT, _CODES.FLOAT16))
 def _dequantize(x: Tensor, scale: Tensor, zero: Tensor = None, *, node: Node) -> Tensor:
     steps = x.astype(np.float32) - _spread(node, zero, x).astype(np.float32)
-    return steps * _spread(node, scale, x).astype(np.float32)
+    y = steps * _spread(node, scale, x).astype(np.float32)
+    dtype = from_code(node["output_dtype"]) if node.get("output_dtype") else scale.dtype
+    return y.astype(dtype) if dtype == np.float16 else y
+
+
+def _misfit_of_blocks(node: Node, dtypes: DTypes) -> str | None:
+    x, codes, scales, zeros, groups, bias = [*dtypes, None, None, None][:6]
+    if groups is not None:
+        return "it has g_idx"
+    block = node.get("block_size", 0)
+    if min(node.get("K", 0), node.get("N", 0)) < 1 or block < _SMALLEST_BLOCK or block.bit_count() != 1:
+        return "its K, N or block_size is not valid"
+    has_floats = x in (np.float16, np.float32) and scales == x and (bias is None or bias == x)
+    has_codes = codes == np.uint8 and (zeros is None or zeros in (codes, x))
+    return None if has_floats and has_codes else "its inputs are not of the usual types"
+
+
+def _unpacked(rows: Tensor, bits: int) -> Tensor:
+    return rows if bits == 8 else np.stack([rows & 15, rows >> 4], -1).reshape(rows.shape[0], -1)
+
+
+@defines("MatMulNBits", MICROSOFT, types=_misfit_of_blocks, unless=one_of("bits", 4, 8))
+def _product_with_blocks(
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor = None,
+    groups: Tensor = None,
+    bias: Tensor = None,
+    *,
+    K: int = 0,
+    N: int = 0,
+    bits: int = 4,
+    block_size: int = 0,
+    accuracy_level: int = 0,  # it allows ``x`` to be rounded, which this never does
+) -> Tensor:
+    """Each column of the weights is a row of the codes. It has a scale and a zero point for each block."""
+    blocks = _ceiling(K, block_size)
+
+    def by_column(parameter: Tensor, count: int, name: str) -> Tensor:
+        require_shape(parameter, (N * count,) if parameter.ndim == 1 else (N, count), name)
+        return parameter.reshape(N, count)
+
+    require_rank(x, 1)
+    require_shape(x, (*x.shape[:-1], K), "the input")
+    require_shape(codes, (N, blocks, block_size * bits // 8), "the tensor of weights")
+    if zeros is None:
+        zero = 2 ** (bits - 1)
+    elif zeros.dtype == np.uint8:
+        packed = by_column(zeros, _ceiling(blocks * bits, 8), "the tensor of zero points")
+        zero = _unpacked(packed, bits)[:, :blocks, None].astype(np.float32)
+    else:
+        zero = by_column(zeros, blocks, "the tensor of zero points")[..., None]
+    centred = _unpacked(codes.reshape(N, -1), bits).reshape(N, blocks, block_size).astype(np.float32) - zero
+    weights = centred * by_column(scales, blocks, "the tensor of scales")[..., None]
+    y = x @ weights.reshape(N, -1)[:, :K].T
+    if bias is None:
+        return y
+    require_shape(bias, (N,), "the bias")
+    return y + bias
 
 
 def _centered(x: Tensor, zero: Tensor) -> Tensor:
