@@ -56,7 +56,7 @@ _PRICES = {
 _ARITHMETIC = {
     0.1: "reordered Pad",
     0.15: "ReduceMean ReduceSum ReduceMax ReduceMin Clip HardSigmoid Cast InstanceNormalization",
-    0.3: "Div Sqrt Reciprocal Pow LeakyRelu Transpose HardSwish PRelu Softmax",
+    0.3: "Div Sqrt Reciprocal Pow LeakyRelu Transpose QuantizeLinear DequantizeLinear HardSwish PRelu Softmax",
     0.4: "Exp Erf Sigmoid Tanh Gelu",
     0.7: "QuickGelu LayerNormalization Where GatherElements",
     1.0: "BiasGelu FastGelu LogSoftmax SimplifiedLayerNormalization RMSNormalization ReduceL1 ReduceL2 ReduceSumSquare",

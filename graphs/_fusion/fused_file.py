@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from ort_lite._base.opsets import FIRST_IR_WITH_FUNCTIONS
@@ -15,6 +16,7 @@ from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._host.regions import RegionReport
 from ort_lite.graphs._definitions import compiles
+from ort_lite.graphs._definitions.calls import dtype_of
 from ort_lite.graphs._definitions.table import BLOCKED
 from ort_lite.graphs._fusion import costs, function_format, planner, replacement
 from ort_lite.graphs._fusion.legality import classify_nodes, is_a_layer
@@ -67,6 +69,8 @@ def _barred_from_files(
         other = counterparts.get(node)
         if node.domain or not standard_schema("", node.op_type, document.model.opset_imports):
             yield node, "a region in a file holds only standard nodes"
+        elif any(dtype_of(value) == np.float16 for value in (*node.inputs, *node.outputs)):
+            yield node, "the runtime computes float16 together with its neighbours, in float32"
         elif other and other.domain == BLOCKED:
             yield node, "the runtime runs it in its blocked layout"
         elif other and _gains_from_merging(other):

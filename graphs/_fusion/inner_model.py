@@ -65,6 +65,8 @@ def _add_views(graph: onnx.GraphProto, view: Step) -> str:
 
     if isinstance(view, steps.Transpose):
         node = helper.make_node("Transpose", [source], [name], perm=view.order)
+    elif isinstance(view, steps.Map):
+        node = helper.make_node("Cast", [source], [name], to=code_of(view.dtype))
     elif isinstance(view, steps.Slice):
         positions = view.start + view.stride * np.arange(view.shape[view.axis])
         node = helper.make_node("Gather", [source, integers(positions)], [name], axis=view.axis)

@@ -3,6 +3,7 @@
 A region gets one kernel, for the usual case: sizes that broadcast together are equal, and slices lie inside their
 arrays. It takes such inputs at any size, and declines all others. Those go to the region's own nodes, which the
 runtime runs as an inner model. Only where it cannot, or might be wrong, does the region get general kernels.
+Attention over a cache has one more before all these, for a single query.
 
 What depends on weights alone is no part of any kernel. It is computed once, and is an operand of the region's node.
 """
@@ -31,7 +32,8 @@ from ort_lite._compiler.machine.loader import ObjectCode
 from ort_lite._compiler.program import precomputation
 from ort_lite._compiler.program.precomputation import Operand
 from ort_lite._compiler.program.program import Guard, Program
-from ort_lite._compiler.program.steps import Input, Step
+from ort_lite._compiler.program.steps import Contraction, Input, MatMul, Step
+from ort_lite._compiler.routines.contractions.narrow import narrow_product
 from ort_lite._compiler.scheduling.schedule import Schedule, schedule
 from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._compiler.tracing.bodies import Kind
@@ -60,19 +62,21 @@ class Signature(NamedTuple):
     In a file, an initializer stays an input, so that options can replace it. A kernel holds its spec's ``value``.
     ``weights`` has the positions of the inputs that never change, so that a kernel may take them in another form.
     ``typical_shapes`` is empty, or has a shape for each input. It helps to choose a contraction's algorithm.
+    ``halves`` has those of the weights that are float32, and hold only values of float16.
     """
 
     inputs: Sequence[TensorSpec]
     output_dtypes: Sequence[DType]
     weights: frozenset[int] = frozenset()
     typical_shapes: Sequence[Sequence[int]] = ()
+    halves: frozenset[int] = frozenset()
 
 
 def name_by_content(function: onnx.FunctionProto, signature: Signature) -> None:
     """Each gets a domain of its own, since options that have been used cannot gain an operator in an old one."""
     inputs = [(x.dtype, x.dims, None if x.value is None else x.value.tobytes()) for x in signature.inputs]
     facts = inputs, signature.output_dtypes, sorted(signature.weights), [*map(list, signature.typical_shapes)]
-    content = function.SerializeToString(deterministic=True) + repr(facts).encode()
+    content = function.SerializeToString(deterministic=True) + repr((facts, sorted(signature.halves))).encode()
     digest = hashlib.sha256(content).hexdigest()[:16]
     function.domain, function.name = f"{REGION_DOMAIN}{digest}", f"Fused_{digest[:8]}"
 
@@ -131,11 +135,37 @@ class RegionCode:
     def _lowered(self, program: Program) -> Program:
         pairs = zip(program.dimensions, self.signature.typical_shapes, strict=False)
         sizes = {symbol.text: n for symbols, shape in pairs for symbol, n in zip(symbols or (), shape, strict=True)}
+        program = precomputation.through_float16(program, self.signature.halves)
         return lowered(program, Hints(self.weights, sizes))
 
     @functools.cached_property
     def _usual(self) -> Program:
         return self._lowered(self.traced)
+
+    @functools.cached_property
+    def _queries(self) -> str | None:
+        """The name of their count, if it holds attention in which that is open and is not the count of the keys."""
+        products = [step for step in self._usual.steps if isinstance(step, MatMul)]
+        counts = {str(step.shape[-2]) for step in products}
+        counts -= {str(size) for step in products for size in step.operands[1].shape[-2:]}
+        for symbols, spec in zip(self.traced.dimensions, self.signature.inputs, strict=True):
+            for symbol, name in zip(symbols or (), spec.dims or (), strict=False):
+                if symbol.text in counts and isinstance(name, str):
+                    return name
+        return None
+
+    def _for_one_query(self) -> list[Program]:
+        """A decoder's step then reads its cache where that lies, and does not transpose or repeat it."""
+        with contextlib.suppress(SizeNeeded):
+            programs = self._node.substituted({self._queries: 1}).programs("usual") if self._queries else []
+            return [self._lowered(program) for program in programs if program.outputs][:1]
+        return []
+
+    @property
+    def is_for_decoding(self) -> bool:
+        """Whether it has narrow weights or a cache. It then gains most on one row, which is seldom the typical size."""
+        contractions = (step for step in self._usual.steps if isinstance(step, Contraction))
+        return bool(self._queries) or any(step.function is narrow_product for step in contractions)
 
     @functools.cached_property
     def _usual_operands(self) -> list[Operand]:
@@ -173,13 +203,16 @@ class RegionCode:
     @functools.cached_property
     def _whole_programs(self) -> list[Program]:
         """On the function's own inputs."""
-        # The first declines shapes that break a rule, since the runtime's own nodes accept some of those.
-        usual = replace(self._usual, guards=tuple(Guard(guard.margin) for guard in self._usual.guards))
+        # These decline shapes that break a rule, since the runtime's own nodes accept some of those.
+        usual = [
+            replace(program, guards=tuple(Guard(guard.margin) for guard in program.guards))
+            for program in (*self._for_one_query(), self._usual)
+        ]
         if self._has_an_inner_model:
-            return [usual]
+            return usual
         node = self._node.with_dims(lambda at, dims: dims if at in self.weights else [None] * len(dims or ()))
         try:
-            return [usual, *map(self._lowered, node.programs("general"))]
+            return [*usual, *map(self._lowered, node.programs("general"))]
         except SizeNeeded as need:
             raise Unfit(f"it {need}, so each size would need a kernel") from None
 
@@ -187,7 +220,7 @@ class RegionCode:
     def operands(self) -> list[Operand]:
         """The inputs of the region's node. A weight that the inner model cannot unpack is there as it is, too."""
         operands = self._operands_of(self._whole_programs)
-        lacking = set(range(len(self.signature.inputs))).difference(_arguments_among(operands))
+        lacking = set(range(len(self.signature.inputs))).difference(self._arguments_among(operands))
         return [*operands, *sorted(lacking)] if self._has_an_inner_model else operands
 
     @property
@@ -224,7 +257,7 @@ class RegionCode:
         """Empty if the region has general kernels."""
         if not self._has_an_inner_model:
             return b""
-        arguments = [argument for _, argument in sorted(_arguments_among(self.operands).items())]
+        arguments = [argument for _, argument in sorted(self._arguments_among(self.operands).items())]
         model = inner_model.model_of(self.function, self._operand_dtypes, self.signature.output_dtypes, arguments)
         return model.SerializeToString()
 
@@ -237,14 +270,14 @@ class RegionCode:
             usual = replace(usual, schedules={session_target(): self.schedule})
         return [usual, *general]
 
-
-def _arguments_among(operands: Sequence[Operand]) -> dict[int, int | Step]:
-    """For those of the function's inputs that they hold: the position of an operand, or views of one."""
-    found: dict[int, int | Step] = {}
-    for position, operand in enumerate(operands):
-        if isinstance(operand, Step):
-            found.update(precomputation.unpackings(operand, Input((), operand.dtype, operand.shape, position)))
-    return found | {operand: position for position, operand in enumerate(operands) if isinstance(operand, int)}
+    def _arguments_among(self, operands: Sequence[Operand]) -> dict[int, int | Step]:
+        """For those of the function's inputs that they hold: the position of an operand, or views of one."""
+        found: dict[int, int | Step] = {}
+        for position, operand in enumerate(operands):
+            if isinstance(operand, Step):
+                held = Input((), operand.dtype, operand.shape, position)
+                found.update(precomputation.unpackings(operand, held, self.signature.halves))
+        return found | {operand: position for position, operand in enumerate(operands) if isinstance(operand, int)}
 
 
 class Compiled(NamedTuple):

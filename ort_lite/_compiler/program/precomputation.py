@@ -28,13 +28,14 @@ from ort_lite._compiler.program.substitution import Substitution
 Operand = int | Step
 
 _FREE_VIEWS = (steps.Broadcast, steps.Reshape, steps.Slice)  # a kernel reads through these as fast as from a copy
+_FLOAT16 = np.dtype(np.float16)
 _ELEMENTS_AT_A_TIME = 1 << 16
 
 
 def operands_of(program: Program, weights: Collection[int]) -> list[Operand]:
     """``weights`` has positions of inputs with fixed sizes. The other inputs come first, in their order.
 
-    A step that is larger than the weights that it reads stays in the program, unless a contraction needs it so.
+    A step that widens, or is larger than the weights that it reads, stays in the program unless a contraction needs it.
     """
     sources = _sources(program, weights)
     multiplied = multiplied_in(program)
@@ -50,7 +51,7 @@ def operands_of(program: Program, weights: Collection[int]) -> list[Operand]:
             operands[step] = None
         elif isinstance(step, steps.Input):
             operands[step.position] = None
-        elif isinstance(step, _FREE_VIEWS) or _bytes_of(step) > sum(map(_bytes_of, sources[step])):
+        elif isinstance(step, _FREE_VIEWS) or _widens(step) or _bytes_of(step) > sum(map(_bytes_of, sources[step])):
             pending += step.operands
         else:
             operands[step] = None
@@ -77,6 +78,21 @@ def _is_computable(step: Step) -> bool:
     if isinstance(step, steps.Map) and not isinstance(step.function, np.ufunc | Special):
         return step.function is np.where and isinstance(step.count, int)
     return step.can_be_known and not isinstance(step, steps.Update) and all(isinstance(n, int) for n in step.sizes)
+
+
+def _is_a_cast(step: Step) -> bool:
+    return isinstance(step, steps.Map) and step.function is Special.CAST
+
+
+def _widens(step: Step) -> bool:
+    return _is_a_cast(step) and step.dtype.itemsize > step.source.dtype.itemsize
+
+
+def through_float16(program: Program, positions: Collection[int]) -> Program:
+    """For inputs whose values float16 can hold. They are narrowed and widened again, so they can be stored narrow."""
+    inputs = (step for step in program.steps if isinstance(step, steps.Input) and step.position in positions)
+    narrowed = {step: steps.cast(steps.cast(step, _FLOAT16), step.dtype) for step in inputs}
+    return Substitution(narrowed).program(program) if narrowed else program
 
 
 def _bytes_of(step: Step) -> int:
@@ -137,19 +153,26 @@ def without_subnormals(array: NDArray[Any]) -> NDArray[Any]:
     return flushed
 
 
-def unpackings(step: Step, held: Step) -> Iterator[tuple[int, Step]]:
-    """The inputs that ``step`` only rearranges or pads, by position, each as views of ``held``, which has its value."""
+def unpackings(step: Step, held: Step, halves: Collection[int] = ()) -> Iterator[tuple[int, Step]]:
+    """The inputs that ``step`` only rearranges or pads, by position, each as views of ``held``, which has its value.
+
+    Those in ``halves`` may also have passed through float16.
+    """
     match step:
+        case steps.Map(function=Special.CAST) if step.source.dtype.kind == step.dtype.kind == "f":
+            inputs = unpackings(step.source, steps.cast(held, step.source.dtype), halves)
+            yield from ((position, view) for position, view in inputs if position in halves)
         case steps.Input():
             yield step.position, held
         case steps.Reshape():
-            yield from unpackings(step.source, steps.reshape(held, step.source.shape))
+            yield from unpackings(step.source, steps.reshape(held, step.source.shape), halves)
         case steps.Transpose():
-            yield from unpackings(step.source, steps.transpose(held, np.argsort(step.order).tolist()))
+            yield from unpackings(step.source, steps.transpose(held, np.argsort(step.order).tolist()), halves)
         case steps.Slice(stride=-1) if step.shape == step.source.shape:
-            yield from unpackings(step.source, steps.slice_of(held, step.axis, step.start, step.shape[step.axis], -1))
+            reversed_again = steps.slice_of(held, step.axis, step.start, step.shape[step.axis], -1)
+            yield from unpackings(step.source, reversed_again, halves)
         case steps.Concatenate():
             start: Any = 0
             for part in step.operands:
-                yield from unpackings(part, steps.slice_of(held, step.axis, start, part.shape[step.axis]))
+                yield from unpackings(part, steps.slice_of(held, step.axis, start, part.shape[step.axis]), halves)
                 start += part.shape[step.axis]

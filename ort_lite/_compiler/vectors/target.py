@@ -41,6 +41,11 @@ class Target:
         return self.architecture == "aarch64"
 
     @property
+    def has_dot_products(self) -> bool:
+        """Whether one instruction multiplies bytes and adds them up."""
+        return not {"+avxvnni", "+avx512vnni", "+dotprod"}.isdisjoint(self.features.split(","))
+
+    @property
     def vector_registers(self) -> int:
         return 32 if self.is_arm or self.vector_bytes == 64 else 16
 
