@@ -41,7 +41,7 @@ class Allocation:
 
     def reserve(self, shape: Sequence[Size], scope: Scope, kept: Size = 0) -> Tensor:
         """It at least doubles when it grows, so that all that it ever had is in proportion to what it has."""
-        count, old, kept_count = _count(shape, scope), self.get(), scope.size(kept)
+        count, old, kept_count = checked_count(shape, scope), self.get(), scope.size(kept)
         with builder().if_then((count > old.size).value, likely=False):
             self.set(grown := scratch(larger(count, 2 * old.size), self._dtype))
             if kept != 0:
@@ -51,13 +51,13 @@ class Allocation:
 
 def working_memory(shape: Sequence[Size], dtype: DType, scope: Scope) -> Tensor:
     if not scope.is_repeated:
-        return scratch(_count(shape, scope), dtype)
+        return scratch(checked_count(shape, scope), dtype)
     if isinstance(count := math.prod(shape), int) and count * dtype.itemsize <= _LARGEST_ON_THE_STACK:
         return local(count, dtype)
     return Allocation(dtype).reserve(shape, scope)
 
 
-def _count(shape: Sequence[Size], scope: Scope) -> Vector:
+def checked_count(shape: Sequence[Size], scope: Scope) -> Vector:
     if not isinstance(count := math.prod(shape), int) or count > _MOST_ELEMENTS:  # the product could wrap around
         elements = math.prod(scope.size(size).astype(np.float64) for size in shape)
         fail_unless(elements <= _MOST_ELEMENTS, "MemoryError: an intermediate array has {} elements", elements)

@@ -4,29 +4,67 @@ import functools
 import operator
 from typing import Any
 
+from ort_lite._compiler.codegen.cells import checked_count
 from ort_lite._compiler.codegen.functions import as_vector
 from ort_lite._compiler.codegen.loops import emit_nest
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.kernels.tensor import Tensor
-from ort_lite._compiler.program.expressions import Size
-from ort_lite._compiler.program.steps import INT64, Step
-from ort_lite._compiler.routines.contractions.layer import Epilogue
+from ort_lite._compiler.program.steps import INT64, Contraction, Step
+from ort_lite._compiler.routines.contractions.chain import Link, chain
+from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
 from ort_lite._compiler.routines.control import when
+from ort_lite._compiler.scheduling.chains import Chain, read_by, result_of
 from ort_lite._compiler.scheduling.epilogues import TILE, ContractionGroup, Tile
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.vectors import trace
+from ort_lite._compiler.vectors.vector import Vector
 
 
 def emit_contraction(group: ContractionGroup, scope: Scope) -> None:
-    def number(size: Size) -> Any:
-        return size if isinstance(size, int) else scope.size(size)
-
     step = group.contraction
-    tensors = [Tensor.over(scope.tensors[x].pointer, scope.size(x.count), x.dtype) for x in step.operands]
-    layer = step.layer.with_numbers(number)
-    with when(functools.reduce(operator.and_, (scope.size(size) > 0 for size in step.shape))):
-        trace.call(step.function, *tensors, layer, _epilogue(group, scope.inner()), **dict(step.settings))
+    with when(_has_results(step, scope)):
+        _call(step, _flat(step.source, scope), _layer(step, scope), _epilogue(group, scope.inner()), scope)
+
+
+def emit_chain(group: Chain, scope: Scope) -> None:
+    unpacked, parcel = scope.parcel(
+        {step for member in group.members for step in (*read_by(member), result_of(member))}
+    )
+
+    def compute(
+        member: ContractionGroup, carried: Any, x: Tensor, part: Layer, first_row: Vector, result: Tensor | None
+    ) -> None:
+        inside = unpacked(*carried)
+        if result is not None:
+            inside.tensors[result_of(member)] = result
+        whole = _epilogue(member, inside)
+        arrays = tuple(array[first_row * part.columns :] for array in whole.arrays)
+        _call(member.contraction, x, part, whole._replace(arrays=arrays, origin=first_row), inside)
+
+    *inner, last = (member.contraction for member in group.members)
+    for step in inner:
+        checked_count(step.shape, scope)
+    links = [Link(_layer(member.contraction, scope), functools.partial(compute, member)) for member in group.members]
+    with when(_has_results(last, scope)):
+        chain(_flat(inner[0].source, scope), links, parcel)
+
+
+def _has_results(step: Contraction, scope: Scope) -> Any:
+    return functools.reduce(operator.and_, (scope.size(size) > 0 for size in step.shape))
+
+
+def _flat(step: Step, scope: Scope) -> Tensor:
+    return Tensor.over(scope.tensors[step].pointer, scope.size(step.count), step.dtype)
+
+
+def _layer(step: Contraction, scope: Scope) -> Layer:
+    return step.layer.with_numbers(lambda size: size if isinstance(size, int) else scope.size(size))
+
+
+def _call(step: Contraction, x: Tensor, layer: Layer, epilogue: Epilogue, scope: Scope) -> None:
+    packed = [_flat(operand, scope) for operand in step.operands[1:]]
+    trace.call(step.function, x, *packed, layer, epilogue, **dict(step.settings))
 
 
 def _epilogue(group: ContractionGroup, scope: Scope) -> Epilogue:

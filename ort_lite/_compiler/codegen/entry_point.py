@@ -20,6 +20,7 @@ from ort_lite._compiler.kernels.tensor import LARGEST_CACHED, Tensor
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.steps import INT64, Step
+from ort_lite._compiler.scheduling.chains import with_chains
 from ort_lite._compiler.scheduling.schedule import Schedule, schedule
 from ort_lite._compiler.scheduling.sequencing import sequence
 from ort_lite._compiler.vectors import trace
@@ -70,7 +71,7 @@ class CompiledProgram:
                 if unit.target in self.schedules:
                     _compute(self.schedules[unit.target], scope)
                 elif (program := lowered(self.program)).is_straight:
-                    _compute(schedule(program, unit.target), scope)
+                    _compute(with_chains(schedule(program, unit.target)), scope)
                 else:
                     emit_statements(sequence(program, unit.target), scope)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.codegen.cells import working_memory
-from ort_lite._compiler.codegen.contractions import emit_contraction
+from ort_lite._compiler.codegen.contractions import emit_chain, emit_contraction
 from ort_lite._compiler.codegen.functions import as_vector
 from ort_lite._compiler.codegen.loops import emit_nest
 from ort_lite._compiler.codegen.scope import Scope
@@ -15,6 +15,7 @@ from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.steps import INT64
 from ort_lite._compiler.routines.control import when
+from ort_lite._compiler.scheduling.chains import Chain
 from ort_lite._compiler.scheduling.epilogues import ContractionGroup
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.schedule import Schedule
@@ -32,7 +33,9 @@ def emit_schedule(scheduled: Schedule, scope: Scope) -> None:
     for step, buffer in scheduled.whole_arrays.items():
         scope.tensors[step] = scope.tensors[buffer] if buffer else working_memory(step.shape, step.dtype, scope)
     for group in scheduled.groups:
-        if isinstance(group, ContractionGroup):
+        if isinstance(group, Chain):
+            emit_chain(group, scope)
+        elif isinstance(group, ContractionGroup):
             emit_contraction(group, scope)
         else:
             _emit_group(group, scope)

@@ -10,6 +10,7 @@ from ort_lite._compiler.program.blocks import Guard
 from ort_lite._compiler.program.program import Program, name_of
 from ort_lite._compiler.program.sizes import value_of
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.chains import Chain, with_chains
 from ort_lite._compiler.scheduling.epilogues import ContractionGroup
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.nests import Nest
@@ -42,7 +43,7 @@ def explanation(program: Program, target: Target) -> str:
     if not program.is_straight:
         statements = _StatementLines(program).block(sequence(program, target))
         return "\n".join(["Program", *_indented(program.text.splitlines()), "", "Statements", *statements])
-    scheduled = schedule(program, target)
+    scheduled = with_chains(schedule(program, target))
     names = scheduled.program.names
     titles = {step: f"{name} {name_of(step)}" for step, name in names.items()}
     titles |= {buffer: f"result {buffer.position}" for buffer in scheduled.buffers}
@@ -118,6 +119,10 @@ def _array(step: Step) -> str:
 
 
 def _group_lines(group: Group, titles: dict[Step, str]) -> Iterator[str]:
+    if isinstance(group, Chain):
+        yield "  a chain, in bands that stay in the cache:"
+        yield from _indented(line for member in group.members for line in _group_lines(member, titles))
+        return
     tiles = math.prod(axis.tile_count for axis in group.axes)
     cut = f"{[axis.extent for axis in group.axes]} in tiles of {[axis.tile for axis in group.axes]}"
     if tiles != 1 and not all(isinstance(axis.tile, int) for axis in group.axes):

@@ -57,10 +57,11 @@ class Epilogue(NamedTuple):
     emit: Callable[..., None]
     carried: tuple[Any, ...]
     arrays: tuple[Any, ...] = ()  # tensors of the result's layout that it reads or writes, which are worth prefetching
+    origin: Any = 0  # the row of the whole result at which this layer begins, if it is a part of one
 
     def __call__(self, tile: Any, pitch: Any, first_row: Any, rows: Any, first_column: Any, columns: Any) -> None:
         """Takes a finished part of the result, whose element ``[r, c]`` is ``tile[r * pitch + c]``.
 
         Each element must be handed over once. Every call emits the epilogue's loops again.
         """
-        self.emit(self.carried, tile, pitch, first_row, rows, first_column, columns)
+        self.emit(self.carried, tile, pitch, self.origin + first_row, rows, first_column, columns)
