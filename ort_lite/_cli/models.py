@@ -56,6 +56,9 @@ def inspect(options: Namespace) -> None:
     if any(region.replaced for region in report.regions):
         print_regions(report.regions)
         print_left_out(report.regions, ())
+    if counts := report.subnormal_weights:
+        print(f"{sum(counts.values())} weights are subnormal, in {printable(abridged(list(counts)))}.")
+        print("They can slow the runtime a hundredfold. Fused convolutions and products take them as 0.\n")
     if report.problems:
         rows = _grouped(report.problems, lambda node: (_signature(node), f"{node.reason}: {node.detail}", node.remedy))
         print_table("What the runtime cannot run", ["count", "operator", "reason", "remedy", "names"], rows)

@@ -1,11 +1,15 @@
 """Says what a model needs, and what of that is missing."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from ort_lite import InferenceSession
@@ -15,7 +19,7 @@ from ort_lite.graphs._fusion.function_format import report_in
 from ort_lite.graphs._model.document import Document, without_collection
 from ort_lite.graphs._model.kernel_faults import faults_in
 from ort_lite.graphs._model.reader import ModelLike
-from ort_lite.graphs._model.values import nodes_of, spec_from, type_name, type_of
+from ort_lite.graphs._model.values import is_weight, nodes_of, spec_from, type_name, type_of
 from ort_lite.graphs._repair import trials
 from ort_lite.graphs._repair.declarations import stale_shapes
 from ort_lite.graphs._repair.diagnosis import diagnose, report_of_fix
@@ -27,7 +31,8 @@ from ort_lite.graphs._repair.reports import NodeReport as NodeReport
 class Inspection:
     """``custom_nodes`` are those of registered operators, and ``problems`` all that the runtime refuses.
 
-    A session opens if every problem has a ``path``.
+    A session opens if every problem has a ``path``. ``subnormal_weights`` has each constant that holds subnormal
+    numbers, with their count.
     """
 
     opsets: dict[str, int]
@@ -36,6 +41,7 @@ class Inspection:
     custom_nodes: list[NodeReport]
     problems: list[NodeReport]
     regions: list[FusedRegion] = dataclasses.field(default_factory=list)
+    subnormal_weights: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def as_data(self) -> dict[str, Any]:
         """Plain lists and dictionaries, ready for JSON."""
@@ -55,7 +61,24 @@ def inspect(model: ModelLike) -> Inspection:
         inputs = [_value(value) for value in graph.inputs if not value.is_initializer()]
         outputs = [_value(value) for value in graph.outputs]
         regions = [FusedRegion(name, *report_in(note)) for name, note in document.region_notes]
-        return Inspection(opsets, inputs, outputs, *_custom_nodes_and_problems(document, Source.of(model)), regions)
+        subnormal = _subnormal_weights(document)
+        custom_nodes, problems = _custom_nodes_and_problems(document, Source.of(model))
+        return Inspection(opsets, inputs, outputs, custom_nodes, problems, regions, subnormal)
+
+
+def _subnormal_weights(document: Document) -> dict[str, int]:
+    """A product with one can take a hundred times as long. Those of float16 are normal once they are widened."""
+    stored = [value for graph in document.model.graphs() for value in graph.initializers.values()]
+    made = [value for node in nodes_of(document.model) for value in node.outputs if is_weight(value)]
+    counts: Counter[str] = Counter()
+    for value in stored + made:
+        with contextlib.suppress(TypeError, ValueError):  # a damaged tensor is among the problems
+            tensor = ir.convenience.get_const_tensor(value)
+            if tensor is not None and tensor.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
+                document.external.bring_in(proto := ir.serde.serialize_tensor(tensor))
+                array = onnx.numpy_helper.to_array(proto)
+                counts[value.name or ""] += int(np.count_nonzero(array[abs(array) < np.finfo(array.dtype).tiny]))
+    return {name: count for name, count in counts.items() if count}
 
 
 def _custom_nodes_and_problems(document: Document, source: Source) -> tuple[list[NodeReport], list[NodeReport]]:

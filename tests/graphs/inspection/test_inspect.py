@@ -46,6 +46,17 @@ def test_every_problem_is_listed_at_once():
     }
 
 
+def test_subnormal_weights_are_counted_wherever_they_are_stored(tmp_path):
+    large = np.resize(f32([1, -1e-40, 0, np.nan, 1.2e-38]), 5000)
+    weights = {"large": large, "wide": np.array([1e-40, 1e-310]), "half": np.float16([1e-7]), "plain": f32([0, 1])}
+    nodes = [node("Constant", [], ["made"], value=onnx.numpy_helper.from_array(f32([1e-45, 1e-39])))]
+    nodes += [node("Identity", [name], [f"y_{name}"]) for name in weights]
+    model = model_of(nodes, {}, [found.output[0] for found in nodes], weights)
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    report = graphs.inspect(tmp_path / "model.onnx")
+    assert json.loads(json.dumps(report.as_data()))["subnormal_weights"] == {"large": 1000, "wide": 1, "made": 2}
+
+
 def test_nodes_are_examined_inside_functions_and_under_either_name_of_the_default_domain():
     unary(abs)
     inner = [node("Unary", ["a"], ["b"], domain="test"), node("Mystery", ["b"], ["c"], domain="vendor")]
