@@ -20,7 +20,6 @@ import numpy as np
 
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite.graphs._definitions.arrays import (
-    along,
     from_axis,
     is_tracing,
     require,
@@ -168,75 +167,63 @@ def _transposed_convolution(x: Tensor, weights: Tensor, bias: Tensor = None, *, 
     kernel = _kernel_of(x, weights, node.get("kernel_shape", ()), groups)
     _require_channels(x, weights, weights.shape[0])
     axes = given_axes(node, x, kernel)
-    kept = _kept_results(x, axes, node)
-    # The values of q that the kept results have.
-    rounds = [
-        slice(part.start // axis.stride, -(-part.stop // axis.stride)) for axis, part in zip(axes, kept, strict=True)
-    ]
-    runs = _runs_of_phases(axes)
-    grouped = weights.reshape(groups, weights.shape[0] // groups, *weights.shape[1:])
-
-    def joined(*chosen: _Phases) -> Tensor:
-        if len(chosen) == len(axes):
-            return _phase_results(x, grouped, axes, rounds, chosen)
-        return np.concatenate([joined(*chosen, run) for run in runs[len(chosen)]], 4 + 2 * len(chosen))
-
-    lengths = [(part.stop - part.start) * axis.stride for axis, part in zip(axes, rounds, strict=True)]
-    y = joined().reshape(x.shape[0], groups * weights.shape[1], *lengths)
-    for at, (axis, part) in enumerate(zip(axes, kept, strict=True), 2):
-        skipped = part.start % axis.stride
-        y = y[along(at, slice(skipped, skipped + part.stop - part.start))]
-    return _biased(y, bias)
-
-
-def _kept_results(x: Tensor, axes: list[WindowAxis], node: Node) -> list[slice]:
-    """Padding cuts results away. An ``output_shape`` that is larger than the result adds zeros at the end."""
-    extras, auto_pad = node.get("output_padding") or [0] * len(axes), node["auto_pad"]
+    extras = node.get("output_padding") or [0] * len(axes)
     wanted = (node.get("output_shape") or [None] * len(axes))[-len(axes) :]
     if len(extras) != len(axes) or len(wanted) != len(axes) or min(extras) < 0:
         raise ValueError(f"output_padding and output_shape must have {len(axes)} sizes, none of them negative")
-    kept = []
-    for axis, extra, length in zip(axes, extras, wanted, strict=True):
-        overlap = axis.span + extra - axis.stride
-        whole = axis.size * axis.stride + overlap
-        if length is not None:
-            axis = axis.padded_by(larger(whole - length, 0), auto_pad)
-        elif auto_pad.startswith("SAME"):
-            axis = axis.padded_by(max(overlap, 0), auto_pad)
-        length = whole - axis.before - axis.after if length is None else length
-        require(length > 0, "the padding leaves nothing of the result for the shape {}", x.shape)
-        kept.append(slice(axis.before, axis.before + length))
-    return kept
+    kept = [_kept_results(x, *given, node["auto_pad"]) for given in zip(axes, extras, wanted, strict=True)]
+    y = _whole_result(x, weights.reshape(groups, weights.shape[0] // groups, *weights.shape[1:]), axes, extras)
+    if node.get("output_shape"):  # one that is larger than the result adds zeros at the end
+        missing = (larger(length - size, 0) for length, size in zip(wanted, y.shape[2:], strict=True))
+        y = np.pad(y, [(0, 0), (0, 0), *((0, count) for count in missing)])
+    return _biased(y[:, :, *kept], bias)
+
+
+def _kept_results(x: Tensor, axis: WindowAxis, extra: int, length: Size | None, auto_pad: str) -> slice:
+    """Padding cuts results away."""
+    overlap = axis.span + extra - axis.stride
+    whole = axis.size * axis.stride + overlap
+    if length is not None:
+        axis = axis.padded_by(larger(whole - length, 0), auto_pad)
+    elif auto_pad.startswith("SAME"):
+        axis = axis.padded_by(max(overlap, 0), auto_pad)
+    length = whole - axis.before - axis.after if length is None else length
+    require(length > 0, "the padding leaves nothing of the result for the shape {}", x.shape)
+    return slice(axis.before, axis.before + length)
+
+
+def _whole_result(x: Tensor, weights: Tensor, axes: list[WindowAxis], extras: Sequence[int]) -> Tensor:
+    """From ``weights[groups, channels, outputs, *taps]``. Each size is rounded up to a multiple of its stride."""
+    runs = _runs_of_phases(axes)
+    growths = [(axis.span + extra - 1) // axis.stride for axis, extra in zip(axes, extras, strict=True)]
+
+    def joined(*chosen: _Phases) -> Tensor:
+        if len(chosen) == len(axes):
+            return _phase_results(x, weights, axes, growths, chosen)
+        return np.concatenate([joined(*chosen, run) for run in runs[len(chosen)]], 4 + 2 * len(chosen))
+
+    sizes = [(axis.size + growth) * axis.stride for axis, growth in zip(axes, growths, strict=True)]
+    return joined().reshape(x.shape[0], weights.shape[0] * weights.shape[2], *sizes)
 
 
 def _phase_results(
-    x: Tensor, weights: Tensor, axes: list[WindowAxis], rounds: list[slice], chosen: Sequence[_Phases]
+    x: Tensor, weights: Tensor, axes: list[WindowAxis], growths: list[int], chosen: Sequence[_Phases]
 ) -> Tensor:
-    """From ``weights[groups, channels, outputs, *taps]``, ``[batch, groups, outputs, q, phase, q, phase, ...]``."""
+    """``[batch, groups, outputs, q, phase, q, phase, ...]``. Each ``q`` is longer than the input by its growth."""
     rank, (groups, channels, outputs) = len(axes), weights.shape[:3]
-    counts, widths = [part.stop - part.start for part in rounds], [len(run.taps) for run in chosen]
+    counts = [axis.size + growth for axis, growth in zip(axes, growths, strict=True)]
+    widths = [len(run.taps) for run in chosen]
     if not all(run.taps[0] for run in chosen):
         shape = x.shape[0], groups, outputs, *itertools.chain(*zip(counts, widths, strict=True))
         return np.broadcast_to(tensor(0, x.dtype), shape)
     ordinary = []
-    for at, (axis, part, run) in enumerate(zip(axes, rounds, chosen, strict=True)):
+    for at, (axis, growth, run) in enumerate(zip(axes, growths, chosen, strict=True)):
         weights = np.take(weights, tensor(np.array(run.taps)), 3 + 2 * at)
         taps, dilation = len(run.taps[0]), axis.dilation // math.gcd(axis.dilation, axis.stride)
-        before, after = run.reach - part.start, part.stop - run.reach + (taps - 1) * dilation - axis.size
-        x, before, after = _without_negative_pads(x, 2 + at, before, after)
-        ordinary.append(WindowAxis(x.shape[2 + at], taps, 1, dilation, before, after))
+        after = growth + (taps - 1) * dilation - run.reach
+        ordinary.append(WindowAxis(axis.size, taps, 1, dilation, run.reach, after))
     phases = range(3, 3 + 2 * rank, 2)
     weights = weights.transpose(0, *phases, 2, 1, *(at + 1 for at in phases))
     y = _convolved(x, weights.reshape(groups, math.prod(widths) * outputs, channels, *weights.shape[-rank:]), ordinary)
     y = y.reshape(x.shape[0], groups, *widths, outputs, *counts)
     return y.transpose(0, 1, 2 + rank, *itertools.chain(*((3 + rank + at, 2 + at) for at in range(rank))))
-
-
-def _without_negative_pads(x: Tensor, axis: int, before: Size, after: Size) -> tuple[Tensor, Size, Size]:
-    """A negative pad cuts the input instead, and then the other pad, if it is longer than the input."""
-    size = x.shape[axis]
-    start, stop = larger(-before, 0), larger(size - larger(-after, 0), 0)
-    part = x[along(axis, slice(start, stop))]
-    total = before + size + after
-    before = larger(before, 0) - larger(before - total, 0)
-    return part, before, total - before - part.shape[axis]
