@@ -11,7 +11,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnx import helper
 
-from ort_lite._base.source import Source, graphs_in, tensors_in
+from ort_lite._base.source import Source, graphs_in, graphs_under, tensors_in
 from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._compiler.vectors.target import Target
 from ort_lite._host import options
@@ -118,6 +118,7 @@ class FusedGraph:
 def fuse(optimized: Source, target: Target, checked: bool, dims: TypicalSizes, supplied: Supplied) -> FusedGraph:
     proto = optimized.parse()
     _drop_packed_weights(proto)
+    _drop_repeated_constants(proto)
     drop_unused_imports(proto)
     shared = supplied.shared_in(proto)
     with without_collection():
@@ -153,6 +154,15 @@ def _drop_packed_weights(model: onnx.ModelProto) -> None:
         for position in reversed(range(len(tensor.external_data))):
             if tensor.external_data[position].key not in _PLACE_KEYS:
                 del tensor.external_data[position]
+
+
+def _drop_repeated_constants(model: onnx.ModelProto) -> None:
+    """The runtime makes an initializer of a subgraph's Constant node, and may save both."""
+    for graph in graphs_under([model.graph]):
+        initializers = {tensor.name for tensor in graph.initializer}
+        for position in reversed(range(len(graph.node))):
+            if graph.node[position].op_type == "Constant" and initializers.issuperset(graph.node[position].output):
+                del graph.node[position]
 
 
 def drop_unused_imports(model: onnx.ModelProto) -> None:

@@ -14,6 +14,7 @@ from ort_lite._base.element_types import DType, code_of
 from ort_lite._base.kernel_faults import WRONG_ON_LARGE_INT64
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.program.unpacking import positions_read_by
 from ort_lite._host import failures
 from ort_lite.graphs._definitions import nodes_on_data
 from ort_lite.graphs._model import runtime
@@ -28,11 +29,12 @@ def model_of(
     output_dtypes: Sequence[DType],
     arguments: Sequence[int | Step],
 ) -> onnx.ModelProto:
-    """``arguments`` has each input of the function: the position of one of the model's, or views of one."""
+    """``arguments`` has each input of the function: the position of one of the model's, or a step on those."""
     graph = helper.make_graph([], "region", _declared("x", input_dtypes), _declared("y", output_dtypes))
     names = {"": ""}
+    unpacked = _add_unpacking(graph, [argument for argument in arguments if isinstance(argument, Step)])
     for name, argument in zip(function.input, arguments, strict=True):
-        names[name] = f"x{argument}" if isinstance(argument, int) else _add_views(graph, argument)
+        names[name] = f"x{argument}" if isinstance(argument, int) else unpacked[argument]
     copies = []
     for position, name in enumerate(function.output):
         if name in names:
@@ -53,27 +55,33 @@ def _declared(letter: str, dtypes: Iterable[DType]) -> list[onnx.ValueInfoProto]
     return [helper.make_tensor_value_info(f"{letter}{at}", code_of(dtype), None) for at, dtype in enumerate(dtypes)]
 
 
-def _add_views(graph: onnx.GraphProto, view: Step) -> str:
-    """With nodes whose form is the same in every opset. Returns the name of the result."""
-    if isinstance(view, steps.Input):
-        return f"x{view.position}"
-    source, name = _add_views(graph, view.source), f"w{len(graph.node)}"
+def _add_unpacking(graph: onnx.GraphProto, weights: Sequence[Step]) -> dict[Step, str]:
+    """With nodes whose form is the same in every opset. Returns the steps' names."""
+    names: dict[Step, str] = {}
 
     def integers(values: object) -> str:
-        graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), f"{name}/integers"))
-        return f"{name}/integers"
+        graph.initializer.append(numpy_helper.from_array(np.array(values, np.int64), f"i{len(graph.initializer)}"))
+        return graph.initializer[-1].name
 
-    if isinstance(view, steps.Transpose):
-        node = helper.make_node("Transpose", [source], [name], perm=view.order)
-    elif isinstance(view, steps.Map):
-        node = helper.make_node("Cast", [source], [name], to=code_of(view.dtype))
-    elif isinstance(view, steps.Slice):
-        positions = view.start + view.stride * np.arange(view.shape[view.axis])
-        node = helper.make_node("Gather", [source, integers(positions)], [name], axis=view.axis)
-    else:
-        node = helper.make_node("Reshape", [source, integers(view.shape)], [name])
-    graph.node.append(node)
-    return name
+    for step in steps.in_order(weights):
+        if isinstance(step, steps.Input):
+            names[step] = f"x{step.position}"
+        if isinstance(step, steps.Input) or step.is_known:
+            continue
+        source, result = names[step.source], [names.setdefault(step, f"w{len(names)}")]
+        match step:
+            case steps.Transpose():
+                node = helper.make_node("Transpose", [source], result, perm=step.order)
+            case steps.Slice() | steps.Gather():
+                node = helper.make_node("Gather", [source, integers(positions_read_by(step))], result, axis=step.axis)
+            case steps.Concatenate():
+                node = helper.make_node("Concat", [names[part] for part in step.operands], result, axis=step.axis)
+            case steps.Map():
+                node = helper.make_node("Cast", [source], result, to=code_of(step.dtype))
+            case _:
+                node = helper.make_node("Reshape", [source, integers(step.shape)], result)
+        graph.node.append(node)
+    return names
 
 
 def can_be_trusted(model: onnx.ModelProto, constants: Collection[int]) -> bool:

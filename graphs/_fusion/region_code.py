@@ -29,7 +29,7 @@ from ort_lite._compiler.contractions.hints import Hints
 from ort_lite._compiler.contractions.lowering import lowered
 from ort_lite._compiler.machine import loader
 from ort_lite._compiler.machine.loader import ObjectCode
-from ort_lite._compiler.program import precomputation
+from ort_lite._compiler.program import precomputation, unpacking
 from ort_lite._compiler.program.precomputation import Operand
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Contraction, Input, MatMul, Step
@@ -264,19 +264,18 @@ class RegionCode:
     @functools.cached_property
     def jobs(self) -> list[CompiledProgram]:
         """In the order in which a run tries their kernels."""
-        programs = (precomputation.taking(program, self.operands) for program in self._whole_programs)
-        usual, *general = (CompiledProgram(self.function.name, program) for program in programs)
-        if "schedule" in vars(self) and usual.program.results == self.program.results:  # the planner has made it
-            usual = replace(usual, schedules={session_target(): self.schedule})
-        return [usual, *general]
+        jobs = []
+        for whole in self._whole_programs:
+            program = precomputation.taking(whole, self.operands)
+            is_scheduled = "schedule" in vars(self) and program.results == self.program.results  # for the planner
+            schedules = {session_target(): self.schedule} if is_scheduled else {}
+            jobs.append(CompiledProgram(self.function.name, program, schedules=schedules))
+        return jobs
 
     def _arguments_among(self, operands: Sequence[Operand]) -> dict[int, int | Step]:
         """For those of the function's inputs that they hold: the position of an operand, or views of one."""
-        found: dict[int, int | Step] = {}
-        for position, operand in enumerate(operands):
-            if isinstance(operand, Step):
-                held = Input((), operand.dtype, operand.shape, position)
-                found.update(precomputation.unpackings(operand, held, self.signature.halves))
+        packed = {x: Input((), x.dtype, x.shape, at) for at, x in enumerate(operands) if isinstance(x, Step)}
+        found = unpacking.inputs_from(packed, self.signature.halves)
         return found | {operand: position for position, operand in enumerate(operands) if isinstance(operand, int)}
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ort_lite._compiler.program import precomputation, steps
+from ort_lite._compiler.program import precomputation, steps, unpacking
 from ort_lite._compiler.program.constant_folding import array_of
 from ort_lite._compiler.program.substitution import Substitution
 from ort_lite._compiler.tracing import bodies
@@ -46,16 +46,27 @@ def test_what_makes_no_more_data_is_precomputed(function, weights, precomputed):
     assert_same(result_of(precomputation.taking(program, operands).outputs[0], given), function(*inputs))
 
 
-def test_a_weight_that_is_only_rearranged_and_padded_can_be_unpacked():
-    def packed(w, other):
-        padded = np.concatenate([np.zeros((2, 1, 5), np.float32), w[:, ::-1], other * 2], axis=1)
-        return padded.reshape(2, 2, 3, 5).transpose(1, 3, 0, 2)
+def padded(w):
+    return np.concatenate([np.zeros((2, 1, 5), np.float32), w[:, ::-1], w[:, :1] * 2], axis=1).reshape(2, 3, 2, 5).T
 
-    inputs = normal(2, 3, 5), normal(2, 2, 5)
-    (step,) = traced(packed, *inputs).outputs
-    ((position, views),) = precomputation.unpackings(step, steps.constant(packed(*inputs)))
-    assert_same(array_of(views), inputs[position])
-    assert position == 0
+
+@pytest.mark.parametrize(
+    ("pack", "is_undone"),
+    [
+        (padded, True),
+        (lambda w: np.concatenate([w[:, 1::2].ravel(), w[:, ::2].T.ravel()]), True),
+        (lambda w: np.take(w, [4, 0, 0, 2, 1, 3], axis=2), True),
+        (lambda w: np.take(w, [4, 0, 0, 2, 1], axis=2), False),
+        (lambda w: w.astype(np.float16).T, False),
+        (lambda w: w.T * 2, False),
+    ],
+)
+def test_a_weight_can_be_unpacked_if_its_elements_have_only_moved(pack, is_undone):
+    (step,) = traced(pack, w := normal(2, 4, 5)).outputs
+    found = unpacking.inputs_from({step: steps.constant(pack(w))})
+    assert list(found) == ([0] if is_undone else [])
+    if is_undone:
+        assert_same(array_of(found[0]), w)
 
 
 def test_only_subnormal_numbers_become_zero():

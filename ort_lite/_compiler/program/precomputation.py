@@ -151,28 +151,3 @@ def without_subnormals(array: NDArray[Any]) -> NDArray[Any]:
         part = flushed.reshape(-1)[start : start + _ELEMENTS_AT_A_TIME]
         part[np.abs(part) < np.finfo(np.float32).smallest_normal] = 0
     return flushed
-
-
-def unpackings(step: Step, held: Step, halves: Collection[int] = ()) -> Iterator[tuple[int, Step]]:
-    """The inputs that ``step`` only rearranges or pads, by position, each as views of ``held``, which has its value.
-
-    Those in ``halves`` may also have passed through float16.
-    """
-    match step:
-        case steps.Map(function=Special.CAST) if step.source.dtype.kind == step.dtype.kind == "f":
-            inputs = unpackings(step.source, steps.cast(held, step.source.dtype), halves)
-            yield from ((position, view) for position, view in inputs if position in halves)
-        case steps.Input():
-            yield step.position, held
-        case steps.Reshape():
-            yield from unpackings(step.source, steps.reshape(held, step.source.shape), halves)
-        case steps.Transpose():
-            yield from unpackings(step.source, steps.transpose(held, np.argsort(step.order).tolist()), halves)
-        case steps.Slice(stride=-1) if step.shape == step.source.shape:
-            reversed_again = steps.slice_of(held, step.axis, step.start, step.shape[step.axis], -1)
-            yield from unpackings(step.source, reversed_again, halves)
-        case steps.Concatenate():
-            start: Any = 0
-            for part in step.operands:
-                yield from unpackings(part, steps.slice_of(held, step.axis, start, part.shape[step.axis]), halves)
-                start += part.shape[step.axis]
