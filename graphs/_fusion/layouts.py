@@ -9,7 +9,7 @@ and the compiler cancels each Transpose against its own. The graph then has the 
 the runtime reads ``a`` too. Only speed depends on which tensors are chosen.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection
 
 import onnx_ir as ir
 
@@ -19,24 +19,18 @@ from ort_lite.graphs._model.values import standard
 _RANKS = (3, 4, 5)
 
 
-def channels_last(facts: Facts, nodes: Sequence[ir.Node], fusing: Collection[ir.Node]) -> set[ir.Value]:
-    """Those that a convolution or a pool reads or gives, and those that are best in the same order as one of them."""
-    nodes = [node for node in nodes if node in fusing]
-    windowed = [node for node in nodes if facts.roles[node] is Role.WINDOWED]
-    if not windowed:
-        return set()
-    found = {value for node in windowed for value in (node.inputs[0], node.outputs[0]) if value is not None}
-    for node in reversed(nodes):
-        if not found.isdisjoint(node.outputs):
-            found.update(_alike_inputs(facts, node))
-    for node in nodes:
-        if standard(node, "Transpose"):
-            is_last = node.inputs[0] not in found and _rank(facts, node.outputs[0]) in _RANKS and _moves(node, False)
-        else:
-            is_last = not found.isdisjoint(_alike_inputs(facts, node))
-        if is_last:
-            found.update(node.outputs)
-    return {value for value in found if _rank(facts, value) in _RANKS}
+def channels_last(facts: Facts, fusing: Collection[ir.Node]) -> set[ir.Value]:
+    """Those that a convolution or a pool reads or gives, and all that other nodes join to them with the same axes."""
+    windowed = (node for node in fusing if facts.roles[node] is Role.WINDOWED)
+    pending = [value for node in windowed for value in (node.inputs[0], node.outputs[0]) if value is not None]
+    found = set[ir.Value]()
+    for value in pending:  # grows
+        if value not in found and _rank(facts, value) in _RANKS:
+            found.add(value)
+            for node in (value.producer(), *value.consumers()) if has_two_layouts(facts, value) else ():
+                if node and node in fusing and value in (alike := _alike(facts, node)):
+                    pending += alike
+    return found
 
 
 def moves_nothing(facts: Facts, node: ir.Node, last: Collection[ir.Value]) -> bool:
@@ -44,7 +38,7 @@ def moves_nothing(facts: Facts, node: ir.Node, last: Collection[ir.Value]) -> bo
     source, result = node.inputs[0] in last, node.outputs[0] in last
     if standard(node, "Transpose"):
         return source != result and _moves(node, channels_to_the_end=source)
-    return source == result and (not source or node.inputs[0] in _alike_inputs(facts, node))
+    return source == result and (not source or node.inputs[0] in _alike(facts, node))
 
 
 def has_two_layouts(facts: Facts, value: ir.Value) -> bool:
@@ -62,18 +56,12 @@ def _rank(facts: Facts, value: ir.Value) -> int:
     return len(facts.specs[value].shape or ()) if value in facts.specs else 0
 
 
-def _alike_inputs(facts: Facts, node: ir.Node) -> Iterator[ir.Value]:
-    """Those that have their channels on the same axis as its results have."""
+def _alike(facts: Facts, node: ir.Node) -> list[ir.Value]:
+    """Its inputs and outputs that have their channels on the same axis."""
     role, result = facts.roles[node], node.outputs[0]
     if role not in (Role.VIEW, Role.PART, Role.MAP, Role.WORK) or standard(node, "Transpose"):
-        return
-    if _rank(facts, result) not in _RANKS:
-        return
-    for value in node.inputs:
-        if value is None or _rank(facts, value) not in _RANKS:
-            continue
-        if role is Role.VIEW:
-            if (facts.specs[value].shape or ())[:2] == (facts.specs[result].shape or ())[:2]:
-                yield value
-        elif _rank(facts, value) == _rank(facts, result):
-            yield value
+        return []
+    values = [value for value in (*node.inputs, *node.outputs) if value in facts.specs]
+    if role is Role.VIEW:
+        return [value for value in values if facts.shape_of(value)[:2] == facts.shape_of(result)[:2]]
+    return [value for value in values if _rank(facts, value) == _rank(facts, result)]

@@ -32,7 +32,7 @@ _LAST = 2**63 - 1
 class Role(enum.Enum):
     SIZE = enum.auto()  # a few numbers, from shapes and constants alone
     VIEW = enum.auto()
-    PART = enum.auto()  # a Split or a Slice that each of its readers makes for itself, as a convolution can for free
+    PART = enum.auto()  # a node that only moves elements, which each region that reads it does for itself
     MAP = enum.auto()  # it works element by element
     WORK = enum.auto()
     ATTENTION = enum.auto()  # one of its two products, which the runtime may do better
@@ -163,12 +163,21 @@ def _with_free_nodes(
             if producer is None or producer in included:
                 continue
             is_size = position in positions and constant_of(value) is None
-            shows_a_twin = value not in twinned and facts.is_a_view_of(value, twinned)
-            is_copied = facts.roles.get(producer) is Role.PART or (shows_a_twin and not reads_only_a_shape(node))
+            is_copied = not reads_only_a_shape(node) and _is_made_by_its_readers(facts, value, twinned)
             if is_size or producer in derived or is_copied:
                 included.add(producer)
                 pending.append(producer)
     return included, sizes
+
+
+def _is_made_by_its_readers(facts: Facts, value: ir.Value, twinned: Collection[ir.Value]) -> bool:
+    """A part is, and so is a view of one or of a value that has a twin."""
+    node = value.producer()
+    if node is None or value in twinned or node in facts.unusual or facts.roles.get(node) not in (Role.VIEW, Role.PART):
+        return False
+    source = node.inputs[0]
+    assert source is not None
+    return facts.roles[node] is Role.PART or source in twinned or _is_made_by_its_readers(facts, source, twinned)
 
 
 class _Writer:

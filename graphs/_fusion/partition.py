@@ -186,13 +186,35 @@ def candidates(facts: Facts, all_groups: Sequence[Group], last: Collection[ir.Va
     passable = {value for value in last if value.producer() in fused and layouts.has_two_layouts(facts, value)}
     results = [_results_of(facts, group, fused, passable) for group in all_groups]
     twinned = {value for found in results for value in found.twinned}
-    twins, made = set(map(facts.twin_of, twinned)), []
-    for group, found in zip(all_groups, results, strict=True):
-        if found.outputs or found.twinned:
-            function = outline(facts, set(found.work), found.outputs, found.derived, twinned)
-            edges = (*(given.value for given in function.inputs), *function.outputs)
-            made.append(Candidate(group, found.work, function, [value for value in edges if value in twins]))
+    twins = set(map(facts.twin_of, twinned))
+
+    def candidate(group: Group, found: _Results, unread: Collection[ir.Node] = ()) -> Candidate:
+        work = [node for node in found.work if node not in unread]
+        outputs = [value for value in found.outputs if value.producer() not in unread]
+        function = outline(facts, set(work), outputs, found.derived, twinned)
+        edges = (*(given.value for given in function.inputs), *function.outputs)
+        return Candidate(group, work, function, [value for value in edges if value in twins])
+
+    pairs = [pair for pair in zip(all_groups, results, strict=True) if pair[1].outputs or pair[1].twinned]
+    made = [candidate(*pair) for pair in pairs]
+    # A region that has a tensor takes its shape from that, and not from the region that made it.
+    read = _read_in_the_graph(facts, made)
+    for position, (group, found) in enumerate(pairs):
+        unread = [node for node in found.work if node not in fused and node.outputs[0] not in read]
+        if unread and len(unread) < len(made[position].outline.outputs):
+            made[position] = candidate(group, found, unread)
     return made
+
+
+def _read_in_the_graph(facts: Facts, made: Sequence[Candidate]) -> set[ir.Value | None]:
+    """The values that it still needs once these have replaced their nodes."""
+    replaced = {node for candidate in made for node in candidate.work}
+    read: set[ir.Value | None] = {given.value for candidate in made for given in candidate.outline.inputs}
+    for node in reversed(facts.positions):
+        read.update(value for value in node.outputs if value.is_graph_output())
+        if node not in replaced and not (facts.is_free(node) and read.isdisjoint(node.outputs)):
+            read.update(node.inputs)
+    return read
 
 
 def _work_in(facts: Facts, group: Group, last: Collection[ir.Value]) -> set[ir.Node]:

@@ -147,7 +147,7 @@ class _Planner:
         blocked = layer_costs.kept_blocked(facts, nodes, self._left).intersection(facts.roles)
         self.declined.update(dict.fromkeys(blocked, "the runtime runs it in its blocked layout"))
         fusing = facts.roles.keys() - self._left - blocked
-        last = layouts.channels_last(facts, nodes, fusing)
+        last = layouts.channels_last(facts, fusing)
         pending = [
             group for graph in self._graphs for group in partition.groups(facts, graph, fusing, last, self._bare)
         ]
