@@ -5,7 +5,8 @@ A layer (a convolution, a pool or a product) starts a group, and takes the maps 
     a = Conv(x)  r = Relu(a)  b = Conv(r)  c = Conv(x)  s = Add(b, c)  t = Concat(s, x)  u = Sin(t)  y = Softmax(u)
 
 the groups are ``a r``, ``c``, and ``b s``, since ``b`` is the later of the two that Add needs. The other nodes join
-their neighbours: ``t u y``. If a convolution alone read those, they would join its group.
+their neighbours: ``t u y``. If a convolution alone read those, they would join its group. A depthwise layer also
+joins the layers on either side of it, in a chain that the compiler runs band by band.
 """
 
 import enum
@@ -23,6 +24,7 @@ from ort_lite.graphs._model.values import standard, subgraphs_of
 Group = list[ir.Node]
 
 _MOST_WORK = 64  # nodes in a region, besides the free ones; a larger one is slow to compile and seldom repeats
+_LONGEST_CHAIN = 3  # layers
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,38 @@ def groups(
         return takes_one and not has_its_own_region
 
     joined = _joined_to_their_readers([*between, *layers.values()], is_a_prologue)
+    joined = _joined_to_their_readers(joined, lambda group, reader: _is_a_chain(facts, group, reader, bare))
     parts = [part for group in joined for part in _within_limit(facts, sorted(group, key=facts.positions.__getitem__))]
     return sorted(parts, key=lambda group: facts.positions[group[0]])
+
+
+def _is_a_chain(facts: Facts, group: Group, reader: Group, bare: Collection[ir.Node]) -> bool:
+    """Whether the tensor between them is a wide one, which a depthwise layer or a pool gives or reads."""
+    earlier, later = (sorted(filter(facts.is_layer, x), key=facts.positions.__getitem__) for x in (group, reader))
+    layers = [*earlier, *later]
+    if len(earlier) != 1 or not 0 < len(later) < _LONGEST_CHAIN:
+        return False
+    if any(
+        node in bare or facts.roles[node] is not Role.WINDOWED or node.op_type == "ConvTranspose" for node in layers
+    ):
+        return False
+    first, second = layers[:2]
+    if second.inputs[0] is None or second.inputs[0].producer() not in group:
+        return False
+    if _is_depthwise(facts, first):
+        return len(later) == 1 and _is_pointwise(facts, second)
+    inputs, outputs = (facts.shape_of(value)[1] for value in (first.inputs[0], first.outputs[0]))
+    is_strided = max(first.attributes.get_ints("strides", [1])) > 1
+    return _is_depthwise(facts, second) and outputs >= inputs and (is_strided or _is_pointwise(facts, first))
+
+
+def _is_depthwise(facts: Facts, layer: ir.Node) -> bool:
+    """A pool is too."""
+    return len(layer.inputs) == 1 or facts.shape_of(layer.inputs[1])[1] == 1 < layer.attributes.get_int("group", 1)
+
+
+def _is_pointwise(facts: Facts, layer: ir.Node) -> bool:
+    return len(layer.inputs) > 1 and set(facts.shape_of(layer.inputs[1])[2:]) == {1}
 
 
 def _turns(

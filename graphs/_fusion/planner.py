@@ -111,9 +111,10 @@ class _Planner:
         self.weighed: dict[tuple[ir.Node, ...], Region] = {}
         self._facts, self._runtime_costs = facts, runtime_costs
         self._graphs = [list(graph) for graph in model.graphs()]
-        self._left: set[ir.Node] = set()  # the layers that stay with the runtime
+        self._left: set[ir.Node] = set()  # layers that stay with the runtime, and some of their neighbours
         self._bare: set[ir.Node] = set()  # those that take no nodes from before them
         self._parts: dict[frozenset[ir.Node], list[Group]] = {}  # what is tried in place of a group with no layer
+        self._has_cut_compile_time = False
         self._kernels: dict[str, RegionCode | str] = {}
         self._times: dict[tuple[object, ...], float | None] = {}
 
@@ -137,9 +138,13 @@ class _Planner:
         regions = [verdict for verdict in verdicts if isinstance(verdict, Region)]
         if len(regions) < len(candidates):
             return None
-        losers = [*self._losing_networks(regions)] or [*self._not_worth_compiling(regions)]
-        for region, why in losers:
-            self.give_up(region.candidate, why)
+        if losers := [*self._losing_networks(regions)]:
+            for region in losers:
+                self.give_up(region.candidate, _NO_FASTER)
+            return None
+        losers = self._not_worth_compiling(regions)
+        for region in losers:
+            self.give_up(region.candidate, _TOO_SMALL)
         return None if losers else regions
 
     def _candidates(self) -> list[Candidate]:
@@ -174,8 +179,10 @@ class _Planner:
             self._parts[frozenset(group)] = partition.groups(facts, group, set(group).difference(doubtful))
 
     def give_up(self, candidate: Candidate, why: str) -> None:
-        """If it has layers, its other nodes may still find a place in other regions."""
+        """If it has layers, its other nodes may find a place in other regions. A small convolution's are not tried."""
         layers = [node for node in candidate.work if self._facts.is_layer(node)]
+        if why == _TOO_SMALL and any(self._facts.roles[node] is Role.WINDOWED for node in layers):
+            layers = [node for node in candidate.work if not self._facts.is_free(node)]
         self.declined.update(dict.fromkeys(layers or candidate.work, why))
         self._left.update(layers)
         if not layers:
@@ -239,16 +246,19 @@ class _Planner:
                 self._kernels[key] = f"in its region, {Unfit.because_of(error)}"
         return self._kernels[key]
 
-    def _losing_networks(self, regions: Sequence[Region]) -> Iterator[tuple[Region, str]]:
+    def _losing_networks(self, regions: Sequence[Region]) -> Iterator[Region]:
         """Regions that pass twins may each be kept only for the others' sake, so they must also gain together."""
         for network in _networks(regions):
             gain, doubt = sum(region.gain for region in network), sum(region.doubt for region in network)
             if len(network) > 1 and gain <= LEAST_SHARE * doubt:
                 layers = [region for region in network if any(map(self._facts.is_layer, region.candidate.work))]
-                yield from ((region, _NO_FASTER) for region in layers or network)
+                yield from layers or network
 
-    def _not_worth_compiling(self, regions: Sequence[Region]) -> Iterator[tuple[Region, str]]:
-        """A small region among others that pass twins is worth its share of their gain."""
+    def _not_worth_compiling(self, regions: Sequence[Region]) -> list[Region]:
+        """A small region among others that pass twins is worth its share of their gain.
+
+        Time is cut only once. That gives some neighbours new kernels, which would each push out another.
+        """
         gains, seconds = defaultdict[RegionCode, float](float), {region.code: region.seconds for region in regions}
         enough = set[RegionCode]()
         for network in _networks(regions):
@@ -261,11 +271,13 @@ class _Planner:
         least_for_a_second = _LEAST_SHARE_OF_GAINS * sum(region.gain for region in regions)
         spent, worthwhile = 0.0, set[RegionCode]()
         for code in sorted(gains, key=lambda code: -gains[code] / seconds[code]):
-            is_affordable = spent < free or gains[code] >= least_for_a_second * seconds[code]
+            pays = gains[code] >= least_for_a_second * seconds[code]
+            is_affordable = spent < free or pays or self._has_cut_compile_time
             if is_affordable and (code in enough or gains[code] >= LEAST_GAIN):
                 spent += seconds[code]
                 worthwhile.add(code)
-        return ((region, _TOO_SMALL) for region in regions if region.code not in worthwhile)
+        self._has_cut_compile_time = True
+        return [region for region in regions if region.code not in worthwhile]
 
 
 def _networks(regions: Sequence[Region]) -> Iterator[list[Region]]:
