@@ -33,6 +33,7 @@ class Role(enum.Enum):
     SIZE = enum.auto()  # a few numbers, from shapes and constants alone
     VIEW = enum.auto()
     PART = enum.auto()  # a node that only moves elements, which each region that reads it does for itself
+    WIDENING = enum.auto()  # of a narrow weight. Each of its readers makes it too, so that the weight stays narrow.
     MAP = enum.auto()  # it works element by element
     WORK = enum.auto()
     ATTENTION = enum.auto()  # one of its two products, which the runtime may do better
@@ -53,11 +54,16 @@ class Facts:
     protos: dict[ir.Node, onnx.NodeProto] = field(default_factory=dict)  # with no name and no metadata
     positions: dict[ir.Node, int] = field(default_factory=dict)
     unusual: set[ir.Node] = field(default_factory=set)  # alone, they defy the compiler's guesses about sizes
+    halves: set[ir.Value] = field(default_factory=set)  # weights in float32 that float16 can hold
     keeps_initializers: bool = False  # as inputs of the functions, where options can still replace them
     _twins: dict[ir.Value, ir.Value] = field(default_factory=dict)
 
     def is_free(self, node: ir.Node | None) -> bool:
-        return node is not None and self.roles.get(node) in (Role.SIZE, Role.VIEW, Role.PART)
+        return node is not None and self.roles.get(node) in (Role.SIZE, Role.VIEW, Role.PART, Role.WIDENING)
+
+    def is_widened(self, value: ir.Value | None) -> bool:
+        producer = value.producer() if value is not None else None
+        return producer is not None and self.roles.get(producer) is Role.WIDENING
 
     def is_layer(self, node: ir.Node) -> bool:
         return self.roles.get(node) in (Role.PRODUCT, Role.WINDOWED)
@@ -164,7 +170,7 @@ def _with_free_nodes(
                 continue
             is_size = position in positions and constant_of(value) is None
             is_copied = not reads_only_a_shape(node) and _is_made_by_its_readers(facts, value, twinned)
-            if is_size or producer in derived or is_copied:
+            if is_size or producer in derived or is_copied or facts.is_widened(value):
                 included.add(producer)
                 pending.append(producer)
     return included, sizes
@@ -226,12 +232,15 @@ class _Writer:
             function.opset_import.add(domain=domain, version=self._facts.opsets.get(domain, 1))
         dims = _dims_for([size for spec in self._specs for size in spec.shape or ()])
         inputs = [TensorSpec(spec.dtype, tuple(map(dims.get, spec.shape or ())), spec.contents) for spec in self._specs]
-        weights = (at for at, given in enumerate(self._inputs) if is_weight(given.value))
+        weights = [
+            at for at, given in enumerate(self._inputs) if is_weight(given.value) and not facts.keeps_initializers
+        ]
         signature = Signature(
             inputs,
             [facts.specs[value].dtype for value in outputs],
-            frozenset(() if facts.keeps_initializers else weights),
+            frozenset(weights),
             [facts.usual_shape(spec.shape) for spec in self._specs] if has_a_layer else (),
+            frozenset(at for at in weights if self._inputs[at].value in facts.halves),
         )
         name_by_content(function, signature)
         return OutlinedFunction(function, signature, self._inputs, self._specs, list(outputs))

@@ -20,6 +20,7 @@ from ort_lite.graphs._model.values import label_of, standard
 LEAST_GAIN = 5000.0  # nanoseconds a run, over all regions that share a kernel; less is not worth compiling
 LEAST_SHARE = 0.1  # of the nodes' time, since both estimates are rough
 _DOUBTFUL_SHARE_OF_A_LAYER = 0.1  # the estimates of its arithmetic err alike, so only this much of it counts there
+_LEAST_SHARE_IN_DECODING = 0.3  # what a region gains on one row at least, whatever the typical count is
 # Past the first few seconds of compiling, each further one must bring a share of the whole gain.
 _FREE_SECONDS, _FREE_SECONDS_WITH_CONVOLUTIONS, _LEAST_SHARE_OF_GAINS = 8, 24, 0.01
 # A group is tried whole, then without its matrix products, and then without the nodes likeliest to be slow.
@@ -193,7 +194,7 @@ class _Planner:
         for node in candidate.work:
             total += self._runtime_costs.get(node, costs.in_the_runtime(facts, node))
             for source in node.predecessors():
-                if facts.roles.get(source) is Role.PART:  # its readers share its cost
+                if facts.roles.get(source) in (Role.PART, Role.WIDENING):  # its readers share its cost
                     total += costs.in_the_runtime(facts, source) / len(source.successors())
         if any(layer_costs.is_blocked(facts, node) for node in candidate.work):
             edges = [*(given.value for given in candidate.outline.inputs), *candidate.outline.outputs]
@@ -220,7 +221,8 @@ class _Planner:
         facts, before = self._facts, self._in_the_runtime(candidate)
         arithmetic = sum(layer_costs.in_the_runtime(facts, node) for node in candidate.work if facts.is_layer(node))
         doubt = max(before - arithmetic * (1 - _DOUBTFUL_SHARE_OF_A_LAYER), 1)
-        region = Region(candidate, code, before - after, doubt, costs.seconds_to_compile(code.schedule))
+        gain = max(before - after, _LEAST_SHARE_IN_DECODING * before) if code.is_for_decoding else before - after
+        region = Region(candidate, code, gain, doubt, costs.seconds_to_compile(code.schedule))
         self.weighed[tuple(candidate.work)] = region
         least_share = -abs(LEAST_SHARE) if candidate.twins else LEAST_SHARE  # a network has the benefit of the doubt
         return region if region.gain + self._kept_layout(candidate) > least_share * doubt else _NO_FASTER

@@ -93,7 +93,12 @@ def _unpacked(rows: Tensor, bits: int) -> Tensor:
     return rows if bits == 8 else np.stack([rows & 15, rows >> 4], -1).reshape(rows.shape[0], -1)
 
 
-@defines("MatMulNBits", MICROSOFT, types=_misfit_of_blocks, unless=one_of("bits", 4, 8))
+@defines(
+    "MatMulNBits",
+    MICROSOFT,
+    types=_misfit_of_blocks,
+    unless=any_of(one_of("bits", 4, 8), one_of("weight_prepacked", 0)),
+)
 def _product_with_blocks(
     x: Tensor,
     codes: Tensor,
@@ -106,6 +111,7 @@ def _product_with_blocks(
     N: int = 0,
     bits: int = 4,
     block_size: int = 0,
+    weight_prepacked: int = 0,
     accuracy_level: int = 0,  # it allows ``x`` to be rounded, which this never does
 ) -> Tensor:
     """Each column of the weights is a row of the codes. It has a scale and a zero point for each block."""
