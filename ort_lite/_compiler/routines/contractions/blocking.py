@@ -42,6 +42,7 @@ class RegisterBlock(NamedTuple):
     rows: int
     columns: int
     tail: int  # the columns of a narrower block, for those that are left over
+    for_one_row: int = 0  # the columns of a block for a product that has only one, if that is worth its code
 
 
 def register_block(target: Target, dtype: DType, columns: Number) -> RegisterBlock:
@@ -58,13 +59,24 @@ def register_block(target: Target, dtype: DType, columns: Number) -> RegisterBlo
     def time_of_a_row(vectors: int) -> tuple[float, int]:
         rows = block(vectors).rows
         widths = [(needed // vectors, vectors), (needed % vectors > 0, needed % vectors)]
-        return sum(count * max(rows * width, rows + width, _IN_FLIGHT) for count, width in widths) / rows, -vectors
+        return sum(count * _time_of_a_term(rows, width) for count, width in widths) / rows, -vectors
 
     def suits_panels(vectors: int) -> bool:
         return vectors == needed or vectors * lanes % PANEL == 0 or PANEL % (vectors * lanes) == 0
 
     widest = min(needed, 4 if target.vector_registers == 32 else 3)
     return block(min(filter(suits_panels, range(1, widest + 1)), key=time_of_a_row))
+
+
+def _time_of_a_term(rows: int, vectors: int) -> float:
+    """In multiplications. Loads have pipelines of their own, but are not quite free."""
+    loads = rows + vectors
+    return max(rows * vectors, loads, _IN_FLIGHT) + loads / 4
+
+
+def columns_for_one_row(target: Target, dtype: DType) -> int:
+    """Four panels, if half of the registers hold them."""
+    return min(4 * PANEL, target.vector_registers // 2 * target.vector_bytes // dtype.itemsize)
 
 
 class Blocks(NamedTuple):

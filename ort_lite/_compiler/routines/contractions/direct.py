@@ -14,6 +14,7 @@ Rows run on from one image to the next, so small images leave no registers idle.
 import math
 from typing import NamedTuple
 
+from ort_lite._base.element_types import DType
 from ort_lite._compiler.kernels.resources import parallel, scratch
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines.contractions.blocking import (
@@ -21,6 +22,7 @@ from ort_lite._compiler.routines.contractions.blocking import (
     Blocks,
     RegisterBlock,
     ceiling,
+    columns_for_one_row,
     is_fixed,
     least,
     most,
@@ -86,10 +88,18 @@ class _Grid(NamedTuple):
 
 @trace.inline
 def direct(x: Tensor, weights: Tensor, layer: Layer, epilogue: Epilogue, *, reading: Reading, blocks: Blocks) -> None:
-    grid = _Grid(layer, register_block(trace.current().unit.target, x.dtype, layer.outputs))
+    grid = _Grid(layer, _register_block(layer, x.dtype))
     down, across = _parts(grid, blocks)
     arguments = x, weights, grid, epilogue, down, across
     parallel(_compute_parts, down * across, _COST_OF_A_PART, *arguments, reading=reading, blocks=blocks)
+
+
+def _register_block(layer: Layer, dtype: DType) -> RegisterBlock:
+    target = trace.current().unit.target
+    block, wide = register_block(target, dtype, layer.outputs), columns_for_one_row(target, dtype)
+    may_be_one_row = not layer.axes and (not is_fixed(layer.batch) or layer.batch == 1)
+    is_narrow = is_fixed(layer.outputs) and layer.outputs < wide
+    return block._replace(for_one_row=wide) if may_be_one_row and not is_narrow else block
 
 
 def _parts(grid: _Grid, blocks: Blocks) -> tuple[Vector, Vector]:
@@ -171,7 +181,7 @@ def fill(
 
     In its group, ``start`` is a multiple of 16 and of the register block's columns. So is ``stop``, or it is the end.
     """
-    block = register_block(trace.current().unit.target, weights.dtype, layer.outputs)
+    block = _register_block(layer, weights.dtype)
 
     def multiply_group(group: Number, first: Number, last: Number) -> None:
         panel = group * ceiling(layer.outputs, PANEL) + (first - group * layer.outputs) // PANEL

@@ -12,6 +12,7 @@ Each chunk's sums start from 0, which keeps the error small. The chunks depend o
 depend on where in a tile it lies.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -187,7 +188,11 @@ def _multiply(product: _Product, rows: Vector, columns: Vector, *, block: Regist
         span = (0, length) if is_one(parts) else (start, least(start + part, length))
         is_added = totals.has_room() if totals else (first_run | start) != 0
         chunk = _Chunk(first_run, last_run, *span, is_added, (last_run == runs) & (span[1] == length))
-        _multiply_chunk(product, chunk, rows, columns, block, stream)
+        usual = functools.partial(_multiply_chunk, product, chunk, rows, columns, block, stream)
+        if block.for_one_row:
+            trace.branch(rows == 1, lambda: _multiply_row(product, chunk, columns, block.for_one_row), usual)
+        else:
+            usual()
         if totals:
             totals.count_chunk(chunk.is_last)
 
@@ -220,6 +225,8 @@ def _add_to_totals(totals: Tensor, tile: Matrix, rows: Vector, columns: Vector, 
 
 
 def _unrolling(length: Number) -> int:
+    if trace.current().unit.target.vector_bytes == 16:  # LLVM would load the next term early, and spill sums for it
+        return 1
     return 3 if is_fixed(length) and length % 6 == 3 else 2
 
 
@@ -235,7 +242,8 @@ def _multiply_chunk(
         """Unless the caller has a better use for it, its stream fetches the next strip's weights."""
         ahead = where(column + width < columns, weights.position(first_k, column + width), after)
         of_weights = _Stream(weights.tensor, Cell(ahead * weights.tensor.itemsize), pace)
-        return _Strip(product.from_column(column), chunk, width, stream or of_weights)
+        vectors = [divmod(at, PANEL) for at in range(0, width, vector)]
+        return _Strip(product.from_column(column), chunk, vectors, stream or of_weights)
 
     wide = columns if block.tail == block.columns else (columns + vector - 1) // block.columns * block.columns
     short, tall = _rows_in_tall_blocks(rows, block, vector)
@@ -247,6 +255,15 @@ def _multiply_chunk(
     if block.tail != block.columns:
         with for_loop(wide, columns, block.tail) as column:
             strip(column, block.tail).multiply_rest(0, rows, block.rows)
+
+
+def _multiply_row(product: _Product, chunk: _Chunk, columns: Vector, width: int) -> None:
+    """Memory limits it, and gives more for several panels at once. A block that reaches past the last repeats it."""
+    vector = lanes.width(product.tile.tensor)
+    with for_loop(0, columns, width) as column:
+        panels = [least(panel, (columns - column - 1) // PANEL) for panel in range(width // PANEL)]
+        vectors = [(panel, inside) for panel in panels for inside in range(0, PANEL, vector)]
+        _Strip(product.from_column(column), chunk, vectors, None).multiply([index(0)], 1)
 
 
 def _rows_in_tall_blocks(rows: Vector, block: RegisterBlock, vector: int) -> tuple[int, Vector]:
@@ -262,8 +279,8 @@ class _Strip(NamedTuple):
 
     product: _Product
     chunk: _Chunk
-    width: int
-    stream: _Stream
+    vectors: Sequence[tuple[Number, int]]  # for each, its panel and its first column there
+    stream: _Stream | None
 
     def multiply_rest(self, first: Number, rows: Vector, height: int) -> None:
         """A block that reaches past the last row repeats it."""
@@ -274,9 +291,10 @@ class _Strip(NamedTuple):
         """One block of registers."""
         (tile, left, weights, length, prefetches), chunk = self.product, self.chunk
         dtype, vector = tile.tensor.dtype, lanes.width(tile.tensor)
-        columns = range(0, self.width, vector)
-        offsets = [column // PANEL * weights.pitch + column % PANEL for column in columns]
-        self._prefetch_matrices(rows)
+        columns = [panel * PANEL + inside for panel, inside in self.vectors]
+        offsets = [panel * weights.pitch + inside for panel, inside in self.vectors]
+        in_a_line = _LINE // (vector * dtype.itemsize)
+        self._prefetch_matrices(rows, columns[::in_a_line])
         sums = [Cell(constant(0, dtype, vector)) for _ in range(len(rows) * len(columns))]
         with for_loop(chunk.first_run, chunk.last_run) as run:
             sources = [left.run_of(row, run, length, dtype) for row in rows]
@@ -293,20 +311,21 @@ class _Strip(NamedTuple):
                     cell.set(total)
 
             with for_loop(chunk.start, chunk.stop - (unrolling - 1), unrolling) as k:
-                self.stream.advance(unrolling, offsets[:: PANEL // vector] if prefetches.run is None else [0])
+                if self.stream:
+                    self.stream.advance(unrolling, offsets[:: PANEL // vector] if prefetches.run is None else [0])
                 add_terms(k, unrolling)
             if unrolling > 1 and not (is_fixed(length) and length % unrolling == 0):
                 with when((index(chunk.stop - chunk.start) & 1) != 0):
                     add_terms(index(chunk.stop - 1), 1)
         places = [at + column for at in (tile.start + row * tile.pitch for row in rows) for column in columns]
-        with when(chunk.is_added):  # before any store, since a row may repeat
+        with when(chunk.is_added):  # before any store, since a place may repeat
             for place, total in zip(places, sums, strict=True):
                 total.add(tile.tensor.load(place, vector))
         for place, total in zip(places, sums, strict=True):
             tile.tensor.store(place, total.get())
 
-    def _prefetch_matrices(self, rows: list[Vector]) -> None:
+    def _prefetch_matrices(self, rows: list[Vector], columns: list[Number]) -> None:
         with when(self.chunk.is_last):
             for (tensor, start, pitch), row in itertools.product(self.product.prefetches.matrices, rows):
-                for byte in range(0, self.width * tensor.itemsize, _LINE):
-                    _prefetch(tensor, (start + row * pitch) * tensor.itemsize + byte)
+                for column in columns:
+                    _prefetch(tensor, (start + row * pitch + column) * tensor.itemsize)
