@@ -7,7 +7,7 @@ import numpy as np
 
 from ort_lite._compiler.maths import floats
 from ort_lite._compiler.maths.floats import LN2, LOG2_E
-from ort_lite._compiler.maths.polynomials import odd_series, series
+from ort_lite._compiler.maths.polynomials import fit_series, horner, odd_series, series
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.vector import FLOAT32, Vector, convert, floating, fma, implements, larger, where
 
@@ -58,6 +58,15 @@ def _exp_parts(x: Vector) -> tuple[Vector, Vector]:
 @implements(np.exp)
 def _exp(operand: Any) -> Vector:
     return floats.scaled(*_exp_parts(*floating(operand)))
+
+
+def one_plus_exp(x: Vector) -> Vector:
+    """Of float32, with the bits of ``1 + np.exp(x)``. The power of two is halved, or it would overflow early."""
+    rest, _, exponent = _reduce(floats.clamp(x, -80, 89))
+    if not floats.has_fma():
+        return (expm1_near_zero(rest) + 1) * 2 * floats.power_of_two(exponent - 1, x) + 1
+    doubled = [2 * coefficient for coefficient in (1, 1, *fit_series(_exp_term, -LN2 / 2, LN2 / 2, 4))]
+    return fma(horner(rest, doubled), floats.power_of_two(exponent - 1, x), 1)
 
 
 @implements(np.exp2)

@@ -78,7 +78,7 @@ def _rounder(x: Vector) -> float:
     return 1.5 * 2 ** mantissa_bits(x)
 
 
-def nearest_whole(x: Vector, factor: float) -> tuple[Vector, Vector]:
+def nearest_whole(x: Vector, factor: float | Vector) -> tuple[Vector, Vector]:
     """``x * factor`` rounded, as a float and as an integer."""
     rounder = _rounder(x)
     shifted = fma(x, factor, rounder)

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from ort_lite._compiler.maths import floats
-from ort_lite._compiler.maths.exponentials import add_exp
+from ort_lite._compiler.maths.exponentials import add_exp, exp2_near_zero
 from ort_lite._compiler.maths.polynomials import PRECISE, fit, horner, series
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.vector import FLOAT32, Vector, floating, fma, where
@@ -66,6 +66,23 @@ def erfc(operand: Any) -> Vector:
     (x,) = floating(operand)
     tail = _erfc_tail(abs(x), 14 if x.dtype == FLOAT32 else 38)  # past which ``exp`` is 0 at no cost
     return where(abs(x) < 0.5, 1 - _erf_near_zero(x), where(x < 0, 2 - tail, tail))
+
+
+def one_plus_erf(x: Vector) -> Vector:
+    """Of float32, within 1.5 ULP of 1.
+
+    ``log2(erfc(x)) / x`` is nearly a line. Its error counts in proportion to ``erfc``, so it is fitted where that is
+    large, and stays good enough up to 4, from where ``erf`` rounds to 1.
+    """
+    size = floats.clamp(abs(x), 0, 4)
+    slope = horner(size, fit(_slope_of_log_erfc, 0.05, 2.2, 7))
+    whole, exponent = floats.nearest_whole(size, slope)
+    mantissa = exp2_near_zero(fma(size, slope, -whole), (5, 5))
+    return 1 + floats.copysign(fma(-mantissa, floats.power_of_two(exponent, x), 1), x)
+
+
+def _slope_of_log_erfc(x: Decimal) -> Decimal:
+    return Decimal.from_float(math.log2(math.erfc(float(x))) / float(x))
 
 
 def _erf_term(k: int) -> float:

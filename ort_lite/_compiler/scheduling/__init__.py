@@ -20,12 +20,14 @@ and divides them while they are still in the cache. Each stage vectorizes its lo
 
 ``schedule`` runs the passes in this order:
 
-1. ``split_reduction`` cuts a long reduction into blocks for the threads.
+1. ``idioms`` picks quicker functions, and ``split_reduction`` cuts a long reduction into blocks for the threads.
 2. ``materialization`` picks the steps that are stored. All others are inlined into their consumers.
 3. ``nests`` lowers each stored step to a nest of loops around a ``loop_body``.
 4. ``loop_fusion`` moves producers into the loops of their consumer.
 5. ``tiling`` cuts those loops into tiles, and ``prefetch`` asks for the next tile's memory.
 6. ``vectorization`` picks each nest's vector loop and register block, with ``loop_transforms``.
+
+A contraction makes its own tiles. ``epilogues`` adds the maps after it, and ``chains`` the contractions after those.
 
 That is all for a straight program. ``sequencing`` turns any other into ``statements``, and ``storing`` calls
 ``schedule`` for the steps between its barriers. ``liveness`` and ``updates`` let it write in place, and ``interchange``

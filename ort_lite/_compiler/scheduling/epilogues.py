@@ -21,6 +21,7 @@ from ort_lite._compiler.scheduling.loop_body import Load, Value
 from ort_lite._compiler.scheduling.materialization import work_of
 from ort_lite._compiler.scheduling.nests import Lowering, NameSupply, Nest
 from ort_lite._compiler.scheduling.tiling import Group, Stage
+from ort_lite._compiler.scheduling.vectorization import with_vector
 from ort_lite._compiler.vectors.target import Target
 
 # Which part of the result a tile has, in the order in which an algorithm tells it.
@@ -84,11 +85,7 @@ def with_epilogue(
     nest = nest.rewritten({}, finish=lambda x: in_tile if isinstance(x, Load) and x.detail is contraction else x)
     moves = {row: first_row + down.size, column: first_column + across.size}
     nest = dataclasses.replace(nest, stores=stores).rewritten(moves, {row: [down], column: [across]})
-    register = target.vector_bytes // contraction.dtype.itemsize
-    nests = [
-        dataclasses.replace(piece, vector=piece.variables[-1], lanes=2 * register, tail_lanes=register)
-        for piece in loop_transforms.split_at_boundaries(nest, names)
-    ]
+    nests = [with_vector(x, x.variables[-1], target) for x in loop_transforms.split_at_boundaries(nest, names)]
     return ContractionGroup([], [Stage(None, nests, 0, None, None)], work_of(contraction), contraction)
 
 

@@ -12,6 +12,7 @@ from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Shape, flat_index
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.epilogues import ends_of_epilogues, with_epilogue
+from ort_lite._compiler.scheduling.idioms import with_idioms
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.loop_fusion import Fuser
 from ort_lite._compiler.scheduling.materialization import materialized_steps, needs_a_loop
@@ -52,6 +53,7 @@ def schedule(
 
     A small one runs on one thread, and is not cut into tiles.
     """
+    program = with_idioms(program)
     program, partial = (program, set()) if is_small else split_reductions(program)
     ends, settings = ends_of_epilogues(program), _Settings(target, is_small)
     if into:

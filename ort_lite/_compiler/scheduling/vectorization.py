@@ -40,7 +40,7 @@ def vectorized(nest: Nest, not_unrolled: Collection[Variable], names: NameSupply
         vector = vector_loop(piece, piece.loops, target)
         jammed = loop_to_jam(piece, vector, target)
         for part in loop_transforms.unroll_and_jam(piece, *jammed, names) if jammed else [piece]:
-            finished.append(_with_vector(part, vector, target))
+            finished.append(with_vector(part, vector, target))
     return finished
 
 
@@ -113,7 +113,7 @@ def _cost_in_vectors(value: Value, vector: Variable) -> float:
     return cost_of(value.detail) if isinstance(value, Apply) else 1
 
 
-def _with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
+def with_vector(nest: Nest, vector: Variable | None, target: Target) -> Nest:
     if vector is None:
         return nest
     variables, reduced = ([found for found in loops if found is not vector] for loops in (nest.variables, nest.reduced))
