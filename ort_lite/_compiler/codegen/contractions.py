@@ -24,7 +24,8 @@ from ort_lite._compiler.vectors.vector import Vector
 def emit_contraction(group: ContractionGroup, scope: Scope) -> None:
     step = group.contraction
     with when(_has_results(step, scope)):
-        _call(step, _flat(step.source, scope), _layer(step, scope), _epilogue(group, scope.inner()), scope)
+        inside = scope.inner()  # a size that this branch computes does not exist after it
+        _call(step, _flat(step.source, inside), _layer(step, inside), _epilogue(group, inside.inner()), inside)
 
 
 def emit_chain(group: Chain, scope: Scope) -> None:
@@ -47,7 +48,7 @@ def emit_chain(group: Chain, scope: Scope) -> None:
         checked_count(step.shape, scope)
     links = [Link(_layer(member.contraction, scope), functools.partial(compute, member)) for member in group.members]
     with when(_has_results(last, scope)):
-        chain(_flat(inner[0].source, scope), links, parcel)
+        chain(_flat(inner[0].source, scope.inner()), links, parcel)
 
 
 def _has_results(step: Contraction, scope: Scope) -> Any:
