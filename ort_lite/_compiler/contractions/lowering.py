@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from ort_lite._compiler.contractions import depthwise, direct, narrow, pools, winograd
+from ort_lite._compiler.contractions import depthwise, direct, few_outputs, narrow, pools, winograd
 from ort_lite._compiler.contractions.hints import Hints
 from ort_lite._compiler.contractions.layout import with_late_transposes
 from ort_lite._compiler.contractions.recognition import Found, recognized
@@ -21,6 +21,7 @@ from ort_lite._compiler.program.substitution import Substitution
 _ALGORITHMS: list[Callable[[Found, Hints], steps.Contraction | None]] = [  # the first that takes a layer gets it
     narrow.plan,
     depthwise.plan,
+    few_outputs.plan,
     winograd.plan,
     direct.plan,
 ]
