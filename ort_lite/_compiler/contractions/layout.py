@@ -10,12 +10,14 @@ import math
 from collections.abc import Sequence
 
 from ort_lite._compiler.program import steps
+from ort_lite._compiler.program.expressions import Size, exact_quotient
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.program.substitution import Substitution
 
 _ALONG_AN_AXIS = (steps.Slice, steps.Concatenate, steps.Gather, steps.Scan)
+_MOST_IN_A_GROUP = 64  # channels; more fill vectors by themselves
 
 
 def with_late_transposes(program: Program) -> Program:
@@ -52,7 +54,7 @@ def _before_its_transpose(step: Step) -> Step:
             return steps.contraction(step.function, step.operands, step.layer, **dict(step.settings))
     leader = _leader(step)
     if leader is None:
-        return step
+        return _on_unmerged_axes(step) or step
     inverse, rank = _inverse(leader.order), len(step.shape)
     changes: dict[str, object] = {"shape": tuple(step.shape[axis] for axis in inverse)}
     if isinstance(step, _ALONG_AN_AXIS):
@@ -63,7 +65,70 @@ def _before_its_transpose(step: Step) -> Step:
         steps.transpose(steps.reshape(x, (1,) * (rank - len(x.shape)) + x.shape), inverse) if x.shape else x
         for x in step.operands
     ]
-    return steps.transpose(steps.with_operands(step, operands, **changes), leader.order)
+    return steps.transpose(_by_channel(steps.with_operands(step, operands, **changes)), leader.order)
+
+
+def _on_unmerged_axes(step: Step) -> Step | None:
+    """A group normalization merges some channels with the pixels, which are not their neighbours in memory.
+
+    Its steps are then done on ``[batch, groups, channels, *sizes]``, and their results are merged.
+    """
+    if not isinstance(step, steps.Map | steps.Reduce):
+        return None
+    shape = step.shape if isinstance(step, steps.Map) else step.source.shape
+    sources = (x.source for x in step.operands if type(x) is steps.Reshape and x.shape == shape)
+    image = next((x for x in sources if isinstance(x, steps.Transpose) and x.order[-1] != len(x.order) - 1), None)
+    if image is None or not (parts := _parts_of_axes(image.shape, shape)):
+        return None
+
+    def unmerged(x: Step) -> Step:
+        sizes = (1,) * (len(shape) - len(x.shape)) + x.shape
+        finer = [1 if size == 1 else part for size, some in zip(sizes, parts, strict=True) for part in some]
+        return _before_its_transpose(steps.reshape(x, finer)) if x.shape else x
+
+    operands = [*map(unmerged, step.operands)]
+    if isinstance(step, steps.Reduce):
+        owners = [axis for axis, some in enumerate(parts) for _ in some]
+        axes = [at for at, axis in enumerate(owners) if axis in step.axes]
+        finer = steps.reduce(step.function, operands[0], axes)
+    else:
+        finer = steps.with_operands(step, operands, shape=tuple(part for some in parts for part in some))
+    return steps.reshape(_before_its_transpose(finer), step.shape) if _leader(finer) else None
+
+
+def _parts_of_axes(old: Shape, new: Shape) -> list[list[Size]]:
+    """Each new axis as whole old axes and factors of them. Empty if there is no such way."""
+    left, parts = [size for size in old if size != 1], list[list[Size]]()
+    for size in new if 0 not in new else ():
+        parts.append([] if size != 1 else [1])
+        while size != 1:
+            if left and (rest := exact_quotient(size, left[0])) is not None:
+                parts[-1].append(left.pop(0))
+                size = rest
+            elif left and (rest := exact_quotient(left[0], size)) is not None:
+                parts[-1].append(size)
+                left[0], size = rest, 1
+            else:
+                return []
+    return parts
+
+
+def _by_channel(step: Step) -> Step:
+    """Where the last two axes are groups and their few channels, it lets a vector run across both."""
+    groups, channels = (step.source if isinstance(step, steps.Reduce) else step).shape[-2:]
+    if not isinstance(channels, int) or not 1 < channels <= _MOST_IN_A_GROUP or groups == 1:
+        return step
+    last = len(step.shape) - 1
+    if isinstance(step, steps.Reduce) and step.axes[1:] and step.axes[-1] == last and last - 1 not in step.axes:
+        return steps.reduce(step.function, steps.reduce(step.function, step.source, step.axes[:-1]), [last])
+    if not isinstance(step, steps.Map):
+        return step
+
+    def spread(x: Step) -> Step:
+        is_by_group = x.shape[-2:] == (groups, 1) and x.shape[-3:-2] == (1,) != step.shape[-3:-2]
+        return steps.broadcast(x, (*x.shape[:-1], channels)) if is_by_group else x
+
+    return steps.with_operands(step, [*map(spread, step.operands)])
 
 
 def _leader(step: Step) -> steps.Transpose | None:

@@ -17,6 +17,7 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.loop_body import cost_of
 
 LONGEST_UNROLLED = 8
+_LONGEST_FILLED_ROW = 64
 _STORE_AND_LOAD_COST = 6  # additions; a cheaper value is no quicker to store and load than to compute again
 _PADDING_COST = 2  # the cost of padding two axes, which the main loop of a stencil does not pay
 _DEEPEST_EXPRESSION = 40  # steps in one expression, which bounds the recursion of every later stage
@@ -111,9 +112,17 @@ def _costs(order: list[Step]) -> dict[Step, int]:
 def _is_worth_materializing(step: Step, use: _Uses, cost: int) -> bool:
     if use.needs_memory or use.depth > _DEEPEST_EXPRESSION:
         return True
+    if isinstance(step, steps.Broadcast) and use.is_repeated and _fills_out_short_rows(step):
+        return True
     is_read_again = use.is_repeated or len(use.paths) > 1
     adds_up = cost > _PADDING_COST and cost * len(use.paths) > 4 * _STORE_AND_LOAD_COST
     return not isinstance(step, steps.VIEWS) and is_read_again and (cost >= _STORE_AND_LOAD_COST or adds_up)
+
+
+def _fills_out_short_rows(step: steps.Broadcast) -> bool:
+    """Stored, it is contiguous along its last two axes, so that its readers' loops over those can merge."""
+    is_by_row = step.source.shape == (*step.shape[:-1], 1) and step.shape[-2:-1] not in ((), (1,))
+    return is_by_row and isinstance(step.shape[-1], int) and step.shape[-1] <= _LONGEST_FILLED_ROW
 
 
 def _propagate_use(use: _Uses, step: Step, position: int, inner: _Uses) -> None:

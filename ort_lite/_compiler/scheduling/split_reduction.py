@@ -44,8 +44,15 @@ def _in_blocks(step: Step, partial: set[Step]) -> Step:
     return steps.reshape(steps.reduce(function, first, [axis]), step.shape)
 
 
+def _is_over_pixels(step: steps.Reduce) -> bool:
+    """Of ``[batch, *sizes, channels]``."""
+    return 1 < len(step.axes) < len(step.shape) - 1 and step.axes == tuple(range(1, len(step.axes) + 1))
+
+
 def _lacks_threads(step: steps.Reduce) -> bool:
     results, elements = step.count, step.source.count
+    if elements != results and not isinstance(results, int) and _is_over_pixels(step):
+        results = math.prod(step.shape[1:])  # there is often just one image
     if not isinstance(results, int) or results == 0 or (isinstance(elements, int) and elements < 8 * _BLOCK):
         return False
     is_down_columns = math.prod(step.shape[step.axes[-1] :]) != 1
