@@ -58,7 +58,8 @@ def schedule(
     ends, settings = ends_of_epilogues(program), _Settings(target, is_small)
     if into:
         return _schedule_update(program, partial | ends, *into, settings)
-    scheduled = _schedule(program, partial | ends, ends | set(filter(needs_a_loop, program.steps)), settings)
+    in_place = ends | set(filter(needs_a_loop, program.steps)) | _multiplied_concatenations(program)
+    scheduled = _schedule(program, partial | ends, in_place, settings)
     if any(
         buffer is None
         for step, buffer in scheduled.whole_arrays.items()
@@ -67,6 +68,12 @@ def schedule(
         # A result is materialized in full anyway, so compute it in its output buffer and spare the copy.
         return _schedule(program, partial | ends, {*scheduled.whole_arrays}, settings)
     return scheduled
+
+
+def _multiplied_concatenations(program: Program) -> set[Step]:
+    """Such as a decoder's cache. If it is a result, copying it first brings it from memory at full speed."""
+    read = steps.in_order(step for step in program.steps if isinstance(step, steps.MatMul))
+    return {step for step in read if isinstance(step, steps.Concatenate)}
 
 
 def _schedule_update(program: Program, unfused: set[Step], places: Step, size: Size, settings: _Settings) -> Schedule:

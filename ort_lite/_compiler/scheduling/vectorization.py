@@ -89,7 +89,7 @@ def loop_to_jam(nest: Nest, vector: Variable | None, target: Target) -> tuple[Va
     if nest.is_matmul:
         moving = [load for load in nest.loads if vector in load.variables]
         rows = [variable for variable in others if all(variable not in load.variables for load in moving)]
-        return (rows[0], _register_block_rows(nest, vector, target)) if rows else None
+        return (rows[0], min(_register_block_rows(nest, vector, target), guess(rows[0].extent))) if rows else None
     strides = {load: usual_stride(load.offset, vector) for load in nest.loads}
     scattered = [load for load, stride in strides.items() if stride not in (0, None) and not is_dense(stride)]
     for variable in others if nest.cost < 4 * _LATENCY_BOUND_COST else ():
