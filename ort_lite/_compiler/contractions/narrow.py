@@ -53,9 +53,9 @@ def plan(found: Found, hints: Hints) -> steps.Contraction | None:
     block, are_nibbles = blocks[0], _fits_a_nibble(codes)
     is_by_columns = are_nibbles and not hints.is_weight(codes)
     if are_nibbles:
-        packed = _bytes_by_columns(codes) if is_by_columns else _words_in_panels(_bytes_by_columns(codes))
+        packed = _bytes_by_columns(codes) if is_by_columns else _nibbles_in_panels(_bytes_by_columns(codes))
     else:
-        packed = in_panels(padded(codes, 0, ceiling(layer.channels, RUN) * RUN))
+        packed = in_panels(_in_whole_runs(codes))
     tables = [in_panels(_one_row_a_block(step, block)) for step in parameters]
     form = Format(are_nibbles, is_by_columns, block, scales is not None, zero)
     strip = PANEL * (4 if hints.typical(layer.outputs) >= _MANY_COLUMNS else 2)
@@ -193,6 +193,17 @@ def _one_row_a_block(matrix: Step, block: int | None) -> Step:
     return steps.slice_of(matrix, 0, 0, rows, block or 1)
 
 
+def _in_whole_runs(codes: Step) -> Step:
+    """If they are cut from longer ones, those are packed, so that the original need not be kept beside them."""
+    (depth, columns), source = codes.shape, _viewed(codes)
+    runs = exact_quotient(source.count, columns * RUN)
+    term, column = Variable("term", depth).size, Variable("column", columns).size
+    position = flat_index(_index_in_viewed(codes, (term, column)), source.shape)
+    if runs is not None and position == column * runs * RUN + term:
+        return steps.transpose(steps.reshape(source, (columns, runs * RUN)), (1, 0))
+    return padded(codes, 0, ceiling(depth, RUN) * RUN)
+
+
 def _fits_a_nibble(step: Step) -> bool:
     inner = _viewed(step)
     if isinstance(inner, steps.Concatenate):
@@ -210,7 +221,7 @@ def _bytes_by_columns(nibbles: Step) -> Step:
     """``[columns, depth / 2]``, padded to whole runs."""
     length = ceiling(nibbles.shape[0], RUN) * (RUN // 2)
     stored = _as_stored(nibbles)
-    if stored is not None and stored.shape[1] == length:
+    if stored is not None and exact_quotient(stored.shape[1], RUN // 2) is not None:
         return stored
     by_columns = padded(steps.transpose(nibbles, (1, 0)), 1, 2 * length)
     low, high = (steps.slice_of(by_columns, 1, start, length, 2) for start in (0, 1))
@@ -236,9 +247,9 @@ def _as_stored(nibbles: Step) -> Step | None:
     return steps.reshape(low, (columns, pitch)) if lies_in_order(0) and lies_in_order(1) else None
 
 
-def _words_in_panels(by_columns: Step) -> Step:
-    """As the bytes ``[panels, depth / 8, 16, 4]``."""
+def _nibbles_in_panels(by_columns: Step) -> Step:
+    """As the bytes ``[panels, depth / 4, 16, 2]``."""
     columns, length = by_columns.shape
-    panels, word = ceiling(columns, PANEL), RUN // 2
-    split = steps.reshape(padded(by_columns, 0, panels * PANEL), (panels, PANEL, ceiling(length, word), word))
+    panels = ceiling(columns, PANEL)
+    split = steps.reshape(padded(by_columns, 0, panels * PANEL), (panels, PANEL, ceiling(length, 2), 2))
     return steps.transpose(split, (0, 2, 1, 3))

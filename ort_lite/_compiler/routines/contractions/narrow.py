@@ -9,12 +9,12 @@ A few rows read each weight about once, so they widen it in a register. Each blo
 More rows widen a strip of columns into scratch memory, and use the microkernel. So do a few rows whose result is not
 finite, since only the weights themselves tell an infinity from a NaN or from an overflow of a block's sum.
 
-A nibble becomes a float with no conversion. In a word whose exponent has every bit set, one mask keeps a nibble and
-those bits of the exponent that give it the place value 1:
+A nibble becomes a float with no conversion. One mask covers the other three of its half word, and sets the exponent
+that gives it the place value 1:
 
-    0xFFFF4A31 & 0x47000F00 = 0x47000A00, which is 32768.0 + 10
+    0x00004A31 | 0x4700F0FF = 0x4700FAFF, which is 0x4700F0FF + 10 if both are read as floats
 
-Subtracting ``32768.0 + zero`` is then exact. With the multiply-add that makes three instructions for each vector.
+Subtracting the mask and the zero point is exact. With the multiply-add that makes three instructions for each vector.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,14 +48,14 @@ _WEIGHTS_AN_OPERATION = 4  # in the units of ``parallel``
 
 
 class Format(NamedTuple):
-    """How the weights are stored. The depth is padded to whole runs.
+    """How the weights are stored. The depth of the codes is padded to whole runs, or further.
 
-    The codes are ``[panels, depth, 16]``, and nibbles ``[panels, depth / 8, 16]`` in words, lowest first. Scales and
-    zero points are ``[panels, blocks, 16]``.
+    The codes are ``[panels, depth, 16]``, and nibbles ``[panels, depth / 4, 16]`` in half words, lowest first. Scales
+    and zero points are ``[panels, blocks, 16]``.
     """
 
     has_nibbles: bool
-    is_by_columns: bool  # the words are ``[columns, depth / 8]`` instead, as they come, and a task transposes them
+    is_by_columns: bool  # nibbles are ``[columns, depth / 8]`` in words, as they come, and a task transposes them
     block: int | None  # terms that share a scale and a zero point; None for all
     has_scales: bool
     zero: int | None  # None if there is a tensor of them
@@ -66,6 +66,7 @@ class _Weights(NamedTuple):
     scales: Tensor | None
     zeros: Tensor | None
     depth: Number
+    pitch: Number  # of the codes, in runs from one column or panel to the next
     form: Format
 
     @property
@@ -85,7 +86,11 @@ def narrow_product(x: Tensor, codes: Tensor, *operands: Any, form: Format, strip
     """
     *tensors, layer, epilogue = operands
     scales, zeros = tensors[0] if form.has_scales else None, tensors[-1] if form.zero is None else None
-    weights = _Weights(codes.view(_WORD) if form.has_nibbles else codes, scales, zeros, layer.channels, form)
+    stored = layer.columns if form.is_by_columns else rounded_up(layer.columns, PANEL)
+    pitch = codes.size // stored // (RUN // 2 if form.has_nibbles else RUN)
+    if form.has_nibbles:
+        codes = codes.view(_WORD if form.is_by_columns else np.uint16)
+    weights = _Weights(codes, scales, zeros, layer.channels, pitch, form)
     bands = ceiling(layer.rows, _MOST_ROWS)
     height = ceiling(layer.rows, bands)
     cost = height * strip * layer.channels // _WEIGHTS_AN_OPERATION
@@ -117,7 +122,7 @@ def _compute_tiles(
             own = (column + offset) // PANEL
             if transposed is None:
                 return _Panel(weights, own, own)
-            return _Panel(weights._replace(codes=transposed), offset // PANEL, own)
+            return _Panel(weights._replace(codes=transposed, pitch=depth // RUN), offset // PANEL, own)
 
         needs_widening = Cell(index(layer.rows) > _FEW_ROWS)
         with when(~needs_widening.get()), for_loop(0, columns, PANEL) as offset, for_loop(0, rows) as row:
@@ -146,9 +151,9 @@ def _transpose_words(target: Tensor, weights: _Weights, first: Vector, columns: 
     words, side = weights.padded_depth // RUN, min(lanes.width(_WORD), RUN)
 
     def copy_square(offset: Vector, word: Vector, count: Number | None) -> None:
-        starts = [(first + least(offset + at, columns - 1)) * words + word for at in range(side)]
+        starts = [(first + least(offset + at, columns - 1)) * weights.pitch + word for at in range(side)]
         for line in range(0, side * side, _LINE // _WORD.itemsize):  # the next columns lie in one piece
-            weights.codes.prefetch((first + offset + 2 * side) * words + word * side + line)
+            weights.codes.prefetch((first + offset + 2 * side) * weights.pitch + word * side + line)
         square = lanes.transpose([weights.codes.load(start, side, count) for start in starts])
         for at, row in enumerate(square):
             with when(count is None or at < count):
@@ -232,22 +237,22 @@ class _Panel(NamedTuple):
 
     def _run(self, k: Vector, zeros: Vector) -> Iterator[Vector]:
         """``code - zero`` for the terms from ``k`` on."""
-        codes, has_nibbles = self.weights.codes, self.weights.form.has_nibbles
-        rows = 1 if has_nibbles else RUN
-        start = (self.place * (self.weights.padded_depth // RUN) + (k >> 3)) * rows * PANEL
-        for offset in range(0, rows * PANEL * codes.itemsize, _LINE):
+        codes, form = self.weights.codes, self.weights.form
+        count = _WORD.itemsize // codes.itemsize if form.has_nibbles else RUN
+        start = (self.place * self.weights.pitch + (k >> 3)) * count * PANEL
+        for offset in range(0, count * PANEL * codes.itemsize, _LINE):
             codes.prefetch(start + (offset + _AHEAD) // codes.itemsize)
-        if has_nibbles:
-            yield from _nibbles(codes.load(start, PANEL), zeros)
-            return
-        for row in range(rows):
-            yield codes.load(start + row * PANEL, PANEL).astype(FLOAT32) - zeros.astype(FLOAT32)
+        for number in range(count):
+            loaded = codes.load(start + number * PANEL, PANEL)
+            if not form.has_nibbles:
+                yield loaded.astype(FLOAT32) - zeros.astype(FLOAT32)
+                continue
+            for half in (loaded & 0xFFFF, loaded >> 16) if form.is_by_columns else (loaded.astype(_WORD),):
+                yield from _nibbles(half, zeros)
 
 
-def _nibbles(words: Vector, zeros: Vector) -> Iterator[Vector]:
-    for half in (words, words >> 16):
-        filled = half | 0xFFFF0000
-        for shift in range(0, 16, 4):
-            base = np.float32(2 ** (23 - shift))
-            raised = (filled & (int(base.view(_WORD)) | 0xF << shift)).view(FLOAT32)
-            yield raised - base - zeros if zeros.dtype.kind == "f" else raised - (zeros.astype(FLOAT32) + base)
+def _nibbles(half: Vector, zeros: Vector) -> Iterator[Vector]:
+    for shift in range(0, 16, 4):
+        mask = np.float32(2 ** (23 - shift)).view(_WORD) | _WORD.type(0xFFFF ^ (0xF << shift))
+        raised, base = (half | mask).view(FLOAT32), mask.view(FLOAT32)
+        yield raised - base - zeros if zeros.dtype.kind == "f" else raised - (zeros.astype(FLOAT32) + base)
