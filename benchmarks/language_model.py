@@ -11,6 +11,8 @@ from onnx import helper, numpy_helper
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS, KEY_HEADS, HEAD_SIZE = 30, 3, 64
+VOCABULARY = 49152
+TABLE_SIZE = VOCABULARY * 576
 FLOAT32, FLOAT16, FOUR_BITS, ROUNDING = "float32", "float16 weights", "4 bits", "4 bits, accuracy_level=4"
 CACHE_NAMES = [f"{kind}{layer}" for layer in range(LAYERS) for kind in ("keys", "values")]
 FOLDER = platformdirs.user_cache_path("ort-lite-benchmarks") / "smollm2-decoding"
