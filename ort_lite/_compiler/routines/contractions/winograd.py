@@ -36,13 +36,13 @@ from ort_lite._compiler.routines.contractions.blocking import (
 from ort_lite._compiler.routines.contractions.direct import direct
 from ort_lite._compiler.routines.contractions.indirection import Reading, Windows
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
-from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, multiply
+from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, Prefetches, multiply
 from ort_lite._compiler.routines.contractions.toom_cook import Scheme
 from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch, Run, Tiling, loops, transform
 from ort_lite._compiler.routines.control import Cell, for_loop, when
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
-from ort_lite._compiler.vectors.vector import FLOAT32, Vector, constant, index, smaller, where
+from ort_lite._compiler.vectors.vector import FLOAT32, INT64, Vector, constant, index, smaller, where
 
 FEWEST_CHANNELS = 16
 _FEWEST_TILES, _MOST_TILES = 24, 96  # of a block. With fewer, its weights would not arrive from the L3 cache in time.
@@ -213,12 +213,34 @@ def _multiply_points(
     tiling, channels = job.tiling, job.tiling.layer.channels
     depth, tiles = tiling.parts * channels, tiling.tiles_of_cell
     panel = (span.group * tiling.strips * tiling.strip + column) // PANEL * tiling.points
+    rows, upcoming = (last - first) * tiles, _upcoming(job, first, last)
     with for_loop(0, tiling.points) as point:
         start = point * span.point_pitch + (first - span.first) * tiles * span.tile_pitch
         left = _Shifted(span.inputs, start, span.tile_pitch, tiling.parts, tiles)
         right = Panels.packed(job.weights, depth, panel + point * (tiling.strip // PANEL))
         target = Matrix(products, point * pitch, tiling.strip)
-        multiply(target, left, right, (last - first) * tiles, channels, tiling.strip, chunk=tiling.chunk)
+        turn = column // tiling.strip * tiling.points + point
+        ahead = Prefetches(tuple(matrix.moved(turn * rows * matrix.pitch) for matrix in upcoming))
+        multiply(target, left, right, rows, channels, tiling.strip, chunk=tiling.chunk, prefetches=ahead)
+
+
+def _upcoming(job: _Job, first: Vector, last: Vector) -> list[Matrix]:
+    """About the inputs of the next block, and the results of this one. Each of its products fetches some rows of them.
+
+    A place in these tensors is in proportion to its cell, give or take a line of cells.
+    """
+    tiling, (*outer, _) = job.tiling, job.tiling.layer.axes
+    if len(outer) > 1:  # a slab of a volume would not stay in the cache
+        return []
+    line = tiling.cells_of_line * outer[0].dilation if outer else 0
+    shares = tiling.tiles_of_cell * tiling.strips * tiling.points
+
+    def from_cell(tensor: Tensor, cell: Vector) -> Matrix:
+        per_cell = index(tensor.size).astype(FLOAT32) / index(tiling.cells).astype(FLOAT32)
+        start, pitch = (size.astype(INT64) for size in (per_cell * cell.astype(FLOAT32), per_cell / index(shares).astype(FLOAT32) + 1))
+        return Matrix(tensor, start, pitch)
+
+    return [from_cell(job.x, last + line + line // 2), *(from_cell(y, first + line) for y in job.epilogue.arrays)]
 
 
 class _Results:
