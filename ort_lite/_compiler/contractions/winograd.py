@@ -25,7 +25,7 @@ from ort_lite._compiler.routines.contractions.blocking import PANEL, rounded_up
 from ort_lite._compiler.routines.contractions.layer import Layer, WindowAxis
 from ort_lite._compiler.routines.contractions.microkernel import CHUNK
 from ort_lite._compiler.routines.contractions.toom_cook import MOST_POINTS, Matrix, Scheme
-from ort_lite._compiler.routines.contractions.winograd import FEWEST_CHANNELS, winograd
+from ort_lite._compiler.routines.contractions.winograd import FETCH_COST, FEWEST_CHANNELS, winograd
 from ort_lite._compiler.routines.contractions.winograd_tiles import Tiling
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -39,7 +39,6 @@ _MOST_GROWTH, _FEW_WEIGHTS = 2, 3 << 20
 # Costs, in multiply-adds of the microkernel.
 _SUM_COST = 8  # to begin and store a sum
 _TRANSFORM_COST = 6  # of an element that a transform stores
-_FETCH_COST = 7  # of a weight that comes from memory
 _PACKING_COST = 100  # of a weight that is transformed in each run
 _LEAST_GAIN = 1.2
 _GRID = 256  # weights that are multiples of its reciprocal give exact sums
@@ -56,10 +55,8 @@ def plan(found: Found, hints: Hints) -> steps.Contraction | None:
     best = min(filter(_is_allowed, _tilings(layer)), key=time_of, default=None)
     if best is None or time_of(best) * _LEAST_GAIN > _direct_time(layer):
         return None
-    fallback = direct.plan(found, hints)
-    packed = _transformed(found, best), _needs_direct(found.weights), *fallback.operands[1:]
-    settings = {"schemes": best.schemes, "strip": best.strip, "chunk": best.chunk, **dict(fallback.settings)}
-    return found.computed_by(winograd, *packed, **settings)
+    packed = _transformed(found, best), _needs_direct(found.weights), direct.packed(found)
+    return found.computed_by(winograd, *packed, schemes=best.schemes, strip=best.strip, chunk=best.chunk)
 
 
 def _strip_for(outputs: int) -> int:
@@ -109,7 +106,7 @@ def _time(tiling: Tiling, is_packed: bool) -> float:
     products = rounded_up(tiles, 6) * tiling.points * (depth + _SUM_COST * math.ceil(depth / tiling.chunk)) * columns
     stored = _stored([s.of_inputs.shape for s in schemes]) * layer.channels
     stored += _stored([s.of_products.shape for s in schemes]) * columns
-    weights = tiling.points * depth * columns * (_FETCH_COST if is_packed else _PACKING_COST)
+    weights = tiling.points * depth * columns * (FETCH_COST if is_packed else _PACKING_COST)
     return float(products + tiles * stored * _TRANSFORM_COST + weights)
 
 
@@ -120,7 +117,7 @@ def _stored(shapes: list[tuple[int, ...]]) -> int:
 
 
 def _direct_time(layer: Layer) -> float:
-    return float((layer.rows + _FETCH_COST) * (layer.taps * layer.channels + _SUM_COST) * layer.outputs)
+    return float((layer.rows + FETCH_COST) * (layer.taps * layer.channels + _SUM_COST) * layer.outputs)
 
 
 def _transformed(found: Found, tiling: Tiling) -> Step:

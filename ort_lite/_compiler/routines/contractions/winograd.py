@@ -12,12 +12,13 @@ A span is one block, unless the layer has too few blocks for the threads. They t
 
 The transforms mix a tile's inputs. So a NaN would reach all its outputs, and the rounding error of a huge value would
 drown its neighbours, or stand where 0 belongs. ``_is_sound`` finds such cells, and they are computed again directly.
+The same code computes all the cells where the weights or the sizes do not suit, which halves the time to compile.
 """
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,7 +34,6 @@ from ort_lite._compiler.routines.contractions.blocking import (
     register_block,
     rounded_up,
 )
-from ort_lite._compiler.routines.contractions.direct import direct
 from ort_lite._compiler.routines.contractions.indirection import Reading, Windows
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
 from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, Prefetches, multiply
@@ -45,12 +45,13 @@ from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.vector import FLOAT32, INT64, Vector, constant, index, smaller, where
 
 FEWEST_CHANNELS = 16
+FETCH_COST = 7  # of a weight that comes from memory, in multiply-adds of the microkernel
 _FEWEST_TILES, _MOST_TILES = 24, 96  # of a block. With fewer, its weights would not arrive from the L3 cache in time.
 _BLOCK_ELEMENTS = 1 << 15  # of a block's inputs and products, which share the L2 cache with the weights
 _RESULT_ELEMENTS = 1 << 12  # that wait for the epilogue, in the L1 cache
 _MOST_SHARED_BLOCKS = 4
 _WIDEST_TRANSFORM = 64  # channels, so that a tile stays in the L1 cache between its axes
-_MENDING_BLOCK = RegisterBlock(rows=2, columns=PANEL, tail=PANEL)  # it seldom runs, so its code is short
+_MENDING_SUMS = 8  # in registers: the fewest that keep the processor busy, since that code seldom runs
 _LEAST_SHARE = 2.0**-13  # of a cell's largest pixel. Rounding errors are about 2**-20 of it.
 
 
@@ -58,6 +59,7 @@ class _Job(NamedTuple):
     x: Tensor
     weights: Tensor  # [groups, strips, points, panels, parts * channels, 16]
     direct_weights: Tensor
+    is_direct: Vector
     tiling: Tiling
     epilogue: Epilogue
 
@@ -112,22 +114,18 @@ def winograd(
     schemes: tuple[Scheme, ...],
     strip: int,
     chunk: int,
-    **direct_settings: Any,
 ) -> None:
     """``weights`` has zeros up to a multiple of ``strip`` columns."""
-    job = _Job(x, weights, direct_weights, Tiling(layer, schemes, strip, chunk), epilogue)
-    trace.branch(
-        ~needs_direct[0] & _gains(job.tiling),
-        lambda: _share_out(job),
-        lambda: direct(x, direct_weights, layer, epilogue, **direct_settings),
-    )
+    tiling = Tiling(layer, schemes, strip, chunk)
+    _share_out(_Job(x, weights, direct_weights, needs_direct[0] | _is_too_small(tiling), tiling, epilogue))
 
 
-def _gains(tiling: Tiling) -> Number:
-    """Whether the real sizes fill enough of the tiles. The batch has no say, so it cannot change a sample's result."""
-    layer = tiling.layer._replace(batch=1)
-    tiles = tiling._replace(layer=layer).cells * tiling.tiles_of_cell
-    return (tiles * tiling.points * tiling.parts < layer.rows * layer.taps) & (layer.channels >= FEWEST_CHANNELS)
+def _is_too_small(tiling: Tiling) -> Number:
+    """Whether the real sizes leave the tiles so empty that the direct way is quicker, a line of pixels at a time."""
+    layer = tiling.layer
+    lines = layer.batch * math.prod(axis.count for axis in layer.axes[:-1])
+    transformed = (tiling.cells * tiling.tiles_of_cell + FETCH_COST) * tiling.points * tiling.parts
+    return ((layer.rows + lines * FETCH_COST) * layer.taps < transformed) | (layer.channels < FEWEST_CHANNELS)
 
 
 def _share_out(job: _Job) -> None:
@@ -153,7 +151,8 @@ def _some_spans(start: Vector, stop: Vector, job: _Job, spans: Vector, length: V
         first = item % spans * length
         span = _Span(item // spans, first, least(first + length, tiling.cells), block, inputs, point_pitch, tile_pitch)
         count = span.last - first
-        parallel(_transform_inputs, count + halo, tiling.tiles_of_cell * tiling.points * channels, job, span)
+        transformed = where(job.is_direct, 0, count + halo)
+        parallel(_transform_inputs, transformed, tiling.tiles_of_cell * tiling.points * channels, job, span)
         parallel(_some_blocks, tiling.strips * ceiling(count, block), block * job.work_of_cell, job, span)
 
 
@@ -200,9 +199,11 @@ def _some_blocks(start: Vector, stop: Vector, job: _Job, span: _Span) -> None:
     with for_loop(start, stop) as item:
         column, first = item // blocks * tiling.strip, span.first + item % blocks * span.block
         last = least(first + span.block, span.last)
-        _multiply_points(job, span, first, last, column, products, pitch)
+        with when(~job.is_direct, likely=True):
+            _multiply_points(job, span, first, last, column, products, pitch)
         with tiling.runs(first, last, results.cells) as run:
-            results.fill(run, products, (run.first - first) * tiling.tiles_of_cell * tiling.strip, pitch)
+            with when(~job.is_direct, likely=True):
+                results.fill(run, products, (run.first - first) * tiling.tiles_of_cell * tiling.strip, pitch)
             results.mend(run, span.group, column)
             results.hand_over(run, span.group, column)
 
@@ -253,7 +254,7 @@ class _Results:
         self.cells = max(_RESULT_ELEMENTS // (math.prod(heights) * cell), 1)
         self._tensor = scratch(math.prod(heights) * self.cells * cell, FLOAT32)
         self._strides = Grid.dense(self._tensor, 0, heights, self.cells * cell).strides
-        self._windows = Windows(job.x, tiling.layer, Reading.TAPS, tiling.cell_length)
+        self._windows = Windows(job.x, tiling.layer, Reading.TAPS, self.cells * tiling.cell_length)
 
     def fill(self, run: Run, products: Tensor, start: Vector, pitch: Number) -> None:
         tiling, strip, tiles = self._tiling, self._strip, self._tiling.tiles_of_cell
@@ -263,15 +264,19 @@ class _Results:
             transform([scheme.of_products for scheme in tiling.schemes], source, target, strip)
 
     def mend(self, run: Run, group: Number, column: Vector) -> None:
-        layer, length, pixels = self._tiling.layer, self._tiling.cell_length, self._pixels(run)
+        """Computes directly the cells that are not sound, or all."""
+        job, layer, pixels = self._job, self._tiling.layer, self._pixels(run)
+        length = where(job.is_direct, pixels, self._tiling.cell_length)
+        block = RegisterBlock(_MENDING_SUMS * lanes.width(FLOAT32) // PANEL, PANEL, PANEL)
         with for_loop(0, pixels, length) as first:
             count = least(pixels - first, length)
-            with when(~self._is_sound(run, first, count), likely=False), self._rows(run) as (start, row):
+            is_spoilt = trace.branch(job.is_direct, lambda: job.is_direct, lambda: ~self._is_sound(run, first, count))
+            with when(is_spoilt, likely=False), self._rows(run) as (start, row):
                 tile = Matrix(self._tensor, start + first * self._strip, self._strip)
-                left = self._windows.rows(row + first, count)._replace(start=group * layer.channels)
+                left = self._windows.rows(row + first, count).moved(group * layer.channels)
                 panel = group * ceiling(layer.outputs, PANEL) + column // PANEL
-                right = Panels.packed(self._job.direct_weights, layer.taps * layer.channels, panel)
-                multiply(tile, left, right, count, layer.channels, self._columns(column), _MENDING_BLOCK)
+                right = Panels.packed(job.direct_weights, layer.taps * layer.channels, panel)
+                multiply(tile, left, right, count, layer.channels, self._columns(column), block)
 
     def _is_sound(self, run: Run, first: Vector, count: Vector) -> Vector:
         """Whether all of a cell is finite, and no pixel is tiny beside another."""
