@@ -13,21 +13,18 @@ from support import IS_SOAK, ROOT, normal, python
 IMAGE = CASES["image"]
 
 
-def convolver(case, **options):
-    session = session_of(case.convolved, *case.inputs(), **options)
-    return lambda x, w: run_on(session, x, w)[0]
-
-
 def assert_close(found, expected):
     """What is not finite, and what is exactly 0, is so in both."""
     is_finite = np.isfinite(expected)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5 * abs(expected[is_finite]).max())
+    np.testing.assert_allclose(found, expected, rtol=0, atol=2e-5 * abs(expected[is_finite]).max(initial=0))
     assert not found[expected == 0].any()
 
 
 @pytest.fixture(scope="module")
 def convolve():
-    return convolver(IMAGE)
+    """A body, whose weights come at run time."""
+    session = session_of(IMAGE.convolved, *IMAGE.inputs(), kernels="compiled")
+    return lambda x, w: run_on(session, x, w)[0]
 
 
 @pytest.mark.parametrize("stride", [1, 2, 3])
@@ -40,23 +37,48 @@ def test_the_matrices_of_every_scheme_give_the_convolution(stride):
             np.testing.assert_allclose(found, np.correlate(x, w)[::stride], atol=1e-9)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "image" else pytest.mark.sweep) for x in CASES])
-def test_a_layer_matches_float64(name):
+def with_a_box_filter(w):
+    """The layer is then computed directly."""
+    return np.where(np.arange(w.shape[-1]) == 0, 1, w)
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "two parts" else pytest.mark.sweep) for x in CASES])
+def test_a_fused_layer_matches_float64_on_any_count_of_threads(name):
     case = CASES[name]
-    convolve, (x, w) = convolver(case, threads=3), case.inputs()
-    with_a_box = np.where(np.arange(case.outputs) == 0, 1, w)
-    assert (convolve(x, w) != convolve(x, with_a_box))[..., 1:].any(), "the direct algorithm computed both"
+    x, w = case.inputs()
     x[0, : x.shape[1] // 3] = 0
     x[1].flat[[5, x[1].size // 2, -1]] = np.nan, np.inf, -np.inf
-    assert_close(convolve(x, w), case.exactly(x, w))
+    alone, shared, direct = (
+        run_on(case.session(x.shape, weights, threads), x)[0]
+        for weights, threads in [(w, 1), (w, 3), (with_a_box_filter(w), 3)]
+    )
+    assert_close(alone, case.exactly(x, w))
+    assert_close(direct, case.exactly(x, with_a_box_filter(w)))
+    np.testing.assert_array_equal(alone, shared)
+    assert (alone != direct)[0, ..., -1].any(), "both were computed directly"
 
 
 @pytest.mark.sweep
 def test_open_sizes_may_be_of_any_size():
-    convolve = convolver(IMAGE, shapes="dynamic")
-    for sizes, channels, outputs in [((1, 1), 20, 70), ((9, 10), 3, 5), ((30, 2), 16, 1), ((23, 26), 37, 70)]:
-        x, w = IMAGE._replace(sizes=sizes, channels=channels, outputs=outputs).inputs()
-        assert_close(convolve(x, w), IMAGE.exactly(x, w))
+    w = IMAGE.inputs()[1]
+    session = IMAGE.session(["n", "height", "width", IMAGE.channels], w)
+    for sizes in [(0, 9, 9), (1, 1, 1), (50, 1, 1), (3, 30, 2), (1, 1, 300), *((2, n, 20 - n) for n in range(4, 17))]:
+        x = normal(*sizes, IMAGE.channels)
+        assert_close(run_on(session, x)[0], IMAGE.exactly(x, w))
+
+
+@pytest.mark.sweep
+def test_so_may_the_channels_of_a_body():
+    session = session_of(IMAGE.convolved, *IMAGE.inputs(), shapes="dynamic", kernels="compiled")
+    for channels, outputs in [(3, 5), (16, 1), (37, 70)]:
+        x, w = IMAGE._replace(channels=channels, outputs=outputs).inputs()
+        assert_close(run_on(session, x, w)[0], IMAGE.exactly(x, w))
+    assert (run_on(session, x, w)[0] != run_on(session, x, with_a_box_filter(w))[0])[..., -1].any()
+
+
+def test_a_body_takes_it_too(convolve):
+    x, w = IMAGE.inputs()
+    assert (convolve(x, w) != convolve(x, with_a_box_filter(w)))[..., -1].any()
 
 
 @pytest.mark.parametrize("mean", [0, 10])
@@ -99,13 +121,6 @@ def test_an_infinite_weight_keeps_its_sign(convolve):
     x, w = IMAGE.inputs()
     w[0, 2, 1, 1, 4] = np.inf
     assert_close(convolve(x, w), IMAGE.exactly(x, w))
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", ["image"])
-def test_threads_change_no_bit(name):
-    inputs = CASES[name].inputs()
-    np.testing.assert_array_equal(*(convolver(CASES[name], threads=threads)(*inputs) for threads in (1, 3)))
 
 
 @pytest.mark.slow

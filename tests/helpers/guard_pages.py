@@ -138,7 +138,7 @@ def check_winograd(numbers):
     for case in ([*CASES.values()][number] for number in numbers):
         x, w = case.inputs()
         x.flat[[0, -1]] = np.nan  # the cells at both ends are computed twice
-        count += check_between_guards(session_of(case.convolved, x, w, kernels="compiled"), [x, w])
+        count += check_between_guards(case.session(x.shape, w, kernels="compiled"), [x])
     return count
 
 

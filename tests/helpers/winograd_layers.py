@@ -1,11 +1,13 @@
-"""Convolutions that are large enough for Winograd's algorithm, also with weights that come at run time."""
+"""Convolutions that are large enough for Winograd's algorithm, as bodies and as fused models."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from onnx.helper import make_node
 
-from support import normal
+import ort_lite
+from support import model_of, normal, quiet_options
 
 
 class Case(NamedTuple):
@@ -29,7 +31,27 @@ class Case(NamedTuple):
         windows = windows[:, *[np.s_[:: self.stride]] * rank, :, *[np.s_[:: self.dilation]] * rank]
         grouped = windows.reshape(*windows.shape[: rank + 1], self.groups, x.shape[-1] // self.groups, *self.taps)
         places, taps = "dhw"[:rank], "ijk"[:rank]
-        return np.einsum(f"n{places}gc{taps},gc{taps}o->n{places}go", grouped, w, optimize=self.groups == 1)
+        y = np.einsum(f"n{places}gc{taps},gc{taps}o->n{places}go", grouped, w, optimize=self.groups == 1)
+        return y.reshape(*y.shape[:-2], self.groups * w.shape[-1])
+
+    def session(self, shape, w, threads=1, kernels="checked"):
+        """Of a Conv whose input and output are channels-last."""
+        rank = len(self.taps)
+        window = {
+            "dilations": [self.dilation] * rank,
+            "strides": [self.stride] * rank,
+            "pads": [self.padding] * 2 * rank,
+        }
+        nodes = [
+            make_node("Transpose", ["x0"], ["a"], perm=[0, rank + 1, *range(1, rank + 1)]),
+            make_node("Conv", ["a", "w"], ["b"], group=self.groups, **window),
+            make_node("Transpose", ["b"], ["y0"], perm=[0, *range(2, rank + 2), 1]),
+        ]
+        filters = np.moveaxis(w, -1, 1).reshape(-1, self.channels, *self.taps)
+        model = model_of(nodes, {"x0": (np.float32, shape)}, ["y0"], {"w": filters})
+        session = ort_lite.InferenceSession(model, quiet_options(threads), fuse=True, kernels=kernels)
+        assert session.custom_nodes()
+        return session
 
     def exactly(self, x, w):
         with np.errstate(all="ignore"):
@@ -39,9 +61,9 @@ class Case(NamedTuple):
 CASES = {
     "image": Case((37, 41), (3, 3), 19, 30),
     "two parts": Case((3001,), (11,), 40, 32, dilation=3, padding=15),
-    "seven taps": Case((2000,), (7,), 32, 32, dilation=12, padding=0),
-    "dilated image": Case((39, 42), (3, 3), 24, 32, dilation=2, padding=7),
-    "five by five": Case((35, 38), (5, 5), groups=2),
-    "one column": Case((70, 21), (7, 1), 48, 48, padding=0),
+    "few tiles": Case((13, 14), (3, 3), 136, 140),
+    "strided": Case((49, 58), (3, 3), 64, 128, stride=2),
+    "five by five": Case((35, 38), (5, 5), groups=2, dilation=2, padding=7),
+    "one column": Case((70, 21), (7, 1), 48, 48, dilation=2, padding=0),
     "volume": Case((11, 18, 21), (3, 3, 3), 32, 32),
 }

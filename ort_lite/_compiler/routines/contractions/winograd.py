@@ -238,7 +238,10 @@ def _upcoming(job: _Job, first: Vector, last: Vector) -> list[Matrix]:
 
     def from_cell(tensor: Tensor, cell: Vector) -> Matrix:
         per_cell = index(tensor.size).astype(FLOAT32) / index(tiling.cells).astype(FLOAT32)
-        start, pitch = (size.astype(INT64) for size in (per_cell * cell.astype(FLOAT32), per_cell / index(shares).astype(FLOAT32) + 1))
+        start, pitch = (
+            size.astype(INT64)
+            for size in (per_cell * cell.astype(FLOAT32), per_cell / index(shares).astype(FLOAT32) + 1)
+        )
         return Matrix(tensor, start, pitch)
 
     return [from_cell(job.x, last + line + line // 2), *(from_cell(y, first + line) for y in job.epilogue.arrays)]
