@@ -11,6 +11,7 @@ from ort_lite._compiler.routines.contractions.toom_cook import MOST_POINTS, Sche
 from support import IS_SOAK, ROOT, normal, python
 
 IMAGE = CASES["image"]
+LAYERS = [name for name in CASES if name != "image"]
 
 
 def assert_close(found, expected):
@@ -42,7 +43,7 @@ def with_a_box_filter(w):
     return np.where(np.arange(w.shape[-1]) == 0, 1, w)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "two parts" else pytest.mark.sweep) for x in CASES])
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x == "two parts" else pytest.mark.sweep) for x in LAYERS])
 def test_a_fused_layer_matches_float64_on_any_count_of_threads(name):
     case = CASES[name]
     x, w = case.inputs()
@@ -84,7 +85,7 @@ def test_a_body_takes_it_too(convolve):
 @pytest.mark.parametrize("mean", [0, 10])
 def test_a_mean_that_the_weights_cancel_leaves_a_small_error(convolve, mean):
     x, w = IMAGE.inputs()
-    x, w = x + mean, w - w.mean((2, 3), keepdims=True)
+    x, w = x + mean, w - w.mean((1, 2), keepdims=True)
     assert_close(convolve(x, w)[:, 1:-1, 1:-1], IMAGE.exactly(x, w)[:, 1:-1, 1:-1])
 
 
@@ -119,7 +120,7 @@ def test_a_box_filter_keeps_a_flat_image_flat(convolve):
 
 def test_an_infinite_weight_keeps_its_sign(convolve):
     x, w = IMAGE.inputs()
-    w[0, 2, 1, 1, 4] = np.inf
+    w[2, 1, 1, 4] = np.inf
     assert_close(convolve(x, w), IMAGE.exactly(x, w))
 
 

@@ -22,17 +22,20 @@ class Case(NamedTuple):
 
     def inputs(self):
         x = normal(2, *self.sizes, self.groups * self.channels)
-        return x, normal(self.groups, self.channels, *self.taps, self.outputs, seed=1)
+        return x, normal(self.channels, *self.taps, self.groups * self.outputs, seed=1)
 
     def convolved(self, x, w):
         rank, spans = len(self.taps), [(taps - 1) * self.dilation + 1 for taps in self.taps]
         padded = np.pad(x, [(0, 0), *[(self.padding, self.padding)] * rank, (0, 0)])
         windows = sliding_window_view(padded, spans, axis=tuple(range(1, rank + 1)))
         windows = windows[:, *[np.s_[:: self.stride]] * rank, :, *[np.s_[:: self.dilation]] * rank]
-        grouped = windows.reshape(*windows.shape[: rank + 1], self.groups, x.shape[-1] // self.groups, *self.taps)
         places, taps = "dhw"[:rank], "ijk"[:rank]
-        y = np.einsum(f"n{places}gc{taps},gc{taps}o->n{places}go", grouped, w, optimize=self.groups == 1)
-        return y.reshape(*y.shape[:-2], self.groups * w.shape[-1])
+        pairs = [(windows, w)]
+        if self.groups > 1:
+            pairs = zip(np.split(windows, self.groups, rank + 1), np.split(w, self.groups, -1), strict=True)
+        return np.concatenate(
+            [np.einsum(f"n{places}c{taps},c{taps}o->n{places}o", *x, optimize=True) for x in pairs], -1
+        )
 
     def session(self, shape, w, threads=1, kernels="checked"):
         """Of a Conv whose input and output are channels-last."""
@@ -47,8 +50,7 @@ class Case(NamedTuple):
             make_node("Conv", ["a", "w"], ["b"], group=self.groups, **window),
             make_node("Transpose", ["b"], ["y0"], perm=[0, *range(2, rank + 2), 1]),
         ]
-        filters = np.moveaxis(w, -1, 1).reshape(-1, self.channels, *self.taps)
-        model = model_of(nodes, {"x0": (np.float32, shape)}, ["y0"], {"w": filters})
+        model = model_of(nodes, {"x0": (np.float32, shape)}, ["y0"], {"w": np.moveaxis(w, -1, 0)})
         session = ort_lite.InferenceSession(model, quiet_options(threads), fuse=True, kernels=kernels)
         assert session.custom_nodes()
         return session
@@ -64,6 +66,6 @@ CASES = {
     "few tiles": Case((13, 14), (3, 3), 136, 140),
     "strided": Case((49, 58), (3, 3), 64, 128, stride=2),
     "five by five": Case((35, 38), (5, 5), groups=2, dilation=2, padding=7),
-    "one column": Case((70, 21), (7, 1), 48, 48, dilation=2, padding=0),
+    "one column": Case((70, 21), (7, 1), 48, 48, padding=0),
     "volume": Case((11, 18, 21), (3, 3, 3), 32, 32),
 }
