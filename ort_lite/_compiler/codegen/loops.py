@@ -49,6 +49,13 @@ def emit_nest(nest: Nest, scope: Scope) -> None:
             _loops(nest.variables, scope.inner(), nest, body)
 
 
+def emit_rows(nest: Nest, start: Vector, stop: Vector, scope: Scope) -> None:
+    """Some turns of a map's outermost loop."""
+    outermost, *others = nest.variables
+    with when(functools.reduce(operator.and_, (scope.size(variable.extent) > 0 for variable in others))):
+        _loop(outermost, start, stop, scope, nest, functools.partial(_loops, others, body=_map))
+
+
 def _loops(variables: Sequence[Variable], scope: Scope, nest: Nest, body: Body) -> None:
     if variables:
         inside = functools.partial(_loops, variables[1:], body=body)

@@ -1,5 +1,6 @@
 """Emits the statements of a program with barriers. Its numbers are stack slots, which LLVM promotes to registers."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from ort_lite._compiler.codegen.cells import Allocation
 from ort_lite._compiler.codegen.functions import as_vector
 from ort_lite._compiler.codegen.groups import constant_tensor, emit_schedule
-from ort_lite._compiler.codegen.loops import emit_nest
+from ort_lite._compiler.codegen.loops import emit_nest, emit_rows
 from ort_lite._compiler.codegen.scope import Scope
 from ort_lite._compiler.kernels.arguments import Output
 from ort_lite._compiler.kernels.resources import parallel
@@ -42,6 +43,7 @@ from ort_lite._compiler.vectors.failure import fail, fail_unless
 from ort_lite._compiler.vectors.trace import I32, I64, builder
 from ort_lite._compiler.vectors.vector import Vector, computed_as, constant, convert, smaller
 
+_COST_OF_A_SCATTERED_ELEMENT = 4
 _ENDLESS = 2**63 - 1
 _WORK_BETWEEN_POLLS = 1 << 16  # turns and elements
 
@@ -117,8 +119,7 @@ class _Function:
                 scope.tensors.update({buffer: scope.tensors[array] for buffer, array in buffers})
                 emit_schedule(statement.schedule, scope.inner())
             case Scatter():
-                _add_constants(statement.nest.all_values, scope)
-                emit_nest(statement.nest, scope)
+                _scatter(statement, scope)
             case Call():
                 _call(statement, scope)
             case Yield():
@@ -241,6 +242,23 @@ def _read_by(statements: Sequence[Statement]) -> set[Step]:
                 values += [value for nest in nests for value in nest.all_values]
     loaded = {value.detail for value in walk(values) if isinstance(value, Load)}
     return {step for step in arrays | loaded if isinstance(step, steps.Input)}
+
+
+def _scatter(statement: Scatter, scope: Scope) -> None:
+    nest = statement.nest
+    _add_constants(nest.all_values, scope)
+    if not statement.is_threaded:
+        emit_nest(nest, scope)
+        return
+    unpacked, parcel = scope.parcel({value.detail for value in nest.all_values if isinstance(value, Load)})
+
+    @trace.inline
+    def run(start: Vector, stop: Vector, *received: Any) -> None:
+        emit_rows(nest, as_vector(start, INT64), as_vector(stop, INT64), unpacked(*received))
+
+    rows, *others = (scope.size(variable.extent) for variable in nest.variables)
+    with when(rows > 0):
+        parallel(run, rows, math.prod(others) * (1 if nest.vector else _COST_OF_A_SCATTERED_ELEMENT), *parcel)
 
 
 def _call(statement: Call, scope: Scope) -> None:

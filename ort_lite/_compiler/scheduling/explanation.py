@@ -88,7 +88,8 @@ class _StatementLines:
             case Compute():
                 yield from self._groups(statement)
             case Scatter():
-                yield f"update {self._arrays[statement.nest.stores[0].detail]} in place, in order"
+                note = ", threaded over rows" if statement.is_threaded else ""
+                yield f"update {self._arrays[statement.nest.stores[0].detail]} in place, in order{note}"
                 yield from _indented(_nest_lines(statement.nest) if statement.nest.loops else ())
             case Call():
                 yield f"call {name_of(statement.routine)}"

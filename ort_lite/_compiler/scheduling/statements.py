@@ -82,9 +82,10 @@ class Compute:
 
 @dataclass(frozen=True)
 class Scatter:
-    """Runs a nest in its order, on one thread. With a function, it combines each value with the one in memory."""
+    """Runs a nest in its order. With a function, it combines each value with the one in memory."""
 
     nest: Nest
+    is_threaded: bool  # whether the threads share its outermost loop
 
 
 @dataclass(frozen=True)

@@ -301,7 +301,8 @@ class Storer(abc.ABC):
             return
         inlined = self._substitution()
         nest = updates.scatter_nest(array, inlined(places), inlined(values), function, self._target)
-        self.statements.append(Scatter(nest))
+        is_threaded = self._is_worth_threads(places.count) and updates.has_independent_rows(nest)
+        self.statements.append(Scatter(nest, is_threaded))
 
 
 def _may_broadcast(step: Step) -> bool:

@@ -2,13 +2,15 @@
 
 A view has no place twice, so ``y[:, t] = v`` is a loop like any other, for the threads and the vectors. Places from
 arrays of indices may repeat. Those are written in order, and only a row that one index picks is written as vectors.
+The threads share rows that no index can leave.
 """
 
 import dataclasses
 from collections.abc import Container
 
 from ort_lite._compiler.program import steps
-from ort_lite._compiler.program.sizes import is_nonnegative
+from ort_lite._compiler.program.expressions import linear_in, variables_of
+from ort_lite._compiler.program.sizes import is_nonnegative, is_within
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling import loop_transforms
 from ort_lite._compiler.scheduling.loop_body import Load
@@ -76,3 +78,9 @@ def scatter_nest(array: Step, places: Step, values: Step, function: object, targ
         return nest
     lanes = target.vector_bytes // computed_as(array.dtype).itemsize
     return dataclasses.replace(nest, vector=row, lanes=lanes, tail_lanes=lanes)
+
+
+def has_independent_rows(nest: Nest) -> bool:
+    """Whether each turn of the outermost loop writes only its own run of memory, as ``put_along_axis`` on rows does."""
+    line = linear_in(nest.stores[0].sizes[0], nest.variables[0]) if len(nest.variables) > 1 else None
+    return line is not None and not variables_of(line[0]) and is_within(line[1], line[0])

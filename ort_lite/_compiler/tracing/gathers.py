@@ -33,9 +33,11 @@ def positions(indices: Array, axis: int, size: Size, uses: Size | None = None) -
     """
     if indices.dtype.kind not in "iu":
         raise IndexError("arrays used as indices must be of integer (or boolean) type")
+    uses = indices.step.count if uses is None else uses
+    if isinstance(indices.step, steps.Broadcast):  # each is checked once
+        return steps.broadcast(positions(new(indices.step.source), axis, size, uses), indices.sizes)
     known, wide = assumptions(), indices.astype(INT64)
     message = f"index {{}} is out of bounds for axis {axis} with size {{}}"
-    uses = wide.step.count if uses is None else uses
     if wide.step.is_known and wide.size <= _MOST_INSPECTED and known.known(at_least(uses, 1)):
         array = constant_folding.array_of(wide.step)
         for extreme in array.min(), array.max():
