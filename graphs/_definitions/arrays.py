@@ -12,6 +12,7 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.steps import with_size
 from ort_lite._compiler.tracing.array import Array, as_array, call, new
 from ort_lite._compiler.tracing.assumptions import current_assumptions
+from ort_lite._compiler.tracing.numbers import as_size
 from ort_lite._compiler.tracing.requirements import record_requirement
 from ort_lite.graphs._definitions.table import Size, Tensor
 
@@ -46,12 +47,22 @@ def order_in_memory(x: Tensor) -> list[int]:
 
 
 def take_clipped(x: Tensor, places: Tensor, axis: int) -> Tensor:
-    """As ``np.take`` with a vector of places and ``mode="clip"``. The axis may be empty only if the places are."""
+    """As ``np.take`` with ``mode="clip"``. The axis may be empty only if the places are."""
     positions = np.clip(places.astype(np.int64), 0, x.shape[axis] - 1)
     if not isinstance(x, Array):
         return np.take(x, positions, axis)
-    lanes = steps.reshape(positions.step, with_size((1,) * x.ndim, axis, *positions.sizes))
-    return new(steps.Gather((x.step, lanes), x.dtype, with_size(x.sizes, axis, *positions.sizes), axis))
+    count = positions.step.count
+    lanes = steps.reshape(positions.step, with_size((1,) * x.ndim, axis, count))
+    picked = steps.Gather((x.step, lanes), x.dtype, with_size(x.sizes, axis, count), axis)
+    return new(steps.reshape(picked, with_size(x.sizes, axis, *positions.sizes)))
+
+
+def windows_at(x: Tensor, starts: Tensor, width: Size) -> Tensor:
+    """Runs of the last axis, which becomes two. A start is moved so that its run lies inside the axis."""
+    starts = np.clip(starts.astype(np.int64), 0, x.shape[-1] - width)
+    if not isinstance(x, Array):
+        return x[..., starts[:, None] + np.arange(width)]
+    return new(steps.windows(x.step, x.ndim - 1, starts.step, as_size(width)))
 
 
 def require(condition: Any, message: str, *details: Any) -> None:

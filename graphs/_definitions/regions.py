@@ -117,7 +117,7 @@ def _as_used(
     if node.op_type != "Softmax" or not isinstance(read, DefinedNode) or set(node.output) & set(function.output):
         return read
     readers = {other.op_type for other in function.node if set(node.output) & set(other.input)}
-    if not readers <= {"MatMul", "FusedMatMul"}:
+    if not readers <= {"MatMul", "FusedMatMul", "Einsum"}:
         return read
     return DefinedNode(read.node, replace(read.definition, function=softmax_for_a_product))
 

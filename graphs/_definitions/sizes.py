@@ -60,6 +60,12 @@ def numbers_in(x: Tensor) -> list[Any]:
     return list(constant_folding.array_of(x.step, assumptions().forced).ravel().tolist())
 
 
+def only_number(listed: list[Size], name: str) -> Size:
+    if len(listed) != 1:
+        raise ValueError(f"it takes one {name}, but is given {len(listed)}")
+    return listed[0]
+
+
 def is_assumed(truth: Any) -> bool:
     """Whether the program may rely on this comparison of sizes. If not, the caller must serve both cases."""
     return assumptions().assumes(claim_of(truth)) if isinstance(truth, Number) else bool(truth)

@@ -11,11 +11,10 @@ from ort_lite.graphs._definitions.table import CLASSICAL, Objection, not_on
 # The operators that need no definition, because ``onnx.reference`` computes them rightly.
 _ON_REFERENCE = {
     "": """
-        BitCast BlackmanWindow CausalConvWithState CenterCropPad Col2Im Compress DFT DequantizePacked Det Einsum
-        EyeLike GeGLU GroupedMatMul HammingWindow HannWindow Hardmax ImageDecoder LRN LinearAttention LogCumSumExp
-        MaxUnpool MelWeightMatrix NegativeLogLikelihoodLoss NonZero OptionalGetElement OptionalHasElement Pack
-        ReverseSequence RoiAlign RotaryEmbedding STFT ScatterElements ScatterND SoftmaxCrossEntropyLoss SwiGLU
-        TensorScatter TopK Unpack
+        BitCast BlackmanWindow CausalConvWithState CenterCropPad Col2Im Compress DequantizePacked Det EyeLike GeGLU
+        GroupedMatMul HammingWindow HannWindow Hardmax ImageDecoder LRN LinearAttention LogCumSumExp MaxUnpool
+        MelWeightMatrix NegativeLogLikelihoodLoss NonZero OptionalGetElement OptionalHasElement Pack ReverseSequence
+        RoiAlign RotaryEmbedding SoftmaxCrossEntropyLoss SwiGLU TensorScatter Unpack
     """,
     CLASSICAL: "Binarizer Imputer OneHotEncoder",
     "ai.onnx.preview": "FlexAttention",

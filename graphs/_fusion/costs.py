@@ -19,14 +19,15 @@ from ort_lite._compiler.program.sizes import Quotient, value_of
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.scheduling.epilogues import TILE, ContractionGroup, Tile
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
-from ort_lite._compiler.scheduling.materialization import terms_of_reduction
+from ort_lite._compiler.scheduling.materialization import needs_a_loop, work_of
 from ort_lite._compiler.scheduling.nests import Nest
 from ort_lite._compiler.scheduling.schedule import Schedule
 from ort_lite._compiler.scheduling.tiling import Group, Stage
 from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import session_target
-from ort_lite.graphs._fusion import layer_costs
+from ort_lite.graphs._fusion import layer_costs, node_costs
 from ort_lite.graphs._fusion.outliner import Facts, Role
+from ort_lite.graphs._fusion.statement_costs import Statements
 from ort_lite.graphs._model.values import constant_of, is_weight
 
 Work = dict[str, float]  # how much of each kind
@@ -35,6 +36,7 @@ Number = Callable[[Size], int]
 _PRICES = {
     "call": 1000.0,
     "layer": 1.0,  # as ``layer_costs`` has it
+    "node": 1.0,  # as ``node_costs`` has it
     "byte": 0.03,  # read or written, between the second and the third level of cache
     "distant byte": 0.03,  # more, in an array too large for those
     # In the runtime
@@ -55,13 +57,16 @@ _PRICES = {
 # For each element of the largest tensor, beyond the time that its memory takes.
 _ARITHMETIC = {
     0.1: "reordered Pad",
-    0.15: "ReduceMean ReduceSum ReduceMax ReduceMin Clip HardSigmoid Cast InstanceNormalization",
+    0.15: "ReduceMean ReduceSum ReduceMax ReduceMin Clip HardSigmoid Cast InstanceNormalization Floor Ceil",
     0.3: "Div Sqrt Reciprocal Pow LeakyRelu Transpose QuantizeLinear DequantizeLinear HardSwish PRelu Softmax",
-    0.4: "Exp Erf Sigmoid Tanh Gelu",
+    0.4: "Exp Erf Sigmoid Tanh Gelu BitShift BitwiseAnd BitwiseOr BitwiseXor ArgMax ArgMin",
+    0.5: "Acos Asin LpNormalization ReduceLogSum Sign",
     0.7: "QuickGelu LayerNormalization Where GatherElements",
     1.0: "BiasGelu FastGelu LogSoftmax SimplifiedLayerNormalization RMSNormalization ReduceL1 ReduceL2 ReduceSumSquare",
-    1.5: "SkipLayerNormalization SkipSimplifiedLayerNormalization Resize Sin Cos Atan",
-    2.0: "ReduceProd ReduceLogSumExp Softplus Mish Elu Log",
+    1.5: "SkipLayerNormalization SkipSimplifiedLayerNormalization Resize Sin Cos Atan OneHot",
+    2.0: "ReduceProd ReduceLogSumExp Softplus Mish Elu Log Celu Selu Shrink",
+    5.0: "Mod",
+    10.0: "Tan Sinh Cosh Asinh Acosh Atanh GlobalLpPool",
 }
 _PRICES |= {op_type: price for price, op_types in _ARITHMETIC.items() for op_type in op_types.split()}
 _PRICES["general power"] = 5.0
@@ -69,6 +74,7 @@ _BROADCASTING = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Whe
 _BY_ROWS = ("Softmax", "LayerNormalization")  # ends of names
 _LARGEST_CACHED = 8 << 20  # bytes
 _SECONDS_A_KERNEL, _SECONDS_A_VALUE, _SECONDS_A_CONTRACTION = 0.2, 0.0045, 0.15  # to compile
+_SECONDS_A_ROUTINE = 0.4
 _MULTIPLY_ADDS_IN_FLIGHT = 8
 _FEWEST_TRANSPOSED = 4  # neighbouring loads that are served by one transpose
 
@@ -111,10 +117,14 @@ def _work_of_node(facts: Facts, node: ir.Node, op_type: str) -> Work:
     # A node that picks elements reads no more than it writes.
     most = written if node.op_type.startswith(("Gather", "Slice")) else math.inf
     counts = [min(math.prod(shape), most) for shape in shapes]
+    if node_costs.is_in_place(node):
+        counts[0] = counts[-1] = counts[-2]  # only the updates move
     work = _passes([count * facts.specs[value].dtype.itemsize for value, count in zip(values, counts, strict=True)])
     work["call"] = 1
     if facts.is_layer(node):
         return work | {"layer": layer_costs.in_the_runtime(facts, node)}
+    if (arithmetic := node_costs.arithmetic(facts, node)) is not None:
+        return work | {"node": arithmetic}
     if facts.roles.get(node) is Role.ATTENTION:
         terms = math.prod(shapes[0][-2:]) / max(shapes[-1][-2:][0], 1) if shapes[-1] else 1
         return work | {"runtime multiply-add": written * terms}
@@ -157,17 +167,20 @@ def takes(program: Program, shapes: Sequence[Sequence[int]]) -> bool:
     return divides or len({atom.text for atom in atoms if isinstance(atom, Symbol)}) < 2
 
 
-def compiled(scheduled: Schedule, shapes: Sequence[Sequence[int]]) -> float:
+def compiled(scheduled: Schedule | Statements, shapes: Sequence[Sequence[int]]) -> float:
     given = _symbols_of(scheduled.program, shapes)
-    return _price_of(_total([{"call": 1}, *(work for group in scheduled.groups for work in _work_of(group, given))]))
+    works = (work for group in scheduled.groups for work in _work_of(group, given))
+    others = scheduled.time_between_groups(_numbers(given)) if isinstance(scheduled, Statements) else 0
+    return _price_of(_total([{"call": 1}, *works])) + others
 
 
-def seconds_to_compile(scheduled: Schedule) -> float:
+def seconds_to_compile(scheduled: Schedule | Statements) -> float:
     """A loop with a narrower tail is emitted twice."""
     nests = (nest for group in scheduled.groups for stage in group.stages for nest in stage.nests)
     values = sum(len(nest.all_values) * (1 + (nest.lanes > nest.tail_lanes)) for nest in nests)
     contractions = sum(isinstance(group, ContractionGroup) for group in scheduled.groups)
-    return _SECONDS_A_KERNEL + _SECONDS_A_VALUE * values + _SECONDS_A_CONTRACTION * contractions
+    routines = _SECONDS_A_ROUTINE * len(scheduled.routines) if isinstance(scheduled, Statements) else 0
+    return _SECONDS_A_KERNEL + routines + _SECONDS_A_VALUE * values + _SECONDS_A_CONTRACTION * contractions
 
 
 def _total(parts: Sequence[Work], factor: float = 1) -> Work:
@@ -229,7 +242,7 @@ def _sample_tiles(group: Group, given: Mapping[str, int]) -> list[Number]:
 def _elements(stage: Stage, number: Number) -> int:
     """How many it computes, or terms it sums, over all tiles."""
     written = {stage.step or access.detail for nest in stage.nests for access in nest.stores}
-    return sum(number(step.count) * number(terms_of_reduction(step) or 1) for step in written)
+    return sum(number(work_of(step) if needs_a_loop(step) else step.count) for step in written)
 
 
 def _work_of_nest(nest: Nest, number: Number) -> Work:
@@ -257,7 +270,7 @@ def _work_of_nest(nest: Nest, number: Number) -> Work:
         "scattered": turns * (stores["transposed"] + stores["gathered"]) / terms,
         "loop": rows * len(nest.values),
         "tail": rows * is_masked * (len(nest.loads) + len(nest.stores) / terms),
-        "horizontal": turns / terms * len(nest.values) * (nest.vector in nest.reduced),
+        "horizontal": (vectors if nest.is_scan else turns / terms) * len(nest.values) * (nest.vector in nest.reduced),
     }
 
 

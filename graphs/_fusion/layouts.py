@@ -61,7 +61,8 @@ def _alike(facts: Facts, node: ir.Node) -> list[ir.Value]:
     role, result = facts.roles[node], node.outputs[0]
     if role not in (Role.VIEW, Role.PART, Role.MAP, Role.WORK) or standard(node, "Transpose"):
         return []
-    values = [value for value in (*node.inputs, *node.outputs) if value in facts.specs]
+    inputs = node.inputs[:1] if standard(node, "GridSample") else node.inputs  # a grid has no channels
+    values = [value for value in (*inputs, *node.outputs) if value in facts.specs]
     if role is Role.VIEW:
         return [value for value in values if facts.shape_of(value)[:2] == facts.shape_of(result)[:2]]
     return [value for value in values if _rank(facts, value) == _rank(facts, result)]

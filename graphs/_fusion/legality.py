@@ -35,6 +35,7 @@ def classify_nodes(document: Document, barred: Mapping[ir.Node, str], dims: Typi
     classifier = _Classifier(document, barred, dims)
     classifier.visit(document.model.graph)
     _mark_parts(classifier.facts.roles)
+    _mark_expanded_indices(classifier.facts.roles)
     return classifier.facts
 
 
@@ -49,6 +50,15 @@ def _mark_parts(roles: dict[ir.Node, Role]) -> None:
     cuts = list(filter(is_read_by_work, cuts))
     wholes = {node.inputs[0] for node in cuts if any(roles[x] is Role.WINDOWED for x in node.successors())}
     roles.update({node: Role.PART for node in cuts if node.inputs[0] in wholes})
+
+
+def _mark_expanded_indices(roles: dict[ir.Node, Role]) -> None:
+    """A scatter that makes its own Expand of the indices moves whole rows, and never stores them."""
+    for node in [node for node in roles if standard(node, "Expand") and roles[node] is not Role.SIZE]:
+        uses = node.outputs[0].uses()
+        are_indices = all(standard(use.node, "ScatterElements") and use.node in roles and use.idx == 1 for use in uses)
+        if are_indices and not node.outputs[0].is_graph_output():
+            roles[node] = Role.PART
 
 
 class _Classifier:
@@ -125,7 +135,9 @@ class _Classifier:
             self.facts.unusual.add(node)
         if isinstance(found, str):
             raise Unfit(found)
-        return Role.VIEW if standard(node, *_VIEWS) else Role.ATTENTION if node.op_type in _PRODUCTS else found
+        if node.op_type in _PRODUCTS and _is_in_attention(node):
+            return Role.ATTENTION
+        return Role.VIEW if standard(node, *_VIEWS) else found
 
     def _trace(self, alone: OutlinedFunction, kind: Literal["usual", "general"]) -> Role | str:
         """Whether it is a map or other work, or why it does not compile."""
@@ -147,7 +159,8 @@ def _role_of_a_layer(node: ir.Node) -> Role | None:
 
 
 def is_a_layer(domain: str, op_type: str) -> bool:
-    return domain in ("", MICROSOFT) and op_type in (*_PRODUCTS, *_WINDOWED)
+    """An Einsum is none, since it may be any sum of products."""
+    return domain in ("", MICROSOFT) and op_type in (*_PRODUCTS, *_WINDOWED) and op_type != "Einsum"
 
 
 def _size_operands(node: ir.Node, facts: Facts) -> list[ir.Value]:

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from ort_lite._compiler.scheduling.schedule import Schedule
 from ort_lite._host.regions import CompiledRegion, RegionReport
-from ort_lite.graphs._fusion import costs, layer_costs, layouts, partition
+from ort_lite.graphs._fusion import costs, layer_costs, layouts, node_costs, partition
 from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, Role
 from ort_lite.graphs._fusion.partition import Candidate, Group
 from ort_lite.graphs._fusion.region_code import Compiled, RegionCode, Unfit
+from ort_lite.graphs._fusion.statement_costs import Statements
 from ort_lite.graphs._model.values import label_of, standard
 
 LEAST_GAIN = 5000.0  # nanoseconds a run, over all regions that share a kernel; less is not worth compiling
@@ -24,7 +26,8 @@ _LEAST_SHARE_IN_DECODING = 0.3  # what a region gains on one row at least, whate
 # Past the first few seconds of compiling, each further one must bring a share of the whole gain.
 _FREE_SECONDS, _FREE_SECONDS_WITH_CONVOLUTIONS, _LEAST_SHARE_OF_GAINS = 8, 24, 0.01
 # A group is tried whole, then without its matrix products, and then without the nodes likeliest to be slow.
-_RISKY = frozenset({"Gather", "GatherElements", "GatherND", "Resize", "CumSum", "Pad", "Tile"})
+# Those of them that are slow in the runtime are then tried alone.
+_RISKY = frozenset({"Gather", "GatherElements", "GatherND", "Resize", "Pad", "Tile", *node_costs.ESTIMATES})
 _TOO_SMALL, _NO_FASTER = "its region is too small to gain", "its region would be no faster than the runtime's nodes"
 
 
@@ -117,6 +120,7 @@ class _Planner:
         self._parts: dict[frozenset[ir.Node], list[Group]] = {}  # what is tried in place of a group with no layer
         self._has_cut_compile_time = False
         self._kernels: dict[str, RegionCode | str] = {}
+        self._schedules: dict[RegionCode, Schedule | Statements] = {}
         self._times: dict[tuple[object, ...], float | None] = {}
 
     def settled_regions(self) -> list[Region]:
@@ -177,7 +181,9 @@ class _Planner:
             doubtful = [node for node in group if node.op_type in _RISKY and not facts.is_free(node)]
             doubtful += [node for node in group if node in facts.unusual]
         if doubtful and not layers:
-            self._parts[frozenset(group)] = partition.groups(facts, group, set(group).difference(doubtful))
+            parts = partition.groups(facts, group, set(group).difference(doubtful))
+            slow = [node for node in doubtful if node_costs.arithmetic(facts, node) and len(candidate.work) > 1]
+            self._parts[frozenset(group)] = [*parts, *([node] for node in dict.fromkeys(slow))]
 
     def give_up(self, candidate: Candidate, why: str) -> None:
         """If it has layers, its other nodes may find a place in other regions. A small convolution's are not tried."""
@@ -215,6 +221,9 @@ class _Planner:
         code = self._kernel(candidate.outline)
         if isinstance(code, str):
             return code
+        scheduled = self._schedules[code]
+        if isinstance(scheduled, Statements) and scheduled.has_a_size_from_the_data and len(candidate.work) > 1:
+            return "in its region, a size would come from the data"
         after = self._time_of(code, candidate.outline)
         if after is None:
             return "its region's kernel would decline the usual sizes"
@@ -222,7 +231,7 @@ class _Planner:
         arithmetic = sum(layer_costs.in_the_runtime(facts, node) for node in candidate.work if facts.is_layer(node))
         doubt = max(before - arithmetic * (1 - _DOUBTFUL_SHARE_OF_A_LAYER), 1)
         gain = max(before - after, _LEAST_SHARE_IN_DECODING * before) if code.is_for_decoding else before - after
-        region = Region(candidate, code, gain, doubt, costs.seconds_to_compile(code.schedule))
+        region = Region(candidate, code, gain, doubt, costs.seconds_to_compile(scheduled))
         self.weighed[tuple(candidate.work)] = region
         least_share = -abs(LEAST_SHARE) if candidate.twins else LEAST_SHARE  # a network has the benefit of the doubt
         return region if region.gain + self._kept_layout(candidate) > least_share * doubt else _NO_FASTER
@@ -231,7 +240,8 @@ class _Planner:
         shapes = code.shapes_for([self._facts.usual_shape(spec.shape) for spec in outline.specs])
         key = code, *map(tuple, shapes)
         if key not in self._times:
-            self._times[key] = costs.compiled(code.schedule, shapes) if costs.takes(code.program, shapes) else None
+            is_taken = costs.takes(code.program, shapes)
+            self._times[key] = costs.compiled(self._schedules[code], shapes) if is_taken else None
         return self._times[key]
 
     def _kernel(self, outline: OutlinedFunction) -> RegionCode | str:
@@ -240,9 +250,7 @@ class _Planner:
         if key not in self._kernels:
             try:
                 code = RegionCode(outline.function, outline.signature)
-                if not code.program.is_straight:
-                    raise Unfit("it has a loop, a branch, a scatter, a routine or a size from the data")
-                code.schedule  # noqa: B018, since it may fail
+                self._schedules[code] = code.schedule if code.program.is_straight else Statements(code.program)
                 self._kernels[key] = code
             except Exception as error:  # whatever went wrong, the runtime still has the nodes
                 self._kernels[key] = f"in its region, {Unfit.because_of(error)}"

@@ -270,6 +270,13 @@ def _scaled(size: Size, scale: float) -> Size | None:
     return quotient(size * ratio.numerator, ratio.denominator) if math.isclose(ratio, scale, rel_tol=1e-6) else None
 
 
+def _top_k(given: Operands) -> Sizes:
+    """onnx finds nothing if the axis is open."""
+    shape = given.shape()
+    (shape[given.get("axis", -1)],) = given.listed(1) if len(given.inputs) > 1 else [given.get("k")]
+    return shape
+
+
 def _short_time_transform(given: Operands) -> Sizes:
     with contextlib.suppress(*_RULE_DOES_NOT_APPLY):
         (batch, samples, *_), (step,) = given.shape(), given.listed(1)
@@ -323,6 +330,7 @@ _SHAPE_RULES = _by_name(
         "Slice": _slice,
         "Squeeze": _squeeze,
         "Tile": _tile,
+        "TopK": _top_k,
         "Transpose": lambda given: [None] * len(given.get("perm")),
         " ".join(_FIXED_RANKS): lambda given: [None] * _FIXED_RANKS[given.node.op_type],
     }

@@ -152,11 +152,22 @@ class ShapeAnalysis:
             self.values[value] = self._with_symbols(found)
         for node in graph:
             given = [self._read(value) for value in node.inputs]
+            if standard(node, "ScatterElements", "ScatterND") and len(given) > 1:
+                self._expect_many_updates(node, given[1].shape)
             outputs = list(map(_or_as_declared, self._outputs(node, given), node.outputs))
             if outputs and outputs[0].dtype is not None and self._has_rules(node):
                 outputs[0] = refined(outputs[0], Operands(node, given, self._speculates, self._broadcast))
             for value, found in zip(node.outputs, outputs, strict=True):
                 self.values[value] = self._with_symbols(found, given[0].shape if given else None)
+
+    def _expect_many_updates(self, scatter: ir.Node, indices: Sizes | None) -> None:
+        """A size that a scatter reduces over is no batch, even if it comes first, as a graph's edges do."""
+        attributes = {name: found.value for name, found in scatter.attributes.items()}
+        if not indices or attributes.get("reduction", "none") == "none" or attributes.get("axis", 0) != 0:
+            return
+        count = as_atom(indices[0])
+        if isinstance(count, Symbol) and self.names.get(count.size) not in self._dims:
+            self._usual[count.text] = USUAL_SIZE
 
     def _outputs(self, node: ir.Node, given: list[Inferred]) -> list[Inferred]:
         if has_subgraph(node):

@@ -7,6 +7,7 @@ from ort_lite.graphs._definitions.operators import (  # noqa: F401
     classical,
     convolutions,
     creation,
+    fourier,
     gathers,
     layout,
     normalizations,
@@ -17,6 +18,7 @@ from ort_lite.graphs._definitions.operators import (  # noqa: F401
     reductions,
     resizing,
     sampling,
+    sorting,
 )
 from ort_lite.graphs._definitions.table import DEFINITIONS
 

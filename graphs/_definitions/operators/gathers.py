@@ -1,12 +1,26 @@
-"""Operators on indices. In the Gather family a negative one counts from the end, and one out of range is an error."""
+"""Gathers and scatters. A negative index counts from the end, and one out of range is an error."""
+
+from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ort_lite.graphs._definitions.arrays import along, arange, is_tracing, require, require_rank, require_shape
+from ort_lite.graphs._definitions.arrays import (
+    along,
+    arange,
+    from_axis,
+    is_tracing,
+    require,
+    require_rank,
+    require_shape,
+)
+from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.limits import MOST_FOLDED
 from ort_lite.graphs._definitions.node import Node
-from ort_lite.graphs._definitions.table import Tensor, defines
+from ort_lite.graphs._definitions.sizes import only_number
+from ort_lite.graphs._definitions.table import Size, Tensor, any_of, defines, one_of
+
+_COMBINING = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @defines("Gather", widens=False)
@@ -42,13 +56,67 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return x[(*batches, *(indices[..., part] for part in range(depth)))]
 
 
-@defines("OneHot", compiles=False)
-def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, node: Node) -> list[Tensor]:
-    """onnx's own does not convert the indices and the depth to int64 first."""
-    return node.on_reference(indices.astype(np.int64), depth.astype(np.int64).reshape(()), values)
+def _scattered(x: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    """The places are flat positions. Those that repeat are written in order."""
+    require_shape(updates, places.shape, "the tensor of updates")
+    if reduction == "mean":
+        wide = np.float64 if x.dtype.kind == "f" else np.int64
+        totals = _scattered(x.astype(wide), places, updates.astype(wide), "add")
+        counts = _scattered(np.ones_like(x, np.int64), places, np.ones_like(updates, np.int64), "add")
+        return (totals / counts if x.dtype.kind == "f" else totals // counts).astype(x.dtype)
+    y = x.flatten()
+    if reduction == "none":
+        y[places] = updates
+    else:
+        _COMBINING[reduction].at(y, places, updates)
+    return y.reshape(x.shape)
 
 
-@defines("Unique", compiles=False)
-def _unique(x: Tensor, *, node: Node) -> list[Tensor]:
-    """numpy takes no axis for an array of objects."""
-    return node.on_reference(x.astype(str) if x.dtype == object else x)
+def _averages_wide_numbers(node: Node, dtypes: DTypes) -> str | None:
+    is_wide = dtypes[0] is not None and dtypes[0].itemsize == 8
+    return "its sum could overflow" if is_wide and node.get("reduction") == "mean" else None
+
+
+def _averages_no_numbers(node: Node, dtypes: DTypes) -> str | None:
+    is_unfit = dtypes[0] is not None and dtypes[0].kind in "bOc"
+    return "it takes the mean of what is no real number" if is_unfit and node.get("reduction") == "mean" else None
+
+
+_SCATTER: dict[str, Any] = {
+    "unless": any_of(one_of("reduction", "none", "mean", *_COMBINING), _averages_no_numbers),
+    "compiles_unless": _averages_wide_numbers,
+}
+
+
+@defines("ScatterElements", **_SCATTER)
+def _scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none", node: Node
+) -> Tensor:
+    """It writes where GatherElements reads."""
+    if _averages_wide_numbers(node, [x.dtype]):
+        return node.on_reference(x, indices, updates)
+    return _scattered(x, _gather_elements(arange(x.size).reshape(x.shape), indices, axis=axis), updates, reduction)
+
+
+@defines("ScatterND", **_SCATTER)
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", node: Node) -> Tensor:
+    """It writes where GatherND reads. An index with no parts stands for the whole tensor."""
+    if _averages_wide_numbers(node, [x.dtype]):
+        return node.on_reference(x, indices, updates)
+    require_rank(indices, 1)
+    places = arange(x.size).reshape(x.shape)
+    if int(indices.shape[-1]) == 0:
+        return _scattered(x, np.broadcast_to(places, indices.shape[:-1] + x.shape), updates, reduction)
+    return _scattered(x, _gather_nd(places, indices), updates, reduction)
+
+
+@defines("OneHot", sizes=(1,), widens=False)
+def _one_hot(indices: Tensor, depths: list[Size], values: Tensor, *, axis: int = -1) -> Tensor:
+    """Fractions are cut off. An index out of range picks nothing."""
+    axis, depth = normalize_axis_index(axis, indices.ndim + 1), only_number(depths, "depth")
+    depth = int(depth) if isinstance(depth, float) else depth
+    require(depth > 0, "the depth is {}, but must be positive", depth)
+    require_shape(values, (2,), "the tensor of values")
+    places = np.expand_dims(indices.astype(np.int64), axis)
+    is_on = np.where(places < 0, places + depth, places) == from_axis(arange(depth), axis, places.ndim)
+    return np.where(is_on, values[1:], values[:1])

@@ -87,6 +87,17 @@ def _fused_gemm(
     return after.function(y, **given)
 
 
+def _has_no_agreed_order(node: Node, dtypes: DTypes) -> str | None:
+    letters = "".join(filter(str.isalpha, node["equation"]))
+    is_mixed = letters not in (letters.lower(), letters.upper()) and "->" not in node["equation"]
+    return "its output is implicit, and has both small and capital letters to sort" if is_mixed else None
+
+
+@defines("Einsum", compiles_unless=_has_no_agreed_order)
+def _einsum(*operands: Tensor, equation: str) -> Tensor:
+    return np.einsum(equation.replace(" ", ""), *operands, optimize=True)
+
+
 @defines("Attention", compiles=False)
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor = None, *cache: Tensor, node: Node) -> Tensor:
     """onnx's own takes the causal mask's rows from ``mask``, and applies ``softcap`` to the raw products it gives."""

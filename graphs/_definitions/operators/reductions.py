@@ -19,7 +19,7 @@ from ort_lite.graphs._definitions.arrays import (
 )
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
-from ort_lite.graphs._definitions.sizes import is_assumed, larger, smaller
+from ort_lite.graphs._definitions.sizes import is_assumed, larger, only_number, smaller
 from ort_lite.graphs._definitions.table import (
     Size,
     Tensor,
@@ -112,9 +112,7 @@ defines("ArgMin")(functools.partial(_position, np.argmin))
 
 
 def _running(function: np.ufunc, x: Tensor, axes: list[Size], *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    if len(axes) != 1:
-        raise ValueError(f"it takes one axis, but is given {len(axes)}")
-    axis = normalize_axis_index(operator.index(axes[0]), x.ndim)
+    axis = normalize_axis_index(operator.index(only_number(axes, "axis")), x.ndim)
     totals = function.accumulate(np.flip(x, axis) if reverse else x, axis, x.dtype)
     if exclusive:
         shape: Any = with_size(x.shape, axis, smaller(x.shape[axis], 1))

@@ -14,16 +14,18 @@ from ort_lite.graphs._definitions.arrays import (
     require,
     take_clipped,
     tensor,
+    windows_at,
 )
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.layout import axes_of
-from ort_lite.graphs._definitions.sizes import numbers_in, whole_ratio
+from ort_lite.graphs._definitions.sizes import larger, numbers_in, whole_ratio
 from ort_lite.graphs._definitions.table import Size, Tensor, any_of, defines, not_on, one_of, only_floats
 
 Crop = tuple[float, ...]  # the start and the end, as fractions of an axis
 
 _LARGEST_FACTOR = 8  # that open sizes are tested for, since each needs a kernel of its own
+_LEAST_FIXED_SCALE = 2**-10  # below it the sizes bound the taps, which a scale alone could make endless
 _TIE = 1e-6  # a coordinate this near to a half is taken to be one, as in the runtime
 _TRANSFORMS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn",
@@ -57,8 +59,21 @@ class Sampling:
             return take_clipped(x, self._nearest(self.coordinates(np.float32, size, count, scale, crop)), axis)
         if self.mode == "linear" and x.dtype == np.float32 and not (self.antialiases or self.excludes_outside):
             return _between_neighbours(x, axis, self.coordinates(np.float32, size, count, scale, crop))
-        narrowing = min(count / size if scale is None else scale, 1) if self.antialiases and count else 1
-        return self._filtered(x, axis, self.coordinates(np.float64, size, count, scale, crop), narrowing)
+        reach, narrowing = self._filter_for(size, count, scale)
+        return self._filtered(x, axis, self.coordinates(x.dtype, size, count, scale, crop), reach, narrowing)
+
+    def _filter_for(self, size: Size, count: Size, scale: float | None) -> tuple[Size, Tensor]:
+        """How many elements it reads on each side, and what a distance counts for: less than 1 to antialias."""
+        radius = 2 if self.mode == "cubic" else 1
+        if not self.antialiases:
+            return radius, 1.0
+        if scale is not None and scale >= _LEAST_FIXED_SCALE:
+            return math.ceil(radius / min(scale, 1)), min(scale, 1)
+        count = larger(count, 1)
+        size = larger(size, count)
+        if scale is not None:  # the count may have been rounded up
+            return (2 * radius * size + count - 1) // count, scale
+        return (radius * size + count - 1) // count, tensor(count, np.float64) / tensor(size, np.float64)
 
     def _only_repeats(self, factor: int) -> bool:
         """Whether the first and the last of an element's results are both nearest to it."""
@@ -102,21 +117,35 @@ class Sampling:
         past_half = coordinates - lower - 0.5
         return lower + (past_half > _TIE if self.rounding == "round_prefer_floor" else past_half >= -_TIE)
 
-    def _filtered(self, x: Tensor, axis: int, coordinates: Tensor, narrowing: float) -> Tensor:
-        """A weighted sum of the elements in reach. To antialias, distances count for less, so more are in reach."""
-        reach = math.ceil((2 if self.mode == "cubic" else 1) / narrowing)
-        y: Tensor = 0
-        total: Tensor = 0
-        for offset in range(1 - reach, reach + 1):
-            places = np.floor(coordinates) + offset
-            distance = abs(places - coordinates) * narrowing
-            weights = cubic(distance, self.cubic_a) if self.mode == "cubic" else np.maximum(1 - distance, 0)
-            if self.excludes_outside:
-                weights = np.where((places >= 0) & (places < x.shape[axis]), weights, 0)
-            weights = from_axis(weights, axis, x.ndim)
-            y = y + np.where(weights == 0, 0, take_clipped(x, places, axis) * weights)  # infinity times 0 is no number
-            total = total + weights
-        return y / np.where(total == 0, 1, total)
+    def _filtered(self, x: Tensor, axis: int, coordinates: Tensor, reach: Size, narrowing: Tensor) -> Tensor:
+        """A weighted sum of the elements in reach. The tables have an axis of taps, and one of results."""
+        takes_windows = self.antialiases and axis == x.ndim - 1
+        taps = 1 if takes_windows else 0
+        coordinates = np.expand_dims(coordinates.astype(np.float64), taps)
+        places = np.floor(coordinates) + np.expand_dims(arange(2 * reach) + 1 - reach, 1 - taps)
+        distance = abs(places - coordinates) * narrowing
+        weights = cubic(distance, self.cubic_a) if self.mode == "cubic" else np.maximum(1 - distance, 0)
+        if self.excludes_outside:
+            weights = np.where((places >= 0) & (places < x.shape[axis]), weights, 0)
+        total = weights.sum(taps, keepdims=True)
+        weights = (weights / np.where(total == 0, 1, total)).astype(x.dtype)
+        if takes_windows:
+            return _in_windows(x, places, weights, reach)
+        return weighted(take_clipped(x, places, axis), from_axis(weights, axis, x.ndim + 1)).sum(axis)
+
+
+def _in_windows(x: Tensor, places: Tensor, weights: Tensor, reach: Size) -> Tensor:
+    """Along the last axis a result's many taps lie side by side. The ends take the weights of those outside."""
+    last = x.shape[-1] - 1
+    before, after = (np.where(outside, weights, 0).sum(1, keepdims=True) for outside in (places < 0, places > last))
+    weights = weights + np.where(places == 0, before, 0) + np.where(places == last, after, 0)
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(reach, reach + 1)])
+    return weighted(windows_at(padded, places[:, 0] + reach, 2 * reach), weights).sum(-1)
+
+
+def weighted(values: Tensor, weights: Tensor) -> Tensor:
+    """A weight of 0 leaves out its value, even if that is not finite."""
+    return np.where(weights == 0, values.dtype.type(0), values * weights)
 
 
 def _between_neighbours(x: Tensor, axis: int, coordinates: Tensor) -> Tensor:
@@ -147,11 +176,7 @@ _IS_UNDEFINED = any_of(
     one_of("keep_aspect_ratio_policy", "stretch", *_POLICIES),
 )
 _NEEDS_NUMPY = any_of(
-    one_of("mode", "nearest", "linear"),
-    one_of("coordinate_transformation_mode", *_TRANSFORMS),
-    one_of("keep_aspect_ratio_policy", "stretch"),
-    one_of("antialias", 0),
-    one_of("exclude_outside", 0),
+    one_of("coordinate_transformation_mode", *_TRANSFORMS), one_of("keep_aspect_ratio_policy", "stretch")
 )
 
 
@@ -184,10 +209,11 @@ def _resize(
     sampling = Sampling(
         mode, coordinate_transformation_mode, nearest_mode, bool(antialias), bool(exclude_outside), cubic_coeff_a
     )
-    # Partial results stay in the input's layout. Its last axis is the slowest, so that goes while they are smallest.
+    # Partial results stay in the input's layout. Its last axis is the slowest, so that goes while they are smallest:
+    # first, unless it antialiases, which is for shrinking.
     order = order_in_memory(x)
     stored = np.transpose(x, order)
-    for position, axis in reversed(list(enumerate(order))):
+    for position, axis in list(enumerate(order))[:: 1 if antialias else -1]:
         if axis in targets:
             stored = sampling.resized(stored, position, *targets[axis], crops[axis])
     y = np.transpose(stored, np.argsort(order).tolist())

@@ -7,64 +7,76 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ort_lite.graphs._definitions.arrays import from_axis
+from ort_lite.graphs._definitions.arrays import arange, from_axis, require, require_rank, require_shape
 from ort_lite.graphs._definitions.node import Node
-from ort_lite.graphs._definitions.operators.resizing import cubic, interpolates_no_floats
-from ort_lite.graphs._definitions.table import Tensor, defines
+from ort_lite.graphs._definitions.operators.resizing import cubic, interpolates_no_floats, weighted
+from ort_lite.graphs._definitions.sizes import larger
+from ort_lite.graphs._definitions.table import Size, Tensor, any_of, defines, one_of
 
 Tap = tuple[Tensor, Tensor]  # places along one axis, and their weights
 
-_FAR = 2.0**40  # outside any image, and still an index
+_FAR = 2**30  # outside any image, and still an int32
 
 
-def _taps(coordinates: Tensor, mode: str) -> list[Tap]:
-    coordinates = np.clip(np.nan_to_num(coordinates, nan=-_FAR), -_FAR, _FAR)
+def _taps(coordinates: Tensor, size: Size, mode: str, padding: str = "zeros", aligns: bool = False) -> list[Tap]:
+    """Along an axis of that size. Each place lies inside it, and one that stands for a padding of zeros weighs 0."""
+    first = np.rint(coordinates) if mode == "nearest" else np.floor(coordinates)
+    past = coordinates - first
     if mode == "nearest":
-        return [(np.rint(coordinates).astype(np.int64), np.ones(coordinates.shape, bool))]
-    lower = np.floor(coordinates).astype(np.int64)
-    if mode == "linear":
-        return [(place, 1 - abs(place - coordinates)) for place in (lower, lower + 1)]
-    if mode == "cubic":
-        return [(place, cubic(abs(place - coordinates), -0.75)) for place in (lower - 1, lower, lower + 1, lower + 2)]
-    raise ValueError(f"ONNX has no mode {mode!r}")
+        weights = {0: np.ones_like(coordinates, bool)}
+    elif mode == "linear":
+        weights = {0: 1 - past, 1: past}
+    else:
+        weights = {shift: cubic(abs(past - shift), -0.75) for shift in (-1, 0, 1, 2)}
+    if padding == "reflection":
+        return [(_reflected(first.astype(np.int64) + shift, size, aligns), weight) for shift, weight in weights.items()]
+    taps = []
+    for shift, weight in weights.items():
+        place = np.fmin(np.fmax(first, -_FAR), _FAR).astype(np.int32) + shift
+        inside = place.clip(0, size - 1)
+        taps.append((inside, weight if padding == "border" else np.where(inside == place, weight, False)))
+    return taps
+
+
+def _reflected(places: Tensor, size: Size, aligns: bool) -> Tensor:
+    mirror = 2 * size - (2 if aligns else 1)  # twice the place that the far end reflects at
+    places = places % (larger(mirror, 1) if aligns else 2 * size)
+    return np.minimum(places, mirror - places).clip(0, size - 1)
 
 
 def _sampled(images: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
-    """Each axis has its taps, of the shape (batch, ...). Gives (batch, channels, ...), with 0 outside the images."""
-    return functools.reduce(np.add, (_weighted(images, corner) for corner in itertools.product(*taps)))
+    """Each axis has its taps, of the shape (batch, ...). Gives (batch, ..., channels)."""
+    for size in images.shape[2:]:
+        require(size < _FAR, f"an image of the shape {{}} is too large; each side must be under {_FAR}", images.shape)
+    pixels, batch = np.moveaxis(images, 1, -1), from_axis(arange(images.shape[0]), 0, taps[0][0][0].ndim)
+    terms = []
+    for corner in itertools.product(*taps):
+        places, shares = zip(*corner, strict=True)
+        terms.append(weighted(pixels[(batch, *places)], functools.reduce(np.multiply, shares)[..., None]))
+    return functools.reduce(np.add, terms)
 
 
-def _weighted(images: Tensor, corner: Sequence[Tap]) -> Tensor:
-    places, weight = [from_axis(np.arange(len(images)), 0, corner[0][0].ndim)], np.array(True)
-    for (place, share), size in zip(corner, images.shape[2:], strict=True):
-        places.append(place.clip(0, size - 1))
-        weight = weight * share * (places[-1] == place)
-    values = np.moveaxis(np.moveaxis(images, 1, -1)[tuple(places)], -1, 1)
-    return np.where(weight[:, None] == 0, 0, values * weight[:, None])  # infinity times 0 is no number
+_IS_UNDEFINED = any_of(
+    interpolates_no_floats,
+    one_of("mode", "linear", "nearest", "cubic", "bilinear", "bicubic"),
+    one_of("padding_mode", "zeros", "border", "reflection"),
+)
 
 
-def _padded(places: Tensor, size: int, node: Node) -> Tensor:
-    match node["padding_mode"]:
-        case "zeros":
-            return places
-        case "border":
-            return places.clip(0, size - 1)
-        case "reflection":
-            mirror = 2 * size - (2 if node["align_corners"] else 1)  # twice the place that the far end reflects at
-            places = places % (max(mirror, 1) if node["align_corners"] else 2 * size)
-            return np.where(places < size, places, mirror - places)
-    raise ValueError(f"ONNX has no padding_mode {node['padding_mode']!r}")
-
-
-@defines("GridSample", compiles=False, unless=interpolates_no_floats)
-def _grid_sample(x: Tensor, grid: Tensor, *, node: Node) -> Tensor:
+@defines("GridSample", unless=_IS_UNDEFINED)
+def _grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
     """onnx's own moves a cubic sample to the border before it finds the neighbours."""
+    require_rank(x, 3)
+    require_rank(grid, x.ndim, x.ndim)
+    require_shape(grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2), "the grid")
     taps = []
-    for size, share in zip(x.shape[2:], np.moveaxis(grid[..., ::-1], -1, 0), strict=True):
-        coordinates = (share + 1) / 2 * (size - 1) if node["align_corners"] else ((share + 1) * size - 1) / 2
-        found = _taps(coordinates, node["mode"])
-        taps.append([(_padded(places, size, node), weights) for places, weights in found])
-    return _sampled(x, taps)
+    for axis, size in enumerate(x.shape[2:]):
+        share = grid[..., -1 - axis]
+        coordinates = (share + 1) / 2 * (size - 1) if align_corners else ((share + 1) * size - 1) / 2
+        # As in the runtime, a point that is not finite or fits no index lies at the start of the axis.
+        coordinates = np.where(abs(coordinates) <= 2.0**62, coordinates, 0 if align_corners else -0.5)
+        taps.append(_taps(coordinates, size, mode.removeprefix("bi"), padding_mode, bool(align_corners)))
+    return np.moveaxis(_sampled(x, taps), -1, 1).astype(x.dtype)
 
 
 @defines("DeformConv", compiles=False)
@@ -83,7 +95,8 @@ def _deformable_convolution(
             window * strides[axis] - pads[axis] + tap[axis] * dilations[axis] + offsets[:, number, axis]
             for axis, window in enumerate(np.indices(windows))
         ]
-        samples = _sampled(images, [_taps(found, "linear") for found in coordinates])
+        taps = [_taps(found, size, "linear") for found, size in zip(coordinates, x.shape[2:], strict=True)]
+        samples = np.moveaxis(_sampled(images, taps), -1, 1)
         if mask is not None:
             samples *= mask.reshape(len(images), math.prod(kernel), 1, *windows)[:, number]
         matrices = weights[..., *tap].reshape(groups, -1, weights.shape[1])

@@ -8,7 +8,7 @@ Often only a window of the sorted row is wanted, as for a top-k or a median. A s
 that almost surely enclose it, and only the elements between them are sorted.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -78,6 +78,11 @@ def sort_rows(
     )
 
 
+def selects(length: Any, count: Any) -> Any:
+    """Whether a window of so many is found without sorting the whole row."""
+    return (length >= _SHORTEST_SAMPLED) & (4 * count <= length)
+
+
 @trace.inline
 def _sort_some(
     first: Number,
@@ -98,7 +103,7 @@ def _sort_some(
         whole = _Row(x.window(number * length, length), is_negated)
         elements, skipped = Cell(whole.elements), Cell(0)
         if samples:
-            with when((index(length) >= _SHORTEST_SAMPLED) & (4 * index(count) <= length)):
+            with when(selects(index(length), index(count))):
                 below, found = _keep_between(whole, *_enclosing(whole, room, start, start + count), kept, places)
                 with when((below <= start) & (start + count <= below + found), likely=True):
                     elements.set(kept.window(0, found))

@@ -72,6 +72,12 @@ def _multiply(left: _Term, right: _Term, remaining: Labels) -> _Term:
     return _Term(steps.reshape(product, [*stacked, *map(left.size, rows), *map(right.size, columns)]), labels)
 
 
+def _in_order_of(output: Labels, left: _Term, right: _Term) -> tuple[_Term, _Term]:
+    """Exchanged if the output ends in the right one's own axis and then the left one's, which spares a transpose."""
+    owners = [[label in term.labels for term in (left, right)] for label in output[-2:]]
+    return (right, left) if owners == [[False, True], [True, False]] else (left, right)
+
+
 def _contract(operands: Sequence[Array], inputs: Sequence[Labels], output: Labels, dtype: Any = None) -> Array:
     dtype = number_type(np.result_type(*(x.dtype for x in operands)) if dtype is None else dtype)
     terms = [
@@ -80,7 +86,8 @@ def _contract(operands: Sequence[Array], inputs: Sequence[Labels], output: Label
     ]
     total = terms[0]
     for position, term in enumerate(terms[1:], 2):
-        total = _multiply(total, term, output + [label for later in terms[position:] for label in later.labels])
+        remaining = output + [label for later in terms[position:] for label in later.labels]
+        total = _multiply(*_in_order_of(output, total, term), remaining)
     step = steps.cast(total.summed_except(output).arranged(*([label] for label in output)), dtype)
     return result(step, *operands)
 
@@ -172,22 +179,26 @@ def _three_parts(x: Array, axis: int) -> list[Any]:
     return [np.take(x, position, axis) for position in range(3)]
 
 
-@implements(np.einsum)
-def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False) -> Array:
-    if not isinstance(subscripts, str):
-        refuse("np.einsum with lists of axes", "give its subscripts as a string")
-    arrays = [*map(as_array, operands)]
-    np.einsum(subscripts, *(np.zeros((1,) * x.ndim) for x in arrays))  # numpy's own check of the subscripts
+def einsum_labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
+    """Those of each operand's axes, and of the result's. The subscripts must be valid."""
     given, arrow, wanted = subscripts.replace(" ", "").replace("...", ".").partition("->")
-    covered = [x.ndim - len(text) + 1 if "." in text else 0 for x, text in zip(arrays, given.split(","), strict=True)]
+    covered = [rank - len(text) + 1 if "." in text else 0 for rank, text in zip(ranks, given.split(","), strict=True)]
     if not arrow:
         wanted = "." + "".join(sorted(letter for letter in given if letter.isalpha() and given.count(letter) == 1))
 
     def labels_of(text: str, count: int) -> Labels:
         return [label for letter in text for label in (_stacked(count) if letter == "." else [letter])]
 
-    inputs = [labels_of(*pair) for pair in zip(given.split(","), covered, strict=True)]
-    output = labels_of(wanted, max(covered))
+    return [labels_of(*pair) for pair in zip(given.split(","), covered, strict=True)], labels_of(wanted, max(covered))
+
+
+@implements(np.einsum)
+def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False) -> Array:
+    if not isinstance(subscripts, str):
+        refuse("np.einsum with lists of axes", "give its subscripts as a string")
+    arrays = [*map(as_array, operands)]
+    np.einsum(subscripts, *(np.zeros((1,) * x.ndim) for x in arrays))  # numpy's own check of the subscripts
+    inputs, output = einsum_labels(subscripts, [x.ndim for x in arrays])
     total = _contract(arrays, inputs, output, dtype)
     if not total.sizes:
         return total

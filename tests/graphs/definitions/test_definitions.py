@@ -166,7 +166,10 @@ def test_every_mode_of_resize(transform):
 
 
 def test_a_definition_takes_every_attribute_that_an_upgrade_leaves():
-    """A stash_type is harmless in Range, whose 16-bit floats are widened, and LayerNormalization objects to others."""
+    """A stash_type is harmless in Range, whose 16-bit floats are widened, and LayerNormalization objects to others.
+
+    TopK may sort where it need not.
+    """
     ignored = set()
     for schema in onnx.defs.get_all_schemas_with_history():
         definition = DEFINITIONS.get((schema.domain, schema.name))
@@ -174,7 +177,7 @@ def test_a_definition_takes_every_attribute_that_an_upgrade_leaves():
             continue
         if not any(schema.since_version < version <= definition.since for version in UPGRADES.get(schema.name, ())):
             ignored |= {(schema.name, name) for name in schema.attributes.keys() - definition.keywords - {MEMORY_HINT}}
-    assert ignored <= {("LayerNormalization", "stash_type"), ("Range", "stash_type")}
+    assert ignored <= {("LayerNormalization", "stash_type"), ("Range", "stash_type"), ("TopK", "sorted")}
 
 
 @pytest.mark.parametrize(

@@ -22,12 +22,9 @@ CASES_IN_A_KERNEL = 8
 DECLINED = {
     "BatchNormalization": ("its output 1 is used",),
     "Cast": ("its to is", "an input is"),
-    "Resize": (
-        "its mode is 'cubic'",
-        "its antialias",
-        "its keep_aspect",
-        "its coordinate_transformation_mode is 'tf_crop",
-    ),
+    "MaxPool": ("its output 1 is used",),
+    "Resize": ("its keep_aspect", "its coordinate_transformation_mode is 'tf_crop"),
+    "Unique": ("it has an axis",),
 }
 
 

@@ -44,7 +44,7 @@ def chain(link, count, first="v0 = Identity(x0)"):
         ("y = Softmax<opset = 11>(a)", "f", 17, "at opset 17 it has no attribute opset"),
         ("y = ReduceSum<axes = [0]>(a)", "f", 13, "at opset 13 it has no attribute axes"),
         ("y = Softmax<axis: int = @axis>(a)", "f", 17, "its attribute axis is no plain value"),
-        ('y = Resize<mode = "cubic">(a, "", b)', ["f", None, "f"], 17, "its mode is 'cubic'"),
+        ('y = Resize<mode = "area">(a, "", b)', ["f", None, "f"], 17, "its mode is 'area'"),
         ("y, z = com.microsoft.SkipLayerNormalization(a, b, c)", "fff", 17, "its output 1 is used"),
         ('y = Sum(a, "")', ["f", None], 17, "at opset 17 it needs the input data_0"),
         ("y = com.microsoft.QuickGelu<alpha = 1>(a)", "f", 17, "its attribute alpha is unknown, or of the wrong type"),

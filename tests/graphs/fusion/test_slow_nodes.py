@@ -1,0 +1,217 @@
+"""Scatters, transforms, resampling and sorts, fused: against the stock runtime, or numpy in float64."""
+
+import numpy as np
+import pytest
+from test_fusion import parsed, regions_of
+
+from ort_lite import InferenceSession
+from ort_lite.export import compile_model
+from support import assert_same, f32, normal, quiet_options, stock, swept
+
+
+def fused(model, *regions, threads=1, **dims):
+    """By default the one region is the node that gives ``y``."""
+    session = InferenceSession(model, quiet_options(threads), fuse=True, kernels="checked", dims=dims)
+    assert regions_of(session) == list(regions or [("y",)])
+    return session
+
+
+def assert_like_stock(session, model, feeds, tolerance=0):
+    for found, wanted in zip(session.run(None, feeds), stock(model).run(None, feeds), strict=True):
+        if tolerance:
+            np.testing.assert_allclose(found, wanted, 0, tolerance * np.abs(wanted).max(initial=0), strict=True)
+        else:
+            assert_same(found, wanted)
+
+
+def indices(size, *shape):
+    return np.random.default_rng(0).integers(-size, size, shape)
+
+
+def messages(reduction):
+    return parsed(f"""(float[n, 24] x, int64[m, 1] i, float[m, 24] u) => (float[n, 24] y) {{
+        shape = Shape(u)  wide = Expand(i, shape)  y = ScatterElements<reduction = "{reduction}">(x, wide, u)
+    }}""")
+
+
+@pytest.mark.parametrize("reduction", swept(["add"], ["none", "add", "mul", "max", "min"]))
+def test_a_scatter_of_rows_takes_equal_indices_in_order(reduction):
+    session = fused(model := messages(reduction), **({"m": 256} if reduction == "none" else {}))
+    for rows, count in ((7, 100), (1, 5), (3, 1), (3, 0)):
+        feeds = {"x": normal(rows, 24), "i": indices(rows, count, 1), "u": normal(count, 24, seed=1)}
+        assert_like_stock(session, model, feeds)
+    assert session.run(None, {"x": normal(0, 24), "i": indices(1, 0, 1), "u": normal(0, 24)})[0].shape == (0, 24)
+    for rows, index in ((3, 3), (3, -4), (3, 2**62), (0, 0)):
+        with pytest.raises(Exception, match=r"(?i)bounds|range"):
+            session.run(None, {"x": normal(rows, 24), "i": np.array([[0], [index]]), "u": normal(2, 24)})
+
+
+@pytest.mark.sweep
+def test_each_scatter_gets_its_own_copy_of_an_expand():
+    model = parsed(
+        """(float[64, 32] x, int64[900, 1] i, float[900, 32] u) => (float[64, 32] y, float[64, 32] z) {
+            wide = Expand(i, shape)  y = ScatterElements<reduction = "add">(x, wide, u)
+            hard = Hardmax(y)  z = ScatterElements<reduction = "max">(hard, wide, u)
+        }""",
+        shape=[900, 32],
+    )
+    session = fused(model, ("y",), ("z",))
+    assert_like_stock(session, model, {"x": normal(64, 32), "i": indices(64, 900, 1), "u": normal(900, 32)})
+
+
+def test_threads_share_the_rows_of_a_scatter():
+    model = parsed("""(float[n, 50] x, int32[n, m] i, float[n, m] u) => (float[n, 50] y) {
+        y = ScatterElements<axis = 1, reduction = "add">(x, i, u)
+    }""")
+    session = fused(model, threads=3, n=100)
+    for rows, count in ((700, 300), (1, 1), (2, 0), (0, 2)):
+        feeds = {"x": normal(rows, 50), "i": indices(50, rows, count).astype(np.int32), "u": normal(rows, count)}
+        assert_like_stock(session, model, feeds)
+
+
+@pytest.mark.sweep
+def test_a_scatter_by_tuples_checks_each_part():
+    model = parsed("(float[n, 9] x, int64[m, 4, 2] i, float[m, 4] u) => (float[n, 9] y) { y = ScatterND(x, i, u) }")
+    session = fused(model, m=1000)
+    for rows, count in ((9, 30), (1, 1), (5, 0)):
+        tuples = np.stack([indices(rows, count, 4), indices(9, count, 4)[::-1]], -1)
+        assert_like_stock(session, model, {"x": normal(rows, 9), "i": tuples, "u": normal(count, 4)})
+    with pytest.raises(Exception, match="index 9 is out of bounds"):
+        session.run(None, {"x": normal(5, 9), "i": np.tile([0, 9], (1, 4, 1)), "u": normal(1, 4)})
+
+
+@pytest.mark.parametrize("largest", swept([1], [1, 0]))
+def test_top_k_puts_nan_above_all_and_the_earlier_of_a_tie_first(largest):
+    text = f"(float[n, 8, m] x) => (float[n, 8, 5] y, int64[n, 8, 5] i) {{ y, i = TopK<largest = {largest}>(x, k) }}"
+    session = fused(parsed(text, k=[5]), m=4000)
+    rare = f32([np.nan, np.inf, -np.inf, 0.0, -0.0])
+    for batch, length in ((2, 3000), (1, 40), (1, 5), (0, 9)):
+        x = np.round(normal(batch, 8, length) * 3)
+        x[:, 1:, 1:6] = rare[: length - 1]
+        x[:, 4:, -2:], x[:, 7] = np.nan, np.nan
+        keys = np.where(np.isnan(x), 1e300, np.clip(x.astype(np.float64), -1e299, 1e299))
+        places = np.argsort(-keys if largest else keys, stable=True)[..., :5]
+        values, found = session.run(None, {"x": x})
+        assert_same(found, places)
+        assert_same(values, np.take_along_axis(x, places, -1))
+    with pytest.raises(Exception, match=r"k.*5"):
+        session.run(None, {"x": normal(1, 8, 4)})
+
+
+@pytest.mark.sweep
+def test_top_k_takes_its_count_from_a_shape():
+    model = parsed("""(float[8, n] x, float[k] other) => (float[8, k] y, int64[8, k] i) {
+        count = Shape(other)  y, i = TopK(x, count)
+    }""")
+    session = fused(model)
+    for length, count in ((1000, 10), (30, 30), (1, 1), (4, 0)):
+        assert_like_stock(session, model, {"x": np.round(normal(8, length) * 9), "other": normal(count)})
+
+
+def test_a_sort_that_would_be_slower_stays_with_the_runtime():
+    model = parsed("(float[900, 200] x) => (float[900, 2] y, int64[900, 2] i) { y, i = TopK(x, k) }", k=[2])
+    assert not InferenceSession(model, fuse=True).custom_nodes()
+
+
+def assert_like_spectrum(found, exact):
+    parts = np.stack([exact.real, exact.imag], -1)
+    assert found.shape == parts.shape
+    np.testing.assert_allclose(found, parts, 0, 1e-6 * np.abs(parts).max(initial=0))
+
+
+@pytest.mark.sweep
+def test_a_transform_takes_any_length():
+    session = fused(parsed("(float[n, m, 1] x) => (float[n, m, 2] y) { y = DFT(x) }"), n=100)
+    for batch, length in ((9, 400), (2, 67), (1, 2), (3, 1), (0, 8)):
+        x = normal(batch, length, 1)
+        assert_like_spectrum(session.run(None, {"x": x})[0], np.fft.fft(x[..., 0].astype(np.float64)))
+
+
+@pytest.mark.sweep
+def test_a_spectrogram_runs_from_a_compiled_folder(tmp_path):
+    text = "(float[n, m, 1] x) => (float[n, frames, 41, 2] y) { y = STFT(x, hop, window) }"
+    compile_model(parsed(text, hop=30, window=(window := normal(80, seed=1))), tmp_path)
+    assert b"STFT" not in (tmp_path / "model.onnx").read_bytes()
+    session = stock(tmp_path / "model.onnx", tmp_path / "libmodel.so")
+    for batch, length in ((2, 1000), (1, 80), (1, 109), (0, 200)):
+        x = normal(batch, length, 1)
+        frames = np.lib.stride_tricks.sliding_window_view(x[..., 0].astype(np.float64), 80, 1)[:, ::30]
+        assert_like_spectrum(session.run(None, {"x": x})[0], np.fft.rfft(frames * window))
+
+
+@pytest.mark.parametrize("attributes", swept(['mode = "cubic"'], ['mode = "cubic"', 'mode = "cubic", antialias = 1']))
+def test_a_filtering_resize_takes_any_size(attributes):
+    text = f"""(float[n, 2, h, w] x) => (float[n, 2, 90, 50] y) {{
+        y = Resize<{attributes}, axes = [2, 3]>(x, "", "", sizes)
+    }}"""
+    session = fused(model := parsed(text, sizes=[90, 50]), h=720, w=1280)
+    for batch, height, width in ((2, 200, 333), (1, 9, 70), (1, 91, 3), (1, 1, 1)):
+        assert_like_stock(session, model, {"x": normal(batch, 2, height, width)}, 3e-5)
+    assert session.run(None, {"x": normal(0, 2, 5, 5)})[0].shape == (0, 2, 90, 50)
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding"),
+    [("nearest", "zeros"), pytest.param("linear", "reflection", marks=pytest.mark.sweep)],
+)
+def test_a_grid_may_point_anywhere(mode, padding):
+    text = f"""(float[n, 1, h, w] x, float[n, p, q, 2] grid) => (float[n, 1, p, q] y) {{
+        y = GridSample<mode = "{mode}", padding_mode = "{padding}">(x, grid)
+    }}"""
+    session = fused(model := parsed(text, 20))
+    for batch, height, width, count in ((2, 9, 14, 21), (1, 1, 1, 1), (1, 5, 1, 9), (1, 4, 4, 0), (0, 4, 4, 3)):
+        feeds = {"x": normal(batch, 1, height, width), "grid": normal(batch, 3, count, 2) * 2}
+        assert_like_stock(session, model, feeds, 1e-5)
+    x = normal(1, 1, 3, 4)
+    lost, at_the_start = (f32([[[[along, 0.2] for along in row]]]) for row in ([np.nan, np.inf, -1e30], [-1] * 3))
+    assert_same(*(session.run(None, {"x": x, "grid": grid})[0] for grid in (lost, at_the_start)))
+
+
+@pytest.mark.parametrize(
+    ("equation", "left", "right"),
+    [
+        ("pd,pd->p", "n, 16", "n, 16"),
+        pytest.param("bqhd, bkhd -> bhkq", "1, n, 3, 32", "1, n, 3, 32", marks=pytest.mark.sweep),
+    ],
+)
+def test_einsum_takes_any_size(equation, left, right):
+    model = parsed(
+        f'(float[{left}] a, float[{right}] b) => (float[] y) {{ y = Einsum<equation = "{equation}">(a, b) }}'
+    )
+    session = fused(model, n=500)
+    for size in (37, 1, 0):
+        a, b = (
+            normal(*map(int, dims.replace("n", str(size)).split(",")), seed=at) for at, dims in enumerate((left, right))
+        )
+        exact = np.einsum(equation, a.astype(np.float64), b)
+        np.testing.assert_allclose(session.run(None, {"a": a, "b": b})[0], exact, 0, 1e-5)
+
+
+@pytest.mark.sweep
+def test_unique_fuses_alone():
+    model = parsed("""(int64[n, 50] x) => (int64[m] z, int64[k] inverse, int64[m] counts) {
+        y, firsts, inverse, counts = Unique<sorted = 0>(x)  z = Add(y, firsts)
+    }""")
+    session = fused(model, n=100)
+    for x in (indices(40, 20, 50), indices(2**62, 3, 50), np.full((1, 50), 7)):
+        assert_like_stock(session, model, {"x": x})
+    assert [y.shape for y in session.run(None, {"x": indices(1, 0, 50)})] == [(0,)] * 3
+
+
+@pytest.mark.sweep
+def test_a_scatter_and_a_warp_work_between_convolutions():
+    model = parsed(
+        """(float[1, 16, 40, 40] x, int64[1, 16, 40, 9] i, float[1, 40, 40, 2] grid) => (float[1, 16, 40, 40] y) {
+            a = Conv<pads = [1, 1, 1, 1]>(x, w)  warped = GridSample(a, grid)  part = Slice(warped, start, end, axis)
+            spread = ScatterElements<axis = 3, reduction = "add">(warped, i, part)
+            y = Conv<pads = [1, 1, 1, 1]>(spread, w)
+        }""",
+        w=normal(16, 16, 3, 3) / 12,
+        start=[0],
+        end=[9],
+        axis=[3],
+    )
+    session = InferenceSession(model, fuse=True, kernels="checked")
+    assert {"warped", "spread"} <= {name for region in regions_of(session) for name in region}
+    feeds = {"x": normal(1, 16, 40, 40), "i": indices(40, 1, 16, 40, 9), "grid": normal(1, 40, 40, 2) / 2}
+    assert_like_stock(session, model, feeds, 1e-5)
