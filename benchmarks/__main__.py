@@ -18,6 +18,7 @@ SUITES = {
     "algorithms": ("algorithms", list),
     "foreign": ("foreign", list),
     "repaired": ("repairs", list),
+    "nodes": ("nodes", list),
     "overheads": ("overheads", list),
     "models": ("models", list),
     "fused": ("fusion", list),
