@@ -6,7 +6,7 @@ from ort_lite._compiler.contractions.recognition import Found
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.routines.contractions.blocking import blocks_for
-from ort_lite._compiler.routines.contractions.direct import direct
+from ort_lite._compiler.routines.contractions.direct import direct, packing_first
 from ort_lite._compiler.routines.contractions.indirection import Reading
 from ort_lite._compiler.routines.contractions.layer import Layer, WindowAxis
 
@@ -17,7 +17,11 @@ def plan(found: Found, hints: Hints) -> steps.Contraction:
     layer = found.layer
     depth, columns = hints.typical(layer.taps * layer.channels), hints.typical(layer.columns)
     blocks = blocks_for(depth, columns, found.x.dtype.itemsize)
-    return found.computed_by(direct, packed(found), reading=reading_of(layer, hints), blocks=blocks)
+    settings = {"reading": reading_of(layer, hints), "blocks": blocks}
+    is_input = isinstance(steps.before_reshapes(found.weights), steps.Input)
+    if layer.groups == layer.taps == 1 and is_input and not hints.is_weight(found.weights):
+        return found.computed_by(packing_first, found.weights, **settings)
+    return found.computed_by(direct, packed(found), **settings)
 
 
 def packed(found: Found) -> Step:

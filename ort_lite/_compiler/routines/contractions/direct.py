@@ -6,6 +6,7 @@
 import math
 
 from ort_lite._base.element_types import DType
+from ort_lite._compiler.kernels.resources import parallel, scratch
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines.contractions.blocking import (
     PANEL,
@@ -17,6 +18,7 @@ from ort_lite._compiler.routines.contractions.blocking import (
     least,
     most,
     register_block,
+    rounded_up,
 )
 from ort_lite._compiler.routines.contractions.indirection import Reading
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
@@ -27,12 +29,35 @@ from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.target import Target
 
+_PACKED_ROWS = 8  # that are read side by side
+
 
 @trace.inline
 def direct(x: Tensor, weights: Tensor, layer: Layer, epilogue: Epilogue, *, reading: Reading, blocks: Blocks) -> None:
     block = registers_for(layer, x.dtype, trace.current().unit.target)
     grid = Grid(layer, block.rows, math.lcm(block.columns, PANEL), keeps_groups_apart=True)
     in_tiles(_fill, grid, x, weights, epilogue, reading, blocks)
+
+
+@trace.inline
+def packing_first(
+    x: Tensor, weights: Tensor, layer: Layer, epilogue: Epilogue, *, reading: Reading, blocks: Blocks
+) -> None:
+    """For one group's weights ``[depth, columns]``, which differ in each run. It reads them along their rows."""
+    depth = layer.taps * layer.channels
+    panels = scratch(depth * rounded_up(layer.outputs, PANEL), weights.dtype)
+    parallel(_pack, ceiling(depth, _PACKED_ROWS), _PACKED_ROWS * layer.outputs, weights, panels, depth, layer.outputs)
+    direct(x, panels, layer, epilogue, reading=reading, blocks=blocks)
+
+
+@trace.inline
+def _pack(first: Number, last: Number, weights: Tensor, panels: Tensor, depth: Number, columns: Number) -> None:
+    with (
+        for_loop(first * _PACKED_ROWS, last * _PACKED_ROWS, _PACKED_ROWS) as top,
+        for_loop(0, columns, PANEL) as column,
+        for_loop(top, least(top + _PACKED_ROWS, depth)) as k,
+    ):
+        panels.store(column * depth + k * PANEL, weights.load(k * columns + column, PANEL, columns - column))
 
 
 def registers_for(layer: Layer, dtype: DType, target: Target) -> RegisterBlock:
