@@ -21,6 +21,7 @@ SUITES = {
     "nodes": ("nodes", list),
     "overheads": ("overheads", list),
     "models": ("models", list),
+    "layers": ("layers", list),
     "fused": ("fusion", list),
     "written": ("fusion", list),
     "serving": ("serving", list),
