@@ -1,5 +1,6 @@
 """``ort-lite demo``."""
 
+import math
 from argparse import Namespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from ort_lite._cli.display import print_table
 
 _HEIGHT, _WIDTH, _CHANNELS, _PROPOSALS, _KEPT, _CLASSES = 38, 50, 256, 300, 200, 21
 _TOKENS, _FEATURES, _HEADS, _HIDDEN = 256, 128, 4, 384
+_SIDE, _NARROW, _WIDE = 128, 32, 192
 _TOLERANCE = 1e-4
 
 
@@ -79,6 +81,27 @@ def _transformer_block(generator: np.random.Generator) -> onnx.ModelProto:
     return graph.model()
 
 
+def _convolutional_network(generator: np.random.Generator) -> onnx.ModelProto:
+    """A stem, a residual block and an inverted one, for images of any size."""
+    graph = graphs.Graph("convolutional network")
+    call = graph.call
+
+    def layer(x: Any, before: int, after: int, taps: int, groups: int = 1, stride: int = 1) -> Any:
+        shape = after, before // groups, taps, taps
+        weights, bias = generator.normal(0, math.prod(shape[1:]) ** -0.5, shape), generator.normal(0, 0.1, after)
+        settings = {"group": groups, "strides": [stride] * 2, "pads": [taps // 2] * 4}
+        return call("Conv", x, np.float32(weights), np.float32(bias), **settings)
+
+    image = graph.input("image", np.float32, ["batch", 3, "height", "width"])
+    x = call("Relu", layer(image, 3, _NARROW, 3, stride=2))
+    y = call("Relu", layer(x, _NARROW, _NARROW, 3))
+    x = call("Relu", call("Add", x, layer(y, _NARROW, _NARROW, 3)))
+    y = call("HardSwish", layer(x, _NARROW, _WIDE, 1))
+    y = call("HardSwish", layer(y, _WIDE, _WIDE, 3, groups=_WIDE))
+    graph.output("features", call("GlobalAveragePool", call("Add", x, layer(y, _WIDE, _NARROW, 1))))
+    return graph.model()
+
+
 def _race(standard: onnx.ModelProto, ours: InferenceSession, feeds: Any, label: str, threads: int | None) -> None:
     settings = quiet_options()
     settings.intra_op_num_threads = threads or 0
@@ -91,6 +114,14 @@ def _race(standard: onnx.ModelProto, ours: InferenceSession, feeds: Any, label: 
     print_times(title, ["standard operators", label], time_in_turn([stock, ours], feeds, 0.4))
 
 
+def _race_fused(model: onnx.ModelProto, feeds: Any, threads: int | None) -> None:
+    session = InferenceSession(model, quiet_options(), threads=threads, fuse=True)
+    regions = session.custom_nodes()
+    replaced = sum(len(region.replaced) for region in regions)
+    print(f"A {model.graph.name}, with {replaced} nodes fused into {len(regions)} regions\n")
+    _race(model, session, feeds, "fused", threads)
+
+
 def demo(options: Namespace) -> None:
     generator = np.random.default_rng(0)
     head = _detection_head(generator)
@@ -99,10 +130,7 @@ def demo(options: Namespace) -> None:
     print_table("A detection head with every built-in operator", ["operator", "path"], rows)
     _race(graphs.lower(head).model, session, _inputs(generator), "ort-lite", options.threads)
 
-    block = _transformer_block(generator)
-    session = InferenceSession(block, quiet_options(), threads=options.threads, fuse=True)
-    regions = session.custom_nodes()
-    replaced = sum(len(region.replaced) for region in regions)
-    print(f"A transformer block, with {replaced} nodes fused into {len(regions)} regions\n")
-    feeds = {"tokens": generator.standard_normal((_TOKENS, _FEATURES), np.float32)}
-    _race(block, session, feeds, "fused", options.threads)
+    tokens = generator.standard_normal((_TOKENS, _FEATURES), np.float32)
+    _race_fused(_transformer_block(generator), {"tokens": tokens}, options.threads)
+    image = generator.standard_normal((1, 3, _SIDE, _SIDE), np.float32)
+    _race_fused(_convolutional_network(generator), {"image": image}, options.threads)

@@ -325,5 +325,13 @@ def test_lower_optimize_inspect_and_bench(command, no_starts):
 @pytest.mark.sweep
 def test_demo(command):
     status, output, _ = command("demo --threads 2")
-    assert (status, output.count("compiled")) == (0, 5) and output.count("standard operators") == 2
-    assert re.search(r"fused into [1-9]\d* regions.*\n +fused +[\d.]+ .s", output, re.DOTALL)
+    assert (status, output.count("compiled")) == (0, 5) and output.count("standard operators") == 3
+    for name in ("transformer block", "convolutional network"):
+        assert re.search(
+            rf"{name}, with \d+ nodes fused into [1-9]\d* regions.*\n +fused +[\d.]+ .s", output, re.DOTALL
+        )
+
+
+def test_inspect_points_out_subnormal_weights(command):
+    onnx.save(model_of([node("Mul", ["x", "w"], ["y"])], {"x": TWO}, ["y"], {"w": f32([1e-40, 1, 1e-39])}), "m.onnx")
+    assert "2 weights are subnormal, in w." in command("inspect m.onnx")[1]
