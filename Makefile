@@ -31,6 +31,7 @@ test-levels: testable
 	for level in avx2 baseline; do \
 	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/ops/conformance tests/custom_ops/test_elementwise.py tests/compiler/test_maths.py \
 	    tests/compiler/test_guard_pages.py tests/compiler/test_generated_loops.py tests/compiler/test_generated_bodies.py \
+	    tests/graphs/fusion/test_generated_layers.py \
 	    -m 'not sweep or slow' -k '(not numpy and not extensions or check_compiled) and not library and not benchmarks' || exit; \
 	done
 
@@ -58,7 +59,8 @@ soak: testable
 	ORT_LITE_SOAK=1 $(BIN)/pytest -s tests/host/test_memory.py tests/host/test_generated_nodes.py tests/host/test_concurrency.py \
 	  tests/compiler/test_generated_bodies.py tests/compiler/test_guard_pages.py tests/graphs/fallback/test_reference.py \
 	  tests/graphs/rewrites/test_generated_models.py tests/graphs/fusion/test_generated_fusion.py \
-	  tests/graphs/repair/test_generated_repairs.py $(ARGS)
+	  tests/graphs/repair/test_generated_repairs.py tests/graphs/fusion/test_generated_layers.py \
+	  tests/graphs/definitions/test_windows.py $(ARGS)
 
 INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
 

@@ -31,3 +31,11 @@ def test_nor_does_that_of_a_random_body_with_loops():
     count = 200 if IS_SOAK else 2
     runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "control flow", 1000, 1000 + count, timeout=3000).stdout
     assert int(runs) >= 3 * count
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_nor_does_that_of_a_convolution_or_a_pool():
+    count = 210 if IS_SOAK else 7
+    runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "layers", 14, 14 + count, timeout=3000).stdout
+    assert int(runs) >= 2 * count

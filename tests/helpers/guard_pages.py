@@ -9,9 +9,11 @@ import sys
 import generated_control_flow
 import generated_depthwise
 import numpy as np
+import pytest
 from authoring import session_for
 from compiling import session_of
 from generated_bodies import generate
+from generated_layers import Network, fuse_everything, fused
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 from winograd_layers import CASES
 
@@ -68,15 +70,16 @@ def cases(name, dtype):
 
 def check_between_guards(session, inputs):
     """Returns the count of runs."""
-    expected = session.run(None, {f"x{at}": x for at, x in enumerate(inputs)})
+    input_names, output_names = ([x.name for x in side] for side in (session.get_inputs(), session.get_outputs()))
+    expected = session.run(None, dict(zip(input_names, inputs, strict=True)))
     for at_end in (False, True):
         arrays = [*inputs, *map(np.ones_like, expected)]
         views = [placed(x, region, at_end) for x, region in zip(arrays, regions, strict=False)]
         binding = session.io_binding()
-        for at, view in enumerate(views[: len(inputs)]):
-            binding.bind_input(f"x{at}", "cpu", 0, view.dtype, view.shape, view.ctypes.data)
-        for at, view in enumerate(views[len(inputs) :]):
-            binding.bind_output(f"y{at}", "cpu", 0, view.dtype, view.shape, view.ctypes.data)
+        for name, view in zip(input_names, views, strict=False):
+            binding.bind_input(name, "cpu", 0, view.dtype, view.shape, view.ctypes.data)
+        for name, view in zip(output_names, views[len(inputs) :], strict=True):
+            binding.bind_output(name, "cpu", 0, view.dtype, view.shape, view.ctypes.data)
         session.run_with_iobinding(binding)
         for view, wanted in zip(views[len(inputs) :], expected, strict=True):
             assert view.tobytes() == wanted.tobytes()
@@ -142,10 +145,23 @@ def check_winograd(numbers):
     return count
 
 
+def check_layers(seeds):
+    fuse_everything(pytest.MonkeyPatch())
+    count = 0
+    for network in map(Network, seeds):
+        print(network, file=sys.stderr, flush=True)
+        session = fused(network, weights := network.weights(), threads=2)
+        for x in network.inputs():
+            network.check(session.run(None, {"x0": x}), x, weights)
+            count += check_between_guards(session, [x])
+    return count
+
+
 name, *ends = sys.argv[1:]
 of_seeds = {
     "generated": check_generated,
     "control flow": check_control_flow,
+    "layers": check_layers,
     "depthwise": check_depthwise,
     "winograd": check_winograd,
 }

@@ -13,12 +13,13 @@ from compiling import assert_like_numpy, operator_for, run_on, with_numpy
 from emulation import EmulatedSession, requirements
 from functions import anywhere, bases_and_exponents, pairs
 from generated_bodies import generate
+from generated_layers import Network, fuse_everything
 from test_fusion import SNAKE, assert_like_stock, parsed
 from test_generated_bodies import check_trials, define, depends_on_strides, export_together, model_for, showing
 from test_generated_loops import CASES as BODIES
 
 from ort_lite import InferenceSession, graphs
-from ort_lite.export import export_library
+from ort_lite.export import compile_model, export_library
 from support import DOMAIN, IS_SOAK, ROOT, assert_same, node_model, normal, python
 
 pytestmark = pytest.mark.arm
@@ -207,6 +208,19 @@ def test_a_compiled_folder_with_regions_and_a_repair(tmp_path):
         feeds = {"x": normal(2, 32, 5, 3), "z": normal(*shape, seed=1), "d": normal(9, dtype=np.float64)}
         for found, expected in zip(session.run(None, feeds), here.run(None, feeds), strict=True):
             np.testing.assert_allclose(found, expected, 1e-5, 1e-5, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:ONNX Runtime")
+@pytest.mark.parametrize("seed", range(4004, 4074) if IS_SOAK else [15, 19])
+def test_generated_convolutions_in_a_compiled_folder(seed, tmp_path, monkeypatch):
+    fuse_everything(monkeypatch)
+    with showing(network := Network(seed)):
+        compile_model(network.model(weights := network.weights()), tmp_path, arch="aarch64")
+        model = onnx.load(tmp_path / "model.onnx")
+        assert not any("Conv" in node.op_type for node in model.graph.node)
+        session = OnEachThreadCount(model, tmp_path / "libmodel.so")
+        for x in network.inputs() + network.spoilt_inputs():
+            network.check(session.run(None, {"x0": x}), x, weights)
 
 
 @pytest.mark.parametrize("first", range(7000, 7060 if IS_SOAK else 7004, 4))
