@@ -29,7 +29,10 @@ from ort_lite._compiler.routines.contractions.winograd import FETCH_COST, FEWEST
 from ort_lite._compiler.routines.contractions.winograd_tiles import Tiling
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
-_MOST_AXES, _MOST_DILATION, _MOST_OUTPUTS, _MOST_TILE_POINTS = 3, 48, 6, 160
+_MOST_AXES = 3
+_MOST_DILATION = 48  # along the last axis, where a block has whole cells
+_MOST_OUTPUTS = 6  # of a tile, along an axis
+_MOST_TILE_POINTS = 216  # a tile lies on the stack between its axes
 _CHUNKS = CHUNK, CHUNK // 2, CHUNK // 4  # shorter sums have smaller errors
 # Root mean squares, over that of the result. The worst error, over the result's peak, is up to twice as much.
 _ROUNDING, _MOST_ERROR = 2.5e-8, 4.4e-6
@@ -38,9 +41,11 @@ _ROUNDINGS_OF_TRANSFORMS = 10
 _MOST_GROWTH, _FEW_WEIGHTS = 2, 3 << 20
 # Costs, in multiply-adds of the microkernel.
 _SUM_COST = 8  # to begin and store a sum
+_CHUNK_COST = 1  # to add a further chunk to it
 _TRANSFORM_COST = 6  # of an element that a transform stores
 _PACKING_COST = 100  # of a weight that is transformed in each run
-_LEAST_GAIN = 1.2
+_COST_OF_ERROR = 0.05  # the share of the time that it is worth to avoid the largest
+_LEAST_GAIN = 1.15
 _GRID = 256  # weights that are multiples of its reciprocal give exact sums
 _NEGLIGIBLE = 2.0**-20
 
@@ -51,12 +56,23 @@ def plan(found: Found, hints: Hints) -> steps.Contraction | None:
         return None
     if min(layer.channels, layer.outputs) < FEWEST_CHANNELS or layer.axes[-1].dilation > _MOST_DILATION:
         return None
-    time_of = functools.partial(_time, is_packed=hints.is_weight(found.weights))
-    best = min(filter(_is_allowed, _tilings(layer)), key=time_of, default=None)
-    if best is None or time_of(best) * _LEAST_GAIN > _direct_time(layer):
+    is_packed = hints.is_weight(found.weights)
+
+    def cost_of(tiling: Tiling) -> float:
+        return _time(tiling, is_packed) * (1 + _COST_OF_ERROR * _error(tiling) / _MOST_ERROR)
+
+    best = min(filter(_is_allowed, _tilings(layer)), key=cost_of, default=None)
+    if best is None or cost_of(best) * _LEAST_GAIN > _direct_time(layer):
         return None
     packed = _transformed(found, best), _needs_direct(found.weights), direct.packed(found)
     return found.computed_by(winograd, *packed, schemes=best.schemes, strip=best.strip, chunk=best.chunk)
+
+
+def share_of_direct(contraction: steps.Contraction, layer: Layer) -> float:
+    """An estimate of its time, over that of the direct algorithm. ``layer`` has its typical sizes."""
+    if contraction.function is not winograd or not layer.rows:
+        return 1
+    return _time(Tiling(layer, **dict(contraction.settings)), is_packed=True) / _direct_time(layer)
 
 
 def _strip_for(outputs: int) -> int:
@@ -103,7 +119,8 @@ def _time(tiling: Tiling, is_packed: bool) -> float:
     layer, schemes = tiling.layer, tiling.schemes
     tiles, columns = tiling.cells * tiling.tiles_of_cell, tiling.strips * tiling.strip
     depth = tiling.parts * layer.channels
-    products = rounded_up(tiles, 6) * tiling.points * (depth + _SUM_COST * math.ceil(depth / tiling.chunk)) * columns
+    of_a_sum = depth + _SUM_COST + _CHUNK_COST * ((depth - 1) // tiling.chunk)
+    products = max(rounded_up(tiles, 2), 4) * tiling.points * of_a_sum * columns
     stored = _stored([s.of_inputs.shape for s in schemes]) * layer.channels
     stored += _stored([s.of_products.shape for s in schemes]) * columns
     weights = tiling.points * depth * columns * (FETCH_COST if is_packed else _PACKING_COST)

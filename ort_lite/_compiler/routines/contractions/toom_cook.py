@@ -73,8 +73,13 @@ class Scheme(NamedTuple):
     @property
     def error_growth(self) -> float:
         """How many times the products' rounding errors grow in the worst output, for uncorrelated values."""
-        variances = np.square(self.of_inputs).sum(1) * np.square(self.of_weights).sum(1)
-        return math.sqrt((np.square(self.of_products) @ variances).max() / self.taps)
+        return _error_growth(self)
+
+
+@functools.cache
+def _error_growth(scheme: Scheme) -> float:
+    of_inputs, of_weights, of_products = map(np.square, _matrices(scheme))
+    return math.sqrt((of_products @ (of_inputs.sum(1) * of_weights.sum(1))).max() / scheme.taps)
 
 
 @functools.cache

@@ -42,17 +42,19 @@ from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch,
 from ort_lite._compiler.routines.control import Cell, for_loop, when
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
-from ort_lite._compiler.vectors.vector import FLOAT32, INT64, Vector, constant, index, smaller, where
+from ort_lite._compiler.vectors.vector import FLOAT32, INT64, Vector, constant, index, larger, smaller, where
 
 FEWEST_CHANNELS = 16
 FETCH_COST = 7  # of a weight that comes from memory, in multiply-adds of the microkernel
-_FEWEST_TILES, _MOST_TILES = 24, 96  # of a block. With fewer, its weights would not arrive from the L3 cache in time.
+# Of a block. With fewer than usual, large weights would not arrive from the L3 cache in time.
+_FEWEST_TILES, _USUAL_TILES, _MOST_TILES = 8, 32, 96
+_THREADS = 4
 _BLOCK_ELEMENTS = 1 << 15  # of a block's inputs and products, which share the L2 cache with the weights
 _RESULT_ELEMENTS = 1 << 12  # that wait for the epilogue, in the L1 cache
 _MOST_SHARED_BLOCKS = 4
 _WIDEST_TRANSFORM = 64  # channels, so that a tile stays in the L1 cache between its axes
 _MENDING_SUMS = 8  # in registers: the fewest that keep the processor busy, since that code seldom runs
-_LEAST_SHARE = 2.0**-13  # of a cell's largest pixel. Rounding errors are about 2**-20 of it.
+_LEAST_SHARE = 2.0**-13  # of a cell's largest pixel. Rounding errors are under 2**-17 of it.
 
 
 class _Job(NamedTuple):
@@ -62,10 +64,6 @@ class _Job(NamedTuple):
     is_direct: Vector
     tiling: Tiling
     epilogue: Epilogue
-
-    @property
-    def registers(self) -> RegisterBlock:
-        return register_block(trace.current().unit.target, FLOAT32, self.tiling.strip)
 
     @property
     def work_of_cell(self) -> Number:
@@ -128,14 +126,25 @@ def _is_too_small(tiling: Tiling) -> Number:
     return ((layer.rows + lines * FETCH_COST) * layer.taps < transformed) | (layer.channels < FEWEST_CHANNELS)
 
 
+def _cells_of_block(tiling: Tiling) -> Number:
+    """So that the count of blocks is one that 2 or 4 threads share evenly."""
+    tiles = tiling.cells * tiling.tiles_of_cell
+    fitting = _BLOCK_ELEMENTS // (tiling.points * (tiling.layer.channels + tiling.strip))
+    for_the_cache = tiles // least(most(fitting, _USUAL_TILES), _MOST_TILES)
+    for_the_threads = least(ceiling(_THREADS, tiling.strips), tiles // _FEWEST_TILES)
+    count = index(most(most(for_the_cache, for_the_threads), 1))
+    count = where(count < _THREADS, smaller(count, 2), count & -_THREADS)
+    rows = register_block(trace.current().unit.target, FLOAT32, tiling.strip).rows
+    filling = rows // math.gcd(rows, tiling.tiles_of_cell)  # cells that leave no register idle
+    size = ceiling(tiling.cells, count)
+    rounded = rounded_up(size, filling)
+    return where((rounded - size) * least(count, _THREADS) <= size // 2, rounded, size)
+
+
 def _share_out(job: _Job) -> None:
-    tiling, layer = job.tiling, job.tiling.layer
-    fitting = _BLOCK_ELEMENTS // (tiling.points * (layer.channels + tiling.strip))
-    unit = job.registers.rows // math.gcd(job.registers.rows, tiling.tiles_of_cell)  # cells that fill the registers
-    largest = rounded_up(ceiling(least(most(fitting, _FEWEST_TILES), _MOST_TILES), tiling.tiles_of_cell), unit)
-    block = rounded_up(ceiling(tiling.cells, most((tiling.cells + largest // 4) // largest, 1)), unit)
+    tiling, layer, block = job.tiling, job.tiling.layer, _cells_of_block(job.tiling)
     is_shared = (tiling.cells <= _MOST_SHARED_BLOCKS * block) & (tiling.strips > 1)
-    span = where(index(is_shared) != 0, index(tiling.cells), block)
+    span = where(is_shared, index(tiling.cells), block)
     spans = ceiling(tiling.cells, span)
     parallel(_some_spans, layer.groups * spans, span * tiling.strips * job.work_of_cell, job, spans, span, block)
 
@@ -284,15 +293,16 @@ class _Results:
     def _is_sound(self, run: Run, first: Vector, count: Vector) -> Vector:
         """Whether all of a cell is finite, and no pixel is tiny beside another."""
         vector = lanes.width(FLOAT32)
-        total, lowest = (Cell(constant(start, FLOAT32, vector)) for start in (0, np.inf))
+        total, highest, lowest = (Cell(constant(start, FLOAT32, vector)) for start in (0, 0, np.inf))
         with self._rows(run) as (start, _), for_loop(first, first + count) as pixel:
             at = start + pixel * self._strip
             size, *others = (abs(self._tensor.load(at + part, vector)) for part in range(0, self._strip, vector))
             size = sum(others, size)
             total.add(size)
+            highest.set(larger(size, highest.get()))
             lowest.set(smaller(size, lowest.get()))
-        whole = lanes.total(total.get())
-        return (whole < np.inf) & (lanes.total(lowest.get()) >= whole * np.float32(_LEAST_SHARE))
+        # 0 times the total is NaN if any result is not finite.
+        return lanes.total(lowest.get() - highest.get() * _LEAST_SHARE + total.get() * 0) >= 0
 
     def hand_over(self, run: Run, group: Number, column: Vector) -> None:
         pixels, columns = self._pixels(run), self._columns(column)
