@@ -10,7 +10,9 @@ For ``a = Conv(x, v)  r = Relu(a)  b = Conv(r, w)  y = Hardmax(b)``:
     planner       keeps the regions that gain enough
     region_code   compiles the functions
     replacement   puts one node in the place of each: r = Fused(x, v)  b = Fused(r, w)
+    packing       gives those nodes v and w in the form that their kernels take
 
 ``fused_graph`` does this for a session or a compiled folder, and ``fused_file`` for a portable file.
-``function_format`` is how a file stores a region, and ``stored_regions`` compiles those of such a file.
+``inner_model`` serves the inputs that a kernel declines. ``function_format`` is how a file stores a region, and
+``stored_regions`` compiles those of such a file.
 """

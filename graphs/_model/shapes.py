@@ -68,6 +68,7 @@ class ShapeAnalysis:
         self._catalog, self._prober, self._speculates = catalog, prober, speculates
         self._opset = prober.opsets.get("", 0)
         self._usual: dict[str, int] = {}  # a number for each symbol
+        self._usual_values: dict[Size, int] = {}  # deep in a network, a size is a long formula
         self._equal: dict[Atom, Size] = {}  # what speculation has assumed
         self._broadcasts: dict[frozenset[Size], Size] = {}
         self._sources: dict[Size, frozenset[Size]] = {}  # the inverse
@@ -77,7 +78,10 @@ class ShapeAnalysis:
 
     def usual_shape(self, shape: Sizes | None) -> list[int]:
         """Numbers to estimate costs with."""
-        return [size if isinstance(size, int) else max(value_of(size, self._usual), 1) for size in shape or ()]
+        for size in shape or ():
+            if size not in self._usual_values:
+                self._usual_values[size] = size if isinstance(size, int) else max(value_of(size, self._usual), 1)
+        return [self._usual_values[size] for size in shape or ()]
 
     def _model_input(self, value: ir.Value) -> Inferred:
         declared = declared_type(value)

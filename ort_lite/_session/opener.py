@@ -229,6 +229,8 @@ class Opening:
         # A fused graph has packed weights, so it has been saved before it got those.
         level = session_options.graph_optimization_level if draft.needs_layout else _NO_OPTIMIZATION
         settings = {"graph_optimization_level": level, "optimized_model_filepath": ""}
+        if self._given_options is None:  # a pattern gets a block of its own, beside the memory of the first run
+            settings["enable_mem_pattern"] = False
         with options.changed(session_options, settings if draft.is_optimized else {}):
             nodes = self.load(session_options, functools.partial(open_model, draft.source.data, session_options))
         self.records, self.fusion = draft.records_of(nodes), draft.fusion
