@@ -54,6 +54,15 @@ def pointwise_only(x):
     return expanded(x) @ PROJECT
 
 
+def squeezed_and_excited(x):
+    wide = expanded(x)
+    return wide * np.tanh(wide.max((1, 2), keepdims=True)) @ PROJECT
+
+
+def shuffled(x):
+    return filtered(np.stack([(wide := expanded(x))[..., 32:], -wide[..., :32]], -1).reshape(*x.shape[:3], 64))
+
+
 def read_twice(x):
     return filtered(wide := expanded(x)) + wide
 
@@ -62,7 +71,8 @@ def also_an_output(x):
     return filtered(wide := expanded(x)), wide
 
 
-CHAINS = inverted_residual, strided_and_dilated, stem_and_pool, mostly_padding, along_one_axis, pointwise_only
+CHAINS = [inverted_residual, strided_and_dilated, stem_and_pool, mostly_padding, along_one_axis, pointwise_only]
+CHAINS += [squeezed_and_excited, shuffled]
 SHAPES = (3, 67, 58, 4), (1, 101, 97, 4), (9, 5, 70, 4), (2, 9, 8, 4), (1, 700, 30, 4), (0, 9, 8, 4)
 
 

@@ -45,11 +45,11 @@ def test_a_stencil_keeps_its_vectors_of_pixels(shape):
 
 def test_weights_that_vary_with_the_position_make_no_layer():
     def filtered(x, w):
-        return (sliding_window_view(x, 3, 0) * w).sum(-1)
+        return (sliding_window_view(x, 5, 0) * w).sum(-1)
 
     x = np.zeros((10, 16), np.float32)
-    assert is_depthwise(filtered, x, np.zeros(3, np.float32))
-    assert not is_depthwise(filtered, x, np.zeros((8, 16, 3), np.float32))
+    assert is_depthwise(filtered, x, np.zeros(5, np.float32))
+    assert not is_depthwise(filtered, x, np.zeros((6, 16, 5), np.float32))
 
 
 @pytest.mark.slow

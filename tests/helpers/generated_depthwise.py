@@ -1,5 +1,6 @@
 """Random depthwise layers and pools, as bodies on channels-last arrays."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,7 +53,7 @@ def generate(seed):
         return tuple(random.choice(choices, rank).tolist())
 
     taps = each(*[(2, 3, 7, 9, 13, 31), (2, 3, 3, 5, 7), (2, 3)][rank - 1])
-    pads = tuple(zip(each(0, 1, 1, 2, 4), each(0, 1, 1, 3), strict=True))
+    pads = tuple(zip(each(0, 1, 1, 2, 4), each(1, 1, 3) if math.prod(taps) <= 4 else each(0, 1, 1, 3), strict=True))
     channels = int(random.choice([8, 9, 24, 58, 116, 193, 232, 384] if rank < 3 else [8, 17, 40]))
     multiplier = int(random.choice([1, 1, 2, 3, 5, 8])) if kind == "einsum" else 1
     layer = Layer(kind, taps, each(1, 1, 2, 3), each(1, 1, 1, 2, 11 if rank == 1 else 3), pads, channels, multiplier)

@@ -17,8 +17,11 @@ from ort_lite._compiler.scheduling.chains import Chain, read_by, result_of
 from ort_lite._compiler.scheduling.epilogues import TILE, ContractionGroup, Tile
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
+from ort_lite._compiler.scheduling.nests import Nest
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.vector import Vector
+
+_SHORT_EPILOGUE = 10  # instructions, as for a bias, a clip and a residual
 
 
 def emit_contraction(group: ContractionGroup, scope: Scope) -> None:
@@ -82,7 +85,26 @@ def _epilogue(group: ContractionGroup, scope: Scope) -> Epilogue:
         for nest in stage.nests:
             emit_nest(nest, inside.inner())
 
-    return Epilogue(emit, parcel, tuple(scope.tensors[step] for step in _like_the_result(group)))
+    def emit_for_vector(carried: tuple[Any, ...], results: Vector, row: Any, column: Any) -> None:
+        inside, (nest,) = unpacked(*carried), stage.nests
+        part = 0, row, 1, column, results.lanes
+        inside.symbols |= {symbol.text: as_vector(x, INT64) for symbol, x in zip(TILE, part, strict=True)}
+        down, across = nest.variables
+        inside = inside.at(down, inside.size(0)).at(across, inside.size(0), results.lanes)
+        for load in nest.loads:
+            if isinstance(load.detail, Tile):
+                inside.provide(load, results)
+        inside.store(nest.stores, map(inside.splat_value, nest.values))
+
+    alike = tuple(scope.tensors[step] for step in _like_the_result(group))
+    return Epilogue(emit, parcel, alike, emit_for_vector=emit_for_vector if _is_short(stage.nests) else None)
+
+
+def _is_short(nests: list[Nest]) -> bool:
+    """Whether it is worth repeating for each register of a block."""
+    nest, *others = nests
+    is_plain = not others and not nest.conditions and len(nest.variables) == 2
+    return is_plain and nest.cost <= _SHORT_EPILOGUE and not trace.current().unit.is_fallback
 
 
 def _like_the_result(group: ContractionGroup) -> list[Step]:

@@ -71,7 +71,7 @@ class CompiledProgram:
                 if unit.target in self.schedules:
                     _compute(self.schedules[unit.target], scope)
                 elif (program := lowered(self.program)).is_straight:
-                    _compute(with_chains(schedule(program, unit.target)), scope)
+                    _compute(with_chains(schedule(program, unit.target), unit.target), scope)
                 else:
                     emit_statements(sequence(program, unit.target), scope)
 

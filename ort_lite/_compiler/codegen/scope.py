@@ -148,6 +148,10 @@ class Scope:
             self._emitted[value] = self._new_value(value)
         return self._emitted[value]
 
+    def provide(self, value: Value, vector: Vector) -> None:
+        """For one that is already in a register."""
+        self._emitted[value] = vector
+
     def splat_value(self, value: Value) -> Vector:
         return convert(self.value(value), computed_as(value.dtype), self.lanes)
 

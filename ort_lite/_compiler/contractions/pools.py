@@ -20,6 +20,7 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.routines.contractions.depthwise import pool
 
 _FEWEST_CHANNELS = 8
+_FEW_TAPS = 4
 _MOST_TAPS = 256  # the scheduler compensates a longer sum
 
 
@@ -44,7 +45,7 @@ def _layer(reduction: steps.Reduce, windows: Step, factor: Step | None, hints: H
     weights = _weights(factor or fill, shape, [channel, *reduction.axes])
     rows, terms = (tuple(x for axis in axes for x in view.axes[axis]) for axes in (pixels, reduction.axes))
     found = weights and recognized(view, view.axes[channel], rows, terms, weights)
-    if not found or not _gains(found, hints):
+    if not found or not _gains(found, bool(view.padded), hints):
         return None
     if factor:
         result: Step | None = depthwise.plan(found, hints)
@@ -84,8 +85,11 @@ def _weights(factor: Step, shape: Shape, axes: list[int]) -> Step | None:
     return steps.reshape(whole, (channels, math.prod(terms), 1))
 
 
-def _gains(found: Found, hints: Hints) -> bool:
+def _gains(found: Found, is_padded: bool, hints: Hints) -> bool:
+    """The scheduler unrolls a small window, and fuses it with its neighbours. Only borders would slow that."""
     layer = found.layer
+    if layer.taps <= _FEW_TAPS and not is_padded:
+        return False
     slides = any(axis.taps > 1 and axis.count != 1 for axis in layer.axes)
     is_wide = hints.typical(layer.groups) >= _FEWEST_CHANNELS
     return slides and is_wide and layer.channels == 1 and layer.taps <= _MOST_TAPS

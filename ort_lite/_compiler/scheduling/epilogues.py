@@ -14,14 +14,16 @@ from dataclasses import dataclass
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Symbol, Variable
 from ort_lite._compiler.program.program import Program
-from ort_lite._compiler.program.sizes import flat_index, unravelled
+from ort_lite._compiler.program.sizes import Shape, flat_index, unravelled
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.routines.contractions.chain import only_epilogue
+from ort_lite._compiler.routines.contractions.layer import Layer
 from ort_lite._compiler.scheduling import loop_transforms
 from ort_lite._compiler.scheduling.loop_body import Load, Value
 from ort_lite._compiler.scheduling.materialization import work_of
 from ort_lite._compiler.scheduling.nests import Lowering, NameSupply, Nest
 from ort_lite._compiler.scheduling.tiling import Group, Stage
-from ort_lite._compiler.scheduling.vectorization import with_vector
+from ort_lite._compiler.scheduling.vectorization import is_dense, vectorized, with_vector
 from ort_lite._compiler.vectors.target import Target
 
 # Which part of the result a tile has, in the order in which an algorithm tells it.
@@ -87,6 +89,26 @@ def with_epilogue(
     nest = dataclasses.replace(nest, stores=stores).rewritten(moves, {row: [down], column: [across]})
     nests = [with_vector(x, x.variables[-1], target) for x in loop_transforms.split_at_boundaries(nest, names)]
     return ContractionGroup([], [Stage(None, nests, 0, None, None)], work_of(contraction), contraction)
+
+
+def as_epilogue(
+    step: Step, shape: Shape, lowering: Lowering, names: NameSupply, target: Target
+) -> ContractionGroup | None:
+    """The group that stores a map as a matrix of this shape, some rows at a time. None if it would have to gather."""
+    pixels, columns = shape
+    _, first_row, rows, _, _ = (symbol.size for symbol in TILE)
+    row, column = (Variable(names.name("i"), size) for size in (pixels, columns))
+    index = unravelled(row.size * columns + column.size, step.shape)
+    nest = Nest((row, column), (Load(step.dtype, (), index, step),), (lowering.computed(step, index),))
+    down = Variable(names.name("i"), rows)
+    nest = nest.rewritten({}, finish=_with_offset).rewritten({row: first_row + down.size}, {row: [down]})
+    nests = vectorized(nest, [down], names, target)
+    strides = {loop_transforms.stride_of(load.offset, x.vector) for x in nests if x.vector for load in x.loads}
+    if not strides or not all(stride == 0 or is_dense(stride) for stride in strides):
+        return None
+    layer = Layer(batch=pixels, axes=(), groups=1, channels=0, outputs=columns, pitch=0, first=0)
+    empty = steps.Contraction((nest.loads[0].detail,), step.dtype, shape, only_epilogue, layer, ())
+    return ContractionGroup([], [Stage(None, nests, 0, None, None)], step.count, empty)
 
 
 def _with_offset(value: Value) -> Value:

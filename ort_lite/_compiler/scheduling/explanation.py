@@ -43,7 +43,7 @@ def explanation(program: Program, target: Target) -> str:
     if not program.is_straight:
         statements = _StatementLines(program).block(sequence(program, target))
         return "\n".join(["Program", *_indented(program.text.splitlines()), "", "Statements", *statements])
-    scheduled = with_chains(schedule(program, target))
+    scheduled = with_chains(schedule(program, target), target)
     names = scheduled.program.names
     titles = {step: f"{name} {name_of(step)}" for step, name in names.items()}
     titles |= {buffer: f"result {buffer.position}" for buffer in scheduled.buffers}
@@ -130,7 +130,8 @@ def _group_lines(group: Group, titles: dict[Step, str]) -> Iterator[str]:
         sample = [value_of(axis.tile, defaultdict(lambda: _SAMPLE_SIZE)) for axis in group.axes]
         cut += f", which is {sample} if open sizes are {_SAMPLE_SIZE}"
     if isinstance(group, ContractionGroup):
-        yield f"  {titles[group.contraction]}, threaded, and on each of its tiles:"
+        is_a_step = group.contraction in titles  # a plain map that begins a chain has none
+        yield f"  {titles[group.contraction]}, threaded, and on each of its tiles:" if is_a_step else "  on whole rows:"
     else:
         yield "  one tile, on one thread" if tiles == 1 else f"  threaded over {tiles} tiles: {cut}"
     for stage in group.stages:

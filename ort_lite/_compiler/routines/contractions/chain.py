@@ -21,14 +21,14 @@ import numpy as np
 from ort_lite._compiler.kernels.resources import parallel, scratch
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines.contractions.blocking import ceiling
-from ort_lite._compiler.routines.contractions.layer import Layer, WindowAxis
+from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer, WindowAxis
 from ort_lite._compiler.routines.control import Cell, for_loop, when, while_loop
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.trace import I64, POINTER, builder
 from ort_lite._compiler.vectors.vector import Vector, index, larger, scalar, smaller, where
 
-_CACHED = 1 << 18  # bytes, in all the buffers of a band
+_CACHED = 1 << 17  # bytes, in all the buffers of a band
 _LEAST_CUT = 1 << 19  # bytes, in all the tensors between the layers
 _FEWEST_BANDS, _MANY_BANDS = 4, 32
 _WEIGHTS_A_ROW, _MANY_ROWS = 1 << 10, 96  # a band has rows in proportion to the weights that it must read again
@@ -97,6 +97,17 @@ def chain(x: Tensor, links: Sequence[Link], carried: Any) -> None:
     with for_loop(0, count) as band:
         claims[band] = 0
     parallel(_run_bands, count, _COST_OF_A_BAND, claims, cut, x, stages, carried)
+
+
+@trace.inline
+def only_epilogue(x: Tensor, layer: Layer, epilogue: Epilogue) -> None:
+    """The algorithm of a link that is a plain map. It hands over whole rows, and no tile."""
+    parallel(_hand_over, layer.rows, layer.columns, x, layer, epilogue)
+
+
+@trace.inline
+def _hand_over(first: Vector, last: Vector, x: Tensor, layer: Layer, epilogue: Epilogue) -> None:
+    epilogue(x, 0, first, last - first, 0, layer.columns)
 
 
 def _in_lines(links: Sequence[Link]) -> tuple[Number, tuple[_Stage, ...]]:

@@ -110,8 +110,7 @@ def _some_items(
 ) -> None:
     first, last = first * item, smaller(last * item, layer.rows)
     tiling, width = _tiling(layer, x.dtype), layer.axes[-1].count
-    pitch = tiling.groups * layer.outputs
-    tile, padding = local(tiling.strip * pitch, x.dtype), local(tiling.groups, x.dtype)
+    padding = local(tiling.groups, x.dtype)
     table = scratch(layer.taps // layer.axes[-1].taps * tiling.entries + lanes.width(np.int64), np.int64)
     with for_loop(0, tiling.groups) as group:
         padding[group] = weights.padding if isinstance(weights, _Pooling) else 0
@@ -129,9 +128,7 @@ def _some_items(
             with when(start < stop):
                 piece = _Piece(line, start, stop - start, block, first_group.get(), groups)
                 _fill_table(table, x, padding, layer, tiling, piece)
-                _fill_tile(tile, table, weights, layer, tiling, piece)
-                columns = piece.first_group * layer.outputs, groups * layer.outputs
-                epilogue(tile, pitch, line * width + start, piece.count, *columns)
+                _compute(table, weights, layer, tiling, piece, epilogue)
         first_group.add(groups)
 
 
@@ -217,14 +214,24 @@ def _address_of(pixel: Tensor) -> Vector:
     return scalar(builder().ptrtoint(pixel.pointer, I64))
 
 
-def _fill_tile(
-    tile: Tensor, table: Tensor, weights: Tensor | _Pooling, layer: Layer, tiling: _Tiling, piece: _Piece
+def _compute(
+    table: Tensor, weights: Tensor | _Pooling, layer: Layer, tiling: _Tiling, piece: _Piece, epilogue: Epilogue
 ) -> None:
+    pitch, first_row = tiling.groups * layer.outputs, piece.line * layer.axes[-1].count + piece.start
+    tile, first_column = local(tiling.strip * pitch, tiling.dtype), piece.first_group * layer.outputs
+
+    def hand_over(total: Vector, output: Vector, column: Vector) -> None:
+        if not epilogue.emit_for_vector:
+            tile.store(output * pitch + column, total)
+            return
+        with when(output < piece.count, likely=True):
+            epilogue.on_vector(total, first_row + output, first_column + column)
+
     def in_blocks(outputs: int, groups: int) -> None:
         with for_loop(0, piece.count, outputs) as output, for_loop(0, piece.groups, groups) as group:
             block = _Block(output, outputs, smaller(group, piece.groups - groups), groups)
             for at, total in enumerate(_totals(table, weights, layer, tiling, piece, block)):
-                tile.store(((output + at) * tiling.groups + block.first_group) * layer.outputs, total)
+                hand_over(total, output + at, block.first_group * layer.outputs)
 
     def in_vectors(groups: int) -> None:
         if isinstance(piece.block, int):
@@ -237,6 +244,8 @@ def _fill_tile(
         in_vectors(min(most, layer.groups))
     else:
         trace.branch(piece.groups >= most, partial(in_vectors, most), partial(in_blocks, 1, 1))
+    if not epilogue.emit_for_vector:
+        epilogue(tile, pitch, first_row, piece.count, first_column, piece.groups * layer.outputs)
 
 
 def _totals(

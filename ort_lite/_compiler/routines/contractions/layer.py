@@ -58,6 +58,7 @@ class Epilogue(NamedTuple):
     carried: tuple[Any, ...]
     arrays: tuple[Any, ...] = ()  # tensors of the result's layout that it reads or writes, which are worth prefetching
     origin: Any = 0  # the row of the whole result at which this layer begins, if it is a part of one
+    emit_for_vector: Callable[..., None] | None = None  # only an epilogue of a few instructions has one
 
     def __call__(self, tile: Any, pitch: Any, first_row: Any, rows: Any, first_column: Any, columns: Any) -> None:
         """Takes a finished part of the result, whose element ``[r, c]`` is ``tile[r * pitch + c]``.
@@ -65,3 +66,8 @@ class Epilogue(NamedTuple):
         Each element must be handed over once. Every call emits the epilogue's loops again.
         """
         self.emit(self.carried, tile, pitch, self.origin + first_row, rows, first_column, columns)
+
+    def on_vector(self, values: Any, row: Any, first_column: Any) -> None:
+        """Takes neighbouring columns straight from a register, in place of a tile. They may have come before."""
+        assert self.emit_for_vector is not None
+        self.emit_for_vector(self.carried, values, self.origin + row, first_column)
