@@ -84,6 +84,11 @@ def on_flipped_windows(x, w):
     return np.einsum("nchwij,ocij->nohw", windows(x)[..., ::-1, ::-1], w)
 
 
+def one_dilated_column(x, w):
+    column = sliding_window_view(x, (5, 1), axis=(2, 3))[..., ::2, ::2]
+    return np.einsum("nchwij,ocij->nohw", column, w)
+
+
 IMAGE, FILTERS = normal(2, 6, 9, 11), normal(20, 6, 3, 3)
 LAYERS = {
     with_bias_and_relu: (IMAGE, FILTERS, normal(20)),
@@ -100,6 +105,7 @@ LAYERS = {
     on_a_mirrored_border: (IMAGE, FILTERS),
     on_a_border_of_ones: (IMAGE, FILTERS),
     on_flipped_windows: (IMAGE, FILTERS),
+    one_dilated_column: (IMAGE, normal(20, 6, 3, 1)),
 }
 QUICK = (channels_last_with_a_residual, in_groups)
 
@@ -112,5 +118,5 @@ def test_a_layer_matches_numpy(body):
 @pytest.mark.parametrize("body", LAYERS)
 def test_windows_are_not_copied_out(body):
     explanation = operator_for(body, LAYERS[body]).explain(*LAYERS[body])
-    assert "routines.contractions" in explanation
+    assert "axes=(WindowAxis(" in explanation
     assert "matmul" not in explanation

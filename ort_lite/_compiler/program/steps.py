@@ -306,6 +306,7 @@ def transpose(source: Step, order: Sequence[int]) -> Step:
 
 
 def slice_of(source: Step, axis: int, start: Size, count: Size, stride: int = 1) -> Step:
+    stride = 1 if count == 1 else stride
     if (start, count, stride) == (0, source.shape[axis], 1):
         return source
     shape = with_size(source.shape, axis, count)
