@@ -74,8 +74,9 @@ def materialized_steps(roots: Mapping[Hashable, Sequence[Step]], wanted: set[Ste
         for position, operand in enumerate(step.operands):
             _propagate_use(use, step, position, uses[operand])
             uses[operand].needs_memory |= isinstance(step, steps.Contraction)
-            if isinstance(step, steps.MatMul) and is_tiled_matmul(step):
-                uses[operand].needs_memory |= costs[operand] > 0 or (position == 1 and not _is_row_major(operand))
+            if isinstance(step, steps.MatMul) and needs_a_loop(step) and _repeats(step, position):
+                is_transposed = position == 1 and is_tiled_matmul(step) and not _is_row_major(operand)
+                uses[operand].needs_memory |= costs[operand] > 0 or is_transposed
             if isinstance(step, steps.Gather) and position == 0:
                 uses[operand].needs_memory |= operand in tables and not _is_row_major(operand)
             if isinstance(step, steps.Transpose) and step.order[-1] != len(step.order) - 1:
