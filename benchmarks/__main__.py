@@ -24,6 +24,7 @@ SUITES = {
     "layers": ("layers", list),
     "fused": ("fusion", list),
     "written": ("fusion", list),
+    "decoding": ("decoding", list),
     "serving": ("serving", list),
     "regions": ("regions", list),
     "profiles": ("profiles", list),
