@@ -17,6 +17,7 @@ from ort_lite._compiler.program.expressions import Size, Symbol, constant_part, 
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Quotient, value_of
 from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.scheduling.chains import with_chains
 from ort_lite._compiler.scheduling.epilogues import TILE, ContractionGroup, Tile
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
 from ort_lite._compiler.scheduling.materialization import needs_a_loop, work_of
@@ -73,7 +74,7 @@ _PRICES["general power"] = 5.0
 _BROADCASTING = frozenset({"Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Where", "Equal", "Less", "Greater"})
 _BY_ROWS = ("Softmax", "LayerNormalization")  # ends of names
 _LARGEST_CACHED = 8 << 20  # bytes
-_SECONDS_A_KERNEL, _SECONDS_A_VALUE, _SECONDS_A_CONTRACTION = 0.2, 0.0045, 0.15  # to compile
+_SECONDS_A_KERNEL, _SECONDS_A_VALUE = 0.2, 0.0045  # to compile
 _SECONDS_A_ROUTINE = 0.4
 _MULTIPLY_ADDS_IN_FLIGHT = 8
 _FEWEST_TRANSPOSED = 4  # neighbouring loads that are served by one transpose
@@ -171,16 +172,29 @@ def compiled(scheduled: Schedule | Statements, shapes: Sequence[Sequence[int]]) 
     given = _symbols_of(scheduled.program, shapes)
     works = (work for group in scheduled.groups for work in _work_of(group, given))
     others = scheduled.time_between_groups(_numbers(given)) if isinstance(scheduled, Statements) else 0
-    return _price_of(_total([{"call": 1}, *works])) + others
+    return _price_of(_total([{"call": 1}, *works])) + others - _saved_by_chains(scheduled, _numbers(given))
+
+
+def _saved_by_chains(scheduled: Schedule | Statements, number: Number) -> float:
+    """The arrays inside a chain stay in the cache."""
+    if isinstance(scheduled, Statements):
+        return 0
+    inner = scheduled.whole_arrays.keys() - with_chains(scheduled).whole_arrays.keys()
+    return 2 * _price_of(_passes([number(step.count) * step.dtype.itemsize for step in inner]))
 
 
 def seconds_to_compile(scheduled: Schedule | Statements) -> float:
     """A loop with a narrower tail is emitted twice."""
     nests = (nest for group in scheduled.groups for stage in group.stages for nest in stage.nests)
     values = sum(len(nest.all_values) * (1 + (nest.lanes > nest.tail_lanes)) for nest in nests)
-    contractions = sum(isinstance(group, ContractionGroup) for group in scheduled.groups)
+    contractions = (group.contraction for group in scheduled.groups if isinstance(group, ContractionGroup))
     routines = _SECONDS_A_ROUTINE * len(scheduled.routines) if isinstance(scheduled, Statements) else 0
-    return _SECONDS_A_KERNEL + routines + _SECONDS_A_VALUE * values + _SECONDS_A_CONTRACTION * contractions
+    return (
+        _SECONDS_A_KERNEL
+        + routines
+        + _SECONDS_A_VALUE * values
+        + sum(map(layer_costs.seconds_to_compile, contractions))
+    )
 
 
 def _total(parts: Sequence[Work], factor: float = 1) -> Work:

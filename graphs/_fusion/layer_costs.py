@@ -17,15 +17,16 @@ from ort_lite.graphs._fusion.outliner import Facts, Role
 from ort_lite.graphs._model.values import is_weight
 
 _MULTIPLY_ADD = 0.022  # in a full tile of registers, the runtime's or a kernel's
-_BLOCKED_MULTIPLY_ADD = 0.024
-_TAP = 0.06  # of a depthwise convolution or a pool, with channels across the lanes
+_FEW_ROWS = 6  # a product pays as for so many more rows, since it waits for its weights
 # In the runtime
+_BLOCKED_MULTIPLY_ADD, _BLOCKED_RESULT = 0.023, 0.15
+_BLOCKED_TAP = 0.06  # of a depthwise convolution or a pool
 _UNFOLDED = 0.25  # an element that is copied for the product, or added from it
 _GROUP = 500.0
 _PLAIN_TAP = 0.25  # of a pool outside the blocked layout
 BLOCK = 8  # channels, at least
 _BLOCKED_MULTIPLE = 4  # of the channels that can enter the blocked layout
-_FEW_ROWS = 6  # a product pays as for so many more rows, since it waits for its weights
+_PACKED = 0.05  # an element of the input of any other convolution, which the product packs in each run
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 _KEEP_BLOCKS = frozenset(
     {"Add", "Sum", "Mul", "Concat", "BatchNormalization", "Resize", "Upsample", "Transpose"}
@@ -33,7 +34,9 @@ _KEEP_BLOCKS = frozenset(
     | {"AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"}
 )
 # In a kernel
-_WINOGRAD_SHARE = 0.6  # of a direct convolution's time
+_TAP = 0.04  # with channels across the lanes
+_SHARES = {"winograd": 0.6, "few_outputs": 2.0}  # of the time of those multiply-adds
+_SECONDS = {"winograd": 0.5}  # to compile
 
 
 def in_the_runtime(facts: Facts, node: ir.Node) -> float:
@@ -42,18 +45,21 @@ def in_the_runtime(facts: Facts, node: ir.Node) -> float:
         return _product(facts, node)
     if node.op_type in _POOLS:
         taps = math.prod(y) * math.prod(node.attributes.get_ints("kernel_shape", ()))
-        return taps * (_TAP if is_blocked(facts, node) else _PLAIN_TAP)
+        return taps * (_BLOCKED_TAP if is_blocked(facts, node) else _PLAIN_TAP)
     groups, (_, depth, *kernel) = node.attributes.get_int("group", 1), facts.shape_of(node.inputs[1])
     taps = math.prod(kernel)
     if node.op_type == "ConvTranspose":
         spread = x[0] * math.prod(x[2:]) * y[1] * taps
         return math.prod(x) * depth * taps * _MULTIPLY_ADD + spread * _UNFOLDED + x[0] * groups * _GROUP
-    terms = math.prod(y) * depth * taps
+    terms, weights = math.prod(y) * depth * taps, y[1] * depth * taps
     if is_blocked(facts, node):
         padded = terms * _rounded_up(y[1], BLOCK) / max(y[1], 1)
-        return padded * (_TAP if depth == 1 and groups > 1 else _BLOCKED_MULTIPLY_ADD)
+        if depth == 1 and groups > 1:
+            return padded * _BLOCKED_TAP
+        return (padded + _FEW_ROWS * weights) * _BLOCKED_MULTIPLY_ADD + math.prod(y) * _BLOCKED_RESULT
     unfolded = 0 if taps == 1 and x[2:] == y[2:] else y[0] * math.prod(y[2:]) * x[1] * taps
-    return terms * _MULTIPLY_ADD + unfolded * _UNFOLDED + x[0] * groups * _GROUP
+    products = (terms + _FEW_ROWS * weights) * _MULTIPLY_ADD + math.prod(x) * _PACKED
+    return products + unfolded * _UNFOLDED + x[0] * groups * _GROUP
 
 
 def _product(facts: Facts, node: ir.Node) -> float:
@@ -101,9 +107,19 @@ def compiled(contraction: steps.Contraction, number: Callable[[Size], int]) -> f
     lanes = session_target().vector_bytes // contraction.dtype.itemsize
     if layer.channels == layer.outputs == 1:
         return float(layer.rows * _rounded_up(layer.groups, lanes) * layer.taps * _TAP)
-    weights = layer.groups * layer.taps * layer.channels * _rounded_up(layer.outputs, lanes)
-    share = _WINOGRAD_SHARE if contraction.function.__module__.endswith("winograd") else 1
-    return float((layer.rows + _FEW_ROWS) * weights * share * _MULTIPLY_ADD)
+    algorithm = _algorithm_of(contraction)
+    outputs = layer.outputs if algorithm == "few_outputs" else _rounded_up(layer.outputs, lanes)
+    weights = layer.groups * layer.taps * layer.channels * outputs
+    return float((layer.rows + _FEW_ROWS) * weights * _SHARES.get(algorithm, 1) * _MULTIPLY_ADD)
+
+
+def seconds_to_compile(contraction: steps.Contraction) -> float:
+    """Beyond those of a kernel."""
+    return _SECONDS.get(_algorithm_of(contraction), 0)
+
+
+def _algorithm_of(contraction: steps.Contraction) -> str:
+    return contraction.function.__module__.rpartition(".")[2]
 
 
 def _rounded_up(count: int, multiple: int) -> int:

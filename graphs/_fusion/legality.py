@@ -4,6 +4,7 @@ A node that has a definition is traced alone, which shows whether it compiles. A
 another, and its region shows as much.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Literal
@@ -15,16 +16,18 @@ from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._compiler.program import steps
 from ort_lite.graphs._definitions import size_inputs, why_not
 from ort_lite.graphs._definitions.table import MICROSOFT
+from ort_lite.graphs._fusion import layouts
 from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, Role, outline, reads_only_a_shape
 from ort_lite.graphs._fusion.region_code import RegionCode, Unfit
 from ort_lite.graphs._model.document import Document
 from ort_lite.graphs._model.inference import Inferred
 from ort_lite.graphs._model.shapes import ShapeAnalysis, bare_proto
-from ort_lite.graphs._model.values import constant_of, standard, subgraphs_of
+from ort_lite.graphs._model.values import constant_of, is_weight, standard, subgraphs_of
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum")
 _WINDOWED = ("AveragePool", "Conv", "ConvTranspose", "FusedConv", "LpPool", "MaxPool")
+_MOVERS = ("Pad", "Slice", "Split", "Transpose")
 _STEPS_OF_A_MAP = steps.Input, steps.Constant, steps.SizeValue, steps.Map, steps.Broadcast, steps.Reshape
 _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FARTHEST_FROM_SOFTMAX = 8
@@ -34,22 +37,42 @@ def classify_nodes(document: Document, barred: Mapping[ir.Node, str], dims: Typi
     """``barred`` has the nodes that must stay out of regions, with the reasons. ``dims`` has typical sizes."""
     classifier = _Classifier(document, barred, dims)
     classifier.visit(document.model.graph)
-    _mark_parts(classifier.facts.roles)
+    _mark_parts(classifier.facts)
     _mark_expanded_indices(classifier.facts.roles)
+    for node in (node for node, role in classifier.facts.roles.items() if role is Role.WINDOWED and node.inputs[1:]):
+        if (weights := node.inputs[1]) and is_weight(weights) and document.count_subnormals(weights):
+            classifier.facts.subnormal.add(node)
     return classifier.facts
 
 
-def _mark_parts(roles: dict[ir.Node, Role]) -> None:
-    """Where a convolution reads a part of a tensor, so do the readers of its other parts."""
+def _mark_parts(facts: Facts) -> None:
+    """A convolution pads its input, and takes some of its channels, for free. The other parts then need no copy either.
 
-    def is_read_by_work(node: ir.Node) -> bool:
-        is_output = any(value.is_graph_output() for value in node.outputs)
-        return not is_output and all(roles.get(x) in (Role.MAP, Role.WORK, Role.WINDOWED) for x in node.successors())
+    Nor does a tensor that some regions read as tokens, and others through a Transpose as an image.
+    """
+    roles, last = facts.roles, layouts.channels_last(facts, facts.roles)
 
-    cuts = [node for node in roles if standard(node, "Slice", "Split") and roles[node] is not Role.SIZE]
-    cuts = list(filter(is_read_by_work, cuts))
-    wholes = {node.inputs[0] for node in cuts if any(roles[x] is Role.WINDOWED for x in node.successors())}
-    roles.update({node: Role.PART for node in cuts if node.inputs[0] in wholes})
+    def readers(node: ir.Node) -> list[ir.Node]:
+        return [reader for reader in node.successors() if not reads_only_a_shape(reader)]
+
+    def stays_in_regions(node: ir.Node) -> bool:
+        if node not in roles or any(value.is_graph_output() for value in node.outputs):
+            return False
+        return all(stays_in_regions(x) if roles.get(x) is Role.VIEW else x in roles for x in readers(node))
+
+    movers = [node for node in roles if roles[node] in (Role.WORK, Role.MAP) and standard(node, *_MOVERS)]
+    movers = list(filter(stays_in_regions, movers))
+    wholes = {node.inputs[0] for node in movers if any(roles[reader] is Role.WINDOWED for reader in readers(node))}
+    for node in movers:
+        source = node.inputs[0]
+        assert source is not None
+        if node.op_type == "Transpose":
+            is_shared = any(other is not node and not reads_only_a_shape(other) for other in source.consumers())
+            is_a_part = is_shared and layouts.moves_nothing(facts, node, last)
+        else:
+            is_a_part = source in wholes and (node.op_type != "Pad" or len(readers(node)) == 1)
+        if is_a_part:
+            roles[node] = Role.PART
 
 
 def _mark_expanded_indices(roles: dict[ir.Node, Role]) -> None:
@@ -65,7 +88,8 @@ class _Classifier:
     def __init__(self, document: Document, barred: Mapping[ir.Node, str], dims: TypicalSizes | None) -> None:
         shapes = ShapeAnalysis(document.model, document.catalog, document.prober, speculates=True, dims=dims)
         tensors = {value: found for value, found in shapes.values.items() if found.dtype is not None}
-        self.facts = Facts(document.model.opset_imports, tensors, shapes.usual_shape, document.names)
+        usual_shape = functools.cache(shapes.usual_shape)
+        self.facts = Facts(document.model.opset_imports, tensors, usual_shape, document.names)
         self._barred = barred
         self._traces: dict[tuple[str, str], Role | str] = {}
         self._chain_lengths: dict[ir.Value | None, int] = {}

@@ -54,6 +54,7 @@ class Facts:
     protos: dict[ir.Node, onnx.NodeProto] = field(default_factory=dict)  # with no name and no metadata
     positions: dict[ir.Node, int] = field(default_factory=dict)
     unusual: set[ir.Node] = field(default_factory=set)  # alone, they defy the compiler's guesses about sizes
+    subnormal: set[ir.Node] = field(default_factory=set)  # convolutions that such weights slow down in the runtime
     halves: set[ir.Value] = field(default_factory=set)  # weights in float32 that float16 can hold
     keeps_initializers: bool = False  # as inputs of the functions, where options can still replace them
     _twins: dict[ir.Value, ir.Value] = field(default_factory=dict)

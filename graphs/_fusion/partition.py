@@ -93,8 +93,11 @@ def _is_a_chain(facts: Facts, group: Group, reader: Group, bare: Collection[ir.N
     ):
         return False
     first, second = layers[:2]
-    if second.inputs[0] is None or second.inputs[0].producer() not in group:
+    source = second.inputs[0] and second.inputs[0].producer()
+    if source is None or source not in group:
         return False
+    if set(facts.shape_of(first.inputs[0])[2:]) == {1}:  # as in a squeeze-and-excite, where a call would cost more
+        return True
     if _is_depthwise(facts, first):
         return len(later) == 1 and _is_pointwise(facts, second)
     inputs, outputs = (facts.shape_of(value)[1] for value in (first.inputs[0], first.outputs[0]))

@@ -4,6 +4,7 @@ It starts with every node that can fuse, and works in rounds. Each partitions th
 up some part of those that lose. That changes the layouts at their neighbours' edges, so another round follows.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -102,7 +103,7 @@ def plan(
         if not failed:
             break
         for region in failed:
-            planner.give_up(region.candidate, compiled.failures[region.code])
+            planner.try_less(region.candidate, compiled.failures[region.code])
     chosen = {node for region in regions for node in region.candidate.work}
     declined = {node: why for node, why in planner.declined.items() if node not in chosen}
     kernels = {region.code: compiled.regions[region.code] for region in regions if compile_all}
@@ -113,7 +114,8 @@ class _Planner:
     def __init__(self, model: ir.Model, facts: Facts, runtime_costs: Mapping[ir.Node, float]) -> None:
         self.declined: dict[ir.Node, str] = {}
         self.weighed: dict[tuple[ir.Node, ...], Region] = {}
-        self._facts, self._runtime_costs = facts, runtime_costs
+        self._facts = facts
+        self._cost_of = functools.cache(lambda node: runtime_costs.get(node, costs.in_the_runtime(facts, node)))
         self._graphs = [list(graph) for graph in model.graphs()]
         self._left: set[ir.Node] = set()  # layers that stay with the runtime, and some of their neighbours
         self._bare: set[ir.Node] = set()  # those that take no nodes from before them
@@ -133,23 +135,23 @@ class _Planner:
         candidates = self._candidates()
         hopeless = [(candidate, why) for candidate in candidates if (why := self._objection(candidate))]
         for candidate, why in hopeless:
-            self._try_less(candidate, why)
+            self.try_less(candidate, why)
         if hopeless:
             return None
         verdicts = [self._weigh(candidate) for candidate in candidates]
         for candidate, verdict in zip(candidates, verdicts, strict=True):
             if isinstance(verdict, str):
-                self._try_less(candidate, verdict)
+                self.try_less(candidate, verdict)
         regions = [verdict for verdict in verdicts if isinstance(verdict, Region)]
         if len(regions) < len(candidates):
             return None
         if losers := [*self._losing_networks(regions)]:
             for region in losers:
-                self.give_up(region.candidate, _NO_FASTER)
+                self._give_up(region.candidate, _NO_FASTER)
             return None
         losers = self._not_worth_compiling(regions)
         for region in losers:
-            self.give_up(region.candidate, _TOO_SMALL)
+            self._give_up(region.candidate, _TOO_SMALL)
         return None if losers else regions
 
     def _candidates(self) -> list[Candidate]:
@@ -169,13 +171,13 @@ class _Planner:
                 groups.append(group)
         return partition.candidates(facts, sorted(groups, key=lambda group: facts.positions[group[0]]), last)
 
-    def _try_less(self, candidate: Candidate, why: str) -> None:
+    def try_less(self, candidate: Candidate, why: str) -> None:
         facts, group = self._facts, candidate.group
         layers = [node for node in group if facts.is_layer(node)]
         if layers and (len(layers) > 1 or candidate.work[0] is not layers[0]) and not self._bare.issuperset(layers):
             self._bare.update(layers)
             return
-        self.give_up(candidate, why)
+        self._give_up(candidate, why)
         doubtful = [node for node in group if facts.roles[node] is Role.ATTENTION]
         if not doubtful:
             doubtful = [node for node in group if node.op_type in _RISKY and not facts.is_free(node)]
@@ -185,7 +187,7 @@ class _Planner:
             slow = [node for node in doubtful if node_costs.arithmetic(facts, node) and len(candidate.work) > 1]
             self._parts[frozenset(group)] = [*parts, *([node] for node in dict.fromkeys(slow))]
 
-    def give_up(self, candidate: Candidate, why: str) -> None:
+    def _give_up(self, candidate: Candidate, why: str) -> None:
         """If it has layers, its other nodes may find a place in other regions. A small convolution's are not tried."""
         layers = [node for node in candidate.work if self._facts.is_layer(node)]
         if why == _TOO_SMALL and any(self._facts.roles[node] is Role.WINDOWED for node in layers):
@@ -198,10 +200,10 @@ class _Planner:
     def _in_the_runtime(self, candidate: Candidate) -> float:
         facts, total = self._facts, 0.0
         for node in candidate.work:
-            total += self._runtime_costs.get(node, costs.in_the_runtime(facts, node))
+            total += self._cost_of(node)
             for source in node.predecessors():
                 if facts.roles.get(source) in (Role.PART, Role.WIDENING):  # its readers share its cost
-                    total += costs.in_the_runtime(facts, source) / len(source.successors())
+                    total += self._cost_of(source) / len(source.successors())
         if any(layer_costs.is_blocked(facts, node) for node in candidate.work):
             edges = [*(given.value for given in candidate.outline.inputs), *candidate.outline.outputs]
             total += costs.of_reordering(facts, [value for value in edges if value not in candidate.twins])
@@ -214,7 +216,12 @@ class _Planner:
         return costs.of_transposing(facts, twins) * (2 if is_blocked else 1)
 
     def _objection(self, candidate: Candidate) -> str | None:
-        return _TOO_SMALL if not candidate.twins and self._in_the_runtime(candidate) <= LEAST_GAIN / 2 else None
+        is_small = self._in_the_runtime(candidate) <= LEAST_GAIN / 2
+        return _TOO_SMALL if is_small and not (candidate.twins or self._is_needed(candidate)) else None
+
+    def _is_needed(self, candidate: Candidate) -> bool:
+        """Only a region makes subnormal weights 0. How much they cost depends on the processor."""
+        return not self._facts.subnormal.isdisjoint(candidate.work)
 
     def _weigh(self, candidate: Candidate) -> Region | str:
         """The candidate with its code and its gain, or why it should be no region."""
@@ -234,7 +241,8 @@ class _Planner:
         region = Region(candidate, code, gain, doubt, costs.seconds_to_compile(scheduled))
         self.weighed[tuple(candidate.work)] = region
         least_share = -abs(LEAST_SHARE) if candidate.twins else LEAST_SHARE  # a network has the benefit of the doubt
-        return region if region.gain + self._kept_layout(candidate) > least_share * doubt else _NO_FASTER
+        gains = region.gain + self._kept_layout(candidate) > least_share * doubt
+        return region if gains or self._is_needed(candidate) else _NO_FASTER
 
     def _time_of(self, code: RegionCode, outline: OutlinedFunction) -> float | None:
         shapes = code.shapes_for([self._facts.usual_shape(spec.shape) for spec in outline.specs])
@@ -260,7 +268,8 @@ class _Planner:
         """Regions that pass twins may each be kept only for the others' sake, so they must also gain together."""
         for network in _networks(regions):
             gain, doubt = sum(region.gain for region in network), sum(region.doubt for region in network)
-            if len(network) > 1 and gain <= LEAST_SHARE * doubt:
+            is_needed = any(self._is_needed(region.candidate) for region in network)
+            if len(network) > 1 and gain <= LEAST_SHARE * doubt and not is_needed:
                 layers = [region for region in network if any(map(self._facts.is_layer, region.candidate.work))]
                 yield from layers or network
 
@@ -287,7 +296,7 @@ class _Planner:
                 spent += seconds[code]
                 worthwhile.add(code)
         self._has_cut_compile_time = True
-        return [region for region in regions if region.code not in worthwhile]
+        return [region for region in regions if not (region.code in worthwhile or self._is_needed(region.candidate))]
 
 
 def _networks(regions: Sequence[Region]) -> Iterator[list[Region]]:

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -127,6 +128,16 @@ class Document:
         set_type(node.outputs[0], type_of(value))
         set_element_type(node.outputs[0], dtype)
         return node
+
+    def count_subnormals(self, weight: ir.Value) -> int:
+        """0 for a damaged tensor, which is reported where it is used."""
+        with contextlib.suppress(TypeError, ValueError):
+            tensor = ir.convenience.get_const_tensor(weight)
+            if tensor is not None and tensor.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
+                self.external.bring_in(proto := ir.serde.serialize_tensor(tensor))
+                array = onnx.numpy_helper.to_array(proto)
+                return int(np.count_nonzero(array[abs(array) < np.finfo(array.dtype).tiny]))
+        return 0
 
     def custom_nodes(self) -> list[ir.Node]:
         return [node for node in nodes_of(self.model) if node in self.catalog]

@@ -1,6 +1,5 @@
 """Says what a model needs, and what of that is missing."""
 
-import contextlib
 import dataclasses
 import functools
 import warnings
@@ -8,8 +7,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import onnx
 import onnx_ir as ir
 
 from ort_lite import InferenceSession
@@ -72,12 +69,7 @@ def _subnormal_weights(document: Document) -> dict[str, int]:
     made = [value for node in nodes_of(document.model) for value in node.outputs if is_weight(value)]
     counts: Counter[str] = Counter()
     for value in stored + made:
-        with contextlib.suppress(TypeError, ValueError):  # a damaged tensor is among the problems
-            tensor = ir.convenience.get_const_tensor(value)
-            if tensor is not None and tensor.dtype in (ir.DataType.FLOAT, ir.DataType.DOUBLE):
-                document.external.bring_in(proto := ir.serde.serialize_tensor(tensor))
-                array = onnx.numpy_helper.to_array(proto)
-                counts[value.name or ""] += int(np.count_nonzero(array[abs(array) < np.finfo(array.dtype).tiny]))
+        counts[value.name or ""] += document.count_subnormals(value)
     return {name: count for name, count in counts.items() if count}
 
 
