@@ -9,14 +9,13 @@ import math
 from collections.abc import Mapping
 from typing import Literal
 
-import numpy as np
 import onnx_ir as ir
 
 from ort_lite._base.typical_sizes import TypicalSizes
 from ort_lite._compiler.program import steps
 from ort_lite.graphs._definitions import size_inputs, why_not
 from ort_lite.graphs._definitions.table import MICROSOFT
-from ort_lite.graphs._fusion import layouts
+from ort_lite.graphs._fusion import layouts, narrow_weights
 from ort_lite.graphs._fusion.outliner import Facts, OutlinedFunction, Role, outline, reads_only_a_shape
 from ort_lite.graphs._fusion.region_code import RegionCode, Unfit
 from ort_lite.graphs._model.document import Document
@@ -25,7 +24,7 @@ from ort_lite.graphs._model.shapes import ShapeAnalysis, bare_proto
 from ort_lite.graphs._model.values import constant_of, is_weight, standard, subgraphs_of
 
 _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
-_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum")
+_PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "MatMulNBits")
 _WINDOWED = ("AveragePool", "Conv", "ConvTranspose", "FusedConv", "LpPool", "MaxPool")
 _MOVERS = ("Pad", "Slice", "Split", "Transpose")
 _STEPS_OF_A_MAP = steps.Input, steps.Constant, steps.SizeValue, steps.Map, steps.Broadcast, steps.Reshape
@@ -42,6 +41,7 @@ def classify_nodes(document: Document, barred: Mapping[ir.Node, str], dims: Typi
     for node in (node for node, role in classifier.facts.roles.items() if role is Role.WINDOWED and node.inputs[1:]):
         if (weights := node.inputs[1]) and is_weight(weights) and document.count_subnormals(weights):
             classifier.facts.subnormal.add(node)
+    classifier.facts.halves = narrow_weights.halves_in(document, classifier.facts)
     return classifier.facts
 
 
@@ -115,9 +115,15 @@ class _Classifier:
             raise Unfit("one of its sizes or settings comes from data, and not from shapes and constants")
         if self._is_size_arithmetic(node, inputs):
             return Role.SIZE
-        if all(constant_of(value) is not None or _is_weight(value) for value in inputs):
+        if narrow_weights.is_faster_in_bytes(node):
+            raise Unfit("the runtime multiplies it in 8 bits, for which this processor has instructions")
+        if narrow_weights.widens_a_weight(facts, node):
+            self._traced_role(node)
+            role = Role.WIDENING
+        elif all(constant_of(value) is not None or _is_weight(value) for value in inputs):
             raise Unfit("it computes on constants alone")
-        role = _role_of_a_layer(node) or self._traced_role(node)
+        else:
+            role = _role_of_a_layer(facts, node) or self._traced_role(node)
         if node in self._barred:
             raise Unfit(self._barred[node])
         return role
@@ -132,8 +138,6 @@ class _Classifier:
         dtypes = [facts.specs[value].dtype if value else None for value in node.inputs]
         if reason := why_not(facts.protos[node], facts.opsets, dtypes):
             raise Unfit(reason)
-        if any(facts.specs[value].dtype == np.float16 for value in values):
-            raise Unfit("the runtime computes float16 together with its neighbours, in float32")
         if any(facts.specs[value].shape is None for value in node.inputs if value is not None):
             raise Unfit("the rank of an input is not known")
 
@@ -176,10 +180,12 @@ class _Classifier:
         return self._traces[key]
 
 
-def _role_of_a_layer(node: ir.Node) -> Role | None:
+def _role_of_a_layer(facts: Facts, node: ir.Node) -> Role | None:
     if not is_a_layer(node.domain, node.op_type):
         return None
-    return Role.WINDOWED if node.op_type in _WINDOWED else None if _is_in_attention(node) else Role.PRODUCT
+    if node.op_type in _WINDOWED:
+        return Role.WINDOWED
+    return None if _is_in_attention(node) and not any(map(facts.is_widened, node.inputs)) else Role.PRODUCT
 
 
 def is_a_layer(domain: str, op_type: str) -> bool:

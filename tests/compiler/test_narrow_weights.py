@@ -3,48 +3,7 @@
 import numpy as np
 import pytest
 from compiling import assert_like_numpy, operator_for, run_on, session_of, with_numpy
-
-from support import normal
-
-
-def random_bytes(*shape):
-    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
-
-
-def nibbles_of(packed):
-    return np.stack([packed & 0x0F, packed >> 4], axis=-1)
-
-
-def in_blocks(x, packed, scales):
-    codes = nibbles_of(packed).reshape(len(packed), -1, 32)
-    return x @ ((codes.astype(np.float32) - 8) * scales[:, :, None]).reshape(len(packed), -1).T
-
-
-def with_zero_points(x, packed, scales, zeros):
-    codes = nibbles_of(packed).reshape(len(packed), -1, 16).astype(np.int16) - zeros[..., None]
-    weights = scales.astype(np.float32)[..., None] * codes.astype(np.float32)
-    return np.tanh(np.einsum("mk,nk->mn", x, weights.reshape(len(packed), -1)[:, : x.shape[1]]) / 256)
-
-
-def high_nibbles_first(x, packed, scales):
-    return x @ (np.concatenate([packed >> 4, packed & 15]) * scales)
-
-
-def with_a_scale_for_each_term(x, packed, scales):
-    return x @ (nibbles_of(packed).reshape(scales.shape) * scales).T
-
-
-BODIES = {
-    in_blocks: (96, random_bytes(37, 48), normal(37, 3)),
-    with_zero_points: (75, random_bytes(70, 40), normal(70, 5, dtype=np.float16), random_bytes(70, 5) % 16),
-    high_nibbles_first: (42, random_bytes(21, 19), normal(19)),
-    with_a_scale_for_each_term: (64, random_bytes(20, 32), normal(20, 64)),
-}
-
-
-def inputs_for(body, rows):
-    depth, *weights = BODIES[body]
-    return normal(rows, depth), *weights
+from narrow_products import BODIES, in_blocks, inputs_for, with_a_scale_for_each_term
 
 
 @pytest.mark.parametrize("body", BODIES)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import narrow_products
 import numpy as np
 import onnx
 import pytest
@@ -221,6 +222,16 @@ def test_generated_convolutions_in_a_compiled_folder(seed, tmp_path, monkeypatch
         session = OnEachThreadCount(model, tmp_path / "libmodel.so")
         for x in network.inputs() + network.spoilt_inputs():
             network.check(session.run(None, {"x0": x}), x, weights)
+
+
+@pytest.mark.parametrize("seed", range(1, 13 if IS_SOAK else 2))
+def test_a_product_with_blocks_in_a_compiled_folder(seed, tmp_path):
+    model, weights, bias = narrow_products.product_with_blocks(**narrow_products.generated_form(seed))
+    compile_model(model, tmp_path, arch="aarch64")
+    fused = onnx.load(tmp_path / "model.onnx")
+    assert not any(node.op_type == "MatMulNBits" for node in fused.graph.node)
+    session = OnEachThreadCount(fused, tmp_path / "libmodel.so")
+    narrow_products.assert_is_the_product(session, weights, bias, rows=(1, 9))
 
 
 @pytest.mark.parametrize("first", range(7000, 7060 if IS_SOAK else 7004, 4))
