@@ -179,7 +179,7 @@ def _saved_by_chains(scheduled: Schedule | Statements, number: Number) -> float:
     """The arrays inside a chain stay in the cache."""
     if isinstance(scheduled, Statements):
         return 0
-    inner = scheduled.whole_arrays.keys() - with_chains(scheduled).whole_arrays.keys()
+    inner = scheduled.whole_arrays.keys() - with_chains(scheduled, session_target()).whole_arrays.keys()
     return 2 * _price_of(_passes([number(step.count) * step.dtype.itemsize for step in inner]))
 
 
