@@ -1,7 +1,5 @@
 """Gathers and scatters. A negative index counts from the end, and one out of range is an error."""
 
-from typing import Any
-
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
@@ -60,10 +58,7 @@ def _scattered(x: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Te
     """The places are flat positions. Those that repeat are written in order."""
     require_shape(updates, places.shape, "the tensor of updates")
     if reduction == "mean":
-        wide = np.float64 if x.dtype.kind == "f" else np.int64
-        totals = _scattered(x.astype(wide), places, updates.astype(wide), "add")
-        counts = _scattered(np.ones_like(x, np.int64), places, np.ones_like(updates, np.int64), "add")
-        return (totals / counts if x.dtype.kind == "f" else totals // counts).astype(x.dtype)
+        return _means(x, places, updates)
     y = x.flatten()
     if reduction == "none":
         y[places] = updates
@@ -72,9 +67,18 @@ def _scattered(x: Tensor, places: Tensor, updates: Tensor, reduction: str) -> Te
     return y.reshape(x.shape)
 
 
-def _averages_wide_numbers(node: Node, dtypes: DTypes) -> str | None:
-    is_wide = dtypes[0] is not None and dtypes[0].itemsize == 8
-    return "its sum could overflow" if is_wide and node.get("reduction") == "mean" else None
+def _means(x: Tensor, places: Tensor, updates: Tensor) -> Tensor:
+    """Where a sum could overflow, each term is divided first."""
+    wide = x.dtype if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
+    counts = _scattered(np.ones_like(x, np.int64), places, np.ones_like(updates, np.int64), "add").astype(wide)
+
+    def total_of(part: np.ufunc) -> Tensor:
+        return _scattered(part(x, counts), places, part(updates, counts.ravel()[places]), "add")
+
+    if x.dtype.kind != "f":
+        return (total_of(np.floor_divide) + total_of(np.remainder) // counts).astype(x.dtype)
+    totals = _scattered(x, places, updates, "add")
+    return np.where(np.isfinite(totals), totals / counts, total_of(np.divide))
 
 
 def _averages_no_numbers(node: Node, dtypes: DTypes) -> str | None:
@@ -82,27 +86,18 @@ def _averages_no_numbers(node: Node, dtypes: DTypes) -> str | None:
     return "it takes the mean of what is no real number" if is_unfit and node.get("reduction") == "mean" else None
 
 
-_SCATTER: dict[str, Any] = {
-    "unless": any_of(one_of("reduction", "none", "mean", *_COMBINING), _averages_no_numbers),
-    "compiles_unless": _averages_wide_numbers,
-}
+_IS_UNDEFINED = any_of(one_of("reduction", "none", "mean", *_COMBINING), _averages_no_numbers)
 
 
-@defines("ScatterElements", **_SCATTER)
-def _scatter_elements(
-    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none", node: Node
-) -> Tensor:
+@defines("ScatterElements", unless=_IS_UNDEFINED)
+def _scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
     """It writes where GatherElements reads."""
-    if _averages_wide_numbers(node, [x.dtype]):
-        return node.on_reference(x, indices, updates)
     return _scattered(x, _gather_elements(arange(x.size).reshape(x.shape), indices, axis=axis), updates, reduction)
 
 
-@defines("ScatterND", **_SCATTER)
-def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none", node: Node) -> Tensor:
+@defines("ScatterND", unless=_IS_UNDEFINED)
+def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     """It writes where GatherND reads. An index with no parts stands for the whole tensor."""
-    if _averages_wide_numbers(node, [x.dtype]):
-        return node.on_reference(x, indices, updates)
     require_rank(indices, 1)
     places = arange(x.size).reshape(x.shape)
     if int(indices.shape[-1]) == 0:

@@ -1,6 +1,7 @@
 """Scatters, transforms, resampling and sorts, fused: against the stock runtime, or numpy in float64."""
 
 import numpy as np
+import onnx
 import pytest
 from test_fusion import parsed, regions_of
 
@@ -215,3 +216,17 @@ def test_a_scatter_and_a_warp_work_between_convolutions():
     assert {"warped", "spread"} <= {name for region in regions_of(session) for name in region}
     feeds = {"x": normal(1, 16, 40, 40), "i": indices(40, 1, 16, 40, 9), "grid": normal(1, 40, 40, 2) / 2}
     assert_like_stock(session, model, feeds, 1e-5)
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="onnx has no opset 29")
+@pytest.mark.parametrize(("kind", "terms"), [("int64", [-(2**63), -(2**63), 1 - 2**63]), ("float", [3e38, 3e38, 3e38])])
+def test_a_scattered_mean_does_not_overflow(kind, terms):
+    text = f"""({kind}[2] x, int64[2] i, {kind}[2] u) => ({kind}[2] y) {{
+        y = ScatterElements<reduction = "mean">(x, i, u)
+    }}"""
+    with pytest.warns(UserWarning, match="ort-lite serves"):
+        session = InferenceSession(parsed(text, 29), kernels="checked")
+    first, *others = terms = np.array(terms, {"float": np.float32}.get(kind, kind))
+    (y,) = session.run(None, {"x": np.array([first, 7], terms.dtype), "i": np.array([0, 0]), "u": np.array(others)})
+    assert y.tolist() == [first if kind == "int64" else pytest.approx(3e38), 7]
