@@ -91,9 +91,9 @@ def test_every_case_on_plain_tensors_passes_or_is_refused():
         assert counts == {
             ("runtime", "passes"): 1703,
             ("runtime", "random"): 4,
-            ("repair", "passes"): 212,
+            ("repair", "passes"): 216,
             ("repair", "random"): 6,
-            ("reference", "passes"): 70,
+            ("reference", "passes"): 66,
         }
 
 
