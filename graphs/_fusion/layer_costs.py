@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 import numpy as np
 import onnx_ir as ir
 
+from ort_lite._compiler.contractions import winograd
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.vectors.target import session_target
@@ -35,7 +36,7 @@ _KEEP_BLOCKS = frozenset(
 )
 # In a kernel
 _TAP = 0.04  # with channels across the lanes
-_SHARES = {"winograd": 0.6, "few_outputs": 2.0}  # of the time of those multiply-adds
+_FEW_OUTPUTS_SHARE = 2.0  # of the time of its multiply-adds, which are not padded to whole vectors
 _SECONDS = {"winograd": 0.5}  # to compile
 
 
@@ -107,10 +108,10 @@ def compiled(contraction: steps.Contraction, number: Callable[[Size], int]) -> f
     lanes = session_target().vector_bytes // contraction.dtype.itemsize
     if layer.channels == layer.outputs == 1:
         return float(layer.rows * _rounded_up(layer.groups, lanes) * layer.taps * _TAP)
-    algorithm = _algorithm_of(contraction)
-    outputs = layer.outputs if algorithm == "few_outputs" else _rounded_up(layer.outputs, lanes)
+    has_few = _algorithm_of(contraction) == "few_outputs"
+    outputs = layer.outputs * _FEW_OUTPUTS_SHARE if has_few else _rounded_up(layer.outputs, lanes)
     weights = layer.groups * layer.taps * layer.channels * outputs
-    return float((layer.rows + _FEW_ROWS) * weights * _SHARES.get(algorithm, 1) * _MULTIPLY_ADD)
+    return float((layer.rows + _FEW_ROWS) * weights * winograd.share_of_direct(contraction, layer) * _MULTIPLY_ADD)
 
 
 def seconds_to_compile(contraction: steps.Contraction) -> float:

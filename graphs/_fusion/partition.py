@@ -5,7 +5,7 @@ A layer (a convolution, a pool or a product) starts a group, and takes the maps 
     a = Conv(x)  r = Relu(a)  b = Conv(r)  c = Conv(x)  s = Add(b, c)  t = Concat(s, x)  u = Sin(t)  y = Softmax(u)
 
 the groups are ``a r``, ``c``, and ``b s``, since ``b`` is the later of the two that Add needs. The other nodes join
-their neighbours: ``t u y``. If a convolution alone read those, they would join its group. A depthwise layer also
+their neighbours: ``t u y``. Maps and copies that a convolution alone reads join its group. A depthwise layer also
 joins the layers on either side of it, in a chain that the compiler runs band by band.
 """
 
@@ -25,6 +25,7 @@ Group = list[ir.Node]
 
 _MOST_WORK = 64  # nodes in a region, besides the free ones; a larger one is slow to compile and seldom repeats
 _LONGEST_CHAIN = 3  # layers
+_MOVE_ELEMENTS = ("Concat", "DepthToSpace", "Pad", "Resize", "Slice", "SpaceToDepth", "Split", "Transpose", "Upsample")
 
 
 @dataclass(frozen=True)
@@ -70,16 +71,26 @@ def groups(
     stages = {node: turn.stage for node, turn in turns.items() if turn.kind is _Kind.BETWEEN_LAYERS}
     between = _joined_to_their_readers(_connected(list(stages), stages), lambda group, reader: True)
 
-    def is_a_prologue(group: Group, reader: Group) -> bool:
-        """It would save a product no pass, and might hide that the runtime's is faster."""
-        takes_one = facts.roles[reader[0]] is Role.WINDOWED and reader[0] not in bare
-        has_its_own_region = any(facts.is_layer(node) or facts.roles[node] is Role.ATTENTION for node in group)
-        return takes_one and not has_its_own_region
-
-    joined = _joined_to_their_readers([*between, *layers.values()], is_a_prologue)
+    joined = [*between, *layers.values()]
+    joined = _joined_to_their_readers(joined, lambda group, reader: _is_a_prologue(facts, group, reader[0], bare))
     joined = _joined_to_their_readers(joined, lambda group, reader: _is_a_chain(facts, group, reader, bare))
     parts = [part for group in joined for part in _within_limit(facts, sorted(group, key=facts.positions.__getitem__))]
     return sorted(parts, key=lambda group: facts.positions[group[0]])
+
+
+def _is_a_prologue(facts: Facts, group: Group, reader: ir.Node, bare: Collection[ir.Node]) -> bool:
+    """Other work would save no pass, and is better in a region that repeats. On one pixel it saves a call."""
+    if facts.roles[reader] is not Role.WINDOWED or reader in bare:
+        return False
+    work = [node for node in group if not facts.is_free(node) and facts.roles[node] is not Role.MAP]
+    if _is_on_one_pixel(facts, reader):
+        return all(facts.roles[node] is Role.WORK for node in work)
+    return all(standard(node, *_MOVE_ELEMENTS) for node in work)
+
+
+def _is_on_one_pixel(facts: Facts, layer: ir.Node) -> bool:
+    """As in a squeeze-and-excite."""
+    return set(facts.shape_of(layer.inputs[0])[2:]) == {1}
 
 
 def _is_a_chain(facts: Facts, group: Group, reader: Group, bare: Collection[ir.Node]) -> bool:
@@ -96,7 +107,7 @@ def _is_a_chain(facts: Facts, group: Group, reader: Group, bare: Collection[ir.N
     source = second.inputs[0] and second.inputs[0].producer()
     if source is None or source not in group:
         return False
-    if set(facts.shape_of(first.inputs[0])[2:]) == {1}:  # as in a squeeze-and-excite, where a call would cost more
+    if _is_on_one_pixel(facts, first):
         return True
     if _is_depthwise(facts, first):
         return len(later) == 1 and _is_pointwise(facts, second)
