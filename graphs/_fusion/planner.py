@@ -24,8 +24,8 @@ LEAST_GAIN = 5000.0  # nanoseconds a run, over all regions that share a kernel; 
 LEAST_SHARE = 0.1  # of the nodes' time, since both estimates are rough
 _DOUBTFUL_SHARE_OF_A_LAYER = 0.1  # the estimates of its arithmetic err alike, so only this much of it counts there
 _LEAST_SHARE_IN_DECODING = 0.3  # what a region gains on one row at least, whatever the typical count is
-# Past the first few seconds of compiling, each further one must bring a share of the whole gain.
-_FREE_SECONDS, _FREE_SECONDS_WITH_CONVOLUTIONS, _LEAST_SHARE_OF_GAINS = 8, 24, 0.01
+# Past the first few seconds of compiling, each further one must bring a share of the whole gain, or be repaid soon.
+_FREE_SECONDS, _FREE_SECONDS_WITH_CONVOLUTIONS, _LEAST_SHARE_OF_GAINS, _RUNS_TO_REPAY = 8, 22, 0.01, 500
 # A group is tried whole, then without its matrix products, and then without the nodes likeliest to be slow.
 # Those of them that are slow in the runtime are then tried alone.
 _RISKY = frozenset({"Gather", "GatherElements", "GatherND", "Resize", "Pad", "Tile", *node_costs.ESTIMATES})
@@ -287,7 +287,7 @@ class _Planner:
                 enough.update(region.code for region in network)
         has_convolutions = any(self._facts.roles[x] is Role.WINDOWED for r in regions for x in r.candidate.work)
         free = _FREE_SECONDS_WITH_CONVOLUTIONS if has_convolutions else _FREE_SECONDS
-        least_for_a_second = _LEAST_SHARE_OF_GAINS * sum(region.gain for region in regions)
+        least_for_a_second = min(_LEAST_SHARE_OF_GAINS * sum(region.gain for region in regions), 1e9 / _RUNS_TO_REPAY)
         spent, worthwhile = 0.0, set[RegionCode]()
         for code in sorted(gains, key=lambda code: -gains[code] / seconds[code]):
             pays = gains[code] >= least_for_a_second * seconds[code]
