@@ -22,7 +22,7 @@ from ort_lite._compiler.routines.contractions.blocking import (
 )
 from ort_lite._compiler.routines.contractions.indirection import Reading
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
-from ort_lite._compiler.routines.contractions.microkernel import Panels, multiply
+from ort_lite._compiler.routines.contractions.microkernel import CHUNK, Panels, multiply
 from ort_lite._compiler.routines.contractions.tiles import Grid, Tile, in_tiles
 from ort_lite._compiler.routines.control import for_loop
 from ort_lite._compiler.vectors import trace
@@ -35,8 +35,15 @@ _PACKED_ROWS = 8  # that are read side by side
 @trace.inline
 def direct(x: Tensor, weights: Tensor, layer: Layer, epilogue: Epilogue, *, reading: Reading, blocks: Blocks) -> None:
     block = registers_for(layer, x.dtype, trace.current().unit.target)
-    grid = Grid(layer, block.rows, math.lcm(block.columns, PANEL), keeps_groups_apart=True)
+    finishes = epilogue.emit_for_vector is not None and _has_one_chunk(layer)
+    grid = Grid(layer, block.rows, math.lcm(block.columns, PANEL), keeps_groups_apart=True, finishes=finishes)
     in_tiles(_fill, grid, x, weights, epilogue, reading, blocks)
+
+
+def _has_one_chunk(layer: Layer) -> bool:
+    """Beside so short a sum, a second pass over the tile would show. A chunk of several runs may be only half full."""
+    is_plain = is_fixed(layer.groups, layer.channels, layer.outputs) and layer.groups == 1
+    return is_plain and layer.taps * layer.channels <= (CHUNK if layer.taps == 1 else CHUNK // 2)
 
 
 @trace.inline
@@ -82,6 +89,7 @@ def _fill(tile: Tile, weights: Tensor, layer: Layer) -> None:
             stop - start,
             block,
             prefetches=tile.prefetches.moved(start),
+            finish=tile.finish,
         )
 
     if is_fixed(layer.groups) and layer.groups == 1:

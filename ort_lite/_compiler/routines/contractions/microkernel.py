@@ -15,6 +15,7 @@ depend on where in a tile it lies.
 import functools
 import itertools
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ from ort_lite._compiler.routines.contractions.blocking import (
     register_block,
     rounded_up,
 )
+from ort_lite._compiler.routines.contractions.layer import Epilogue
 from ort_lite._compiler.routines.control import Cell, for_loop, subroutine, when
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
@@ -104,6 +106,32 @@ class Prefetches(NamedTuple):
         return self._replace(matrices=tuple(matrix.moved(columns) for matrix in self.matrices))
 
 
+class Finish(NamedTuple):
+    """An epilogue that takes the sums of a single chunk from their registers, and where in the result they lie."""
+
+    epilogue: Epilogue
+    row: Number
+    column: Number
+    columns: int  # of the whole result
+
+    def moved(self, columns: Number) -> "Finish":
+        return self._replace(column=index(self.column + columns))
+
+    def take(self, sums: Sequence[Vector], rows: Sequence[Vector], column: Number) -> None:
+        """One vector for each row. It may reach past the last column, or lie in the rest of that one's panel."""
+        first, vector = self.column + column, sums[0].lanes
+
+        def hand_over(count: int) -> None:
+            for total, row in zip(sums, rows, strict=True):
+                self.epilogue.on_vector(lanes.take(total, 0, count), self.row + row, first)
+
+        with when(first + vector <= self.columns, likely=True) if self.columns % PANEL else nullcontext():
+            hand_over(vector)
+        if rest := self.columns % vector:
+            with when(first == self.columns - rest):
+                hand_over(rest)
+
+
 def multiply(
     tile: Matrix,
     left: Matrix | Indirect,
@@ -114,6 +142,7 @@ def multiply(
     block: RegisterBlock | None = None,
     chunk: int = CHUNK,
     prefetches: Prefetches | None = None,
+    finish: Finish | None = None,
 ) -> None:
     """``tile[:rows, :columns] = left[:rows] @ weights[:, :columns]``, where each run of ``left`` has this ``length``.
 
@@ -122,7 +151,7 @@ def multiply(
     """
     block = block or register_block(trace.current().unit.target, tile.tensor.dtype, columns)
     weights = weights._replace(start=index(weights.start))
-    product = _Product(tile.moved(0), left.moved(0), weights, length, prefetches or Prefetches())
+    product = _Product(tile.moved(0), left.moved(0), weights, length, prefetches or Prefetches(), finish)
     _multiply(product, rows, columns, block=block, most_terms=chunk)
 
 
@@ -132,10 +161,12 @@ class _Product(NamedTuple):
     weights: Panels
     length: Number
     prefetches: Prefetches
+    finish: Finish | None
 
     def from_column(self, column: Vector) -> "_Product":
         weights = self.weights._replace(start=self.weights.position(0, column))
-        return self._replace(tile=self.tile.moved(column), weights=weights, prefetches=self.prefetches.moved(column))
+        prefetches, finish = self.prefetches.moved(column), self.finish and self.finish.moved(column)
+        return self._replace(tile=self.tile.moved(column), weights=weights, prefetches=prefetches, finish=finish)
 
 
 class _Chunk(NamedTuple):
@@ -289,7 +320,7 @@ class _Strip(NamedTuple):
 
     def multiply(self, rows: list[Vector], unrolling: int) -> None:
         """One block of registers."""
-        (tile, left, weights, length, prefetches), chunk = self.product, self.chunk
+        (tile, left, weights, length, prefetches, finish), chunk = self.product, self.chunk
         dtype, vector = tile.tensor.dtype, lanes.width(tile.tensor)
         columns = [panel * PANEL + inside for panel, inside in self.vectors]
         offsets = [panel * weights.pitch + inside for panel, inside in self.vectors]
@@ -317,6 +348,10 @@ class _Strip(NamedTuple):
             if unrolling > 1 and not (is_fixed(length) and length % unrolling == 0):
                 with when((index(chunk.stop - chunk.start) & 1) != 0):
                     add_terms(index(chunk.stop - 1), 1)
+        if finish:
+            for at, column in enumerate(columns):
+                finish.take([total.get() for total in sums[at :: len(columns)]], rows, column)
+            return
         places = [at + column for at in (tile.start + row * tile.pitch for row in rows) for column in columns]
         with when(chunk.is_added):  # before any store, since a place may repeat
             for place, total in zip(places, sums, strict=True):

@@ -20,7 +20,7 @@ from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines.contractions.blocking import PANEL, Blocks, ceiling, least, rounded_up
 from ort_lite._compiler.routines.contractions.indirection import Reading, Windows
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
-from ort_lite._compiler.routines.contractions.microkernel import Indirect, Matrix, Prefetches
+from ort_lite._compiler.routines.contractions.microkernel import Finish, Indirect, Matrix, Prefetches
 from ort_lite._compiler.routines.control import Cell, for_loop, while_loop
 from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.lanes import Number
@@ -41,6 +41,7 @@ class Tile(NamedTuple):
     start: Number
     stop: Number
     prefetches: Prefetches
+    finish: Finish | None  # which then takes the results, in place of the memory
 
 
 Fill = Callable[[Tile, Tensor, Layer], None]  # with the weights
@@ -67,6 +68,7 @@ class Grid(NamedTuple):
     rows: int
     columns: int
     keeps_groups_apart: bool  # so that each starts a strip
+    finishes: bool = False  # whether the algorithm hands its registers to the epilogue
 
     @property
     def down(self) -> _Span:
@@ -153,9 +155,8 @@ def _compute_parts(
             next_rows = x[bottom * layer.pitch : (bottom + rows) * layer.pitch] if streams_rows else None
             with for_loop(0, tiles_across) as number:
                 start, stop = map(grid.column, part_across.share(number, tiles_across))
-                fill(
-                    Tile(memory, left, windows.length, rows, start, stop, Prefetches(results, next_rows)),
-                    weights,
-                    layer,
-                )
-                epilogue(memory.tensor, pitch, top, rows, start, stop - start)
+                finish = Finish(epilogue, top, start, layer.columns) if grid.finishes else None
+                tile = Tile(memory, left, windows.length, rows, start, stop, Prefetches(results, next_rows), finish)
+                fill(tile, weights, layer)
+                if not finish:
+                    epilogue(memory.tensor, pitch, top, rows, start, stop - start)
