@@ -76,7 +76,7 @@ def _search(routine: Routine, number: Number) -> float:
 
 
 _ROUTINES: dict[Callable[..., object], Callable[[Routine, Number], float]] = {
-    **dict.fromkeys((fourier.fft, fourier.rfft, fourier.irfft), _transform),
+    **dict.fromkeys((fourier.fft, fourier.rfft, fourier.rfft_to_pairs, fourier.irfft), _transform),
     **dict.fromkeys((argmax.first_extremes, compaction.nonzero), _search),
     sorting.sort_rows: _sort,
 }

@@ -6,6 +6,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ort_lite._compiler.tracing.array import Array
+from ort_lite._compiler.tracing.fourier import rfft_as_pairs
 from ort_lite.graphs._definitions.arrays import along, require, require_rank, require_shape
 from ort_lite.graphs._definitions.sizes import only_number
 from ort_lite.graphs._definitions.table import Size, Tensor, defines
@@ -20,6 +22,8 @@ def _as_numbers(x: Tensor) -> Tensor:
 
 def _spectrum(signal: Tensor, length: Size, axis: int, is_onesided: bool) -> Tensor:
     """numpy keeps to float32 only in a transform that it scales."""
+    if isinstance(signal, Array) and signal.dtype.kind == "f" and is_onesided and axis == signal.ndim - 1:
+        return rfft_as_pairs(signal, length)  # the usual case, which then needs no pass to scale and stack the parts
     half = length // 2 + 1
     if signal.dtype.kind == "c":
         spectrum = np.fft.fft(signal, length, axis, "forward")[along(axis, slice(half if is_onesided else None))]

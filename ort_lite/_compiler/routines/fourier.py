@@ -53,6 +53,12 @@ def rfft(x: Tensor, to_real: Tensor, to_imag: Tensor, *sizes: Number, working_ty
 
 
 @trace.inline
+def rfft_to_pairs(x: Tensor, pairs: Tensor, *sizes: Number, working_type: str) -> None:
+    """Along the last axis. The two parts of each result lie side by side."""
+    _call("from real", working_type, x, pairs, *sizes)
+
+
+@trace.inline
 def irfft(real: Tensor, imag: Tensor, y: Tensor, *sizes: Number, working_type: str) -> None:
     _call("to real", working_type, real, imag, y, *sizes)
 
@@ -96,14 +102,14 @@ class _Group:
         self._first = (number - self._layer * job.groups_in_a_layer) * job.together
         self.signals = smaller(job.side_by_side - self._first, job.together)
 
-    def copy(self, arrays: tuple[Tensor, ...], length: Number, is_reading: bool) -> None:
-        """One array holds real signals, and two hold the parts of complex ones."""
+    def copy(self, arrays: tuple[Tensor, ...], length: Number, is_reading: bool, are_pairs: bool = False) -> None:
+        """Two arrays hold the parts of complex signals. One holds real signals, or pairs of parts."""
         job, buffer = self._job, self.work.current
         if job.has_rows:
             start, across, along = self._first * length, length, 1
         else:
             start, across, along = self._layer * length * job.side_by_side + self._first, 1, job.side_by_side
-        halved = job.halved if len(arrays) == 1 else 0
+        halved = 1 if are_pairs else job.halved if len(arrays) == 1 else 0
         for array, offset in zip(arrays, (0, half_of(buffer)), strict=False):
             sizes = map(index, (start, across, along, length, offset, self.signals, halved))
             _copy(array, buffer, *sizes, has_rows=job.has_rows, is_reading=is_reading)
@@ -138,7 +144,8 @@ def _from_real_group(job: _Job, group: _Group) -> None:
         untangled = _untangled(job, k, load(source, here * signals), load(source, mirrored * signals))
         store(target, k * signals, untangled.scaled(0.5))
     _make_ends_real(job, group)
-    group.copy(job.targets, half + 1, is_reading=False)
+    are_pairs = len(job.targets) == 1
+    group.copy(job.targets, (half + 1) * (1 + are_pairs), is_reading=False, are_pairs=are_pairs)
 
 
 def _to_real_group(job: _Job, group: _Group) -> None:

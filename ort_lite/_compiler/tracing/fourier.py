@@ -107,6 +107,14 @@ def _rfft(a: Array, n: Any = None, axis: int = -1, norm: Any = None) -> Array:
     return new(pairs.pair(*_along(fourier.rfft, _parts(a, axis, length)[:1], axis, length, norm)), a.is_row_major)
 
 
+def rfft_as_pairs(a: Array, n: Any) -> Array:
+    """Along the last axis, in the array's own precision. A new last axis has the real and the imaginary part."""
+    leading, length = a.sizes[:-1], _length(n, a.sizes[-1])
+    signals, result = _fitted(a.step, a.ndim - 1, length), (a.dtype, (*leading, quotient(length, 2) + 1, 2))
+    sizes = math.prod(leading), length, 1
+    return new(*barriers.routine(fourier.rfft_to_pairs, [signals], [result], sizes, working_type=a.dtype.name))
+
+
 @_transform(np.fft.irfft)
 def _irfft(a: Array, n: Any = None, axis: int = -1, norm: Any = None) -> Array:
     axis = one_axis(axis, a.ndim)
