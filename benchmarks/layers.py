@@ -1,7 +1,8 @@
 """Single layers, fused, beside the stock runtime, and as a share of the processor's peak.
 
-Each is a model of its own with ONNX's layout, so both sides pay for reordering its input and its result. The share
-counts a direct convolution's arithmetic, so Winograd's algorithm can pass 100%.
+Each is a model of its own with ONNX's layout, so both sides pay for reordering its input and its result. For that
+reason a layer that fuses inside a network may not fuse alone. The share counts a direct convolution's arithmetic, so
+Winograd's algorithm can pass 100%.
 """
 
 import functools
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from benchmarks import fusion, peers, report
 from benchmarks.measuring import check, interleave
 from benchmarks.peers import BUILT_IN, OURS, Peer
-from ort_lite import graphs, kernels, onnx_op, simd
+from ort_lite import InferenceSession, graphs, kernels, onnx_op, simd
 
 _PEAK = "peak"
 _SUMS, _TURNS = 12, 1 << 17  # enough independent sums to fill the pipelines, and few enough for 16 registers
@@ -151,6 +152,7 @@ def _row(title: str, path: str, threads: int, rounds: int) -> dict[str, str]:
     return {
         "Layer": title,
         "Threads": str(threads),
+        "Fused": "yes" if InferenceSession(path, threads=threads, fuse=True).custom_nodes() else "no",
         "Ours, µs": f"{ours.seconds * 1e6:.0f} ± {ours.spread:.0%}",
         "Stock's time over ours": f"{stock.over(ours):.2f}",
         "Our share of the peak": f"{work / spun * peak.over(ours):.0%}",
