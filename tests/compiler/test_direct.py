@@ -1,5 +1,7 @@
 """The direct algorithm, and those for groups with few outputs, against float64."""
 
+import re
+
 import numpy as np
 import pytest
 from compiling import assert_like_numpy, operator_for, run_on, session_of
@@ -25,12 +27,12 @@ def multiply():
 def test_a_layer_matches_float64_also_where_it_is_not_finite(name):
     case, function, reading = CASES[name]
     x, w = case.inputs()
-    explanation = operator_for(case.convolved, (x, w)).explain(x, w)
-    assert f".{function}" in explanation
-    assert reading in explanation
     x[1].flat[[0, x[1].size // 2, -1]] = np.nan, np.inf, -np.inf
-    found = run_on(session_of(case.convolved, x, w, threads=2), x, w)
-    assert_like_numpy(found, [case.exactly(x, w).astype(np.float32)])
+    expected = [case.exactly(x, w).astype(np.float32)]
+    explanation = operator_for(case.convolved, (x, w), expected).explain(x, w)
+    assert f".{function}" in explanation
+    assert f"reading={reading}" in explanation
+    assert_like_numpy(run_on(session_of(case.convolved, x, w, results=expected, threads=2), x, w), expected)
 
 
 @pytest.mark.sweep
@@ -38,8 +40,14 @@ def test_a_layer_matches_float64_also_where_it_is_not_finite(name):
 def test_a_random_layer_of_small_integers_is_exact(seed):
     case, dtype = generate(seed), np.float64 if seed % 5 == 1 else np.float32
     x, w = (np.rint(3 * array).astype(dtype) for array in case.inputs())
-    session = session_of(case.convolved, x, w, shapes="dynamic" if seed % 4 == 0 else "static")
+    session = session_of(case.convolved, x, w, results=[x], shapes="dynamic" if seed % 4 == 0 else "static")
     np.testing.assert_array_equal(run_on(session, x, w)[0], case.exactly(x, w))
+
+
+def test_explain_prints_the_blocks():
+    inputs = normal(64, 64), normal(64, 64)
+    explanation = operator_for(product, inputs).explain(*inputs)
+    assert re.search(r"in registers of \d+ x \d+, tiles of about \d+ x 256, and at most 32 parts", explanation)
 
 
 @pytest.mark.parametrize("columns", [2, 8, 17, 64, 100, 530])

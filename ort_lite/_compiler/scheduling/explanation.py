@@ -9,7 +9,8 @@ from ort_lite._compiler.contractions.lowering import lowered
 from ort_lite._compiler.program.blocks import Guard
 from ort_lite._compiler.program.program import Program, name_of
 from ort_lite._compiler.program.sizes import value_of
-from ort_lite._compiler.program.steps import Step
+from ort_lite._compiler.program.steps import Contraction, Step
+from ort_lite._compiler.routines.contractions.direct import direct, packing_first, registers_for
 from ort_lite._compiler.scheduling.chains import Chain, with_chains
 from ort_lite._compiler.scheduling.epilogues import ContractionGroup
 from ort_lite._compiler.scheduling.loop_transforms import stride_of
@@ -41,7 +42,7 @@ _SAMPLE_SIZE = 1024
 def explanation(program: Program, target: Target) -> str:
     program = lowered(program)
     if not program.is_straight:
-        statements = _StatementLines(program).block(sequence(program, target))
+        statements = _StatementLines(program, target).block(sequence(program, target))
         return "\n".join(["Program", *_indented(program.text.splitlines()), "", "Statements", *statements])
     scheduled = with_chains(schedule(program, target), target)
     names = scheduled.program.names
@@ -51,7 +52,7 @@ def explanation(program: Program, target: Target) -> str:
     lines = ["Program", *_indented(scheduled.program.text.splitlines()), "", "Materialized as whole arrays"]
     lines += whole or ["  none"]
     for number, group in enumerate(scheduled.groups, 1):
-        lines += ["", f"Loop group {number} of {len(scheduled.groups)}", *_group_lines(group, titles)]
+        lines += ["", f"Loop group {number} of {len(scheduled.groups)}", *_group_lines(group, titles, target)]
     return "\n".join(lines)
 
 
@@ -62,8 +63,8 @@ def _indented(lines: Iterable[str]) -> Iterator[str]:
 class _StatementLines:
     """Arrays go by the cell of memory that holds them, so an update in place keeps its array's name."""
 
-    def __init__(self, program: Program) -> None:
-        self._step_names = program.names
+    def __init__(self, program: Program, target: Target) -> None:
+        self._step_names, self._target = program.names, target
         self._cells: dict[Cell, str] = {}
         self._arrays: dict[Step, str] = {}
 
@@ -112,17 +113,17 @@ class _StatementLines:
         titles |= {buffer: self._arrays[x] for buffer, x in zip(scheduled.buffers, statement.arrays, strict=True)}
         titles |= {step: titles[buffer] for step, buffer in scheduled.whole_arrays.items() if buffer}
         for group in scheduled.groups:
-            yield from ("loop group", *_group_lines(group, titles))
+            yield from ("loop group", *_group_lines(group, titles, self._target))
 
 
 def _array(step: Step) -> str:
     return f"{step.dtype}{list(step.shape)}"
 
 
-def _group_lines(group: Group, titles: dict[Step, str]) -> Iterator[str]:
+def _group_lines(group: Group, titles: dict[Step, str], target: Target) -> Iterator[str]:
     if isinstance(group, Chain):
         yield "  a chain, in bands that stay in the cache:"
-        yield from _indented(line for member in group.members for line in _group_lines(member, titles))
+        yield from _indented(line for member in group.members for line in _group_lines(member, titles, target))
         return
     tiles = math.prod(axis.tile_count for axis in group.axes)
     cut = f"{[axis.extent for axis in group.axes]} in tiles of {[axis.tile for axis in group.axes]}"
@@ -130,6 +131,7 @@ def _group_lines(group: Group, titles: dict[Step, str]) -> Iterator[str]:
         sample = [value_of(axis.tile, defaultdict(lambda: _SAMPLE_SIZE)) for axis in group.axes]
         cut += f", which is {sample} if open sizes are {_SAMPLE_SIZE}"
     if isinstance(group, ContractionGroup):
+        yield from _blocking_lines(group.contraction, target)
         is_a_step = group.contraction in titles  # a plain map that begins a chain has none
         yield f"  {titles[group.contraction]}, threaded, and on each of its tiles:" if is_a_step else "  on whole rows:"
     else:
@@ -141,6 +143,13 @@ def _group_lines(group: Group, titles: dict[Step, str]) -> Iterator[str]:
             scratch += f", reusing {titles[stage.reuses].split()[0]}" if stage.reuses else ""
             yield f"  {written}{scratch}"
             yield from (f"    {line}" for line in _nest_lines(nest))
+
+
+def _blocking_lines(step: Contraction, target: Target) -> Iterator[str]:
+    if step.function in (direct, packing_first):
+        registers, blocks = registers_for(step.layer, step.dtype, target), dict(step.settings)["blocks"]
+        tiles = f"tiles of about {blocks.rows} x {blocks.columns}, and at most {blocks.parts} parts for the threads"
+        yield f"  in registers of {registers.rows} x {registers.columns}, {tiles}:"
 
 
 def _nest_lines(nest: Nest) -> Iterator[str]:
