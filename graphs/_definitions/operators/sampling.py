@@ -18,8 +18,10 @@ Tap = tuple[Tensor, Tensor]  # places along one axis, and their weights
 _FAR = 2**30  # outside any image, and still an int32
 
 
-def _taps(coordinates: Tensor, size: Size, mode: str, padding: str = "zeros", aligns: bool = False) -> list[Tap]:
+def _taps(coordinates: Tensor, size: Size, mode: str, padding: str, aligns: bool) -> list[Tap]:
     """Along an axis of that size. Each place lies inside it, and one that stands for a padding of zeros weighs 0."""
+    if mode == "linear" and padding != "reflection":
+        return _linear_taps(coordinates if padding == "zeros" else coordinates.clip(0, size - 1), size)
     first = np.rint(coordinates) if mode == "nearest" else np.floor(coordinates)
     past = coordinates - first
     if mode == "nearest":
@@ -32,10 +34,18 @@ def _taps(coordinates: Tensor, size: Size, mode: str, padding: str = "zeros", al
         return [(_reflected(first.astype(np.int64) + shift, size, aligns), weight) for shift, weight in weights.items()]
     taps = []
     for shift, weight in weights.items():
-        place = np.fmin(np.fmax(first, -_FAR), _FAR).astype(np.int32) + shift
+        place = first.clip(-_FAR, _FAR).astype(np.int32) + shift
         inside = place.clip(0, size - 1)
         taps.append((inside, weight if padding == "border" else np.where(inside == place, weight, False)))
     return taps
+
+
+def _linear_taps(coordinates: Tensor, size: Size) -> list[Tap]:
+    """The nearest two pixels that exist. A weight falls to 0 at a distance of 1, so the padding needs no test."""
+    lower = np.floor(coordinates).clip(0, larger(size - 2, 0))
+    past, place = coordinates - lower, lower.astype(np.int32).clip(0, size - 1)
+    near, far = (np.maximum(1 - abs(distance), 0) for distance in (past, past - 1))
+    return [(place, near), (np.minimum(place + 1, size - 1), np.where(size > 1, far, 0))]
 
 
 def _reflected(places: Tensor, size: Size, aligns: bool) -> Tensor:
@@ -52,7 +62,8 @@ def _sampled(images: Tensor, taps: Sequence[Sequence[Tap]]) -> Tensor:
     terms = []
     for corner in itertools.product(*taps):
         places, shares = zip(*corner, strict=True)
-        terms.append(weighted(pixels[(batch, *places)], functools.reduce(np.multiply, shares)[..., None]))
+        values, weights = pixels[(batch, *places)], functools.reduce(np.multiply, shares)[..., None]
+        terms.append(weighted(values, np.broadcast_to(weights, values.shape)))  # so that no mask is stored
     return functools.reduce(np.add, terms)
 
 
@@ -95,7 +106,7 @@ def _deformable_convolution(
             window * strides[axis] - pads[axis] + tap[axis] * dilations[axis] + offsets[:, number, axis]
             for axis, window in enumerate(np.indices(windows))
         ]
-        taps = [_taps(found, size, "linear") for found, size in zip(coordinates, x.shape[2:], strict=True)]
+        taps = [*map(_linear_taps, np.nan_to_num(coordinates, nan=-_FAR), x.shape[2:])]
         samples = np.moveaxis(_sampled(images, taps), -1, 1)
         if mask is not None:
             samples *= mask.reshape(len(images), math.prod(kernel), 1, *windows)[:, number]

@@ -157,7 +157,11 @@ def test_a_filtering_resize_takes_any_size(attributes):
 
 @pytest.mark.parametrize(
     ("mode", "padding"),
-    [("nearest", "zeros"), pytest.param("linear", "reflection", marks=long_form)],
+    [
+        ("nearest", "zeros"),
+        pytest.param("linear", "zeros", marks=pytest.mark.sweep),
+        pytest.param("cubic", "reflection", marks=long_form),
+    ],
 )
 def test_a_grid_may_point_anywhere(mode, padding):
     text = f"""(float[n, 1, h, w] x, float[n, p, q, 2] grid) => (float[n, 1, p, q] y) {{
