@@ -122,7 +122,7 @@ class _Packer:
             node.attribute.remove(body)
 
     def _name_of(self, array: NDArray[Any], stem: str) -> str:
-        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         key = array.dtype, array.shape, hashlib.sha256(data).digest()
         if key not in self._by_content:
             tensor = onnx.TensorProto(name=self._names.fresh(stem), data_type=code_of(array.dtype), dims=array.shape)

@@ -48,12 +48,13 @@ class _Worker:
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
         self.socket.settimeout(None)  # whatever the application's default
-        command = [sys.executable, "-S", "-P", "-c", _START, Path(llvmlite.__path__[0]).parent, optimizer.__file__]
+        packages, end = os.path.dirname(llvmlite.__path__[0]), theirs.fileno()
+        command = [sys.executable, "-S", "-P", "-c", _START, packages, optimizer.__file__]
         with theirs:
             theirs.settimeout(None)
             try:  # in a session of its own, since Ctrl-C is for this process to handle
                 self._process = subprocess.Popen(
-                    command, stdin=theirs, stdout=theirs, stderr=subprocess.DEVNULL, start_new_session=True
+                    command, stdin=end, stdout=end, stderr=subprocess.DEVNULL, start_new_session=True
                 )
             except OSError:
                 self.socket.close()

@@ -91,7 +91,7 @@ def _widens(step: Step) -> bool:
 def through_float16(program: Program, positions: Collection[int]) -> Program:
     """For inputs whose values float16 can hold. They are narrowed and widened again, so they can be stored narrow."""
     inputs = (step for step in program.steps if isinstance(step, steps.Input) and step.position in positions)
-    narrowed = {step: steps.cast(steps.cast(step, _FLOAT16), step.dtype) for step in inputs}
+    narrowed: dict[Step, Step] = {step: steps.cast(steps.cast(step, _FLOAT16), step.dtype) for step in inputs}
     return Substitution(narrowed).program(program) if narrowed else program
 
 
@@ -102,7 +102,7 @@ def _bytes_of(step: Step) -> int:
 
 def taking(program: Program, operands: Sequence[Operand]) -> Program:
     """The same program, with these as its inputs. It checks the shapes of the new ones, since a file may lie."""
-    inputs = {step.position: step for step in program.steps if isinstance(step, steps.Input)}
+    inputs: dict[int, Step] = {step.position: step for step in program.steps if isinstance(step, steps.Input)}
     dropped = {symbol for at, sizes in enumerate(program.dimensions) if at not in operands for symbol in sizes or ()}
     guards = [guard for guard in program.guards if dropped.isdisjoint(nested_atoms(guard.margin))]
     dtypes, dimensions, replacements = [], [], dict[Step, Step]()

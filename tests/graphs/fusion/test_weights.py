@@ -33,7 +33,7 @@ def parsed(nodes=LAYER, inputs="", outputs="", **weights):
 def assert_like(session, model, more=None):
     for feeds in (FEEDS | (more or {}), DECLINED | (more or {})):
         for found, wanted in zip(session.run(None, feeds), stock(model).run(None, feeds), strict=True):
-            np.testing.assert_allclose(found, wanted, 1e-5, 1e-5, strict=True)
+            np.testing.assert_allclose(found, wanted, 0, 2e-5 * np.abs(wanted).max(), strict=True)  # a layer's limit
 
 
 def packed_in(session):
