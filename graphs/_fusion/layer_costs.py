@@ -28,6 +28,8 @@ _PLAIN_TAP = 0.25  # of a pool outside the blocked layout
 BLOCK = 8  # channels, at least
 _BLOCKED_MULTIPLE = 4  # of the channels that can enter the blocked layout
 _PACKED = 0.05  # an element of the input of any other convolution, which the product packs in each run
+# A kernel reads large weights faster for one row, as in decoding, and is level for many. This is a mean of both.
+_LARGE_WEIGHTS, _SLOWER_FROM_MEMORY = 1 << 18, 0.03
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 _KEEP_BLOCKS = frozenset(
     {"Add", "Sum", "Mul", "Concat", "BatchNormalization", "Resize", "Upsample", "Transpose"}
@@ -71,7 +73,10 @@ def _product(facts: Facts, node: ir.Node) -> float:
     elif not is_weight(node.inputs[1]):
         shape = facts.shape_of(node.inputs[0])
         return y * shape[-2 if node.attributes.get_int("transA") and len(shape) > 1 else -1] * _MULTIPLY_ADD
-    return (math.sqrt(x * weights * y) + _FEW_ROWS * weights) * _MULTIPLY_ADD
+    time = (math.sqrt(x * weights * y) + _FEW_ROWS * weights) * _MULTIPLY_ADD
+    *rows, _ = facts.specs[node.outputs[0]].shape or (1,)
+    may_be_one_row = all(size == 1 or not isinstance(size, int) for size in rows)
+    return time * (1 + _SLOWER_FROM_MEMORY) if may_be_one_row and weights >= _LARGE_WEIGHTS else time
 
 
 def is_blocked(facts: Facts, node: ir.Node) -> bool:

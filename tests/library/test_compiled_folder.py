@@ -111,11 +111,11 @@ def test_a_library_of_another_model_is_refused_even_where_nothing_fuses(tmp_path
 
 @on_x86
 @pytest.mark.sweep
-def test_only_a_folder_for_this_processor_has_the_blocked_layout(tmp_path, monkeypatch):
+def test_a_folder_leaves_the_blocked_layout_to_its_host(tmp_path, monkeypatch):
     feeds = {"x": normal(2, 32, 9, 7)}
     for cpu in ("native", "baseline"):
         compile_model(convolutions(), tmp_path / cpu, cpu=cpu)
-        assert ("com.microsoft.nchwc" in domains_in(tmp_path / cpu)) == (cpu == "native")
+        assert "com.microsoft.nchwc" not in domains_in(tmp_path / cpu)
         assert_like_stock(opened(tmp_path / cpu), convolutions(), feeds)
     if (level := highest_level()) != "baseline":
         monkeypatch.setenv("ORT_LITE_CPU", "baseline")
