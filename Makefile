@@ -31,7 +31,6 @@ test-levels: testable
 	for level in avx2 baseline; do \
 	  ORT_LITE_CPU=$$level $(PYTEST) -q tests/ops/conformance tests/custom_ops/test_elementwise.py tests/compiler/test_maths.py \
 	    tests/compiler/test_guard_pages.py tests/compiler/test_generated_loops.py tests/compiler/test_generated_bodies.py \
-	    tests/graphs/fusion/test_generated_layers.py \
 	    -m 'not sweep or slow' -k '(not numpy and not extensions or check_compiled) and not library and not benchmarks' || exit; \
 	done
 

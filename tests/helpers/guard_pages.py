@@ -151,7 +151,7 @@ def check_layers(seeds):
     for network in map(Network, seeds):
         print(network, file=sys.stderr, flush=True)
         session = fused(network, weights := network.weights(), threads=2)
-        for x in network.inputs():
+        for x in network.inputs() + network.spoilt_inputs():
             network.check(session.run(None, {"x0": x}), x, weights)
             count += check_between_guards(session, [x])
     return count

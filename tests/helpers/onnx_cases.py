@@ -8,6 +8,8 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 MARKS = [pytest.mark.sweep, pytest.mark.xdist_group("node cases")]
+# It also divides by the part of the last window that lies beyond the padding. The runtime and PyTorch do not.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import warnings
 import ml_dtypes
 import numpy as np
 import onnx
-from onnx_cases import MARKS, as_array, onnx_cases
+from onnx_cases import DISPUTED, MARKS, as_array, onnx_cases
 
 from ort_lite import InferenceSession, LoadError
 from ort_lite._base.domains import REFERENCE_DOMAIN, signature_in
@@ -19,8 +19,6 @@ from support import RUNTIME, quiet_options
 pytestmark = MARKS
 
 HAS_KNOWN_VERSIONS = RUNTIME == (1, 32) and onnx.__version__.startswith("1.24.")
-# It also divides by the part of the last window that lies beyond the padding. The runtime and PyTorch do not.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 def tensors_of(case):

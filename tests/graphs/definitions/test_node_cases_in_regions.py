@@ -9,11 +9,12 @@ import onnx
 import pytest
 from compiling import run_on
 from onnx import helper
-from onnx_cases import MARKS, as_array, onnx_cases
+from onnx_cases import DISPUTED, MARKS, as_array, onnx_cases
 from regions import constant, operator_of, session_of
 
 from ort_lite.graphs._definitions import compiles, size_inputs, why_not
 from ort_lite.graphs._definitions.operators import DEFINITIONS
+from support import stock
 
 pytestmark = MARKS
 
@@ -56,6 +57,8 @@ def in_a_region(case):
     if reason := why_not(node, {"": opset}, [arrays[name].dtype if name else None for name in node.input]):
         assert reason.startswith(("an input is", *DECLINED.get(node.op_type, ()))), (case.name, reason)
         return None
+    if case.name == DISPUTED:
+        outputs = stock(case.model).run(None, {case.model.graph.input[0].name: inputs[0]})
     constants = [constant(node.input[at], arrays.pop(node.input[at])) for at in size_inputs(node)]
     expected = dict(zip(filter(None, node.output), map(np.asarray, outputs), strict=True))
     return Case(case.name, opset, [*constants, node], arrays, expected, case.rtol, case.atol)

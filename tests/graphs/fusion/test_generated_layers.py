@@ -10,7 +10,7 @@ from test_generated_bodies import showing
 from ort_lite import InferenceSession
 from ort_lite._compiler.maths import polynomials
 from ort_lite._compiler.vectors import target
-from support import IS_SOAK, assert_same, quiet_options
+from support import IS_SOAK, assert_same, quiet_options, swept
 
 pytestmark = pytest.mark.filterwarnings("ignore:ONNX Runtime")
 
@@ -25,7 +25,7 @@ def _everything_fuses(monkeypatch):
     fuse_everything(monkeypatch)
 
 
-@pytest.mark.parametrize("seed", seeds(*range(14, 21)))
+@pytest.mark.parametrize("seed", swept((14, 15, 18, 19), seeds(*range(14, 21))))
 def test_a_network_is_right_on_any_count_of_threads(seed):
     with showing(network := Network(seed)):
         weights = network.weights()
