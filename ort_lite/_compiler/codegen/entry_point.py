@@ -71,7 +71,7 @@ class CompiledProgram:
                 if unit.target in self.schedules:
                     _compute(self.schedules[unit.target], scope)
                 elif (program := lowered(self.program)).is_straight:
-                    _compute(with_chains(schedule(program, unit.target), unit.target), scope)
+                    _compute(schedule(program, unit.target), scope)
                 else:
                     emit_statements(sequence(program, unit.target), scope)
 
@@ -146,7 +146,7 @@ def _compute(scheduled: Schedule, scope: Scope) -> None:
     scope.streamed = frozenset(result for result in outputs if _may_be_large(result))
     for result in numbers:
         scope.tensors[result] = working_memory((), result.dtype, scope)
-    emit_schedule(scheduled, scope)
+    emit_schedule(with_chains(scheduled, trace.current().unit.target), scope)
     found = (Memory(scope.tensors[result], None).load_scalar(scope.size(0)) for result in numbers)
     for check in program.checks:
         holds = next(found)
