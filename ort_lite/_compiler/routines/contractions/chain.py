@@ -29,7 +29,7 @@ from ort_lite._compiler.vectors.trace import I64, POINTER, builder
 from ort_lite._compiler.vectors.vector import Vector, index, larger, scalar, smaller, where
 
 _CACHED = 1 << 17  # bytes, in all the buffers of a band
-_LEAST_CUT = 1 << 19  # bytes, in all the tensors between the layers
+_LEAST_CUT = 1 << 20  # bytes, in all the tensors between the layers
 _FEWEST_BANDS, _MANY_BANDS = 4, 32
 _WEIGHTS_A_ROW, _MANY_ROWS = 1 << 10, 96  # a band has rows in proportion to the weights that it must read again
 _COST_OF_A_BAND = 1 << 16  # so high that each becomes a task
