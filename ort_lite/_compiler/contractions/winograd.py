@@ -72,7 +72,7 @@ def share_of_direct(contraction: steps.Contraction, layer: Layer) -> float:
     """An estimate of its time, over that of the direct algorithm. ``layer`` has its typical sizes."""
     if contraction.function is not winograd or not layer.rows:
         return 1
-    return _time(Tiling(layer, **dict(contraction.settings)), is_packed=True) / _direct_time(layer)
+    return _time(Tiling.of(layer, **dict(contraction.settings)), is_packed=True) / _direct_time(layer)
 
 
 def _strip_for(outputs: int) -> int:
@@ -84,7 +84,7 @@ def _tilings(layer: Layer) -> Iterator[Tiling]:
     strip = _strip_for(layer.outputs)
     for schemes in itertools.product(*map(_schemes, layer.axes)):
         if all(scheme.parts == 1 for scheme in schemes[:-1]):
-            yield from (Tiling(layer, schemes, strip, chunk) for chunk in _CHUNKS)
+            yield from (Tiling.of(layer, schemes, strip, chunk) for chunk in _CHUNKS)
 
 
 def _schemes(axis: WindowAxis) -> Iterator[Scheme]:

@@ -280,9 +280,10 @@ def _multiply_chunk(
     short, tall = _rows_in_tall_blocks(rows, block, vector)
     with for_loop(0, wide, block.columns) as column:
         whole = strip(column, block.columns)
-        with for_loop(0, tall, block.rows) as top:
-            whole.multiply([top + row for row in range(block.rows)], _unrolling(product.length))
-        whole.multiply_rest(tall, rows, short)
+        if short < block.rows:
+            with for_loop(0, tall, block.rows) as top:
+                whole.multiply([top + row for row in range(block.rows)], _unrolling(product.length))
+        whole.multiply_rest(tall if short < block.rows else 0, rows, short)
     if block.tail != block.columns:
         with for_loop(wide, columns, block.tail) as column:
             strip(column, block.tail).multiply_rest(0, rows, block.rows)

@@ -38,7 +38,7 @@ from ort_lite._compiler.routines.contractions.indirection import Reading, Window
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
 from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, Prefetches, multiply
 from ort_lite._compiler.routines.contractions.toom_cook import Scheme
-from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch, Run, Tiling, loops, transform
+from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch, Run, Tiling, loops, quotient, transform
 from ort_lite._compiler.routines.control import Cell, for_loop, when
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
@@ -114,7 +114,7 @@ def winograd(
     chunk: int,
 ) -> None:
     """``weights`` has zeros up to a multiple of ``strip`` columns."""
-    tiling = Tiling(layer, schemes, strip, chunk)
+    tiling = Tiling.of(layer, schemes, strip, chunk)
     _share_out(_Job(x, weights, direct_weights, needs_direct[0] | _is_too_small(tiling), tiling, epilogue))
 
 
@@ -130,8 +130,8 @@ def _cells_of_block(tiling: Tiling) -> Number:
     """So that the count of blocks is one that 2 or 4 threads share evenly."""
     tiles = tiling.cells * tiling.tiles_of_cell
     fitting = _BLOCK_ELEMENTS // (tiling.points * (tiling.layer.channels + tiling.strip))
-    for_the_cache = tiles // least(most(fitting, _USUAL_TILES), _MOST_TILES)
-    for_the_threads = least(ceiling(_THREADS, tiling.strips), tiles // _FEWEST_TILES)
+    for_the_cache = quotient(tiles, least(most(fitting, _USUAL_TILES), _MOST_TILES))
+    for_the_threads = least(ceiling(_THREADS, tiling.strips), quotient(tiles, _FEWEST_TILES))
     count = index(most(most(for_the_cache, for_the_threads), 1))
     count = where(count < _THREADS, smaller(count, 2), count & -_THREADS)
     rows = register_block(trace.current().unit.target, FLOAT32, tiling.strip).rows
@@ -157,8 +157,9 @@ def _some_spans(start: Vector, stop: Vector, job: _Job, spans: Vector, length: V
     point_pitch = _staggered((length + halo) * tiling.tiles_of_cell * tile_pitch)
     inputs = scratch(tiling.points * point_pitch, FLOAT32)
     with for_loop(start, stop) as item:
-        first = item % spans * length
-        span = _Span(item // spans, first, least(first + length, tiling.cells), block, inputs, point_pitch, tile_pitch)
+        group = quotient(item, spans)
+        first = (item - group * spans) * length
+        span = _Span(group, first, least(first + length, tiling.cells), block, inputs, point_pitch, tile_pitch)
         count = span.last - first
         transformed = where(job.is_direct, 0, count + halo)
         parallel(_transform_inputs, transformed, tiling.tiles_of_cell * tiling.points * channels, job, span)
@@ -183,7 +184,7 @@ def _transform_inputs(start: Vector, stop: Vector, job: _Job, span: _Span) -> No
     ):
         channel = least(step, layer.channels - width)  # the last ones overlap those before them
         corner = (*run.corner[:-1], run.corner[-1] + cell * tiling.cell_length + phase)
-        patch = Patch(job.x, zeros, layer, run.sample, corner, layer.first + span.group * layer.channels + channel)
+        patch = Patch.of(job.x, zeros, layer, run.sample, corner, layer.first + span.group * layer.channels + channel)
         tile = (run.first - span.first + cell) * tiling.tiles_of_cell + phase
         target = _points_of(tiling, span.inputs, tile * span.tile_pitch + channel, span.point_pitch)
         transform([scheme.of_inputs for scheme in tiling.schemes], patch, target, width)
@@ -206,7 +207,8 @@ def _some_blocks(start: Vector, stop: Vector, job: _Job, span: _Span) -> None:
     pitch = _staggered(span.block * tiling.tiles_of_cell * tiling.strip)
     products, results = scratch(tiling.points * pitch, FLOAT32), _Results(job)
     with for_loop(start, stop) as item:
-        column, first = item // blocks * tiling.strip, span.first + item % blocks * span.block
+        strip = quotient(item, blocks)
+        column, first = strip * tiling.strip, span.first + (item - strip * blocks) * span.block
         last = least(first + span.block, span.last)
         with when(~job.is_direct, likely=True):
             _multiply_points(job, span, first, last, column, products, pitch)
@@ -242,7 +244,7 @@ def _upcoming(job: _Job, first: Vector, last: Vector) -> list[Matrix]:
     tiling, (*outer, _) = job.tiling, job.tiling.layer.axes
     if len(outer) > 1:  # a slab of a volume would not stay in the cache
         return []
-    line = tiling.cells_of_line * outer[0].dilation if outer else 0
+    line = tiling.counts[-1] * outer[0].dilation if outer else 0
     shares = tiling.tiles_of_cell * tiling.strips * tiling.points
 
     def from_cell(tensor: Tensor, cell: Vector) -> Matrix:

@@ -11,21 +11,25 @@ A *line* is all the cells at one place of the batch and of the other axes. Cells
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
+
+import numpy as np
 
 from ort_lite._compiler.kernels.resources import local
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines.contractions import toom_cook
-from ort_lite._compiler.routines.contractions.blocking import ceiling, least, most
+from ort_lite._compiler.routines.contractions.blocking import ceiling, is_fixed, least, most
 from ort_lite._compiler.routines.contractions.layer import Layer, WindowAxis
 from ort_lite._compiler.routines.contractions.toom_cook import Scheme
 from ort_lite._compiler.routines.control import Cell, for_loop, while_loop
 from ort_lite._compiler.vectors import lanes
 from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.trace import builder
-from ort_lite._compiler.vectors.vector import FLOAT32, Vector, index, where
+from ort_lite._compiler.vectors.vector import FLOAT32, Vector, index, scalar, where
+
+_Channels = tuple[Tensor, Number]  # and where they start in it
 
 
 class Run(NamedTuple):
@@ -42,6 +46,19 @@ class Tiling(NamedTuple):
     schemes: tuple[Scheme, ...]  # for each axis. Only the last may have several parts.
     strip: int  # the columns that are computed together
     chunk: int  # the most terms that are summed in a register
+    counts: tuple[Number, ...]  # of the tiles along each other axis, and of the cells of a line
+    cells: Number  # up to the last that has outputs
+
+    @staticmethod
+    def of(layer: Layer, schemes: tuple[Scheme, ...], strip: int, chunk: int) -> "Tiling":
+        """A line ends in cells that only hold inputs, for the later parts of those before them."""
+        *outer, last = (
+            quotient(axis.count + (scheme.outputs * axis.dilation - 1), scheme.outputs * axis.dilation)
+            for axis, scheme in zip(layer.axes, schemes, strict=True)
+        )
+        halo = schemes[-1].parts - 1
+        counts = *(count * axis.dilation for count, axis in zip(outer, layer.axes, strict=False)), last + halo
+        return Tiling(layer, schemes, strip, chunk, counts, math.prod(counts, start=layer.batch) - halo)
 
     @property
     def points(self) -> int:
@@ -63,26 +80,15 @@ class Tiling(NamedTuple):
     def cell_length(self) -> int:
         return self.tiles_of_cell * self.schemes[-1].outputs
 
-    @property
-    def cells_of_line(self) -> Number:
-        """The last ones only hold inputs, for the later parts of those before them."""
-        return ceiling(self.layer.axes[-1].count, self.cell_length) + self.parts - 1
-
-    @property
-    def cells(self) -> Number:
-        """Up to the last that has outputs."""
-        lines = self.layer.batch * math.prod(map(_tiles_along, self.layer.axes[:-1], self.schemes))
-        return lines * self.cells_of_line - (self.parts - 1)
-
     @contextmanager
     def runs(self, first: Number, last: Number, longest: Number) -> Iterator[Run]:
         """A loop over the cells ``first:last``."""
-        cell, length = Cell(index(first)), self.cells_of_line
+        cell, length = Cell(index(first)), self.counts[-1]
         with while_loop(lambda: cell.get() < last):
             line, along = _divmod(cell.get(), length)
             corner = [along * self.cell_length]
-            for axis, scheme in zip(self.layer.axes[-2::-1], self.schemes[-2::-1], strict=True):
-                line, tile = _divmod(line, _tiles_along(axis, scheme))
+            for axis, scheme, tiles in [*zip(self.layer.axes, self.schemes, self.counts, strict=True)][-2::-1]:
+                line, tile = _divmod(line, tiles)
                 step, phase = _divmod(tile, axis.dilation)
                 corner.insert(0, step * (scheme.outputs * axis.dilation) + phase)
             count = least(least(last - cell.get(), length - along), longest)
@@ -90,14 +96,16 @@ class Tiling(NamedTuple):
             cell.add(count)
 
 
-def _tiles_along(axis: WindowAxis, scheme: Scheme) -> Number:
-    return ceiling(axis.count, scheme.outputs * axis.dilation) * axis.dilation
+def quotient(dividend: Number, divisor: Number) -> Number:
+    """Of positive numbers, which need none of the corrections of ``//``."""
+    if is_fixed(dividend, divisor):
+        return dividend // divisor
+    return scalar(builder().udiv(index(dividend).value, index(divisor).value))
 
 
 def _divmod(dividend: Vector, divisor: Number) -> tuple[Vector, Vector]:
-    """Of positive numbers, which need none of the corrections of ``//``."""
-    quotient = dividend.holding(builder().udiv(dividend.value, index(divisor).value))
-    return quotient, dividend - quotient * divisor
+    whole = quotient(dividend, divisor)
+    return whole, dividend - whole * divisor
 
 
 class Grid(NamedTuple):
@@ -111,29 +119,53 @@ class Grid(NamedTuple):
     def dense(tensor: Tensor, start: Number, shape: Sequence[int], pitch: Number) -> "Grid":
         return Grid(tensor, start, tuple(math.prod(shape[axis + 1 :]) * pitch for axis in range(len(shape))))
 
-    def at(self, place: Sequence[Number], width: int) -> Tensor:
-        start = self.start + sum(at * stride for at, stride in zip(place, self.strides, strict=True))
-        return Tensor.over(self.tensor.window(start, width).pointer, width, FLOAT32)
+    def starts(self, place: Sequence[Number], axis: int, count: int) -> list[Number]:
+        """Of ``count`` places along an axis. ``place`` is on the other axes."""
+        others = (*self.strides[:axis], *self.strides[axis + 1 :])
+        first = sum((at * stride for at, stride in zip(place, others, strict=True)), self.start)
+        return [first + at * self.strides[axis] for at in range(count)]
+
+    def along(self, place: Sequence[Number], axis: int, count: int, width: int) -> list[_Channels]:
+        return [(self.tensor, start) for start in self.starts(place, axis, count)]
 
 
 class Patch(NamedTuple):
-    """The inputs of a tile, whose first output is at ``corner``. ``zeros`` stands for those outside ``x``."""
+    """The inputs of a tile. ``zeros`` stands for those outside ``x``."""
 
-    x: Tensor
+    grid: Grid
     zeros: Tensor
-    layer: Layer
-    sample: Vector
-    corner: tuple[Vector, ...]
-    channel: Vector
+    axes: tuple[WindowAxis, ...]
+    origin: tuple[Vector, ...]
 
-    def at(self, place: Sequence[Number], width: int) -> Tensor:
-        pixel, is_inside = self.sample, index(0) == 0
-        for axis, corner, at in zip(self.layer.axes, self.corner, place, strict=True):
-            position = corner * axis.stride - axis.before + at * axis.dilation
-            is_inside = is_inside & (position.astype("u8") < index(_read_size(axis)).astype("u8"))
-            pixel = pixel * axis.size + position
-        inside = self.x.window(pixel * self.layer.pitch + self.channel, where(is_inside, width, 0))
-        return Tensor.over(builder().select(is_inside.value, inside.pointer, self.zeros.pointer), width, FLOAT32)
+    @staticmethod
+    def of(
+        x: Tensor, zeros: Tensor, layer: Layer, sample: Vector, corner: Sequence[Vector], channel: Vector
+    ) -> "Patch":
+        """``corner`` is the place of the tile's first output."""
+        origin = tuple(at * axis.stride - axis.before for axis, at in zip(layer.axes, corner, strict=True))
+        pitches = [
+            math.prod((axis.size for axis in layer.axes[at:]), start=layer.pitch) for at in range(len(origin) + 1)
+        ]
+        start = sum((at * pitch for at, pitch in zip((sample, *origin), pitches, strict=True)), channel)
+        strides = tuple(pitch * axis.dilation for axis, pitch in zip(layer.axes, pitches[1:], strict=True))
+        return Patch(Grid(x, start, strides), zeros, layer.axes, origin)
+
+    def along(self, place: Sequence[Number], axis: int, count: int, width: int) -> list[_Channels]:
+        def is_inside(number: int, at: Number, size: Number) -> Vector:
+            position = self.origin[number] + at * self.axes[number].dilation
+            is_below: Vector = position.astype(np.uint64) < index(size).astype(np.uint64)
+            return is_below
+
+        size, found = _read_size(self.axes[axis]), list[_Channels]()
+        for number, at in zip((n for n in range(len(self.axes)) if n != axis), place, strict=True):
+            size = where(is_inside(number, at, _read_size(self.axes[number])), size, 0)
+        for at, start in enumerate(self.grid.starts(place, axis, count)):
+            reads = is_inside(axis, at, size)
+            inside = self.grid.tensor.window(start, where(reads, width, 0))
+            found.append(
+                (Tensor.over(builder().select(reads.value, inside.pointer, self.zeros.pointer), width, FLOAT32), 0)
+            )
+        return found
 
 
 def _read_size(axis: WindowAxis) -> Number:
@@ -149,25 +181,21 @@ def transform(matrices: Sequence[toom_cook.Matrix], source: Grid | Patch, target
     for axis in earlier:
         shape[axis] = len(matrices[axis])
         between = Grid.dense(local(math.prod(shape) * width, FLOAT32), 0, shape, width)
-        _transform_axis(matrices[axis], axis, shape, source.at, between.at, width)
+        _transform_axis(matrices[axis], axis, shape, source, between, width)
         source = between
-    _transform_axis(matrices[final], final, shape, source.at, target.at, width)
-
-
-_Channels = Callable[[Sequence[Number], int], Tensor]
+    _transform_axis(matrices[final], final, shape, source, target, width)
 
 
 def _transform_axis(
-    matrix: toom_cook.Matrix, axis: int, shape: Sequence[int], source: _Channels, target: _Channels, width: int
+    matrix: toom_cook.Matrix, axis: int, shape: Sequence[int], source: Grid | Patch, target: Grid, width: int
 ) -> None:
     vector, (made, taken) = lanes.width(FLOAT32), matrix.shape
-    with loops([*shape[:axis], *shape[axis + 1 :]]) as others:
-        sources = [source([*others[:axis], at, *others[axis:]], width) for at in range(taken)]
-        targets = [target([*others[:axis], at, *others[axis:]], width) for at in range(made)]
+    with loops([*shape[:axis], *shape[axis + 1 :]]) as place:
+        sources, targets = source.along(place, axis, taken, width), target.along(place, axis, made, width)
         with for_loop(0, width, vector) as channel:
-            results = toom_cook.transformed(matrix, [part.load(channel, vector) for part in sources])
-            for part, result in zip(targets, results, strict=True):
-                part.store(channel, result)
+            results = toom_cook.transformed(matrix, [x.load(start + channel, vector) for x, start in sources])
+            for (tensor, start), result in zip(targets, results, strict=True):
+                tensor.store(start + channel, result)
 
 
 @contextmanager
