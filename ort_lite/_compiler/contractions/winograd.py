@@ -8,7 +8,6 @@ Larger tiles save multiplications, but have more weights to read and larger roun
     4 by 4    2.25                         4          7.1
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -140,7 +139,9 @@ def _direct_time(layer: Layer) -> float:
 def _transformed(found: Found, tiling: Tiling) -> Step:
     """``[groups, strips, points, panels, parts * channels, 16]``, rounded only once."""
     groups, taps, channels, outputs = found.weights.shape
-    matrix = functools.reduce(np.kron, map(_of_taps, tiling.schemes, found.layer.axes))
+    matrix = np.ones((1, 1))
+    for scheme, axis in zip(tiling.schemes, found.layer.axes, strict=True):
+        matrix = np.kron(matrix, _of_taps(scheme, axis)).astype(_FLOAT64)
     flat = steps.reshape(steps.cast(found.weights, _FLOAT64), (groups, taps, channels * outputs))
     product = steps.MatMul((steps.constant(matrix[None]), flat), _FLOAT64, (groups, len(matrix), channels * outputs))
     shape, strips = (groups, tiling.points, tiling.parts * channels), sizes.ceiling(outputs, tiling.strip)

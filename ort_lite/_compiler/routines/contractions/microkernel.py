@@ -80,6 +80,22 @@ class Indirect(NamedTuple):
         return Tensor.over(pointer, self.start + length, dtype).window(self.start, length)
 
 
+class Shifted(NamedTuple):
+    """A matrix whose rows go on for several ``runs``. Each further one is the row ``shift`` further down."""
+
+    tensor: Tensor
+    start: Number
+    pitch: Number
+    runs: int
+    shift: int
+
+    def moved(self, columns: Number) -> "Shifted":
+        return self._replace(start=index(self.start + columns))
+
+    def run_of(self, row: Number, run: Number, length: Number, dtype: np.dtype) -> Tensor:
+        return self.tensor.window(self.start + (row + run * self.shift) * self.pitch, length)
+
+
 class Panels(NamedTuple):
     """Weights. Element ``[k, c]`` is ``tensor[start + c // 16 * pitch + k * 16 + c % 16]``."""
 
@@ -134,7 +150,7 @@ class Finish(NamedTuple):
 
 def multiply(
     tile: Matrix,
-    left: Matrix | Indirect,
+    left: Matrix | Indirect | Shifted,
     weights: Panels,
     rows: Number,
     length: Number,
@@ -157,7 +173,7 @@ def multiply(
 
 class _Product(NamedTuple):
     tile: Matrix
-    left: Matrix | Indirect
+    left: Matrix | Indirect | Shifted
     weights: Panels
     length: Number
     prefetches: Prefetches

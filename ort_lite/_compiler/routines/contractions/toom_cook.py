@@ -103,10 +103,10 @@ def _without_stride(outputs: int, taps: int) -> tuple[Matrix, Matrix, Matrix]:
         return np.vstack([np.vander(finite, terms, increasing=True), np.eye(terms)[-1]])
 
     # Rounding the coefficients makes 0, 1 and the pairs of equal size exact. The weights take all the scales.
-    others = [np.delete(finite, at) for at in range(count - 1)]
+    others = [finite[:at] + finite[at + 1 :] for at in range(count - 1)]
     monic = [np.polynomial.polynomial.polyfromroots(roots) for roots in (*others, finite)]
     of_inputs = np.array([np.pad(row, (0, count - len(row))) for row in monic]).round(12)
-    scales = [np.prod(point - roots) for point, roots in zip(finite, others, strict=True)]
+    scales = [math.prod(point - root for root in roots) for point, roots in zip(finite, others, strict=True)]
     return of_inputs, evaluation(taps) / np.array([*scales, 1])[:, None], evaluation(outputs).T
 
 

@@ -36,7 +36,7 @@ from ort_lite._compiler.routines.contractions.blocking import (
 )
 from ort_lite._compiler.routines.contractions.indirection import Reading, Windows
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
-from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, Prefetches, multiply
+from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, Prefetches, Shifted, multiply
 from ort_lite._compiler.routines.contractions.toom_cook import Scheme
 from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch, Run, Tiling, loops, quotient, transform
 from ort_lite._compiler.routines.control import Cell, for_loop, when
@@ -82,22 +82,6 @@ class _Span(NamedTuple):
     inputs: Tensor  # [points, tiles, channels]
     point_pitch: Number
     tile_pitch: Number
-
-
-class _Shifted(NamedTuple):
-    """A left operand of the microkernel. Each further run of a row is the row ``shift`` further down."""
-
-    tensor: Tensor
-    start: Number
-    pitch: Number
-    runs: int
-    shift: int
-
-    def moved(self, columns: Number) -> "_Shifted":
-        return self._replace(start=index(self.start + columns))
-
-    def run_of(self, row: Number, run: Number, length: Number, dtype: np.dtype) -> Tensor:
-        return self.tensor.window(self.start + (row + run * self.shift) * self.pitch, length)
 
 
 @trace.inline
@@ -179,7 +163,7 @@ def _transform_inputs(start: Vector, stop: Vector, job: _Job, span: _Span) -> No
     zeros.store(0, constant(0, FLOAT32, width))
     with (
         tiling.runs(span.first + start, span.first + stop, stop) as run,
-        loops([run.count, tiling.tiles_of_cell]) as (cell, phase),
+        loops([run.cells, tiling.tiles_of_cell]) as (cell, phase),
         for_loop(0, layer.channels, width) as step,
     ):
         channel = least(step, layer.channels - width)  # the last ones overlap those before them
@@ -228,7 +212,7 @@ def _multiply_points(
     rows, upcoming = (last - first) * tiles, _upcoming(job, first, last)
     with for_loop(0, tiling.points) as point:
         start = point * span.point_pitch + (first - span.first) * tiles * span.tile_pitch
-        left = _Shifted(span.inputs, start, span.tile_pitch, tiling.parts, tiles)
+        left = Shifted(span.inputs, start, span.tile_pitch, tiling.parts, tiles)
         right = Panels.packed(job.weights, depth, panel + point * (tiling.strip // PANEL))
         target = Matrix(products, point * pitch, tiling.strip)
         turn = column // tiling.strip * tiling.points + point
@@ -272,7 +256,7 @@ class _Results:
 
     def fill(self, run: Run, products: Tensor, start: Vector, pitch: Number) -> None:
         tiling, strip, tiles = self._tiling, self._strip, self._tiling.tiles_of_cell
-        with loops([run.count, tiles]) as (cell, phase):
+        with loops([run.cells, tiles]) as (cell, phase):
             source = _points_of(tiling, products, start + (cell * tiles + phase) * strip, pitch)
             target = Grid(self._tensor, (cell * tiling.cell_length + phase) * strip, (*self._strides, tiles * strip))
             transform([scheme.of_products for scheme in tiling.schemes], source, target, strip)
@@ -313,7 +297,7 @@ class _Results:
             self._job.epilogue(tile, self._strip, row, pixels, group * self._tiling.layer.outputs + column, columns)
 
     def _pixels(self, run: Run) -> Vector:
-        return smaller(run.count * self._tiling.cell_length, self._tiling.layer.axes[-1].count - run.corner[-1])
+        return smaller(run.cells * self._tiling.cell_length, self._tiling.layer.axes[-1].count - run.corner[-1])
 
     def _columns(self, first: Vector) -> Number:
         outputs = self._tiling.layer.outputs

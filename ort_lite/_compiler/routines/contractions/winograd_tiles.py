@@ -36,7 +36,7 @@ class Run(NamedTuple):
     """Some neighbouring cells of a line."""
 
     first: Vector
-    count: Vector
+    cells: Vector
     sample: Vector
     corner: tuple[Vector, ...]  # the place of its first output, on each axis
 
