@@ -112,7 +112,8 @@ def rfft_as_pairs(a: Array, n: Any) -> Array:
     leading, length = a.sizes[:-1], _length(n, a.sizes[-1])
     signals, result = _fitted(a.step, a.ndim - 1, length), (a.dtype, (*leading, quotient(length, 2) + 1, 2))
     sizes = math.prod(leading), length, 1
-    return new(*barriers.routine(fourier.rfft_to_pairs, [signals], [result], sizes, working_type=a.dtype.name))
+    (spectrum,) = barriers.routine(fourier.rfft_to_pairs, [signals], [result], sizes, working_type=a.dtype.name)
+    return new(spectrum)
 
 
 @_transform(np.fft.irfft)
