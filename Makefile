@@ -59,7 +59,8 @@ soak: testable
 	  tests/compiler/test_generated_bodies.py tests/compiler/test_guard_pages.py tests/graphs/fallback/test_reference.py \
 	  tests/graphs/rewrites/test_generated_models.py tests/graphs/fusion/test_generated_fusion.py \
 	  tests/graphs/repair/test_generated_repairs.py tests/graphs/fusion/test_generated_layers.py \
-	  tests/graphs/definitions/test_windows.py $(ARGS)
+	  tests/graphs/definitions/test_windows.py tests/graphs/definitions/test_node_cases_in_regions.py \
+	  tests/graphs/fusion/test_slow_nodes.py $(ARGS)
 
 INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
 

@@ -97,7 +97,7 @@ def _resamplings() -> Iterator[NodeCase]:
             'y = Resize<mode = "cubic">(a, "", scales)',
             [_normal(1, *shape)],
             lambda torch, a: torch.nn.functional.interpolate(a, scale_factor=2, mode="bicubic"),
-            {"scales": np.float32([1, 1, 2, 2])},
+            {"scales": np.array([1, 1, 2, 2], np.float32)},
         )
     yield NodeCase(
         "Antialiased cubic Resize of 3x720x1280 to 224x224",

@@ -14,12 +14,14 @@ from regions import constant, operator_of, session_of
 
 from ort_lite.graphs._definitions import compiles, size_inputs, why_not
 from ort_lite.graphs._definitions.operators import DEFINITIONS
-from support import stock
+from support import IS_SOAK, stock
 
 pytestmark = MARKS
 
 COMPILED = {key for key in DEFINITIONS if compiles(*key)}
 CASES_IN_A_KERNEL = 8
+# Each case of these takes a third of a second or more to compile. Without ORT_LITE_SOAK, one in four does.
+SLOW_TO_COMPILE = ("test_dft", "test_stft", "test_gridsample", "test_top_k", "test_unique", "test_scatter")
 DECLINED = {
     "BatchNormalization": ("its output 1 is used",),
     "Cast": ("its to is", "an input is"),
@@ -108,4 +110,6 @@ def test_every_case_passes_with_numpy():
 
 @pytest.mark.slow
 def test_every_case_passes_compiled():
-    check_compiled(all_cases(), "static")
+    slow = [case for case in all_cases() if case.name.startswith(SLOW_TO_COMPILE)]
+    skipped = set() if IS_SOAK else {case.name for position, case in enumerate(slow) if position % 4}
+    check_compiled([case for case in all_cases() if case.name not in skipped], "static")
