@@ -39,3 +39,10 @@ def test_nor_does_that_of_a_convolution_or_a_pool():
     count = 210 if IS_SOAK else 7
     runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "layers", 14, 14 + count, timeout=3000).stdout
     assert int(runs) >= 2 * count
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_nor_does_that_of_a_product_with_narrow_weights():
+    count = 120 if IS_SOAK else 2
+    assert int(python(str(ROOT / "tests/helpers/guard_pages.py"), "narrow", 0, count, timeout=3000).stdout) == 6 * count

@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
-from compiling import assert_like_numpy, operator_for, run_on, session_of, with_numpy
-from narrow_products import BODIES, in_blocks, inputs_for, with_a_scale_for_each_term
+from compiling import assert_like_numpy, check, operator_for, run_on, session_of, with_numpy
+from narrow_products import BODIES, in_blocks, inputs_for, random_bytes, with_a_scale_for_each_term
+
+from support import normal
 
 
 @pytest.mark.parametrize("body", BODIES)
@@ -44,3 +46,13 @@ def test_a_weight_of_zero_hides_any_finite_activation():
     x[0, :2], packed = 1e30, np.where(np.arange(48) == 0, np.uint8(0x88), packed)
     found = run_on(session_of(in_blocks, x, packed, scales, shapes="dynamic"), x, packed, scales)
     assert_like_numpy(found, with_numpy(in_blocks, x, packed, scales))
+
+
+@pytest.mark.sweep
+def test_many_rows_widen_bytes_and_halves_that_a_run_brings():
+    def body(x, codes, zeros, halves):
+        return x @ (codes.astype(np.float32) - zeros), x @ halves.astype(np.float32)
+
+    inputs = normal(70, 67), random_bytes(67, 65, dtype=np.int8), normal(65), normal(67, 65, dtype=np.float16)
+    assert operator_for(body, inputs).explain(*inputs).count("narrow_product(") == 2
+    check(body, *inputs, shapes=["static"])

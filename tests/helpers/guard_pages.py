@@ -8,6 +8,7 @@ import sys
 
 import generated_control_flow
 import generated_depthwise
+import narrow_products
 import numpy as np
 import pytest
 from authoring import session_for
@@ -17,7 +18,7 @@ from generated_layers import Network, fuse_everything, fused
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 from winograd_layers import CASES
 
-from ort_lite import ops
+from ort_lite import InferenceSession, ops
 from support import normal
 
 libc, PAGE, SPAN = ctypes.CDLL(None), mmap.PAGESIZE, 1 << 24
@@ -157,6 +158,21 @@ def check_layers(seeds):
     return count
 
 
+def check_narrow(seeds):
+    count = 0
+    for seed in seeds:
+        print(form := narrow_products.generated_form(seed), file=sys.stderr, flush=True)
+        model, weights, bias = narrow_products.product_with_blocks(**form)
+        session = InferenceSession(model, threads=2, fuse=True)
+        assert session.custom_nodes()
+        narrow_products.assert_is_the_product(session, weights, bias)
+        count += sum(check_between_guards(session, [normal(1, rows, len(weights))]) for rows in (1, 7))
+        body = [*narrow_products.BODIES][seed % len(narrow_products.BODIES)]
+        inputs = narrow_products.inputs_for(body, 1 + seed % 7)
+        count += check_between_guards(session_of(body, *inputs, kernels="compiled"), inputs)
+    return count
+
+
 name, *ends = sys.argv[1:]
 of_seeds = {
     "generated": check_generated,
@@ -164,5 +180,6 @@ of_seeds = {
     "layers": check_layers,
     "depthwise": check_depthwise,
     "winograd": check_winograd,
+    "narrow": check_narrow,
 }
 print(of_seeds[name](range(*map(int, ends))) if name in of_seeds else check_operator(name))

@@ -90,12 +90,12 @@ def assert_is_the_product(session, weights, bias=0, dtype=np.float32, rows=(0, 1
 
 
 def generated_form(seed):
-    """Arguments for ``product_with_blocks``."""
-    generator = np.random.default_rng(seed)
+    """Arguments for ``product_with_blocks``. The runtime refuses 8 bits with zero points that are floats."""
+    generator, bits = np.random.default_rng(seed), (4, 4, 8)[seed % 3]
     return {
-        "bits": (4, 4, 8)[seed % 3],
+        "bits": bits,
         "block": 2 ** int(generator.integers(4, 9)),
         "depth": int(generator.integers(100, 700)),
         "columns": int(generator.integers(17, 1200 if seed % 5 == 0 else 100)),
-        "zeros": (None, "packed", "float", "packed")[seed % 4],
+        "zeros": (None, "packed", "float" if bits == 4 else None, "packed")[seed % 4],
     }
