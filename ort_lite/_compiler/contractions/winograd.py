@@ -89,9 +89,8 @@ def _tilings(layer: Layer) -> Iterator[Tiling]:
 def _schemes(axis: WindowAxis) -> Iterator[Scheme]:
     if axis.stride > 1 and axis.dilation > 1:
         return
-    if axis.taps == 1:
-        yield Scheme(1, 1, stride=axis.stride)
-        return
+    if axis.taps == 1 or axis.stride == 1:
+        yield Scheme(1, 1, parts=axis.taps, stride=axis.stride)  # the axis is not transformed
     for outputs in range(2, _MOST_OUTPUTS + 1):
         if outputs + math.ceil(axis.taps / axis.stride) - 1 <= MOST_POINTS and axis.stride < axis.taps:
             yield Scheme(outputs, axis.taps, stride=axis.stride)

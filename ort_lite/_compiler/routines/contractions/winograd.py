@@ -12,7 +12,7 @@ A span is one block, unless the layer has too few blocks for the threads. They t
 
 The transforms mix a tile's inputs. So a NaN would reach all its outputs, and the rounding error of a huge value would
 drown its neighbours, or stand where 0 belongs. ``_is_sound`` finds such cells, and they are computed again directly.
-The same code computes all the cells where the weights or the sizes do not suit, which halves the time to compile.
+The same code computes all the cells where the weights or the sizes do not suit, so there is less to compile.
 """
 
 import math
