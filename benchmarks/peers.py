@@ -158,7 +158,7 @@ def open_in_openvino(model: str | bytes, feeds: dict[str, Any], threads: int) ->
     source = core.read_model(model if isinstance(model, str) else io.BytesIO(model))
     source.reshape({name: openvino.PartialShape(array.shape) for name, array in feeds.items()})
     request = core.compile_model(source, "CPU", settings).create_infer_request()
-    return functools.partial(request.infer, share_inputs=True, share_outputs=True)
+    return lambda given: request.infer(given, share_inputs=True, share_outputs=True).to_tuple()
 
 
 def under_openvino(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, Peer]:
@@ -168,7 +168,6 @@ def under_openvino(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, P
 
     @functools.cache
     def open_peer(threads: int) -> Call:
-        infer = open_in_openvino(model.SerializeToString(), feeds, threads)
-        return lambda: infer(feeds).to_tuple()
+        return functools.partial(open_in_openvino(model.SerializeToString(), feeds, threads), feeds)
 
     return {OPENVINO: open_peer}
