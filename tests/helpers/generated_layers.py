@@ -249,12 +249,8 @@ def fuse_everything(patch):
 def fused(network, weights, threads=1, **keywords):
     session = InferenceSession(network.model(weights), quiet_options(threads), fuse=True, **keywords)
     left = [reason for record in session.custom_nodes() for reason in record.left_out]
-    assert len(network.layers) == sum(map(layers_in, session.custom_nodes())), left
+    assert {name for record in session.custom_nodes() for name in record.replaced} >= set(network.layers), left
     return session
-
-
-def layers_in(record):
-    return sum(name.rstrip("0123456789") in LAYERS for name in record.replaced or [record.name])
 
 
 def spans(attributes):
