@@ -185,7 +185,7 @@ class _Buffer:
 def _run_bands(
     first: Vector, last: Vector, claims: Tensor, cut: _Cut, x: Tensor, stages: Sequence[_Stage], carried: Any
 ) -> None:
-    buffers, lines = [], ceiling(stages[-1].axis.count, cut.bands)
+    buffers, lines = list[_Buffer](), ceiling(stages[-1].axis.count, cut.bands)
     for stage, reader in zip(stages[-2::-1], stages[:0:-1], strict=True):
         lines = where(cut.bands > 1, reader.reach(lines), stage.axis.count)
         buffers.insert(0, _Buffer(stage, cut.images * lines, x))

@@ -65,7 +65,7 @@ class _Piece(NamedTuple):
 
     line: Vector
     start: Vector
-    count: Vector
+    outputs: Vector  # along the line
     block: Number
     first_group: Number
     groups: Number
@@ -169,12 +169,12 @@ def _quotient(dividend: Number, divisor: Number) -> Vector:
 
 def _fill_table(table: Tensor, x: Tensor, padding: Tensor, layer: Layer, tiling: _Tiling, piece: _Piece) -> None:
     *outer, axis = layer.axes
-    origins, image = [], piece.line
+    origins, image = list[Vector](), piece.line
     for other in reversed(outer):
         image, place = _quotient(image, other.count), image
         origins.insert(0, (place - image * other.count) * other.stride - other.before)
     origin = piece.start * axis.stride - axis.before
-    end = smaller(origin + (piece.count - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1, axis.size)
+    end = smaller(origin + (piece.outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1, axis.size)
     nearest, width, pixel_bytes = larger(origin, 0), lanes.width(table), layer.pitch * x.itemsize
     span = (end - 1 - nearest) * layer.pitch + piece.groups
     is_dense = (tiling.per_output, tiling.per_tap) == (axis.stride, axis.dilation)
@@ -224,11 +224,11 @@ def _compute(
         if not epilogue.emit_for_vector:
             tile.store(output * pitch + column, total)
             return
-        with when(output < piece.count, likely=True):
+        with when(output < piece.outputs, likely=True):
             epilogue.on_vector(total, first_row + output, first_column + column)
 
     def in_blocks(outputs: int, groups: int) -> None:
-        with for_loop(0, piece.count, outputs) as output, for_loop(0, piece.groups, groups) as group:
+        with for_loop(0, piece.outputs, outputs) as output, for_loop(0, piece.groups, groups) as group:
             block = _Block(output, outputs, smaller(group, piece.groups - groups), groups)
             for at, total in enumerate(_totals(table, weights, layer, tiling, piece, block)):
                 hand_over(total, output + at, block.first_group * layer.outputs)
@@ -237,7 +237,8 @@ def _compute(
         if isinstance(piece.block, int):
             in_blocks(piece.block, groups)
         else:
-            trace.branch(piece.block == _BLOCK, *(partial(in_blocks, size, groups) for size in (_BLOCK, _BLOCK - 1)))
+            whole, shorter = (partial(in_blocks, size, groups) for size in (_BLOCK, _BLOCK - 1))
+            trace.branch(piece.block == _BLOCK, whole, shorter)
 
     most = max(1, lanes.width(tiling.dtype) // layer.outputs)
     if isinstance(layer.groups, int):
@@ -245,7 +246,7 @@ def _compute(
     else:
         trace.branch(piece.groups >= most, partial(in_vectors, most), partial(in_blocks, 1, 1))
     if not epilogue.emit_for_vector:
-        epilogue(tile, pitch, first_row, piece.count, first_column, piece.groups * layer.outputs)
+        epilogue(tile, pitch, first_row, piece.outputs, first_column, piece.groups * layer.outputs)
 
 
 def _totals(
