@@ -170,7 +170,7 @@ def _with_free_nodes(
             if producer is None or producer in included:
                 continue
             is_size = position in positions and constant_of(value) is None
-            is_copied = not reads_only_a_shape(node) and _is_made_by_its_readers(facts, value, twinned)
+            is_copied = not standard(node, "Shape") and _is_made_by_its_readers(facts, value, twinned)
             if is_size or producer in derived or is_copied or facts.is_widened(value):
                 included.add(producer)
                 pending.append(producer)

@@ -274,6 +274,14 @@ def _work_in(facts: Facts, group: Group, last: Collection[ir.Value]) -> set[ir.N
     return work
 
 
+def _reads_in_regions(facts: Facts, node: ir.Node, fused: Collection[ir.Node], passable: Collection[ir.Value]) -> bool:
+    """Whether it is in one, or is a view that only regions read, and so make themselves."""
+    if node in fused:
+        return True
+    is_a_view = all(facts.is_a_view_of(value, passable) and not value.is_graph_output() for value in node.outputs)
+    return is_a_view and all(_reads_in_regions(facts, reader, fused, passable) for reader in node.successors())
+
+
 def _results_of(facts: Facts, group: Group, fused: Collection[ir.Node], passable: Collection[ir.Value]) -> _Results:
     """A free node whose result is needed stays outside, and so needs its own inputs. A Shape node moves in."""
     work = [node for node in group if node in fused]
@@ -288,7 +296,8 @@ def _results_of(facts: Facts, group: Group, fused: Collection[ir.Node], passable
             if value.is_graph_output():
                 needed.add(value)
             for reader in (use.node for use in value.uses() if use.node not in inside):
-                (passed if reader in fused and facts.is_a_view_of(value, passable) else needed).add(value)
+                can_pass = facts.is_a_view_of(value, passable) and _reads_in_regions(facts, reader, fused, passable)
+                (passed if can_pass else needed).add(value)
         if node in derived and not standard(node, "Shape"):
             if not needed.isdisjoint(node.outputs):
                 needed.update(node.inputs)
