@@ -272,9 +272,11 @@ def _add_to_totals(totals: Tensor, tile: Matrix, rows: Vector, columns: Vector, 
 
 
 def _unrolling(length: Number) -> int:
-    if trace.current().unit.target.vector_bytes == 16:  # LLVM would load the next term early, and spill sums for it
+    """It divides the length, and so every chunk. With narrow vectors, LLVM would spill sums to load terms early."""
+    if not is_fixed(length):
         return 1
-    return 3 if is_fixed(length) and length % 6 == 3 else 2
+    counts = {32: (4, 3), 64: (2,)}.get(trace.current().unit.target.vector_bytes, ())
+    return next((count for count in counts if length % count == 0), 1)
 
 
 def _multiply_chunk(
@@ -341,30 +343,24 @@ class _Strip(NamedTuple):
         dtype, vector = tile.tensor.dtype, lanes.width(tile.tensor)
         columns = [panel * PANEL + inside for panel, inside in self.vectors]
         offsets = [panel * weights.pitch + inside for panel, inside in self.vectors]
-        in_a_line = _LINE // (vector * dtype.itemsize)
+        panels, in_a_line = offsets[:: PANEL // vector], _LINE // (vector * dtype.itemsize)
         self._prefetch_matrices(rows, columns[::in_a_line])
         sums = [Cell(constant(0, dtype, vector)) for _ in range(len(rows) * len(columns))]
         with for_loop(chunk.first_run, chunk.last_run) as run:
             sources = [left.run_of(row, run, length, dtype) for row in rows]
             origin = weights.position(run * length, 0)
-
-            def add_terms(first: Vector, count: int) -> None:
+            with for_loop(chunk.start, chunk.stop, unrolling) as first:
                 totals = [total.get() for total in sums]
-                for k in (first + step for step in range(count)):
+                for step in range(unrolling):
+                    if self.stream and step % 2 == 0:
+                        self.stream.advance(min(unrolling - step, 2), panels if prefetches.run is None else [0])
+                    k = first + step
                     factors = [weights.tensor.load(origin + k * PANEL + offset, vector) for offset in offsets]
                     elements = (convert(source[k], dtype, vector) for source in sources)
                     pairs = ((element, factor) for element in elements for factor in factors)
                     totals = [fma(*pair, total) for pair, total in zip(pairs, totals, strict=True)]
                 for cell, total in zip(sums, totals, strict=True):
                     cell.set(total)
-
-            with for_loop(chunk.start, chunk.stop - (unrolling - 1), unrolling) as k:
-                if self.stream:
-                    self.stream.advance(unrolling, offsets[:: PANEL // vector] if prefetches.run is None else [0])
-                add_terms(k, unrolling)
-            if unrolling > 1 and not (is_fixed(length) and length % unrolling == 0):
-                with when((index(chunk.stop - chunk.start) & 1) != 0):
-                    add_terms(index(chunk.stop - 1), 1)
         if finish:
             for at, column in enumerate(columns):
                 finish.take([total.get() for total in sums[at :: len(columns)]], rows, column)
