@@ -7,7 +7,7 @@ import pytest
 from compiling import assert_like_numpy, operator_for, run_on, session_of
 from generated_direct import CASES, generate
 
-from support import IS_SOAK, normal
+from support import IS_SOAK, ROOT, normal, python
 
 QUICK = "stem", "groups of 4", "three outputs"
 
@@ -63,3 +63,11 @@ def test_a_row_has_the_same_bits_among_any_count_of_rows(multiply, columns):
 def test_a_long_sum_of_equal_terms_keeps_its_accuracy(multiply, terms):
     x, w = np.full((2, terms), 0.7, np.float32), np.full((terms, 3), 1.1, np.float32)
     np.testing.assert_allclose(multiply(x, w), terms * float(x[0, 0]) * float(w[0, 0]), rtol=5e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.sweep
+def test_no_layer_touches_memory_beside_its_tensors():
+    count = 150 if IS_SOAK else 3
+    runs = python(str(ROOT / "tests/helpers/guard_pages.py"), "direct", 0, count, timeout=3000).stdout
+    assert int(runs) == 2 * count

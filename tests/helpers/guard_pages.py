@@ -8,6 +8,7 @@ import sys
 
 import generated_control_flow
 import generated_depthwise
+import generated_direct
 import narrow_products
 import numpy as np
 import pytest
@@ -173,6 +174,16 @@ def check_narrow(seeds):
     return count
 
 
+def check_direct(numbers):
+    count, listed = 0, [case for case, *_ in generated_direct.CASES.values()]
+    for number in numbers:
+        case = listed[number] if number < len(listed) else generated_direct.generate(1000 + number)
+        print(case, file=sys.stderr, flush=True)
+        x, w = case.inputs()
+        count += check_between_guards(session_of(case.convolved, x, w, results=[x], kernels="compiled"), [x, w])
+    return count
+
+
 name, *ends = sys.argv[1:]
 of_seeds = {
     "generated": check_generated,
@@ -180,6 +191,7 @@ of_seeds = {
     "layers": check_layers,
     "depthwise": check_depthwise,
     "winograd": check_winograd,
+    "direct": check_direct,
     "narrow": check_narrow,
 }
 print(of_seeds[name](range(*map(int, ends))) if name in of_seeds else check_operator(name))
