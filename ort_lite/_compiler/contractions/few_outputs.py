@@ -1,5 +1,7 @@
 """Plans the layers whose groups have too few outputs to fill a vector."""
 
+from typing import cast
+
 import numpy as np
 
 from ort_lite._compiler.contractions.direct import reading_of
@@ -33,7 +35,7 @@ def plan(found: Found, hints: Hints) -> steps.Contraction | None:
 
 def _by_lane(weights: Step) -> Step:
     """For each sum and swap, what the channel in each lane gives to that sum's output."""
-    groups, taps, size, _ = weights.shape
+    groups, taps, size, _ = cast(tuple[int, ...], weights.shape)
     turn, lane = np.indices((size, size))
     channel, output = lane ^ (turn - turn % MOST_SUMS), lane ^ (turn % MOST_SUMS)
     pairs = steps.reshape(weights, (groups, taps, size * size))

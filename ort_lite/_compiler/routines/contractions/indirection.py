@@ -72,7 +72,7 @@ class Windows:
         done = Cell(0)
         with while_loop(lambda: done.get() < count):
             image, start = divmod(first + done.get(), last.count)
-            stop, positions = least(start + count - done.get(), last.count), []
+            stop, positions = least(start + count - done.get(), last.count), list[Vector]()
             for axis in reversed(outer):
                 image, position = divmod(image, axis.count)
                 positions.insert(0, position)

@@ -9,7 +9,7 @@ The weights ``[depth, columns]`` are packed as ``[panels, depth, 16]``. With blo
                 tile[rows, columns] += sums
 
 Each chunk's sums start from 0, which keeps the error small. The chunks depend on the depth alone, so a result does not
-depend on where in a tile it lies.
+depend on where in a tile it lies. The rows and columns that are left over get smaller blocks of registers.
 """
 
 import functools
@@ -232,9 +232,9 @@ def _multiply(product: _Product, rows: Vector, columns: Vector, *, block: Regist
     totals = None if is_short else _Totals(product.tile, rows, columns, parts * ceiling(runs, together))
     with for_loop(0, runs, together) as first_run, for_loop(0, most(length, 1), part) as start:
         last_run = first_run + 1 if is_one(together) else least(first_run + together, runs)
-        span = (0, length) if is_one(parts) else (start, least(start + part, length))
+        begin, stop = (0, length) if is_one(parts) else (start, least(start + part, length))
         is_added = totals.has_room() if totals else (first_run | start) != 0
-        chunk = _Chunk(first_run, last_run, *span, is_added, (last_run == runs) & (span[1] == length))
+        chunk = _Chunk(first_run, last_run, begin, stop, is_added, (last_run == runs) & (stop == length))
         usual = functools.partial(_multiply_chunk, product, chunk, rows, columns, block, stream)
         if block.for_one_row:
             trace.branch(rows == 1, lambda: _multiply_row(product, chunk, columns, block.for_one_row), usual)
