@@ -45,7 +45,8 @@ def _saturated(x: Tensor, zero: Tensor, dtype: DType) -> Tensor:
 
 
 def _divides_in_another_type(node: Node, dtypes: DTypes) -> str | None:
-    return None if dtypes[1] == np.float32 else f"its scale is {name_of(dtypes[1])}"
+    scale = dtypes[1]
+    return None if scale is None or scale == np.float32 else f"its scale is {name_of(scale)}"
 
 
 _GIVES_INTEGERS = one_of("output_dtype", 0, _CODES.UINT8, _CODES.INT8, _CODES.UINT16, _CODES.INT16)

@@ -153,8 +153,9 @@ def _index_in_viewed(step: Step, index: Shape) -> Shape:
 def _small_integer(step: Step) -> int | None:
     """The value of all its elements, if that is a constant that either kind of byte could hold."""
     inner = _viewed(step)
-    number = inner.array.item() if isinstance(inner, steps.Constant) and inner.count == 1 else None
-    return int(number) if number in range(-128, 256) else None
+    if not isinstance(inner, steps.Constant) or inner.count != 1:
+        return None
+    return int(number) if (number := inner.array.item()) in range(-128, 256) else None
 
 
 def _block_sizes(parameters: list[Step]) -> list[int | None]:

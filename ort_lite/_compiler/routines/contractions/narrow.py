@@ -128,7 +128,7 @@ def _compute_tiles(
         with when(~needs_widening.get()), for_loop(0, columns, PANEL) as offset, for_loop(0, rows) as row:
             total = panel_at(offset).times(left.run_of(row, 0, weights.depth, FLOAT32))
             tile.store(row * strip + offset, total)
-            needs_widening.set(needs_widening.get() | lanes.any_of(~np.isfinite(total)))
+            needs_widening.set(needs_widening.get() | lanes.any_of(~(abs(total) < np.inf)))
         with when(needs_widening.get()):
             with for_loop(0, columns, PANEL) as offset:
                 panel_at(offset).widen_into(wide, offset * depth)
