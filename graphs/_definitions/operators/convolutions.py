@@ -90,22 +90,22 @@ def convolution(x: Tensor, weights: Tensor, bias: Tensor = None, *, node: Node) 
     return _biased(y.reshape(x.shape[0], weights.shape[0], *y.shape[3:]), bias)
 
 
-# Each with the length of its ``activation_params``.
-_ACTIVATIONS: dict[str, tuple[int, Callable[..., Tensor]]] = {
-    "": (0, lambda x: x),
-    "Relu": (0, activations.relu),
-    "Tanh": (0, np.tanh),
-    "Sigmoid": (0, activations.sigmoid),
-    "HardSwish": (0, activations.hard_swish),
-    "LeakyRelu": (1, lambda x, alpha: activations.leaky_relu(x, alpha=alpha)),
-    "HardSigmoid": (2, lambda x, alpha, beta: activations.hard_sigmoid(x, alpha=alpha, beta=beta)),
-    "Clip": (2, np.clip),
+# Each with the names of its ``activation_params``.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
+    "": (lambda x: x, ()),
+    "Relu": (activations.relu, ()),
+    "Tanh": (np.tanh, ()),
+    "Sigmoid": (activations.sigmoid, ()),
+    "HardSwish": (activations.hard_swish, ()),
+    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "Clip": (np.clip, ("a_min", "a_max")),
 }
 
 
 def _has_unknown_activation(node: Node, dtypes: DTypes) -> str | None:
     name, parameters = node.get("activation", ""), node.get("activation_params", [])
-    is_known = name in _ACTIVATIONS and _ACTIVATIONS[name][0] in (0, len(parameters))
+    is_known = name in _ACTIVATIONS and len(_ACTIVATIONS[name][1]) in (0, len(parameters))
     return None if is_known else f"its activation is {name!r}, with {len(parameters)} parameters"
 
 
@@ -131,8 +131,8 @@ def _fused_convolution(
     if residual is not None:
         require_shape(residual, y.shape, "the residual input")
         y = y + residual
-    count, function = _ACTIVATIONS[activation]
-    return function(y, *activation_params[:count])
+    function, names = _ACTIVATIONS[activation]
+    return function(y, **dict(zip(names, activation_params, strict=False)))
 
 
 class _Phases(NamedTuple):

@@ -69,6 +69,6 @@ def _past_last_start(axis: WindowAxis) -> Size:
 def windows(x: Tensor, axes: Sequence[WindowAxis], fill: Any = 0) -> Tensor:
     """A view, ``[batch, channels, *positions, *taps]``."""
     padded = np.pad(x, [(0, 0), (0, 0), *((axis.before, axis.after) for axis in axes)], constant_values=fill)
-    every = sliding_window_view(padded, [axis.span for axis in axes], tuple(range(2, x.ndim)))
+    every: Tensor = sliding_window_view(padded, [axis.span for axis in axes], tuple(range(2, x.ndim)))
     steps = [axis.stride for axis in axes] + [axis.dilation for axis in axes]
     return every[..., *(slice(None, None, step) for step in steps)]
