@@ -1,6 +1,7 @@
 """Checks the cost model: each region that the planner weighed, as a kernel beside its own nodes on the runtime.
 
-Both get the region's real inputs at the model's typical sizes, on one thread. The wrong choices are printed.
+Both get the region's real inputs at the model's typical sizes, on one thread. The wrong choices are printed. Regions
+that pass channels-last tensors are left out, since alone their nodes would pay for changes of layout.
 """
 
 import sys
@@ -18,6 +19,7 @@ from onnx import helper
 
 from benchmarks import report, zoo
 from ort_lite import InferenceSession
+from ort_lite._session.fusion import LAYOUT_OPTIMIZERS
 from ort_lite.graphs._fusion import function_format, planner
 from ort_lite.graphs._fusion.legality import classify_nodes
 from ort_lite.graphs._fusion.outliner import OutlinedFunction
@@ -89,7 +91,7 @@ def _measured(optimized: str, feeds: zoo.Feeds, rounds: int) -> Iterator[_Measur
     alike: defaultdict[Any, list[Region]] = defaultdict(list)
     for region in [*plan.regions, *(found for found in plan.weighed if fused.isdisjoint(found.candidate.work))]:
         work, shapes = region.candidate.work, [spec.shape for spec in region.candidate.outline.specs]
-        if work[0].graph is document.model.graph:
+        if work[0].graph is document.model.graph and not region.candidate.twins:
             alike[region.code, work[0] in fused, *shapes].append(region)
     arrays = _inputs_of([regions[0] for regions in alike.values()], optimized, feeds)
     for (_, is_kept, *_), regions in alike.items():
@@ -120,7 +122,8 @@ def _describe(measured: _Measured) -> str:
 def _row(model: zoo.Model, optimized: str, rounds: int) -> dict[str, str]:
     options, feeds = _options(is_optimized=False), model.inputs()
     options.optimized_model_filepath = optimized
-    (whole,) = _seconds([onnxruntime.InferenceSession(model.path(), options)], feeds, 2)
+    session = onnxruntime.InferenceSession(model.path(), options, disabled_optimizers=LAYOUT_OPTIMIZERS)
+    (whole,) = _seconds([session], feeds, 2)
     found = list(_measured(optimized, feeds, rounds))
     weighty = [measured for measured in found if abs(measured.gain) > _LEAST_SHARE * whole]
     bad = [x for x in weighty if x.is_kept and x.kernel_seconds > _SLOWER * x.nodes_seconds]
