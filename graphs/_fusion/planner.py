@@ -258,7 +258,11 @@ class _Planner:
         if key not in self._kernels:
             try:
                 code = RegionCode(outline.function, outline.signature)
-                self._schedules[code] = code.schedule if code.program.is_straight else Statements(code.program)
+                if code.program.is_straight:
+                    self._schedules[code] = code.schedule
+                else:
+                    self._schedules[code] = Statements(code.program)
+                    code.jobs  # noqa: B018, since its parts can still be tried if it needs a general kernel and has none
                 self._kernels[key] = code
             except Exception as error:  # whatever went wrong, the runtime still has the nodes
                 self._kernels[key] = f"in its region, {Unfit.because_of(error)}"
