@@ -7,7 +7,7 @@ from test_fusion import parsed, regions_of
 
 from ort_lite import InferenceSession
 from ort_lite.export import compile_model
-from support import IS_SOAK, assert_same, f32, normal, quiet_options, stock, swept
+from support import IS_SOAK, RUNTIME, assert_same, f32, normal, quiet_options, stock, swept
 
 long_form = pytest.mark.skipif(not IS_SOAK, reason="it is slow to compile; set ORT_LITE_SOAK")
 
@@ -85,6 +85,7 @@ def test_a_scatter_by_tuples_checks_each_part():
         session.run(None, {"x": normal(5, 9), "i": np.tile([0, 9], (1, 4, 1)), "u": normal(1, 4)})
 
 
+@pytest.mark.skipif(RUNTIME < (1, 32), reason="a TopK of an open batch is reshaped there, and may not fuse")
 @pytest.mark.parametrize("largest", [1, pytest.param(0, marks=long_form)])
 def test_top_k_puts_nan_above_all_and_the_earlier_of_a_tie_first(largest):
     text = f"(float[n, 8, m] x) => (float[n, 8, 5] y, int64[n, 8, 5] i) {{ y, i = TopK<largest = {largest}>(x, k) }}"
