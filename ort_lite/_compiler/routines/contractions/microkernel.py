@@ -285,7 +285,7 @@ def _multiply_chunk(
     weights, vector = product.weights, lanes.width(product.tile.tensor)
     first_k, next_k = chunk.first_run * product.length + chunk.start, (chunk.last_run - 1) * product.length + chunk.stop
     after = where(chunk.is_last, weights.position(0, rounded_up(columns, PANEL)), weights.position(next_k, 0))
-    pace = ceiling(PANEL * weights.tensor.itemsize * block.rows, most(rows, block.rows))
+    pace = ceiling(PANEL * weights.tensor.itemsize, most(ceiling(rows, block.rows), 1))
 
     def strip(column: Vector, width: int) -> _Strip:
         """Unless the caller has a better use for it, its stream fetches the next strip's weights."""
@@ -300,7 +300,8 @@ def _multiply_chunk(
         whole = strip(column, block.columns)
         if short < block.rows:
             with for_loop(0, tall, block.rows) as top:
-                whole.multiply([top + row for row in range(block.rows)], _unrolling(product.length))
+                numbers = [*(top + row for row in range(block.rows - 1)), least(top + block.rows, rows) - 1]
+                whole.multiply(numbers, _unrolling(product.length))
         whole.multiply_rest(tall if short < block.rows else 0, rows, short)
     if block.tail != block.columns:
         with for_loop(wide, columns, block.tail) as column:
@@ -317,11 +318,14 @@ def _multiply_row(product: _Product, chunk: _Chunk, columns: Vector, width: int)
 
 
 def _rows_in_tall_blocks(rows: Vector, block: RegisterBlock, vector: int) -> tuple[int, Vector]:
-    """The height of a short block too. 20 rows are 2 blocks of 6 and 2 of 4, rather than 3 and 1."""
+    """The height of a short block too. 20 rows are 2 blocks of 6 and 2 of 4, rather than 3 and 1.
+
+    A tall block may lack one row.
+    """
     short = min(ceiling(_FEWEST_SUMS * vector, block.columns), block.rows)
     left_over = rows % block.rows
     gives_one_up = (rows >= block.rows) & (-(left_over + block.rows) % short < -left_over % short)
-    return short, rows - left_over - where(gives_one_up, block.rows, 0)
+    return short, where(left_over == block.rows - 1, rows, rows - left_over - where(gives_one_up, block.rows, 0))
 
 
 class _Strip(NamedTuple):
