@@ -27,6 +27,24 @@ _VIEWS = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "MatMulNBits")
 _WINDOWED = ("AveragePool", "Conv", "ConvTranspose", "FusedConv", "LpPool", "MaxPool")
 _MOVERS = ("Pad", "Slice", "Split", "Transpose")
+_KEEPING_ZEROS = (
+    *_VIEWS,
+    *_MOVERS,
+    *(
+        "Abs",
+        "Add",
+        "Cast",
+        "Concat",
+        "Gather",
+        "Mul",
+        "Neg",
+        "Pow",
+        "ReduceL2",
+        "ReduceSum",
+        "ReduceSumSquare",
+        "Sqrt",
+    ),
+)
 _STEPS_OF_A_MAP = steps.Input, steps.Constant, steps.SizeValue, steps.Map, steps.Broadcast, steps.Reshape
 _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FARTHEST_FROM_SOFTMAX = 8
@@ -117,6 +135,8 @@ class _Classifier:
             return Role.SIZE
         if narrow_weights.is_faster_in_bytes(node):
             raise Unfit("the runtime multiplies it in 8 bits, for which this processor has instructions")
+        if standard(node, "DFT", "STFT") and _must_not_be_zero(node):
+            raise Unfit("the model divides by its result or takes its logarithm, and an exact transform has zeros")
         if narrow_weights.widens_a_weight(facts, node):
             self._traced_role(node)
             role = Role.WIDENING
@@ -204,6 +224,19 @@ def _is_weight(value: ir.Value) -> bool:
 
 def _is_short(found: Inferred) -> bool:
     return found.is_fixed and math.prod(found.shape or ()) <= _LONGEST_SIZE_VECTOR
+
+
+def _must_not_be_zero(transform: ir.Node) -> bool:
+    """A model that takes a phase as ``atan(imag / real)`` relies on the runtime's rounding errors to avoid 0 / 0."""
+    zeros = list(transform.outputs)
+    for value in zeros:  # grows
+        for reader, position in value.uses():
+            if standard(reader, "Log", "Reciprocal") or (standard(reader, "Div") and position == 1):
+                return True
+            adds_a_constant = reader.op_type == "Add" and any(map(is_weight, reader.inputs))
+            if standard(reader, *_KEEPING_ZEROS) and not adds_a_constant:
+                zeros += [output for output in reader.outputs if output not in zeros]
+    return False
 
 
 def _is_in_attention(product: ir.Node) -> bool:

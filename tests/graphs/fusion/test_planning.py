@@ -91,3 +91,14 @@ def test_typical_sizes_are_followed_through_a_node(node):
         analysis = ShapeAnalysis(document.model, document.catalog, document.prober, True, {"n": length})
         (found,) = session.run(None, {"x": normal(1, 1, length)})
         assert analysis.usual_shape(analysis.values[document.model.graph.outputs[0]].shape) == list(found.shape)
+
+
+def test_a_phase_taken_by_division_is_finite_where_it_is_on_the_runtime():
+    text = """(float[1, 6000, 1] x) => (float[] y) {
+        spectrum = STFT(x, step, "", frame)
+        real = Gather <axis = 3> (spectrum, first)  imaginary = Gather <axis = 3> (spectrum, second)
+        slope = Div(imaginary, real)  y = Atan(slope)
+    }"""
+    model, feeds = parsed(text, step=5, frame=20, first=0, second=1), {"x": np.full((1, 6000, 1), 0.3, np.float32)}
+    (expected,), (found,) = stock(model).run(None, feeds), InferenceSession(model, fuse=True).run(None, feeds)
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6, equal_nan=False)
