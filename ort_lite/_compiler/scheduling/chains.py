@@ -37,7 +37,7 @@ def with_chains(scheduled: Schedule, target: Target) -> Schedule:
         results = {store.detail for stage in group.stages for nest in stage.nests for store in nest.stores}
         if isinstance(group, ContractionGroup):
             x = group.contraction.source
-            is_private = x in makers and readers[x] == 1 and whole[x] is None
+            is_private = len(results) == 1 and x in makers and readers[x] == 1 and whole[x] is None
             members = _members_of(makers[x], group.contraction, scheduled, target) if is_private else []
             if members and _can_follow(members, group.contraction):
                 groups = [other for other in groups if other is not makers[x]]

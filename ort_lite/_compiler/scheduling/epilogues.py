@@ -8,7 +8,7 @@ For ``np.maximum(x @ w + bias, 0)`` the algorithm computes a tile of the product
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from ort_lite._compiler.program import steps
@@ -65,20 +65,44 @@ def ends_of_epilogues(program: Program) -> set[Step]:
     return {[*ends(step)][-1] for step in program.steps if isinstance(step, steps.Contraction)}
 
 
+def followers_of(ends: Collection[Step], program: Program) -> dict[Step, Step]:
+    """Each result that is only a map of another one, which ends an epilogue, with that. The epilogue can store both."""
+    results = [*map(steps.before_reshapes, program.results)]
+    stored, found = {step for step in results if step in ends}, {}
+    for result in (step for step in results if isinstance(step, steps.Map) and step not in ends):
+        between = steps.in_order([result], stored)
+        sources = {operand for step in between for operand in step.operands} & stored
+        large = [step for step in between if step.count == result.count]
+        is_a_map = all(isinstance(step, steps.Map) and step.shape == result.shape for step in large)
+        if is_a_map and [source.shape for source in sources] == [result.shape]:
+            found[result] = sources.pop()
+    return found
+
+
 def _has_columns_last(step: Step, contraction: Step) -> bool:
     return any(math.prod(step.shape[axis:]) == contraction.shape[1] for axis in range(len(step.shape) + 1))
 
 
 def with_epilogue(
-    contraction: steps.Contraction, end: Step, lowering: Lowering, names: NameSupply, target: Target
+    contraction: steps.Contraction,
+    end: Step,
+    followers: Sequence[Step],
+    lowering: Lowering,
+    names: NameSupply,
+    target: Target,
 ) -> ContractionGroup | None:
-    """The group that stores ``end``. None unless each of its elements reads the contraction's at the same place."""
+    """The group that stores ``end`` and its followers. None unless each element reads just its own of the others."""
     pitch, first_row, rows, first_column, columns = (symbol.size for symbol in TILE)
     row, column = (Variable(names.name("i"), size) for size in contraction.shape)
     place = flat_index([0 if x.extent == 1 else x.size for x in (row, column)], contraction.shape)
     index = unravelled(place, end.shape)
     value = lowering.value(end, index) if end is contraction else lowering.computed(end, index)
-    nest = Nest((row, column), (Load(end.dtype, (), index, end),), (value,)).rewritten({}, finish=_with_offset)
+    stores = tuple(Load(step.dtype, (), index, step) for step in (end, *followers))
+    later = Nest((row, column), stores[1:], tuple(lowering.computed(step, index) for step in followers))
+    if not all(x is stores[0] or isinstance(x.detail, steps.Input | steps.Constant) for x in later.loads):
+        return None
+    later = later.rewritten({}, finish=lambda x: value if x is stores[0] else x)
+    nest = Nest((row, column), stores, (value, *later.values)).rewritten({}, finish=_with_offset)
     if {load.offset for load in nest.loads if load.detail is contraction} != {place}:
         return None
     down, across = (Variable(names.name("i"), extent) for extent in (rows, columns))

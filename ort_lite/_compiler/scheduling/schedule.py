@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from ort_lite._compiler.program.expressions import Size, exact_quotient
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Shape, flat_index
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.scheduling.epilogues import ends_of_epilogues, with_epilogue
+from ort_lite._compiler.scheduling.epilogues import ends_of_epilogues, followers_of, with_epilogue
 from ort_lite._compiler.scheduling.idioms import with_idioms
 from ort_lite._compiler.scheduling.loop_body import Load
 from ort_lite._compiler.scheduling.loop_fusion import Fuser
@@ -27,6 +28,7 @@ _MOST_FUSED_HORIZONTALLY = 8  # materialized steps of one shape that a nest comp
 class _Settings(NamedTuple):
     target: Target
     is_small: bool
+    followers: dict[Step, Step]  # each with the end of its epilogue
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,10 +57,11 @@ def schedule(
     """
     program = with_idioms(program)
     program, partial = (program, set()) if is_small else split_reductions(program)
-    ends, settings = ends_of_epilogues(program), _Settings(target, is_small)
+    ends = ends_of_epilogues(program)
+    settings = _Settings(target, is_small, followers_of(ends, program) if ends else {})
     if into:
         return _schedule_update(program, partial | ends, *into, settings)
-    in_place = ends | set(filter(needs_a_loop, program.steps)) | _multiplied_concatenations(program)
+    in_place = {*ends, *settings.followers, *filter(needs_a_loop, program.steps)} | _multiplied_concatenations(program)
     scheduled = _schedule(program, partial | ends, in_place, settings)
     if any(
         buffer is None
@@ -148,9 +151,12 @@ class _Scheduler:
         self._add({shape}, Nest(variables_in(*index), stores, values))
 
     def add_whole_arrays(self) -> None:
+        waiting = defaultdict[Step, list[Step]](list)
         for step in reversed(self._readers):
             is_due = step in self.needed and step not in self._scheduled and step.count != 0
-            if is_due and not self._add_as_epilogue(step):
+            if is_due and self._can_wait_for_its_epilogue(step):
+                waiting[self._settings.followers[step]].append(step)
+            elif is_due and not self._add_with_followers(step, waiting[step]):
                 alike = [
                     other
                     for other in reversed(self._readers)
@@ -160,13 +166,28 @@ class _Scheduler:
                 self._add(set(siblings), self._fuser.lowering.nest_for(siblings, index, variables_in(*index)))
             self._scheduled.add(step)
 
-    def _add_as_epilogue(self, step: Step) -> bool:
+    def _can_wait_for_its_epilogue(self, step: Step) -> bool:
+        """It must read nothing else that is materialized, since that would be scheduled too early."""
+        read = [other for other, readers in self._readers.items() if step in readers]
+        return read == [self._settings.followers.get(step)] and read[0] in self.needed
+
+    def _add_with_followers(self, step: Step, followers: list[Step]) -> bool:
+        """Whether the step became an epilogue. Followers that cannot be in that get loops of their own."""
+        if followers and self._add_as_epilogue(step, followers):
+            return True
+        for follower in followers:
+            index = tuple(map(self._names.index, follower.shape))
+            self._add({follower}, self._fuser.lowering.nest_for([follower], index, variables_in(*index)))
+        return self._add_as_epilogue(step, [])
+
+    def _add_as_epilogue(self, step: Step, followers: list[Step]) -> bool:
+        lowering, target = self._fuser.lowering, self._settings.target
         for contraction in self._contractions:
             is_private = self._readers[contraction] == {step} and contraction not in self.needed
             may_follow = is_private and isinstance(step, steps.Map) and step.count == contraction.count
             if contraction is not step and not may_follow:
                 continue
-            if group := with_epilogue(contraction, step, self._fuser.lowering, self._names, self._settings.target):
+            if group := with_epilogue(contraction, step, followers, lowering, self._names, target):
                 self.needed.update(load.detail for nest in group.stages[0].nests for load in nest.loads)
                 self.needed.update(contraction.operands)
                 self._scheduled.add(contraction)
@@ -178,6 +199,8 @@ class _Scheduler:
         """Whether ``other`` needs the same loops, and all its consumers are already scheduled."""
         is_ready = other in self.needed and other not in self._scheduled and self._readers[other] <= self._scheduled
         if any(other in self._readers[contraction] for contraction in self._contractions):
+            return False
+        if other in self._settings.followers.values():  # which wait for it
             return False
         if not is_ready or other.shape != step.shape or needs_a_loop(other) != needs_a_loop(step):
             return False
@@ -191,4 +214,4 @@ class _Scheduler:
         producers = {member.step for member in fused.producers}
         self.needed.update({load.detail for nest in fused.nests for load in nest.loads} - producers)
         self._scheduled |= keys | producers
-        self.groups.append(tiled(fused, self._names, *self._settings))
+        self.groups.append(tiled(fused, self._names, self._settings.target, self._settings.is_small))

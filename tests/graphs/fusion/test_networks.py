@@ -77,6 +77,17 @@ def test_a_tensor_that_the_caller_reads_too_has_both_layouts(every_region_gains)
     assert_like_stock(session, model, (2, 5), (1, 1))
 
 
+def test_an_epilogue_stores_a_sum_beside_its_activation(every_region_gains):
+    net = Network("batch", "height", "width", 12)
+    total = net.Add(net.dense("x", 12, 12), "x")
+    model = net.model(net.LeakyRelu(total), total)
+    (region,) = planned(model)[1].regions
+    assert [type(group) for group in region.code.schedule.groups] == [ContractionGroup]
+    session = InferenceSession(model, fuse=True)
+    assert len(session.custom_nodes()) == 1
+    assert_like_stock(session, model, (2, 9), (1, 1), (0, 2))
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_layer_is_in_a_region_and_only_the_models_outputs_are_transposed(name, every_region_gains):
     model = NETWORKS[name](16)
