@@ -68,7 +68,7 @@ def ends_of_epilogues(program: Program) -> set[Step]:
 def followers_of(ends: Collection[Step], program: Program) -> dict[Step, Step]:
     """Each result that is only a map of another one, which ends an epilogue, with that. The epilogue can store both."""
     results = [*map(steps.before_reshapes, program.results)]
-    stored, found = {step for step in results if step in ends}, {}
+    stored, found = {step for step in results if step in ends}, dict[Step, Step]()
     for result in (step for step in results if isinstance(step, steps.Map) and step not in ends):
         between = steps.in_order([result], stored)
         sources = {operand for step in between for operand in step.operands} & stored
@@ -97,7 +97,7 @@ def with_epilogue(
     place = flat_index([0 if x.extent == 1 else x.size for x in (row, column)], contraction.shape)
     index = unravelled(place, end.shape)
     value = lowering.value(end, index) if end is contraction else lowering.computed(end, index)
-    stores = tuple(Load(step.dtype, (), index, step) for step in (end, *followers))
+    stores: tuple[Value, ...] = tuple(Load(step.dtype, (), index, step) for step in (end, *followers))
     later = Nest((row, column), stores[1:], tuple(lowering.computed(step, index) for step in followers))
     if not all(x is stores[0] or isinstance(x.detail, steps.Input | steps.Constant) for x in later.loads):
         return None
