@@ -150,6 +150,19 @@ def test_it_fails_where_numpy_does(body, x, places, message):
         run_on(session_of(body, X, PLACES, kernels="compiled"), x, places)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x, i: (np.isclose(i, 3, atol=2), np.isclose(i, 300, atol=297), np.isclose(i > 0, True)),
+        lambda x, i: (np.isclose(0.1, x, 0, 0), np.isclose(i, len(i), atol=2)),
+        lambda x, i: (np.concatenate([x, 0.5], axis=None), np.concatenate([i, 200], axis=None) * 2, np.append(x, 0.5)),
+        lambda x, i: (np.delete(x, (0, 2)), np.delete(x, i[0]), np.searchsorted(x, x, sorter=(1, 0, 2))),
+    ],
+)
+def test_python_numbers_and_tuples_mean_what_they_do_to_numpy(body):
+    check(body, np.float32([0.1, -2, 3]), np.uint8([1, 4, 250]), shapes=["dynamic"], tolerance=0)
+
+
 def in_fortran_order(x, i):
     y = x.ravel().copy()
     y.reshape((-1, len(x)), order="F")[0] = 7

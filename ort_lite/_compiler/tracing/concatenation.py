@@ -29,6 +29,10 @@ from ort_lite._compiler.tracing.views import broadcast_to, moveaxis, ravel, with
 
 @implements(np.concatenate)
 def _concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Array:
+    arrays = list(arrays)
+    if axis is None and dtype is None and arrays:  # only here does a Python number take its neighbours' type
+        dtype = common_type(*arrays)
+        arrays = [new(step_as(x, dtype)) for x in arrays]
     parts = [ravel(x) if axis is None else as_array(x) for x in arrays]
     if not parts or not parts[0].sizes:
         raise ValueError("need at least one array to concatenate, of rank 1 or more")
@@ -60,7 +64,7 @@ implements(np.dstack)(lambda tup: _concatenate([np.atleast_3d(as_array(x)) for x
 implements(np.column_stack)(
     lambda tup: _concatenate([x if x.ndim > 1 else np.atleast_2d(x).T for x in map(as_array, tup)], 1)
 )
-implements(np.append)(lambda arr, values, axis=None: _concatenate([arr, values], axis))
+implements(np.append)(lambda arr, values, axis=None: _concatenate([as_array(arr), as_array(values)], axis))
 
 
 @implements(np.block)

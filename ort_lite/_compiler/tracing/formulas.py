@@ -77,7 +77,10 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 @implements(np.isclose, elementwise=True)
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Any:
-    a, b = as_array(a), b if python_type_of(b) else as_array(b) * 1.0
+    a = a if python_type_of(a) and not python_type_of(b) else as_array(a)
+    b = b if python_type_of(b) else as_array(b)
+    if common_type(b).kind in "biu":  # the difference of two integers could wrap
+        b = b * 1.0
     is_close = (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
     return is_close | (np.isnan(a) & np.isnan(b)) if equal_nan else is_close
 

@@ -54,7 +54,7 @@ def _require_sorted(table: Array, name: str) -> None:
 
 @implements(np.searchsorted)
 def _checked_searchsorted(a: Any, v: Any, side: str = "left", sorter: Any = None) -> Any:
-    a = a if sorter is None else _as_table(a)[sorter]
+    a = a if sorter is None else _as_table(a)[as_array(sorter)]
     _require_sorted(_sample(_as_table(a), v), "searchsorted")
     return _searchsorted(a, v, side)
 

@@ -163,5 +163,5 @@ implements(np.extract, on_data=True)(lambda condition, arr: _compress(ravel(cond
 def _delete(arr: Any, obj: Any, axis: Any = None) -> Array:
     x, axis = (ravel(arr), 0) if axis is None else (as_array(arr), shapes.one_axis(axis, np.ndim(arr)))
     is_kept = new(steps.broadcast(steps.constant(True), (x.sizes[axis],)))
-    is_kept[obj] = False
+    is_kept[obj, ...] = False  # a tuple lists places on the one axis
     return new(selected(x.step, axis, is_kept.step))
