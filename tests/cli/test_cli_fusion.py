@@ -30,7 +30,7 @@ def twice(x: NDArray[np.float32]) -> NDArray[np.float32]:
 
 
 def gated(scale=0.5, last="Add", x=X):
-    """A MatMul, which stays, and a chain, which fuses."""
+    """A chain, which fuses, after a MatMul. That joins it in a session, and stays in a file."""
     nodes = [
         node("MatMul", ["x", "weights"], ["product"], "project"),
         node("Tanh", ["product"], ["bounded"], "bound"),
@@ -78,12 +78,16 @@ def test_bench_lists_the_costliest_nodes_with_their_shapes(command, no_starts, o
 
 
 def test_bench_shows_before_and_after(command, no_starts):
+    model = gated()
+    model.graph.node.append(node("Hardmax", ["y"], ["winners"], "choose"))
+    model.graph.output[0].name = "winners"
+    onnx.save(model, "model.onnx")
     output = command("bench model.onnx --fuse --input x.npy --seconds 0")
     regions, before, after = re.split(r"Time by operator \w+ fusion", output)
-    assert "bound, rescale, shift, join" in regions and re.search(r"Left out.*project", regions, re.DOTALL)
+    assert "project, bound, rescale, shift, join" in regions and re.search(r"Left out.*choose", regions, re.DOTALL)
     assert "Tanh" in before and "Tanh" not in after
     assert re.search(r"regions +compiled +1 ", after)
-    assert re.search(r"region of bound, rescale, shift and 1 more +\[64, 512\]", after)
+    assert re.search(r"region of project, bound, rescale and 2 more +\[64, 512\]", after)
     assert re.search(r"unfused .* 1\.00 *\n +fused ", after)
 
 
@@ -152,7 +156,7 @@ def test_a_compiled_folder_is_run_timed_and_compared(command, open_model, no_sta
     command("run out --input x.npy -o y.npz")
     np.testing.assert_allclose(np.load("y.npz")["y"], expected(), atol=2e-5)
     output = command("bench out --dim n=0..9 --seconds 0")
-    assert re.search(rf"compiled +{TIME} +{TIME} at n=", output) and "MatMul" in output and "Tanh" not in output
+    assert re.search(rf"compiled +{TIME} +{TIME} at n=", output) and "Fused_" in output and "Tanh" not in output
     assert re.search(r"y +at most", command("compare model.onnx out --dim n=0..9 --seconds 0 --check"))
     assert "'y'" in command("compare out model.onnx --input x.npy --seconds 0 --check --tolerance 0", status=1)
     assert "compiled already, so leave out --fuse" in command("bench out --fuse", status=1)
@@ -192,7 +196,7 @@ def test_optimize_writes_regions_that_a_stock_runtime_runs(command):
 def test_compare_one_model_fused_and_unfused(command, models):
     output = command(f"compare {models} --input x.npy --seconds 0")
     assert "No tensor differs" in output and "No tensor holds a NaN" in output
-    (error,) = re.findall(r"bound, rescale, shift and 1 more +at most \S+, or (\S+) of", output)
+    (error,) = re.findall(r"project, bound, rescale and 2 more +at most \S+, or (\S+) of", output)
     assert 0 < float(error) < 1e-6  # two ways to compute tanh
 
 

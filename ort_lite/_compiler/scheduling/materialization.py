@@ -32,7 +32,7 @@ def terms_of_reduction(step: Step) -> Size | None:
     if isinstance(step, steps.Reduce):
         return math.prod(step.source.shape[axis] for axis in step.axes)
     if isinstance(step, steps.Contraction):
-        return step.layer.taps * step.layer.channels  # type: ignore[no-any-return]
+        return step.layer.taps * step.layer.channels
     return step.source.shape[-1] if isinstance(step, steps.MatMul) else None
 
 
