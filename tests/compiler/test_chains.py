@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compiling import assert_like_numpy, operator_for, run_on, session_of
+from compiling import assert_like_numpy, check, operator_for, run_on, session_of
 from numpy.lib.stride_tricks import sliding_window_view
 
 from support import IS_SOAK, normal
@@ -100,6 +100,22 @@ def test_a_chain_matches_numpy_on_any_count_of_threads(body):
 @pytest.mark.parametrize("body", CHAINS if IS_SOAK else CHAINS[:1])
 def test_bands_of_any_size_stay_inside_their_buffers(body):
     check_chain(body, SHAPES, "dynamic", "checked")
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "channels"),
+    [
+        (lambda x: filtered(x.astype(np.float32) / 255), np.uint8, 64),
+        pytest.param(
+            lambda x: filtered(x @ np.rint(8 * EXPAND) / np.float64(3)), np.float32, 4, marks=pytest.mark.sweep
+        ),
+    ],
+    ids=["from bytes", "to float64"],
+)
+def test_the_links_of_a_chain_may_differ_in_type(body, dtype, channels):
+    x = np.rint(abs(normal(1, 5, 6, channels)) * 40).astype(dtype)
+    assert "a chain" in operator_for(body, [x]).explain(x)
+    check(body, x, shapes=["static"])
 
 
 @pytest.mark.parametrize("body", [read_twice, also_an_output])

@@ -49,7 +49,10 @@ def emit_chain(group: Chain, scope: Scope) -> None:
     *inner, last = (member.contraction for member in group.members)
     for step in inner:
         checked_count(step.shape, scope)
-    links = [Link(_layer(member.contraction, scope), functools.partial(compute, member)) for member in group.members]
+    links = [
+        Link(_layer(member.contraction, scope), result_of(member).dtype, functools.partial(compute, member))
+        for member in group.members
+    ]
     with when(_has_results(last, scope)):
         chain(_flat(inner[0].source, scope.inner()), links, parcel)
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ort_lite._base.element_types import DType
 from ort_lite._compiler.kernels.resources import parallel, scratch
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines.contractions.blocking import ceiling
@@ -42,6 +43,7 @@ class Link(NamedTuple):
     """
 
     layer: Layer
+    dtype: DType  # of what its epilogue stores
     compute: Callable[..., None]
 
 
@@ -60,6 +62,10 @@ class _Stage(NamedTuple):
     @property
     def elements(self) -> Number:
         return self.rows * self.link.layer.columns
+
+    @property
+    def bytes(self) -> Number:
+        return self.elements * self.link.dtype.itemsize
 
     def reach(self, lines: Number) -> Number:
         """At most how many lines of its input so many of its own read."""
@@ -133,28 +139,28 @@ def _cut(batch: Number, stages: Sequence[_Stage]) -> _Cut:
     for stage in reversed(stages):  # ``scale`` of its lines go into one of the last stage's
         layer = stage.link.layer
         if stage is not stages[-1]:
-            whole = whole + batch * stage.axis.count * stage.elements
-            of_a_line = of_a_line + scale * stage.elements
+            whole = whole + batch * stage.axis.count * stage.bytes
+            of_a_line = of_a_line + scale * stage.bytes
         rows = smaller(index(layer.taps * layer.channels * layer.columns) // _WEIGHTS_A_ROW, _MANY_ROWS)
         fewest = larger(fewest, ceiling(rows, larger(index(scale * stage.rows), 1)))
         scale *= stage.axis.stride
         if stage is not stages[0]:  # moving the shared lines must not outweigh computing the new ones
             fewest = larger(fewest, (stage.span - stage.axis.stride) // scale)
-    wanted, most = ceiling(lines * of_a_line, _CACHED // 4), larger(lines // fewest, 1)
+    wanted, most = ceiling(lines * of_a_line, _CACHED), larger(lines // fewest, 1)
     bands = Cell(1)  # a power of two shares evenly among the usual counts of threads
     with while_loop(lambda: (bands.get() < wanted) & (2 * bands.get() <= most)):
         bands.add(bands.get())
     count = where(bands.get() >= _MANY_BANDS, smaller(wanted, most), bands.get())
-    gains = (whole >= _LEAST_CUT // 4) & (batch * count >= _FEWEST_BANDS)
+    gains = (whole >= _LEAST_CUT) & (batch * count >= _FEWEST_BANDS)
     return _Cut(where(gains, 1, index(batch)), where(gains, count, 1))
 
 
 class _Buffer:
     """Some lines of a stage's result, counted through all the images."""
 
-    def __init__(self, stage: _Stage, lines: Number, like: Tensor) -> None:
+    def __init__(self, stage: _Stage, lines: Number) -> None:
         self._elements = stage.elements
-        self._memory = scratch(lines * stage.elements, like.dtype)
+        self._memory = scratch(lines * stage.elements, stage.link.dtype)
         self._start, self._stop = Cell(0), Cell(0)
 
     def move_to(self, start: Vector, stop: Vector) -> Vector:
@@ -188,7 +194,7 @@ def _run_bands(
     buffers, lines = list[_Buffer](), ceiling(stages[-1].axis.count, cut.bands)
     for stage, reader in zip(stages[-2::-1], stages[:0:-1], strict=True):
         lines = where(cut.bands > 1, reader.reach(lines), stage.axis.count)
-        buffers.insert(0, _Buffer(stage, cut.images * lines, x))
+        buffers.insert(0, _Buffer(stage, cut.images * lines))
     band, end = Cell(first), Cell(last)
     with while_loop(lambda: band.get() < end.get()):
         with when(_claim(claims, band.get())):
