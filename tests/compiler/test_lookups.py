@@ -84,10 +84,20 @@ def test_frames_of_long_audio_take_little_memory():
         np.testing.assert_array_equal(run_on(runner, audio)[0], frames(audio))
 
 
+def test_a_decimating_filter_reads_its_taps_as_vectors():
+    def decimated(signal, taps):
+        return np.convolve(signal, taps, "same")[::2]
+
+    inputs = normal(301), normal(31)
+    assert "31 broadcast" not in operator_for(decimated, inputs).explain(*inputs)
+    check(decimated, *inputs, shapes=["static"])
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(
     "function",
     [
+        lambda x: sliding_window_view(x, 17, axis=1)[:, ::4].max(-1),
         lambda x: sliding_window_view(x, (9, 9))[::3, 5:1:-2],
         lambda x: sliding_window_view(x, 70, axis=1)[1:, 2::4, ::9],
         lambda x: sliding_window_view(x.T, 66, axis=0)[3, 2:],

@@ -19,6 +19,7 @@ from ort_lite._compiler.tracing.storage import View
 from ort_lite._compiler.tracing.views import moveaxis
 
 _MOST_SLICES = 64  # a larger window is gathered
+_WIDEST_SLICED = 16  # and so is a wider one: with a stride, its vectors would be filled from one slice a lane
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
@@ -29,7 +30,7 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
     if len(axes) != len(widths):
         raise ValueError(f"the window has {len(widths)} sizes, but slides along {len(axes)} axes")
     count = math.prod(widths)
-    is_small = isinstance(count, int) and 0 < count <= _MOST_SLICES
+    is_small = isinstance(count, int) and 0 < count <= _MOST_SLICES and max(widths, default=0) <= _WIDEST_SLICED
     for at, width in zip(axes, widths, strict=True):
         message = f"a window of {{}} does not fit axis {at} of the shape {{}}"
         assumptions().require(at_least(windows.sizes[at], width), ValueError, message, width, x.sizes)
