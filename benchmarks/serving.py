@@ -29,7 +29,7 @@ Run = Callable[[zoo.Feeds], Any]
 _STOCK, _OURS, _FOLDER = "stock", "ours", "folder"
 _STEADY_SECONDS, _MOST_STEADY_ROUNDS = 2, 500
 _QUICK_START, _QUICK_STARTS = 1, 3  # a start of under a second is tried three times
-_SECONDS_TO_COMPILE = {"kokoro": 45}  # beyond stock's start; 20 for the others
+_SECONDS_TO_COMPILE = dict.fromkeys(zoo.FAMILIES["convolutional"], 30) | {"kokoro": 60}  # beyond stock's; else 20
 
 
 class _Start(NamedTuple):
