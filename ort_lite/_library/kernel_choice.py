@@ -17,7 +17,7 @@ from ort_lite._compiler.codegen.entry_point import CompiledProgram
 from ort_lite._compiler.kernels.entry import ABSENT, UNTYPED
 from ort_lite._compiler.machine.backend import Job
 from ort_lite._compiler.machine.fingerprint import fingerprint
-from ort_lite._compiler.tracing.assumptions import SizeNeeded
+from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._custom_ops import registry
 from ort_lite._custom_ops.compiled_node import CompiledNode
 from ort_lite._custom_ops.operator import AnyOperator

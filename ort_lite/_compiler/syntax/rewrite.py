@@ -16,8 +16,8 @@ from typing import Any
 from ort_lite._compiler import bytecode
 from ort_lite._compiler.syntax import scopes
 from ort_lite._compiler.syntax.backend import Backend, Jump, Return, Variable
-from ort_lite._compiler.syntax.expressions import BACKEND as BACKEND
 from ort_lite._compiler.syntax.expressions import (
+    BACKEND,
     BLOCK_MARK,
     RUNTIME,
     Expressions,

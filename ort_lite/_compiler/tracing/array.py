@@ -17,12 +17,11 @@ from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
-from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, ONLY_ON_DATA, TAKING_OUT, Recorded, record_call, title_of
-from ort_lite._compiler.tracing.dispatch import leaves as leaves
+from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, ONLY_ON_DATA, TAKING_OUT, leaves, record_call, title_of
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.iteration import Items
-from ort_lite._compiler.tracing.numbers import Number, forced, number_for, reads_input
-from ort_lite._compiler.tracing.recorded import Intercepting
+from ort_lite._compiler.tracing.numbers import Number, forced, number_for
+from ort_lite._compiler.tracing.recorded import Intercepting, Recorded
 from ort_lite._compiler.tracing.shapes import require_shape
 from ort_lite._compiler.tracing.storage import Storage, View
 
@@ -170,7 +169,7 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return call(np.compress, (condition, self, *arguments), keywords)
 
     def item(self, *position: Any) -> Any:
-        if not reads_input(self.step) or assumptions().only_elementwise:
+        if not steps.reads_data(self.step) or assumptions().only_elementwise:
             return forced(self.step, _DATA_AS_NUMBER).item(*position)
         if not position:
             assumptions().require(
@@ -181,7 +180,7 @@ class Array(Recorded, NDArrayOperatorsMixin):
 
     def as_number(self) -> Any:
         """Its one element as a Python number, unless it is a constant."""
-        if self.step.is_known or (assumptions().only_elementwise and reads_input(self.step)):
+        if self.step.is_known or (assumptions().only_elementwise and steps.reads_data(self.step)):
             return self
         return Number(self.in_python_type())
 
@@ -191,7 +190,7 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return steps.cast(self.step, np.dtype({"b": bool, "f": float, "c": complex}.get(self.dtype.kind, int)))
 
     def tolist(self) -> Any:
-        if reads_input(self.step) and not assumptions().only_elementwise:
+        if steps.reads_data(self.step) and not assumptions().only_elementwise:
             return record_call(np.ndarray.tolist, (self,), {})
         return forced(self.step, _DATA_AS_NUMBER).tolist()
 
@@ -256,7 +255,7 @@ class Array(Recorded, NDArrayOperatorsMixin):
         return np.square(self) if is_square else super().__pow__(exponent)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        if reads_input(self.step):
+        if steps.reads_data(self.step):
             tracing().rebind_methods()
         array = np.array(forced(self.step, _NEEDING_REAL_ARRAY), dtype)
         array.flags.writeable = bool(copy)

@@ -22,7 +22,6 @@ from ort_lite._compiler.tracing.assumptions import Assumptions, current_assumpti
 from ort_lite._compiler.tracing.claims import at_least
 from ort_lite._compiler.tracing.handlers import Tracing
 from ort_lite._compiler.tracing.limits import MOST_STEPS, too_many_steps
-from ort_lite._compiler.tracing.numbers import reads_input
 from ort_lite._compiler.tracing.storage import Storage
 from ort_lite._compiler.tracing.top_k import with_selections
 
@@ -200,7 +199,7 @@ def _run_once(body: Body, known: Tracing) -> list[Step]:
 def _force_numbers_in_text(known: Assumptions) -> None:
     """The body could compute with such a text."""
     for step in known.in_text.values():
-        if not reads_input(step):
+        if not steps.reads_data(step):
             constant_folding.array_of(step, known.forced)
 
 

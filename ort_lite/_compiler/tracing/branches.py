@@ -19,10 +19,10 @@ from ort_lite._compiler.refusals import is_refusal
 from ort_lite._compiler.syntax.backend import Block, Signal, Variable
 from ort_lite._compiler.tracing import barriers
 from ort_lite._compiler.tracing.alternatives import Either, Lost, either, possible
-from ort_lite._compiler.tracing.array import Array, leaves, mapped, result
+from ort_lite._compiler.tracing.array import Array, mapped, result
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.carried import EVERY_EXIT, FALSE, SIGNAL, Builder, Fact, Table, layout_of
-from ort_lite._compiler.tracing.dispatch import FUNCTIONS, implements, record_call
+from ort_lite._compiler.tracing.dispatch import FUNCTIONS, implements, leaves, record_call
 from ort_lite._compiler.tracing.elementwise import step_as, stored_as
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import Number, python_type_of

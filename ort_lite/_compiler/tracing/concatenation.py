@@ -12,11 +12,11 @@ from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.sizes import quotient, remainder
 from ort_lite._compiler.program.steps import Step, with_size
 from ort_lite._compiler.tracing import shapes
-from ort_lite._compiler.tracing.array import Array, as_array, leaves, new, number_type
+from ort_lite._compiler.tracing.array import Array, as_array, new, number_type
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import at_least, divisible
 from ort_lite._compiler.tracing.creation import GridIndexer
-from ort_lite._compiler.tracing.dispatch import implements
+from ort_lite._compiler.tracing.dispatch import implements, leaves
 from ort_lite._compiler.tracing.elementwise import common_type, step_as
 from ort_lite._compiler.tracing.histograms import repeated_positions
 from ort_lite._compiler.tracing.numbers import as_size, number_for

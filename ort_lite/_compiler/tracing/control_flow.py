@@ -24,7 +24,7 @@ from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.iteration import ENDLESS, Items, OpenRange, items_of
 from ort_lite._compiler.tracing.lists import GrowingList
 from ort_lite._compiler.tracing.loops import Loop
-from ort_lite._compiler.tracing.numbers import BOOL, Number, apply, reads_input, truth_of
+from ort_lite._compiler.tracing.numbers import BOOL, Number, apply, truth_of
 from ort_lite._compiler.tracing.side_effects import Watch
 from ort_lite._compiler.tracing.staging import Site
 
@@ -52,7 +52,7 @@ class ControlFlow(Backend):
             return truth_of(~equal(iter(value).length, 0))
         if not isinstance(value, Array | Number) or value.step.is_known:
             return bool(value)
-        if tracing().lessons.prefers_python and not reads_input(value.step):
+        if tracing().lessons.prefers_python and not steps.reads_data(value.step):
             return bool(value)
         if isinstance(value, Number):
             return value if value.python_type is bool else operator.ne(value, 0)
@@ -70,7 +70,7 @@ class ControlFlow(Backend):
             return truth
         if condition.claim and not late_in(condition.claim.margin) and not known.staging.is_in_test:
             return bool(condition)
-        known.lessons.has_chosen |= not reads_input(condition.step)
+        known.lessons.has_chosen |= not steps.reads_data(condition.step)
         return condition
 
     def negation(self, condition: Any) -> Any:
@@ -105,7 +105,9 @@ class ControlFlow(Backend):
         if isinstance(container, Array | GrowingList) and (whole := as_array(container)).ndim == 1:
             return self.truth((whole == item).any())
         is_of_numbers = type(container) in (tuple, list, set, frozenset) and all(map(branches.scalar_kind, container))
-        if is_of_numbers and any(isinstance(x, Array | Number) and reads_input(x.step) for x in (item, *container)):
+        if is_of_numbers and any(
+            isinstance(x, Array | Number) and steps.reads_data(x.step) for x in (item, *container)
+        ):
             return functools.reduce(operator.or_, (self.truth(item == member) for member in container), False)
         return test(item, container)
 

@@ -10,8 +10,7 @@ import numpy as np
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.handlers import refuse_if_trapping
 from ort_lite._compiler.tracing.pairs import ON_PARTS
-from ort_lite._compiler.tracing.recorded import Intercepting
-from ort_lite._compiler.tracing.recorded import Recorded as Recorded
+from ort_lite._compiler.tracing.recorded import Intercepting, Recorded
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -13,12 +13,13 @@ from ort_lite._compiler.program.sizes import quotient
 from ort_lite._compiler.program.steps import Step, with_size
 from ort_lite._compiler.routines import fourier
 from ort_lite._compiler.tracing import barriers, pairs
-from ort_lite._compiler.tracing.array import Array, as_array, leaves, new, with_numpy
+from ort_lite._compiler.tracing.array import Array, as_array, new, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least
-from ort_lite._compiler.tracing.dispatch import Recorded, implements, takes_complex
+from ort_lite._compiler.tracing.dispatch import implements, leaves, takes_complex
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import FLOAT64, as_size, number_for, python_type_of
+from ort_lite._compiler.tracing.recorded import Recorded
 from ort_lite._compiler.tracing.shapes import one_axis
 
 _OPPOSITE_NORMS = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}

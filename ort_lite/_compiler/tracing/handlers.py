@@ -21,7 +21,8 @@ from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.reachability import is_compilers, is_installed
-from ort_lite._compiler.tracing.assumptions import SizeNeeded, assumptions, refuse
+from ort_lite._compiler.refusals import SizeNeeded
+from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
 from ort_lite._compiler.tracing.limits import StepCount
 from ort_lite._compiler.tracing.nesting import Nesting

@@ -8,12 +8,13 @@ from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import INT64
 from ort_lite._compiler.tracing import bounds, shapes
-from ort_lite._compiler.tracing.array import Array, as_array, constant, leaves, new, with_numpy
+from ort_lite._compiler.tracing.array import Array, as_array, constant, new, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
-from ort_lite._compiler.tracing.dispatch import Recorded, implements
+from ort_lite._compiler.tracing.dispatch import implements, leaves
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.nesting import LARGEST_COMPUTED
 from ort_lite._compiler.tracing.numbers import FLOAT64, number_for, python_type_of
+from ort_lite._compiler.tracing.recorded import Recorded
 from ort_lite._compiler.tracing.views import ravel
 from ort_lite._compiler.vectors.vector import computed_as
 

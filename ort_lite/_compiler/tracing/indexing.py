@@ -9,11 +9,12 @@ import numpy as np
 from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing import shapes
-from ort_lite._compiler.tracing.array import Array, as_array, constant, leaves, new, result, with_numpy
-from ort_lite._compiler.tracing.dispatch import Recorded, implements
+from ort_lite._compiler.tracing.array import Array, as_array, constant, new, result, with_numpy
+from ort_lite._compiler.tracing.dispatch import implements, leaves
 from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, stored_as, write_out
 from ort_lite._compiler.tracing.gathers import gather, line_at, short_list
 from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of
+from ort_lite._compiler.tracing.recorded import Recorded
 from ort_lite._compiler.tracing.scatters import scatter
 from ort_lite._compiler.tracing.selection import flattened, nonzero, selected, true_positions, unselected
 from ort_lite._compiler.tracing.slicing import Span

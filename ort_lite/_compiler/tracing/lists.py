@@ -20,7 +20,7 @@ from ort_lite._compiler.program.expressions import Size
 from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.tracing import shapes
 from ort_lite._compiler.tracing.alternatives import Lost
-from ort_lite._compiler.tracing.array import Array, as_array, leaves, mapped, new
+from ort_lite._compiler.tracing.array import Array, as_array, mapped, new
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.branches import as_integer, readable
 from ort_lite._compiler.tracing.carried import (
@@ -37,7 +37,7 @@ from ort_lite._compiler.tracing.carried import (
     storage_of,
 )
 from ort_lite._compiler.tracing.claims import at_least
-from ort_lite._compiler.tracing.dispatch import implements, record_call
+from ort_lite._compiler.tracing.dispatch import implements, leaves, record_call
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.iteration import Items
 from ort_lite._compiler.tracing.numbers import number_for

@@ -24,9 +24,10 @@ from ort_lite._compiler.program.steps import INT64, Step
 from ort_lite._compiler.tracing import claims, pairs
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import Claim
-from ort_lite._compiler.tracing.dispatch import Recorded, record_call
+from ort_lite._compiler.tracing.dispatch import record_call
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.nesting import LARGEST_COMPUTED
+from ort_lite._compiler.tracing.recorded import Recorded
 
 BOOL, FLOAT64 = np.dtype(np.bool_), np.dtype(np.float64)
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "f": float, "c": complex}
@@ -86,14 +87,14 @@ class Number(Recorded):
 
     def _placeholder(self, caller: FrameType) -> str:
         in_text = assumptions().in_text
-        if not assumptions().only_elementwise and reads_input(self.step) and not self.is_only_shown(caller):
+        if not assumptions().only_elementwise and steps.reads_data(self.step) and not self.is_only_shown(caller):
             refuse("computing with the text of a loop's index or of the data", "put it straight in raise or require")
         text = f"<{self.step.size}>" if isinstance(self.step, steps.SizeValue) else f"<number {len(in_text)}>"
         in_text[text] = self.step
         return text
 
     def __format__(self, specification: str) -> str:
-        if specification and not reads_input(self.step):
+        if specification and not steps.reads_data(self.step):
             return format(self._forced(), specification)
         return self._placeholder(sys._getframe(1))
 
@@ -178,14 +179,10 @@ _ATTRIBUTE_AS_NUMBER = (
 
 def forced(step: Step, refusal: tuple[str, str]) -> Any:
     """The array that a step holds, if sizes and constants settle it."""
-    if reads_input(step):
+    if steps.reads_data(step):
         tracing().rewrite_methods()
         refuse(*refusal)
     return constant_folding.array_of(step, assumptions().forced)
-
-
-def reads_input(step: Step) -> bool:
-    return steps.reads_data(step)
 
 
 def is_formula_of_sizes(step: Step) -> bool:
@@ -323,7 +320,7 @@ def in_math(function: Any, *arguments: Any) -> Number:
     result = apply(IN_C.get(function, function), FLOAT64, *operands)
     were_finite = functools.reduce(_both, (apply(np.isfinite, BOOL, operand) for operand in operands))
     holds = apply(np.less_equal, BOOL, were_finite, apply(np.isfinite, BOOL, result))
-    if reads_input(result):  # only the data can be infinite
+    if steps.reads_data(result):  # only the data can be infinite
         were_numbers = functools.reduce(_both, (apply(np.equal, BOOL, operand, operand) for operand in operands))
         holds = _both(holds, apply(np.less_equal, BOOL, were_numbers, apply(np.equal, BOOL, result, result)))
     assumptions().check(holds, ValueError, f"{function.__name__} of {{}} has no finite, real result", operands[0])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler.maths import erf, erfc
+from ort_lite._compiler.program import steps
 from ort_lite._compiler.syntax.backend import Variable
 from ort_lite._compiler.tracing import iteration, numbers, pairs
 from ort_lite._compiler.tracing.alternatives import Either, without
@@ -45,7 +46,7 @@ def _float(value: Any = 0.0) -> Any:
 
 def _complex(*arguments: Any, **keywords: Any) -> Any:
     parts = [*map(_as_number, arguments)]
-    if keywords or not any(isinstance(x, Number) and numbers.reads_input(x.step) for x in parts):
+    if keywords or not any(isinstance(x, Number) and steps.reads_data(x.step) for x in parts):
         return complex(*arguments, **keywords)
     if len(parts) == 1 or complex in map(python_type_of, parts):
         return parts[0] + (parts[1] * 1j if parts[1:] else 0j)
@@ -183,7 +184,7 @@ _MATH_OF_DATA: dict[Any, Any] = {
 
 
 def _in_math_of_data(function: Any, ufunc: Any, *arguments: Any) -> Any:
-    if any(isinstance(x, Array | Number) and numbers.reads_input(x.step) for x in arguments):
+    if any(isinstance(x, Array | Number) and steps.reads_data(x.step) for x in arguments):
         return _in_math(function, ufunc, *arguments)
     return function(*arguments)
 

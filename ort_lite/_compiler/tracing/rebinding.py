@@ -21,12 +21,12 @@ from ort_lite._compiler.reachability import LIBRARIES, PURE_PACKAGES, is_compile
 from ort_lite._compiler.snapshot import CACHED_FUNCTION, Snapshot
 from ort_lite._compiler.syntax.rewrite import rewritten_code
 from ort_lite._compiler.tracing import stand_ins
-from ort_lite._compiler.tracing.array import constant, is_traced_type, leaves, mapped
+from ort_lite._compiler.tracing.array import constant, is_traced_type, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.control_flow import CONTROL_FLOW
-from ort_lite._compiler.tracing.dispatch import FUNCTIONS, Recorded
+from ort_lite._compiler.tracing.dispatch import FUNCTIONS, leaves
 from ort_lite._compiler.tracing.handlers import tracing
-from ort_lite._compiler.tracing.recorded import Proxy
+from ort_lite._compiler.tracing.recorded import Proxy, Recorded
 from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")

@@ -8,8 +8,8 @@ from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import assumptions
-from ort_lite._compiler.tracing.dispatch import Recorded
 from ort_lite._compiler.tracing.numbers import BOOL, Number, claim_of, size_of
+from ort_lite._compiler.tracing.recorded import Recorded
 
 
 def record_requirement(condition: Any, message: str, *details: Any) -> None:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ort_lite._compiler import type_tests
-from ort_lite._compiler.tracing.array import Array, call, leaves, mapped, result, with_numpy
+from ort_lite._compiler.tracing.array import Array, call, mapped, result, with_numpy
 from ort_lite._compiler.tracing.concatenation import Joiner
 from ort_lite._compiler.tracing.creation import GridIndexer
-from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, Recorded, implements
+from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, implements, leaves
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.python_builtins import BEHAVIOURS, for_each_option
-from ort_lite._compiler.tracing.recorded import Proxy
+from ort_lite._compiler.tracing.recorded import Proxy, Recorded
 
 
 class FunctionProxy(Proxy):

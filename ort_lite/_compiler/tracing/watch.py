@@ -20,8 +20,9 @@ from typing import Any
 from ort_lite._compiler import bytecode
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.reachability import LIBRARIES, is_compilers, package_of, reachable
-from ort_lite._compiler.tracing.array import Array, leaves
+from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
+from ort_lite._compiler.tracing.dispatch import leaves
 from ort_lite._compiler.tracing.recorded import Recorded
 
 _NOT_ABOUT_TYPES = (LookupError, ArithmeticError, ImportError, NameError, OSError, StopIteration, GeneratorExit)
