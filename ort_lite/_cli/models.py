@@ -17,7 +17,7 @@ from ort_lite._cli.display import abridged, print_left_out, print_regions, print
 from ort_lite._cli.sizes import Sizes
 from ort_lite._library.compiled_folder import LIBRARY_FILE
 from ort_lite._library.linker import oldest_glibc
-from ort_lite._session.fusion import GRAPH_FILE
+from ort_lite._session.fusion import GRAPH_FILE, WEIGHTS_FILE
 from ort_lite.export import compile_model, export_library
 
 
@@ -120,9 +120,7 @@ def export(options: Namespace) -> None:
 def compile(options: Namespace) -> None:
     compile_model(options.model, options.output, cpu=options.cpu, arch=options.arch, dims=Sizes.of(options.dim).typical)
     folder = Path(options.output)
-    files = [
-        path for path in (folder / GRAPH_FILE, folder / f"{GRAPH_FILE}.data", folder / LIBRARY_FILE) if path.exists()
-    ]
+    files = [path for path in (folder / GRAPH_FILE, folder / WEIGHTS_FILE, folder / LIBRARY_FILE) if path.exists()]
     listed = ", ".join(f"{path.name} ({size_text(path.stat().st_size)})" for path in files)
     print(f"Wrote {options.output}: {listed}.")
     _print_glibc(folder / LIBRARY_FILE)

@@ -32,7 +32,7 @@ from ort_lite._host.regions import CompiledRegion
 from ort_lite._library import kernel_choice, linker
 from ort_lite._library.linker import CCompiler, LinkedKernel, Requirements
 from ort_lite._session.draft import Draft
-from ort_lite._session.fusion import GRAPH_FILE
+from ort_lite._session.fusion import GRAPH_FILE, WEIGHTS_FILE
 from ort_lite._session.opener import Opening
 from ort_lite.graphs._fusion.fused_graph import drop_unused_imports
 from ort_lite.graphs._fusion.region_code import RegionCode, Signature, compile_all, name_by_content
@@ -82,7 +82,7 @@ def _writing(folder: Path, model: Any) -> Iterator[Path]:
         return
     if not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; name a folder to write")
-    for name in (GRAPH_FILE, f"{GRAPH_FILE}.data", LIBRARY_FILE):
+    for name in (GRAPH_FILE, WEIGHTS_FILE, LIBRARY_FILE):
         protect_model(folder / name, model)
     if (earlier := folder / GRAPH_FILE).exists() and not Source.of(earlier).mentions([COMPILED_DOMAIN]):
         raise FileExistsError(f"{earlier} is no compiled model, and would be lost; name another folder")

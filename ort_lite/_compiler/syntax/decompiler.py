@@ -20,15 +20,13 @@ from dataclasses import dataclass, field
 from types import CodeType
 
 from ort_lite._compiler.syntax.blocks import Block, blocks_of, load, on_line, store
+from ort_lite._compiler.syntax.source import definition
 
 
 def decompiled(code: CodeType) -> ast.FunctionDef:
     """Raises ``Unreadable`` at any other construct."""
-    (function,) = ast.parse("def f(): pass").body
-    assert isinstance(function, ast.FunctionDef)
-    function.name, function.args = code.co_name, _parameters(code)
     structure = _Structure(blocks_of(code))
-    function.body = structure.statements(structure.start, None, ())
+    function = definition(code.co_name, _parameters(code), structure.statements(structure.start, None, ()))
     return ast.fix_missing_locations(on_line(function, code.co_firstlineno))
 
 
@@ -36,12 +34,10 @@ def _parameters(code: CodeType) -> ast.arguments:
     names = (ast.arg(name) for name in code.co_varnames)
     positional = [next(names) for _ in range(code.co_argcount)]
     named = [next(names) for _ in range(code.co_kwonlyargcount)]
-    rest, named_rest = (next(names) if code.co_flags & flag else None for flag in _STARS)
+    stars = inspect.CO_VARARGS, inspect.CO_VARKEYWORDS
+    rest, named_rest = (next(names) if code.co_flags & flag else None for flag in stars)
     only = code.co_posonlyargcount
     return ast.arguments(positional[:only], positional[only:], rest, named, [None] * len(named), named_rest, [])
-
-
-_STARS = inspect.CO_VARARGS, inspect.CO_VARKEYWORDS
 
 
 @dataclass

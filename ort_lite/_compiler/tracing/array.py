@@ -17,7 +17,15 @@ from ort_lite._compiler.program.sizes import Shape
 from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.claims import equal
-from ort_lite._compiler.tracing.dispatch import ELEMENTWISE, ONLY_ON_DATA, TAKING_OUT, leaves, record_call, title_of
+from ort_lite._compiler.tracing.dispatch import (
+    ELEMENTWISE,
+    ONLY_ON_DATA,
+    TAKING_OUT,
+    has_stand_in,
+    leaves,
+    record_call,
+    title_of,
+)
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.iteration import Items
 from ort_lite._compiler.tracing.numbers import Number, forced, number_for
@@ -350,7 +358,7 @@ def as_array(value: Any) -> Array:
     if isinstance(value, Intercepting):
         value = record_call(np.asarray, (value,), {})
         return value if isinstance(value, Array) else value.refuse_use()
-    if isinstance(value, list | tuple) and any(isinstance(leaf, Recorded) for leaf in leaves(value)):
+    if isinstance(value, list | tuple) and has_stand_in(value):
         return record_call(np.stack, (value,), {})
     if isinstance(value, np.ndarray) and type(value) is not np.ndarray:
         refuse(f"a {type(value).__name__}", "use a plain array")

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from ort_lite._base.element_types import DType
-from ort_lite._base.errors import describe_exception
 from ort_lite._compiler.program import blocks, steps
 from ort_lite._compiler.program.blocks import Binding, Block, Check, Effect, Guard
 from ort_lite._compiler.program.expressions import Computed, Size, Turn, late_in
@@ -36,11 +35,6 @@ def routine(
     step = steps.Routine(tuple(operands), BOOL, (), function, types, tuple(sizes), tuple(settings.items()), may_fail)
     tracing().note(step, is_effect=may_fail)
     return step.results
-
-
-def fail_here(error: Exception) -> None:
-    """A run that comes this far in the open block fails with the error."""
-    tracing().levels[-1].effects.append(vars(error).get("guard") or Guard(-1, describe_exception(error)))
 
 
 class Arm:

@@ -128,10 +128,8 @@ def attempt(block: Callable[[], Signal], mistakes: tuple[type[Exception], ...] =
             what = f"a loop or a branch on the data in which tracing raises {describe_exception(error)}"
             refuse(what, "mend that error, or call only functions that compile")
         known.refuse_if_caught(type(error))
-        if "guard" in vars(error):
-            barriers.fail_here(error)
-        else:
-            known.levels[-1].effects.append(Check(FALSE, *with_details(describe_exception(error), ()), type(error)))
+        failure = vars(error).get("guard") or Check(FALSE, *with_details(describe_exception(error), ()), type(error))
+        known.levels[-1].effects.append(failure)
         return None, error
 
 

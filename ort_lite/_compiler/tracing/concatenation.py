@@ -24,7 +24,7 @@ from ort_lite._compiler.tracing.selection import taken
 from ort_lite._compiler.tracing.shapes import one_axis
 from ort_lite._compiler.tracing.slicing import Span
 from ort_lite._compiler.tracing.sorting import argsort
-from ort_lite._compiler.tracing.views import broadcast_to, moveaxis, ravel, with_shape
+from ort_lite._compiler.tracing.views import broadcast_to, moveaxis, ravel, with_axis, with_rank
 
 
 @implements(np.concatenate)
@@ -79,7 +79,7 @@ def _block(arrays: Any) -> Array:
 
     def joined(part: Any, depth: int) -> Array:
         if not depth:
-            return with_shape(x := as_array(part), (1,) * (rank - x.ndim) + x.sizes)
+            return with_rank(as_array(part), rank)
         return _concatenate([joined(member, depth - 1) for member in part], -depth, dtype=dtype)
 
     depth, blocks = depth_of(arrays), [*map(as_array, leaves(arrays))]
@@ -89,14 +89,13 @@ def _block(arrays: Any) -> Array:
 
 @implements(np.insert, on_data=True)
 def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
-    x, axis = (ravel(arr), 0) if axis is None else (as_array(arr), one_axis(axis, np.ndim(arr)))
+    x, axis = with_axis(arr, axis)
     if isinstance(obj, slice) or as_array(obj).dtype.kind not in "iu" or as_array(obj).ndim > 1:
         refuse("np.insert at these places", "give an integer, or a vector of integers")
     places, size, lead = as_array(obj).astype(np.int64), x.shape[axis], (slice(None),) * axis
     is_inside = ((places >= -size) & (places <= size)).all()
     assumptions().check(is_inside.step, IndexError, "np.insert at a place outside an axis of size {}", x.sizes[axis])
-    added = new(step_as(values, x.dtype))
-    added = with_shape(added, (1,) * (x.ndim - added.ndim) + added.sizes)
+    added = with_rank(new(step_as(values, x.dtype)), x.ndim)
     if places.sizes in ((), (1,)):
         added, at = (added, places[0]) if places.ndim else (moveaxis(added, 0, axis), obj)
         middle = new(shapes.broadcast_to(added.step, with_size(x.sizes, axis, added.sizes[axis])))
@@ -218,7 +217,7 @@ def _repeated(step: Step, axis: int, times: Size, is_tiled: bool) -> Step:
 @implements(np.tile)
 def _tile(A: Any, reps: Any) -> Array:
     x, counts = as_array(A), shapes.as_shape(reps)
-    step = with_shape(x, (1,) * (len(counts) - x.ndim) + x.sizes).step
+    step = with_rank(x, len(counts)).step
     for axis, times in enumerate(counts, len(step.shape) - len(counts)):
         step = _repeated(step, axis, times, is_tiled=True)
     return new(step)

@@ -21,7 +21,7 @@ from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.carried import EVERY_EXIT
 from ort_lite._compiler.tracing.claims import equal
 from ort_lite._compiler.tracing.handlers import tracing
-from ort_lite._compiler.tracing.iteration import ENDLESS, Items, OpenRange, items_of
+from ort_lite._compiler.tracing.iteration import ENDLESS, RANGE_ITERATOR, Items, OpenRange, items_of
 from ort_lite._compiler.tracing.lists import GrowingList
 from ort_lite._compiler.tracing.loops import Loop
 from ort_lite._compiler.tracing.numbers import BOOL, Number, apply, truth_of
@@ -81,8 +81,7 @@ class ControlFlow(Backend):
     def identical(self, left: Any, right: Any) -> Any:
         for one, other in ((left, right), (right, left)):
             if isinstance(one, Either) and other is None:
-                flags = [flag for flag, option in one.options if option is None]
-                return Number(any_of(flags)) if flags else False
+                return _is_none(one) if _may_be_none(one) else False
             if isinstance(one, Either):
                 return branches.distributed(one, lambda option, other=other: self.identical(option, other))  # type: ignore[misc]
             if isinstance(one, Number) and one.python_type is bool and type(other) is bool:
@@ -137,10 +136,10 @@ class ControlFlow(Backend):
     def proceed(self, signal: Signal, rest: Block, variables: Sequence[Variable]) -> Signal:
         if not isinstance(signal, Either):
             return rest() if signal is None else signal
-        if not (flags := [flag for flag, option in signal.options if option is None]):
+        if not _may_be_none(signal):
             return signal
-        jump = either(option for option in signal.options if option[1] is not None)
-        return branches.branch(Number(any_of(flags)), rest, lambda: jump, variables)
+        jump = _without_none(signal)
+        return branches.branch(_is_none(signal), rest, lambda: jump, variables)
 
     def returned(self, signal: Signal) -> Any:
         return branches.readable(branches.distributed(signal, super().returned))
@@ -169,7 +168,7 @@ class ControlFlow(Backend):
         for item in iterable:
             signal = self.proceed(signal, lambda item=item: body(item), _live_throughout(variables))
             signal = _renamed(signal, {Jump.CONTINUE: None})
-            if not any(option is None for option in possible(signal)):
+            if not _may_be_none(signal):
                 break
             if items and tracing().staging.clock - start > _MOST_WORK:
                 _prefer_a_loop(body.__code__, [body, items.source], variables)
@@ -194,10 +193,9 @@ class ControlFlow(Backend):
 
         with _unrolled_if_refused(site, 0 if site in tracing().lessons.by_choice else None):
             signal = Loop(site, None, turn, variables, [test, body]).record()
-        ended = [option for option in signal.options if option[1] is not None] if isinstance(signal, Either) else []
-        if not ended:
+        if not isinstance(signal, Either):
             refuse("a loop that never ends", "give it a test or a break")
-        return self._ended(_renamed(either(ended), {_Exhausted: None}), orelse, variables)
+        return self._ended(_renamed(_without_none(signal), {_Exhausted: None}), orelse, variables)
 
     def _repeated_in_python(
         self, test: Block, body: Block, orelse: Block | None, variables: Sequence[Variable]
@@ -211,7 +209,7 @@ class ControlFlow(Backend):
                 break
             if condition is True:
                 signal = _renamed(body(), {Jump.CONTINUE: None})
-            if isinstance(signal, Number) or (isinstance(signal, Either) and any(x is None for x in possible(signal))):
+            if isinstance(signal, Number) or (isinstance(signal, Either) and _may_be_none(signal)):
                 known.lessons.stays_a_loop[site] = True
                 known.lessons.by_choice.discard(site)
                 known.start_again()
@@ -224,13 +222,24 @@ class ControlFlow(Backend):
 
     def _ended(self, signal: Signal, orelse: Block | None, variables: Sequence[Variable]) -> Signal:
         """``signal`` is None where the loop ran out."""
-        if orelse is None or not any(option is None for option in possible(signal)):
+        if orelse is None or not _may_be_none(signal):
             return _renamed(signal, {Jump.BREAK: None})
         if signal is None:
             return orelse()
-        flags = [flag for flag, option in signal.options if option is None]
-        left = _renamed(either(option for option in signal.options if option[1] is not None), {Jump.BREAK: None})
-        return branches.branch(Number(any_of(flags)), orelse, lambda: left, _live_throughout(variables))
+        left = _renamed(_without_none(signal), {Jump.BREAK: None})
+        return branches.branch(_is_none(signal), orelse, lambda: left, _live_throughout(variables))
+
+
+def _may_be_none(value: Any) -> bool:
+    return any(option is None for option in possible(value))
+
+
+def _is_none(value: Either) -> Number:
+    return Number(any_of([flag for flag, option in value.options if option is None]))
+
+
+def _without_none(value: Either) -> Any:
+    return either((flag, option) for flag, option in value.options if option is not None)
 
 
 def _renamed(signal: Signal, names: dict[Any, Any]) -> Signal:
@@ -257,7 +266,7 @@ def _testing() -> Iterator[None]:
 
 def _stays_a_loop(items: Items, used: list[Iterator[Any]], body: Block, variables: Sequence[Variable]) -> bool:
     lessons, count = tracing().lessons, tracing().simplified(items.count)
-    if any(type(iterator) is type(iter(range(0))) for iterator in used) and _body_holds_an_iterator():
+    if any(type(iterator) is RANGE_ITERATOR for iterator in used) and _body_holds_an_iterator():
         return False
     if late_in(count):
         return True
@@ -303,7 +312,7 @@ def _body_holds_an_iterator() -> bool:
 
 def _may_run_ahead(iterable: Any) -> bool:
     """Whether nothing shows that more items were taken from it than Python would take."""
-    if type(iterable) in (enumerate, zip, reversed, itertools.product, Items, type(reversed([])), type(iter(range(0)))):
+    if type(iterable) in (enumerate, zip, reversed, itertools.product, Items, type(reversed([])), RANGE_ITERATOR):
         return not _body_holds_an_iterator()
     return not isinstance(iterable, Iterator)
 

@@ -60,6 +60,10 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def has_stand_in(value: Any) -> bool:
+    return any(isinstance(leaf, Recorded) for leaf in leaves(value))
+
+
 def title_of(function: Any) -> str:
     module = getattr(function, "__module__", None) or ""
     name = getattr(function, "__name__", repr(function))

@@ -16,10 +16,9 @@ from ort_lite._compiler.tracing import barriers, pairs
 from ort_lite._compiler.tracing.array import Array, as_array, new, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions
 from ort_lite._compiler.tracing.claims import at_least
-from ort_lite._compiler.tracing.dispatch import implements, leaves, takes_complex
+from ort_lite._compiler.tracing.dispatch import has_stand_in, implements, takes_complex
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.numbers import FLOAT64, as_size, number_for, python_type_of
-from ort_lite._compiler.tracing.recorded import Recorded
 from ort_lite._compiler.tracing.shapes import one_axis
 
 _OPPOSITE_NORMS = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
@@ -32,17 +31,13 @@ def _transform(function: Any) -> Callable[[Callable[..., Any]], Callable[..., An
         @functools.wraps(form)
         def recorded(a: Any, *arguments: Any, **keywords: Any) -> Any:
             a = as_array(a)
-            is_constant = a.step.is_known and not any(map(_is_open, leaves((arguments, keywords))))
+            is_constant = a.step.is_known and not has_stand_in((arguments, keywords))
             return with_numpy(function, (a, *arguments), keywords) if is_constant else form(a, *arguments, **keywords)
 
         takes_complex(function)
         return implements(function)(recorded)
 
     return record
-
-
-def _is_open(value: Any) -> bool:
-    return isinstance(value, Recorded)
 
 
 def _opposite(norm: Any) -> str:

@@ -19,7 +19,7 @@ from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import BOOL, number_for
 from ort_lite._compiler.tracing.slicing import Span
 from ort_lite._compiler.tracing.storage import View
-from ort_lite._compiler.tracing.views import moveaxis, ravel
+from ort_lite._compiler.tracing.views import moveaxis, with_axis
 
 _LONGEST_LIST = 8  # of constant indices that become slices, which need no gathering
 _MOST_INSPECTED = 1 << 16  # of constant indices that are computed here, to be checked before any run
@@ -102,7 +102,7 @@ def short_list(indices: Array) -> list[int]:
 
 @implements(np.take)
 def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Array:
-    a, axis = (ravel(a), 0) if axis is None else (as_array(a), shapes.one_axis(axis, np.ndim(a)))
+    a, axis = with_axis(a, axis)
     indices, size = as_array(indices), a.shape[axis]
     if mode not in ("raise", "wrap", "clip"):
         raise ValueError("mode must be one of 'clip', 'raise', or 'wrap'")
@@ -115,7 +115,7 @@ def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Arr
 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: Any = -1) -> Array:
-    arr, axis = (ravel(arr), 0) if axis is None else (as_array(arr), shapes.one_axis(axis, np.ndim(arr)))
+    arr, axis = with_axis(arr, axis)
     indices = as_array(indices)
     if indices.ndim != arr.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")

@@ -10,11 +10,10 @@ from ort_lite._compiler.program.steps import INT64
 from ort_lite._compiler.tracing import bounds, shapes
 from ort_lite._compiler.tracing.array import Array, as_array, constant, new, with_numpy
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
-from ort_lite._compiler.tracing.dispatch import implements, leaves
+from ort_lite._compiler.tracing.dispatch import has_stand_in, implements
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.nesting import LARGEST_COMPUTED
 from ort_lite._compiler.tracing.numbers import FLOAT64, number_for, python_type_of
-from ort_lite._compiler.tracing.recorded import Recorded
 from ort_lite._compiler.tracing.views import ravel
 from ort_lite._compiler.vectors.vector import computed_as
 
@@ -70,7 +69,7 @@ def _bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) -
             raise ValueError("`bins` must be 1d, when an array")
         known.check((~(edges[:-1] > edges[1:]).any()).step, ValueError, "`bins` must increase monotonically")
         return edges
-    if range is not None and not any(isinstance(leaf, Recorded) for leaf in leaves((bins, range))):
+    if range is not None and not has_stand_in((bins, range)):
         return with_numpy(np.histogram_bin_edges, (np.zeros(0, x.dtype), bins, range), {})
     first, last = _extent(x) if range is None else range
     dtype = np.result_type(first, last, x)

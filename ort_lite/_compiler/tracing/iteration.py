@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from ort_lite._compiler.tracing.numbers import as_size, number_for
 from ort_lite._compiler.tracing.recorded import Intercepting, Recorded
 
 ENDLESS, _LARGEST_STEP = 2**48, 2**10  # so that every item is a size
-_RANGE_ITERATOR = type(iter(range(0)))
+RANGE_ITERATOR = type(iter(range(0)))
 
 
 class Items(Iterator[Any]):
@@ -137,12 +136,14 @@ def items_of(iterable: Any, used: list[Iterator[Any]] | None = None) -> Items | 
     used.append(iterable)
     if type(iterable) is Items and (start := iterable.position) is not None:
         return Items(iterable.count - start, lambda turn: iterable.item(turn + start), iterable.source, iterable.verify)
-    if type(iterable) is _RANGE_ITERATOR:
+    if type(iterable) is RANGE_ITERATOR:
         _, (whole,), position = _state_of(iterable)
         return items_of(whole[position:])
     if type(iterable) is enumerate:
         _, (inner, first) = _state_of(iterable)
-        return _zipped([items_of(range(first, first + 1)), items_of(inner, used)], counts_from=1)
+        if (items := items_of(inner, used)) is None:
+            return None
+        return Items(items.count, lambda turn: (number_for(first + turn), items.item(turn)), items.source, items.verify)
     if type(iterable) is zip:
         _, inner, *is_strict = _state_of(iterable)
         return _zipped([items_of(each, used) for each in inner], is_strict=any(is_strict))
@@ -154,14 +155,14 @@ def _state_of(iterator: Any) -> Any:
     return iterator.__reduce__()
 
 
-def _zipped(found: Sequence[Items | None], counts_from: int = 0, is_strict: bool = False) -> Items | None:
+def _zipped(found: Sequence[Items | None], is_strict: bool) -> Items | None:
     parts = [part for part in found if part]
     if not parts or len(parts) < len(found):
         return None
-    known, counted = assumptions(), parts[counts_from:]
+    known = assumptions()
     for part in parts[1:] if is_strict else ():
         message = "zip() arguments have {} and {} items"
         known.require(equal(part.length, parts[0].length), ValueError, message, parts[0].length, part.length)
-    count = functools.reduce(known.smaller, map(operator.attrgetter("count"), counted))
+    count = functools.reduce(known.smaller, (part.count for part in parts))
     sources, verify = [part.source for part in parts], lambda: [part.verify() for part in parts]
     return Items(count, lambda turn: tuple(part.item(turn) for part in parts), sources, verify)

@@ -118,11 +118,6 @@ class Nesting(Assumptions):
         self.levels[-1].sizes[step] = size.size
         return size.size
 
-    def learn_here(self, claim: Claim) -> None:
-        """What a block may take as given, at its very start."""
-        self.levels[-1].facts.append(claim.margin)
-        self._truths.clear()
-
     def _proved(self, margin: Size) -> bool | None:
         if (truth := super()._proved(margin)) is not None:
             return truth
@@ -180,7 +175,8 @@ class Nesting(Assumptions):
                 self.fail(error, message, *details)
             guard = Guard(self.simplified(claim.margin), self._worded(error, message), details, error, bounds_an_index)
             self.levels[-1].effects.append(guard)
-            self.learn_here(claim)
+            self.levels[-1].facts.append(claim.margin)
+            self._truths.clear()
 
     def _add_check(self, check: Check) -> None:
         if not any(check in level.effects for level in self.levels):

@@ -9,7 +9,6 @@ tracer records them as for any other type, and ``parts`` repeats them on each pa
     (dtype('complex64'), True)
 """
 
-import dataclasses
 import weakref
 from collections.abc import Sequence
 
@@ -91,5 +90,4 @@ def _repeated(step: Step, operands: Sequence[Step]) -> Step:
             return steps.transpose(operands[0], step.order)
         case steps.Slice():
             return steps.slice_of(operands[0], step.axis, step.start, step.shape[step.axis], step.stride)
-    settings = [getattr(step, field.name) for field in dataclasses.fields(step)[2:] if field.init]
-    return type(step)(tuple(operands), part_type(step.dtype), *settings)
+    return steps.with_operands(step, operands, dtype=part_type(step.dtype))

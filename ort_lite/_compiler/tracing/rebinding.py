@@ -24,9 +24,9 @@ from ort_lite._compiler.tracing import stand_ins
 from ort_lite._compiler.tracing.array import constant, is_traced_type, mapped
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.control_flow import CONTROL_FLOW
-from ort_lite._compiler.tracing.dispatch import FUNCTIONS, leaves
+from ort_lite._compiler.tracing.dispatch import FUNCTIONS, has_stand_in, leaves
 from ort_lite._compiler.tracing.handlers import tracing
-from ort_lite._compiler.tracing.recorded import Proxy, Recorded
+from ort_lite._compiler.tracing.recorded import Proxy
 from ort_lite._compiler.tracing.stand_ins import FunctionProxy, original_of
 
 _CHANGING_MODULES = ("numpy.random", "random", "_random", "secrets", "time", "datetime", "uuid")
@@ -164,7 +164,7 @@ class Rebinding:
 
     def _call_cached(self, cached: Any, *arguments: Any, **keywords: Any) -> Any:
         """Its cache must not keep a stand-in."""
-        if any(isinstance(leaf, Recorded) for leaf in leaves((arguments, keywords))):
+        if has_stand_in((arguments, keywords)):
             return self(cached.__wrapped__)(*arguments, **keywords)
         return self(cached(*arguments, **keywords))
 

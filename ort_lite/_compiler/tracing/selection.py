@@ -15,13 +15,13 @@ from ort_lite._compiler.program import constant_folding, steps
 from ort_lite._compiler.program.expressions import late_in
 from ort_lite._compiler.program.steps import INT64, Step, with_size
 from ort_lite._compiler.routines import compaction
-from ort_lite._compiler.tracing import barriers, shapes
+from ort_lite._compiler.tracing import barriers
 from ort_lite._compiler.tracing.array import Array, as_array, call, new
 from ort_lite._compiler.tracing.assumptions import refuse
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import BOOL, number_for
-from ort_lite._compiler.tracing.views import ravel
+from ort_lite._compiler.tracing.views import ravel, with_axis
 
 
 def flattened(step: Step) -> Step:
@@ -161,7 +161,7 @@ implements(np.extract, on_data=True)(lambda condition, arr: _compress(ravel(cond
 
 @implements(np.delete, on_data=True)
 def _delete(arr: Any, obj: Any, axis: Any = None) -> Array:
-    x, axis = (ravel(arr), 0) if axis is None else (as_array(arr), shapes.one_axis(axis, np.ndim(arr)))
+    x, axis = with_axis(arr, axis)
     is_kept = new(steps.broadcast(steps.constant(True), (x.sizes[axis],)))
     is_kept[obj, ...] = False  # a tuple lists places on the one axis
     return new(selected(x.step, axis, is_kept.step))

@@ -16,7 +16,7 @@ from ort_lite._compiler.tracing.claims import at_least, equal
 from ort_lite._compiler.tracing.dispatch import implements
 from ort_lite._compiler.tracing.gathers import take_along_axis
 from ort_lite._compiler.tracing.numbers import as_size, python_type_of
-from ort_lite._compiler.tracing.views import moveaxis, ravel
+from ort_lite._compiler.tracing.views import moveaxis, with_axis
 
 _LONGEST_NETWORK = 8  # an axis of a fixed size up to this is sorted by formulas, which fuse with their neighbours
 
@@ -50,10 +50,6 @@ def _by_network(x: Array, axis: int, length: int, gives_positions: bool) -> Step
     return steps.concatenate([part.step for part in parts], axis)
 
 
-def _along(a: Any, axis: Any) -> tuple[Array, int]:
-    return (ravel(a), 0) if axis is None else (as_array(a), shapes.one_axis(axis, np.ndim(a)))
-
-
 def _sorted(x: Array, axis: int, gives_positions: bool) -> Array:
     length = x.sizes[axis]
     if isinstance(length, int) and 0 < length <= _LONGEST_NETWORK:
@@ -65,18 +61,18 @@ def _sorted(x: Array, axis: int, gives_positions: bool) -> Array:
 @implements(np.sort, on_data=True)
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
     np.sort([], kind=kind, stable=stable)  # for numpy's errors
-    return _sorted(*_along(a, axis), gives_positions=False)
+    return _sorted(*with_axis(a, axis), gives_positions=False)
 
 
 @implements(np.argsort, on_data=True)
 def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Array:
     np.sort([], kind=kind, stable=stable)
-    return _sorted(*_along(np.atleast_1d(as_array(a)), axis), gives_positions=True)
+    return _sorted(*with_axis(np.atleast_1d(as_array(a)), axis), gives_positions=True)
 
 
 def _partitioned(gives_positions: bool, a: Any, kth: Any, axis: Any, kind: Any) -> Array:
     np.partition([0], 0, kind=kind)
-    (x, axis), wanted, known = _along(a, axis), as_array(kth), assumptions()
+    (x, axis), wanted, known = with_axis(a, axis), as_array(kth), assumptions()
     if wanted.dtype.kind not in "iu":
         raise TypeError("Partition index must be integer")
     if wanted.ndim > 1:

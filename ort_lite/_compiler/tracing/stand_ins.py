@@ -9,7 +9,7 @@ from ort_lite._compiler import type_tests
 from ort_lite._compiler.tracing.array import Array, call, mapped, result, with_numpy
 from ort_lite._compiler.tracing.concatenation import Joiner
 from ort_lite._compiler.tracing.creation import GridIndexer
-from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, implements, leaves
+from ort_lite._compiler.tracing.dispatch import ALWAYS_RECORDED, has_stand_in, implements
 from ort_lite._compiler.tracing.elementwise import step_as
 from ort_lite._compiler.tracing.python_builtins import BEHAVIOURS, for_each_option
 from ort_lite._compiler.tracing.recorded import Proxy, Recorded
@@ -63,8 +63,7 @@ def for_numpy(function: Any) -> FunctionProxy:
     """numpy's own protocols miss a call with no array among its arguments, as in ``np.zeros(x.shape)``."""
 
     def behaviour(*arguments: Any, **keywords: Any) -> Any:
-        given = list(leaves((arguments, keywords)))
-        if function in ALWAYS_RECORDED or any(isinstance(value, Recorded) for value in given):
+        if function in ALWAYS_RECORDED or has_stand_in((arguments, keywords)):
             return call(function, arguments, keywords)
         return with_numpy(function, arguments, keywords)
 
@@ -73,7 +72,7 @@ def for_numpy(function: Any) -> FunctionProxy:
 
 def for_scalar_type(kind: type) -> FunctionProxy:
     def behaviour(*arguments: Any) -> Any:
-        if not any(isinstance(value, Recorded) for value in leaves(arguments)):
+        if not has_stand_in(arguments):
             return with_numpy(kind, arguments, {})
         return result(step_as(arguments[0], np.dtype(kind)))
 

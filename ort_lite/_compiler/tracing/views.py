@@ -48,6 +48,16 @@ def ravel(a: Any, order: str = "C") -> Array:
     return reshape(a, -1, order)
 
 
+def with_axis(a: Any, axis: Any) -> tuple[Array, int]:
+    """The array and the axis to work along. With ``axis=None`` that is the flattened array's only one."""
+    return (ravel(a), 0) if axis is None else (as_array(a), one_axis(axis, np.ndim(a)))
+
+
+def with_rank(x: Array, rank: int) -> Array:
+    """With leading axes of size 1, if it has fewer."""
+    return with_shape(x, (1,) * (rank - x.ndim) + x.sizes)
+
+
 @implements(np.expand_dims)
 def _expand_dims(a: Any, axis: Any) -> Array:
     a = as_array(a)
@@ -71,7 +81,7 @@ def _at_least(rank: int, x: Any) -> Array:
     x = as_array(x)
     if rank == 3 and x.ndim in (1, 2):
         return with_shape(x, (1,) * (2 - x.ndim) + x.sizes + (1,))
-    return with_shape(x, (1,) * (rank - x.ndim) + x.sizes)
+    return with_rank(x, rank)
 
 
 implements(np.atleast_1d)(functools.partial(_at_least, 1))

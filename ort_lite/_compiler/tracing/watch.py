@@ -22,7 +22,7 @@ from ort_lite._compiler.program.steps import Step
 from ort_lite._compiler.reachability import LIBRARIES, is_compilers, package_of, reachable
 from ort_lite._compiler.tracing.array import Array
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
-from ort_lite._compiler.tracing.dispatch import leaves
+from ort_lite._compiler.tracing.dispatch import has_stand_in
 from ort_lite._compiler.tracing.recorded import Recorded
 
 _NOT_ABOUT_TYPES = (LookupError, ArithmeticError, ImportError, NameError, OSError, StopIteration, GeneratorExit)
@@ -82,8 +82,7 @@ def _is_users(frame: FrameType) -> bool:
 def _has_real_type(frame: FrameType) -> bool:
     if "type" not in frame.f_code.co_names or frame.f_builtins["type"] is not type:
         return False
-    values = leaves(dict(frame.f_locals))
-    return bytecode.asks_for_type(frame.f_code) and any(isinstance(value, Recorded) for value in values)
+    return bytecode.asks_for_type(frame.f_code) and has_stand_in(dict(frame.f_locals))
 
 
 def _may_reject_stand_in(error: BaseException, trace: TracebackType | None, real_attributes: frozenset[str]) -> bool:
@@ -96,10 +95,10 @@ def _may_reject_stand_in(error: BaseException, trace: TracebackType | None, real
     if any(_is_users(frame) or is_compilers(frame.f_globals.get("__name__")) for frame in frames):
         return False
     names = bytecode.names_in_expression(trace.tb_frame.f_code, trace.tb_lasti, real_attributes)
-    return _holds_stand_in([value for name, value in trace.tb_frame.f_locals.items() if name in names])
+    return _reaches_stand_in([value for name, value in trace.tb_frame.f_locals.items() if name in names])
 
 
-def _holds_stand_in(values: list[Any]) -> bool:
+def _reaches_stand_in(values: list[Any]) -> bool:
     """Also in the containers and objects among them, as far as a short search goes."""
     found = itertools.islice(reachable(values, _contents), _MOST_SEEN)
     return any(isinstance(value, Recorded) for value in found)
