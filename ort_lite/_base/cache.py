@@ -169,7 +169,6 @@ class NewFolder:
         # No path is used twice, so a reader cannot mix the files of an evicted entry with those of its successor.
         self.path = entry / secrets.token_hex(8)
         self.path.mkdir(mode=0o700)
-        self.is_in_cache = index is not None
         self._index = index
 
     def publish(self, key: str | None) -> Path:

@@ -10,7 +10,7 @@ import types
 import pytest
 
 from ort_lite._compiler.syntax.backend import UNBOUND, Backend, Jump
-from ort_lite._compiler.syntax.rewrite import rewritten_code, why_left_alone
+from ort_lite._compiler.syntax.rewrite import rewritten_code
 
 PLAIN = Backend()
 CALLS = 0
@@ -18,7 +18,7 @@ CALLS = 0
 
 def rewritten(function, backend=PLAIN):
     code = rewritten_code(function.__code__, backend)
-    assert code is not function.__code__, why_left_alone(code, backend)
+    assert code is not function.__code__
     return types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
 
 
@@ -164,16 +164,11 @@ def test_assert_in_a_notebook():
 
 
 @pytest.mark.parametrize(
-    ("body", "reason"),
-    [
-        ("if n: yield n", "a yield"),
-        ("if n: return locals()", "locals"),
-        ("try: pass\n    finally:\n        if n: return 1", "finally"),
-    ],
+    "body", ["if n: yield n", "if n: return locals()", "try: pass\n    finally:\n        if n: return 1"]
 )
-def test_what_is_left_alone(body, reason):
+def test_what_is_left_alone(body):
     code = from_cell(f"def f(n):\n    {body}\n").__code__
-    assert rewritten_code(code, PLAIN) is code and reason in why_left_alone(code, PLAIN)
+    assert rewritten_code(code, PLAIN) is code
 
 
 def test_an_edited_file_is_not_used(tmp_path):

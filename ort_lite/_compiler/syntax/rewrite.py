@@ -38,27 +38,20 @@ class LeftAlone(Exception):
 
 
 def rewritten_code(code: CodeType, backend: Backend) -> CodeType:
-    """The code itself, if it has no control flow or must be left alone."""
-    return _attempt(code, code.co_filename, backend)[0]
-
-
-def why_left_alone(code: CodeType, backend: Backend) -> str | None:
-    return _attempt(code, code.co_filename, backend)[1]
+    """The code itself, if it has no control flow, has no source, or would not keep its meaning."""
+    return _rewritten_code(code, code.co_filename, backend)  # the code objects of two files may be equal
 
 
 @functools.lru_cache(maxsize=1024)
-def _attempt(code: CodeType, file: str, backend: Backend) -> tuple[CodeType, str | None]:
-    """Code objects of two files may be equal."""
-    if not bytecode.has_jumps(code):
-        return code, None
-    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR) or (tree := tree_of(code)) is None:
-        return code, "no source, or source that has changed since it ran"
-    if obstacle := _obstacle(tree):
-        return code, obstacle
+def _rewritten_code(code: CodeType, file: str, backend: Backend) -> CodeType:
+    if not bytecode.has_jumps(code) or code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        return code
+    if (tree := tree_of(code)) is None or _has_obstacle(tree):
+        return code
     try:
-        return rewrite(code, tree, backend), None
-    except LeftAlone as reason:
-        return code, str(reason)
+        return rewrite(code, tree, backend)
+    except LeftAlone:
+        return code
 
 
 def rewrite(code: CodeType, tree: ast.FunctionDef, backend: Backend) -> CodeType:
@@ -80,22 +73,22 @@ def rewrite(code: CodeType, tree: ast.FunctionDef, backend: Backend) -> CodeType
     return _finished(made, code.co_name, code.co_qualname, objects)
 
 
-def _obstacle(function: ast.FunctionDef) -> str | None:
-    for node in scopes.in_scope(function.body):
-        match node:
-            case ast.Yield() | ast.YieldFrom():
-                return "a yield"
-            case ast.ClassDef():
-                return "a class statement"
-            case ast.Name(id=found) | ast.Attribute(attr=found) if found in _SEEING_FRAMES:
-                return found
-            case ast.Name(id="eval") | ast.Call(func=ast.Name(id="vars" | "dir"), args=[]):
-                return "code that reads its own variables by name"
-            case ast.Try() | ast.TryStar() if scopes.may_jump(node.finalbody + (node.body if node.orelse else [])):
-                return "a jump in a finally, or in a try with an else"
-            case ast.TryStar() if scopes.may_jump([node]):
-                return "a jump beside except*"
-    return None
+def _has_obstacle(function: ast.FunctionDef) -> bool:
+    return any(map(_is_obstacle, scopes.in_scope(function.body)))
+
+
+def _is_obstacle(node: ast.AST) -> bool:
+    """Whether it would mean something else once the blocks are functions, and their jumps are results."""
+    match node:
+        case ast.Name(id="eval") | ast.Call(func=ast.Name(id="vars" | "dir"), args=[]):
+            return True
+        case ast.Name(id=found) | ast.Attribute(attr=found):
+            return found in _SEEING_FRAMES
+        case ast.TryStar():
+            return scopes.may_jump([node])
+        case ast.Try():  # a jump in a finally, or one that must skip an else
+            return scopes.may_jump(node.finalbody + (node.body if node.orelse else []))
+    return isinstance(node, ast.Yield | ast.YieldFrom | ast.ClassDef)
 
 
 def _bare(arguments: ast.arguments) -> ast.arguments:
@@ -239,7 +232,7 @@ class _Function:
             case ast.AugAssign(target=ast.Name(id=target)) if target in self._watched:
                 read = ast.Assign([name(target, ast.Store())], call(BACKEND, "read", name(target)))
                 return [read, self._expressions.visit(node)]
-            case ast.FunctionDef() if not _obstacle(node):
+            case ast.FunctionDef() if not _has_obstacle(node):
                 _Function(node, self._owner, self._numbers, self._watched)
                 return [node]
             case ast.FunctionDef() | ast.AsyncFunctionDef():
