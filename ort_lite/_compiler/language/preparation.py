@@ -33,10 +33,10 @@ _OPERATORS: dict[type, str] = {
     **{ast.Lt: "lt", ast.LtE: "le", ast.Eq: "eq", ast.NotEq: "ne", ast.GtE: "ge", ast.Gt: "gt"},
 }
 _COLLECTIONS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp, ast.JoinedStr)
-_FUNCTIONS = "define a function outside the kernel, and pass it what it needs"
+_NO_DEFINITIONS = "define a function outside the kernel, and pass it what it needs"
 _REFUSED: dict[type, str] = {
     **dict.fromkeys(_COLLECTIONS, f"{values.NO_ARRAYS}. An @inline function may have lists"),
-    **dict.fromkeys((ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), _FUNCTIONS),
+    **dict.fromkeys((ast.Lambda, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef), _NO_DEFINITIONS),
     **dict.fromkeys((ast.Try, ast.TryStar, ast.With), "a kernel has no try and no with"),
     **dict.fromkeys((ast.Import, ast.ImportFrom), "import outside the kernel"),
     **dict.fromkeys((ast.Yield, ast.YieldFrom, ast.Await), "a kernel has no generators"),

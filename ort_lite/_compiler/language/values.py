@@ -65,11 +65,9 @@ def present(value: Any) -> Any:
 
 
 def is_number(value: Any) -> bool:
-    return (
-        not value.lanes
-        if isinstance(value, Vector)
-        else isinstance(value, int | float | np.integer | np.floating | np.bool_)
-    )
+    if isinstance(value, Vector):
+        return not value.lanes
+    return isinstance(value, int | float | np.integer | np.floating | np.bool_)
 
 
 def dtype_of(number: Any) -> Any:

@@ -35,7 +35,7 @@ def _search_some(first: Number, last: Number, x: Tensor, positions: Tensor, leng
 
 
 def _narrow(row: Tensor, start: Cell, stop: Cell, is_max: bool) -> None:
-    """To the one element. A row with a NaN is left whole."""
+    """Shrinks ``start:stop`` to the first extreme element. A row with a NaN is left whole."""
     width, choose = lanes.width(row), larger if is_max else smaller
     block = _BLOCK * width
     latest = row.size - block  # the last block overlaps the one before it

@@ -25,27 +25,8 @@ from ort_lite._compiler.vectors import trace
 from ort_lite._compiler.vectors.lanes import Number, full, through_libm, width
 from ort_lite._compiler.vectors.vector import FLOAT64, INT64, Vector, fma, index, larger, smaller, where
 
-_RADICES = (
-    4,
-    2,
-    3,
-    5,
-    7,
-    11,
-    13,
-    17,
-    19,
-    23,
-    29,
-    31,
-    37,
-    41,
-    43,
-    47,
-    53,
-    59,
-    61,
-)  # past these a convolution is quicker
+# For a larger prime factor, a convolution is quicker.
+_RADICES = (4, 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61)
 _USUAL_RADICES = (4, 2, 3, 5)
 _LARGEST_UNROLLED = 7
 _MOST_PASSES = 64

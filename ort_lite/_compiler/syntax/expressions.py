@@ -1,6 +1,8 @@
 """The control flow inside expressions: ``a if c else b``, ``and``, ``or``, ``not``, ``is``, chains and comprehensions.
 
-0 <= i < n      becomes      chain(0, (lambda a, b: a <= b, lambda: i), (lambda a, b: a < b, lambda: n))
+    0 <= i < n      becomes      chain(0, lambda a, b: a <= b, lambda: i, lambda a, b: a < b, lambda: n)
+
+An operand that Python may skip becomes a function, which the backend calls or not.
 """
 
 import ast

@@ -1,8 +1,10 @@
 """Which variables may still be read after a statement. The others need not be merged or carried.
 
-for t in range(n):      at the head, ``total`` is live, and ``term`` and ``t`` are not
-    term = x[t] * 2
-    total += term
+    for t in range(n):
+        term = x[t] * 2
+        total += term
+
+At this loop's head, ``total`` is live, and ``term`` and ``t`` are not.
 """
 
 import ast

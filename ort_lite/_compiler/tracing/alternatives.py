@@ -17,7 +17,7 @@ from ort_lite._compiler.reachability import is_compilers, package_of
 from ort_lite._compiler.tracing.assumptions import assumptions, refuse
 from ort_lite._compiler.tracing.dispatch import record_call
 from ort_lite._compiler.tracing.numbers import BOOL, apply
-from ort_lite._compiler.tracing.recorded import Intercepting, Recorded
+from ort_lite._compiler.tracing.recorded import ARITHMETIC_METHODS, Intercepting, Recorded
 
 
 @dataclass(frozen=True)
@@ -97,21 +97,7 @@ def _define(name: str, function: Callable[..., Any], is_reflected: bool = False)
     setattr(Either, f"__{name}__", lambda self, *others: self.each(applied, *others))
 
 
-for _name in (
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and",
-    "or",
-    "xor",
-    "matmul",
-):
+for _name in (*ARITHMETIC_METHODS, "matmul"):
     _define(f"r{_name}", getattr(operator, f"__{_name}__"), is_reflected=True)
     _define(f"i{_name}", getattr(operator, f"__i{_name}__"))
     _define(_name, getattr(operator, f"__{_name}__"))

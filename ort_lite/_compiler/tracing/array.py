@@ -29,7 +29,7 @@ from ort_lite._compiler.tracing.dispatch import (
 from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.iteration import Items
 from ort_lite._compiler.tracing.numbers import Number, forced, number_for
-from ort_lite._compiler.tracing.recorded import Intercepting, Recorded
+from ort_lite._compiler.tracing.recorded import ARITHMETIC_METHODS, Intercepting, Recorded
 from ort_lite._compiler.tracing.shapes import require_shape
 from ort_lite._compiler.tracing.storage import Storage, View
 
@@ -490,5 +490,5 @@ def _in_place(name: str) -> None:
     setattr(Array, f"__i{name}__", lambda self, other: (compute if self.is_scalar else mutate)(self, other))
 
 
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor"):
+for _name in ARITHMETIC_METHODS:
     _in_place(_name)

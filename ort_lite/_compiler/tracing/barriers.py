@@ -1,9 +1,11 @@
-"""Records routines, loops and branches. A block is traced once, on parameters for what it carries.
+"""Records routines, loops and branches.
 
-with Turns(n) as turns:                   # for i in range(n):
-    total = turns.carry(zero)
-    grown = ...                           #     total += x[i]
-(final,) = turns.finish([grown])
+    with Turns(n) as turns:                   # for i in range(n):
+        total = turns.carry(zero)
+        grown = ...                           #     total += x[i]
+    (final,) = turns.finish([grown])
+
+A block is traced once, on parameters for what it carries.
 """
 
 from collections.abc import Callable, Sequence

@@ -130,18 +130,18 @@ def _staged_first(body: Body, known: Tracing, fixes_small_sizes: bool) -> Progra
         if "is_too_long" in vars(error) and (first := known.lessons.first_refusal):  # it has been unrolled in vain
             vars(first).update(vars(error))
             raise first from None
-        refusal = error
+        staged_refusal = error
     known.__init__(known.actual, known.speculates, choices)  # type: ignore[misc]
     known.lessons.prefers_python = True
     try:
         return _trace(body, known, fixes_small_sizes)
     except SizeNeeded as need:
-        raise SizeNeeded(f"{need}, since {refusal}{place_of(refusal)}") from None
+        raise SizeNeeded(f"{need}, since {staged_refusal}{place_of(staged_refusal)}") from None
     except TypeError as error:
         if not is_refusal(error):
             raise
-        vars(refusal).update(vars(error))
-    raise refusal
+        vars(staged_refusal).update(vars(error))
+    raise staged_refusal
 
 
 def _trace(body: Body, known: Tracing, fixes_small_sizes: bool) -> Program:

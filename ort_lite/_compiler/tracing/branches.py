@@ -1,4 +1,12 @@
-"""Branches on the data. Both sides are traced from the same state, and what they leave is merged."""
+"""Branches on the data. Both sides are traced from the same state, and what they leave is merged.
+
+    if x[0] > 0:                 branch(x[0] > 0)
+        y[0], n = 1, 2               yield update(y), 2
+    else:                            yield y, 3
+        n = 3                    y, n = its results
+
+A side that raises becomes a check that fails, and the variables then take the other side's values.
+"""
 
 import contextlib
 import dis
@@ -165,6 +173,7 @@ def readable(value: Any) -> Any:
 
 
 def distributed(value: Any, function: Callable[[Any], Any], roots: Sequence[Any] = ()) -> Any:
+    """``function(value)``, with a branch for each option if the value is an ``Either``."""
     if not isinstance(value := readable(value), Either):
         return function(value)
     (flag, first), *others = value.options
@@ -204,11 +213,9 @@ def _call(function: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) 
         has_more = any(isinstance(leaf, Either) for leaf in leaves((given, named)))
         return record_call(function, given, named) if is_recorded or has_more else function(*given, **named)
 
-    return (
-        distributed(whole, with_option, [arguments, keywords])
-        if whole is not None
-        else record_call(function, arguments, keywords)
-    )
+    if whole is None:
+        return record_call(function, arguments, keywords)
+    return distributed(whole, with_option, [arguments, keywords])
 
 
 def _replaced(leaf: Any, old: Any, new: Any) -> Any:

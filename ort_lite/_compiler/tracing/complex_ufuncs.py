@@ -106,13 +106,12 @@ def _is_zero_or_nan(step: Step, depth: int = 8) -> bool:
     """Whether its last few steps prove that of each element."""
     if isinstance(step, steps.Constant):
         return not step.array.any()
-    function = getattr(step, "function", None) if isinstance(step, steps.Map) else None
+    function = step.function if isinstance(step, steps.Map) else None
     proofs = (depth > 0 and _is_zero_or_nan(operand, depth - 1) for operand in step.operands)
     if function is np.multiply:
         return any(proofs)
-    return (isinstance(step, steps.VIEWS) or function in (np.add, np.subtract, np.negative, Special.CAST)) and all(
-        proofs
-    )
+    keeps_zeros = isinstance(step, steps.VIEWS) or function in (np.add, np.subtract, np.negative, Special.CAST)
+    return keeps_zeros and all(proofs)
 
 
 @_formula(np.log)

@@ -1,4 +1,12 @@
-"""The tracer's backend for a rewritten body. What is known runs as Python, and the rest becomes loops and branches."""
+"""The tracer's backend for a rewritten body. What is known runs as Python, and the rest becomes loops and branches.
+
+    for k in range(3): ...          runs as Python, and so is unrolled
+    for t in range(len(x)): ...     stays a loop, if that size is open
+    if len(x) > 1: ...              gives a program for each answer
+    if x[0] > 0: ...                becomes a branch
+
+A ``while`` first runs as Python. If it proves long, or tests the data, the body is traced again and it stays a loop.
+"""
 
 import contextlib
 import functools

@@ -71,7 +71,7 @@ class Tracing(Nesting):
         super().begin(outermost)
         self.step_count = StepCount(self.note)
         self.staging = Staging()
-        self.shows_warnings: Any = None  # as it was at the start, if the body may change that
+        self.warning_hooks: Any = None  # as they were at the start, if the body may change them
         self._trial: _Trial | None = None
         self._need: SizeNeeded | None = None
 
@@ -176,11 +176,11 @@ def tracing() -> Tracing:
 def watching_warnings() -> Iterator[None]:
     """For a body that sets filters of its own. Any that is not to ignore is then the body's."""
     with warnings.catch_warnings(action="ignore"):
-        tracing().shows_warnings = _shower_of_warnings()
+        tracing().warning_hooks = _warning_hooks()
         yield
 
 
-def _shower_of_warnings() -> Any:
+def _warning_hooks() -> Any:
     return warnings.showwarning, vars(warnings).get("_showwarnmsg_impl")  # catch_warnings(record=True) sets the second
 
 
@@ -189,9 +189,9 @@ def refuse_if_trapping() -> None:
     for kind, action in np.geterr().items():
         if action in ("raise", "call", "log"):
             refuse(f"arithmetic under np.errstate({kind}={action!r})", _TEST_FIRST)
-    if (shower := tracing().shows_warnings) is None:
+    if (hooks := tracing().warning_hooks) is None:
         return
     filters = (found for found in warnings.filters if issubclass(RuntimeWarning, found[2]))
     actions = (action for action, pattern, *_ in filters if action != "ignore" or pattern is None)
-    if next(actions, "default") == "error" or shower != _shower_of_warnings():
+    if next(actions, "default") == "error" or hooks != _warning_hooks():
         refuse("arithmetic whose warnings are raised or recorded", _TEST_FIRST)

@@ -1,9 +1,12 @@
 """Loops that stay loops. The body is traced on parameters, again and again until what it leaves fits them.
 
-order, total = np.argsort(x), 0
-while len(order):                       The first trace shows that ``order`` and ``total`` change, the second that
-    total += x[order[0]]                ``order`` shrinks and that ``total`` may be a float32. The third fits.
-    order = order[1:]
+    order, total = np.argsort(x), 0
+    while len(order):
+        total += x[order[0]]
+        order = order[1:]
+
+The first trace shows that ``order`` and ``total`` change, and the second that ``order`` shrinks and that ``total`` may
+be a float32. The third fits.
 """
 
 import operator
@@ -170,6 +173,7 @@ class Loop:
         return table
 
     def _learns(self, plan: _Plan, trace: _Trace) -> bool:
+        """Adds to the plan what the trace changed, wrote or aliased. True if any of that is new."""
         changed = {at for at, value in trace.ends.items() if value is not trace.heads[at]}
         written = {storage for storage, state in trace.changes.items() if state.held is not storage.held}
         is_new = not (changed <= plan.changed and written <= plan.written and trace.facts <= plan.facts)

@@ -52,10 +52,8 @@ class _Term:
 def _multiply(left: _Term, right: _Term, remaining: Labels) -> _Term:
     left, right = left.summed_except(remaining + right.labels), right.summed_except(remaining + left.labels)
     shared = [label for label in left.labels if label in right.labels]
-    batch, summed = (
-        [label for label in shared if label in remaining],
-        [label for label in shared if label not in remaining],
-    )
+    batch = [label for label in shared if label in remaining]
+    summed = [label for label in shared if label not in remaining]
     rows, columns = ([label for label in term.labels if label not in shared] for term in (left, right))
     common = shapes.broadcast_shapes(*(tuple(map(term.size, shared)) for term in (left, right)))
     sizes = dict(zip(shared, common, strict=True))

@@ -158,9 +158,9 @@ class Rebinding:
             return None
         if isinstance(value, CACHED_FUNCTION):
             return FunctionProxy(value, functools.partial(self._call_cached, value))
-        return (
-            FunctionProxy(value, functools.partial(self._call_copy, value)) if isinstance(value, FunctionType) else None
-        )
+        if isinstance(value, FunctionType):
+            return FunctionProxy(value, functools.partial(self._call_copy, value))
+        return None
 
     def _call_cached(self, cached: Any, *arguments: Any, **keywords: Any) -> Any:
         """Its cache must not keep a stand-in."""

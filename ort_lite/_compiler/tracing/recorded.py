@@ -13,6 +13,8 @@ from ort_lite._compiler.reachability import is_compilers, is_installed
 from ort_lite._compiler.tracing.assumptions import current_assumptions, refuse
 from ort_lite._compiler.type_tests import StandIn
 
+ARITHMETIC_METHODS = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "lshift", "rshift", "and", "or", "xor")
+
 
 class Recorded(StandIn):
     """What a body gets in place of an array, or of a number that only a run will show."""

@@ -1,4 +1,11 @@
-"""Mutation and views. Steps never change, so writing to an array replaces the step that its storage holds."""
+"""Mutation and views. Steps never change, so writing to an array replaces the step that its storage holds.
+
+    y = x.copy()        the storage holds x
+    tail = y[1:]        the same storage, and a view that reads a slice of it
+    tail += 1           the storage holds concatenate(x[:1], x[1:] + 1)
+
+A ``Journal`` undoes a block's writes, so that the other side of a branch starts from the same state.
+"""
 
 import weakref
 from collections.abc import Callable
@@ -98,13 +105,10 @@ class Storage:
     def _with_part(self, views: tuple[View, ...], new: Step) -> Step:
         """Straight code gets a formula, which fuses. In a loop that would rebuild the whole array in each turn."""
         whole = self.read(())
-        places = (
-            _through(views, steps.places_of(whole))
-            if tracing().is_nested or self.read(views).late - whole.late
-            else None
-        )
-        if places is not None and places.count != whole.count:
-            return updated(whole, places, new)
+        if tracing().is_nested or self.read(views).late - whole.late:
+            places = _through(views, steps.places_of(whole))
+            if places.count != whole.count:
+                return updated(whole, places, new)
         for depth in reversed(range(len(views))):
             new = views[depth].write(self.read(views[:depth]), new)  # type: ignore[misc]
         return new
