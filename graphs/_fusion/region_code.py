@@ -33,9 +33,9 @@ from ort_lite._compiler.program import precomputation, unpacking
 from ort_lite._compiler.program.precomputation import Operand
 from ort_lite._compiler.program.program import Guard, Program
 from ort_lite._compiler.program.steps import Contraction, Input, MatMul, Step
+from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._compiler.routines.contractions.narrow import narrow_product
 from ort_lite._compiler.scheduling.schedule import Schedule, schedule
-from ort_lite._compiler.tracing.assumptions import SizeNeeded
 from ort_lite._compiler.tracing.bodies import Kind
 from ort_lite._compiler.vectors.target import Target, session_target
 from ort_lite._host import failures

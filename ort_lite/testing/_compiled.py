@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ort_lite import TensorSpec
-from ort_lite._compiler.tracing.assumptions import SizeNeeded
+from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._custom_ops.operator import AnyOperator
 from ort_lite.testing._cases import Case
 

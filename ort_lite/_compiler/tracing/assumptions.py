@@ -13,7 +13,7 @@ from ort_lite._compiler.program.blocks import Check, Effect, Guard
 from ort_lite._compiler.program.expressions import Size, Symbol, atoms_of, exact_quotient, nested_atoms, substituted
 from ort_lite._compiler.program.sizes import Quotient, is_nonnegative, maximum, minimum, usual_value, value_of
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.refusals import SizeNeeded as SizeNeeded
+from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._compiler.tracing import claims
 from ort_lite._compiler.tracing.claims import Claim
 
