@@ -5,6 +5,7 @@ import pytest
 from compiling import assert_like_numpy, check, operator_for, run_on, session_of, with_numpy
 from narrow_products import BODIES, in_blocks, inputs_for, random_bytes, with_a_scale_for_each_term
 
+from ort_lite import TensorSpec
 from support import normal
 
 
@@ -13,6 +14,14 @@ def test_nibbles_stay_narrow_if_a_block_shares_a_scale(body):
     inputs = inputs_for(body, 1)
     explanation = operator_for(body, inputs).explain(*inputs)
     assert ("narrow_product" in explanation) == (body is not with_a_scale_for_each_term)
+
+
+def test_open_sizes_may_have_an_odd_count_of_blocks():
+    inputs = inputs_for(in_blocks, 1)
+    specs = [TensorSpec(x.dtype, (None, None)) for x in inputs]
+    explanation = operator_for(in_blocks, inputs).explain(*specs)
+    assert "narrow_product" in explanation
+    assert "x1.shape[1] // 16" in explanation and "x1.shape[1] // 32" not in explanation
 
 
 @pytest.mark.parametrize("body", [pytest.param(x, marks=() if x is in_blocks else pytest.mark.sweep) for x in BODIES])

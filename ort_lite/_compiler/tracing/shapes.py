@@ -1,6 +1,7 @@
 """The rules by which shapes must agree, for sizes that may be open."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -133,12 +134,25 @@ def _assume_axes_match(old: Shape, new: Shape) -> None:
 
 
 def _assume_axes_divide(old: Shape, before: Shape, after: Shape) -> None:
-    """Usually each given size divides the nearest axis. Knowing which lets the loops split without a division."""
+    """Usually each given size divides the nearest axis. Knowing which lets the loops split without a division.
+
+    The fixed axes at that end supply their share, so from ``[n, k, 2]`` to ``[n, -1, 32]``, 16 divides ``k``.
+    """
     known, divided = assumptions(), list[Size]()
     spare = [size for size in old if not isinstance(size, int) and size not in before + after]
+    fixed = {direction: _fixed_count(old[::direction]) for direction in (1, -1)}
     pairs = [(size, 1) for size in before] + [(size, -1) for size in reversed(after)]
     for size, direction in sorted(pairs, key=lambda pair: pair[0] not in old):
         divided.append(size)
+        share = math.gcd(size, fixed[direction]) if isinstance(size, int) else 1
+        fixed[direction] //= share
         if exact_quotient(known.simplified(math.prod(old)), known.simplified(math.prod(divided))) is None:
-            taken = next((axis for axis in spare[::direction] if known.assumes(divisible(axis, size))), None)
+            rest = quotient(size, share)
+            taken = next((axis for axis in spare[::direction] if known.assumes(divisible(axis, rest))), None)
             spare = [axis for axis in spare if axis is not taken]
+
+
+def _fixed_count(shape: Shape) -> int:
+    """Of the elements in the axes before the first open one."""
+    fixed: Iterable[Any] = itertools.takewhile(lambda size: isinstance(size, int), shape)
+    return int(math.prod(fixed))
