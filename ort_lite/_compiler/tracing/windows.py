@@ -30,7 +30,8 @@ def _sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
     if len(axes) != len(widths):
         raise ValueError(f"the window has {len(widths)} sizes, but slides along {len(axes)} axes")
     count = math.prod(widths)
-    is_small = isinstance(count, int) and 0 < count <= _MOST_SLICES and max(widths, default=0) <= _WIDEST_SLICED
+    is_narrow = all(isinstance(width, int) and width <= _WIDEST_SLICED for width in widths)
+    is_small = isinstance(count, int) and 0 < count <= _MOST_SLICES and is_narrow
     for at, width in zip(axes, widths, strict=True):
         message = f"a window of {{}} does not fit axis {at} of the shape {{}}"
         assumptions().require(at_least(windows.sizes[at], width), ValueError, message, width, x.sizes)
