@@ -251,7 +251,8 @@ class InferenceSession(onnxruntime.InferenceSession):
 
     def io_binding(self) -> onnxruntime.IOBinding:
         """As in ``onnxruntime.InferenceSession``."""
-        return RecordingBinding(self) if self._spare.has_limits() else super().io_binding()
+        checks_feeds = self._checks_names or self._spare.has_limits()
+        return RecordingBinding(self) if checks_feeds else super().io_binding()
 
     @_guarded
     @functools.wraps(onnxruntime.InferenceSession.run_with_iobinding)

@@ -27,13 +27,18 @@ def with_ort_values(session):
     return session.run_with_ort_values(["y"], feeds)[0].numpy()
 
 
-def with_a_binding(session):
+def bound_outputs(session, feeds):
     binding = session.io_binding()
-    for name, x in FEEDS.items():
+    for name, x in feeds.items():
         binding.bind_cpu_input(name, x)
-    binding.bind_output("y")
+    for output in session.get_outputs():
+        binding.bind_output(output.name)
     session.run_with_iobinding(binding)
-    return binding.copy_outputs_to_cpu()[0]
+    return binding.copy_outputs_to_cpu()
+
+
+def with_a_binding(session):
+    return bound_outputs(session, FEEDS)[0]
 
 
 @pytest.mark.parametrize("run", [lambda session: session.run(None, FEEDS)[0], with_ort_values, with_a_binding])
@@ -52,14 +57,14 @@ def test_one_name_for_two_sizes_inside_the_graph():
     assert InferenceSession(model).run(None, FEEDS)[0].tolist() == [6]
 
 
-@pytest.mark.parametrize("fuse", [False, True])
-def test_one_name_for_sizes_that_broadcast(fuse):
+@pytest.mark.parametrize(("fuse", "binds"), [(False, False), (True, False), (True, True)])
+def test_one_name_for_sizes_that_broadcast(fuse, binds):
     nodes = "a = Sin(x) b = Mul(a, z) c = Add(b, a) size = Shape(z) y = Tanh(c)"
     model = parsed(f"(float[n, 4096] x, float[n, 4096] z) => (float[] y, int64[2] size) {{ {nodes} }}")
     session = InferenceSession(model, fuse=fuse)
     for rows in [(3, 3), (1, 3), (3, 1), (2, 2)]:
         x, z = (normal(count, 4096) for count in rows)
-        y, size = session.run(None, {"x": x, "z": z})
+        y, size = bound_outputs(session, {"x": x, "z": z}) if binds else session.run(None, {"x": x, "z": z})
         np.testing.assert_allclose(y, np.tanh(np.sin(x) * z + np.sin(x)), atol=1e-5, strict=True)
         assert tuple(size) == z.shape
     assert bool(session.custom_nodes()) == fuse
