@@ -113,8 +113,9 @@ def compiled(contraction: steps.Contraction, number: Callable[[Size], int]) -> f
     lanes = session_target().vector_bytes // contraction.dtype.itemsize
     if layer.channels == layer.outputs == 1:
         return float(layer.rows * _rounded_up(layer.groups, lanes) * layer.taps * _TAP)
-    has_few = _algorithm_of(contraction) == "few_outputs"
-    outputs = layer.outputs * _FEW_OUTPUTS_SHARE if has_few else _rounded_up(layer.outputs, lanes)
+    outputs: float = _rounded_up(layer.outputs, lanes)
+    if _algorithm_of(contraction) == "few_outputs":
+        outputs = min(outputs, layer.outputs * _FEW_OUTPUTS_SHARE)
     weights = layer.groups * layer.taps * layer.channels * outputs
     return float((layer.rows + _FEW_ROWS) * weights * winograd.share_of_direct(contraction, layer) * _MULTIPLY_ADD)
 

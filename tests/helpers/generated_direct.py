@@ -45,7 +45,8 @@ CASES = {
     "stem": (Case((23, 9), (7, 7), 3, 24, stride=2, padding=3), "direct", "lines"),
     "groups of 4": (Case((9, 11), (3, 3), 4, 4, groups=20), "small_groups", "taps"),
     "three outputs": (Case((7, 13), (3, 3), 8, 3), "dot_products", "lines"),
-    "groups of 8": (Case((5, 9), (3, 3), 8, 8, stride=2, groups=34), "small_groups", "taps"),
+    "groups of 8": (Case((5, 9), (3, 3), 8, 8, stride=2, groups=35), "small_groups", "taps"),
+    "half a panel of groups": (Case((4, 5), (3, 3), 2, 2, groups=4), "small_groups", "taps"),
     "one output": (Case((99,), (7,), 24, 1, dilation=3, padding=9), "dot_products", "taps"),
     "pointwise": (Case((25, 9), (1, 1), 601, 300, padding=0), "direct", "rows"),
     "ragged groups": (Case((6, 5, 7), (2, 3, 2), 5, 19, dilation=2, groups=3, padding=2), "direct", "taps"),
@@ -61,7 +62,7 @@ def generate(seed):
 
     small, dilation, padding = one_of(2, 4, 8), one_of(1, 1, 2), one_of(0, 1, 1, 4)
     channels, outputs, groups = one_of(
-        (small, small, 16 // small * one_of(1, 3, 17)),
+        (small, small, 8 // small * one_of(1, 2, 3, 6, 35)),
         (one_of(8, 24, 64), one_of(1, 2, 3, 4), 1),
         *[(one_of(2, 3, 7, 16, 35, 301), one_of(5, 8, 24, 40, 58, 116, 300), one_of(1, 1, 1, 2, 5))] * 3,
     )

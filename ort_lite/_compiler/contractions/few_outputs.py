@@ -6,10 +6,11 @@ import numpy as np
 
 from ort_lite._compiler.contractions.direct import reading_of
 from ort_lite._compiler.contractions.hints import Hints
+from ort_lite._compiler.contractions.packing import padded
 from ort_lite._compiler.contractions.recognition import Found
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.steps import Step
-from ort_lite._compiler.routines.contractions.blocking import PANEL, blocks_for, is_fixed
+from ort_lite._compiler.routines.contractions.blocking import PANEL, blocks_for, ceiling, is_fixed
 from ort_lite._compiler.routines.contractions.few_outputs import MOST_SUMS, dot_products, small_groups
 
 _MOST_OUTPUTS = 4  # of dot products
@@ -28,7 +29,7 @@ def plan(found: Found, hints: Hints) -> steps.Contraction | None:
     if has_few_columns and _SHORTEST_VECTOR * layer.outputs <= depth <= 4 * _MOST_TERMS:
         return found.computed_by(dot_products, steps.transpose(found.weights, (0, 3, 1, 2)), **settings)
     has_small_groups = layer.channels == layer.outputs and layer.channels in _SMALL_GROUPS
-    if has_small_groups and layer.columns % PANEL == 0 and depth <= _MOST_TERMS:
+    if has_small_groups and layer.columns % _SHORTEST_VECTOR == 0 and depth <= _MOST_TERMS:
         return found.computed_by(small_groups, _by_lane(found.weights), **settings)
     return None
 
@@ -41,5 +42,6 @@ def _by_lane(weights: Step) -> Step:
     pairs = steps.reshape(weights, (groups, taps, size * size))
     positions = steps.constant((channel * size + output).reshape(1, 1, -1), np.int64)
     picked = steps.Gather((pairs, positions), pairs.dtype, pairs.shape, 2)
-    in_panels = steps.reshape(picked, (groups * size // PANEL, PANEL // size, taps, size, size))
+    panels, in_a_panel = ceiling(groups * size, PANEL), PANEL // size
+    in_panels = steps.reshape(padded(picked, 0, panels * in_a_panel), (panels, in_a_panel, taps, size, size))
     return steps.transpose(in_panels, (0, 2, 3, 1, 4))

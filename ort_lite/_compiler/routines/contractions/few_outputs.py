@@ -66,9 +66,10 @@ def small_groups(
 
 
 def _block_of_groups(layer: Layer) -> tuple[int, int, int]:
-    """Its rows, its sums for each, and their lanes."""
-    count, width = min(layer.channels, MOST_SUMS), max(layer.channels, lanes.width(FLOAT32))
-    return max(min(_height(count), _MOST_ROWS_OF_GROUPS) * lanes.width(FLOAT32) // width, 1), count, width
+    """Its rows, its sums for each, and their lanes. Those divide the columns, so no load passes the last."""
+    register = math.gcd(layer.columns, lanes.width(FLOAT32))
+    count, width = min(layer.channels, MOST_SUMS), max(layer.channels, register)
+    return max(min(_height(count), _MOST_ROWS_OF_GROUPS) * register // width, 1), count, width
 
 
 def _fill_with_small_groups(tile: Tile, weights: Tensor, layer: Layer) -> None:
