@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from compiling import run_on, session_of
-from winograd_layers import CASES
+from compiling import operator_for, run_on, session_of
+from winograd_layers import CASES, Case
 
 from ort_lite._compiler.routines.contractions.toom_cook import MOST_POINTS, Scheme
 from support import IS_SOAK, ROOT, normal, python
@@ -80,6 +80,13 @@ def test_so_may_the_channels_of_a_body():
 def test_a_body_takes_it_too(convolve):
     x, w = IMAGE.inputs()
     assert (convolve(x, w) != convolve(x, with_a_box_filter(w)))[..., -1].any()
+
+
+@pytest.mark.parametrize(("taps", "algorithm"), [(80, "winograd"), (1100, "direct")])
+def test_a_kernel_whose_transform_would_be_huge_is_computed_directly(taps, algorithm):
+    case = Case((8000,), (taps,))
+    x, w = case.inputs()
+    assert f".{algorithm}(" in operator_for(case.convolved, (x, w), [x]).explain(x, w)
 
 
 @pytest.mark.parametrize("mean", [0, 10])

@@ -29,6 +29,7 @@ from ort_lite._compiler.routines.contractions.winograd_tiles import Tiling
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _MOST_AXES = 3
+_MOST_TAPS = 1024  # the matrix that transforms the weights grows with their square
 _MOST_DILATION = 48  # along the last axis, where a block has whole cells
 _MOST_OUTPUTS = 6  # of a tile, along an axis
 _MOST_TILE_POINTS = 216  # a tile lies on the stack between its axes
@@ -51,7 +52,7 @@ _NEGLIGIBLE = 2.0**-20
 
 def plan(found: Found, hints: Hints) -> steps.Contraction | None:
     layer = found.layer.with_numbers(hints.typical)
-    if found.x.dtype != _FLOAT32 or layer.taps == 1 or len(layer.axes) > _MOST_AXES:
+    if found.x.dtype != _FLOAT32 or not 1 < layer.taps <= _MOST_TAPS or len(layer.axes) > _MOST_AXES:
         return None
     if min(layer.channels, layer.outputs) < FEWEST_CHANNELS or layer.axes[-1].dilation > _MOST_DILATION:
         return None
