@@ -45,11 +45,9 @@ def _before_its_transpose(step: Step) -> Step:
             return steps.transpose(step.source, step.order)
         case steps.Reshape():
             source = steps.before_reshapes(step)
-            return (
-                _reshaped(source, step.shape)
-                if isinstance(source, steps.Transpose)
-                else steps.reshape(source, step.shape)
-            )
+            if isinstance(source, steps.Transpose):
+                return _reshaped(source, step.shape)
+            return steps.reshape(source, step.shape)
         case steps.Contraction():
             return steps.contraction(step.function, step.operands, step.layer, **dict(step.settings))
     leader = _leader(step)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.target import Target
-from ort_lite._compiler.vectors.vector import larger, smaller
+from ort_lite._compiler.vectors.trace import builder
+from ort_lite._compiler.vectors.vector import index, larger, scalar, smaller
 
 PANEL = 16  # columns of packed weights that lie together, on every processor
 _IN_FLIGHT = 9  # sums that keep two pipelines of four stages busy, with one to spare
@@ -17,6 +18,13 @@ _MOST_PARTS = 32
 
 def ceiling(dividend: Number, divisor: Number) -> Number:
     return (dividend + divisor - 1) // divisor
+
+
+def quotient(dividend: Number, divisor: Number) -> Number:
+    """Of a number that is not negative, by a positive one. That needs none of the corrections of ``//``."""
+    if is_fixed(dividend, divisor):
+        return dividend // divisor
+    return scalar(builder().udiv(index(dividend).value, index(divisor).value))
 
 
 def rounded_up(number: Number, multiple: Number) -> Number:

@@ -23,13 +23,14 @@ import numpy as np
 from ort_lite._base.element_types import DType
 from ort_lite._compiler.kernels.resources import local, parallel, scratch
 from ort_lite._compiler.kernels.tensor import Tensor
-from ort_lite._compiler.routines.contractions.blocking import ceiling
+from ort_lite._compiler.routines.contractions.blocking import ceiling, quotient
+from ort_lite._compiler.routines.contractions.indirection import address_of
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer, WindowAxis
 from ort_lite._compiler.routines.control import Cell, for_loop, when, while_loop
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number
-from ort_lite._compiler.vectors.trace import I64, POINTER, builder
-from ort_lite._compiler.vectors.vector import Vector, fma, index, larger, scalar, shuffle, smaller, where
+from ort_lite._compiler.vectors.trace import POINTER, builder
+from ort_lite._compiler.vectors.vector import Vector, fma, index, larger, shuffle, smaller, where
 
 _BLOCK = 8  # outputs in registers: two units, each with a latency of four
 _MOST_HELD_TAPS = 7  # weights in registers beside them
@@ -37,7 +38,7 @@ _FEWEST_COLUMNS, _MOST_COLUMNS = 64, 192  # of a tile, in a layer that has more
 _TILE = 1024  # elements, unless one block has more
 _WIDEST_STRIP = 64
 _LINES_IN_AN_ITEM, _LONGEST_LINE_IN_AN_ITEM = 4, 128  # of the threads' unit of work
-_LINE = 16  # elements in a cache line
+_CACHE_LINE = 16  # elements
 _PRODUCTS_AN_OPERATION = 16
 
 
@@ -82,7 +83,7 @@ class _Block(NamedTuple):
 
 def pitch_of_weights(columns: Any, divided_up: Callable[[Any, int], Any] = ceiling) -> Any:
     """An odd number of cache lines, so that the taps of a channel spread over the cache's sets."""
-    return divided_up(columns + _LINE, 2 * _LINE) * 2 * _LINE - _LINE
+    return divided_up(columns + _CACHE_LINE, 2 * _CACHE_LINE) * 2 * _CACHE_LINE - _CACHE_LINE
 
 
 @trace.inline
@@ -114,7 +115,7 @@ def _some_items(
     table = scratch(layer.taps // layer.axes[-1].taps * tiling.entries + lanes.width(np.int64), np.int64)
     with for_loop(0, tiling.groups) as group:
         padding[group] = weights.padding if isinstance(weights, _Pooling) else 0
-    first_line, last_line = _quotient(first, width), _quotient(last - 1, width)
+    first_line, last_line = quotient(first, width), quotient(last - 1, width)
     is_one_line = first_line == last_line
     left = where(is_one_line, first - first_line * width, 0)
     right = where(is_one_line, last - first_line * width, width)
@@ -135,7 +136,7 @@ def _some_items(
 def _tiling(layer: Layer, dtype: DType) -> _Tiling:
     axis, groups = layer.axes[-1], _MOST_COLUMNS // layer.outputs
     if isinstance(layer.groups, int):
-        whole_lines = range(_MOST_COLUMNS, _FEWEST_COLUMNS - 1, -16)
+        whole_lines = range(_MOST_COLUMNS, _FEWEST_COLUMNS - 1, -_CACHE_LINE)
         even = (size // layer.outputs for size in whole_lines if size % layer.outputs == layer.columns % size == 0)
         groups = layer.groups if layer.groups <= groups else next(even, groups)
     blocks = max(1, min(_TILE // (groups * layer.outputs), _WIDEST_STRIP) // _BLOCK)
@@ -162,16 +163,11 @@ def _groups_in_tile(layer: Layer, tiling: _Tiling, first: Vector) -> Number:
     return where(rest <= tiling.groups, rest, (_MOST_COLUMNS - _FEWEST_COLUMNS) // layer.outputs)
 
 
-def _quotient(dividend: Number, divisor: Number) -> Vector:
-    """Of a number that is not negative, by a positive one."""
-    return scalar(builder().udiv(index(dividend).value, index(divisor).value))
-
-
 def _fill_table(table: Tensor, x: Tensor, padding: Tensor, layer: Layer, tiling: _Tiling, piece: _Piece) -> None:
     *outer, axis = layer.axes
     origins, image = list[Vector](), piece.line
     for other in reversed(outer):
-        image, place = _quotient(image, other.count), image
+        image, place = quotient(image, other.count), image
         origins.insert(0, (place - image * other.count) * other.stride - other.before)
     origin = piece.start * axis.stride - axis.before
     end = smaller(origin + (piece.outputs - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1, axis.size)
@@ -185,13 +181,13 @@ def _fill_table(table: Tensor, x: Tensor, padding: Tensor, layer: Layer, tiling:
         start = line * axis.size * layer.pitch + layer.first + piece.first_group
 
         x.window(start + nearest * layer.pitch, where(nearest < limit, span, 0))  # the checked mode tests this
-        for_column_0 = _address_of(x) + (start + origin * layer.pitch) * x.itemsize
+        for_column_0 = address_of(x) + (start + origin * layer.pitch) * x.itemsize
         steps = lanes.arange(width, np.int64) * step
         with for_loop(0, runs) as run, for_loop(0, length, width) as entry:
             distance = run * axis.dilation + entry * step
             is_read = (origin + distance + steps).astype(np.uint64) < limit.astype(np.uint64)
             addresses = for_column_0 + distance * pixel_bytes + steps * pixel_bytes
-            table.store(row * tiling.entries + run * length + entry, where(is_read, addresses, _address_of(padding)))
+            table.store(row * tiling.entries + run * length + entry, where(is_read, addresses, address_of(padding)))
 
     _for_each_line(list(zip(outer, origins, strict=True)), 0, image, True, fill_row)
 
@@ -208,10 +204,6 @@ def _for_each_line(
         place = origin + tap * axis.dilation
         is_still_inside = is_inside & (place >= 0) & (place < axis.size)
         _for_each_line(others, row * axis.taps + tap, line * axis.size + place, is_still_inside, body)
-
-
-def _address_of(pixel: Tensor) -> Vector:
-    return scalar(builder().ptrtoint(pixel.pointer, I64))
 
 
 def _compute(

@@ -32,9 +32,8 @@ class Reading(enum.Enum):
 
     ROWS = "rows"  # the input is the matrix, as in a product or a pointwise layer
     TAPS = "taps"
-    LINES = (
-        "lines"  # the taps along the last axis. It needs one group, no dilation there, and all of a pixel's channels.
-    )
+    # The taps along the last axis. It needs one group, no dilation there, and all of a pixel's channels.
+    LINES = "lines"
 
     def __repr__(self) -> str:
         return self.value
@@ -103,13 +102,13 @@ class Windows:
     def _list_run(self, line: _Line, tap: Vector, entry: Vector, start: Vector, stop: Vector) -> None:
         layer, axis, width = self._layer, self._layer.axes[-1], lanes.width(INT64)
         pixel_bytes, steps = layer.pitch * self._x.itemsize, lanes.arange(width, INT64) * axis.stride
-        origin = _address(self._x) + layer.first * self._x.itemsize + line.number * axis.size * pixel_bytes
+        origin = address_of(self._x) + layer.first * self._x.itemsize + line.number * axis.size * pixel_bytes
         limit = where(line.is_inside, axis.size - self._joined + 1, 0)
         with for_loop(start, stop, width) as position:
             at = position * axis.stride + tap * axis.dilation - axis.before
             addresses = origin + at * pixel_bytes + steps * pixel_bytes
             is_inside = (at + steps >= 0) & (at + steps < limit)
-            self._table.store(entry + position, where(is_inside, addresses, _address(self._zeros)))
+            self._table.store(entry + position, where(is_inside, addresses, address_of(self._zeros)))
 
     def _patch_borders(self, line: _Line, entry: Vector, start: Vector, stop: Vector) -> None:
         axis, channels = self._layer.axes[-1], self._layer.channels
@@ -124,10 +123,10 @@ class Windows:
                 _clear(patch)
                 source = (line.number * axis.size + low) * channels
                 patch.copy_from((low - at) * channels, self._x, source, (high - low) * channels)
-                self._table[entry + position] = _address(patch)
+                self._table[entry + position] = address_of(patch)
 
 
-def _address(tensor: Tensor) -> Vector:
+def address_of(tensor: Tensor) -> Vector:
     return scalar(builder().ptrtoint(tensor.pointer, I64))
 
 

@@ -31,6 +31,7 @@ from ort_lite._compiler.routines.contractions.blocking import (
     is_fixed,
     least,
     most,
+    quotient,
     register_block,
     rounded_up,
 )
@@ -38,7 +39,7 @@ from ort_lite._compiler.routines.contractions.indirection import Reading, Window
 from ort_lite._compiler.routines.contractions.layer import Epilogue, Layer
 from ort_lite._compiler.routines.contractions.microkernel import Matrix, Panels, Prefetches, Shifted, multiply
 from ort_lite._compiler.routines.contractions.toom_cook import Scheme
-from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch, Run, Tiling, loops, quotient, transform
+from ort_lite._compiler.routines.contractions.winograd_tiles import Grid, Patch, Run, Tiling, loops, transform
 from ort_lite._compiler.routines.control import Cell, for_loop, when
 from ort_lite._compiler.vectors import lanes, trace
 from ort_lite._compiler.vectors.lanes import Number

@@ -20,14 +20,14 @@ import numpy as np
 from ort_lite._compiler.kernels.resources import local
 from ort_lite._compiler.kernels.tensor import Tensor
 from ort_lite._compiler.routines.contractions import toom_cook
-from ort_lite._compiler.routines.contractions.blocking import ceiling, is_fixed, least, most
+from ort_lite._compiler.routines.contractions.blocking import ceiling, least, most, quotient
 from ort_lite._compiler.routines.contractions.layer import Layer, WindowAxis
 from ort_lite._compiler.routines.contractions.toom_cook import Scheme
 from ort_lite._compiler.routines.control import Cell, for_loop, while_loop
 from ort_lite._compiler.vectors import lanes
 from ort_lite._compiler.vectors.lanes import Number
 from ort_lite._compiler.vectors.trace import builder
-from ort_lite._compiler.vectors.vector import FLOAT32, Vector, index, scalar, where
+from ort_lite._compiler.vectors.vector import FLOAT32, Vector, index, where
 
 _Channels = tuple[Tensor, Number]  # and where they start in it
 
@@ -94,13 +94,6 @@ class Tiling(NamedTuple):
             count = least(least(last - cell.get(), length - along), longest)
             yield Run(cell.get(), count, line, tuple(corner))
             cell.add(count)
-
-
-def quotient(dividend: Number, divisor: Number) -> Number:
-    """Of positive numbers, which need none of the corrections of ``//``."""
-    if is_fixed(dividend, divisor):
-        return dividend // divisor
-    return scalar(builder().udiv(index(dividend).value, index(divisor).value))
 
 
 def _divmod(dividend: Vector, divisor: Number) -> tuple[Vector, Vector]:
