@@ -32,7 +32,7 @@ from ort_lite._compiler.machine.loader import ObjectCode
 from ort_lite._compiler.program import precomputation, unpacking
 from ort_lite._compiler.program.precomputation import Operand
 from ort_lite._compiler.program.program import Guard, Program
-from ort_lite._compiler.program.steps import Contraction, Input, MatMul, Step
+from ort_lite._compiler.program.steps import VIEWS, Broadcast, Contraction, Input, MatMul, Step
 from ort_lite._compiler.refusals import SizeNeeded
 from ort_lite._compiler.routines.contractions.narrow import narrow_product
 from ort_lite._compiler.scheduling.schedule import Schedule, schedule
@@ -163,9 +163,11 @@ class RegionCode:
 
     @property
     def is_for_decoding(self) -> bool:
-        """Whether it has narrow weights or a cache. It then gains most on one row, which is seldom the typical size."""
-        contractions = (step for step in self._usual.steps if isinstance(step, Contraction))
-        return bool(self._queries) or any(step.function is narrow_product for step in contractions)
+        """Whether it gains most on one row, which is seldom the typical size: by narrow weights, or grouped heads."""
+        steps = self._usual.steps
+        if any(isinstance(step, Contraction) and step.function is narrow_product for step in steps):
+            return True
+        return bool(self._queries) and any(isinstance(x, MatMul) and _is_repeated(x.operands[1]) for x in steps)
 
     @functools.cached_property
     def _usual_operands(self) -> list[Operand]:
@@ -277,6 +279,13 @@ class RegionCode:
         packed = {x: Input((), x.dtype, x.shape, at) for at, x in enumerate(operands) if isinstance(x, Step)}
         found = unpacking.inputs_from(packed, self.signature.halves)
         return found | {operand: position for position, operand in enumerate(operands) if isinstance(operand, int)}
+
+
+def _is_repeated(step: Step) -> bool:
+    """Whether it views a broadcast, of which the runtime would make a copy."""
+    if isinstance(step, Broadcast) and step.count != step.source.count:
+        return True
+    return isinstance(step, VIEWS) and _is_repeated(step.source)
 
 
 class Compiled(NamedTuple):

@@ -161,6 +161,14 @@ def test_attention_with_grouped_heads_takes_any_count_of_queries():
         assert_like_stock(session, model, {name: normal(*shape, seed=p) / 2 for name, shape in shapes.items()})
 
 
+def test_plain_attention_over_other_keys_stays_with_the_runtime():
+    """It has no copy or pass to save, and the runtime's products are faster."""
+    text = """(float[b, 8, n, 64] q, float[b, 8, 64, t] k, float[b, 8, t, 64] v) => (float[b, 8, n, 64] y) {
+        scores = MatMul(q, k)  weights = Softmax(scores)  y = MatMul(weights, v)
+    }"""
+    assert not any({"scores", "y"} & set(region) for region in regions_of(InferenceSession(parsed(text), fuse=True)))
+
+
 @sweep
 def test_regions_surround_the_runtimes_attention():
     text = """(float[b, n, 128] x, int64[b, n] places, float[b, 2, p, 32] keys, float[b, 2, p, 32] values,
