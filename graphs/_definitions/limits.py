@@ -27,9 +27,8 @@ def check_function(function: onnx.FunctionProto) -> None:
         raise ValueError(f"the region has {count} Transpose nodes; the limit is {_MOST_TRANSPOSES}")
     if (count := sum(len(part.input) + len(part.output) for part in (function, *function.node))) > _MOST_OPERANDS:
         raise ValueError(f"the region's nodes have {count} inputs and outputs; the limit is {_MOST_OPERANDS}")
-    if (
-        size := sum(attribute.ByteSize() for node in function.node for attribute in node.attribute)
-    ) > MOST_CONSTANT_BYTES:
+    size = sum(attribute.ByteSize() for node in function.node for attribute in node.attribute)
+    if size > MOST_CONSTANT_BYTES:
         raise ValueError(f"the region's constants take {size} bytes; the limit is {MOST_CONSTANT_BYTES}")
 
 

@@ -19,13 +19,7 @@ from ort_lite._custom_ops.operator import AnyOperator, Operator
 from ort_lite.graphs._definitions.arrays import is_tracing, require_all, require_shape, tensor
 from ort_lite.graphs._definitions.limits import MOST_FACTORS, check_function, check_step
 from ort_lite.graphs._definitions.operators.reductions import softmax_for_a_product
-from ort_lite.graphs._definitions.region_nodes import (
-    DefinedNode,
-    NotCompilable,
-    UsersNode,
-    read_node,
-    size_inputs,
-)
+from ort_lite.graphs._definitions.region_nodes import DefinedNode, NotCompilable, UsersNode, read_node, size_inputs
 from ort_lite.graphs._definitions.sizes import is_assumed
 from ort_lite.graphs._definitions.table import Tensor
 

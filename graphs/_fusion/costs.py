@@ -9,11 +9,11 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
-from ort_lite._compiler.program.expressions import Size, Symbol, constant_part, nested_atoms
+from ort_lite._compiler.program.expressions import Symbol, constant_part, nested_atoms
 from ort_lite._compiler.program.program import Program
 from ort_lite._compiler.program.sizes import Quotient, value_of
 from ort_lite._compiler.program.steps import Step
@@ -28,11 +28,10 @@ from ort_lite._compiler.scheduling.vectorization import is_dense
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite.graphs._fusion import layer_costs, node_costs
 from ort_lite.graphs._fusion.outliner import Facts, Role
-from ort_lite.graphs._fusion.statement_costs import Statements
+from ort_lite.graphs._fusion.statement_costs import Number, Statements
 from ort_lite.graphs._model.values import constant_of, is_weight
 
 Work = dict[str, float]  # how much of each kind
-Number = Callable[[Size], int]
 
 _PRICES = {
     "call": 1000.0,
@@ -189,12 +188,8 @@ def seconds_to_compile(scheduled: Schedule | Statements) -> float:
     values = sum(len(nest.all_values) * (1 + (nest.lanes > nest.tail_lanes)) for nest in nests)
     contractions = (group.contraction for group in scheduled.groups if isinstance(group, ContractionGroup))
     routines = _SECONDS_A_ROUTINE * len(scheduled.routines) if isinstance(scheduled, Statements) else 0
-    return (
-        _SECONDS_A_KERNEL
-        + routines
-        + _SECONDS_A_VALUE * values
-        + sum(map(layer_costs.seconds_to_compile, contractions))
-    )
+    layers = sum(map(layer_costs.seconds_to_compile, contractions))
+    return _SECONDS_A_KERNEL + _SECONDS_A_VALUE * values + routines + layers
 
 
 def _total(parts: Sequence[Work], factor: float = 1) -> Work:

@@ -28,23 +28,9 @@ _PRODUCTS = ("MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "MatMulNBit
 _WINDOWED = ("AveragePool", "Conv", "ConvTranspose", "FusedConv", "LpPool", "MaxPool")
 _MOVERS = ("Pad", "Slice", "Split", "Transpose")
 _KEEPING_ZEROS = (
-    *_VIEWS,
-    *_MOVERS,
-    *(
-        "Abs",
-        "Add",
-        "Cast",
-        "Concat",
-        "Gather",
-        "Mul",
-        "Neg",
-        "Pow",
-        "ReduceL2",
-        "ReduceSum",
-        "ReduceSumSquare",
-        "Sqrt",
-    ),
-)
+    *_VIEWS, *_MOVERS, "Cast", "Concat", "Gather",
+    "Abs", "Add", "Mul", "Neg", "Pow", "Sqrt", "ReduceL2", "ReduceSum", "ReduceSumSquare",
+)  # fmt: skip
 _STEPS_OF_A_MAP = steps.Input, steps.Constant, steps.SizeValue, steps.Map, steps.Broadcast, steps.Reshape
 _LONGEST_SIZE_VECTOR, _LONGEST_SIZE_CHAIN = 16, 200
 _FARTHEST_FROM_SOFTMAX = 8
@@ -140,7 +126,7 @@ class _Classifier:
         if narrow_weights.widens_a_weight(facts, node):
             self._traced_role(node)
             role = Role.WIDENING
-        elif all(constant_of(value) is not None or _is_weight(value) for value in inputs):
+        elif all(constant_of(value) is not None or is_weight(value) for value in inputs):
             raise Unfit("it computes on constants alone")
         else:
             role = _role_of_a_layer(facts, node) or self._traced_role(node)
@@ -218,10 +204,6 @@ def _size_operands(node: ir.Node, facts: Facts) -> list[ir.Value]:
     return [value for position, value in enumerate(node.inputs) if position in positions and value is not None]
 
 
-def _is_weight(value: ir.Value) -> bool:
-    return (value.is_initializer() and not value.is_graph_input()) or standard(value.producer(), "Constant")
-
-
 def _is_short(found: Inferred) -> bool:
     return found.is_fixed and math.prod(found.shape or ()) <= _LONGEST_SIZE_VECTOR
 
@@ -241,7 +223,7 @@ def _must_not_be_zero(transform: ir.Node) -> bool:
 
 def _is_in_attention(product: ir.Node) -> bool:
     """Whether it multiplies two activations, and makes the scores of a Softmax or uses its result."""
-    if any(value is None or _is_weight(value) for value in product.inputs[:2]):
+    if any(value is None or is_weight(value) for value in product.inputs[:2]):
         return False
     for step in (ir.Node.successors, ir.Node.predecessors):
         frontier = {product}

@@ -25,7 +25,8 @@ LEAST_SHARE = 0.1  # of the nodes' time, since both estimates are rough
 _DOUBTFUL_SHARE_OF_A_LAYER = 0.1  # the estimates of its arithmetic err alike, so only this much of it counts there
 _LEAST_SHARE_IN_DECODING = 0.3  # what a region gains on one row at least, whatever the typical count is
 # Past the first few seconds of compiling, each further one must bring a share of the whole gain, or be repaid soon.
-_FREE_SECONDS, _FREE_SECONDS_WITH_CONVOLUTIONS, _LEAST_SHARE_OF_GAINS, _RUNS_TO_REPAY = 8, 22, 0.01, 500
+_FREE_SECONDS, _FREE_SECONDS_WITH_CONVOLUTIONS = 8, 22
+_LEAST_SHARE_OF_GAINS, _RUNS_TO_REPAY = 0.01, 500
 # A group is tried whole, then without its matrix products, and then without the nodes likeliest to be slow.
 # Those of them that are slow in the runtime are then tried alone.
 _RISKY = frozenset({"Gather", "GatherElements", "GatherND", "Resize", "Pad", "Tile", *node_costs.ESTIMATES})
@@ -37,7 +38,7 @@ class Region:
     candidate: Candidate
     code: RegionCode
     gain: float
-    doubt: float  # the time of which the gain must be a share
+    doubt: float  # the part of the runtime's time whose estimate is uncertain. The gain must be a share of it.
     seconds: float  # to compile its kernel
 
     @property
@@ -204,16 +205,17 @@ class _Planner:
             for source in node.predecessors():
                 if facts.roles.get(source) in (Role.PART, Role.WIDENING):  # its readers share its cost
                     total += self._cost_of(source) / len(source.successors())
-        if any(layer_costs.is_blocked(facts, node) for node in candidate.work):
+        if self._is_blocked(candidate):
             edges = [*(given.value for given in candidate.outline.inputs), *candidate.outline.outputs]
             total += costs.of_reordering(facts, [value for value in edges if value not in candidate.twins])
         return total
 
-    def _kept_layout(self, candidate: Candidate) -> float:
+    def _cost_of_layouts(self, candidate: Candidate) -> float:
         """What changes of layout would cost at its edges, if it stayed with the runtime."""
-        facts, twins = self._facts, candidate.twins
-        is_blocked = any(layer_costs.is_blocked(facts, node) for node in candidate.work)
-        return costs.of_transposing(facts, twins) * (2 if is_blocked else 1)
+        return costs.of_transposing(self._facts, candidate.twins) * (2 if self._is_blocked(candidate) else 1)
+
+    def _is_blocked(self, candidate: Candidate) -> bool:
+        return any(layer_costs.is_blocked(self._facts, node) for node in candidate.work)
 
     def _objection(self, candidate: Candidate) -> str | None:
         is_small = self._in_the_runtime(candidate) <= LEAST_GAIN / 2
@@ -237,11 +239,13 @@ class _Planner:
         facts, before = self._facts, self._in_the_runtime(candidate)
         arithmetic = sum(layer_costs.in_the_runtime(facts, node) for node in candidate.work if facts.is_layer(node))
         doubt = max(before - arithmetic * (1 - _DOUBTFUL_SHARE_OF_A_LAYER), 1)
-        gain = max(before - after, _LEAST_SHARE_IN_DECODING * before) if code.is_for_decoding else before - after
+        gain = before - after
+        if code.is_for_decoding:
+            gain = max(gain, _LEAST_SHARE_IN_DECODING * before)
         region = Region(candidate, code, gain, doubt, costs.seconds_to_compile(scheduled))
         self.weighed[tuple(candidate.work)] = region
         least_share = -abs(LEAST_SHARE) if candidate.twins else LEAST_SHARE  # a network has the benefit of the doubt
-        gains = region.gain + self._kept_layout(candidate) > least_share * doubt
+        gains = region.gain + self._cost_of_layouts(candidate) > least_share * doubt
         return region if gains or self._is_needed(candidate) else _NO_FASTER
 
     def _time_of(self, code: RegionCode, outline: OutlinedFunction) -> float | None:
@@ -262,7 +266,8 @@ class _Planner:
                     self._schedules[code] = code.schedule
                 else:
                     self._schedules[code] = Statements(code.program)
-                    code.jobs  # noqa: B018, since its parts can still be tried if it needs a general kernel and has none
+                    # This raises if it needs a general kernel and has none, while its parts can still be tried.
+                    code.jobs  # noqa: B018
                 self._kernels[key] = code
             except Exception as error:  # whatever went wrong, the runtime still has the nodes
                 self._kernels[key] = f"in its region, {Unfit.because_of(error)}"
@@ -286,11 +291,11 @@ class _Planner:
         enough = set[RegionCode]()
         for network in _networks(regions):
             for region in network:
-                gains[region.code] += region.gain + self._kept_layout(region.candidate)
+                gains[region.code] += region.gain + self._cost_of_layouts(region.candidate)
             if sum(region.gain for region in network) >= LEAST_GAIN:
                 enough.update(region.code for region in network)
-        has_convolutions = any(self._facts.roles[x] is Role.WINDOWED for r in regions for x in r.candidate.work)
-        free = _FREE_SECONDS_WITH_CONVOLUTIONS if has_convolutions else _FREE_SECONDS
+        roles = {self._facts.roles[node] for region in regions for node in region.candidate.work}
+        free = _FREE_SECONDS_WITH_CONVOLUTIONS if Role.WINDOWED in roles else _FREE_SECONDS
         least_for_a_second = min(_LEAST_SHARE_OF_GAINS * sum(region.gain for region in regions), 1e9 / _RUNS_TO_REPAY)
         spent, worthwhile = 0.0, set[RegionCode]()
         for code in sorted(gains, key=lambda code: -gains[code] / seconds[code]):

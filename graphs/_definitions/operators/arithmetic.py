@@ -9,12 +9,7 @@ from onnx import TensorProto
 
 from ort_lite import erf
 from ort_lite._base.element_types import NUMPY_CODES, DType
-from ort_lite.graphs._definitions.arrays import (
-    constant_in,
-    require,
-    require_all,
-    tensor,
-)
+from ort_lite.graphs._definitions.arrays import constant_in, require, require_all, tensor
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.table import Tensor, any_of, defines, not_on, one_of, only_floats
@@ -46,8 +41,6 @@ defines("Min")(lambda first, *others: functools.reduce(np.minimum, others, first
 defines("Max")(lambda first, *others: functools.reduce(np.maximum, others, first))
 defines("Mean")(lambda first, *others: functools.reduce(np.add, others, first) / (1 + len(others)))
 defines("Where", widens=False)(lambda condition, x, y: np.where(condition, x, y))
-
-
 defines("Erf", unless=only_floats)(lambda x: erf(x))
 
 
@@ -87,9 +80,8 @@ def _pow(x: Tensor, y: Tensor) -> Tensor:
         wide = np.uint64 if y.dtype == np.uint64 else np.int64  # either wraps as the base's own type does
         power = np.power(x.astype(wide), np.where(y < 0, y & 1, y).astype(wide))
         return np.where((y < 0) & (abs(x) != 1), 0, power).astype(x.dtype)
-    if x.dtype == y.dtype or (
-        x.dtype.kind == "f" and exponent is not None and abs(exponent) < 2**24 and exponent % 1 == 0
-    ):
+    is_whole = exponent is not None and abs(exponent) < 2**24 and exponent % 1 == 0
+    if x.dtype == y.dtype or (x.dtype.kind == "f" and is_whole):
         return np.power(x, y.astype(x.dtype))
     power = np.power(x.astype(np.float64), y.astype(np.float64))
     if x.dtype.kind != "f":  # a whole result may have come out just too low

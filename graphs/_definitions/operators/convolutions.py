@@ -19,14 +19,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ort_lite._compiler.tracing.assumptions import refuse
-from ort_lite.graphs._definitions.arrays import (
-    from_axis,
-    is_tracing,
-    require,
-    require_rank,
-    require_shape,
-    tensor,
-)
+from ort_lite.graphs._definitions.arrays import from_axis, is_tracing, require, require_rank, require_shape, tensor
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators import activations

@@ -39,8 +39,8 @@ def _reshape(x: Tensor, shape: list[Size], *, allowzero: int = 0) -> Tensor:
         require(size >= -1, "the shape {} has a size below -1", tuple(shape))
         if not allowzero and axis >= x.ndim:
             require(size != 0, "the shape {} has a 0 beyond the axes of {}", tuple(shape), x.shape)
-        elif not allowzero:
-            size = size + (size == 0) * x.shape[axis] if (size == x.shape[axis]) is not True else size
+        elif not allowzero and (size == x.shape[axis]) is not True:
+            size = size + (size == 0) * x.shape[axis]  # a branch would make a second program of an open size
         sizes.append(-1 if size == -1 else size)
     return x.reshape(sizes)
 
@@ -92,11 +92,15 @@ def _as_python_slice(start: Size, end: Size, stride: int, size: Size) -> slice:
     if stride < 0 and isinstance(end, int) and end in (2**31 - 1, 2**63 - 1):  # to the runtime, these mean "no end"
         end = -_BEYOND_ANY_SIZE
     stride = max(-_BEYOND_ANY_SIZE, min(stride, _BEYOND_ANY_SIZE))
-    start, end = (
-        bound if not isinstance(bound, int) or abs(bound) < _BEYOND_ANY_SIZE else size if bound > 0 else -size - 1
-        for bound in (start, end)
-    )
+    start, end = _brought_near(start, size), _brought_near(end, size)
     return slice(larger(start, -size) if stride < 0 else start, end, stride)
+
+
+def _brought_near(bound: Size, size: Size) -> Size:
+    """A bound beyond any size becomes the first one outside the axis."""
+    if not isinstance(bound, int) or abs(bound) < _BEYOND_ANY_SIZE:
+        return bound
+    return size if bound > 0 else -size - 1
 
 
 @defines("Split", since=13, sizes=(1,), widens=False, outputs=range(LONGEST_LIST))

@@ -10,13 +10,7 @@ from ort_lite.graphs._definitions.arrays import from_axis, require, require_rank
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.operators.reductions import Axes, mean, spatial_axes, total
-from ort_lite.graphs._definitions.table import (
-    MICROSOFT,
-    Tensor,
-    any_of,
-    defines,
-    one_of,
-)
+from ort_lite.graphs._definitions.table import MICROSOFT, Tensor, any_of, defines, one_of
 
 _STASHES_FLOAT32 = one_of("stash_type", 1)
 

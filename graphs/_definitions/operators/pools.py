@@ -15,7 +15,7 @@ from ort_lite.graphs._definitions.table import Size, Tensor, defines
 
 
 def _axes(node: Node, x: Tensor) -> list[WindowAxis]:
-    pooled_axes(x)
+    pooled_axes(x)  # for its checks
     return padded_axes(node, x, node["kernel_shape"])
 
 

@@ -7,14 +7,7 @@ import numpy as np
 from ort_lite.graphs._definitions.arrays import require_rank
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
-from ort_lite.graphs._definitions.table import (
-    DEFINITIONS,
-    MICROSOFT,
-    Tensor,
-    defines,
-    one_of,
-    only_floats,
-)
+from ort_lite.graphs._definitions.table import DEFINITIONS, MICROSOFT, Tensor, defines, one_of, only_floats
 
 defines("MatMul")(lambda a, b: np.matmul(a, b))
 

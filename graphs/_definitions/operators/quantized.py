@@ -141,7 +141,7 @@ def _product_with_blocks(
     return y + bias
 
 
-def _centered(x: Tensor, zero: Tensor) -> Tensor:
+def _centred(x: Tensor, zero: Tensor) -> Tensor:
     return x.astype(np.int32) if zero is None else x.astype(np.int32) - zero
 
 
@@ -153,7 +153,7 @@ def _for_rows(parameter: Tensor) -> Tensor:
 
 @defines("MatMulInteger", compiles=False)
 def _integer_product(left: Tensor, right: Tensor, left_zero: Tensor = None, right_zero: Tensor = None) -> Tensor:
-    return _centered(left, None if left_zero is None else _for_rows(left_zero)) @ _centered(right, right_zero)
+    return _centred(left, None if left_zero is None else _for_rows(left_zero)) @ _centred(right, right_zero)
 
 
 @defines("QLinearMatMul", compiles=False, unless=not_on("float8"))
@@ -169,8 +169,8 @@ def _integer_convolution(
     x: Tensor, weights: Tensor, x_zero: Tensor = None, weights_zero: Tensor = None, *, node: Node
 ) -> Tensor:
     """float64 holds these sums exactly, and multiplies matrices far faster than integers do."""
-    weights = _centered(weights, None if weights_zero is None else from_axis(weights_zero, 0, weights.ndim))
-    operands = (operand.astype(np.float64) for operand in (_centered(x, x_zero), weights))
+    weights = _centred(weights, None if weights_zero is None else from_axis(weights_zero, 0, weights.ndim))
+    operands = (operand.astype(np.float64) for operand in (_centred(x, x_zero), weights))
     return node.as_another("Conv", 11, **node.attributes).on_reference(*operands)[0].astype(np.int64)
 
 

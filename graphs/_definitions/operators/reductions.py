@@ -11,21 +11,11 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from ort_lite._compiler.program.steps import with_size
-from ort_lite.graphs._definitions.arrays import (
-    along,
-    require,
-    require_rank,
-    tensor,
-)
+from ort_lite.graphs._definitions.arrays import along, require, require_rank, tensor
 from ort_lite.graphs._definitions.calls import DTypes
 from ort_lite.graphs._definitions.node import Node
 from ort_lite.graphs._definitions.sizes import is_assumed, larger, only_number, smaller
-from ort_lite.graphs._definitions.table import (
-    Size,
-    Tensor,
-    defines,
-    only_floats,
-)
+from ort_lite.graphs._definitions.table import Size, Tensor, defines, only_floats
 
 Axes = tuple[int, ...]
 
