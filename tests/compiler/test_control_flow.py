@@ -344,6 +344,19 @@ def test_a_short_loop_of_many_reductions_stays_a_loop():
     assert "= loop(" in program_of(balanced, floats(9, 9))
 
 
+def test_short_loops_that_write_a_grid_of_pixels_stay_a_loop():
+    def pooled(x):
+        y = np.empty((len(x), 8, 8), x.dtype)
+        for i in range(8):
+            for j in range(8):
+                y[:, i, j] = x[:, 2 * i : 2 * i + 2, 2 * j : 2 * j + 2].max((1, 2))
+        return y
+
+    x = floats(3, 16, 16)
+    assert "= loop(" in program_of(pooled, x, is_open=False)
+    np.testing.assert_array_equal(run_on(session_of(pooled, x), x)[0], pooled(x))
+
+
 def test_a_fixed_loop_that_cannot_stay_one_is_unrolled():
     weights = {f"w{i}": i / 7 for i in range(20)}
 

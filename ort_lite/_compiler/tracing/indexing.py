@@ -13,6 +13,7 @@ from ort_lite._compiler.tracing.array import Array, as_array, constant, new, res
 from ort_lite._compiler.tracing.dispatch import implements, leaves
 from ort_lite._compiler.tracing.elementwise import apply, common_type, step_as, stored_as, write_out
 from ort_lite._compiler.tracing.gathers import gather, line_at, short_list
+from ort_lite._compiler.tracing.handlers import tracing
 from ort_lite._compiler.tracing.numbers import BOOL, Number, as_size, python_type_of
 from ort_lite._compiler.tracing.recorded import Recorded
 from ort_lite._compiler.tracing.scatters import scatter
@@ -21,6 +22,7 @@ from ort_lite._compiler.tracing.slicing import Span
 from ort_lite._compiler.tracing.views import moveaxis, with_shape
 
 _LARGEST_TABLE = 1 << 14  # elements, up to which numpy itself assigns constants to a constant
+_COST = 20  # to the compiler of a write that cuts several axes, in arrays. Those along one axis join into one step.
 
 
 @dataclass(frozen=True)
@@ -138,10 +140,18 @@ def _setitem(x: Array, key: Any, value: Any) -> None:
         return
     picked = _pick(x, key)
     view = picked.view
+    if isinstance(key, tuple) and sum(map(_cuts_an_axis, key)) > 1:
+        tracing().staging.clock += _COST
     if not picked.arrays:
         view.assign(constant_folding.folded(shapes.broadcast_to(stored_as(value, x.dtype), view.sizes)))
     elif not _assigns_by_formula(picked, step_as(value, x.dtype)):
         scatter(x, lambda places: places[key], value)
+
+
+def _cuts_an_axis(entry: Any) -> bool:
+    if isinstance(entry, slice):
+        return any(bound is not None for bound in (entry.start, entry.stop, entry.step))
+    return entry is not None and entry is not Ellipsis
 
 
 def _assigns_by_formula(picked: _Picked, value: Step) -> bool:
