@@ -9,7 +9,7 @@ from generated_direct import CASES, generate
 
 from support import IS_SOAK, ROOT, normal, python
 
-QUICK = "stem", "groups of 4", "three outputs"
+QUICK = "stem", "one group of 8", "groups of 4", "three outputs"
 
 
 def product(x, w):

@@ -47,6 +47,7 @@ CASES = {
     "three outputs": (Case((7, 13), (3, 3), 8, 3), "dot_products", "lines"),
     "groups of 8": (Case((5, 9), (3, 3), 8, 8, stride=2, groups=35), "small_groups", "taps"),
     "half a panel of groups": (Case((4, 5), (3, 3), 2, 2, groups=4), "small_groups", "taps"),
+    "one group of 8": (Case((6, 7), (3, 3), 8, 8), "direct", "lines"),
     "one output": (Case((99,), (7,), 24, 1, dilation=3, padding=9), "dot_products", "taps"),
     "pointwise": (Case((25, 9), (1, 1), 601, 300, padding=0), "direct", "rows"),
     "ragged groups": (Case((6, 5, 7), (2, 3, 2), 5, 19, dilation=2, groups=3, padding=2), "direct", "taps"),

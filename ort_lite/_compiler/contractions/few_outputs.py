@@ -28,7 +28,7 @@ def plan(found: Found, hints: Hints) -> steps.Contraction | None:
     has_few_columns = layer.groups == 1 and layer.outputs <= _MOST_OUTPUTS and layer.channels % _SHORTEST_VECTOR == 0
     if has_few_columns and _SHORTEST_VECTOR * layer.outputs <= depth <= 4 * _MOST_TERMS:
         return found.computed_by(dot_products, steps.transpose(found.weights, (0, 3, 1, 2)), **settings)
-    has_small_groups = layer.channels == layer.outputs and layer.channels in _SMALL_GROUPS
+    has_small_groups = layer.groups > 1 and layer.channels == layer.outputs and layer.channels in _SMALL_GROUPS
     if has_small_groups and layer.columns % _SHORTEST_VECTOR == 0 and depth <= _MOST_TERMS:
         return found.computed_by(small_groups, _by_lane(found.weights), **settings)
     return None
