@@ -56,7 +56,8 @@ def in_the_runtime(facts: Facts, node: ir.Node) -> float:
         return math.prod(x) * depth * taps * _MULTIPLY_ADD + spread * _UNFOLDED + x[0] * groups * _GROUP
     terms, weights = math.prod(y) * depth * taps, y[1] * depth * taps
     if is_blocked(facts, node):
-        padded = terms * _rounded_up(y[1], BLOCK) / max(y[1], 1)
+        block = max(BLOCK, session_target().vector_bytes // 4)
+        padded = terms * _rounded_up(y[1], block) / max(y[1], 1)
         if depth == 1 and groups > 1:
             return padded * _BLOCKED_TAP
         return (padded + _FEW_ROWS * weights) * _BLOCKED_MULTIPLY_ADD + math.prod(y) * _BLOCKED_RESULT
