@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks import algorithm_bodies, more_bodies, peers, usual_bodies
+from benchmarks import algorithm_bodies, more_bodies, peers, product_bodies, usual_bodies
 from benchmarks.measuring import Timing, agrees, as_arrays, interleave, shown
 from benchmarks.peers import BUILT_IN, COPY, NUMPY, OURS, XLA, Call, Peer
 from ort_lite import InferenceSession, Operator, TensorSpec, graphs, onnx_op, ops
@@ -25,7 +25,7 @@ from ort_lite import InferenceSession, Operator, TensorSpec, graphs, onnx_op, op
 Inputs = Sequence[NDArray[Any]]
 Row = dict[str, Any]
 
-CASES = usual_bodies.CASES | more_bodies.CASES | algorithm_bodies.CASES
+CASES = usual_bodies.CASES | more_bodies.CASES | product_bodies.CASES | algorithm_bodies.CASES
 OPEN, BY_HAND = "open sizes", "hand-written"
 # At odd sizes each even size from 16 on is one less, but for those that a body needs to divide or to index.
 _NOT_ODD = {
@@ -38,6 +38,7 @@ _NOT_ODD = {
     "pixel_shuffle": {64: 60},
     "max_pool": {112: 110},
     "embed": {8000: 8001},
+    "int4_matmul": {2048: 2016, 1024: 1008, 64: 63},
 }
 # The inputs whose first axis grows together, where that is not the first alone.
 _HAS_ROWS = {
@@ -137,7 +138,11 @@ def as_text(rows: Sequence[Row]) -> list[Row]:
 def bodies(options: Namespace) -> list[Row]:
     """Each ratio is the peer's time over ours."""
     rows: list[Row] = []
-    for title, cases in (("usual", usual_bodies.CASES), ("more", more_bodies.CASES)):
+    for title, cases in (
+        ("usual", usual_bodies.CASES),
+        ("more", more_bodies.CASES),
+        ("products", product_bodies.CASES),
+    ):
         own: list[Row] = []
         for body in shown([body for body in cases if options.only in body.__name__], f"Bodies ({title})"):
             operator = operator_of(body, cases[body])

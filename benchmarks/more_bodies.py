@@ -95,25 +95,25 @@ def running_mean(x: Array) -> Any:
 _random = np.random.default_rng(1)
 
 
-def _normal(*shape: int) -> Any:
+def normal(*shape: int) -> Any:
     return _random.standard_normal(shape, dtype=np.float32)
 
 
 CASES: dict[Any, tuple[Array, ...]] = {
-    gelu_tanh_bias: (_normal(4, 128, 1536), _normal(1536)),
-    channel_layer_norm: (_normal(1, 96, 56, 56), _normal(96), _normal(96)),
-    response_norm: (_normal(1, 56, 56, 160), _normal(160), _normal(160)),
-    causal_softmax: (_normal(1, 9, 256, 256),),
-    cross_entropy: (_normal(256, 4000), _random.integers(0, 4000, 256)),
-    quantize_rows: (_normal(512, 1024),),
-    pixel_shuffle: (_normal(1, 64, 96, 96),),
-    channels_last_relu: (_normal(1, 128, 64, 64), _normal(128)),
-    max_pool: (_normal(1, 64, 112, 112),),
-    sobel: (_normal(3, 360, 480),),
-    best_class: (_normal(8400, 85),),
-    normalize_quaternions: (_normal(150_000, 4),),
-    embed: (_normal(8000, 384), _normal(512, 384), _random.integers(0, 8000, (8, 128))),
-    standardize_columns: (_normal(8000, 96),),
-    nearest_code: (_normal(2048, 64), _normal(256, 64)),
-    running_mean: (_normal(512, 1024),),
+    gelu_tanh_bias: (normal(4, 128, 1536), normal(1536)),
+    channel_layer_norm: (normal(1, 96, 56, 56), normal(96), normal(96)),
+    response_norm: (normal(1, 56, 56, 160), normal(160), normal(160)),
+    causal_softmax: (normal(1, 9, 256, 256),),
+    cross_entropy: (normal(256, 4000), _random.integers(0, 4000, 256)),
+    quantize_rows: (normal(512, 1024),),
+    pixel_shuffle: (normal(1, 64, 96, 96),),
+    channels_last_relu: (normal(1, 128, 64, 64), normal(128)),
+    max_pool: (normal(1, 64, 112, 112),),
+    sobel: (normal(3, 360, 480),),
+    best_class: (normal(8400, 85),),
+    normalize_quaternions: (normal(150_000, 4),),
+    embed: (normal(8000, 384), normal(512, 384), _random.integers(0, 8000, (8, 128))),
+    standardize_columns: (normal(8000, 96),),
+    nearest_code: (normal(2048, 64), normal(256, 64)),
+    running_mean: (normal(512, 1024),),
 }

@@ -134,12 +134,23 @@ def xla(body: Callable[..., Any], inputs: Sequence[Any]) -> dict[str, Peer]:
 
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     body = inspect.unwrap(body)
-    source = types.FunctionType(body.__code__, body.__globals__ | {"np": jax.numpy}, closure=body.__closure__)
+    names = {"np": jax.numpy, "sliding_window_view": _windows_for_xla}
+    source = types.FunctionType(body.__code__, body.__globals__ | names, closure=body.__closure__)
     source.__kwdefaults__ = body.__kwdefaults__
     with on_one_core(), warnings.catch_warnings(action="ignore"):  # it narrows int64, which only helps it
         compiled, arrays = jax.jit(source), [*map(jax.numpy.asarray, inputs)]
         compiled(*arrays)
     return {XLA: lambda threads: lambda: jax.block_until_ready(compiled(*arrays))}
+
+
+def _windows_for_xla(x: Any, widths: Sequence[int], axes: Sequence[int]) -> Any:
+    """JAX has no ``sliding_window_view``."""
+    import jax
+
+    for width, axis in zip(widths, axes, strict=True):
+        count = x.shape[axis] - width + 1
+        x = jax.numpy.stack([jax.lax.slice_in_dim(x, at, at + count, axis=axis) for at in range(width)], -1)
+    return x
 
 
 def open_in_openvino(model: str | bytes, feeds: dict[str, Any], threads: int) -> Callable[[dict[str, Any]], Any]:

@@ -17,6 +17,11 @@ onnxruntime.set_default_logger_severity(4)
 gc.set_threshold(50_000)  # with so many packages loaded, the usual rate of collection takes a tenth of the time
 
 
+def pytest_collection_modifyitems(items):
+    if not os.environ.get("ORT_LITE_SOAK"):
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
+
+
 def pytest_runtest_setup(item):
     """A test needs onnxruntime-extensions if it is marked so, or has that host as a parameter."""
     parameters = item.callspec.id.split("-") if hasattr(item, "callspec") else ()

@@ -7,9 +7,7 @@ from test_fusion import parsed, regions_of
 
 from ort_lite import InferenceSession
 from ort_lite.export import compile_model
-from support import IS_SOAK, RUNTIME, assert_same, f32, normal, quiet_options, stock, swept
-
-long_form = pytest.mark.skipif(not IS_SOAK, reason="it is slow to compile; set ORT_LITE_SOAK")
+from support import RUNTIME, assert_same, f32, normal, quiet_options, stock, swept
 
 
 def fused(model, *regions, threads=1, **dims):
@@ -38,7 +36,7 @@ def messages(reduction):
 
 
 @pytest.mark.parametrize(
-    "reduction", ["add", *(pytest.param(x, marks=long_form) for x in ("none", "mul", "max", "min"))]
+    "reduction", ["add", *(pytest.param(x, marks=pytest.mark.soak) for x in ("none", "mul", "max", "min"))]
 )
 def test_a_scatter_of_rows_takes_equal_indices_in_order(reduction):
     session = fused(model := messages(reduction), **({"m": 256} if reduction == "none" else {}))
@@ -86,7 +84,7 @@ def test_a_scatter_by_tuples_checks_each_part():
 
 
 @pytest.mark.skipif(RUNTIME < (1, 32), reason="a TopK of an open batch is reshaped there, and may not fuse")
-@pytest.mark.parametrize("largest", [1, pytest.param(0, marks=long_form)])
+@pytest.mark.parametrize("largest", [1, pytest.param(0, marks=pytest.mark.soak)])
 def test_top_k_puts_nan_above_all_and_the_earlier_of_a_tie_first(largest):
     text = f"(float[n, 8, m] x) => (float[n, 8, 5] y, int64[n, 8, 5] i) {{ y, i = TopK<largest = {largest}>(x, k) }}"
     session = fused(parsed(text, k=[5]), m=4000)
@@ -104,7 +102,7 @@ def test_top_k_puts_nan_above_all_and_the_earlier_of_a_tie_first(largest):
         session.run(None, {"x": normal(1, 8, 4)})
 
 
-@long_form
+@pytest.mark.soak
 def test_top_k_takes_its_count_from_a_shape():
     model = parsed("""(float[8, n] x, float[k] other) => (float[8, k] y, int64[8, k] i) {
         count = Shape(other)  y, i = TopK(x, count)
@@ -125,7 +123,7 @@ def assert_like_spectrum(found, exact):
     np.testing.assert_allclose(found, parts, 0, 1e-6 * np.abs(parts).max(initial=0))
 
 
-@long_form
+@pytest.mark.soak
 def test_a_transform_takes_any_length():
     session = fused(parsed("(float[n, m, 1] x) => (float[n, m, 2] y) { y = DFT(x) }"), n=100)
     for batch, length in ((9, 400), (2, 67), (1, 2), (3, 1), (0, 8)):
@@ -146,7 +144,7 @@ def test_a_spectrogram_runs_from_a_compiled_folder(tmp_path):
 
 
 @pytest.mark.parametrize("attributes", swept(['mode = "cubic"'], ['mode = "cubic"', 'mode = "cubic", antialias = 1']))
-def test_a_filtering_resize_takes_any_size(attributes):
+def test_a_filtering_resize_takes_any_size(attributes, every_region_gains):
     text = f"""(float[n, 2, h, w] x) => (float[n, 2, 90, 50] y) {{
         y = Resize<{attributes}, axes = [2, 3]>(x, "", "", sizes)
     }}"""
@@ -161,7 +159,7 @@ def test_a_filtering_resize_takes_any_size(attributes):
     [
         ("nearest", "zeros"),
         pytest.param("linear", "zeros", marks=pytest.mark.sweep),
-        pytest.param("cubic", "reflection", marks=long_form),
+        pytest.param("cubic", "reflection", marks=pytest.mark.soak),
     ],
 )
 def test_a_grid_may_point_anywhere(mode, padding):
@@ -208,7 +206,7 @@ def test_unique_fuses_alone():
     assert [y.shape for y in session.run(None, {"x": indices(1, 0, 50)})] == [(0,)] * 3
 
 
-@long_form
+@pytest.mark.soak
 def test_a_scatter_and_a_warp_work_between_convolutions():
     model = parsed(
         """(float[1, 16, 40, 40] x, int64[1, 16, 40, 9] i, float[1, 40, 40, 2] grid) => (float[1, 16, 40, 40] y) {
@@ -227,7 +225,7 @@ def test_a_scatter_and_a_warp_work_between_convolutions():
     assert_like_stock(session, model, feeds, 1e-5)
 
 
-@long_form
+@pytest.mark.soak
 @pytest.mark.skipif(onnx.defs.onnx_opset_version() < 29, reason="onnx has no opset 29")
 @pytest.mark.parametrize(("kind", "terms"), [("int64", [-(2**63), -(2**63), 1 - 2**63]), ("float", [3e38, 3e38, 3e38])])
 def test_a_scattered_mean_does_not_overflow(kind, terms):
