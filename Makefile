@@ -60,7 +60,9 @@ soak: testable
 	  tests/graphs/rewrites/test_generated_models.py tests/graphs/fusion/test_generated_fusion.py \
 	  tests/graphs/repair/test_generated_repairs.py tests/graphs/fusion/test_generated_layers.py \
 	  tests/graphs/definitions/test_windows.py tests/graphs/definitions/test_node_cases_in_regions.py \
-	  tests/graphs/fusion/test_slow_nodes.py $(ARGS)
+	  tests/graphs/fusion/test_networks.py tests/compiler/test_chains.py tests/compiler/test_depthwise.py \
+	  tests/compiler/test_direct.py $(ARGS)
+	ORT_LITE_SOAK=1 $(PYTEST) -m soak $(ARGS)
 
 INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print('-isystem', numpy.get_include(), '-isystem', sysconfig.get_path('include'))")
 

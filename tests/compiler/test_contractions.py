@@ -5,6 +5,8 @@ import pytest
 from compiling import check, operator_for
 from numpy.lib.stride_tricks import sliding_window_view
 
+from support import soaked, swept
+
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape).astype(np.float32)
@@ -107,12 +109,17 @@ LAYERS = {
     on_flipped_windows: (IMAGE, FILTERS),
     one_dilated_column: (IMAGE, normal(20, 6, 3, 1)),
 }
-QUICK = (channels_last_with_a_residual, in_groups)
 
 
-@pytest.mark.parametrize("body", [pytest.param(x, marks=() if x in QUICK else pytest.mark.sweep) for x in LAYERS])
+@pytest.mark.parametrize("body", swept([channels_last_with_a_residual], LAYERS))
 def test_a_layer_matches_numpy(body):
-    check(body, *LAYERS[body], shapes=["static"] if body in QUICK else ["dynamic"])
+    check(body, *LAYERS[body], shapes=["static"])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("body", soaked([with_bias_and_relu], LAYERS))
+def test_so_it_does_with_open_sizes(body):
+    check(body, *LAYERS[body], shapes=["dynamic"])
 
 
 @pytest.mark.parametrize("body", LAYERS)

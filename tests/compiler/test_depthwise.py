@@ -16,7 +16,7 @@ def is_depthwise(body, *inputs):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.sweep if seed > 1 else ()) for seed in range(200 if IS_SOAK else 10)]
+    "seed", [pytest.param(seed, marks=pytest.mark.sweep if seed > 1 else ()) for seed in range(200 if IS_SOAK else 6)]
 )
 def test_a_random_layer_matches_numpy(seed):
     layer, shapes, trials = generate(seed)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ort_lite import onnx_op
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite._compiler.vectors.vector import OVERLOADS
-from support import ROOT, assert_same, swept, ulps
+from support import ROOT, assert_same, soaked, swept, ulps
 
 FLOATS = [np.float32, np.float64]
 INTEGERS = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64, np.uint64]
@@ -147,7 +147,7 @@ def test_exact_operations_match_numpy(dtype):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("dtype", [np.bool_, np.int16, *FLOATS])
+@pytest.mark.parametrize("dtype", soaked([np.bool_, np.float32], [np.bool_, np.int16, *FLOATS]))
 def test_an_operand_may_be_a_scalar_or_a_literal(dtype):
     def first(x):
         return x[:, :1]

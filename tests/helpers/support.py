@@ -18,6 +18,11 @@ RUNTIME = tuple(int(part) for part in onnxruntime.__version__.split(".")[:2])
 IS_SOAK = bool(os.environ.get("ORT_LITE_SOAK"))
 
 
+def soaked(usual, every):
+    """Parameters of which only `make soak` takes more than the usual ones."""
+    return [pytest.param(item, marks=() if item in usual else pytest.mark.soak) for item in every]
+
+
 def swept(quick, every):
     """Parameters of which `make test` takes only the quick ones."""
     return [pytest.param(item, marks=() if item in quick else pytest.mark.sweep) for item in every]

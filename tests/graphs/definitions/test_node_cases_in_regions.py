@@ -21,7 +21,10 @@ pytestmark = MARKS
 COMPILED = {key for key in DEFINITIONS if compiles(*key)}
 CASES_IN_A_KERNEL = 8
 # Each case of these takes a third of a second or more to compile. Without ORT_LITE_SOAK, one in four does.
-SLOW_TO_COMPILE = ("test_dft", "test_stft", "test_gridsample", "test_top_k", "test_unique", "test_scatter")
+SLOW_TO_COMPILE = (
+    *("test_dft", "test_stft", "test_gridsample", "test_top_k", "test_unique", "test_scatter", "test_resize"),
+    *("test_maxpool", "test_averagepool", "test_lppool", "test_layer_normalization", "test_rms_normalization"),
+)
 DECLINED = {
     "BatchNormalization": ("its output 1 is used",),
     "Cast": ("its to is", "an input is"),

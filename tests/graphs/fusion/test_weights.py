@@ -77,7 +77,7 @@ def test_an_input_that_the_kernel_declines_is_served_and_a_wrong_one_is_an_error
         session.run(None, FEEDS | {"z": normal(2, 70, 49)})
 
 
-@pytest.mark.sweep
+@pytest.mark.soak
 def test_a_region_with_a_users_operator_takes_every_input_too():
     @onnx_op("test::Plus", compiled=True)
     def plus(a: F32, b: F32) -> F32:
