@@ -5,7 +5,9 @@ The entry's key is made from what a session is given, so a hit needs no graph an
 
 import contextlib
 import dataclasses
+import os
 import pickle
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -73,6 +75,8 @@ class Entry:
         if not (folder := self._key and cache.folder(self._key)):
             return None
         compiled: CompiledModel = pickle.loads((folder / _MANIFEST).read_bytes())
+        for weights in folder.glob("*.data"):  # the runtime only maps them, so its first run would wait for the disk
+            shutil.copyfile(weights, os.devnull)
         draft = dataclasses.replace(
             compiled.draft,
             source=Source(str(folder / GRAPH_FILE), str(folder)),
