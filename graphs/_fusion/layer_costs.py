@@ -13,6 +13,7 @@ import onnx_ir as ir
 from ort_lite._compiler.contractions import winograd
 from ort_lite._compiler.program import steps
 from ort_lite._compiler.program.expressions import Size
+from ort_lite._compiler.routines.contractions.blocking import rounded_up
 from ort_lite._compiler.vectors.target import session_target
 from ort_lite.graphs._fusion.outliner import Facts, Role
 from ort_lite.graphs._model.values import is_weight
@@ -57,7 +58,7 @@ def in_the_runtime(facts: Facts, node: ir.Node) -> float:
     terms, weights = math.prod(y) * depth * taps, y[1] * depth * taps
     if is_blocked(facts, node):
         block = max(BLOCK, session_target().vector_bytes // 4)
-        padded = terms * _rounded_up(y[1], block) / max(y[1], 1)
+        padded = terms * rounded_up(y[1], block) / max(y[1], 1)
         if depth == 1 and groups > 1:
             return padded * _BLOCKED_TAP
         return (padded + _FEW_ROWS * weights) * _BLOCKED_MULTIPLY_ADD + math.prod(y) * _BLOCKED_RESULT
@@ -113,8 +114,8 @@ def compiled(contraction: steps.Contraction, number: Callable[[Size], int]) -> f
     layer = contraction.layer.with_numbers(number)
     lanes = session_target().vector_bytes // contraction.dtype.itemsize
     if layer.channels == layer.outputs == 1:
-        return float(layer.rows * _rounded_up(layer.groups, lanes) * layer.taps * _TAP)
-    outputs: float = _rounded_up(layer.outputs, lanes)
+        return float(layer.rows * rounded_up(layer.groups, lanes) * layer.taps * _TAP)
+    outputs: float = rounded_up(layer.outputs, lanes)
     if _algorithm_of(contraction) == "few_outputs":
         outputs = min(outputs, layer.outputs * _FEW_OUTPUTS_SHARE)
     weights = layer.groups * layer.taps * layer.channels * outputs
@@ -128,7 +129,3 @@ def seconds_to_compile(contraction: steps.Contraction) -> float:
 
 def _algorithm_of(contraction: steps.Contraction) -> str:
     return contraction.function.__module__.rpartition(".")[2]
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
